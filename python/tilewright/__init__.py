@@ -1,0 +1,17 @@
+"""Fast, deterministic inference kernels for LLM engines."""
+
+from tilewright._runtime.modes import set_batch_invariant
+from tilewright._runtime.warmup import warmup
+from tilewright.lora.api import lora_apply, lora_expand, lora_shrink
+from tilewright.lora.plan import LoraPlan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LoraPlan",
+    "lora_apply",
+    "lora_expand",
+    "lora_shrink",
+    "set_batch_invariant",
+    "warmup",
+]

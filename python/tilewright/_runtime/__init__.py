@@ -1,0 +1,1 @@
+"""Dispatch, checks and extension loading, shared by all ops and knowing none."""

@@ -1,0 +1,37 @@
+"""What a back end is made of.
+
+A back end is a module `<family>/_<name>.py` with one function per op, named like the op. That
+function takes a validated call and returns its `Launch`, or raises `Declined`. It runs once per
+signature, so it may decide by shapes, strides, dtypes, the device, 16-byte alignment, the modes and
+every argument that is not a float. It must keep no tensor and no address: the launch gets those,
+and the floats, afresh from each call.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+Call = TypeVar("Call")
+Launch = Callable[[Call], None]
+
+
+class Declined(Exception):
+    """A back end cannot serve a call. The message says why."""
+
+
+def do_nothing(call: object) -> None:
+    """The launch of a call that has nothing to write."""
+
+
+def require_hopper(device: torch.device) -> None:
+    if device.type != "cuda" or torch.version.hip:
+        raise Declined(f"it needs an NVIDIA GPU, and the tensors are on {device}")
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) != (9, 0):
+        raise Declined(f"it needs a Hopper GPU (sm_90), and {device} is sm_{major}{minor}")
+
+
+def current_stream(device_index: int) -> int:
+    """The raw handle: `torch.cuda.current_stream` spends microseconds on a wrapper object."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

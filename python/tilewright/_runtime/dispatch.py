@@ -1,0 +1,156 @@
+"""Routes a call to a back end, deciding once per signature, and registers it with torch."""
+
+import importlib
+import logging
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tilewright._runtime import modes
+from tilewright._runtime.backend import Declined, Launch
+from tilewright._runtime.checks import Checker
+
+BACKENDS = ("cuda", "triton", "ascend", "torch")
+_MOST_SIGNATURES = 1 << 14
+
+Call = TypeVar("Call", bound=tuple[Any, ...])
+
+_library = torch.library.Library("tilewright", "DEF")
+_log = logging.getLogger("tilewright")
+
+
+class Op(Generic[Call]):
+    """An op that only writes into its arguments, which travel together as one named tuple.
+
+    `arguments` is that tuple in torch's schema language. `backends` names modules of `package`, in
+    order of preference. `validate` sees each signature once; `check_indices` sees every call under
+    TILEWRIGHT_CHECK=1.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        call_type: type[Call],
+        arguments: str,
+        *,
+        package: str,
+        backends: Sequence[str],
+        validate: Callable[[Checker, Call], None],
+        check_indices: Callable[[Checker, Call], None] | None = None,
+    ) -> None:
+        self.name = name
+        self.backends = tuple(backends)
+        self._package = package
+        self._validate = validate
+        self._check_indices = check_indices
+        self._launches: dict[Hashable, Launch[Call]] = {}
+        self._logged: set[str] = set()
+
+        size = len(call_type.__annotations__)
+
+        def run(*values: Any) -> None:
+            self._run(call_type(*values[:size]), *values[size:])
+
+        def trace(*values: Any) -> None:
+            validate(Checker(name), call_type(*values[:size]))
+
+        _library.define(f"{name}({arguments}, str? backend=None) -> ()")
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tilewright::{name}", trace, lib=_library)
+        self._registered = getattr(torch.ops.tilewright, name).default
+
+    def __call__(self, call: Call, backend: str | None) -> None:
+        if is_compiling():
+            self._registered(*call, backend)
+        else:
+            self._run(call, backend)
+
+    def _run(self, call: Call, backend: str | None = None) -> None:
+        try:
+            key = (backend, modes.batch_invariant, torch.is_grad_enabled(), *_signature(call))
+            launch = self._launches.get(key)
+        except (TypeError, RuntimeError):  # an unhashable argument, or a tensor with no strides
+            self._validate_all(call, backend)
+            raise
+        if launch is None:
+            launch = self._prepare(call, backend)
+            if len(self._launches) >= _MOST_SIGNATURES:
+                self._launches.clear()
+            self._launches[key] = launch
+        if modes.check_indices and self._check_indices and not _capturing():
+            self._check_indices(Checker(self.name), call)
+        launch(call)
+
+    def _validate_all(self, call: Call, backend: str | None) -> None:
+        check = Checker(self.name)
+        if backend is not None and backend not in BACKENDS:
+            check.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
+        self._validate(check, call)
+
+    def _prepare(self, call: Call, backend: str | None) -> Launch[Call]:
+        self._validate_all(call, backend)
+        reasons = []
+        for name in [backend] if backend else self.backends:
+            try:
+                launch = self.prepare_on(name, call)
+            except Declined as reason:
+                reasons.append(f"the {name} back end cannot serve this call: {reason}")
+                continue
+            if name == "torch" and reasons and next(_tensors(call)).device.type != "cpu":
+                self._log_once(f"{self.name} falls back to torch: {'; '.join(reasons)}")
+            return launch
+        raise ValueError(f"{self.name}: {'; '.join(reasons)}")
+
+    def prepare_on(self, backend: str, call: Call) -> Launch[Call]:
+        """One back end's launch for a valid call. Raises `Declined` if it has none."""
+        if backend not in self.backends:
+            raise Declined(f"{self.name} has only {', '.join(self.backends)}")
+        try:
+            module = importlib.import_module(f"{self._package}._{backend}")
+        except ModuleNotFoundError as error:
+            raise Declined(f"{error.name} is not installed") from error
+        launch: Launch[Call] = getattr(module, self.name)(call)
+        return launch
+
+    def _log_once(self, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            _log.warning(message)
+
+
+def _signature(values: Iterable[Any]) -> list[Hashable]:
+    """All that validation and back ends may decide by. Flat, because this is the hot path."""
+    key: list[Hashable] = []
+    for value in values:
+        kind = type(value)
+        if kind is float or value is None:
+            key.append(kind)
+        elif kind is int or kind is bool:
+            key += (kind, value)
+        elif kind is list or kind is tuple:
+            key.append(len(value))
+            key += _signature(value)
+        elif isinstance(value, Tensor):
+            key += (
+                value.shape,
+                value.stride(),
+                value.dtype,
+                value.device,
+                value.requires_grad,
+                value.data_ptr() & 15,
+            )
+        else:
+            key += (kind, value)
+    return key
+
+
+def _tensors(call: Iterable[Any]) -> Iterator[Tensor]:
+    return (value for value in call if isinstance(value, Tensor))
+
+
+def _capturing() -> bool:
+    """A CUDA graph cannot hold a read-back, so index checks pause during capture."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,59 @@
+"""The arguments of the LoRA ops as back ends get them, in the order of the registered ops.
+
+Weights are [L, R, K] and [L, N, R], or have an axis of one after L: index their strides from the
+end. `table`, `max_loras`, `max_tokens` and `tokens` are the plan's. `scales`, when given, holds a
+scale per adapter and stands in for `scale`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Update(NamedTuple):
+    ids: Tensor
+    table: Tensor
+    max_loras: int
+    max_tokens: int
+
+
+class Shrink(NamedTuple):
+    x: Tensor
+    a: Sequence[Tensor]
+    hidden: Tensor
+    table: Tensor
+    max_loras: int
+    max_tokens: int
+    tokens: int
+    scale: float
+    scales: Tensor | None
+    ranks: Tensor | None
+
+
+class Expand(NamedTuple):
+    hidden: Tensor
+    b: Sequence[Tensor]
+    y: Tensor
+    table: Tensor
+    max_loras: int
+    max_tokens: int
+    tokens: int
+    offset: int
+    accumulate: bool
+    ranks: Tensor | None
+
+
+class Apply(NamedTuple):
+    x: Tensor
+    a: Sequence[Tensor]
+    b: Sequence[Tensor]
+    y: Tensor
+    table: Tensor
+    max_loras: int
+    max_tokens: int
+    tokens: int
+    scale: float
+    scales: Tensor | None
+    offset: int
+    ranks: Tensor | None
