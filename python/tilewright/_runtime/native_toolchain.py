@@ -1,0 +1,89 @@
+"""Finds the programs and headers that compile an extension on this machine."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright._runtime.backend import Declined
+
+# nvcc reads these itself, so they change what it writes.
+_NVCC_VARIABLES = ("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    nvcc: Path
+    ninja: Path
+    binding_includes: tuple[Path, ...]
+    fingerprint: str
+    """Differs between toolchains that may compile the same sources differently."""
+
+    @property
+    def libraries(self) -> Path:
+        """PyPI's toolkit keeps cudart here, where its nvcc does not look."""
+        return self.nvcc.parents[1] / "lib"
+
+
+def find() -> Toolchain:
+    """Raises `Declined`, with the remedy, if a part is missing."""
+    nvcc = _nvcc()
+    compiler = os.environ.get("NVCC_CCBIN") or shutil.which("g++")
+    if not compiler:
+        raise Declined("nvcc needs g++, which is not on PATH; install it or set NVCC_CCBIN")
+    python_headers = Path(sysconfig.get_path("include"))
+    if not (python_headers / "Python.h").exists():
+        raise Declined(f"Python.h is not in {python_headers}; install Python's development files")
+    try:
+        pybind11 = importlib.import_module("pybind11")
+    except ImportError as error:
+        raise Declined("pybind11 is not installed; pip install pybind11") from error
+    versions = [_version(nvcc), _version(Path(compiler)), pybind11.__version__]
+    settings = [os.environ.get(variable, "") for variable in _NVCC_VARIABLES]
+    return Toolchain(
+        nvcc=nvcc,
+        ninja=_ninja(),
+        binding_includes=(python_headers, Path(pybind11.get_include())),
+        fingerprint="\n".join(versions + settings),
+    )
+
+
+def _nvcc() -> Path:
+    if home := os.environ.get("CUDA_HOME"):
+        if nvcc := shutil.which("nvcc", path=Path(home, "bin")):
+            return Path(nvcc).absolute()
+        raise Declined(f"no nvcc was found in CUDA_HOME={home}")
+    if nvcc := shutil.which("nvcc", path=os.pathsep.join(_nvcc_folders())):
+        return Path(nvcc).resolve()
+    raise Declined(
+        "no nvcc was found; install the CUDA toolkit, set CUDA_HOME, "
+        "or install tilewright with its [nvcc] extra"
+    )
+
+
+def _nvcc_folders() -> Iterator[str]:
+    """PyPI's nvcc comes first: whoever installed it into this environment means it to be used."""
+    for entry in sys.path:
+        yield from map(str, Path(entry).glob("nvidia/cu[0-9]*/bin"))
+    yield from os.get_exec_path()
+    yield "/usr/local/cuda/bin"
+
+
+def _ninja() -> Path:
+    """Looks beside Python too, as an environment that was never activated is not on PATH."""
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    if ninja := shutil.which("ninja", path=os.pathsep.join(folders)):
+        return Path(ninja).absolute()
+    raise Declined("ninja was not found; pip install ninja")
+
+
+def _version(program: Path) -> str:
+    try:
+        return subprocess.check_output([program, "--version"], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Declined(f"{program} does not run: {error}") from error
