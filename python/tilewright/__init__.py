@@ -4,6 +4,7 @@ from tilewright._runtime.modes import set_batch_invariant
 from tilewright._runtime.warmup import warmup
 from tilewright.lora.api import lora_apply, lora_expand, lora_shrink
 from tilewright.lora.plan import LoraPlan
+from tilewright.qknorm_rope.api import qknorm_rope, qknorm_rope_store
 
 __version__ = "0.1.0"
 
@@ -12,6 +13,8 @@ __all__ = [
     "lora_apply",
     "lora_expand",
     "lora_shrink",
+    "qknorm_rope",
+    "qknorm_rope_store",
     "set_batch_invariant",
     "warmup",
 ]
