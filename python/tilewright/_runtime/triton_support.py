@@ -1,0 +1,93 @@
+"""What all Triton back ends share. Importing it imports Triton, so only they do.
+
+Under TRITON_INTERPRET=1 kernels run on CPU tensors. The interpreter keeps bf16 as raw integers, so
+it neither multiplies nor rounds it as a GPU does: kernels go through `widen`, `round_to` and `dot`,
+which are the plain operations on a GPU and make up for that in the interpreter.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright._runtime.backend import Call, Declined, Launch
+
+INTERPRETING = bool(triton.knobs.runtime.interpret)
+_EMULATE_BF16 = tl.constexpr(INTERPRETING)
+
+
+def require_triton(device: torch.device) -> None:
+    """Decline a device that Triton kernels cannot run on."""
+    if device.type == "cpu" and INTERPRETING:
+        return
+    if device.type != "cuda":
+        raise Declined(f"it needs a GPU or TRITON_INTERPRET=1, and the tensors are on {device}")
+    if not torch.version.hip and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+        raise Declined(f"it needs sm_80 or later, and {device} is sm_{capability[0]}{capability[1]}")
+
+
+def on_device(device: torch.device, launch: Launch[Call]) -> Launch[Call]:
+    """Triton launches on the current device: make that `device` for the length of a launch."""
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        return launch
+
+    def guarded(call: Call) -> None:
+        with torch.cuda.device(device):
+            launch(call)
+
+    return guarded
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, with one compiled variant per set of dtypes and constexprs.
+
+    Triton would also compile anew for each argument that is 1, a multiple of 16 or an aligned
+    pointer. Instead, annotate integers as `tl.int32` or `tl.int64`, and state what a constexpr
+    promises with `multiple_of` and `aligned`.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    run_time = [p.name for p in parameters if p.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=run_time)
+
+
+@triton.jit
+def multiple_of(value: tl.tensor, factor: tl.constexpr) -> tl.tensor:
+    """`value`, which is a multiple of `factor`, in a form that lets the compiler know."""
+    return value // factor * factor
+
+
+@triton.jit
+def aligned(pointers: tl.tensor, promised: tl.constexpr) -> tl.tensor:
+    """A vector of pointers, each a multiple of 16 bytes if `promised`."""
+    if promised:
+        pointers = tl.multiple_of(pointers, 16)
+    return pointers
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """`value` as fp32."""
+    if _EMULATE_BF16 and value.dtype == tl.bfloat16:
+        value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return value.to(tl.float32)
+
+
+@triton.jit
+def round_to(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """An fp32 `value` in `dtype`, rounded to nearest, ties to even."""
+    if _EMULATE_BF16 and dtype == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+        value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return value.to(dtype)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + left @ right`, summed in fp32."""
+    if _EMULATE_BF16 and left.dtype == tl.bfloat16:
+        left, right = widen(left), widen(right)
+    return tl.dot(left, right, total)
