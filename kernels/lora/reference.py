@@ -3,6 +3,7 @@
 `ids` holds each token's adapter; any value that names no slot is the base model.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -18,10 +19,9 @@ def shrink(
 ) -> Tensor:
     """hidden[s, t] = scale * a[s][id] @ x[t], and zero for the base model and past a true rank."""
     hidden = x.new_zeros((len(a), len(x), a[0].shape[-2]), dtype=torch.float64)
-    for adapter, rows in _adapters(ids, slots=len(a[0])):
+    for adapter, rows, true_ranks in _adapters(ids, a, ranks):
         factor = scale[adapter].double() if isinstance(scale, Tensor) else scale
-        for s, weights in enumerate(a):
-            rank = _true_rank(ranks, s, adapter)
+        for s, (weights, rank) in enumerate(zip(a, true_ranks, strict=True)):
             hidden[s, rows, :rank] = factor * x[rows].double() @ _matrix(weights, adapter)[:rank].T
     return hidden
 
@@ -37,10 +37,9 @@ def expand(
 ) -> Tensor:
     """y with b[s][id] @ hidden[s, t] added to, or put in place of, slice s of row t."""
     out = y.to(torch.float64, copy=True)
-    for adapter, rows in _adapters(ids, slots=len(b[0])):
+    for adapter, rows, true_ranks in _adapters(ids, b, ranks):
         start = offset
-        for s, weights in enumerate(b):
-            rank = _true_rank(ranks, s, adapter)
+        for s, (weights, rank) in enumerate(zip(b, true_ranks, strict=True)):
             delta = hidden[s, rows, :rank].double() @ _matrix(weights, adapter)[:, :rank].T
             columns = slice(start, start + weights.shape[-2])
             out[rows, columns] = out[rows, columns] + delta if accumulate else delta
@@ -62,20 +61,16 @@ def apply(
     return expand(shrink(x, a, ids, scale, ranks), b, y, ids, offset, True, ranks)
 
 
-def _adapters(ids: Tensor, slots: int) -> Iterator[tuple[int, Tensor]]:
-    """Each adapter in use, with its rows."""
-    rows: dict[int, list[int]] = {}
-    for row, adapter in enumerate(ids.tolist()):
-        if 0 <= adapter < slots:
-            rows.setdefault(adapter, []).append(row)
-    return ((adapter, torch.tensor(own, device=ids.device)) for adapter, own in rows.items())
-
-
-def _true_rank(ranks: Tensor | None, s: int, adapter: int) -> int | None:
-    """The end of a slice along the rank axis."""
-    if ranks is None:
-        return None
-    return max(0, int(ranks[adapter] if ranks.dim() == 1 else ranks[s, adapter]))
+def _adapters(
+    ids: Tensor, weights: Sequence[Tensor], ranks: Tensor | None
+) -> Iterator[tuple[int, Tensor, list[int | None]]]:
+    """Each adapter in use, with its rows and where its rank axis ends in each slice."""
+    ends = None if ranks is None else ranks.clamp(min=0).expand(len(weights), -1).T.tolist()
+    counts = sorted(Counter(ids.tolist()).items())
+    groups = ids.argsort().split([count for _, count in counts])
+    for (adapter, _), rows in zip(counts, groups, strict=False):
+        if 0 <= adapter < len(weights[0]):
+            yield adapter, rows, [None] * len(weights) if ends is None else ends[adapter]
 
 
 def _matrix(weights: Tensor, adapter: int) -> Tensor:

@@ -26,7 +26,9 @@ def require_triton(device: torch.device) -> None:
     if device.type != "cuda":
         raise Declined(f"it needs a GPU or TRITON_INTERPRET=1, and the tensors are on {device}")
     if not torch.version.hip and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-        raise Declined(f"it needs sm_80 or later, and {device} is sm_{capability[0]}{capability[1]}")
+        raise Declined(
+            f"it needs sm_80 or later, and {device} is sm_{capability[0]}{capability[1]}"
+        )
 
 
 def on_device(device: torch.device, launch: Launch[Call]) -> Launch[Call]:

@@ -1,0 +1,75 @@
+"""torch.compile, and Triton's compiler."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from tests.harness.compare import assert_same_bits
+from tests.harness.execution import copied, outcome
+from tilewright._runtime.dispatch import Op
+
+
+def assert_compiles_whole(step, *input_sets, compiler="aot_eager", dynamic=None):
+    """Under torch.compile(fullgraph=True) the step gives its eager bits on each set of inputs."""
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend=compiler, dynamic=dynamic)
+    for inputs in input_sets:
+        assert_same_bits(outcome(compiled, inputs), outcome(step, inputs))
+
+
+def assert_opcheck(step, inputs):
+    """Every registered op that the step calls passes torch.library.opcheck on those arguments."""
+    calls, run = [], Op.__call__
+
+    def record(op, call, backend):
+        calls.append((op.name, copied((*call, backend))))
+        run(op, call, backend)
+
+    with mock.patch.object(Op, "__call__", record):
+        outcome(step, inputs)
+    assert calls, "the step called no op"
+    for name, arguments in calls:
+        torch.library.opcheck(getattr(torch.ops.tilewright, name).default, arguments)
+
+
+@contextmanager
+def count_compilations():
+    """Yields a list that gains the name of each Triton variant that this process first needs."""
+    import triton
+
+    names = []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: names.append(fn.name)
+        yield names
+
+
+@contextmanager
+def compile_only(capability):
+    """Make Triton launches compile for an NVIDIA GPU that need not be there, and run nothing.
+
+    Yields a list that gains each launch's compiled kernel, with its `name`, `asm` and `metadata`.
+    """
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from tilewright._runtime import triton_support
+
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_(function, *args, warmup, **kwargs):
+        kernels.append(run(function, *args, warmup=True, **kwargs))
+        return kernels[-1]
+
+    absent_gpu = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", absent_gpu),
+        mock.patch.object(triton.JITFunction, "run", compile_),
+        mock.patch.object(triton_support, "INTERPRETING", True),  # admits CPU tensors
+    ):
+        yield kernels

@@ -1,0 +1,99 @@
+"""A step gives the same outcome however it is run: again, from a graph, or on another stream."""
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from tests.harness.compare import assert_same_bits
+
+_SLOW_CYCLES = 40_000_000  # about 20 ms
+
+
+def copied(tensors):
+    return pytree.tree_map_only(torch.Tensor, torch.clone, tensors)
+
+
+def outcome(step, inputs):
+    """Run `step` on copies of `inputs`. Returns the copies, with its result under "returned"."""
+    return _run(step, copied(inputs))
+
+
+def assert_refused(step, inputs, error, match):
+    """The step raises, and has written nothing."""
+    before = copied(inputs)
+    with pytest.raises(error, match=match):
+        step(**inputs)
+    assert_same_bits(inputs, before)
+
+
+def assert_repeatable(step, inputs, times=200):
+    """Repeats queue up in bursts with no sync between them, so that races have their chance."""
+    first = outcome(step, inputs)
+    for done in range(1, times, 20):
+        burst = [outcome(step, inputs) for _ in range(min(20, times - done))]
+        assert_same_bits(_stacked(burst), _stacked([first] * len(burst)))
+
+
+def assert_graph_replays(step, captured, *later):
+    """A graph captured on one set of inputs equals eager calls on each later set, and on it."""
+    outcome(step, captured)  # compiles what the capture needs
+    static, graph = copied(captured), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = _run(step, static)
+    for inputs in (*later, captured):
+        _overwrite(static, inputs)
+        graph.replay()
+        assert_same_bits(result, outcome(step, inputs))
+
+
+def assert_follows_stream(step, inputs):
+    """On a side stream, the step waits for a slow producer of its inputs."""
+    expected = outcome(step, inputs)
+    late = pytree.tree_map_only(torch.Tensor, torch.zeros_like, inputs)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # An allocation from the driver may wait for the producer, so fill this stream's pool first.
+        torch.cuda.synchronize()
+        outcome(step, inputs)
+        torch.cuda._sleep(_SLOW_CYCLES)
+        _overwrite(late, inputs)
+        result = _run(step, late)
+    torch.cuda.synchronize()
+    assert_same_bits(result, expected)
+
+
+def assert_never_syncs(step, inputs):
+    expected, inputs = outcome(step, inputs), copied(inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = _run(step, inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_bits(result, expected)
+
+
+def scratch_bytes(step, inputs):
+    """The most GPU memory that the step asks for at once, what it returns included."""
+    outcome(step, inputs)
+    inputs = copied(inputs)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    step(**inputs)
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def _run(step, inputs):
+    return {**inputs, "returned": step(**inputs)}
+
+
+def _overwrite(destination, source):
+    for name, value in destination.items():
+        for old, new in zip(*map(pytree.tree_leaves, (value, source[name])), strict=True):
+            if isinstance(old, torch.Tensor):
+                old.copy_(new)
+
+
+def _stacked(outcomes):
+    def stack(*leaves):
+        return torch.stack(leaves) if isinstance(leaves[0], torch.Tensor) else None
+
+    return pytree.tree_map(stack, *outcomes)
