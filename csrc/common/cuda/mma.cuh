@@ -1,0 +1,29 @@
+// The warp-wide tensor-core product.
+#pragma once
+
+#include "csrc/common/cuda/numeric.cuh"
+
+namespace tilewright {
+
+// sum[16, 8] += left[16, 16] * right[8, 16]^T.
+//
+// Lane 4g + t brings four values each of left's rows g (`upper`) and g + 8 (`lower`) and of right's
+// row g. They may be any four columns, if all three agree and the four t cover all 16. It holds
+// columns 2t and 2t + 1 of the sum: of row g in sum[0..1], of row g + 8 in sum[2..3].
+template <class T>
+__device__ __forceinline__ void mma(float (&sum)[4], const uint32_t* upper, const uint32_t* lower,
+                                    const uint32_t* right) {
+#define TILEWRIGHT_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                    \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                  \
+      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(right[0]), "r"(right[1]))
+  if constexpr (std::is_same_v<T, bf16>) {
+    TILEWRIGHT_MMA("bf16");
+  } else {
+    TILEWRIGHT_MMA("f16");
+  }
+#undef TILEWRIGHT_MMA
+}
+
+}  // namespace tilewright

@@ -1,0 +1,51 @@
+// Integer helpers, and 16-bit floats packed two to a register.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace tilewright {
+
+using bf16 = __nv_bfloat16;
+using fp16 = __half;
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+__host__ __device__ constexpr int ceil_div(int value, int step) {
+  return (value + step - 1) / step;
+}
+__host__ __device__ constexpr int round_up(int value, int step) {
+  return ceil_div(value, step) * step;
+}
+
+// `kCount` consecutive 16-bit values.
+template <int kCount>
+struct alignas(2 * kCount) Packed {
+  uint32_t pairs[kCount / 2];
+};
+
+template <class T>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+__device__ __forceinline__ float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
+}  // namespace tilewright

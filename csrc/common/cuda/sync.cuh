@@ -1,0 +1,96 @@
+// Ordering between kernels, and between the blocks of a cluster.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace tilewright {
+
+// Lets the next kernel in the stream start, once every block has called this or ended.
+__device__ __forceinline__ void release_successor() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Returns once the kernels ahead in the stream have ended and their writes are visible.
+__device__ __forceinline__ void wait_for_predecessor() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Every thread of the cluster meets here, and sees the others' earlier accesses.
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The two halves of a meeting that orders only `Barrier::init`, and so needs no memory fence.
+__device__ __forceinline__ void cluster_announce_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
+                   : "memory");
+}
+__device__ __forceinline__ void cluster_await_barriers() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// A shared-memory barrier whose phase ends when its arrivals, and the bytes they expect, are in.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                     shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of a phase; phases count from 0.
+  __device__ void wait(int phase) {
+    uint32_t done;
+    do {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+          "selp.b32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(shared_address(this)), "r"(phase & 1)
+          : "memory");
+    } while (!done);
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Where `pointer`, in this block's shared memory, lies in that of the cluster's `block`.
+__device__ __forceinline__ uint32_t address_in(int block, const void* pointer) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(block));
+  return address;
+}
+
+// Writes to `block`'s copy of `target`, and counts the bytes on its copy of `barrier`.
+__device__ __forceinline__ void send(int block, float4* target, float4 value, Barrier& barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
+          "r"(address_in(block, target)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(address_in(block, &barrier))
+      : "memory");
+}
+
+__device__ __forceinline__ void send(int block, void* target, uint2 value, Barrier& barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];" ::
+                   "r"(address_in(block, target)),
+               "r"(value.x), "r"(value.y), "r"(address_in(block, &barrier))
+               : "memory");
+}
+
+}  // namespace tilewright

@@ -1,0 +1,102 @@
+// Python fills in a `Params` once per signature, and then passes only addresses.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <vector>
+
+#include "csrc/lora/cuda/params.h"
+
+namespace tilewright::lora {
+namespace {
+
+namespace py = pybind11;
+
+template <class T>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+class Launch {
+ public:
+  Launch(Params params, const std::vector<Slice>& slices, bool is_bf16, int tile_tokens,
+         bool vectorised, int64_t tiles, int device)
+      : params_(with_slices(params, slices)),
+        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, {tile_tokens, vectorised}, tiles,
+                                                      device)) {}
+
+  // An address that the stages do not use is 0, and such a list is empty.
+  void run(uintptr_t stream, uintptr_t tiles, uintptr_t order, uintptr_t x, const py::list& a,
+           uintptr_t hidden, const py::list& b, uintptr_t y, float scale, uintptr_t scales,
+           uintptr_t ranks) const {
+    Params p = params_;
+    p.tiles = pointer<int4>(tiles);
+    p.order = pointer<int>(order);
+    p.x = pointer<uint16_t>(x);
+    p.hidden = pointer<void>(hidden);
+    p.y = pointer<uint16_t>(y);
+    p.scale = scale;
+    p.scales = pointer<float>(scales);
+    p.ranks = pointer<int>(ranks);
+    for (int s = 0; s < p.slice_count; ++s) {
+      if (p.stages != Stages::kExpand) p.slices[s].a = pointer<uint16_t>(a[s].cast<uintptr_t>());
+      if (p.stages != Stages::kShrink) p.slices[s].b = pointer<uint16_t>(b[s].cast<uintptr_t>());
+    }
+    kernel_.launch(p, stream);
+  }
+
+ private:
+  static Params with_slices(Params params, const std::vector<Slice>& slices) {
+    if (slices.size() > kMaxSlices) throw std::length_error("tilewright: too many slices");
+    std::copy(slices.begin(), slices.end(), params.slices);
+    params.slice_count = static_cast<int>(slices.size());
+    return params;
+  }
+
+  Params params_;
+  Kernel<Params> kernel_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_lora_cuda, module) {
+  py::enum_<Stages>(module, "Stages", py::module_local())
+      .value("SHRINK", Stages::kShrink)
+      .value("EXPAND", Stages::kExpand)
+      .value("BOTH", Stages::kBoth);
+
+  py::class_<Strides>(module, "Strides", py::module_local())
+      .def(py::init<int64_t, int64_t, int64_t>());
+
+  py::class_<Slice>(module, "Slice", py::module_local())
+      .def(py::init<>())
+      .def_readwrite("a_strides", &Slice::a_strides)
+      .def_readwrite("b_strides", &Slice::b_strides)
+      .def_readwrite("y_offset", &Slice::y_offset)
+      .def_readwrite("columns", &Slice::columns);
+
+  py::class_<Params>(module, "Params", py::module_local())
+      .def(py::init<>())
+      .def_readwrite("x_strides", &Params::x_strides)
+      .def_readwrite("y_strides", &Params::y_strides)
+      .def_readwrite("hidden_strides", &Params::hidden_strides)
+      .def_readwrite("ranks_slice_stride", &Params::ranks_slice_stride)
+      .def_readwrite("ranks_adapter_stride", &Params::ranks_adapter_stride)
+      .def_readwrite("scales_stride", &Params::scales_stride)
+      .def_readwrite("depth", &Params::depth)
+      .def_readwrite("rank", &Params::rank)
+      .def_readwrite("stages", &Params::stages)
+      .def_readwrite("accumulate", &Params::accumulate)
+      .def_readwrite("hidden_is_fp32", &Params::hidden_is_fp32)
+      .def_readwrite("cluster", &Params::cluster)
+      .def_readwrite("blocks_per_tile", &Params::blocks_per_tile)
+      .def_readwrite("ahead", &Params::ahead)
+      .def_readwrite("prefetch_bytes", &Params::prefetch_bytes);
+
+  py::class_<Launch>(module, "Launch", py::module_local())
+      .def(py::init<Params, const std::vector<Slice>&, bool, int, bool, int64_t, int>(),
+           py::arg("params"), py::arg("slices"), py::kw_only(), py::arg("is_bf16"),
+           py::arg("tile_tokens"), py::arg("vectorised"), py::arg("tiles"), py::arg("device"))
+      .def("run", &Launch::run);
+}
+
+}  // namespace tilewright::lora

@@ -1,0 +1,9 @@
+#include "csrc/lora/cuda/kernel.cuh"
+
+namespace tilewright::lora {
+
+Kernel<Params> bf16_kernel(const Params& params, Variant variant, int64_t tiles, int device) {
+  return select_kernel<bf16>(params, variant, tiles, device);
+}
+
+}  // namespace tilewright::lora
