@@ -1,0 +1,1 @@
+"""Our kernels inside other libraries. Each module needs its library; the core imports none."""

@@ -1,0 +1,114 @@
+"""Tells every adapted module, for the length of one call, which adapter each row takes.
+
+PEFT does that by walking every module of every adapter three times a call. This walk skips the
+adapters' own modules, and is cheap enough to repeat, so nothing about the model is remembered.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft import LoraModel
+from peft.tuners.lora import Linear, LoraLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+
+from tilewright.integrations.peft._batch import BASE, Batch
+from tilewright.integrations.peft._linear import MixedForward
+from tilewright.integrations.peft._stacks import Stacks
+
+_log = logging.getLogger("tilewright.peft")
+
+
+class Router:
+    """Stands in for `LoraModel._enable_peft_forward_hooks`, which wraps forward and generate."""
+
+    def __init__(self, tuner: LoraModel, backend: str | None) -> None:
+        self._tuner = tuner
+        self._backend = backend
+        self._stacks: dict[nn.Module, Stacks] = {}
+        self._noted: set[str] = set()
+        self._busy = False
+
+    def describe(self) -> str:
+        """How many layers we serve, and which kinds stay with PEFT."""
+        modules = _adapted(self._tuner)
+        others = Counter(type(module).__name__ for module in modules if type(module) is not Linear)
+        served = f"lora_apply serves {len(modules) - others.total()} linear layers"
+        return served + "".join(f", PEFT keeps {count} {kind}" for kind, count in others.items())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+        names = kwargs.get("adapter_names")
+        if isinstance(names, list | tuple) and not torch.compiler.is_compiling():
+            modules = _adapted(self._tuner)
+            if kwargs.get("alora_offsets") is not None:
+                self._leave_to_peft("calls that name an aLoRA adapter")
+            elif not (self._busy or self._tuner.training) and _all_exist(names, modules):
+                return self._route(modules, names, kwargs.get("num_beams"))
+        # PEFT serves the rest, or refuses it in its own words.
+        return LoraModel._enable_peft_forward_hooks(self._tuner, *args, **kwargs)
+
+    @contextmanager
+    def _route(self, modules: list[nn.Module], names: Sequence[str], beams: Any) -> Iterator[None]:
+        prompts = Batch(names, self._backend)
+        batches = dict.fromkeys(modules, prompts)
+        if isinstance(beams, int) and beams > 1:
+            # Beam search repeats each row, but only after an encoder has run.
+            repeated = Batch([name for name in names for _ in range(beams)], self._backend)
+            encoder = set(self._encoder_modules())
+            batches = {module: prompts if module in encoder else repeated for module in modules}
+        self._stacks = {
+            module: self._stacks.get(module) or Stacks()
+            for module in modules
+            if type(module) is Linear
+        }
+        with ExitStack() as undo:
+            self._busy = True
+            undo.callback(setattr, self, "_busy", False)
+            for module, batch in batches.items():
+                hook = module.register_forward_pre_hook(batch.pass_names, with_kwargs=True)
+                undo.callback(hook.remove)
+                if type(module) is Linear:
+                    forward = MixedForward(module, batch, self._stacks[module], self._leave_to_peft)
+                    vars(module)["_mixed_batch_forward"] = forward
+                    undo.callback(vars(module).pop, "_mixed_batch_forward")
+            yield
+
+    def _encoder_modules(self) -> list[nn.Module]:
+        model: Any = self._tuner.model
+        encoder = model.get_encoder() if hasattr(model, "get_encoder") else model
+        return [] if encoder is model or encoder is None else _adapted(encoder)
+
+    def _leave_to_peft(self, what: str) -> None:
+        if what not in self._noted:
+            self._noted.add(what)
+            _log.warning("left to PEFT: %s", what)
+
+
+def _adapted(root: nn.Module) -> list[nn.Module]:
+    """The modules under `root` that take `adapter_names`, each once."""
+    found: dict[nn.Module, None] = {}
+    pending: list[nn.Module | None] = [root]
+    while pending:
+        module = pending.pop()
+        if module is None:
+            continue
+        if isinstance(module, LoraLayer):
+            found[module] = None
+            pending.append(module.base_layer)
+        else:
+            if isinstance(module, AuxiliaryTrainingWrapper):
+                found[module] = None
+            pending += module._modules.values()
+    return list(found)
+
+
+def _all_exist(names: Sequence[str], modules: list[nn.Module]) -> bool:
+    missing = set(names) - {BASE}
+    for module in modules:
+        if missing and isinstance(module, LoraLayer):
+            missing.difference_update(module.lora_A, module.lora_embedding_A)
+    return not missing
