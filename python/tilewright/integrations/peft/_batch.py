@@ -1,7 +1,6 @@
 """The rows of one call, and the plans that its layers share."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -18,11 +17,6 @@ class Batch:
         self.adapters = sorted(set(names) - {BASE})
         self.backend = backend
         self._plans: dict[tuple[int, torch.device], LoraPlan] = {}
-
-    def pass_names(self, module: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """A forward pre-hook."""
-        kwargs["adapter_names"] = self.names
-        return args, kwargs
 
     def plan(self, tokens: int, device: torch.device) -> LoraPlan:
         """The plan for `tokens` tokens, shared evenly among the rows.

@@ -9,7 +9,7 @@ from peft.tuners.lora.layer import VARIANT_KWARG_KEYS
 from torch import Tensor, nn
 
 from tilewright.integrations.peft._batch import BASE, Batch
-from tilewright.integrations.peft._stacks import Adapter, Stacks
+from tilewright.integrations.peft._stacks import Adapters, Stacks
 from tilewright.lora._validate import MAX_RANK
 from tilewright.lora.api import lora_apply
 
@@ -30,7 +30,7 @@ class MixedForward:
         self._batch = batch
         self._stacks = stacks
         self._leave_to_peft = leave_to_peft
-        self._ours: list[Adapter] | None = None
+        self._ours: Adapters | None = None
         self._theirs: list[str] | None = None
         self._filled: torch.dtype | None = None
 
@@ -39,7 +39,7 @@ class MixedForward:
         if adapter_names is not batch.names or not self._can_serve(x):
             return self._peft(x, *args, adapter_names=adapter_names, **kwargs)
         if self._ours is None:
-            self._ours, self._theirs = self._divide(x.device)
+            self._ours, self._theirs = self._divide()
 
         if self._theirs:
             y = self._peft(x, *args, adapter_names=self._theirs, **kwargs)
@@ -47,7 +47,7 @@ class MixedForward:
             for key in VARIANT_KWARG_KEYS:
                 kwargs.pop(key, None)
             y = layer.base_layer(x, *args, **kwargs)
-        if not self._ours:
+        if not self._ours.slots:
             return y
 
         if y.dtype != self._filled:
@@ -85,19 +85,20 @@ class MixedForward:
             return False
         return True
 
-    def _divide(self, device: torch.device) -> tuple[list[Adapter], list[str] | None]:
+    def _divide(self) -> tuple[Adapters, list[str] | None]:
         """The adapters that we serve, and `adapter_names` for PEFT if it must serve any."""
         layer = self._layer
         downs, ups = layer.lora_A._modules, layer.lora_B._modules
         dropouts = layer.lora_dropout._modules
-        ours, theirs = [], set()
+        variants, scales = layer.lora_variant, layer.scaling
+        ours, theirs = Adapters([], [], [], []), set()
         for slot, name in enumerate(self._batch.adapters):
             if name not in downs:
                 continue
-            a, b = _bare_weight(downs[name], device), _bare_weight(ups[name], device)
+            a, b = _bare_weight(downs[name]), _bare_weight(ups[name])
             dropout = dropouts[name]
-            if name in layer.lora_variant:
-                reason = f"is a variant, {type(layer.lora_variant[name]).__name__}"
+            if name in variants:
+                reason = f"is a variant, {type(variants[name]).__name__}"
             elif a is None or b is None:
                 reason = "has lora_bias, hooks, or wrapped or offloaded weights"
             elif type(dropout) is not nn.Identity and dropout is not None and dropout.training:
@@ -105,7 +106,10 @@ class MixedForward:
             elif a.shape[0] > MAX_RANK:
                 reason = f"has a rank above {MAX_RANK}"
             else:
-                ours.append(Adapter(slot, a, b, float(layer.scaling[name])))
+                ours.slots.append(slot)
+                ours.scales.append(float(scales[name]))
+                ours.a.append(a)
+                ours.b.append(b)
                 continue
             self._leave_to_peft(f"adapter {name!r}, which {reason}")
             theirs.add(name)
@@ -114,13 +118,20 @@ class MixedForward:
         return ours, [name if name in theirs else BASE for name in self._batch.names]
 
 
-def _bare_weight(module: nn.Module | None, device: torch.device) -> Tensor | None:
-    """The weight of `module`, if calling it on `device` would only multiply by that."""
-    if type(module) is not nn.Linear or module._forward_hooks or module._forward_pre_hooks:
+def _bare_weight(module: nn.Module | None) -> Tensor | None:
+    """The weight of `module`, if calling it would only multiply by that.
+
+    This runs for every matrix of every adapter in a call, so it avoids `nn.Module.__getattr__`.
+    """
+    if type(module) is not nn.Linear:
         return None
-    if "forward" in vars(module) and "_hf_hook" not in vars(module):  # device_map's are harmless
+    state = module.__dict__
+    if state["_forward_hooks"] or state["_forward_pre_hooks"]:
         return None
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-    if type(weight) is not nn.Parameter or bias is not None or weight.device != device:
+    if "forward" in state and "_hf_hook" not in state:  # device_map's only move tensors
+        return None
+    parameters = state["_parameters"]
+    weight = parameters.get("weight")
+    if type(weight) is not nn.Parameter or weight.is_meta or parameters["bias"] is not None:
         return None
     return weight

@@ -7,7 +7,8 @@ adapters' own modules, and is cheap enough to repeat, so nothing about the model
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from torch import nn
 from tilewright.integrations.peft._batch import BASE, Batch
 from tilewright.integrations.peft._linear import MixedForward
 from tilewright.integrations.peft._stacks import Stacks
+
+_Patch = tuple[object, str, object]  # an owner, the name of an attribute, and its value
 
 _log = logging.getLogger("tilewright.peft")
 
@@ -65,16 +68,14 @@ class Router:
             for module in modules
             if type(module) is Linear
         }
-        with ExitStack() as undo:
-            self._busy = True
-            undo.callback(setattr, self, "_busy", False)
-            for module, batch in batches.items():
-                hook = module.register_forward_pre_hook(batch.pass_names, with_kwargs=True)
-                undo.callback(hook.remove)
-                if type(module) is Linear:
-                    forward = MixedForward(module, batch, self._stacks[module], self._leave_to_peft)
-                    vars(module)["_mixed_batch_forward"] = forward
-                    undo.callback(vars(module).pop, "_mixed_batch_forward")
+        patches: list[_Patch] = []
+        for module, batch in batches.items():
+            # PEFT passes the names with a hook, which would put each call on torch's slow path.
+            patches.append((module, "forward", partial(module.forward, adapter_names=batch.names)))
+            if type(module) is Linear:
+                mixed = MixedForward(module, batch, self._stacks[module], self._leave_to_peft)
+                patches.append((module, "_mixed_batch_forward", mixed))
+        with _patched([*patches, (self, "_busy", True)]):
             yield
 
     def _encoder_modules(self) -> list[nn.Module]:
@@ -86,6 +87,22 @@ class Router:
         if what not in self._noted:
             self._noted.add(what)
             _log.warning("left to PEFT: %s", what)
+
+
+@contextmanager
+def _patched(patches: list[_Patch]) -> Iterator[None]:
+    """Set attributes for a while, without the cost of `nn.Module.__setattr__`."""
+    before = [vars(owner).get(name) for owner, name, _ in patches]
+    try:
+        for owner, name, value in patches:
+            vars(owner)[name] = value
+        yield
+    finally:
+        for (owner, name, _), value in zip(patches, before, strict=True):
+            if value is None:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = value
 
 
 def _adapted(root: nn.Module) -> list[nn.Module]:

@@ -13,11 +13,13 @@ from torch import Tensor
 _RANK_MULTIPLE = 8  # keeps the rows of b on 16-byte boundaries
 
 
-class Adapter(NamedTuple):
-    slot: int
-    a: Tensor
-    b: Tensor
-    scale: float
+class Adapters(NamedTuple):
+    """Parallel lists, with an entry for each adapter."""
+
+    slots: list[int]
+    scales: list[float]
+    a: list[Tensor]
+    b: list[Tensor]
 
 
 class Stacks:
@@ -32,33 +34,40 @@ class Stacks:
         self._layout: object = None
         self._a_slots: list[Tensor] = []
         self._b_slots: list[Tensor] = []
+        self._dense = True
 
-    def fill(self, adapters: Sequence[Adapter], slots: int, like: Tensor) -> None:
+    def fill(self, adapters: Adapters, slots: int, like: Tensor) -> None:
         """Copy `adapters` in, at the dtype and device of `like`. Other slots get rank 0."""
-        shapes = [(slot, a.shape, b.shape, scale) for slot, a, b, scale in adapters]
-        layout = (slots, like.dtype, like.device, shapes)
+        weights = adapters.a + adapters.b
+        shapes = [weight.shape for weight in weights]
+        layout = (slots, like.dtype, like.device, adapters.slots, adapters.scales, shapes)
         if layout != self._layout:
             self._layout = None
             with torch.inference_mode(False):  # so that later calls may be in either mode
                 self._allocate(adapters, slots, like.dtype, like.device)
             self._layout = layout
-        torch._foreach_copy_(self._a_slots, [adapter.a for adapter in adapters])
-        torch._foreach_copy_(self._b_slots, [adapter.b for adapter in adapters])
+        # A list is copied in one launch only if every destination is dense.
+        if self._dense:
+            torch._foreach_copy_(self._a_slots + self._b_slots, weights)
+        else:
+            torch._foreach_copy_(self._a_slots, adapters.a)
+            torch._foreach_copy_(self._b_slots, adapters.b)
 
     def _allocate(
-        self, adapters: Sequence[Adapter], slots: int, dtype: torch.dtype, device: torch.device
+        self, adapters: Adapters, slots: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         ranks, scales = [0] * slots, [0.0] * slots
-        for slot, a, _, scale in adapters:
+        for slot, scale, a in zip(adapters.slots, adapters.scales, adapters.a, strict=True):
             ranks[slot], scales[slot] = a.shape[0], scale
         rank = -(-max(ranks) // _RANK_MULTIPLE) * _RANK_MULTIPLE
-        depth, width = adapters[0].a.shape[1], adapters[0].b.shape[0]
+        depth, width = adapters.a[0].shape[1], adapters.b[0].shape[0]
         self.a = torch.empty(slots, rank, depth, dtype=dtype, device=device)
         self.b = torch.empty(slots, width, rank, dtype=dtype, device=device)
         self.ranks = _upload(ranks, torch.int32, device)
         self.scales = _upload(scales, torch.float32, device)
-        self._a_slots = [self.a[slot, : ranks[slot]] for slot, *_ in adapters]
-        self._b_slots = [self.b[slot, :, : ranks[slot]] for slot, *_ in adapters]
+        self._a_slots = [self.a[slot, : ranks[slot]] for slot in adapters.slots]
+        self._b_slots = [self.b[slot, :, : ranks[slot]] for slot in adapters.slots]
+        self._dense = all(b.is_contiguous() for b in self._b_slots)
 
 
 def _upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
