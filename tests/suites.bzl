@@ -1,0 +1,67 @@
+"""Turns the files named *_test.py into targets, one for each kind of hardware."""
+
+load("//tools/rules:python.bzl", "pytest_test")
+
+_COMMON = [":harness", "//:pyproject.toml", "//python:tilewright"]
+
+def cpu_test(name, deps = [], **attributes):
+    """Runs on any machine, and never sees its GPU."""
+    pytest_test(
+        name = name,
+        timeout = "eternal",
+        device = "cpu",
+        # Bazel runs one test on each core.
+        env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        tags = ["cpu"],
+        deps = _COMMON + deps,
+        **attributes
+    )
+
+def gpu_test(name, deps = [], **attributes):
+    """Has the GPU to itself, and keeps it busy with several workers while others compile."""
+    pytest_test(
+        name = name,
+        timeout = "eternal",
+        args = ["--numprocesses=logical", "--maxprocesses=12", "--dist=worksteal"],
+        device = "cuda",
+        env_inherit = ["CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"],
+        tags = ["exclusive", "gpu"],
+        target_compatible_with = ["//tools/platforms:sm90"],
+        deps = _COMMON + deps,
+        **attributes
+    )
+
+def family_patterns(families):
+    """The glob patterns of the suites that belong to these families."""
+    return [family + ending for family in families for ending in ("_test.py", "_*_test.py")]
+
+def family_tests(name):
+    """<name>_cpu, <name>_gpu and <name>_compile, which compiles for a GPU without using one."""
+    family = "//kernels/" + name
+    compiling = native.glob([name + "_compile_test.py", name + "_*_compile_test.py"])
+    running = native.glob(family_patterns([name]), exclude = compiling)
+    if running:
+        cpu_test(name + "_cpu", srcs = running, family = family)
+        gpu_test(name + "_gpu", srcs = running, family = family, deps = [family + ":cuda"])
+    if compiling:
+        cpu_test(name + "_compile", srcs = compiling, family = family)
+
+# What the Hugging Face client needs to fetch a model.
+_NETWORK_SETTINGS = [
+    "HF_ENDPOINT",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+    "HF_HUB_OFFLINE",
+    "HTTPS_PROXY",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "https_proxy",
+]
+
+def general_tests(name):
+    """<name>_cpu and <name>_gpu, for a suite that may use every family."""
+    srcs = [name + "_test.py"]
+    deps = ["//:examples", "//csrc", "//tools:bench_sources"]
+    cpu_test(name + "_cpu", srcs = srcs, deps = deps, env_inherit = _NETWORK_SETTINGS)
+    gpu_test(name + "_gpu", srcs = srcs, deps = deps + ["//kernels:extensions"])

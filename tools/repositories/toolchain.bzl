@@ -1,0 +1,67 @@
+"""@toolchain: where Python and nvcc are, pinned or the host's own.
+
+They lie outside the sandbox, where Bazel does not see them change. Every action and test therefore
+reads a file that lists their versions.
+"""
+
+load(":execute.bzl", "output_of", "program")
+
+def uses_host(ctx):
+    """Whether the build runs under --config=host."""
+    return ctx.getenv("TILEWRIGHT_TOOLCHAIN") == "host"
+
+def _pinned_python(ctx):
+    provision = ctx.path(Label("//tools:provision.py"))
+    requirements = ctx.path(ctx.attr.requirements)
+    ctx.watch(provision)
+    ctx.watch(requirements)
+    ctx.report_progress("Installing Python, torch and nvcc, which takes minutes the first time")
+    command = [program(ctx, "python3"), provision, "python", "--requirements", requirements]
+    prefix = output_of(ctx, command + ctx.attr.packages)
+    ctx.watch(prefix + "/.complete")
+    return prefix + "/bin/python3"
+
+def _host_nvcc(ctx):
+    home = ctx.getenv("CUDA_HOME")
+    nvcc = ctx.path(home + "/bin/nvcc") if home else ctx.which("nvcc")
+    nvcc = nvcc or ctx.path("/usr/local/cuda/bin/nvcc")
+    if not nvcc.exists:
+        fail("--config=host found no %s: put nvcc on PATH or set CUDA_HOME" % nvcc)
+    return nvcc.realpath
+
+def _describe(ctx, interpreter):
+    script = ctx.path(Label(":describe_python.py"))
+    ctx.watch(script)
+    remedy = "With --config=host, TILEWRIGHT_PYTHON chooses the interpreter."
+    return struct(**json.decode(output_of(ctx, [interpreter, script], remedy)))
+
+def _toolchain(ctx):
+    compiler = program(ctx, "g++")
+    if uses_host(ctx):
+        python = _describe(ctx, ctx.getenv("TILEWRIGHT_PYTHON") or program(ctx, "python3"))
+        nvcc = _host_nvcc(ctx)
+    else:
+        python = _describe(ctx, _pinned_python(ctx))
+        nvcc = ctx.path(python.site_packages + "/nvidia/cu13/bin/nvcc")
+
+    ctx.file("defs.bzl", "TOOLCHAIN = %r\n" % struct(
+        binding_includes = python.includes,
+        cuda_home = str(nvcc.dirname.dirname),
+        extension_suffix = python.extension_suffix,
+        path = "%s:%s" % (python.scripts, compiler.dirname),
+        python = python.executable,
+    ))
+    ctx.file("python_path", python.executable)
+    compilers = [output_of(ctx, [tool, "--version"]) for tool in (nvcc, compiler)]
+    ctx.file("compiler_versions", "\n".join(compilers + python.binding_versions))
+    ctx.file("package_versions", "\n".join(python.package_versions))
+    ctx.file("BUILD.bazel", 'exports_files(["compiler_versions", "package_versions"])\n')
+
+toolchain = repository_rule(
+    implementation = _toolchain,
+    attrs = {
+        "packages": attr.string_list(doc = "The pinned Python, as conda-forge packages."),
+        "requirements": attr.label(doc = "The wheels to install into it, each with its hash."),
+    },
+    local = True,
+)

@@ -1,0 +1,74 @@
+"""Compiles a family's CUDA extension, from the same sources and flags as a first use does."""
+
+load("@toolchain//:defs.bzl", "TOOLCHAIN")
+
+HeadersInfo = provider("A header-only library.", fields = ["files", "includes"])
+
+def _headers(ctx):
+    includes = ["%s/%s" % (ctx.label.workspace_root, folder) for folder in ctx.attr.includes]
+    return [HeadersInfo(files = depset(ctx.files.srcs), includes = includes)]
+
+headers = rule(
+    implementation = _headers,
+    doc = "The headers of an outside repository.",
+    attrs = {"includes": attr.string_list(), "srcs": attr.label_list(allow_files = True)},
+)
+
+def _nvcc(ctx, verb, arguments, inputs, output):
+    ctx.actions.run(
+        executable = TOOLCHAIN.cuda_home + "/bin/nvcc",
+        arguments = ["--options-file", ctx.file._flags.path, "-o", output.path] + arguments,
+        inputs = depset([ctx.file._flags, ctx.file._versions], transitive = inputs),
+        outputs = [output],
+        env = {"PATH": TOOLCHAIN.path + ":/usr/bin:/bin"},
+        mnemonic = "Nvcc",
+        progress_message = verb + " %{output}",
+    )
+    return output
+
+def _compile(ctx, unit):
+    libraries = [dep[HeadersInfo] for dep in ctx.attr.deps]
+    folders = ["."] + TOOLCHAIN.binding_includes
+    folders += [folder for library in libraries for folder in library.includes]
+    own_headers = [file for file in ctx.files.srcs if file.extension in ("h", "cuh")]
+    return _nvcc(
+        ctx,
+        "Compiling",
+        arguments = ["-I" + folder for folder in folders] + ["-c", unit.path],
+        inputs = [depset([unit] + own_headers)] + [library.files for library in libraries],
+        output = ctx.actions.declare_file("objects/%s.o" % unit.basename),
+    )
+
+def _cuda_extension(ctx):
+    family = ctx.attr.family
+    objects = [
+        _compile(ctx, file)
+        for file in ctx.files.srcs
+        if file.dirname == "csrc/%s/cuda" % family and file.extension in ("cu", "cc")
+    ]
+    if not objects:
+        return []
+    extension = _nvcc(
+        ctx,
+        "Linking",
+        arguments = ["-shared", "-L%s/lib" % TOOLCHAIN.cuda_home] + [o.path for o in objects],
+        inputs = [depset(objects)],
+        output = ctx.actions.declare_file("_%s_cuda%s" % (family, TOOLCHAIN.extension_suffix)),
+    )
+    in_package = {"python/tilewright/%s/%s" % (family, extension.basename): extension}
+    return [DefaultInfo(files = depset([extension]), runfiles = ctx.runfiles(symlinks = in_package))]
+
+cuda_extension = rule(
+    implementation = _cuda_extension,
+    doc = """Links csrc/<family>/cuda/*.{cu,cc}, if there are any, into _<family>_cuda.
+
+    Programs that depend on it find it in the package, beside the family's Python.
+    """,
+    attrs = {
+        "deps": attr.label_list(providers = [HeadersInfo]),
+        "family": attr.string(mandatory = True),
+        "srcs": attr.label_list(allow_files = True),
+        "_flags": attr.label(default = "//csrc:nvcc.flags", allow_single_file = True),
+        "_versions": attr.label(default = "@toolchain//:compiler_versions", allow_single_file = True),
+    },
+)

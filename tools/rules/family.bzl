@@ -1,0 +1,46 @@
+"""The one declaration of an op family, in kernels/<op>/BUILD.bazel."""
+
+load(":cuda.bzl", "cuda_extension")
+
+FamilyInfo = provider("A family's back ends: a list for each kind of device.", fields = ["backends"])
+
+def _specification(ctx):
+    return [
+        DefaultInfo(files = depset(ctx.files.srcs)),
+        FamilyInfo(backends = {"cpu": ctx.attr.cpu, "cuda": ctx.attr.gpu}),
+    ]
+
+specification = rule(
+    implementation = _specification,
+    doc = "A family's oracle and cases, and the back ends that must meet them.",
+    attrs = {
+        "cpu": attr.string_list(allow_empty = False),
+        "gpu": attr.string_list(allow_empty = False),
+        "srcs": attr.label_list(allow_files = [".py"]),
+    },
+)
+
+def op_family(name, cpu, gpu, cuda_deps = []):
+    """Declares a family. The wheel, the demo, the benchmark and //tests all follow from it.
+
+    Args:
+      name: the name of this folder, and of the family's in csrc/ and python/tilewright/.
+      cpu: the back ends that //tests:<name>_cpu forces.
+      gpu: the back ends that //tests:<name>_gpu forces.
+      cuda_deps: outside headers that the CUDA sources include, such as "@cutlass".
+    """
+    specification(
+        name = name,
+        testonly = True,
+        srcs = native.glob(["**/*.py"]) + ["//kernels:common"],
+        cpu = cpu,
+        gpu = gpu,
+        visibility = ["//kernels:__subpackages__", "//tests:__pkg__"],
+    )
+    cuda_extension(
+        name = "cuda",
+        srcs = ["//csrc:" + name],
+        family = name,
+        deps = cuda_deps,
+        visibility = ["//kernels:__pkg__", "//tests:__pkg__"],
+    )

@@ -1,0 +1,28 @@
+"""The wheel that `pip install .` would build, with the compiled extensions added."""
+
+load("@toolchain//:defs.bzl", "TOOLCHAIN")
+
+def _wheel(ctx):
+    # A folder, since the file's name holds a version that only pyproject.toml leads to.
+    folder = ctx.actions.declare_directory(ctx.label.name)
+    arguments = [ctx.file._builder.path, folder.path]
+    for link in ctx.attr.extensions[DefaultInfo].default_runfiles.symlinks.to_list():
+        arguments += ["--extension", link.target_file.path, link.path]
+    ctx.actions.run(
+        executable = TOOLCHAIN.python,
+        arguments = ["-I"] + arguments,
+        inputs = ctx.files.project + ctx.files.extensions + [ctx.file._builder, ctx.file._versions],
+        outputs = [folder],
+        mnemonic = "Wheel",
+    )
+    return [DefaultInfo(files = depset([folder]))]
+
+wheel = rule(
+    implementation = _wheel,
+    attrs = {
+        "extensions": attr.label(mandatory = True),
+        "project": attr.label(mandatory = True, doc = "pyproject.toml and all that it names."),
+        "_builder": attr.label(default = ":build_wheel.py", allow_single_file = True),
+        "_versions": attr.label(default = "@toolchain//:package_versions", allow_single_file = True),
+    },
+)
