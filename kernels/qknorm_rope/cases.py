@@ -30,6 +30,7 @@ class Case:
     rope_dim: int | None = None  # None: the whole head
     is_neox: bool = True
     dtype: torch.dtype = torch.bfloat16
+    fp32: tuple[str, ...] = ("cos_sin_cache",)  # of the table and the weights; the rest are `dtype`
     index_dtype: torch.dtype = torch.int64
     max_position: int = 256
     eps: float = 1e-6
@@ -41,6 +42,7 @@ class Case:
     block_size: int = 16
     k_scale: float | None = None
     v_scale: float | None = None
+    scales_on_device: bool = False
 
     @property
     def rotated(self) -> int:
@@ -69,12 +71,15 @@ def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
     qkv = normal(case.tokens, sum(heads), case.head_dim).mul_(sizes).to(case.dtype)
     q, k, v = qkv.split(heads, dim=1)
     rows = () if case.mrope_section is None else (3,)
+    coefficients = {
+        "q_weight": normal(case.head_dim),
+        "k_weight": normal(case.head_dim),
+        "cos_sin_cache": rope_table(case.max_position, case.rotated, device),
+    }
     inputs = {
         "q": q,
         "k": k,
-        "q_weight": normal(case.head_dim).to(case.dtype),
-        "k_weight": normal(case.head_dim).to(case.dtype),
-        "cos_sin_cache": rope_table(case.max_position, case.rotated, device),
+        **{name: x if name in case.fp32 else x.to(case.dtype) for name, x in coefficients.items()},
         "positions": integers(case.max_position, (*rows, case.tokens), dtype=case.index_dtype),
         "is_neox": case.is_neox,
         "eps": case.eps,
@@ -88,14 +93,25 @@ def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
     blocks = case.tokens // case.block_size + 2
     shape = (blocks, case.block_size, case.k_heads, case.head_dim)
     slots = torch.randperm(blocks * case.block_size, generator=generator, device=device)
+    scale = partial(torch.tensor, device=device) if case.scales_on_device else lambda value: value
     return inputs | {
         "v": v,
         "k_cache": normal(shape).to(case.cache_dtype),
         "v_cache": normal(shape).to(case.cache_dtype),
         "slots": slots[: case.tokens].to(case.index_dtype),
-        "k_scale": case.k_scale,
-        "v_scale": case.v_scale,
+        "k_scale": scale(case.k_scale),
+        "v_scale": scale(case.v_scale),
     }
+
+
+def op_for(tilewright: ModuleType, inputs: Inputs) -> Any:
+    return tilewright.qknorm_rope_store if "slots" in inputs else tilewright.qknorm_rope
+
+
+def some_tokens(inputs: Inputs, tokens: slice) -> Inputs:
+    """The same call on views of these tokens alone."""
+    views = {name: inputs[name][tokens] for name in ("q", "k", "v", "slots") if name in inputs}
+    return inputs | views | {"positions": inputs["positions"][..., tokens]}
 
 
 def without_store(inputs: Inputs) -> Inputs:
@@ -134,6 +150,50 @@ def spread(errors: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
     return turned
 
 
+_FP16, _FP8 = torch.float16, reference.FP8
+_ALL_FP32 = ("q_weight", "k_weight", "cos_sin_cache")
+
+# Between them, these reach every option, and the vector and general paths of every back end.
+PATHS = {
+    "qwen3": Case(),
+    "flux": Case(is_neox=False),
+    "d64_fp16": Case(head_dim=64, dtype=_FP16, is_neox=False, index_dtype=torch.int32),
+    "d80_rope32": Case(head_dim=80, rope_dim=32, round_norm=True, eps=1e-3),
+    "d96_rope24": Case(head_dim=96, rope_dim=24, is_neox=False, fp32=_ALL_FP32),
+    "d72_rope40": Case(head_dim=72, rope_dim=40, weight_offset=-0.5),
+    "d256_gemma": Case(head_dim=256, rope_dim=64, weight_offset=1.0, fp32=("q_weight",)),
+    "d512_fp16": Case(head_dim=512, dtype=_FP16, round_norm=True, fp32=()),
+    "d2": Case(head_dim=2, is_neox=False),
+    "d510_rope254": Case(head_dim=510, rope_dim=254, dtype=_FP16, fp32=("k_weight",)),
+    "mrope_runs": Case(mrope_section=(15, 26, 23)),
+    "mrope_turns": Case(
+        rope_dim=64, is_neox=False, mrope_section=(11, 11, 10), mrope_interleaved=True
+    ),
+    "store_bf16": Case(cache_dtype=torch.bfloat16),
+    "store_fp16": Case(head_dim=96, rope_dim=48, dtype=_FP16, is_neox=False, cache_dtype=_FP16),
+    "store_bf16_as_fp16": Case(head_dim=16, is_neox=False, cache_dtype=_FP16, block_size=1),
+    "store_fp16_as_bf16": Case(head_dim=64, dtype=_FP16, cache_dtype=torch.bfloat16, block_size=3),
+    "store_fp8": Case(cache_dtype=_FP8, k_scale=0.004, v_scale=0.3),
+    "store_fp8_mrope": Case(
+        rope_dim=64,
+        mrope_section=(11, 11, 10),
+        mrope_interleaved=True,
+        cache_dtype=_FP8,
+        k_scale=0.7,
+        v_scale=0.02,
+        scales_on_device=True,
+    ),
+    "store_d70": Case(
+        head_dim=70,
+        rope_dim=30,
+        index_dtype=torch.int32,
+        mrope_section=(4, 5, 6),
+        round_norm=True,
+        cache_dtype=torch.bfloat16,
+    ),
+    "store_d6_fp8": Case(head_dim=6, rope_dim=2, dtype=_FP16, is_neox=False, cache_dtype=_FP8),
+}
+
 # SGLang's test grid is each of these cases at each of these token counts.
 SGLANG_TOKENS = sorted({2**n + extra for n in range(13) for extra in (0, 1)})
 SGLANG_CASES = [
@@ -150,11 +210,10 @@ def _written(inputs: Inputs) -> list[Tensor]:
 
 
 def _ours(tilewright: ModuleType, inputs: Inputs, backend: str | None) -> Step:
-    op = tilewright.qknorm_rope_store if "slots" in inputs else tilewright.qknorm_rope
-    call, written = partial(op, **inputs, backend=backend), _written(inputs)
+    run, written = partial(op_for(tilewright, inputs), **inputs, backend=backend), _written(inputs)
 
     def step() -> Outputs:
-        call()
+        run()
         return written
 
     return step
