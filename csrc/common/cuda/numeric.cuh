@@ -24,7 +24,7 @@ __host__ __device__ constexpr int round_up(int value, int step) {
 
 // `kCount` consecutive 16-bit values.
 template <int kCount>
-struct alignas(2 * kCount) Packed {
+struct alignas(kCount < 8 ? 2 * kCount : 16) Packed {
   uint32_t pairs[kCount / 2];
 };
 

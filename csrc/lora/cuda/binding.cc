@@ -4,17 +4,13 @@
 
 #include <vector>
 
+#include "csrc/common/cuda/binding.h"
 #include "csrc/lora/cuda/params.h"
 
 namespace tilewright::lora {
 namespace {
 
 namespace py = pybind11;
-
-template <class T>
-T* pointer(uintptr_t address) {
-  return reinterpret_cast<T*>(address);
-}
 
 class Launch {
  public:

@@ -32,12 +32,11 @@ template <class C>
 __device__ void shrink_and_expand(const Tile<C>& tile, float4* inbox) {
   const Params& p = tile.p;
   const int passes = p.stages == Stages::kExpand ? 0 : ceil_div(count_groups(tile), kWarps);
-  const float scale = p.scales && passes ? p.scales[tile.adapter * p.scales_stride] : p.scale;
   for (int pass = 0; pass < passes; ++pass) {
     const ShrinkPass<C> shrink(tile, inbox, pass);
     shrink.multiply_and_scatter();
     if (pass == passes - 1) break;
-    shrink.reduce(scale);
+    shrink.reduce();
     cluster_sync();  // the inbox and its barriers are free again
   }
 
@@ -45,9 +44,10 @@ __device__ void shrink_and_expand(const Tile<C>& tile, float4* inbox) {
   const Range spans = p.stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
   int index = spans.begin + warp_index();
   Span<C> span(tile);
+  wait_for_predecessor();
   if (index < spans.end) span.load(index);
 
-  if (passes) ShrinkPass<C>(tile, inbox, passes - 1).reduce(scale);
+  if (passes) ShrinkPass<C>(tile, inbox, passes - 1).reduce();
   if (p.stages == Stages::kShrink) clear_unused_hidden(tile);
   if (p.stages == Stages::kExpand) read_hidden(tile);
 
@@ -88,8 +88,11 @@ __global__ void __launch_bounds__(kThreads, C::kBands > 1 ? TW_BLOCKS4 : 2) lora
   if (C::kVectorised && adapter >= 0) prefetch_tile(tile);
   if (shrinks) cluster_await_barriers();
 
-  wait_for_predecessor();
-  if (p.ranks) tile.ranks = Ranks(p, adapter);  // the early reading only guided the prefetch
+  // Each stage waits just before its first load, so that its addresses are ready by then.
+  if (p.ranks) {
+    wait_for_predecessor();
+    tile.ranks = Ranks(p, adapter);  // the early reading only guided the prefetch
+  }
   shrink_and_expand(tile, inbox);
 }
 

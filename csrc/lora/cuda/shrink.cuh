@@ -17,10 +17,15 @@
 
 namespace tilewright::lora {
 
+// What each block of a cluster takes of `total`. Clusters are powers of two.
+__device__ __forceinline__ int share_of(int total, int cluster) {
+  return (total + cluster - 1) >> (31 - __clz(cluster));
+}
+
 // The run of the depth that this block multiplies.
 template <class C>
 __device__ Range depth_range(const Tile<C>& tile) {
-  const int length = round_up(ceil_div(tile.p.depth, tile.p.cluster), kStep);
+  const int length = round_up(share_of(tile.p.depth, tile.p.cluster), kStep);
   const int begin = min(tile.block_in_cluster() * length, tile.p.depth);
   return {begin, min(begin + length, tile.p.depth)};
 }
@@ -44,9 +49,9 @@ class ShrinkPass {
         inbox_(inbox),
         pass_(pass),
         groups_(min(count_groups(tile) - pass * kWarps, kWarps)),
-        ways_(kWarps / groups_),
+        ways_(small_quotient(kWarps, groups_)),
         quads_(groups_ * kHalves * tile.count * 4),
-        share_(ceil_div(quads_, tile.p.cluster)) {}
+        share_(share_of(quads_, tile.p.cluster)) {}
 
   __device__ void multiply_and_scatter() const {
     if (threadIdx.x == 0) {
@@ -55,15 +60,17 @@ class ShrinkPass {
         tile_.shared.hidden_in.arrive_expecting(quads_ * sizeof(uint2));
       }
     }
-    const int group = warp_index() % groups_, way = warp_index() / groups_;
-    if (way >= ways_) return;
+    const int way = small_quotient(warp_index(), groups_), group = warp_index() - way * groups_;
+    if (way >= ways_) return wait_for_predecessor();
     float sums[C::kBands][2 * kHalves][4] = {};
     multiply(sums, locate(group * kHalves), way);
     scatter(sums, group, way);
   }
 
   // Afterwards this pass's part of the intermediate is in every block, or in the caller's `hidden`.
-  __device__ void reduce(float scale) const {
+  __device__ void reduce() const {
+    const Params& p = tile_.p;
+    const float scale = p.scales ? __ldcg(p.scales + tile_.adapter * p.scales_stride) : p.scale;
     tile_.shared.partials_in.wait(pass_);
     const int team_bits = min(31 - __clz(senders()), 3);  // up to 8 lanes add up one quad
     const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
@@ -73,7 +80,7 @@ class ShrinkPass {
       const float4 sum = add_partials(min(slot, owned() - 1), member, team);
       if (slot < owned()) publish(first_owned() + slot, sum, scale, member, team);
     }
-    if (tile_.p.stages == Stages::kBoth) tile_.shared.hidden_in.wait(pass_);
+    if (p.stages == Stages::kBoth) tile_.shared.hidden_in.wait(pass_);
   }
 
  private:
@@ -114,6 +121,7 @@ class ShrinkPass {
     const Range range = depth_range(tile_);
     const int stride = ways_ * kStep;
 
+    wait_for_predecessor();
 #pragma unroll 1
     for (int k = range.begin + way * kStep; k < range.end; k += C::kShrinkBatch * stride) {
       Packed<8> a[C::kShrinkBatch][2 * kHalves], x[C::kShrinkBatch][2 * C::kBands];

@@ -7,7 +7,7 @@ every argument that is not a float. It must keep no tensor and no address: the l
 and the floats, afresh from each call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -35,3 +35,15 @@ def require_hopper(device: torch.device) -> None:
 def current_stream(device_index: int) -> int:
     """The raw handle: `torch.cuda.current_stream` spends microseconds on a wrapper object."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def in_vectors(tensors: Iterable[torch.Tensor], width: int) -> bool:
+    """Whether every row is contiguous, and a whole number of aligned vectors of `width` values."""
+
+    def whole(tensor: torch.Tensor) -> bool:
+        *outer, (length, step) = zip(tensor.shape, tensor.stride(), strict=True)
+        starts = [stride for size, stride in outer if size > 1]
+        aligned = tensor.data_ptr() % 16 == 0
+        return aligned and step == 1 and not any(value % width for value in (length, *starts))
+
+    return all(map(whole, tensors))

@@ -1,0 +1,187 @@
+"""Multi-LoRA on Hopper: describes a call to the kernel in csrc/lora/cuda."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime import modes, native
+from tilewright._runtime.backend import (
+    Declined,
+    Launch,
+    current_stream,
+    do_nothing,
+    in_vectors,
+    require_hopper,
+)
+from tilewright._runtime.checks import HALF_DTYPES
+from tilewright.lora import _config
+from tilewright.lora._calls import Apply, Expand, Shrink
+from tilewright.lora._table import Layout, most_tiles
+
+_Call = Shrink | Expand | Apply
+
+_MOST_SLICES = 4
+_MOST_RANKS = 1024  # of all the slices in a launch: their intermediate must fit in shared memory
+_LONGEST_ROW = 1 << 30  # positions within a row are 32-bit
+
+
+def lora_shrink(call: Shrink) -> Launch[Shrink]:
+    _require_served(call.x)
+    return _in_launches(call, len(call.a), call.a[0].shape[-2])
+
+
+def lora_expand(call: Expand) -> Launch[Expand]:
+    _require_served(call.y)
+    return _in_launches(call, len(call.b), call.hidden.shape[2])
+
+
+def lora_apply(call: Apply) -> Launch[Apply]:
+    _require_served(call.x)
+    _require_served(call.y)
+    return _in_launches(call, len(call.a), call.a[0].shape[-2])
+
+
+def _require_served(rows: Tensor) -> None:
+    require_hopper(rows.device)
+    if rows.dtype not in HALF_DTYPES:
+        raise Declined(f"it takes fp16 and bf16, not {rows.dtype}")
+    if rows.shape[1] > _LONGEST_ROW:
+        raise Declined(f"it takes rows of up to {_LONGEST_ROW} values, not {rows.shape[1]}")
+
+
+def _in_launches(call: _Call, slices: int, rank: int) -> Launch[_Call]:
+    """One launch serves all the slices, unless they are very many or very wide."""
+    step = min(_MOST_SLICES, _MOST_RANKS // max(rank, 1))
+    if slices <= step:
+        return _one_launch(call, rank)
+    parts = [slice(start, start + step) for start in range(0, slices, step)]
+    launches = [_one_launch(_narrow(call, part), rank) for part in parts]
+
+    def launch(call: _Call) -> None:
+        for part, one in zip(parts, launches, strict=True):
+            one(_narrow(call, part))
+
+    return launch
+
+
+def _narrow(call: _Call, part: slice) -> _Call:
+    """The same call on some of its slices."""
+    changes: dict[str, Any] = {}
+    if not isinstance(call, Expand):
+        changes["a"] = call.a[part]
+    if not isinstance(call, Shrink):
+        changes["b"] = call.b[part]
+        changes["offset"] = call.offset + sum(b.shape[-2] for b in call.b[: part.start])
+    if not isinstance(call, Apply):
+        changes["hidden"] = call.hidden[part]
+    if call.ranks is not None and call.ranks.dim() == 2:
+        changes["ranks"] = call.ranks[part]
+    return call._replace(**changes)
+
+
+def _one_launch(call: _Call, rank: int) -> Launch[_Call]:
+    extension = native.load("lora")
+    shrinks, expands = not isinstance(call, Expand), not isinstance(call, Shrink)
+    rows = call.y if isinstance(call, Expand) else call.x
+    device = rows.device.index
+    params, slices = _describe(extension, call, rank)
+    vectorised = _is_vectorised(call, rank)
+
+    columns = sum(part.columns for part in slices)
+    work = _config.Work(call.tokens, call.max_loras, params.depth, columns, rank, len(slices))
+    groups = call.max_loras + (not expands)  # a lone shrink also clears the base model's rows
+    if not call.tokens or not groups:
+        return do_nothing
+    schedule = _config.choose(
+        work,
+        vectorised=vectorised,
+        processors=torch.cuda.get_device_properties(device).multi_processor_count,
+        batch_invariant=modes.batch_invariant,
+    )
+    params.cluster = max(schedule.cluster, 2 if shrinks else 1)
+    params.blocks_per_tile = max(schedule.blocks_per_tile, params.cluster)
+    params.prefetch_bytes = schedule.prefetch_bytes
+    params.ahead = schedule.ahead
+    run = extension.Launch(
+        params,
+        slices,
+        is_bf16=rows.dtype == torch.bfloat16,
+        tile_tokens=schedule.tile_tokens,
+        vectorised=vectorised,
+        tiles=most_tiles(schedule.tile_tokens, call.tokens, groups),
+        device=device,
+    ).run
+    layout = Layout(call.max_loras, call.max_tokens)
+    tiles, order = 4 * layout.tiles(schedule.tile_tokens), 4 * layout.order
+    if call.table.data_ptr() % 16:
+        raise Declined("it needs a plan whose table is aligned to 16 bytes")
+
+    def launch(call: Any) -> None:
+        table = call.table.data_ptr()
+        run(
+            current_stream(device),
+            table + tiles,
+            table + order,
+            call.x.data_ptr() if shrinks else 0,
+            [a.data_ptr() for a in call.a] if shrinks else [],
+            0 if shrinks and expands else call.hidden.data_ptr(),
+            [b.data_ptr() for b in call.b] if expands else [],
+            call.y.data_ptr() if expands else 0,
+            call.scale if shrinks else 1.0,
+            call.scales.data_ptr() if shrinks and call.scales is not None else 0,
+            0 if call.ranks is None else call.ranks.data_ptr(),
+        )
+
+    return launch
+
+
+def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
+    """The kernel's `Params` and `Slice`s, but for the addresses and the schedule."""
+
+    def strides(tensor: Tensor) -> Any:
+        return extension.Strides(tensor.stride(0), tensor.stride(-2), tensor.stride(-1))
+
+    params = extension.Params()
+    params.rank = rank
+    params.accumulate = not isinstance(call, Expand) or call.accumulate
+    slices = [extension.Slice() for _ in (call.b if isinstance(call, Expand) else call.a)]
+    if isinstance(call, Apply):
+        params.stages = extension.Stages.BOTH
+    else:
+        lone = extension.Stages.SHRINK if isinstance(call, Shrink) else extension.Stages.EXPAND
+        params.stages = lone
+        params.hidden_strides = strides(call.hidden)
+        params.hidden_is_fp32 = call.hidden.dtype == torch.float32
+    if not isinstance(call, Expand):
+        params.depth = call.x.shape[1]
+        params.x_strides = strides(call.x)
+        params.scales_stride = 0 if call.scales is None else call.scales.stride(0)
+        for part, a in zip(slices, call.a, strict=True):
+            part.a_strides = strides(a)
+    if not isinstance(call, Shrink):
+        params.y_strides = strides(call.y)
+        starts = accumulate((b.shape[-2] for b in call.b), initial=call.offset)
+        for part, b, start in zip(slices, call.b, starts, strict=False):
+            part.b_strides = strides(b)
+            part.columns = b.shape[-2]
+            part.y_offset = start * call.y.stride(1)
+    if call.ranks is not None:
+        params.ranks_slice_stride = call.ranks.stride(0) if call.ranks.dim() == 2 else 0
+        params.ranks_adapter_stride = call.ranks.stride(-1)
+    return params, slices
+
+
+def _is_vectorised(call: _Call, rank: int) -> bool:
+    """Whether every row can be moved in whole vectors: 8 values, or 4 of a narrow B."""
+    if not isinstance(call, Expand) and not in_vectors([call.x, *call.a], 8):
+        return False
+    if isinstance(call, Shrink):
+        return True
+    widths = [b.shape[-2] for b in call.b]
+    return (
+        not any(size % 8 for size in (call.offset, *widths))
+        and in_vectors([call.y[:, : sum(widths)]], 8)
+        and in_vectors(call.b, 4 if rank <= 16 else 8)
+    )
