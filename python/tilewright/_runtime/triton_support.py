@@ -65,7 +65,8 @@ def multiple_of(value: tl.tensor, factor: tl.constexpr) -> tl.tensor:
 def aligned(pointers: tl.tensor, promised: tl.constexpr) -> tl.tensor:
     """A vector of pointers, each a multiple of 16 bytes if `promised`."""
     if promised:
-        pointers = tl.multiple_of(pointers, 16)
+        # A hint on a function's own argument is dropped, so the casts make a new value to carry it.
+        pointers = tl.multiple_of(pointers.to(tl.int64).to(pointers.dtype), 16)
     return pointers
 
 
