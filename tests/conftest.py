@@ -45,6 +45,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name, meaning in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.addinivalue_line("filterwarnings", "ignore:::triton.runtime.interpreter")
     settings.full_grid = config.getoption("--full-grid")
     if settings.DEVICE not in ("cpu", "cuda"):
         raise pytest.UsageError(f"TILEWRIGHT_TEST_DEVICE is {settings.DEVICE}, not cpu or cuda")
