@@ -1,0 +1,1 @@
+"""The commands of `python -m tilewright`. Each returns its exit status."""

@@ -1,0 +1,57 @@
+"""The attention heads of Qwen3-8B, as slices of one fused projection."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tilewright._cli.samples import Maker, Sample
+from tilewright.qknorm_rope import api
+
+_Q_HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128
+_ROPE_BASE = 1e6
+_BLOCK_SIZE = 16
+
+
+class _Layer:
+    """Inputs, and the `new_q` and `new_k` that they should give."""
+
+    def __init__(self, device: torch.device, small: bool) -> None:
+        normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+        tokens, heads = _BLOCK_SIZE if small else 4096, [_Q_HEADS, _KV_HEADS, _KV_HEADS]
+        self.shapes = f"Qwen3-8B, {tokens} tokens, {_Q_HEADS} + {_KV_HEADS} heads of {_HEAD_DIM}"
+        self.q, self.k, self.v = normal(tokens, sum(heads), _HEAD_DIM).split(heads, dim=1)
+        q_weight, k_weight = normal(2, _HEAD_DIM)
+        positions = torch.arange(tokens, device=device)
+        exponents = torch.arange(0, _HEAD_DIM, 2, device=device) / _HEAD_DIM
+        angles = torch.outer(positions, _ROPE_BASE**-exponents)
+        table = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.rest = (q_weight, k_weight, table, positions)
+        self.new_q = _norm_and_rotate(self.q, q_weight, table)
+        self.new_k = _norm_and_rotate(self.k, k_weight, table)
+
+
+def _norm_and_rotate(x: Tensor, weight: Tensor, table: Tensor) -> Tensor:
+    cos, sin = table[:, None].chunk(2, dim=-1)
+    first, second = torch.rms_norm(x.float(), [_HEAD_DIM], weight.float(), 1e-6).chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def _rotate(device: torch.device, *, small: bool) -> Sample:
+    layer = _Layer(device, small)
+    call = partial(api.qknorm_rope, layer.q, layer.k, *layer.rest, is_neox=True)
+    return Sample(api.ROTATE, layer.shapes, call, [layer.q, layer.k], [layer.new_q, layer.new_k])
+
+
+def _store(device: torch.device, *, small: bool) -> Sample:
+    layer = _Layer(device, small)
+    q, k, v = layer.q, layer.k, layer.v
+    flat = k.new_zeros(2, *k.shape)
+    caches = flat.unflatten(1, (-1, _BLOCK_SIZE))
+    slots = torch.arange(len(k), device=device).flip(0)
+    call = partial(api.qknorm_rope_store, q, k, v, *layer.rest, *caches, slots, is_neox=True)
+    expected = [layer.new_q, layer.new_k, layer.new_k.flip(0), v.float().flip(0)]
+    return Sample(api.STORE, layer.shapes, call, [q, k, *flat], expected)
+
+
+MAKERS: list[Maker] = [_rotate, _store]
