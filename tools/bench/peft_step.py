@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from kernels.workload import relative_error
+from tilewright._runtime.dispatch import BACKENDS
 from tilewright.integrations.peft import accelerate
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -65,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=_LLAMA_8B_WIDTH if on_gpu else 256)
     parser.add_argument("--repeats", type=int, default=20)
-    parser.add_argument("--backend", help="force one of our back ends")
+    parser.add_argument("--backend", choices=BACKENDS, help="force one of our back ends")
     args = parser.parse_args(argv)
 
     torch.manual_seed(0)
