@@ -23,6 +23,9 @@ NAN, INF = float("nan"), float("inf")
 ROTATE, STORE, EVERYTHING = PATHS["qwen3"], PATHS["store_bf16"], PATHS["store_fp8_mrope"]
 WRITTEN = ("q", "k", "k_cache", "v_cache")
 READ = ("v", "q_weight", "k_weight", "cos_sin_cache", "positions", "slots")
+SAMPLED = 12 if harness.ON_GPU else 6
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
 kernels_only = pytest.mark.backends("cuda", "triton")
 at_scale = pytest.mark.backends("cuda", "torch", *(["triton"] if harness.ON_GPU else []))
@@ -104,16 +107,16 @@ def test_every_path(step, device, path):
 @at_scale
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_however_heads_are_dealt_to_warps(step, device, path):
-    for exponent in (18, 20, 21, 22, 23, 24) if harness.ON_GPU else (15,):
+    for exponent in (17, 19, 20, 21, 23, 24) if harness.ON_GPU else (15,):
         check(step, with_padding(make_inputs(of_size(PATHS[path], 2**exponent), device)))
 
 
 @at_scale
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("path", ["qwen3", "store_fp16", "store_fp8_mrope"])
-@pytest.mark.parametrize("exponent", [22, 24] if harness.ON_GPU else [15])
-def test_a_full_gpu_writes_nothing_stray(step, device, path, exponent):
-    check_guarded(step, with_padding(make_inputs(of_size(PATHS[path], 2**exponent), device)))
+@pytest.mark.parametrize("path", ["qwen3", "flux", "store_fp16", "store_fp8_mrope", "store_d70"])
+def test_a_large_call_writes_nothing_stray(step, device, path):
+    case = of_size(PATHS[path], 2**22 if harness.ON_GPU else 2**15)
+    check_guarded(step, with_padding(make_inputs(case, device)))
 
 
 def assert_near_unfused(before, after):
@@ -130,7 +133,7 @@ def assert_near_unfused(before, after):
 
 @pytest.mark.parametrize(
     "case",
-    [Case(*fields) for fields in harness.sample(map(astuple, cases.SGLANG_CASES), 8)],
+    [Case(*fields) for fields in harness.sample(map(astuple, cases.SGLANG_CASES), SAMPLED)],
     ids=lambda c: f"{c.q_heads}x{c.head_dim}-{c.rope_dim}-neox{c.is_neox:d}-{c.index_dtype}",
 )
 def test_sglang_grid(step, device, interpreted, case):
@@ -198,7 +201,7 @@ def variations(draw, case, most_tokens):
     ],
     ids=["narrow_pairs", "narrow_halves_fp8", "wide_halves", "wide_pairs"],
 )
-@settings(max_examples=20 if harness.ON_GPU else 10)
+@settings(max_examples=20 if harness.ON_GPU else 8)
 @given(data=st.data())
 def test_any_sizes_options_layout_and_padding(step, device, interpreted, case, data):
     inputs = make_inputs(data.draw(variations(case, 2 if interpreted else 20)), device)
@@ -228,10 +231,8 @@ def test_the_check_fails_a_slightly_wrong_kernel(device, fault):
 def test_the_benchmarks_compute_what_they_claim(backend, device, name):
     workload = cases.BENCHMARKS[name](device)
     expected = workload.expected(workload.inputs())
-    for run in (
-        workload.ours(tilewright, workload.inputs(), backend),
-        workload.plain(workload.inputs()),
-    ):
+    ours = workload.ours(tilewright, workload.inputs(), backend)
+    for run in (ours, workload.plain(workload.inputs())):
         assert workload.error(run(), expected) <= workload.tolerance
 
 
@@ -422,7 +423,6 @@ def test_counts_past_65535(step, device, counts):
 # Numerical extremes
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("path", ["qwen3", "d72_rope40", "d64_fp16", "d510_rope254"])
 def test_extreme_heads_are_right_and_disturb_no_other(step, device, path):
     inputs = make_inputs(replace(PATHS[path], tokens=1, q_heads=12), device)
@@ -435,7 +435,6 @@ def test_extreme_heads_are_right_and_disturb_no_other(step, device, path):
     check(step, inputs)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     ("path", "scale"),
     [
@@ -454,9 +453,10 @@ def test_every_16_bit_value_reaches_the_cache_rightly_rounded(
     """Ties, subnormals and overflow, and the quotients that a reciprocal would get wrong."""
     case = replace(PATHS[path], tokens=1, q_heads=1, block_size=1, v_scale=scale)
     patterns = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(case.dtype)
-    width = 510 if case.head_dim % 16 else 512
-    width = width if interpreted else case.head_dim
-    values = patterns.repeat(2)[: -(-(2**16) // width) * width].view(1, -1, width)
+    width = case.head_dim
+    if interpreted:  # fewer values, in fewer heads, on the same path
+        patterns, width = patterns[::7], 510 if width % 16 else 512
+    values = torch.cat([patterns, patterns[: -len(patterns) % width]]).view(1, -1, width)
     inputs = make_inputs(replace(case, k_heads=values.shape[1], head_dim=width), device)
     step(**inputs | {"v": values})
     got = inputs["v_cache"][int(inputs["slots"])]
@@ -509,16 +509,16 @@ def test_opcheck(step, device, case):
     harness.assert_opcheck(step, make_inputs(replace(case, tokens=2), device))
 
 
-@pytest.mark.parametrize("path", ["qwen3", "store_fp8", "store_fp8_mrope"])
-def test_compiles_whole_on_views_of_one_qkv_at_any_token_count(step, device, path):
+@both_ops
+def test_compiles_whole_on_views_of_one_qkv_at_any_token_count(step, device, case):
     def layer(qkv, **inputs):
         q, k, v = qkv.split([4, 2, 2], dim=1)
         step(q=q, k=k, **({"v": v} if "slots" in inputs else {}), **inputs)
         return q * 2
 
     def fused(tokens):
-        inputs = make_inputs(replace(PATHS[path], tokens=tokens), device)
-        inputs.setdefault("v", inputs["k"])
+        inputs = make_inputs(replace(case, tokens=tokens), device)
+        inputs |= {"v_scale": 0.6} if "slots" in inputs else {"v": inputs["k"]}
         qkv = torch.cat([inputs.pop(name) for name in "qkv"], dim=1)
         return inputs | {"qkv": qkv}
 

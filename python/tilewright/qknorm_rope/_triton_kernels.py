@@ -106,13 +106,13 @@ def norm_rotate_store(
         heads = (program * HEADS + tl.arange(0, HEADS)).to(tl.int64)
         mask = (heads < q_heads)[:, None] & in_head[None, :]
         x = _tile(q + token * q_token + heads * q_head, columns, q_column, ALIGNED)
-        weight = tl.load(q_weight + columns * q_weight_column, in_head, 0.0)
+        weight = widen(tl.load(q_weight + columns * q_weight_column, in_head, 0.0))
         tl.store(x, _transform(tl.load(x, mask, 0.0), weight, norm, rope, NEOX), mask)
     else:
         heads = ((program - q_programs) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
         mask = (heads < k_heads)[:, None] & in_head[None, :]
         x = _tile(k + token * k_token + heads * k_head, columns, k_column, ALIGNED)
-        weight = tl.load(k_weight + columns * k_weight_column, in_head, 0.0)
+        weight = widen(tl.load(k_weight + columns * k_weight_column, in_head, 0.0))
         keys = _transform(tl.load(x, mask, 0.0), weight, norm, rope, NEOX)
         tl.store(x, keys, mask)
         if slots is not None:
@@ -176,7 +176,7 @@ def _transform(x, weight, norm, rope, NEOX: tl.constexpr):
     cos, sin, turns = rope
     wide = widen(x)
     inverse_rms = tl.rsqrt(tl.sum(wide * wide, axis=1) / head_dim + eps)
-    wide = wide * inverse_rms[:, None] * (widen(weight) + weight_offset)[None, :]
+    wide = wide * inverse_rms[:, None] * (weight + weight_offset)[None, :]
     if round_norm:
         wide = widen(round_to(wide, x.dtype))
 
