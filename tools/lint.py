@@ -14,7 +14,7 @@ def _commands(fix: bool) -> dict[str, list[str]]:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tilewright")
     return {
         "ruff check": ["--no-cache", "--fix" if fix else "--no-fix"],
-        "ruff format": ["--no-cache", *([] if fix else ["--diff"])],
+        "ruff format": ["--no-cache", *([] if fix else ["--check"])],
         "mypy": [f"--cache-dir={cache / 'mypy'}"],
         "clang-format": [*(["-i"] if fix else ["--dry-run", "--Werror"]), *cpp],
     }

@@ -97,7 +97,7 @@ def _work_folder(entry: Path) -> Iterator[Path]:
 
 
 def _manifest(file_name: str, sources: Sources, toolchain: Toolchain) -> str:
-    nvcc = [toolchain.nvcc, *(sources.root / _FLAGS).read_text().split()]
+    nvcc = [str(toolchain.nvcc), *(sources.root / _FLAGS).read_text().split()]
     includes = [f"-I{folder}" for folder in (sources.root, *toolchain.binding_includes)]
     objects = {f"{unit.name}.o": unit for unit in sources.units()}
     lines = ["rule run", "  command = $line", "  description = $out"]
