@@ -50,7 +50,9 @@ def generate(title: str, model: Any, tokenizer: Any, prompt: str, new_tokens: in
     model.generate(**batch, adapter_names=names, max_new_tokens=2)  # compiles, on a GPU
 
     start = time.perf_counter()
-    tokens = model.generate(**batch, adapter_names=names, max_new_tokens=new_tokens, do_sample=False)
+    tokens = model.generate(
+        **batch, adapter_names=names, max_new_tokens=new_tokens, do_sample=False
+    )
     texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
     print(f"{title}, on {model.device}: {time.perf_counter() - start:.2f} s")
     for name, text in zip(names, texts, strict=True):

@@ -2,19 +2,27 @@
 
 import copy
 import logging
+import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
+from accelerate.hooks import attach_align_device_hook
 from peft import LoraConfig
 from peft.helpers import rescale_adapter_scale
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
 import tilewright
 from tilewright.integrations.peft import _linear, accelerate, restore
+from tools.bench import peft_step
+
+pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys did not match")
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ADAPTERS = {
@@ -309,6 +317,20 @@ def test_peft_serves_the_rest_beside_us(device, dtype, options, reason, applies,
     assert ["'odd'" in note and reason in note for note in notes] == [True] * bool(reason)
 
 
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_hooks_of_a_device_map_keep_working(model, device, offload, applies):
+    ids = prompts(model, len(NAMES))
+    expected = logits(model)
+    attach_align_device_hook(model.base_model.model.model.layers[0], device, offload=offload)
+    forward = q_proj(model).forward
+    applies.clear()
+    with torch.no_grad():
+        got = model(ids, adapter_names=NAMES).logits
+    assert worst_row(got, expected) < TOLERANCE[got.dtype]
+    assert len(applies) == (LAYERS - offload) * len(PROJECTIONS)
+    assert q_proj(model).forward == forward
+
+
 def test_alora_calls_stay_with_peft(model, applies):
     invocation = prompts(model, 2)[0, 2:4].tolist()
     model.add_adapter("activated", lora(alora_invocation_tokens=invocation))
@@ -413,6 +435,23 @@ def test_the_core_package_does_not_import_peft():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "tilewright" in modules
     assert not {"peft", "transformers", "tilewright.integrations"} & set(modules)
+
+
+def test_the_example_runs(tmp_path, monkeypatch, capsys, applies):
+    llama("cpu", torch.float32).save_pretrained(tmp_path)
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w3")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["multi_lora", "--model", str(tmp_path), "--new-tokens", "2"])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/multi_lora.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("__base__") == 2
+    assert applies
+
+
+def test_the_step_benchmark_compares_like_with_like(capsys):
+    peft_step.main(["--width", "128", "--layers", "1", "--adapters", "2", "--repeats", "1"])
+    differ, move = map(float, re.findall(r"by (\S+\d)", capsys.readouterr().out))
+    assert differ < move / 5
 
 
 def test_smollm2(device, tmp_path):

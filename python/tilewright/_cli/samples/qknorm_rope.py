@@ -47,9 +47,10 @@ def _store(device: torch.device, *, small: bool) -> Sample:
     layer = _Layer(device, small)
     q, k, v = layer.q, layer.k, layer.v
     flat = k.new_zeros(2, *k.shape)
-    caches = flat.unflatten(1, (-1, _BLOCK_SIZE))
+    k_cache, v_cache = flat.unflatten(1, (-1, _BLOCK_SIZE))
     slots = torch.arange(len(k), device=device).flip(0)
-    call = partial(api.qknorm_rope_store, q, k, v, *layer.rest, *caches, slots, is_neox=True)
+    arguments = (q, k, v, *layer.rest, k_cache, v_cache, slots)
+    call = partial(api.qknorm_rope_store, *arguments, is_neox=True)
     expected = [layer.new_q, layer.new_k, layer.new_k.flip(0), v.float().flip(0)]
     return Sample(api.STORE, layer.shapes, call, [q, k, *flat], expected)
 
