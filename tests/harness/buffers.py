@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.harness.compare import bits
+from tests.harness.compare import any_set, bits
 
 LAYOUTS = (
     "compact",
@@ -40,10 +40,11 @@ class Guards:
 
     def assert_intact(self):
         __tracebackhide__ = True
-        for buffer, view, marker in self._placed:
-            clean = bits(torch.full_like(buffer, marker).view(view.dtype))
-            clean.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(bits(view))
-            stray = (clean != bits(buffer.view(view.dtype))).nonzero() - view.storage_offset()
+        changes = [_changed_markers(*placed) for placed in self._placed]
+        if not any_set(changes):
+            return
+        for changed, (_, view, _) in zip(changes, self._placed, strict=True):
+            stray = changed.nonzero() - view.storage_offset()
             assert not len(stray), (
                 f"{len(stray)} elements were written outside a {view.dtype} view of shape "
                 f"{list(view.shape)} and strides {view.stride()}, the first at {int(stray[0])}"
@@ -60,6 +61,12 @@ def far_apart(tensor, dim=0):
     row = rows[0].contiguous()
     buffer = tensor.new_empty((len(rows) - 1) * stride + row.numel())
     return buffer.as_strided(rows.shape, (stride, *row.stride())).copy_(rows).movedim(0, dim)
+
+
+def _changed_markers(buffer, view, marker):
+    clean = bits(torch.full_like(buffer, marker).view(view.dtype))
+    clean.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(bits(view))
+    return clean != bits(buffer.view(view.dtype))
 
 
 def _strides(shape, layout):

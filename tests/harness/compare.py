@@ -10,15 +10,27 @@ def bits(tensor):
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def any_set(masks):
+    """Reads back once for each device: a sync is slow on a GPU that many workers share."""
+    return any(
+        torch.stack([mask.any() for mask in masks if mask.device == device]).any()
+        for device in {mask.device for mask in masks}
+    )
+
+
 def assert_same_bits(got, expected):
     """Tensors, alone or in lists and dicts, are identical: NaN equals NaN, and -0 is not 0."""
     __tracebackhide__ = True
     pairs = zip(pytree.tree_leaves_with_path(got), pytree.tree_leaves(expected), strict=True)
+    checks = []
     for (path, one), other in pairs:
         if isinstance(other, torch.Tensor):
             name = pytree.keystr(path) or "the tensor"
             assert (one.shape, one.dtype) == (other.shape, other.dtype), name
-            _assert_none(bits(one) != bits(other), one, other, f"{name} has other bits")
+            checks.append((bits(one) != bits(other), one, other, f"{name} has other bits"))
+    if any_set([wrong for wrong, *_ in checks]):
+        for check in checks:
+            _assert_none(*check)
 
 
 def assert_within(got, expected, bound):
