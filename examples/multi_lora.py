@@ -29,7 +29,7 @@ def save_random_adapters(base: Any, root: Path) -> list[Path]:
     }
     torch.manual_seed(0)
     for name, own in options.items():
-        config = LoraConfig(task_type="CAUSAL_LM", lora_alpha=2, init_lora_weights=False, **own)
+        config = LoraConfig(task_type="CAUSAL_LM", lora_alpha=12, init_lora_weights=False, **own)
         adapted = get_peft_model(base, config)
         adapted.save_pretrained(root / name)
         adapted.unload()

@@ -449,7 +449,8 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys, applies):
 
 
 def test_the_step_benchmark_compares_like_with_like(capsys):
-    peft_step.main(["--width", "128", "--layers", "1", "--adapters", "2", "--repeats", "1"])
+    small = ["--width=128", "--layers=1", "--adapters=2", "--repeats=1"]
+    peft_step.main([*small, "--backend=torch"])
     differ, move = map(float, re.findall(r"by (\S+\d)", capsys.readouterr().out))
     assert differ < move / 5
 
