@@ -1,19 +1,19 @@
 #pragma once
-#ifndef TW_HINT
 #define TW_HINT ".L2::128B"
+#ifndef TW_COPY_HINT
+#define TW_COPY_HINT ".L2::256B"
 #endif
-#ifndef TW_SB4_16
-#define TW_SB4_16 1
+#ifndef TW_STAGES
+#define TW_STAGES 4
 #endif
-#ifndef TW_SB4_32
-#define TW_SB4_32 1
+#ifndef TW_EBLOCKS
+#define TW_EBLOCKS 3
 #endif
-#ifndef TW_EB4_16
-#define TW_EB4_16 1
+#ifdef TW_TRACE
+#define STAMP(i) if (threadIdx.x == 0) { unsigned long long t_; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t_)::"memory"); ((unsigned long long*)p.hidden)[blockIdx.x * 16 + i] = t_; }
+#else
+#define STAMP(i)
 #endif
-#ifndef TW_EB4_32
-#define TW_EB4_32 1
-#endif
-#ifndef TW_BLOCKS4
-#define TW_BLOCKS4 2
+#ifndef TW_MINS
+#define TW_MINS 12
 #endif

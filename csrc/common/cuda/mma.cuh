@@ -5,6 +5,12 @@
 
 namespace tilewright {
 
+__device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
+
+// Lane 4g + t of a warp has row g and part t in a product.
+__device__ __forceinline__ int lane_row() { return threadIdx.x % kWarpSize / 4; }
+__device__ __forceinline__ int lane_part() { return threadIdx.x % 4; }
+
 // sum[16, 8] += left[16, 16] * right[8, 16]^T.
 //
 // Lane 4g + t brings four values each of left's rows g (`upper`) and g + 8 (`lower`) and of right's

@@ -77,6 +77,17 @@ __device__ __forceinline__ uint32_t address_in(int block, const void* pointer) {
   return address;
 }
 
+// Reads `block`'s copy of a shared-memory address.
+__device__ __forceinline__ float4 read_from(int block, uint32_t address) {
+  float4 value;
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+      : "r"(address), "r"(block));
+  return value;
+}
+
 // Writes to `block`'s copy of `target`, and counts the bytes on its copy of `barrier`.
 __device__ __forceinline__ void send(int block, float4* target, float4 value, Barrier& barrier) {
   asm volatile(

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "csrc/common/cuda/binding.h"
+#include "csrc/common/cuda/signature.h"
 #include "csrc/lora/cuda/params.h"
 
 namespace tilewright::lora {
@@ -14,10 +15,9 @@ namespace py = pybind11;
 
 class Launch {
  public:
-  Launch(Params params, const std::vector<Slice>& slices, bool is_bf16, int tile_tokens,
-         bool vectorised, int64_t tiles, int device)
+  Launch(Params params, const std::vector<Slice>& slices, bool is_bf16, Variant variant, int64_t tiles, int device)
       : params_(with_slices(params, slices)),
-        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, {tile_tokens, vectorised}, tiles,
+        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, variant, tiles,
                                                       device)) {}
 
   // An address that the stages do not use is 0, and such a list is empty.
@@ -55,10 +55,18 @@ class Launch {
 }  // namespace
 
 PYBIND11_MODULE(_lora_cuda, module) {
+  define_signature_reader(module);
+
   py::enum_<Stages>(module, "Stages", py::module_local())
       .value("SHRINK", Stages::kShrink)
       .value("EXPAND", Stages::kExpand)
       .value("BOTH", Stages::kBoth);
+
+  py::enum_<Variant>(module, "Variant", py::module_local())
+      .value("DECODE", Variant::kDecode)
+      .value("DECODE_STRIDED", Variant::kDecodeStrided)
+      .value("PREFILL_SHRINK", Variant::kPrefillShrink)
+      .value("PREFILL_EXPAND", Variant::kPrefillExpand);
 
   py::class_<Strides>(module, "Strides", py::module_local())
       .def(py::init<int64_t, int64_t, int64_t>());
@@ -85,13 +93,14 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("hidden_is_fp32", &Params::hidden_is_fp32)
       .def_readwrite("cluster", &Params::cluster)
       .def_readwrite("blocks_per_tile", &Params::blocks_per_tile)
-      .def_readwrite("ahead", &Params::ahead)
+      .def_readwrite("spans_per_block", &Params::spans_per_block)
+      .def_readwrite("hidden_in_vectors", &Params::hidden_in_vectors)
       .def_readwrite("prefetch_bytes", &Params::prefetch_bytes);
 
   py::class_<Launch>(module, "Launch", py::module_local())
-      .def(py::init<Params, const std::vector<Slice>&, bool, int, bool, int64_t, int>(),
+      .def(py::init<Params, const std::vector<Slice>&, bool, Variant, int64_t, int>(),
            py::arg("params"), py::arg("slices"), py::kw_only(), py::arg("is_bf16"),
-           py::arg("tile_tokens"), py::arg("vectorised"), py::arg("tiles"), py::arg("device"))
+           py::arg("variant"), py::arg("tiles"), py::arg("device"))
       .def("run", &Launch::run);
 }
 

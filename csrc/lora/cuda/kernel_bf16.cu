@@ -1,8 +1,8 @@
-#include "csrc/lora/cuda/kernel.cuh"
+#include "csrc/lora/cuda/select.cuh"
 
 namespace tilewright::lora {
 
-Kernel<Params> bf16_kernel(const Params& params, Variant variant, int64_t tiles, int device) {
+Kernel<Params> bf16_kernel(Params& params, Variant variant, int64_t tiles, int device) {
   return select_kernel<bf16>(params, variant, tiles, device);
 }
 

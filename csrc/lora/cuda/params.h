@@ -1,4 +1,4 @@
-// What the LoRA kernel is told, and how the host picks a compiled variant.
+// What the LoRA kernels are told, and how the host picks a compiled variant.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,7 @@ namespace tilewright::lora {
 
 constexpr int kMaxSlices = 4;
 
+// What the whole call does, which may take a prefill shrink and a prefill expand.
 enum class Stages { kShrink, kExpand, kBoth };
 
 // Strides count elements. `outer` steps over adapters in weights, and over slices in `hidden`.
@@ -38,19 +39,19 @@ struct Params {
   int depth, rank, slice_count;
   Stages stages;
   bool accumulate, hidden_is_fp32;
-  int cluster;         // blocks that split a tile's depth: 2, 4, 8 or 16, or 1 with no shrink
-  int blocks_per_tile; // whole clusters: each repeats the shrink, and all split the columns
-  int prefetch_bytes;  // what a block asks of the L2 while the kernel ahead still runs
-  int ahead;
+  bool hidden_in_vectors;  // 16-bit, and in rows of whole aligned vectors
+  int cluster;             // blocks that split a tile's depth; in decode 2, 4, 8 or 16, or 1 with no shrink
+  int blocks_per_tile;     // in decode, each cluster repeats the shrink, and all split the columns
+  int prefetch_bytes;      // what a decode block asks of the L2 while the kernel ahead still runs
+  int spans_per_block;     // of a prefill expand
   Slice slices[kMaxSlices];
 };
 
-struct Variant {
-  int tile_tokens;  // 16 or 64
-  bool vectorised;  // rows are contiguous, and start and end on vector boundaries
-};
+// All but kDecodeStrided need rows that are contiguous, and start and end on vector boundaries.
+enum class Variant { kDecode, kDecodeStrided, kPrefillShrink, kPrefillExpand };
 
-Kernel<Params> bf16_kernel(const Params& params, Variant variant, int64_t tiles, int device);
-Kernel<Params> fp16_kernel(const Params& params, Variant variant, int64_t tiles, int device);
+// The prefill variants set `params.blocks_per_tile`.
+Kernel<Params> bf16_kernel(Params& params, Variant variant, int64_t tiles, int device);
+Kernel<Params> fp16_kernel(Params& params, Variant variant, int64_t tiles, int device);
 
 }  // namespace tilewright::lora

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "csrc/common/cuda/binding.h"
+#include "csrc/common/cuda/signature.h"
 #include "csrc/qknorm_rope/cuda/params.h"
 
 namespace tilewright::qknorm_rope {
@@ -15,9 +16,9 @@ namespace py = pybind11;
 
 class Launch {
  public:
-  Launch(Params params, bool is_bf16, bool vectorised, bool stores, int threads, int device)
+  Launch(Params params, bool is_bf16, bool vectorised, bool stores, int device)
       : params_(params),
-        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, {vectorised, stores, threads}, device)) {}
+        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, {vectorised, stores}, device)) {}
 
   void rotate(uintptr_t stream, uintptr_t q, uintptr_t k, uintptr_t q_weight, uintptr_t k_weight,
               uintptr_t table, uintptr_t positions, float eps, float weight_offset) const {
@@ -65,6 +66,8 @@ class Launch {
 }  // namespace
 
 PYBIND11_MODULE(_qknorm_rope_cuda, module) {
+  define_signature_reader(module);
+
   py::enum_<Format>(module, "Format", py::module_local())
       .value("BF16", Format::kBf16)
       .value("FP16", Format::kFp16)
@@ -121,14 +124,12 @@ PYBIND11_MODULE(_qknorm_rope_cuda, module) {
       .def_readwrite("round_norm", &Params::round_norm)
       .def_readwrite("cache_format", &Params::cache_format)
       .def_readwrite("block_size", &Params::block_size)
-      .def_readwrite("rounds", &Params::rounds)
-      .def_readwrite("flags", &Params::flags)
-      .def_readwrite("early_blocks", &Params::early_blocks);
+      .def_readwrite("rounds", &Params::rounds);
 
   py::class_<Launch>(module, "Launch", py::module_local())
-      .def(py::init<Params, bool, bool, bool, int, int>(), py::arg("params"), py::kw_only(),
+      .def(py::init<Params, bool, bool, bool, int>(), py::arg("params"), py::kw_only(),
            py::arg("is_bf16"), py::arg("vectorised"), py::arg("stores"),
-           py::arg("threads"), py::arg("device"))
+           py::arg("device"))
       .def("rotate", &Launch::rotate)
       .def("store", &Launch::store);
 }

@@ -16,34 +16,49 @@ __device__ __forceinline__ bool is_padding(const Indices& indices, int64_t index
   return static_cast<uint64_t>(index) >= indices.limit;
 }
 
-// A token's positions. With one row, all three are the same.
-class Positions {
+// A token's position, which drives every frequency.
+class OnePosition {
  public:
-  __device__ Positions(const Params& p, int token) : p_(p) {
-    rows_[0] = rows_[1] = rows_[2] = read_index(p.positions, token);
-    if (p.sections.deciding_rows) {
-      rows_[1] = read_index(p.positions, token, 1);
-      rows_[2] = read_index(p.positions, token, 2);
-    }
+  static constexpr bool kUniform = true;
+
+  __device__ OnePosition(const Params& p, int token) : value_(read_index(p.positions, token)) {}
+
+  __device__ bool operator==(const OnePosition& other) const { return value_ == other.value_; }
+  __device__ bool padded(const Params& p) const { return is_padding(p.positions, value_); }
+  __device__ uint32_t driving(const Params&, uint32_t) const { return value_; }
+
+ private:
+  int64_t value_;
+};
+
+// A token's three positions, each of which drives some frequencies.
+class ThreePositions {
+ public:
+  static constexpr bool kUniform = false;
+
+  __device__ ThreePositions(const Params& p, int token) {
+#pragma unroll
+    for (int row = 0; row < 3; ++row) rows_[row] = read_index(p.positions, token, row);
   }
 
-  __device__ bool padded() const {
-    const int padded_rows = is_padding(p_.positions, rows_[0]) |
-                            is_padding(p_.positions, rows_[1]) << 1 |
-                            is_padding(p_.positions, rows_[2]) << 2;
-    return padded_rows & max(p_.sections.deciding_rows, 1);
+  __device__ bool operator==(const ThreePositions& other) const {
+    return rows_[0] == other.rows_[0] && rows_[1] == other.rows_[1] && rows_[2] == other.rows_[2];
   }
 
-  __device__ uint32_t first() const { return rows_[0]; }
+  __device__ bool padded(const Params& p) const {
+    const int padded_rows = is_padding(p.positions, rows_[0]) |
+                            is_padding(p.positions, rows_[1]) << 1 |
+                            is_padding(p.positions, rows_[2]) << 2;
+    return padded_rows & p.sections.deciding_rows;
+  }
 
-  __device__ uint32_t driving(uint32_t frequency) const {
-    const uint32_t row = p_.sections.rows[frequency / 16] >> (frequency % 16 * 2);
+  __device__ uint32_t driving(const Params& p, uint32_t frequency) const {
+    const uint32_t row = p.sections.rows[frequency / 16] >> (frequency % 16 * 2);
     const uint32_t first = rows_[0], second = rows_[1], third = rows_[2];
     return row & 2 ? third : row & 1 ? second : first;
   }
 
  private:
-  const Params& p_;
   int64_t rows_[3];
 };
 
@@ -90,16 +105,25 @@ struct Angles {
   float cos[kPairs], sin[kPairs];
 };
 
+// The table is seldom in the L2. One row is enough, as the three positions of text are equal.
+template <class Positions, class Share>
+__device__ __forceinline__ void prefetch_angles(const Params& p, const Positions& positions,
+                                                const Share& share) {
+  if (positions.padded(p) || !share.rotated(0)) return;
+  const int64_t at = positions.driving(p, 0) * p.table.row_stride + share.column(0) * 2;
+  prefetch_line(static_cast<const char*>(p.table.data) + at * (p.table.is_fp32 ? 4 : 2));
+}
+
 // Only the rotated pairs' angles are read.
-template <class T, class Share>
+template <class T, class Positions, class Share>
 __device__ __forceinline__ void read_angles(Angles& angles, const Params& p,
                                             const Positions& positions, const Share& share) {
   const Table& table = p.table;
   const int half = p.rope_dim / 2;
   with_type<T>(table.data, table.is_fp32, [&](auto* source) {
     if (Share::kVectorised && !share.rotated(0)) return;
-    if (Share::kVectorised && !p.sections.deciding_rows) {
-      source += positions.first() * table.row_stride;
+    if constexpr (Share::kVectorised && Positions::kUniform) {
+      source += positions.driving(p, 0) * table.row_stride;
 #pragma unroll
       for (int pair = 0; pair < kPairs; pair += 4) {
         read_run<4>(angles.cos + pair, source + share.frequency(pair));
@@ -111,7 +135,7 @@ __device__ __forceinline__ void read_angles(Angles& angles, const Params& p,
         if (!Share::kVectorised && !share.rotated(pair)) continue;
         const int64_t stride = Share::kVectorised ? 1 : table.stride;
         const int frequency = share.frequency(pair);
-        const auto* row = source + positions.driving(frequency) * table.row_stride;
+        const auto* row = source + positions.driving(p, frequency) * table.row_stride;
         angles.cos[pair] = row[frequency * stride];
         angles.sin[pair] = row[(frequency + half) * stride];
       }

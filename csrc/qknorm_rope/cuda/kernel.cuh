@@ -2,7 +2,7 @@
 //
 // A team of lanes, one for every 16 values of a head, takes some of one token's heads: all of q,
 // all of k or all of v. It reads the weights and angles once, and then works through its heads with
-// the next two in flight. A token's teams are neighbours and take its heads in turn, so a warp reads
+// the next one in flight. A token's teams are neighbours and take its heads in turn, so a warp reads
 // a contiguous run, and the angles come from memory once. A head's bits depend on nothing else.
 #pragma once
 
@@ -12,14 +12,7 @@
 
 namespace tilewright::qknorm_rope {
 
-#ifndef TW_DEPTH
-#define TW_DEPTH 2
-#endif
-#ifndef TW_MINB
-#define TW_MINB 5
-#endif
-constexpr int kMaxThreads = 128;
-constexpr int kInFlight = TW_DEPTH;
+constexpr int kThreads = 64;
 
 __device__ __forceinline__ float team_sum(float value, int team_bits) {
 #pragma unroll
@@ -57,79 +50,78 @@ __device__ __forceinline__ void normalise_and_rotate(Floats& x, const Params& p,
   }
 }
 
-// The table is seldom in the L2. A position read this early may be stale, which costs only time.
-template <class Share>
-__device__ __forceinline__ void prefetch_angles(const Params& p, int token, const Share& share) {
-  const int64_t position = read_index(p.positions, token);
-  if (is_padding(p.positions, position) || !share.rotated(0)) return;
-  const int64_t at = position * p.table.row_stride + share.column(0) * 2;
-  prefetch_line(static_cast<const char*>(p.table.data) + at * (p.table.is_fp32 ? 4 : 2));
-}
+// The heads that a team takes: `head`, `head + step` and so on, below `end`.
+template <bool kStores>
+struct Team {
+  int token, which, head, step, end;
 
-template <class T, class Share, bool kStores>
-__global__ void __launch_bounds__(kMaxThreads, kStores || !Share::kVectorised ? 4 : TW_MINB)
+  __device__ explicit Team(const Params& p) {
+    const uint32_t team = blockIdx.x * (kThreads >> p.team_bits) + (threadIdx.x >> p.team_bits);
+    token = min(team / p.teams_per_token, p.tokens - 1);
+    const int place = team - token * p.teams_per_token;
+    which = (place >= p.parts[kK].first_team) + (kStores && place >= p.parts[kV].first_team);
+    head = place - p.parts[which].first_team;
+    step = p.parts[which].teams;
+    end = place < p.teams_per_token ? p.parts[which].heads : 0;
+  }
+};
+
+template <class T, class Share, class Positions, bool kStores>
+__global__ void __launch_bounds__(kThreads, Share::kVectorised && Positions::kUniform ? (kStores ? 10 : TW_MINS) : 8)
     qknorm_rope_kernel(const __grid_constant__ Params p) {
   release_successor();
-  const uint32_t team = blockIdx.x * (blockDim.x >> p.team_bits) + (threadIdx.x >> p.team_bits);
-  const int token = min(team / p.teams_per_token, p.tokens - 1);
-  const int place = team - token * p.teams_per_token;
-  const int which = (place >= p.parts[kK].first_team) + (kStores && place >= p.parts[kV].first_team);
-  const Part& part = p.parts[which];
-  const int first_head = place - part.first_team, head_step = part.teams;
-  const int end_head = place < p.teams_per_token ? part.heads : 0;
-  const int64_t step = head_step * part.head_stride;
-  uint16_t* row = part.data + token * part.token_stride + first_head * part.head_stride;
-  const int lane = threadIdx.x & ((1 << p.team_bits) - 1);
-  const Share share(p, lane);
+  const Team<kStores> team(p);
+  const Part& part = p.parts[team.which];
+  const Share share(p, threadIdx.x & ((1 << p.team_bits) - 1));
+  const bool rotates = !kStores || team.which != kV;
+  const int64_t step = team.step * part.head_stride;
+  uint16_t* row = part.data + team.token * part.token_stride + team.head * part.head_stride;
 
-  if (Share::kVectorised && blockIdx.x < p.early_blocks) {
-    if (p.flags & 1) {
-      for (int i = 0; i < p.rounds; ++i) {
-        if (first_head + i * head_step < end_head && share.present(0)) prefetch_line(row + i * step + lane * kValues);
-      }
-    }
-    if (p.flags & 2) prefetch_angles(p, token, share);
+  // The kernel ahead may still write the positions, so this is a guess, to be checked below.
+  Positions positions(p, team.token);
+  if constexpr (Share::kVectorised) {
+#pragma unroll 1
+    for (int i = 0; i < p.rounds && team.head + i * team.step < team.end; ++i) share.prefetch(row + i * step);
+    prefetch_angles(p, positions, share);
   }
   wait_for_predecessor();
 
-  const Positions positions(p, token);
-  const int64_t slot = kStores ? read_index(p.slots, token) : 0;
-  Packed<kValues> ahead[kInFlight];
-#pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    ahead[i] = share.load(row + i * step, part.stride, first_head + i * head_step < end_head);
-  }
+  Packed<kValues> next = share.load(row, part.stride, team.head < team.end);
+  const Positions actual(p, team.token);
+  const int64_t slot = kStores ? read_index(p.slots, team.token) : 0;
   Floats weights;
   Angles angles;
-  const bool rotates = !kStores || which != kV;
-  if (rotates) read_weights<T>(weights, p, part, share);
-  const int end = positions.padded() ? 0 : end_head;
-  if (rotates && end) read_angles<T>(angles, p, positions, share);
-  const bool caches = kStores && which != kQ && !is_padding(p.slots, slot);
+  for (;; positions = actual) {
+    if (rotates && !positions.padded(p)) read_angles<T>(angles, p, positions, share);
+    if (rotates) read_weights<T>(weights, p, part, share);
+    if (positions == actual) break;
+  }
+  const int end = positions.padded(p) ? 0 : team.end;
+  const bool caches = kStores && team.which != kQ && !is_padding(p.slots, slot);
   const CacheRow<T> cache(p, part.cache, caches ? slot : -1);
 
-  int head = first_head;
+  int head = team.head, rounds = p.rounds;
 #pragma unroll 1
-  for (int round = 0; round < p.rounds; round += kInFlight) {
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (round + i == p.rounds) break;
-      Packed<kValues>& next = ahead[i];
-      Floats x;
-      widen<T>(x, next);
-      Packed<kValues> result = next;
-      next = share.load(row + kInFlight * step, part.stride, head + kInFlight * head_step < end);
-      const float scale = inverse_rms(p, x);
-      if (head < end) {
-        if (rotates) {
-          normalise_and_rotate<T>(x, p, share, scale, weights, angles);
-          share.store(row, part.stride, result = narrow<T>(x));
-        }
-        if (caches) cache.write(share, head, result);
-      }
-      head += head_step, row += step;
+  do {
+    Packed<kValues> values = next;
+    Floats x;
+    widen<T>(x, values);
+    next = share.load(row + step, part.stride, head + team.step < end);
+    const float scale = inverse_rms(p, x);
+    if (head < end && rotates) {
+      normalise_and_rotate<T>(x, p, share, scale, weights, angles);
+      values = narrow<T>(x);
+      share.store(row, part.stride, values);
     }
-  }
+    if (head < end && caches) cache.write(share, head, values);
+    head += team.step, row += step;
+  } while (--rounds);
+}
+
+template <class T, class Share, class Positions>
+Kernel<Params>::Function function_for(Variant variant) {
+  return variant.stores ? qknorm_rope_kernel<T, Share, Positions, true>
+                        : qknorm_rope_kernel<T, Share, Positions, false>;
 }
 
 template <class T, class Share>
@@ -143,8 +135,8 @@ Kernel<Params> configure(Params& p, Variant variant, int device) {
   for (p.team_bits = 0; kValues << p.team_bits < p.head_dim;) ++p.team_bits;
   p.inverse_head_dim = 1.0f / p.head_dim;
   const int64_t lanes = int64_t{p.tokens} * p.teams_per_token << p.team_bits;
-  return {variant.stores ? qknorm_rope_kernel<T, Share, true> : qknorm_rope_kernel<T, Share, false>,
-          {(lanes + variant.threads - 1) / variant.threads, variant.threads},
+  return {p.sections.deciding_rows ? function_for<T, Share, ThreePositions>(variant) : function_for<T, Share, OnePosition>(variant),
+          {(lanes + kThreads - 1) / kThreads, kThreads},
           device};
 }
 

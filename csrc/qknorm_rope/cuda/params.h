@@ -66,14 +66,11 @@ struct Params {
   int team_bits;  // a team has 2^team_bits lanes
   int teams_per_token;
   float inverse_head_dim;
-  int early_blocks;
-  int flags;
 };
 
 struct Variant {
   bool vectorised;  // rows are contiguous and aligned, and both widths are multiples of 16
   bool stores;
-  int threads;
 };
 
 // These complete `params` with the shape of the launch.

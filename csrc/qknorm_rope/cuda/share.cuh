@@ -22,6 +22,7 @@ class VectorShare {
   __device__ VectorShare(const Params& p, int lane) {
     present_ = lane * kValues < p.head_dim;
     if (!present_) lane = 0;  // so that it reads weights and angles within bounds
+    lane_ = lane;
     rotated_ = lane * kValues < p.rope_dim;
     starts_[0] = lane * 8 + (rotated_ ? 0 : p.rope_dim / 2);
     starts_[1] = lane * 8 + (rotated_ ? p.rope_dim : p.head_dim) / 2;
@@ -35,6 +36,9 @@ class VectorShare {
   __device__ bool rotated(int) const { return rotated_; }
   __device__ int column(int value) const { return starts_[value / 8] + value % 8; }
   __device__ int frequency(int pair) const { return kNeox ? column(pair) : starts_[pair / 4] / 2 + pair % 4; }
+
+  // The lanes of a team ask for one 32-byte sector each.
+  __device__ void prefetch(const uint16_t* head) const { prefetch_line(head + lane_ * kValues); }
 
   __device__ Packed<kValues> load(const uint16_t* head, int64_t, bool wanted) const {
     return join(load_vector<8>(head + starts_[0], wanted && present_),
@@ -60,7 +64,7 @@ class VectorShare {
     return {l[0], l[1], l[2], l[3], h[0], h[1], h[2], h[3]};
   }
 
-  int starts_[2];
+  int lane_, starts_[2];
   bool rotated_, present_;
 };
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tilewright._runtime import modes
+from tilewright._runtime import modes, native
 from tilewright._runtime.backend import Declined, Launch
 from tilewright._runtime.checks import Checker
 
@@ -48,6 +48,7 @@ class Op(Generic[Call]):
         self._check_indices = check_indices
         self._launches: dict[Hashable, Launch[Call]] = {}
         self._logged: set[str] = set()
+        self._read: native.SignatureReader = native.read_no_signature
 
         size = len(call_type.__annotations__)
 
@@ -69,8 +70,10 @@ class Op(Generic[Call]):
             self._run(call, backend)
 
     def _run(self, call: Call, backend: str | None = None) -> None:
+        grad_enabled = torch.is_grad_enabled()
         try:
-            key = (backend, modes.batch_invariant, torch.is_grad_enabled(), *_signature(call))
+            signature = self._read(call, grad_enabled) or tuple(_signature(call))
+            key = (backend, modes.batch_invariant, grad_enabled, signature)
             launch = self._launches.get(key)
         except (TypeError, RuntimeError):  # an unhashable argument, or a tensor with no strides
             self._validate_all(call, backend)
@@ -99,6 +102,8 @@ class Op(Generic[Call]):
             except Declined as reason:
                 reasons.append(f"the {name} back end cannot serve this call: {reason}")
                 continue
+            if name == "cuda":
+                self._read = native.signature_reader(self._package.rpartition(".")[2])
             if name == "torch" and reasons and next(_tensors(call)).device.type != "cpu":
                 self._log_once(f"{self.name} falls back to torch: {'; '.join(reasons)}")
             return launch
@@ -121,9 +126,9 @@ class Op(Generic[Call]):
             _log.warning(message)
 
 
-def _signature(values: Iterable[Any]) -> list[Hashable]:
+def _signature(values: Iterable[Any]) -> list[object]:
     """All that validation and back ends may decide by. Flat, because this is the hot path."""
-    key: list[Hashable] = []
+    key: list[object] = []
     for value in values:
         kind = type(value)
         if kind is float or value is None:

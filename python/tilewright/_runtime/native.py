@@ -3,9 +3,12 @@
 import functools
 import importlib.util
 import logging
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
+
+import torch
 
 from tilewright._runtime import native_cache, native_toolchain
 from tilewright._runtime.backend import Declined
@@ -13,6 +16,9 @@ from tilewright._runtime.backend import Declined
 _PACKAGE = Path(__file__).parents[1]
 # The folder that holds csrc/: the package when it is installed, the repository in a checkout.
 _ROOT = _PACKAGE if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parents[1]
+
+# Takes a call and whether grad mode is on. Returns the call's signature, or None if it cannot tell.
+SignatureReader = Callable[[object, bool], bytes | None]
 
 _log = logging.getLogger("tilewright")
 
@@ -28,6 +34,20 @@ def load(family: str) -> ModuleType:
     if isinstance(outcome, str):
         raise Declined(outcome)
     return outcome
+
+
+def read_no_signature(call: object, grad_enabled: bool) -> None:
+    """The `SignatureReader` of an op with no extension at hand."""
+
+
+@functools.cache
+def signature_reader(family: str) -> SignatureReader:
+    """The reader in a family's extension, which is several times faster than Python."""
+    try:
+        reader: SignatureReader = load(family).signature_reader(torch.Tensor, torch.nn.Parameter)
+    except (Declined, AttributeError):  # the latter if this torch has no DLPack table that we know
+        return read_no_signature
+    return reader
 
 
 def build(family: str, *, progress: bool = False) -> Path:

@@ -1,5 +1,6 @@
-"""Multi-LoRA on Hopper: describes a call to the kernel in csrc/lora/cuda."""
+"""Multi-LoRA on Hopper: describes a call to the kernels in csrc/lora/cuda."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -18,10 +19,11 @@ from tilewright._runtime.backend import (
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.lora import _config
 from tilewright.lora._calls import Apply, Expand, Shrink
-from tilewright.lora._table import Layout, most_tiles
+from tilewright.lora._table import TILE_SIZES, Layout, most_tiles
 
 _Call = Shrink | Expand | Apply
 
+_DECODE_TILE, _PREFILL_TILE = TILE_SIZES
 _MOST_SLICES = 4
 _MOST_RANKS = 1024  # of all the slices in a launch: their intermediate must fit in shared memory
 _LONGEST_ROW = 1 << 30  # positions within a row are 32-bit
@@ -29,18 +31,18 @@ _LONGEST_ROW = 1 << 30  # positions within a row are 32-bit
 
 def lora_shrink(call: Shrink) -> Launch[Shrink]:
     _require_served(call.x)
-    return _in_launches(call, len(call.a), call.a[0].shape[-2])
+    return _in_groups(call, len(call.a), call.a[0].shape[-2])
 
 
 def lora_expand(call: Expand) -> Launch[Expand]:
     _require_served(call.y)
-    return _in_launches(call, len(call.b), call.hidden.shape[2])
+    return _in_groups(call, len(call.b), call.hidden.shape[2])
 
 
 def lora_apply(call: Apply) -> Launch[Apply]:
     _require_served(call.x)
     _require_served(call.y)
-    return _in_launches(call, len(call.a), call.a[0].shape[-2])
+    return _in_groups(call, len(call.a), call.a[0].shape[-2])
 
 
 def _require_served(rows: Tensor) -> None:
@@ -51,13 +53,13 @@ def _require_served(rows: Tensor) -> None:
         raise Declined(f"it takes rows of up to {_LONGEST_ROW} values, not {rows.shape[1]}")
 
 
-def _in_launches(call: _Call, slices: int, rank: int) -> Launch[_Call]:
-    """One launch serves all the slices, unless they are very many or very wide."""
+def _in_groups(call: _Call, slices: int, rank: int) -> Launch[_Call]:
+    """The slices go together, unless they are very many or very wide."""
     step = min(_MOST_SLICES, _MOST_RANKS // max(rank, 1))
     if slices <= step:
-        return _one_launch(call, rank)
+        return _one_group(call, rank)
     parts = [slice(start, start + step) for start in range(0, slices, step)]
-    launches = [_one_launch(_narrow(call, part), rank) for part in parts]
+    launches = [_one_group(_narrow(call, part), rank) for part in parts]
 
     def launch(call: _Call) -> None:
         for part, one in zip(parts, launches, strict=True):
@@ -81,44 +83,70 @@ def _narrow(call: _Call, part: slice) -> _Call:
     return call._replace(**changes)
 
 
-def _one_launch(call: _Call, rank: int) -> Launch[_Call]:
+def _one_group(call: _Call, rank: int) -> Launch[_Call]:
     extension = native.load("lora")
-    shrinks, expands = not isinstance(call, Expand), not isinstance(call, Shrink)
-    rows = call.y if isinstance(call, Expand) else call.x
-    device = rows.device.index
+    if call.table.data_ptr() % 16:
+        raise Declined("it needs a plan whose table is aligned to 16 bytes")
+    if not call.tokens or not _groups(call):
+        return do_nothing
     params, slices = _describe(extension, call, rank)
     vectorised = _is_vectorised(call, rank)
-
     columns = sum(part.columns for part in slices)
-    work = _config.Work(call.tokens, call.max_loras, params.depth, columns, rank, len(slices))
-    groups = call.max_loras + (not expands)  # a lone shrink also clears the base model's rows
-    if not call.tokens or not groups:
-        return do_nothing
     schedule = _config.choose(
-        work,
-        vectorised=vectorised,
-        processors=torch.cuda.get_device_properties(device).multi_processor_count,
+        _config.Work(call.tokens, call.max_loras, params.depth, columns, rank, len(slices)),
+        vectorised=vectorised and (isinstance(call, Shrink) or in_vectors(call.b, 8)),
+        processors=torch.cuda.get_device_properties(call.table.device).multi_processor_count,
         batch_invariant=modes.batch_invariant,
     )
-    params.cluster = max(schedule.cluster, 2 if shrinks else 1)
-    params.blocks_per_tile = max(schedule.blocks_per_tile, params.cluster)
-    params.prefetch_bytes = schedule.prefetch_bytes
-    params.ahead = schedule.ahead
+    variants = extension.Variant
+    if isinstance(schedule, _config.Decode):
+        params.cluster = max(schedule.cluster, 1 if isinstance(call, Expand) else 2)
+        params.blocks_per_tile = max(schedule.blocks_per_tile, params.cluster)
+        params.prefetch_bytes = schedule.prefetch_bytes
+        variant = variants.DECODE if vectorised else variants.DECODE_STRIDED
+        return _kernel(extension, call, params, slices, variant, _DECODE_TILE)
+
+    params.cluster, params.spans_per_block = schedule
+    if not isinstance(call, Apply):
+        variant = variants.PREFILL_SHRINK if isinstance(call, Shrink) else variants.PREFILL_EXPAND
+        return _kernel(extension, call, params, slices, variant, _PREFILL_TILE)
+    shape = (len(slices), call.tokens, rank)
+    params.hidden_strides = extension.Strides(call.tokens * rank, rank, 1)
+    params.hidden_in_vectors = True
+    shrink = _kernel(extension, call, params, slices, variants.PREFILL_SHRINK, _PREFILL_TILE)
+    expand = _kernel(extension, call, params, slices, variants.PREFILL_EXPAND, _PREFILL_TILE)
+
+    def launch(call: Any) -> None:
+        hidden = call.x.new_empty(shape)
+        shrink(call, hidden.data_ptr())
+        expand(call, hidden.data_ptr())
+
+    return launch
+
+
+def _groups(call: _Call) -> int:
+    """The groups of tokens that have work: a lone shrink also clears the base model's rows."""
+    return call.max_loras + isinstance(call, Shrink)
+
+
+def _kernel(
+    extension: Any, call: _Call, params: Any, slices: list[Any], variant: Any, tile: int
+) -> Callable[..., None]:
+    """A function of a call, and of the address of the intermediate if the call has no `hidden`."""
+    shrinks, expands = not isinstance(call, Expand), not isinstance(call, Shrink)
+    device = call.table.device.index
     run = extension.Launch(
         params,
         slices,
-        is_bf16=rows.dtype == torch.bfloat16,
-        tile_tokens=schedule.tile_tokens,
-        vectorised=vectorised,
-        tiles=most_tiles(schedule.tile_tokens, call.tokens, groups),
+        is_bf16=(call.y if isinstance(call, Expand) else call.x).dtype == torch.bfloat16,
+        variant=variant,
+        tiles=most_tiles(tile, call.tokens, _groups(call)),
         device=device,
     ).run
     layout = Layout(call.max_loras, call.max_tokens)
-    tiles, order = 4 * layout.tiles(schedule.tile_tokens), 4 * layout.order
-    if call.table.data_ptr() % 16:
-        raise Declined("it needs a plan whose table is aligned to 16 bytes")
+    tiles, order = 4 * layout.tiles(tile), 4 * layout.order
 
-    def launch(call: Any) -> None:
+    def launch(call: Any, scratch: int = 0) -> None:
         table = call.table.data_ptr()
         run(
             current_stream(device),
@@ -126,7 +154,7 @@ def _one_launch(call: _Call, rank: int) -> Launch[_Call]:
             table + order,
             call.x.data_ptr() if shrinks else 0,
             [a.data_ptr() for a in call.a] if shrinks else [],
-            0 if shrinks and expands else call.hidden.data_ptr(),
+            scratch if shrinks and expands else call.hidden.data_ptr(),
             [b.data_ptr() for b in call.b] if expands else [],
             call.y.data_ptr() if expands else 0,
             call.scale if shrinks else 1.0,
@@ -154,6 +182,7 @@ def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
         params.stages = lone
         params.hidden_strides = strides(call.hidden)
         params.hidden_is_fp32 = call.hidden.dtype == torch.float32
+        params.hidden_in_vectors = not params.hidden_is_fp32 and in_vectors([call.hidden], 8)
     if not isinstance(call, Expand):
         params.depth = call.x.shape[1]
         params.x_strides = strides(call.x)

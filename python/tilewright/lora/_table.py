@@ -14,7 +14,7 @@ writes it must never release its dependents early.
 
 from typing import NamedTuple
 
-TILE_SIZES = (16, 64)
+TILE_SIZES = (16, 128)
 TILE_FIELDS = 4
 
 

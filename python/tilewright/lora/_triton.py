@@ -25,7 +25,7 @@ MOST_PARTS = 8
 _INVARIANT_PARTS = 4
 _LEAST_PART_DEPTH = 512
 _BUSY_PROGRAMS = 256  # enough to fill a large GPU
-_TOKENS_FOR_LARGE_TILES = 32  # per adapter slot
+_TOKENS_FOR_LARGE_TILES = 64  # per adapter slot
 _COLUMNS = 128
 _SUMS_PER_PROGRAM = 256
 _MOST_SORTERS = 128
@@ -116,7 +116,7 @@ def _prepare_shrink(
     per_slice = tiling.tiles * cdiv(rank, rank_block)
     parts = _choose_parts(call, per_slice * len(call.a))
     shape = (parts, len(call.a), call.tokens, rank)
-    step = 64 if not aligned else 256 if tiling.tokens + rank_block <= 48 else 128
+    step = 64 if not aligned or tiling.tokens > 64 else 256 if tiling.tokens + rank_block <= 48 else 128
     stages = 3 if aligned else 1
 
     launches = []

@@ -88,19 +88,19 @@ def _prepare(call: Rotate | Store) -> Any:
         _describe_store(extension, params, call)
         rows += [call.v, call.k_cache, call.v_cache]
     vectorised = in_vectors(rows, 8) and not params.head_dim % 16 and not params.rope_dim % 16
-    params.rounds, threads, params.early_blocks, params.flags = _choose(heads * head_dim)
+    params.rounds = _heads_per_team(heads * head_dim)
     return extension.Launch(
         params,
         is_bf16=call.q.dtype == torch.bfloat16,
         vectorised=vectorised,
         stores=isinstance(call, Store),
-        threads=threads,
         device=call.q.device.index,
     )
 
 
-def _choose(values: int) -> tuple[int, int, int, int]:
-    return (1, 128, 1024, 3) if values < 1 << 21 else (4, 128, 0, 0)
+def _heads_per_team(values: int) -> int:
+    """More heads share a team's set-up, and fewer end sooner."""
+    return 1 if values < 1 << 21 else 2 if values <= 1 << 24 else 3
 
 
 def _describe_rotation(extension: Any, params: Any, call: Rotate | Store) -> None:

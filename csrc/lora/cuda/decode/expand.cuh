@@ -5,20 +5,19 @@
 // a lane ends up with eight consecutive ones, which is a 16-byte vector of y.
 #pragma once
 
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/lora/cuda/tile.cuh"
+#include "csrc/lora/cuda/decode/tile.cuh"
 
-namespace tilewright::lora {
+namespace tilewright::lora::decode {
 
 // A slice of rank 0 has nothing to add, so it has spans only when it is to be overwritten.
 template <class C>
-__device__ int count_spans(const Tile<C>& tile, int slice) {
+__device__ int count_spans(const Work<C>& tile, int slice) {
   const bool needed = tile.ranks[slice] > 0 || !tile.p.accumulate;
   return needed ? ceil_div(tile.p.slices[slice].columns, C::kSpan) : 0;
 }
 
 template <class C>
-__device__ Range span_range(const Tile<C>& tile) {
+__device__ Range span_range(const Work<C>& tile) {
   int spans = 0;
 #pragma unroll
   for (int s = 0; s < kMaxSlices; ++s) spans += count_spans(tile, s);
@@ -33,10 +32,10 @@ class Span {
   static constexpr int kVector = C::kGroup / 4;
   static constexpr int kGroups = C::kRankStep / C::kGroup;
   using Weights = Packed<kVector>[kGroups][4];
-  using Sums = float[C::kBands][4][4];
+  using Sums = float[4][4];
 
  public:
-  __device__ explicit Span(const Tile<C>& tile) : tile_(tile) {}
+  __device__ explicit Span(const Work<C>& tile) : tile_(tile) {}
 
   __device__ void load(int index) {
     slice_ = 0;
@@ -52,15 +51,10 @@ class Span {
 #pragma unroll
     for (int i = 0; i < C::kExpandBatch; ++i) {
 #pragma unroll
-      for (int j = 0; j < 2 * C::kBands; ++j) {
+      for (int j = 0; j < 2; ++j) {
         y_[i][j] = load_part<C, 8>(y_row(j), p.y_strides.column, y_column(i), end);
       }
       load_weights(b_[i], i, 0);
-    }
-    if constexpr (C::kVectorised) {
-      const int later = column_ + p.ahead * kWarps * C::kSpan;
-      if (p.ahead && threadIdx.x % 32 == 0 && later + C::kSpan <= slice().columns)
-        prefetch(tile_.b_row(slice_, later), C::kSpan * p.rank * 2);
     }
   }
 
@@ -114,12 +108,12 @@ class Span {
 
   __device__ void start_from_y(Sums& sums, int step) const {
 #pragma unroll
-    for (int j = 0; j < 2 * C::kBands; ++j) {
+    for (int j = 0; j < 2; ++j) {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const float2 y = unpack<T>(y_[step][j].pairs[pair]);
-        sums[j / 2][pair][j % 2 * 2] = y.x;
-        sums[j / 2][pair][j % 2 * 2 + 1] = y.y;
+        sums[pair][2 * j] = y.x;
+        sums[pair][2 * j + 1] = y.y;
       }
     }
   }
@@ -131,18 +125,14 @@ class Span {
       if (first_rank + group * C::kGroup >= true_rank) break;
       const int rank = first_rank + group * C::kGroup + lane_part() * kVector;
       if (true_rank % kVector) keep_first(true_rank - rank, b[group]);
+      using Vector = Packed<kVector>;
+      const Vector upper = *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row(), slice_, rank));
+      const Vector lower = *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row() + 8, slice_, rank));
 #pragma unroll
-      for (int band = 0; band < C::kBands; ++band) {
-        const int token = band * 16 + lane_row();
-        const auto upper = *reinterpret_cast<Packed<kVector>*>(tile_.hidden_at(token, slice_, rank));
-        const auto lower =
-            *reinterpret_cast<Packed<kVector>*>(tile_.hidden_at(token + 8, slice_, rank));
+      for (int pair = 0; pair < kVector / 2; pair += 2) {
 #pragma unroll
-        for (int pair = 0; pair < kVector / 2; pair += 2) {
-#pragma unroll
-          for (int j = 0; j < 4; ++j) {
-            mma<T>(sums[band][j], upper.pairs + pair, lower.pairs + pair, b[group][j].pairs + pair);
-          }
+        for (int j = 0; j < 4; ++j) {
+          mma<T>(sums[j], upper.pairs + pair, lower.pairs + pair, b[group][j].pairs + pair);
         }
       }
     }
@@ -151,11 +141,11 @@ class Span {
   __device__ void store(const Sums& sums, int step) const {
     const int column = y_column(step), left = slice().columns - column;
 #pragma unroll
-    for (int j = 0; j < 2 * C::kBands; ++j) {
+    for (int j = 0; j < 2; ++j) {
       Packed<8> y;
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        y.pairs[pair] = pack<T>(sums[j / 2][pair][j % 2 * 2], sums[j / 2][pair][j % 2 * 2 + 1]);
+        y.pairs[pair] = pack<T>(sums[pair][2 * j], sums[pair][2 * j + 1]);
       }
       if (j * 8 + lane_row() >= tile_.count || left <= 0) continue;
       if constexpr (C::kVectorised) {
@@ -167,10 +157,10 @@ class Span {
     }
   }
 
-  const Tile<C>& tile_;
+  const Work<C>& tile_;
   int slice_, column_;
-  Packed<8> y_[C::kExpandBatch][2 * C::kBands];
+  Packed<8> y_[C::kExpandBatch][2];
   Weights b_[C::kExpandBatch];
 };
 
-}  // namespace tilewright::lora
+}  // namespace tilewright::lora::decode

@@ -11,11 +11,10 @@
 // More than eight groups take several passes.
 #pragma once
 
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/lora/cuda/hidden.cuh"
-#include "csrc/lora/cuda/tile.cuh"
+#include "csrc/lora/cuda/decode/hidden.cuh"
+#include "csrc/lora/cuda/decode/tile.cuh"
 
-namespace tilewright::lora {
+namespace tilewright::lora::decode {
 
 // What each block of a cluster takes of `total`. Clusters are powers of two.
 __device__ __forceinline__ int share_of(int total, int cluster) {
@@ -24,14 +23,14 @@ __device__ __forceinline__ int share_of(int total, int cluster) {
 
 // The run of the depth that this block multiplies.
 template <class C>
-__device__ Range depth_range(const Tile<C>& tile) {
+__device__ Range depth_range(const Work<C>& tile) {
   const int length = round_up(share_of(tile.p.depth, tile.p.cluster), kStep);
   const int begin = min(tile.block_in_cluster() * length, tile.p.depth);
   return {begin, min(begin + length, tile.p.depth)};
 }
 
 template <class C>
-__device__ int count_groups(const Tile<C>& tile) {
+__device__ int count_groups(const Work<C>& tile) {
   int groups = 0;
 #pragma unroll
   for (int s = 0; s < kMaxSlices; ++s) groups += ceil_div(tile.ranks[s], C::kGroup);
@@ -44,7 +43,7 @@ class ShrinkPass {
   static constexpr int kHalves = C::kGroup / 16;  // a half is 16 ranks: a quad for each lane part
 
  public:
-  __device__ ShrinkPass(const Tile<C>& tile, float4* inbox, int pass)
+  __device__ ShrinkPass(const Work<C>& tile, float4* inbox, int pass)
       : tile_(tile),
         inbox_(inbox),
         pass_(pass),
@@ -62,16 +61,17 @@ class ShrinkPass {
     }
     const int way = small_quotient(warp_index(), groups_), group = warp_index() - way * groups_;
     if (way >= ways_) return wait_for_predecessor();
-    float sums[C::kBands][2 * kHalves][4] = {};
+    float sums[2 * kHalves][4] = {};
     multiply(sums, locate(group * kHalves), way);
-    scatter(sums, group, way);
+    const Params& p = tile_.p; if (sums[0][0] != 1.2345e30f) { STAMP(5) }
+    scatter(sums, group, way); STAMP(6)
   }
 
   // Afterwards this pass's part of the intermediate is in every block, or in the caller's `hidden`.
   __device__ void reduce() const {
     const Params& p = tile_.p;
-    const float scale = p.scales ? __ldcg(p.scales + tile_.adapter * p.scales_stride) : p.scale;
-    tile_.shared.partials_in.wait(pass_);
+    const float scale = scale_of(p, tile_.adapter);
+    tile_.shared.partials_in.wait(pass_); STAMP(8)
     const int team_bits = min(31 - __clz(senders()), 3);  // up to 8 lanes add up one quad
     const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
     const int lanes_needed = round_up(owned() << team_bits, kWarpSize);
@@ -80,7 +80,8 @@ class ShrinkPass {
       const float4 sum = add_partials(min(slot, owned() - 1), member, team);
       if (slot < owned()) publish(first_owned() + slot, sum, scale, member, team);
     }
-    if (p.stages == Stages::kBoth) tile_.shared.hidden_in.wait(pass_);
+    STAMP(9)
+    if (p.stages == Stages::kBoth) tile_.shared.hidden_in.wait(pass_); STAMP(10)
   }
 
  private:
@@ -108,7 +109,7 @@ class ShrinkPass {
     return place;
   }
 
-  __device__ void multiply(float (&sums)[C::kBands][2 * kHalves][4], Place place, int way) const {
+  __device__ void multiply(float (&sums)[2 * kHalves][4], Place place, int way) const {
     const Params& p = tile_.p;
     // Ranks are dealt to the products so that a lane ends up with four consecutive ones.
     const uint16_t* a_rows[2 * kHalves];
@@ -118,13 +119,14 @@ class ShrinkPass {
       a_rows[j] = tile_.a_row(place.slice, min(rank, tile_.ranks[place.slice] - 1));
     }
     const int64_t a_stride = p.slices[place.slice].a_strides.column;
+    const uint16_t* const x_rows[2] = {tile_.x_row(lane_row()), tile_.x_row(8 + lane_row())};
     const Range range = depth_range(tile_);
     const int stride = ways_ * kStep;
 
-    wait_for_predecessor();
+    STAMP(3) wait_for_predecessor(); STAMP(4)
 #pragma unroll 1
     for (int k = range.begin + way * kStep; k < range.end; k += C::kShrinkBatch * stride) {
-      Packed<8> a[C::kShrinkBatch][2 * kHalves], x[C::kShrinkBatch][2 * C::kBands];
+      Packed<8> a[C::kShrinkBatch][2 * kHalves], x[C::kShrinkBatch][2];
 #pragma unroll
       for (int i = 0; i < C::kShrinkBatch; ++i) {
         const int first = k + i * stride + lane_part() * 8;
@@ -133,39 +135,35 @@ class ShrinkPass {
           a[i][j] = load_part<C, 8>(a_rows[j], a_stride, first, range.end);
         }
 #pragma unroll
-        for (int j = 0; j < 2 * C::kBands; ++j) {
-          x[i][j] = load_part<C, 8, Reuse::kByBlock>(tile_.x_row(j * 8 + lane_row()),
+        for (int j = 0; j < 2; ++j) {
+          x[i][j] = load_part<C, 8, Reuse::kByBlock>(x_rows[j],
                                                      p.x_strides.column, first, range.end);
         }
       }
 #pragma unroll
       for (int i = 0; i < C::kShrinkBatch; ++i) {
 #pragma unroll
-        for (int band = 0; band < C::kBands; ++band) {
+        for (int pair = 0; pair < 4; pair += 2) {
 #pragma unroll
-          for (int pair = 0; pair < 4; pair += 2) {
-#pragma unroll
-            for (int j = 0; j < 2 * kHalves; ++j) {
-              mma<T>(sums[band][j], x[i][2 * band].pairs + pair, x[i][2 * band + 1].pairs + pair,
-                     a[i][j].pairs + pair);
-            }
+          for (int j = 0; j < 2 * kHalves; ++j) {
+            mma<T>(sums[j], x[i][0].pairs + pair, x[i][1].pairs + pair, a[i][j].pairs + pair);
           }
         }
       }
     }
   }
 
-  __device__ void scatter(const float (&sums)[C::kBands][2 * kHalves][4], int group,
+  __device__ void scatter(const float (&sums)[2 * kHalves][4], int group,
                           int way) const {
     const int sender = tile_.block_in_cluster() * ways_ + way;
 #pragma unroll
-    for (int j = 0; j < 2 * C::kBands; ++j) {
-      const int token = j * 8 + lane_row(), c = j % 2 * 2;
+    for (int j = 0; j < 2; ++j) {
+      const int token = j * 8 + lane_row(), c = 2 * j;
       if (token >= tile_.count) break;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
-        const float* low = sums[j / 2][2 * half] + c;
-        const float* high = sums[j / 2][2 * half + 1] + c;
+        const float* low = sums[2 * half] + c;
+        const float* high = sums[2 * half + 1] + c;
         const int quad = ((group * kHalves + half) * tile_.count + token) * 4 + lane_part();
         const int owner = small_quotient(quad, share_);
         send(owner, inbox_at(sender, quad - owner * share_), {low[0], low[1], high[0], high[1]},
@@ -212,7 +210,7 @@ class ShrinkPass {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (rank + i < tile_.ranks[place.slice]) {
-          write_hidden(tile_, token, place.slice, rank + i, values[i]);
+          write_hidden<T>(p, tile_.shared.tokens[token], place.slice, rank + i, values[i]);
         }
       }
     }
@@ -223,11 +221,11 @@ class ShrinkPass {
     return static_cast<int>(__fdividef(value + 0.5f, divisor));
   }
 
-  const Tile<C>& tile_;
+  const Work<C>& tile_;
   float4* const inbox_;
   const int pass_, groups_, ways_;
   const int quads_;  // of this pass, numbered by half, then token, then lane part
   const int share_;  // quads that a block owns
 };
 
-}  // namespace tilewright::lora
+}  // namespace tilewright::lora::decode

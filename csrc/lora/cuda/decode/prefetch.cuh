@@ -2,10 +2,10 @@
 // `prefetch_bytes`. Decode then streams weights during the gaps between kernels.
 #pragma once
 
-#include "csrc/lora/cuda/expand.cuh"
-#include "csrc/lora/cuda/shrink.cuh"
+#include "csrc/lora/cuda/decode/expand.cuh"
+#include "csrc/lora/cuda/decode/shrink.cuh"
 
-namespace tilewright::lora {
+namespace tilewright::lora::decode {
 
 // Deals requests out to the warps in turn: a warp issues its lanes' requests one at a time.
 __device__ __forceinline__ int request_index() {
@@ -14,7 +14,7 @@ __device__ __forceinline__ int request_index() {
 
 // Returns the bytes asked for.
 template <class C>
-__device__ int prefetch_shrink(const Tile<C>& tile, int budget) {
+__device__ int prefetch_shrink(const Work<C>& tile, int budget) {
   int rows = tile.count;
 #pragma unroll
   for (int s = 0; s < kMaxSlices; ++s) rows += tile.ranks[s];
@@ -30,7 +30,7 @@ __device__ int prefetch_shrink(const Tile<C>& tile, int budget) {
 }
 
 template <class C>
-__device__ void prefetch_expand(const Tile<C>& tile, int budget) {
+__device__ void prefetch_expand(const Work<C>& tile, int budget) {
   const Params& p = tile.p;
   Range spans = span_range(tile);
   spans.end = min(spans.end, spans.begin + budget / (C::kSpan * 2 * (p.rank + tile.count)));
@@ -55,10 +55,10 @@ __device__ void prefetch_expand(const Tile<C>& tile, int budget) {
 }
 
 template <class C>
-__device__ void prefetch_tile(const Tile<C>& tile) {
+__device__ void prefetch_tile(const Work<C>& tile) {
   int budget = tile.p.prefetch_bytes;
   if (tile.p.stages != Stages::kExpand) budget -= prefetch_shrink(tile, budget);
   if (tile.p.stages != Stages::kShrink) prefetch_expand(tile, budget);
 }
 
-}  // namespace tilewright::lora
+}  // namespace tilewright::lora::decode

@@ -1,0 +1,100 @@
+// Multi-LoRA for small batches, where the time is latency: one launch, and no scratch memory.
+//
+// The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes
+// a tile: its blocks split the depth to shrink it (shrink.cuh), exchange the intermediate through
+// shared memory, and split the columns to expand it (expand.cuh). A small batch has few tiles, so
+// several clusters may repeat a tile's shrink and share out its columns.
+//
+// No operand is staged in shared memory. With ranks this small the work is moving bytes, and loads
+// that go straight into tensor-core fragments need no barrier between warps. The order of a token's
+// sums depends on the cluster size and its adapter's ranks, and on nothing else.
+#pragma once
+
+#include "csrc/lora/cuda/decode/expand.cuh"
+#include "csrc/lora/cuda/decode/hidden.cuh"
+#include "csrc/lora/cuda/decode/prefetch.cuh"
+#include "csrc/lora/cuda/decode/shrink.cuh"
+
+namespace tilewright::lora::decode {
+
+template <class C>
+__device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
+  const Params& p = tile.p;
+  const int passes = p.stages == Stages::kExpand ? 0 : ceil_div(count_groups(tile), kWarps);
+  for (int pass = 0; pass < passes; ++pass) {
+    const ShrinkPass<C> shrink(tile, inbox, pass);
+    shrink.multiply_and_scatter();
+    if (pass == passes - 1) break;
+    shrink.reduce();
+    cluster_sync();  // the inbox and its barriers are free again
+  }
+
+  // The first span's loads fly during the last reduction.
+  const Range spans = p.stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
+  int index = spans.begin + warp_index();
+  Span<C> span(tile);
+  wait_for_predecessor();
+  if (index < spans.end) span.load(index);
+  STAMP(7)
+
+  if (passes) ShrinkPass<C>(tile, inbox, passes - 1).reduce();
+  if (p.stages == Stages::kShrink) clear_unused_hidden(tile);
+  if (p.stages == Stages::kExpand) load_hidden(tile);
+
+  while (index < spans.end) {
+    span.finish();
+    index += kWarps;
+    if (index < spans.end) span.load(index);
+  }
+}
+
+template <class C>
+__global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Params p) {
+  __shared__ SharedState shared;
+  extern __shared__ float4 dynamic_shared[];
+  uint16_t* hidden = reinterpret_cast<uint16_t*>(dynamic_shared);
+  float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / 8;
+
+  release_successor();
+  STAMP(0)
+  const Tile record(p);
+  if (!record.has_work(p)) return;
+
+  const bool shrinks = p.stages != Stages::kExpand;
+  if (shrinks) {
+    if (threadIdx.x == 0) {
+      shared.partials_in.init(1);
+      shared.hidden_in.init(1);
+    }
+    cluster_announce_barriers();
+  }
+  Work<C> tile = {record, p, shared, hidden, Ranks(p, record.adapter)};
+  if (threadIdx.x < kTokens) shared.tokens[threadIdx.x] = tile.token(p, min(threadIdx.x, tile.count - 1));
+  __syncthreads();
+  STAMP(1)
+  if (C::kVectorised && tile.adapter >= 0) prefetch_tile(tile);
+  STAMP(2)
+  if (shrinks) cluster_await_barriers();
+
+  // Each stage waits just before its first load, so that its addresses are ready by then.
+  if (p.ranks) {
+    wait_for_predecessor();
+    tile.ranks = Ranks(p, tile.adapter);  // the early reading only guided the prefetch
+  }
+  shrink_and_expand(tile, inbox);
+  STAMP(11)
+}
+
+template <class C>
+Kernel<Params> configure(const Params& p, int64_t tiles, int device) {
+  return {decode_kernel<C>, {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster}, device};
+}
+
+template <class T, bool kVectorised>
+Kernel<Params> select_by_rank(const Params& p, int64_t tiles, int device) {
+  if (p.rank <= 16) return configure<Config<T, 16, kVectorised>>(p, tiles, device);
+  if (p.rank <= 32) return configure<Config<T, 32, kVectorised>>(p, tiles, device);
+  return configure<Config<T, 64, kVectorised>>(p, tiles, device);
+}
+
+}  // namespace tilewright::lora::decode

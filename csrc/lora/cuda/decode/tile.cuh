@@ -1,0 +1,80 @@
+// The compile-time shape of the decode kernel, and what its blocks know.
+#pragma once
+
+#include "csrc/lora/cuda/operands.cuh"
+
+namespace tilewright::lora::decode {
+
+constexpr int kTokens = 16;
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kMaxCluster = 16;
+
+// A warp steps 32 values at a time along x or y: four lanes with a 16-byte vector each.
+constexpr int kStep = 32;
+
+template <class T_, int kRankStep_, bool kVectorised_>
+struct Config {
+  using T = T_;
+  static constexpr int kRankStep = kRankStep_;  // ranks of B that a warp loads at once: 16, 32, 64
+  static constexpr bool kVectorised = kVectorised_;
+
+  // Ranks go in groups. A warp shrinks one group, and a lane's vector of B is a quarter of one.
+  static constexpr int kGroup = kRankStep == 16 ? 16 : 32;
+
+  // Steps whose loads a warp has in flight together: as many as 128 registers hold.
+  static constexpr int kShrinkBatch = !kVectorised ? 1 : kGroup == 16 ? 4 : 3;
+  static constexpr int kExpandBatch = !kVectorised ? 1 : kRankStep == 16 ? 4 : 2;
+  static constexpr int kSpan = kExpandBatch * kStep;
+
+  // Elements between rows of the intermediate. The extra group spreads rows over the banks.
+  __host__ __device__ static int hidden_pitch(const Params& p) {
+    return round_up(p.slice_count * round_up(p.rank, kGroup), 64) + kGroup;
+  }
+
+  // Every warp of the cluster sends an equal share of its sums, rounded up and padded by one.
+  static constexpr int kInboxQuads = kWarps * (kTokens * kGroup / 4 + 2 * kMaxCluster);
+
+  static int shared_bytes(const Params& p) {
+    return kTokens * hidden_pitch(p) * 2 + (p.stages == Stages::kExpand ? 0 : kInboxQuads * 16);
+  }
+};
+
+struct Range {
+  int begin, end;
+};
+
+// Rows past the tile's last token repeat it, so that loads need no bounds.
+struct SharedState {
+  Barrier partials_in, hidden_in;
+  int tokens[kTokens];
+};
+
+template <class C>
+struct Work : Tile {
+  const Params& p;
+  SharedState& shared;
+  uint16_t* hidden;  // [kTokens, hidden_pitch] in shared memory, slices side by side
+  Ranks ranks;
+
+  __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
+
+  __device__ uint16_t* hidden_at(int row, int slice, int rank) const {
+    return hidden + row * C::hidden_pitch(p) + slice * round_up(p.rank, C::kGroup) + rank;
+  }
+
+  __device__ const uint16_t* x_row(int row) const { return p.x + shared.tokens[row] * p.x_strides.row; }
+  __device__ uint16_t* y_row(int row) const { return p.y + shared.tokens[row] * p.y_strides.row; }
+  __device__ const uint16_t* a_row(int slice, int rank) const { return lora::a_row(p, adapter, slice, rank); }
+  __device__ const uint16_t* b_row(int slice, int column) const { return lora::b_row(p, adapter, slice, column); }
+};
+
+// Loads row[first, first + kCount), with zeros from `end` on. A vector is all in or all out.
+template <class C, int kCount, Reuse kReuse = Reuse::kNone>
+__device__ __forceinline__ Packed<kCount> load_part(const uint16_t* row, int64_t stride, int first,
+                                                    int end) {
+  if constexpr (C::kVectorised) return load_vector<kCount, kReuse>(row + first, first < end);
+  return load_strided<kCount>(row + first * stride, stride, end - first);
+}
+
+}  // namespace tilewright::lora::decode

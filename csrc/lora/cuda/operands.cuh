@@ -1,0 +1,101 @@
+// Where every LoRA kernel finds its tile, its adapter's weights and the caller's `hidden`.
+#pragma once
+
+#include "csrc/common/cuda/memory.cuh"
+#include "csrc/common/cuda/mma.cuh"
+#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/common/cuda/sync.cuh"
+#include "csrc/lora/cuda/params.h"
+
+namespace tilewright::lora {
+
+// A block's record in the plan. It may be read before `wait_for_predecessor`, since whatever writes
+// a plan holds its successor back.
+struct Tile {
+  int adapter, start, count;
+  int block;  // among the tile's blocks
+
+  __device__ explicit Tile(const Params& p) : block(blockIdx.x % p.blocks_per_tile) {
+    const int4 record = __ldcg(p.tiles + blockIdx.x / p.blocks_per_tile);
+    adapter = record.x, start = record.y, count = record.z;
+  }
+
+  // Only a lone shrink has work on the base model's tokens: it clears their rows.
+  __device__ bool has_work(const Params& p) const {
+    if (count > 0 && (adapter >= 0 || p.stages == Stages::kShrink)) return true;
+    if (blockIdx.x == 0) wait_for_predecessor();  // a successor relies on this kernel ending last
+    return false;
+  }
+
+  __device__ int token(const Params& p, int row) const { return __ldcg(p.order + start + row); }
+};
+
+// An adapter's true rank in each slice, 16 bits apiece so that indexing needs no memory.
+class Ranks {
+ public:
+  __device__ Ranks(const Params& p, int adapter) {
+#pragma unroll
+    for (int s = 0; s < kMaxSlices; ++s) {
+      int rank = s < p.slice_count && adapter >= 0 ? p.rank : 0;
+      if (p.ranks && rank) {
+        const volatile int* entry =
+            p.ranks + s * p.ranks_slice_stride + adapter * p.ranks_adapter_stride;
+        rank = min(max(*entry, 0), rank);
+      }
+      fields_ |= static_cast<uint64_t>(rank) << (16 * s);
+    }
+  }
+
+  __device__ int operator[](int slice) const { return (fields_ >> (16 * slice)) & 0xffff; }
+
+ private:
+  uint64_t fields_ = 0;
+};
+
+__device__ __forceinline__ float scale_of(const Params& p, int adapter) {
+  return p.scales ? __ldcg(p.scales + adapter * p.scales_stride) : p.scale;
+}
+
+__device__ __forceinline__ const uint16_t* a_row(const Params& p, int adapter, int slice, int rank) {
+  const Slice& s = p.slices[slice];
+  return s.a + adapter * s.a_strides.outer + rank * s.a_strides.row;
+}
+
+__device__ __forceinline__ const uint16_t* b_row(const Params& p, int adapter, int slice, int column) {
+  const Slice& s = p.slices[slice];
+  return s.b + adapter * s.b_strides.outer + column * s.b_strides.row;
+}
+
+__device__ __forceinline__ int64_t hidden_offset(const Params& p, int token, int slice, int rank) {
+  const Strides& strides = p.hidden_strides;
+  return slice * strides.outer + token * strides.row + rank * strides.column;
+}
+
+template <class T>
+__device__ __forceinline__ void write_hidden(const Params& p, int token, int slice, int rank, float value) {
+  const int64_t offset = hidden_offset(p, token, slice, rank);
+  if (p.hidden_is_fp32) {
+    static_cast<float*>(p.hidden)[offset] = value;
+  } else {
+    static_cast<T*>(p.hidden)[offset] = value;
+  }
+}
+
+// The first `count` of eight ranks from `offset`, rounded to T. The rest are zeros.
+template <class T>
+__device__ __forceinline__ Packed<8> read_hidden(const Params& p, int64_t offset, int count) {
+  const int64_t stride = p.hidden_strides.column;
+  if (!p.hidden_is_fp32) {
+    return load_strided<8>(static_cast<const uint16_t*>(p.hidden) + offset, stride, count);
+  }
+  const float* source = static_cast<const float*>(p.hidden) + offset;
+  Packed<8> values;
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) {
+    values.pairs[i / 2] = pack<T>(i < count ? source[i * stride] : 0.0f,
+                                  i + 1 < count ? source[(i + 1) * stride] : 0.0f);
+  }
+  return values;
+}
+
+}  // namespace tilewright::lora

@@ -1,0 +1,191 @@
+// hidden = scale * x A^T for a tile of up to 128 tokens.
+//
+// The slices' ranks lie side by side, so x is read once for all of them. A cluster takes up to 256 of
+// those ranks, and each of its blocks a run of the depth, which it streams through a ring of stages
+// in shared memory. Each warpgroup multiplies 64 tokens. The blocks then add up their sums through
+// distributed shared memory, in the order of the runs.
+//
+// Absent tokens and unused ranks are never loaded. What their rows hold reaches only their own sums.
+#pragma once
+
+#include "csrc/lora/cuda/prefill/tile.cuh"
+
+namespace tilewright::lora::prefill {
+
+// `kPanels` counts groups of 64 ranks.
+template <class T, int kPanels>
+class Shrink {
+  static constexpr int kRanks = 64 * kPanels;
+  static constexpr int kStageRows = kTokens + kRanks;
+  static constexpr int kStages = kPanels == 2 ? 3 : TW_STAGES;
+  static constexpr int kRowsAtOnce = kThreads / 8;  // a thread copies one vector of a row
+
+ public:
+  static constexpr int kBlocksPerSm = kPanels <= 2 ? 2 : 1;
+  static constexpr int kSharedBytes = kStages * kStageRows * Panel::kRowBytes + Panel::kAlignment;
+
+  __device__ Shrink(const Params& p, const Tile& tile)
+      : p_(p), tile_(tile), split_(tile.block % p.cluster), first_rank_(tile.block / p.cluster * kRanks) {}
+
+  __device__ void run() {
+    find_x_rows();
+    wait_for_predecessor();
+    release_successor();  // only now, so that the expand that follows may read y and B at once
+    const Ranks ranks(p_, tile_.adapter);
+    find_a_rows(ranks);
+    if (tile_.adapter >= 0) multiply();
+    share_sums();
+    cluster_sync();
+    add_and_write(ranks);
+    cluster_sync();  // no block may end while another still reads its sums
+  }
+
+ private:
+  struct Place {
+    int slice, rank;
+  };
+
+  __device__ Place locate(int index) const {
+    const int pitch = max(round_up(p_.rank, 8), 8);
+    return {(first_rank_ + index) / pitch, (first_rank_ + index) % pitch};
+  }
+
+  __device__ void find_x_rows() {
+#pragma unroll
+    for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
+      const int row = i * kRowsAtOnce + threadIdx.x / 8;
+      rows_[i] = row < tile_.count ? p_.x + tile_.token(p_, row) * p_.x_strides.row : nullptr;
+    }
+  }
+
+  __device__ void find_a_rows(const Ranks& ranks) {
+#pragma unroll
+    for (int i = 0; i < kRanks / kRowsAtOnce; ++i) {
+      const Place place = locate(i * kRowsAtOnce + threadIdx.x / 8);
+      const bool used = place.slice < p_.slice_count && place.rank < ranks[place.slice];
+      rows_[kTokens / kRowsAtOnce + i] = used ? a_row(p_, tile_.adapter, place.slice, place.rank) : nullptr;
+    }
+  }
+
+  __device__ static Panel stage(int step) { return first_panel().below(step % kStages * kStageRows); }
+
+  __device__ void load(int step, int end) const {
+    if (step < end) {
+      const int k = step * Panel::kColumns + threadIdx.x % 8 * 8;
+      const bool inside = k < p_.depth;
+      const uint32_t target = stage(step).vector(threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+      for (int i = 0; i < kStageRows / kRowsAtOnce; ++i) {
+        if (!rows_[i]) continue;
+        copy_async(target + i * kRowsAtOnce * Panel::kRowBytes, rows_[i] + (inside ? k : 0), inside ? 16 : 0);
+      }
+    }
+    commit_copies();
+  }
+
+  __device__ void multiply() {
+    const int steps = ceil_div(p_.depth, Panel::kColumns), run = ceil_div(steps, p_.cluster);
+    const int begin = split_ * run, end = min(begin + run, steps);
+#pragma unroll 1
+    for (int step = begin; step < begin + kStages - 1; ++step) load(step, end);
+#pragma unroll 1
+    for (int step = begin; step < end; ++step) {
+      await_copies<kStages - 2>();
+      fence_for_tensor_cores();
+      __syncthreads();
+      const Panel x = stage(step).below(warpgroup_index() * 64), a = stage(step).below(kTokens);
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+#pragma unroll
+        for (int i = 0; i < kPanels; ++i) wgmma<T>(sums_[i], columns_of(x, k), columns_of(a.below(64 * i), k));
+      }
+      commit_products();
+      load(step + kStages - 1, end);
+      await_products();
+#pragma unroll
+      for (Accumulator& sum : sums_) sum.pin();
+    }
+    __syncthreads();
+  }
+
+  // The stages are free by now, and hold the sums: each quad of all the threads, side by side.
+  __device__ static uint32_t shared_quad(int quad) {
+    return first_panel().address + (quad * kThreads + threadIdx.x) * sizeof(float4);
+  }
+
+  __device__ void share_sums() const {
+#pragma unroll
+    for (int quad = 0; quad < 8 * kPanels; ++quad) {
+      const float* sum = sums_[quad / 8].quads[quad % 8];
+      store_shared(shared_quad(quad), {__float_as_uint(sum[0]), __float_as_uint(sum[1]),
+                                       __float_as_uint(sum[2]), __float_as_uint(sum[3])});
+    }
+  }
+
+  __device__ void add_and_write(const Ranks& ranks) const {
+    const int row = warp_index() * 16 + lane_row();
+    if (row >= tile_.count) return;
+    const int upper = tile_.token(p_, row), lower = row + 8 < tile_.count ? tile_.token(p_, row + 8) : -1;
+    const float scale = tile_.adapter >= 0 ? scale_of(p_, tile_.adapter) : 0.0f;
+#pragma unroll 2
+    for (int quad = split_; quad < 8 * kPanels; quad += p_.cluster) {
+      const Place place = locate(8 * quad);
+      if (place.slice >= p_.slice_count) break;
+      float4 sum = {};
+#pragma unroll 4
+      for (int block = 0; block < p_.cluster; ++block) {
+        const float4 part = read_from(block, shared_quad(quad));
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      }
+      const int rank = place.rank + 2 * lane_part(), left = ranks[place.slice] - rank;
+      const auto scaled = [&](float low, float high) {
+        return float2{left > 0 ? low * scale : 0.0f, left > 1 ? high * scale : 0.0f};
+      };
+      write_pair(upper, place.slice, rank, scaled(sum.x, sum.y));
+      if (lower >= 0) write_pair(lower, place.slice, rank, scaled(sum.z, sum.w));
+    }
+  }
+
+  __device__ void write_pair(int token, int slice, int rank, float2 values) const {
+    if (p_.hidden_in_vectors) {
+      uint16_t* target = static_cast<uint16_t*>(p_.hidden) + hidden_offset(p_, token, slice, rank);
+      if (rank < p_.rank) *reinterpret_cast<uint32_t*>(target) = pack<T>(values.x, values.y);
+      return;
+    }
+    if (rank < p_.rank) write_hidden<T>(p_, token, slice, rank, values.x);
+    if (rank + 1 < p_.rank) write_hidden<T>(p_, token, slice, rank + 1, values.y);
+  }
+
+  const Params& p_;
+  const Tile& tile_;
+  const int split_, first_rank_;
+  const uint16_t* rows_[kStageRows / kRowsAtOnce];  // of x, then of A; null if not to be loaded
+  Accumulator sums_[kPanels] = {};
+};
+
+template <class T, int kPanels>
+__global__ void __launch_bounds__(kThreads, Shrink<T, kPanels>::kBlocksPerSm)
+    shrink_kernel(const __grid_constant__ Params p) {
+  const Tile tile(p);
+  if (tile.has_work(p)) Shrink<T, kPanels>(p, tile).run();
+}
+
+template <class T, int kPanels>
+Kernel<Params> configure_shrink(Params& p, int64_t tiles, int device) {
+  p.blocks_per_tile = p.cluster * std::max(ceil_div(p.slice_count * round_up(p.rank, 8), 64 * kPanels), 1);
+  return {shrink_kernel<T, kPanels>,
+          {tiles * p.blocks_per_tile, kThreads, Shrink<T, kPanels>::kSharedBytes, p.cluster},
+          device};
+}
+
+template <class T>
+Kernel<Params> select_shrink(Params& p, int64_t tiles, int device) {
+  const int ranks = p.slice_count * round_up(p.rank, 8);
+  if (ranks <= 64) return configure_shrink<T, 1>(p, tiles, device);
+  if (ranks <= 128) return configure_shrink<T, 2>(p, tiles, device);
+  if (ranks <= 192 || ranks % 192 == 0) return configure_shrink<T, 3>(p, tiles, device);
+  return configure_shrink<T, 4>(p, tiles, device);
+}
+
+}  // namespace tilewright::lora::prefill

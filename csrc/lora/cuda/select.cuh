@@ -1,0 +1,18 @@
+// From a `Variant` to its kernel. Each dtype instantiates this in a file of its own.
+#pragma once
+
+#include "csrc/lora/cuda/decode/kernel.cuh"
+#include "csrc/lora/cuda/prefill/expand.cuh"
+#include "csrc/lora/cuda/prefill/shrink.cuh"
+
+namespace tilewright::lora {
+
+template <class T>
+Kernel<Params> select_kernel(Params& p, Variant variant, int64_t tiles, int device) {
+  if (variant == Variant::kPrefillShrink) return prefill::select_shrink<T>(p, tiles, device);
+  if (variant == Variant::kPrefillExpand) return prefill::select_expand<T>(p, tiles, device);
+  if (variant == Variant::kDecode) return decode::select_by_rank<T, true>(p, tiles, device);
+  return decode::select_by_rank<T, false>(p, tiles, device);
+}
+
+}  // namespace tilewright::lora
