@@ -1,0 +1,1 @@
+"""The gated delta rule: chunked prefill, decode, and context parallel across ranks."""
