@@ -24,7 +24,7 @@ PATHS = {
     "small_tiles_rank_32": Case(37, 1, 3, 32, 72, (40, 24), BF16),
     "small_tiles_rank_72": Case(5, 1, 2, 72, 264, (264,), FP16),
     "large_tiles_rank_16": Case(140, 1, 1, 16, 1032, (136, 24), BF16),
-    "large_tiles_rank_24": Case(100, 1, 2, 24, 72, (40, 8), FP16),
+    "large_tiles_rank_24": Case(130, 1, 2, 24, 72, (40, 8), FP16),
     "large_tiles_rank_136": Case(70, 1, 1, 136, 136, (72, 40), BF16),
     "strided_rank_3": Case(5, 1, 2, 3, 1027, (131, 1), BF16),
     "strided_rank_17": Case(40, 1, 1, 17, 33, (35, 7), FP16),
@@ -62,7 +62,7 @@ def test_every_path_keeps_to_its_buffers(path, dtype, backend, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [15, 16, 17, 32, 33, 63, 64, 65, 127, 129, 513])
+@pytest.mark.parametrize("tokens", [15, 16, 17, 32, 33, 63, 64, 65, 127, 129, 1023, 1025])
 def test_both_sides_of_each_tile_boundary(tokens, backend, device):
     case = Case(tokens, 1, 2, 16, 1024, (256, 72))
     assert_right(make_inputs(case, device, ids=[1] * tokens), backend)

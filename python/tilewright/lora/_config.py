@@ -25,8 +25,12 @@ class Prefill(NamedTuple):
     spans_per_block: int
 
 
+def is_prefill(work: Work) -> bool:
+    return work.tokens >= 1024
+
+
 def choose(work: Work, *, vectorised: bool, processors: int, batch_invariant: bool) -> Decode | Prefill:
-    if vectorised and work.tokens >= 1024 and not batch_invariant:
+    if vectorised and is_prefill(work) and not batch_invariant:
         return Prefill(4, 2)
     tiles = max(min(work.tokens, work.adapters), work.tokens // 16)
     blocks = max(processors // tiles, 1)

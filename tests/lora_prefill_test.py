@@ -1,0 +1,16 @@
+"""The LoRA suites again, with small batches sent to the CUDA kernels of large ones."""
+
+import pytest
+
+from tests.lora_chain_test import *  # noqa: F403
+from tests.lora_test import *  # noqa: F403
+from tilewright.lora import _config, api
+
+pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
+
+
+@pytest.fixture(autouse=True)
+def _every_batch_is_prefill(monkeypatch):
+    monkeypatch.setattr(_config, "is_prefill", lambda work: True)
+    for op in (api.SHRINK, api.EXPAND, api.APPLY):
+        monkeypatch.setattr(op, "_launches", {})
