@@ -7,9 +7,6 @@ from torch import Tensor
 
 CHUNK = 64
 
-# A decay this strong is 0 in fp32. Gates are clamped to it, so that their sums stay finite.
-LEAST_LOG_DECAY = -128.0
-
 
 class Tables(NamedTuple):
     """What a plan knows of N sequences of T tokens in all, as int32 tensors."""

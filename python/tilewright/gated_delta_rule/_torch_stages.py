@@ -9,20 +9,29 @@ So `n = u - w @ S`, where neither u nor w depends on S: only the state pass goes
 Rows past the end of a sequence hold zeros, in g and beta too, and so change nothing.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from tilewright.gated_delta_rule._tables import LEAST_LOG_DECAY
+
+class Decays(NamedTuple):
+    since_start: Tensor
+    """[..., 64, 1]: exp(G_i)."""
+
+    between: Tensor
+    """[..., 64, 64]: exp(G_i - G_j) for j <= i, and 0 above the diagonal."""
 
 
-def gate_sums(g: Tensor) -> Tensor:
-    """G, in fp64: differences of fp32 sums would lose the small gates that follow a large one."""
-    return g.clamp_min(LEAST_LOG_DECAY).double().cumsum(-1)
+def gate_sums(g: Tensor) -> Decays:
+    """Each span has its own sum, as G_i - G_j would lose the small gates after a large one."""
+    spans = g[..., None].expand(*g.shape, g.shape[-1]).tril(-1).cumsum(-2)
+    return Decays(g.cumsum(-1).exp()[..., None], spans.exp().tril())
 
 
-def scaled_kkt(k: Tensor, beta: Tensor, sums: Tensor) -> Tensor:
+def scaled_kkt(k: Tensor, beta: Tensor, decays: Decays) -> Tensor:
     """A."""
-    return (beta[..., None] * _decays(sums) * (k @ k.mT)).tril(-1)
+    return (beta[..., None] * decays.between * (k @ k.mT)).tril(-1)
 
 
 def solve(system: Tensor) -> Tensor:
@@ -32,38 +41,28 @@ def solve(system: Tensor) -> Tensor:
 
 
 def w_and_u(
-    inverse: Tensor, k: Tensor, v: Tensor, beta: Tensor, sums: Tensor
+    inverse: Tensor, k: Tensor, v: Tensor, beta: Tensor, decays: Decays
 ) -> tuple[Tensor, Tensor]:
     weights = inverse * beta[..., None, :]
-    return weights @ (k * _exp(sums)[..., None]), weights @ v
+    return weights @ (decays.since_start * k), weights @ v
 
 
 def state_pass(
-    k: Tensor, w: Tensor, u: Tensor, sums: Tensor, owners: Tensor, running: Tensor
+    k: Tensor, w: Tensor, u: Tensor, decays: Decays, owners: Tensor, running: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The state that each chunk starts from, and its new values.
 
     Chunk c advances row `owners[c]` of `running` [rows, HV, K, V], in place.
     """
-    whole = sums[..., -1:]
-    decays, keys = _exp(whole)[..., None], (k * _exp(whole - sums)[..., None]).mT
+    whole, keys = decays.since_start[..., -1:, :], k.mT * decays.between[..., -1:, :]
     states, new_values = [], []
     for chunk, owner in enumerate(owners[:, None]):
         states.append(running.index_select(0, owner))
         new_values.append(u[chunk] - w[chunk] @ states[-1])
-        running.index_copy_(0, owner, decays[chunk] * states[-1] + keys[chunk] @ new_values[-1])
+        running.index_copy_(0, owner, whole[chunk] * states[-1] + keys[chunk] @ new_values[-1])
     return torch.cat(states), torch.cat(new_values)
 
 
-def output(q: Tensor, k: Tensor, new_values: Tensor, states: Tensor, sums: Tensor) -> Tensor:
+def output(q: Tensor, k: Tensor, new_values: Tensor, states: Tensor, decays: Decays) -> Tensor:
     """The outputs, before the scale."""
-    return _exp(sums)[..., None] * (q @ states) + (_decays(sums) * (q @ k.mT)).tril() @ new_values
-
-
-def _decays(sums: Tensor) -> Tensor:
-    """exp(G_i - G_j) on and below the diagonal, and 1 above it."""
-    return _exp((sums[..., :, None] - sums[..., None, :]).tril())
-
-
-def _exp(sums: Tensor) -> Tensor:
-    return sums.float().exp()
+    return decays.since_start * (q @ states) + (decays.between * (q @ k.mT)) @ new_values
