@@ -17,3 +17,21 @@
 #ifndef TW_MINS
 #define TW_MINS 12
 #endif
+#ifndef TW_RL
+#define TW_RL 64
+#endif
+#ifndef TW_RP
+#define TW_RP 120
+#endif
+#ifndef TW_RS
+#define TW_RS 208
+#endif
+#ifndef TW_DT
+#define TW_DT 64
+#endif
+#ifndef TW_DC
+#define TW_DC 2
+#endif
+#ifndef TW_QT
+#define TW_QT 64
+#endif

@@ -7,9 +7,21 @@ namespace tilewright {
 
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
 // Lane 4g + t of a warp has row g and part t in a product.
 __device__ __forceinline__ int lane_row() { return threadIdx.x % kWarpSize / 4; }
 __device__ __forceinline__ int lane_part() { return threadIdx.x % 4; }
+
+// A warp's 16 x 16 block, as four 8 x 8 matrices: upper left, lower left, upper right, lower right.
+// Lane 4g + t holds values 2t and 2t + 1 of each one's row g.
+using Fragment = Packed<8>;
+
+// One 8 x 8 matrix, transposed.
+__device__ __forceinline__ uint32_t transpose(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
 
 // sum[16, 8] += left[16, 16] * right[8, 16]^T.
 //
@@ -30,6 +42,14 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t* upper, cons
     TILEWRIGHT_MMA("f16");
   }
 #undef TILEWRIGHT_MMA
+}
+
+// sum[16, 8] += left * right[16, 8], where `top` and `bottom` are the halves of right, transposed.
+template <class T>
+__device__ __forceinline__ void mma(float (&sum)[4], const Fragment& left, uint32_t top, uint32_t bottom) {
+  const uint32_t* l = left.pairs;
+  const uint32_t upper[] = {l[0], l[2]}, lower[] = {l[1], l[3]}, right[] = {top, bottom};
+  mma<T>(sum, upper, lower, right);
 }
 
 }  // namespace tilewright

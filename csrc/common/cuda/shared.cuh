@@ -47,8 +47,8 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Lets the tensor cores see this thread's writes to shared memory. A barrier must follow.
-__device__ __forceinline__ void fence_for_tensor_cores() {
+// Lets the tensor cores and the copy engine see this thread's writes to shared memory. A barrier must follow.
+__device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -69,23 +69,36 @@ __device__ __forceinline__ void store_shared(uint32_t target, const Packed<8>& v
                : "memory");
 }
 
-// Four 8 x 8 matrices. Lane 8m + r names row r of matrix m, and lane 4g + t holds values 2t and
-// 2t + 1 of each one's row g.
+// Four 8 x 8 matrices, each transposed if `kTransposed`. Lane 8m + r names row r of matrix m in
+// memory, and lane 4g + t holds values 2t and 2t + 1 of each one's row g.
+template <bool kTransposed = false>
 __device__ __forceinline__ Packed<8> load_matrices(uint32_t row) {
   Packed<8> values;
   uint32_t* v = values.pairs;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
-               : "r"(row)
-               : "memory");
+#define TILEWRIGHT_LOAD(option) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(row) : "memory")
+  if constexpr (kTransposed) {
+    TILEWRIGHT_LOAD(".trans");
+  } else {
+    TILEWRIGHT_LOAD("");
+  }
+#undef TILEWRIGHT_LOAD
   return values;
 }
 
+template <bool kTransposed = false>
 __device__ __forceinline__ void store_matrices(uint32_t row, const Packed<8>& values) {
   const uint32_t* v = values.pairs;
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3])
-               : "memory");
+#define TILEWRIGHT_STORE(option) \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" option ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), \
+               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory")
+  if constexpr (kTransposed) {
+    TILEWRIGHT_STORE(".trans");
+  } else {
+    TILEWRIGHT_STORE("");
+  }
+#undef TILEWRIGHT_STORE
 }
 
 }  // namespace tilewright

@@ -6,7 +6,7 @@
 #include <pybind11/pybind11.h>
 
 #include <cstdint>
-#include <vector>
+#include <string>
 
 namespace tilewright {
 
@@ -15,7 +15,7 @@ namespace dlpack {
 
 struct Tensor {
   uintptr_t data;
-  int64_t device;  // its kind and its index
+  int32_t device_kind, device_index;
   int32_t rank;
   uint32_t dtype;
   const int64_t *sizes, *strides;
@@ -43,28 +43,40 @@ class SignatureReader {
 
   // Bytes that are equal only for calls of one signature, or None if an argument is unusual.
   pybind11::object read(pybind11::handle call, bool grad_enabled) const {
-    std::vector<int64_t> words;
-    words.reserve(128);
+    Words words;
     if (!PyTuple_Check(call.ptr()) || !append_all(words, call.ptr(), grad_enabled)) {
       PyErr_Clear();
       return pybind11::none();
     }
-    return pybind11::bytes(reinterpret_cast<const char*>(words.data()), 8 * words.size());
+    return pybind11::bytes(words.bytes);
   }
 
  private:
+  // Seven bits to a byte, with the eighth set where more follow: a short key is quick to hash.
+  struct Words {
+    std::string bytes;
+
+    Words() { bytes.reserve(512); }
+    void add(std::initializer_list<int64_t> words) {
+      for (uint64_t word : words) {
+        for (; word > 127; word >>= 7) bytes.push_back(static_cast<char>(word | 128));
+        bytes.push_back(static_cast<char>(word));
+      }
+    }
+  };
+
   enum Tag : int64_t { kNone, kFloat, kFalse, kTrue, kInt, kSequence, kTensor };
 
-  bool append_all(std::vector<int64_t>& words, PyObject* sequence, bool grad_enabled) const {
+  bool append_all(Words& words, PyObject* sequence, bool grad_enabled) const {
     const Py_ssize_t length = PySequence_Fast_GET_SIZE(sequence);
-    words.insert(words.end(), {kSequence, length});
+    words.add({kSequence, length});
     for (Py_ssize_t i = 0; i < length; ++i) {
       if (!append(words, PySequence_Fast_GET_ITEM(sequence, i), grad_enabled)) return false;
     }
     return true;
   }
 
-  bool append(std::vector<int64_t>& words, PyObject* value, bool grad_enabled) const {
+  bool append(Words& words, PyObject* value, bool grad_enabled) const {
     const PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(value));
     if (type == tensor_type_.ptr() || type == parameter_type_.ptr()) {
       return !(grad_enabled && requires_grad(value)) && append_tensor(words, value);
@@ -76,28 +88,27 @@ class SignatureReader {
       return read;
     }
     if (PyLong_CheckExact(value)) {
-      words.insert(words.end(), {kInt, PyLong_AsLongLong(value)});
+      words.add({kInt, PyLong_AsLongLong(value)});
       return !PyErr_Occurred();
     }
     if (value == Py_None) {
-      words.push_back(kNone);
+      words.add({kNone});
     } else if (PyBool_Check(value)) {
-      words.push_back(value == Py_True ? kTrue : kFalse);
+      words.add({value == Py_True ? kTrue : kFalse});
     } else if (PyFloat_CheckExact(value)) {
-      words.push_back(kFloat);
+      words.add({kFloat});
     } else {
       return false;
     }
     return true;
   }
 
-  bool append_tensor(std::vector<int64_t>& words, PyObject* value) const {
+  bool append_tensor(Words& words, PyObject* value) const {
     dlpack::Tensor tensor;
     if (exchange_->view(value, &tensor)) return false;
     const int64_t misalignment = (tensor.data + tensor.byte_offset) % 16;
-    words.insert(words.end(), {kTensor, tensor.device, tensor.dtype, misalignment, tensor.rank});
-    words.insert(words.end(), tensor.sizes, tensor.sizes + tensor.rank);
-    words.insert(words.end(), tensor.strides, tensor.strides + tensor.rank);
+    words.add({kTensor, tensor.device_kind, tensor.device_index, tensor.dtype, misalignment, tensor.rank});
+    for (int axis = 0; axis < tensor.rank; ++axis) words.add({tensor.sizes[axis], tensor.strides[axis]});
     return true;
   }
 

@@ -44,6 +44,16 @@ class Barrier {
                  : "memory");
   }
 
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // One arrival for a whole warp, after all that its lanes did before.
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
   __device__ void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
                      shared_address(this)),

@@ -1,17 +1,24 @@
 // The asynchronous tensor-core product of a warpgroup, which is four warps.
 #pragma once
 
-#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/common/cuda/mma.cuh"
 #include "csrc/common/cuda/shared.cuh"
 
 namespace tilewright {
 
 constexpr int kWarpgroupSize = 4 * kWarpSize;
 
-// A 64 x 64 fp32 matrix. Warp w holds rows 16w to 16w + 15. Its lane 4g + t holds, in quad j,
-// columns 8j + 2t and 8j + 2t + 1: first of row g, then of row g + 8.
+__device__ __forceinline__ int warpgroup_index() { return threadIdx.x / kWarpgroupSize; }
+
+// A 64 x `kColumns` fp32 matrix. Warp w holds rows 16w to 16w + 15. Its lane 4g + t holds, in quad
+// j, columns 8j + 2t and 8j + 2t + 1: first of row g, then of row g + 8.
+template <int kColumns>
 struct Accumulator {
-  float quads[8][4];
+  float quads[kColumns / 8][4];
+
+  // Pair `i` of the warp's 16 x 16 block `block`, in the order of a `Fragment`.
+  __device__ float* pair(int block, int i) { return quads[2 * block + i / 2] + i % 2 * 2; }
+  __device__ const float* pair(int block, int i) const { return quads[2 * block + i / 2] + i % 2 * 2; }
 
   // Keeps the compiler from moving accesses across the start or the end of a product.
   __device__ void pin() {
@@ -22,10 +29,31 @@ struct Accumulator {
   }
 };
 
-// Columns 16 * step to 16 * step + 15 of 64 rows of a panel.
-__device__ __forceinline__ uint64_t columns_of(Panel panel, int step) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
-  return kSwizzle128 | kEightRows | (((panel.address & 0x3ffff) >> 4) + 2 * step);
+// An operand in shared memory, 16 deep. It is `kTransposed` if the depth runs down its rows.
+template <bool kTransposed>
+struct Operand {
+  uint64_t descriptor;
+
+  __device__ Operand(uint32_t address, int bytes_to_next_panel) {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
+    descriptor = kSwizzle128 | kEightRows | (bytes_to_next_panel / 16 << 16 | (address & 0x3ffff) / 16);
+  }
+
+  __device__ Operand advanced(int bytes) const {
+    Operand next = *this;
+    next.descriptor = descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / 16);
+    return next;
+  }
+};
+
+// Columns 16 * step to 16 * step + 15 of a panel.
+__device__ __forceinline__ Operand<false> columns_of(Panel panel, int step) {
+  return Operand<false>(panel.address, 0).advanced(32 * step);
+}
+
+// Rows 16 * step to 16 * step + 15 of a panel. If they are 128 wide, they go on `rows_apart` below.
+__device__ __forceinline__ Operand<true> rows_of(Panel panel, int step, int rows_apart = 0) {
+  return Operand<true>(panel.address, rows_apart * Panel::kRowBytes).advanced(16 * Panel::kRowBytes * step);
 }
 
 // Products go between these two, and their results may be read after `await_products`.
@@ -39,27 +67,67 @@ __device__ __forceinline__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-#define TILEWRIGHT_QUAD(q) "+f"(q[0]), "+f"(q[1]), "+f"(q[2]), "+f"(q[3])
-#define TILEWRIGHT_QUADS(q)                                                                    \
-  TILEWRIGHT_QUAD(q[0]), TILEWRIGHT_QUAD(q[1]), TILEWRIGHT_QUAD(q[2]), TILEWRIGHT_QUAD(q[3]), \
-      TILEWRIGHT_QUAD(q[4]), TILEWRIGHT_QUAD(q[5]), TILEWRIGHT_QUAD(q[6]), TILEWRIGHT_QUAD(q[7])
-#define TILEWRIGHT_WGMMA_64(type)                                                     \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                         \
-  " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17," \
-  " %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+// clang-format off
+#define TILEWRIGHT_QUAD(j) \
+  "+f"(sum.quads[j][0]), "+f"(sum.quads[j][1]), "+f"(sum.quads[j][2]), "+f"(sum.quads[j][3])
+#define TILEWRIGHT_QUADS(j) \
+  TILEWRIGHT_QUAD(j), TILEWRIGHT_QUAD(j + 1), TILEWRIGHT_QUAD(j + 2), TILEWRIGHT_QUAD(j + 3)
+#define TILEWRIGHT_SUMS_64 TILEWRIGHT_QUADS(0), TILEWRIGHT_QUADS(4)
+#define TILEWRIGHT_SUMS_128 TILEWRIGHT_SUMS_64, TILEWRIGHT_QUADS(8), TILEWRIGHT_QUADS(12)
+#define TILEWRIGHT_NAMES_64 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define TILEWRIGHT_NAMES_128 TILEWRIGHT_NAMES_64 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TILEWRIGHT_WGMMA_OF(type, n, rest, ...) \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " rest("wgmma.mma_async.sync.aligned.m64n" #n \
+               "k16.f32." type "." type " {" TILEWRIGHT_NAMES_##n "}, ") "; }" \
+               : TILEWRIGHT_SUMS_##n : "r"(int{add}), __VA_ARGS__)
+#define TILEWRIGHT_WGMMA(n, rest, ...) \
+  if constexpr (kColumns == n && std::is_same_v<T, bf16>) \
+    TILEWRIGHT_WGMMA_OF("bf16", n, rest, __VA_ARGS__); \
+  if constexpr (kColumns == n && std::is_same_v<T, fp16>) \
+    TILEWRIGHT_WGMMA_OF("f16", n, rest, __VA_ARGS__)
+#define TILEWRIGHT_SHARED_64(start) "%32, 0;" start "%33, %34, add, 1, 1, 0, 0"
+#define TILEWRIGHT_SHARED_128(start) "%64, 0;" start "%65, %66, add, 1, 1, 0, 0"
+#define TILEWRIGHT_HELD_64(start) "%32, 0;" start "{%33, %34, %35, %36}, %37, add, 1, 1, %38"
+#define TILEWRIGHT_HELD_128(start) "%64, 0;" start "{%65, %66, %67, %68}, %69, add, 1, 1, %70"
+// clang-format on
 
-// sum += left[64, 16] * right[64, 16]^T.
-template <class T>
-__device__ __forceinline__ void wgmma(Accumulator& sum, uint64_t left, uint64_t right) {
-  if constexpr (std::is_same_v<T, bf16>) {
-    asm volatile(TILEWRIGHT_WGMMA_64("bf16") "%32, %33, 1, 1, 1, 0, 0;"
-                 : TILEWRIGHT_QUADS(sum.quads)
-                 : "l"(left), "l"(right));
-  } else {
-    asm volatile(TILEWRIGHT_WGMMA_64("f16") "%32, %33, 1, 1, 1, 0, 0;"
-                 : TILEWRIGHT_QUADS(sum.quads)
-                 : "l"(left), "l"(right));
-  }
+// sum = left[64, 16] * right[kColumns, 16]^T, plus sum if `add`.
+template <class T, int kColumns>
+__device__ __forceinline__ void wgmma(Accumulator<kColumns>& sum, Operand<false> left,
+                                      Operand<false> right, bool add = true) {
+  static_assert(kColumns == 64 || kColumns == 128);
+  TILEWRIGHT_WGMMA(64, TILEWRIGHT_SHARED_64, "l"(left.descriptor), "l"(right.descriptor));
+  TILEWRIGHT_WGMMA(128, TILEWRIGHT_SHARED_128, "l"(left.descriptor), "l"(right.descriptor));
+}
+
+// The same with `left` in registers, which must stay as they are until the product has ended.
+template <class T, int kColumns, bool kTransposed>
+__device__ __forceinline__ void wgmma(Accumulator<kColumns>& sum, const Fragment& left,
+                                      Operand<kTransposed> right, bool add = true) {
+  static_assert(kColumns == 64 || kColumns == 128);
+  const uint32_t* l = left.pairs;
+#define TILEWRIGHT_INPUTS \
+  "r"(l[0]), "r"(l[1]), "r"(l[2]), "r"(l[3]), "l"(right.descriptor), "n"(int{kTransposed})
+  TILEWRIGHT_WGMMA(64, TILEWRIGHT_HELD_64, TILEWRIGHT_INPUTS);
+  TILEWRIGHT_WGMMA(128, TILEWRIGHT_HELD_128, TILEWRIGHT_INPUTS);
+}
+
+// Sets how many registers each thread of this warpgroup has. Raising waits for others to lower.
+template <int kCount>
+__device__ __forceinline__ void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ __forceinline__ void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+__device__ __forceinline__ void warpgroup_sync() {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup_index()), "n"(kWarpgroupSize) : "memory");
 }
 
 }  // namespace tilewright

@@ -12,7 +12,7 @@
 
 namespace tilewright::qknorm_rope {
 
-constexpr int kThreads = 64;
+constexpr int kThreads = TW_QT;
 
 __device__ __forceinline__ float team_sum(float value, int team_bits) {
 #pragma unroll
@@ -67,7 +67,7 @@ struct Team {
 };
 
 template <class T, class Share, class Positions, bool kStores>
-__global__ void __launch_bounds__(kThreads, Share::kVectorised && Positions::kUniform ? (kStores ? 10 : TW_MINS) : 8)
+__global__ void __launch_bounds__(kThreads, (Share::kVectorised && Positions::kUniform ? (kStores ? 640 : 768) : 512) / kThreads)
     qknorm_rope_kernel(const __grid_constant__ Params p) {
   release_successor();
   const Team<kStores> team(p);

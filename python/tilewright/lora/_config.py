@@ -32,7 +32,7 @@ def is_prefill(work: Work) -> bool:
 def choose(work: Work, *, vectorised: bool, processors: int, batch_invariant: bool) -> Decode | Prefill:
     if vectorised and is_prefill(work) and not batch_invariant:
         return Prefill(4, 2)
-    tiles = max(min(work.tokens, work.adapters), work.tokens // 16)
+    tiles = max(min(work.tokens, work.adapters), work.tokens // 16, 1)
     blocks = max(processors // tiles, 1)
     cluster = 8 if batch_invariant else min(max(1 << (blocks.bit_length() - 1), 2), 16)
     if not work.depth:

@@ -100,7 +100,7 @@ def _prepare(call: Rotate | Store) -> Any:
 
 def _heads_per_team(values: int) -> int:
     """More heads share a team's set-up, and fewer end sooner."""
-    return 1 if values < 1 << 21 else 2 if values <= 1 << 24 else 3
+    return 1 if values < 1 << 19 else 2
 
 
 def _describe_rotation(extension: Any, params: Any, call: Rotate | Store) -> None:

@@ -28,7 +28,7 @@ class Expand {
       load_y();
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        Accumulator sum = {};
+        Accumulator<64> sum = {};
 #pragma unroll 1
         for (int first_rank = 0; first_rank < rank; first_rank += Panel::kColumns) {
           const int ranks = min(rank - first_rank, Panel::kColumns);
@@ -128,11 +128,11 @@ class Expand {
     hidden_slice_ = slice_;
     commit_copies();
     await_copies<0>();
-    fence_for_tensor_cores();
+    fence_async_proxy();
     __syncthreads();
   }
 
-  __device__ static void multiply(Accumulator& sum, int half, int ranks) {
+  __device__ static void multiply(Accumulator<64>& sum, int half, int ranks) {
     const Panel hidden = hidden_panel().below(warpgroup_index() * 64), b = b_panel().below(64 * half);
 #pragma unroll 1
     for (int k = 0; k * 16 < ranks; ++k) {
@@ -144,7 +144,7 @@ class Expand {
     }
   }
 
-  __device__ static void add_to_y(const Accumulator& sum, int half) {
+  __device__ static void add_to_y(const Accumulator<64>& sum, int half) {
     await_copies<0>();
     __syncwarp();
     const int row = warp_index() * 16 + threadIdx.x % 16;
@@ -154,7 +154,7 @@ class Expand {
       Packed<8> y = load_matrices(address);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float* two = sum.quads[quad + i / 2] + i % 2 * 2;
+        const float* two = sum.pair(quad / 2, i);
         const float2 old = unpack<T>(y.pairs[i]);
         y.pairs[i] = pack<T>(old.x + two[0], old.y + two[1]);
       }

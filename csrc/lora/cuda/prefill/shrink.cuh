@@ -91,7 +91,7 @@ class Shrink {
 #pragma unroll 1
     for (int step = begin; step < end; ++step) {
       await_copies<kStages - 2>();
-      fence_for_tensor_cores();
+      fence_async_proxy();
       __syncthreads();
       const Panel x = stage(step).below(warpgroup_index() * 64), a = stage(step).below(kTokens);
       begin_products();
@@ -104,7 +104,7 @@ class Shrink {
       load(step + kStages - 1, end);
       await_products();
 #pragma unroll
-      for (Accumulator& sum : sums_) sum.pin();
+      for (Accumulator<64>& sum : sums_) sum.pin();
     }
     __syncthreads();
   }
@@ -161,7 +161,7 @@ class Shrink {
   const Tile& tile_;
   const int split_, first_rank_;
   const uint16_t* rows_[kStageRows / kRowsAtOnce];  // of x, then of A; null if not to be loaded
-  Accumulator sums_[kPanels] = {};
+  Accumulator<64> sums_[kPanels] = {};
 };
 
 template <class T, int kPanels>

@@ -15,6 +15,4 @@ namespace tilewright::lora::prefill {
 constexpr int kTokens = 128;
 constexpr int kThreads = 2 * kWarpgroupSize;
 
-__device__ __forceinline__ int warpgroup_index() { return threadIdx.x / kWarpgroupSize; }
-
 }  // namespace tilewright::lora::prefill

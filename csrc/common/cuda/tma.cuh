@@ -1,0 +1,28 @@
+// Copies of whole panels by the copy engine. One thread asks for each.
+#pragma once
+
+#include "csrc/common/cuda/shared.cuh"
+#include "csrc/common/cuda/tensor_map.h"
+
+namespace tilewright {
+
+// The first value of a panel in a tensor of `map_panels`, outermost axis first.
+struct Corner {
+  int batch, row, head, column;
+};
+
+// The bytes are counted on `barrier`.
+__device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map, Corner at, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target.address),
+      "l"(&map), "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_panel(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch));
+}
+
+}  // namespace tilewright

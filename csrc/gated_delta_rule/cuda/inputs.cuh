@@ -1,0 +1,71 @@
+// The small inputs that prefill and decode read alike: indices and gates.
+#pragma once
+
+#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/gated_delta_rule/cuda/params.h"
+
+namespace tilewright::gated_delta_rule {
+
+constexpr float kNormEpsilon = 1e-6f;
+
+__device__ __forceinline__ int64_t read_index(const View& view, int index) {
+  const int64_t at = index * view.strides[0];
+  return view.is_wide ? __ldcg(static_cast<const int64_t*>(view.data) + at)
+                      : __ldcg(static_cast<const int*>(view.data) + at);
+}
+
+// The row of `state` that a sequence owns, or -1 if it is padding.
+__device__ __forceinline__ int state_row(const Params& p, int sequence) {
+  if (!p.state_indices.data) return sequence;
+  const int64_t row = read_index(p.state_indices, sequence);
+  return static_cast<uint64_t>(row) < p.state_rows ? row : -1;
+}
+
+__device__ __forceinline__ int64_t offset_of(const View& view, int batch, int token, int head) {
+  return batch * view.strides[0] + token * view.strides[1] + head * view.strides[2];
+}
+
+// One value of a view that is fp32 or T. Reading it does not wait for it, and `value` does.
+template <class T>
+class Scalar {
+ public:
+  Scalar() = default;
+  __device__ Scalar(const View& view, int64_t at)
+      : bits_(view.is_wide ? __ldcg(static_cast<const uint32_t*>(view.data) + at)
+                           : __ldcg(static_cast<const uint16_t*>(view.data) + at)) {}
+
+  __device__ float value(const View& view) const {
+    return view.is_wide ? __uint_as_float(bits_) : unpack<T>(bits_).x;
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+// A token's gates.
+template <class T>
+class Gates {
+ public:
+  __device__ Gates(const Params& p, int batch, int token, int head)
+      : g_(p.g, offset_of(p.g, batch, token, head)), beta_(p.beta, offset_of(p.beta, batch, token, head)) {
+    if (!p.a_log.data) return;
+    a_log_ = {p.a_log, head * p.a_log.strides[0]};
+    dt_bias_ = {p.dt_bias, head * p.dt_bias.strides[0]};
+  }
+
+  __device__ float log_decay(const Params& p) const {
+    if (!p.a_log.data) return g_.value(p.g);
+    const float x = g_.value(p.g) + dt_bias_.value(p.dt_bias);
+    return -expf(a_log_.value(p.a_log)) * (x > 20.0f ? x : log1pf(expf(x)));
+  }
+
+  __device__ float beta(const Params& p) const {
+    const float x = beta_.value(p.beta);
+    return p.beta_is_logit ? __fdividef(1.0f, 1.0f + __expf(-x)) : x;
+  }
+
+ private:
+  Scalar<T> g_, beta_, a_log_, dt_bias_;
+};
+
+}  // namespace tilewright::gated_delta_rule

@@ -1,0 +1,51 @@
+// What the delta rule's kernels are told. They serve K = V = 128.
+#pragma once
+
+#include <cstdint>
+
+#include "csrc/common/cuda/launch.h"
+#include "csrc/common/cuda/tensor_map.h"
+
+namespace tilewright::gated_delta_rule {
+
+constexpr int kDim = 128;
+constexpr int kChunk = 64;
+
+// A tensor, or none if `data` is null. Strides count elements.
+struct View {
+  void* data;
+  int64_t strides[4];
+  bool is_wide;  // fp32 rather than 16-bit, or int64 rather than int32
+};
+
+struct Params {
+  View q, k, v, o;                // [batch, token, head, 128]
+  View g, beta;                   // [batch, token, head]
+  View a_log, dt_bias;            // [head]
+  View state, final_state;        // [row, head, K, V]
+  View state_indices, bounds, order;
+  float scale;
+  int batches, tokens, key_heads, heads, sequences, state_rows;
+  bool normalises, beta_is_logit;
+  int flags;
+};
+
+struct PrefillParams : Params {
+  CUtensorMap q_map, k_map, v_map;
+
+  // A sequence of more than `cut_above` tokens is cut into pieces of `piece_tokens`: see pieces.cuh.
+  int cut_above, piece_tokens;
+  int cuts;
+  float* maps;  // [cuts, heads, 256, 128]
+};
+
+struct PrefillKernels {
+  Kernel<PrefillParams>::Function transitions, join, outputs;
+  int threads, shared_bytes, join_threads, join_blocks_per_head;
+};
+
+PrefillKernels bf16_prefill_kernels();
+PrefillKernels fp16_prefill_kernels();
+Kernel<Params> decode_kernel(const Params& params, bool is_bf16, int device);
+
+}  // namespace tilewright::gated_delta_rule

@@ -1,0 +1,68 @@
+// Joins the maps of a sequence's pieces into the state at each cut, in fp32: see pieces.cuh.
+//
+// A block takes eight columns of one head's state through all the cuts of one sequence. Each warp
+// multiplies by 16 rows of Phi^T, and then adds up the warps' parts of one column.
+#pragma once
+
+#include "csrc/common/cuda/mma.cuh"
+#include "csrc/common/cuda/sync.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/pieces.cuh"
+
+namespace tilewright::gated_delta_rule::prefill {
+
+constexpr int kJoinWarps = 8;
+constexpr int kJoinBlocksPerHead = kDim / kJoinWarps;
+
+__device__ __forceinline__ void add_scaled(float4& sum, float factor, float4 x) {
+  sum = {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z), fmaf(factor, x.w, sum.w)};
+}
+
+static __global__ void __launch_bounds__(kJoinWarps* kWarpSize) join_kernel(const __grid_constant__ PrefillParams p) {
+  constexpr int kDepth = kDim / kJoinWarps;
+  __shared__ float4 state[kJoinWarps][kWarpSize], parts[kJoinWarps][kJoinWarps][kWarpSize];
+  release_successor();
+  wait_for_predecessor();
+  const int first = blockIdx.x / kJoinBlocksPerHead / p.heads, head = blockIdx.x / kJoinBlocksPerHead % p.heads;
+  const Cut cut(p, first);
+  if (cut.token == kNoCut || !cut.is_first(p)) return;
+  const int last = first + (cut.sequence.end - cut.token - 1) / p.piece_tokens;
+
+  const int warp = warp_index(), lane = lane_index();
+  const int column = blockIdx.x % kJoinBlocksPerHead * kJoinWarps + warp;
+  const auto vector = [&](int number, int row) { return reinterpret_cast<float4*>(map_row(p, number, head, row)) + lane; };
+  struct Map {
+    float4 phi[kDepth], p;
+  };
+  const auto read_map = [&](int number) {
+    Map map;
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) map.phi[i] = __ldcg(vector(number, kDim + warp * kDepth + i));
+    map.p = __ldcg(vector(number, column));
+    return map;
+  };
+
+  Map next = read_map(min(first + 1, last));
+  float4 own = __ldcg(vector(first, column));
+#pragma unroll 1
+  for (int number = first + 1; number <= last; ++number) {
+    const Map map = next;
+    if (number < last) next = read_map(number + 1);
+    state[warp][lane] = own;
+    __syncthreads();
+#pragma unroll
+    for (int other = 0; other < kJoinWarps; ++other) {
+      const float* factors = &state[other][warp * kDepth / 4].x;
+      float4 sum = {};
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) add_scaled(sum, factors[i], map.phi[i]);
+      parts[other][warp][lane] = sum;
+    }
+    __syncthreads();
+    own = map.p;
+#pragma unroll
+    for (int other = 0; other < kJoinWarps; ++other) add_scaled(own, 1.0f, parts[warp][other][lane]);
+    *vector(number, column) = own;
+  }
+}
+
+}  // namespace tilewright::gated_delta_rule::prefill

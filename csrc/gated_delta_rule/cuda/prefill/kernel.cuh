@@ -1,0 +1,54 @@
+// The chunked delta rule, fused: q, k and v are read, o is written, and the rest stays on chip.
+//
+// A block works through units (unit.cuh) in chunks of 64 tokens. Its four warpgroups form a pipeline
+// (ring.cuh), which runs on from one unit into the next:
+//
+//   loaders    bring q, k, v and the gates, and write o              loader.cuh
+//   solvers    two, in turn: the triangular system of a chunk        solver.cuh
+//   state      the only part that must go chunk by chunk             state.cuh
+//
+// Without `kOutputs` it ignores q, and finds the maps of pieces (pieces.cuh).
+#pragma once
+
+#include "csrc/gated_delta_rule/cuda/prefill/join.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/loader.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/solver.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/state.cuh"
+
+namespace tilewright::gated_delta_rule::prefill {
+
+constexpr int kThreads = (kSolvers + 2) * kWarpgroupSize;
+
+template <class T, bool kOutputs>
+__global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_constant__ PrefillParams p) {
+  __shared__ Stage stages[kStages];
+  release_successor();
+  if (threadIdx.x < kStages) {
+    Stage& stage = stages[threadIdx.x];
+    stage.landed.init(1);
+    stage.solved.init(4);
+    stage.drained.init(4);
+    fence_async_proxy();
+  }
+  __syncthreads();
+  wait_for_predecessor();
+
+  const int role = __shfl_sync(kAllLanes, warpgroup_index(), 0);
+  if (role == 0) {
+    lower_registers<TW_RL>();
+    Loader<T, kOutputs>(p, stages).run();
+  } else if (role <= kSolvers) {
+    lower_registers<TW_RP>();
+    Solver<T, kOutputs>(p, stages, role - 1).run();
+  } else {
+    raise_registers<TW_RS>();
+    State<T, kOutputs>(stages).run();
+  }
+}
+
+template <class T>
+PrefillKernels kernels() {
+  return {prefill_kernel<T, false>, join_kernel, prefill_kernel<T, true>, kThreads, kSharedBytes, kJoinWarps * kWarpSize, kJoinBlocksPerHead};
+}
+
+}  // namespace tilewright::gated_delta_rule::prefill

@@ -1,0 +1,182 @@
+// A loader is the warp that owns one stage. It walks the block's units, brings every fourth chunk,
+// and writes out what the state left of the one before.
+#pragma once
+
+#include "csrc/common/cuda/memory.cuh"
+#include "csrc/common/cuda/tma.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
+
+namespace tilewright::gated_delta_rule::prefill {
+
+template <class T, bool kOutputs>
+class Loader {
+  using Work = Unit<kOutputs>;
+
+ public:
+  __device__ Loader(const PrefillParams& p, Stage* stages)
+      : p_(p), warp_(warp_in_group()), stage_(stages[warp_]), panels_(warp_) {}
+
+  // Blocks take units in turn, forwards and then backwards, which evens out a list sorted by length.
+  __device__ void run() {
+    const int units = Work::count(p_), blocks = gridDim.x;
+    int chunks_before = 0;
+    bool forwards = true;
+    for (int first = 0; first < units; first += blocks, forwards = !forwards) {
+      const int number = first + (forwards ? blockIdx.x : blocks - 1 - blockIdx.x);
+      if (number >= units) break;
+      const Work unit(p_, number);
+      if (!unit.exists) continue;
+      if (kOutputs && unit.row < 0) clear(unit.batch, unit.begin, unit.end, unit.head, unit.column);
+      const int chunks = max(ceil_div(unit.length(), kChunk), 1);
+      for (int i = (warp_ - chunks_before) & 3; i < chunks; i += kStages) load(unit, i * kChunk);
+      chunks_before += chunks;
+    }
+    await_stage();
+    write_outputs();
+    if (lane_index() == 0) stage_.chunk.is_end = true;
+    stage_.landed.arrive_as_warp();
+    if (kOutputs && p_.bounds.data && !p_.order.data) clear_outside_sequences();
+  }
+
+ private:
+  __device__ void load(const Work& unit, int offset) {
+    const int tokens = min(unit.length() - offset, kChunk), token = unit.begin + offset;
+    const Corner key = {unit.batch, token, unit.head / (p_.heads / p_.key_heads), 0};
+    const Corner value = {unit.batch, token, unit.head, unit.column};
+    const bool leads = lane_index() == 0, copies = leads && tokens > 0;
+    if (copies && !(p_.flags & 1)) {  // the two halves of V share out the prefetch of q and k
+      const Corner half = {key.batch, key.row, key.head, unit.column % kDim};
+      prefetch_panel(p_.k_map, half);
+      if (kOutputs) prefetch_panel(p_.q_map, half);
+      if (unit.has_values()) prefetch_panel(p_.v_map, value);
+    }
+    if (offset == 0 && !(p_.flags & 2)) prefetch_state(unit.source(p_));
+    float decay[2], beta[2];
+    read_gates(decay, beta, unit, token, tokens);
+
+    await_stage();
+    MARK(uses_ * 4, 12)
+    if (copies) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Corner corner = {key.batch, key.row, key.head, 64 * half};
+        copy_panel(panels_.k(half), p_.k_map, corner, stage_.landed);
+        if (kOutputs) copy_panel(panels_.q(half), p_.q_map, corner, stage_.landed);
+      }
+    }
+    write_outputs();
+    if (copies && unit.has_values()) copy_panel(panels_.v(), p_.v_map, value, stage_.landed);
+    MARK(uses_ * 4, 13)
+
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      stage_.decay[2 * lane_index() + i] = decay[i];
+      stage_.beta[2 * lane_index() + i] = beta[i];
+    }
+    __syncwarp();
+    if (leads) {
+      describe(unit, offset, tokens);
+      const int panels = tokens ? (kOutputs ? 4 : 2) + unit.has_values() : 0;
+      stage_.landed.arrive_expecting(panels * kPanelBytes);
+    }
+    outputs_ = output_row(unit.batch, token, unit.head, unit.column);
+    output_rows_ = tokens;
+    ++uses_;
+  }
+
+  __device__ void describe(const Work& unit, int offset, int tokens) {
+    const bool is_last = offset + tokens == unit.length();
+    stage_.chunk = {tokens, offset == 0, is_last, unit.has_values(), false};
+    if (offset == 0) stage_.route.source = unit.source(p_), stage_.route.identity = unit.identity();
+    if (is_last) stage_.route.targets[0] = unit.target(p_, 0), stage_.route.targets[1] = unit.target(p_, 1);
+  }
+
+  // A lane takes two tokens. Absent ones get no decay and a beta of 0, so they change nothing.
+  __device__ void read_gates(float (&decay)[2], float (&beta)[2], const Work& unit, int token, int tokens) const {
+    // Any lower decay is 0 as well, and would cost the running sum its precision.
+    constexpr float kLog2OfE = 1.44269504f, kLowest = -160.0f;
+    decay[0] = decay[1] = beta[0] = beta[1] = 0.0f;
+    const int first = 2 * lane_index();
+    if (first < tokens) {
+      const Gates<T> gates[2] = {{p_, unit.batch, token + first, unit.head},
+                                 {p_, unit.batch, token + min(first + 1, tokens - 1), unit.head}};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (first + i == tokens) break;
+        const float step = gates[i].log_decay(p_) * kLog2OfE;
+        decay[i] = step < kLowest ? kLowest : step;
+        beta[i] = gates[i].beta(p_);
+      }
+    }
+    float sum = decay[0] + decay[1];
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
+      if (lane_index() >= distance) sum += earlier;
+    }
+    decay[0] = sum - decay[1], decay[1] = sum;
+  }
+
+  __device__ static void prefetch_state(const StateSlab& slab) {
+    if (!slab.data || !slab.is_fp32) return;
+#pragma unroll 1
+    for (int line = lane_index(); line < kDim * kColumns / 32; line += kWarpSize) {
+      const int64_t at = slab.k_stride == 1 ? line / 4 * slab.v_stride + line % 4 * 32
+                                            : line / 2 * slab.k_stride + line % 2 * 32 * slab.v_stride;
+      prefetch_line(static_cast<float*>(slab.data) + at);
+    }
+  }
+
+  __device__ void await_stage() {
+    if (uses_) stage_.drained.wait(uses_ - 1);
+  }
+
+  __device__ uint16_t* output_row(int batch, int token, int head, int column) const {
+    return static_cast<uint16_t*>(p_.o.data) + offset_of(p_.o, batch, token, head) + column;
+  }
+
+  // Eight lanes to a row.
+  __device__ void write_outputs() const {
+    if (!kOutputs) return;
+    const int vector = lane_index() % 8, first = lane_index() / 8;
+    uint16_t* target = outputs_ + first * p_.o.strides[1] + 8 * vector;
+#pragma unroll 1
+    for (int row = first; row < output_rows_; row += 16) {
+      Packed<8> values[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] = load_shared(panels_.v().vector(row + 4 * i, vector));
+#pragma unroll
+      for (int i = 0; i < 4; ++i, target += 4 * p_.o.strides[1]) {
+        if (row + 4 * i < output_rows_) store_vector(target, values[i]);
+      }
+    }
+    __syncwarp();
+  }
+
+  // All four loaders together write zeros to some rows of the outputs.
+  __device__ void clear(int batch, int begin, int end, int head, int column) const {
+#pragma unroll 1
+    for (int token = begin + threadIdx.x % kWarpgroupSize / 8; token < end; token += 16) {
+      store_vector(output_row(batch, token, head, column + lane_index() % 8 * 8), {});
+    }
+  }
+
+  __device__ void clear_outside_sequences() const {
+    const int begin = bound(p_, 0), end = bound(p_, p_.sequences);
+#pragma unroll 1
+    for (int slab = blockIdx.x; slab < 2 * p_.heads; slab += gridDim.x) {
+      clear(0, 0, begin, slab / 2, slab % 2 * kColumns);
+      clear(0, end, p_.tokens, slab / 2, slab % 2 * kColumns);
+    }
+  }
+
+  const PrefillParams& p_;
+  const int warp_;
+  Stage& stage_;
+  const StagePanels panels_;
+  int uses_ = 0;
+  uint16_t* outputs_ = nullptr;  // of the chunk in the stage
+  int output_rows_ = 0;
+};
+
+}  // namespace tilewright::gated_delta_rule::prefill

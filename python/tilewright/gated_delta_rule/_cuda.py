@@ -1,0 +1,112 @@
+"""The delta rule on Hopper: describes a call to the kernels in csrc/gated_delta_rule/cuda."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime import modes, native
+from tilewright._runtime.backend import (
+    Declined,
+    Launch,
+    current_stream,
+    do_nothing,
+    in_vectors,
+    require_hopper,
+)
+from tilewright._runtime.checks import HALF_DTYPES
+from tilewright.gated_delta_rule import _config
+from tilewright.gated_delta_rule._calls import Chunk, Recurrent
+
+_DIM = 128
+_MOST_TOKENS = 1 << 29
+_MOST_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
+_STATE_VIEWS = (9, 10)
+FLAGS = [0, 1 << 30]
+
+
+def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
+    _require_served(call)
+    heads, device = call.v.shape[2], call.q.device.index
+    if not heads or not call.q.shape[0]:
+        return do_nothing
+    for tensor in (call.q, call.k, call.v):
+        steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+        if tensor.numel() and not all(0 < step < 1 << 39 for step in steps):
+            raise Declined(f"the copy engine cannot follow the strides {list(tensor.stride())}")
+    schedule = _config.choose(
+        call.q.shape[0] * call.q.shape[1],
+        call.sequences,
+        heads,
+        in_order=call.cu_seqlens is None or call.order is not None,
+        processors=torch.cuda.get_device_properties(device).multi_processor_count,
+        batch_invariant=modes.batch_invariant,
+    )
+    extension = native.load("gated_delta_rule")
+    is_bf16 = call.q.dtype == torch.bfloat16
+    params = _describe(extension, call)
+    run = extension.Prefill(params, is_bf16=is_bf16, device=device, **schedule._asdict()).run
+    shape = (schedule.cuts, heads, 2 * _DIM, _DIM)
+
+    def launch(call: Chunk) -> None:
+        maps = call.q.new_empty(shape, dtype=torch.float32) if schedule.cuts else None
+        run(current_stream(device), _addresses(call), call.scale, _address(maps))
+
+    return launch
+
+
+def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
+    _require_served(call)
+    if not call.v.numel():
+        return do_nothing
+    if not (in_vectors([call.state], 4) or in_vectors([call.state.mT], 4)):
+        raise Declined("it needs a state with one contiguous axis, aligned to 16 bytes")
+    extension, device = native.load("gated_delta_rule"), call.q.device.index
+    is_bf16 = call.q.dtype == torch.bfloat16
+    run = extension.Decode(_describe(extension, call), is_bf16=is_bf16, device=device).run
+    return lambda call: run(current_stream(device), _addresses(call), call.scale)
+
+
+def _require_served(call: Chunk | Recurrent) -> None:
+    require_hopper(call.q.device)
+    if call.q.dtype not in HALF_DTYPES:
+        raise Declined(f"it takes fp16 and bf16, not {call.q.dtype}")
+    batches, tokens, heads, value_dim = call.v.shape
+    if (call.q.shape[3], value_dim) != (_DIM, _DIM):
+        raise Declined(f"it takes K = V = {_DIM}, not {call.q.shape[3]} and {value_dim}")
+    if not in_vectors([rows for rows in (call.q, call.k, call.v, call.o) if rows.numel()], 8):
+        raise Declined("it needs q, k, v and out in contiguous rows that are aligned to 16 bytes")
+    states = max(call.sequences, 0 if call.state is None else call.state.shape[0])
+    if batches * tokens > _MOST_TOKENS or states * heads > _MOST_HEADS:
+        raise Declined(f"it takes up to {_MOST_TOKENS} tokens, and {_MOST_HEADS} states of a head")
+
+
+def _views(call: Chunk | Recurrent) -> tuple[Tensor | None, ...]:
+    """In the order of `kViews` in binding.cc."""
+    shared = (*call[:6], call.A_log, call.dt_bias, call.state_indices, call.state)
+    if isinstance(call, Recurrent):
+        return shared
+    return (*shared, call.final_state, call.cu_seqlens, call.order)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _addresses(call: Chunk | Recurrent) -> list[int]:
+    return [0 if view is None else view.data_ptr() for view in _views(call)]
+
+
+def _describe(extension: Any, call: Chunk | Recurrent) -> Any:
+    params = extension.Params()
+    for index, view in enumerate(_views(call)):
+        if view is not None:
+            strides = (view.mT if call.state_v_first and index in _STATE_VIEWS else view).stride()
+            params.describe_view(index, strides, view.dtype in (torch.float32, torch.int64))
+    params.batches, params.tokens, params.key_heads, _ = call.q.shape
+    params.heads, params.sequences = call.v.shape[2], call.sequences
+    params.state_rows = 0 if call.state is None else call.state.shape[0]
+    params.normalises = call.use_qk_l2norm_in_kernel
+    params.beta_is_logit = call.use_beta_sigmoid_in_kernel
+    params.flags = FLAGS[isinstance(call, Recurrent)]
+    return params
