@@ -138,8 +138,12 @@ def _scan_stages(call: Chunk) -> int:
     """
     if call.q.itemsize == 4 or call.q.shape[3] > 128 or torch.version.hip:
         return 1
-    hopper = not call.q.is_cuda or torch.cuda.get_device_capability(call.q.device) == (9, 0)
-    return 3 if hopper else 2
+    return 3 if _is_hopper(call.q.device) else 2
+
+
+def _is_hopper(device: torch.device) -> bool:
+    """Tensors on a CPU, which are interpreted or only compiled for, stand in for Hopper's."""
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def _round_up(size: int) -> int:

@@ -71,8 +71,16 @@ def solve(system, FULL: tl.constexpr):
 
 @triton.jit
 def w_or_u(inverse, factors, rows):
-    """`inverse @ (factors * rows)`. The factors go into the inverse, so the rows stay exact."""
-    return product(round_to(inverse * factors[None, :], rows.dtype), rows, None)
+    """`inverse @ (factors * rows)`. The factors go into the inverse, so the rows stay exact.
+
+    In 16 bits the weights are two terms: with correlated keys, the errors of one would add up.
+    """
+    weights = inverse * factors[None, :]
+    leading = round_to(weights, rows.dtype)
+    result = product(leading, rows, None)
+    if rows.dtype != tl.float32:
+        result = product(round_to(weights - widen(leading), rows.dtype), rows, result)
+    return result
 
 
 @triton.jit
