@@ -35,3 +35,6 @@
 #ifndef TW_QT
 #define TW_QT 64
 #endif
+#ifndef TW_QS
+#define TW_QS 2
+#endif

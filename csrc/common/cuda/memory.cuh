@@ -37,10 +37,10 @@ __device__ __forceinline__ Packed<kCount> load_vector(const void* source, bool w
   return values;
 }
 
-__device__ __forceinline__ void store_vector(void* target, const Packed<8>& values) {
+__device__ __forceinline__ void store_vector(void* target, const Packed<8>& values, bool wanted = true) {
   const uint32_t* v = values.pairs;
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(v[0]), "r"(v[1]),
-               "r"(v[2]), "r"(v[3]));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target), "r"(v[0]), "r"(v[1]),
+               "r"(v[2]), "r"(v[3]), "r"(int{wanted}));
 }
 
 // Loads the first `count` values one by one, at any stride and alignment. The rest are zeros.

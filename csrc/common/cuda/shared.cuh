@@ -88,11 +88,11 @@ __device__ __forceinline__ Packed<8> load_matrices(uint32_t row) {
 }
 
 template <bool kTransposed = false>
-__device__ __forceinline__ void store_matrices(uint32_t row, const Packed<8>& values) {
+__device__ __forceinline__ void store_matrices(uint32_t row, const Packed<8>& values, bool wanted = true) {
   const uint32_t* v = values.pairs;
 #define TILEWRIGHT_STORE(option) \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" option ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), \
-               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory")
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4" option ".shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(row), \
+               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(int{wanted}) : "memory")
   if constexpr (kTransposed) {
     TILEWRIGHT_STORE(".trans");
   } else {

@@ -20,9 +20,8 @@ __device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map,
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_panel(const CUtensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch));
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 }  // namespace tilewright

@@ -20,10 +20,10 @@ struct alignas(4 * sizeof(Element)) Quad {
   Element values[4];
 };
 
-template <class Element, bool kKeysAdjoin>
+template <class Element, bool kKeysAdjoin, int kColumns_ = 4>
 class Slab {
  public:
-  static constexpr int kColumns = kKeysAdjoin ? TW_DC : 4;  // in a lane
+  static constexpr int kColumns = kColumns_;  // in a lane
   static constexpr int kWarpsPerHead = kDim / (4 * kColumns);
 
   float values[kColumns][kDepth];
@@ -78,84 +78,121 @@ class Slab {
   int64_t stride_;
 };
 
-template <class T, class State>
-__device__ __forceinline__ void read_row(float (&row)[kDepth], const T* source) {
-#pragma unroll
-  for (int i = 0; i < kDepth; i += 4) {
-    const uint2 bits = *reinterpret_cast<const uint2*>(source + State::key(i));
-    const float2 low = unpack<T>(bits.x), high = unpack<T>(bits.y);
-    row[i] = low.x, row[i + 1] = low.y, row[i + 2] = high.x, row[i + 3] = high.y;
-  }
-}
-
 template <class State>
 __device__ __forceinline__ float dot(const float (&left)[kDepth], const float (&right)[kDepth]) {
-  float sum = 0.0f;
+  float even = 0.0f, odd = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kDepth; ++i) sum = fmaf(left[i], right[i], sum);
-  return State::total(sum);
+  for (int i = 0; i < kDepth; i += 2) even = fmaf(left[i], right[i], even), odd = fmaf(left[i + 1], right[i + 1], odd);
+  return State::total(even + odd);
 }
 
-template <class T>
-__device__ __forceinline__ T* row_of(const View& view, int batch, int token, int head) {
-  return static_cast<T*>(view.data) + offset_of(view, batch, token, head);
-}
+// A lane's view of the current token. Its addresses are ready before the kernel ahead has ended.
+template <class T, class State>
+class Token {
+ public:
+  __device__ Token(const Params& p, int batch, int head, int column) : p_(p), head_(head) {
+    const int key_head = head / (p.heads / p.key_heads);
+    q_ = static_cast<const T*>(p.q.data) + offset_of(p.q, batch, 0, key_head) + State::key(0);
+    k_ = static_cast<const T*>(p.k.data) + offset_of(p.k, batch, 0, key_head) + State::key(0);
+    v_ = static_cast<const T*>(p.v.data) + offset_of(p.v, batch, 0, head) + column;
+    o_ = static_cast<T*>(p.o.data) + offset_of(p.o, batch, 0, head) + column;
+    g_ = offset_of(p.g, batch, 0, head), beta_ = offset_of(p.beta, batch, 0, head);
+    asm volatile("" : "+l"(q_), "+l"(k_), "+l"(v_), "+l"(o_), "+l"(g_), "+l"(beta_));
+  }
+
+  __device__ void next() {
+    q_ += p_.q.strides[1], k_ += p_.k.strides[1], v_ += p_.v.strides[1], o_ += p_.o.strides[1];
+    g_ += p_.g.strides[1], beta_ += p_.beta.strides[1];
+  }
+
+  // Starts the reads that `apply` waits for.
+  __device__ void load() {
+#pragma unroll
+    for (int i = 0; i < kDepth / 4; ++i) {
+      k_bits_[i] = __ldca(reinterpret_cast<const uint2*>(k_ + 32 * i));
+      q_bits_[i] = __ldca(reinterpret_cast<const uint2*>(q_ + 32 * i));
+    }
+#pragma unroll
+    for (int c = 0; c < State::kColumns; ++c) values_[c] = __ldca(v_ + c);
+    gates_ = {p_, g_, beta_, head_};
+  }
+
+  __device__ void apply(State& state) const {
+    float q[kDepth], k[kDepth], writes[State::kColumns], outputs[State::kColumns];
+    widen(q, q_bits_), widen(k, k_bits_);
+    const float q_length = dot<State>(q, q), k_length = dot<State>(k, k);
+    const float q_norm = p_.normalises ? p_.scale * rsqrtf(q_length + kNormEpsilon) : p_.scale;
+    const float k_norm = p_.normalises ? rsqrtf(k_length + kNormEpsilon) : 1.0f;
+    const float decay = __expf(gates_.log_decay(p_)), gain = gates_.beta(p_) * k_norm;
+#pragma unroll
+    for (int c = 0; c < State::kColumns; ++c) {
+      writes[c] = gain * fmaf(-decay * k_norm, dot<State>(state.values[c], k), float{values_[c]});
+    }
+#pragma unroll
+    for (int c = 0; c < State::kColumns; ++c) {
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) state.values[c][i] = fmaf(writes[c], k[i], decay * state.values[c][i]);
+      outputs[c] = q_norm * dot<State>(state.values[c], q);
+    }
+    write(outputs);
+  }
+
+  __device__ void write(const float (&outputs)[State::kColumns]) const {
+    if (State::key(0) != 0) return;
+#pragma unroll
+    for (int c = 0; c < State::kColumns; ++c) o_[c] = outputs[c];
+  }
+
+ private:
+  __device__ static void widen(float (&row)[kDepth], const uint2 (&bits)[kDepth / 4]) {
+#pragma unroll
+    for (int i = 0; i < kDepth; i += 4) {
+      const float2 low = unpack<T>(bits[i / 4].x), high = unpack<T>(bits[i / 4].y);
+      row[i] = low.x, row[i + 1] = low.y, row[i + 2] = high.x, row[i + 3] = high.y;
+    }
+  }
+
+  const Params& p_;
+  const int head_;
+  const T *q_, *k_, *v_;
+  T* o_;
+  int64_t g_, beta_;
+  uint2 q_bits_[kDepth / 4], k_bits_[kDepth / 4];
+  T values_[State::kColumns];
+  Gates<T> gates_;
+};
 
 template <class T, class State>
-__device__ __forceinline__ void step(State& state, const Params& p, int batch, int token, int head, int key_head, int column) {
-  const Gates<T> gates(p, batch, token, head);
-  T v[State::kColumns];
-#pragma unroll
-  for (int c = 0; c < State::kColumns; ++c) v[c] = row_of<T>(p.v, batch, token, head)[column + c];
-  float q[kDepth], k[kDepth];
-  read_row<T, State>(q, row_of<T>(p.q, batch, token, key_head));
-  read_row<T, State>(k, row_of<T>(p.k, batch, token, key_head));
-
-  float q_norm = p.scale, k_norm = 1.0f;
-  if (p.normalises) {
-    q_norm *= rsqrtf(dot<State>(q, q) + kNormEpsilon);
-    k_norm = rsqrtf(dot<State>(k, k) + kNormEpsilon);
-  }
-  const float decay = expf(gates.log_decay(p)), gain = gates.beta(p) * k_norm;
-  float outputs[State::kColumns];
-#pragma unroll
-  for (int c = 0; c < State::kColumns; ++c) {
-    const float write = gain * fmaf(-decay * k_norm, dot<State>(state.values[c], k), float{v[c]});
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) state.values[c][i] = fmaf(write, k[i], decay * state.values[c][i]);
-    outputs[c] = q_norm * dot<State>(state.values[c], q);
-  }
-  if (State::key(0) != 0) return;
-#pragma unroll
-  for (int c = 0; c < State::kColumns; ++c) row_of<T>(p.o, batch, token, head)[column + c] = outputs[c];
-}
-
-template <class T, class State>
-__global__ void __launch_bounds__(kThreads, (State::kColumns == 4 ? 384 : 512) / kThreads) decode_step_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, 384 / kThreads) decode_step_kernel(const __grid_constant__ Params p) {
   release_successor();
   const uint32_t warp = blockIdx.x * (kThreads / kWarpSize) + warp_index();
   const int batch = warp / State::kWarpsPerHead / p.heads, head = warp / State::kWarpsPerHead % p.heads;
-  const int key_head = head / (p.heads / p.key_heads), column = State::first_column(warp % State::kWarpsPerHead);
+  const int column = State::first_column(warp % State::kWarpsPerHead);
+  Token<T, State> token(p, batch, head, column);
 
+  // The kernel ahead may still write the indices, and then the prefetch was in vain.
   State state;
-  if (blockIdx.x < p.flags) {  // the index may still change, and then this was in vain
-    const int guess = state_row(p, batch);
-    state.locate(p.state, guess, head, column);
-    if (guess >= 0) state.prefetch();
-  }
+  int row = state_row(p, batch);
+  state.locate(p.state, row, head, column);
+  if (row >= 0) state.prefetch();
   wait_for_predecessor();
 
-  const int row = state_row(p, batch);
-  if (row < 0) {
-    for (int token = 0; token < p.tokens; ++token) {
-      for (int c = 0; c < State::kColumns; ++c) row_of<T>(p.o, batch, token, head)[column + c] = 0.0f;
-    }
+  token.load();
+  if (p.state_indices.data) {
+    row = state_row(p, batch);
+    state.locate(p.state, row, head, column);
+  }
+  if (__any_sync(kAllLanes, row < 0)) {
+#pragma unroll 1
+    for (int left = p.tokens; left > 0; --left, token.next()) token.write({});
     return;
   }
-  state.locate(p.state, row, head, column);
   state.load();
 #pragma unroll 1
-  for (int token = 0; token < p.tokens; ++token) step<T>(state, p, batch, token, head, key_head, column);
+  for (int left = p.tokens;; token.next(), token.load()) {
+    token.apply(state);
+    if (--left == 0) break;
+  }
   state.store();
 }
 
@@ -167,7 +204,10 @@ Kernel<Params> configure(const Params& p, int device) {
 
 template <class T, class Element>
 Kernel<Params> select_by_layout(const Params& p, int device) {
-  return p.state.strides[2] == 1 ? configure<T, Slab<Element, true>>(p, device) : configure<T, Slab<Element, false>>(p, device);
+  if (p.state.strides[2] != 1) return configure<T, Slab<Element, false>>(p, device);
+  if (p.flags == 1) return configure<T, Slab<Element, true, 1>>(p, device);
+  if (p.flags == 2) return configure<T, Slab<Element, true, 2>>(p, device);
+  return configure<T, Slab<Element, true>>(p, device);
 }
 
 template <class T>

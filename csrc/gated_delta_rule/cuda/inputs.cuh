@@ -42,26 +42,32 @@ class Scalar {
   uint32_t bits_ = 0;
 };
 
+// The series keeps the relative error small where 1 + exp(x) would round to nearly 1.
+__device__ __forceinline__ float softplus(float x) {
+  const float e = __expf(x), series = e * fmaf(e, fmaf(e, fmaf(e, -0.25f, 1.0f / 3), -0.5f), 1.0f);
+  return x > 20.0f ? x : e < 0.0625f ? series : __logf(1.0f + e);
+}
+
 // A token's gates.
 template <class T>
 class Gates {
  public:
-  __device__ Gates(const Params& p, int batch, int token, int head)
-      : g_(p.g, offset_of(p.g, batch, token, head)), beta_(p.beta, offset_of(p.beta, batch, token, head)) {
+  Gates() = default;
+  __device__ Gates(const Params& p, int64_t g_offset, int64_t beta_offset, int head) : g_(p.g, g_offset), beta_(p.beta, beta_offset) {
     if (!p.a_log.data) return;
     a_log_ = {p.a_log, head * p.a_log.strides[0]};
     dt_bias_ = {p.dt_bias, head * p.dt_bias.strides[0]};
   }
 
   __device__ float log_decay(const Params& p) const {
-    if (!p.a_log.data) return g_.value(p.g);
-    const float x = g_.value(p.g) + dt_bias_.value(p.dt_bias);
-    return -expf(a_log_.value(p.a_log)) * (x > 20.0f ? x : log1pf(expf(x)));
+    const float g = g_.value(p.g);
+    const float gated = -__expf(a_log_.value(p.a_log)) * softplus(g + dt_bias_.value(p.dt_bias));
+    return p.a_log.data ? gated : g;
   }
 
   __device__ float beta(const Params& p) const {
-    const float x = beta_.value(p.beta);
-    return p.beta_is_logit ? __fdividef(1.0f, 1.0f + __expf(-x)) : x;
+    const float x = beta_.value(p.beta), sigmoid = __fdividef(1.0f, 1.0f + __expf(-x));
+    return p.beta_is_logit ? sigmoid : x;
   }
 
  private:

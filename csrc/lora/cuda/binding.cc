@@ -93,6 +93,8 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("hidden_is_fp32", &Params::hidden_is_fp32)
       .def_readwrite("cluster", &Params::cluster)
       .def_readwrite("blocks_per_tile", &Params::blocks_per_tile)
+      .def_readwrite("flags", &Params::flags)
+      .def_readwrite("prefetch_spans", &Params::prefetch_spans)
       .def_readwrite("spans_per_block", &Params::spans_per_block)
       .def_readwrite("hidden_in_vectors", &Params::hidden_in_vectors)
       .def_readwrite("prefetch_bytes", &Params::prefetch_bytes);

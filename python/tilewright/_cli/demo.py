@@ -9,7 +9,7 @@ import torch
 from tilewright._cli import samples
 from tilewright._cli.device import describe, synchronize, warn_of_compiling
 
-_ROW = "{:20}{:56}{:10}{:>12}{:>10}  {}"
+_ROW = "{:28}{:56}{:10}{:>12}{:>10}  {}"
 _BURSTS = 5
 
 

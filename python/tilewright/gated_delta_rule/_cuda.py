@@ -22,7 +22,7 @@ _DIM = 128
 _MOST_TOKENS = 1 << 29
 _MOST_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
 _STATE_VIEWS = (9, 10)
-FLAGS = [0, 1 << 30]
+FLAGS = [0, 4]
 
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:

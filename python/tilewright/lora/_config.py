@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+_INVARIANT_CLUSTER = 4
+
 
 class Work(NamedTuple):
     """What a call has to do. A stage that it skips has a `depth` or `columns` of 0."""
@@ -18,6 +20,8 @@ class Decode(NamedTuple):
     cluster: int  # blocks that split a tile's depth
     blocks_per_tile: int  # whole clusters, which split its columns
     prefetch_bytes: int
+    prefetch_spans: int = 0
+    flags: int = 0
 
 
 class Prefill(NamedTuple):
@@ -29,13 +33,36 @@ def is_prefill(work: Work) -> bool:
     return work.tokens >= 1024
 
 
-def choose(work: Work, *, vectorised: bool, processors: int, batch_invariant: bool) -> Decode | Prefill:
+def choose(
+    work: Work, *, vectorised: bool, processors: int, batch_invariant: bool
+) -> Decode | Prefill:
+    """The order of a token's sums follows from the kind of kernel and the size of a cluster."""
     if vectorised and is_prefill(work) and not batch_invariant:
-        return Prefill(4, 2)
+        return _prefill(work, processors)
+    return _decode(work, processors, batch_invariant)
+
+
+def _prefill(work: Work, processors: int) -> Prefill:
+    tiles = max(work.tokens // 128, 1)
+    cluster = min(max(_power_of_two_below(processors // tiles), 1), 8, max(work.depth // 256, 1))
+    spans = tiles * work.columns // 128
+    return Prefill(cluster, 1 if spans < 5 * processors else 2)
+
+
+def _decode(work: Work, processors: int, batch_invariant: bool) -> Decode:
     tiles = max(min(work.tokens, work.adapters), work.tokens // 16, 1)
-    blocks = max(processors // tiles, 1)
-    cluster = 8 if batch_invariant else min(max(1 << (blocks.bit_length() - 1), 2), 16)
-    if not work.depth:
-        cluster = 1
-    replicas = min(max(blocks // cluster, 1), 32 // cluster) if work.columns else 1
-    return Decode(cluster, cluster * replicas, 30_000 if tiles == 1 else 0)
+    budget = max(processors // tiles, 1)  # blocks for a tile, at one to an SM
+    # A block's eight warps should have 64 columns of a group of ranks each, at the least.
+    groups = work.slices * -(-work.rank // (16 if work.rank <= 16 else 32))
+    useful = min(work.depth * groups // 512, 16)
+    cluster = _power_of_two_below(min(useful, _INVARIANT_CLUSTER if batch_invariant else budget))
+    cluster = max(cluster, 2) if work.depth else 1
+    if work.rank <= 16 and 2 <= budget <= 4 and work.columns >= 3 * work.depth * work.slices:
+        # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.
+        budget, cluster = 2 * budget, cluster if batch_invariant else min(cluster, 2)
+    replicas = min(budget // cluster, -(-work.columns // (1024 * cluster)))
+    return Decode(cluster, cluster * max(replicas, 1), 0)
+
+
+def _power_of_two_below(value: int) -> int:
+    return 1 << max(value.bit_length() - 1, 0)

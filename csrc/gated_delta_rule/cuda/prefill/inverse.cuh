@@ -47,11 +47,11 @@ __device__ __forceinline__ Fragment invert_block(uint32_t address) {
 
 class BlockSum {
  public:
-  // Adds left times the block at `address`.
-  __device__ void add(const Fragment& left, uint32_t address) {
-    const Fragment right = load_matrices<true>(address);
+  // Adds left * right, where `right` was loaded transposed.
+  __device__ BlockSum& add(const Fragment& left, const Fragment& right) {
     mma<fp16>(sums_[0], left, right.pairs[0], right.pairs[1]);
     mma<fp16>(sums_[1], left, right.pairs[2], right.pairs[3]);
+    return *this;
   }
 
   __device__ Fragment rounded() const {
@@ -63,25 +63,43 @@ class BlockSum {
   float sums_[2][4] = {};
 };
 
-// Each warp has just stored its row of N in `n`, which is overwritten. It gets its row of W, from the
-// diagonal block on.
+// Each warp has just stored its row of N in `n`, which is overwritten. It gets its row of W.
+//
+// With D the inverted diagonal blocks and M = D N above them, W = (I - M)^-1 D. Every warp runs the
+// same products, on zeros where its row has none: their depth is what takes the time.
 __device__ __forceinline__ void invert(Fragment (&w)[kBlocks], Panel n, int warp) {
   __syncwarp();
+  Fragment right[kBlocks];
+#pragma unroll
+  for (int column = 1; column < kBlocks; ++column) right[column] = load_matrices<true>(block_of(n, warp, column));
   const Fragment diagonal = invert_block(block_of(n, warp, warp));
   store_matrices(block_of(n, warp, warp), diagonal);
+  BlockSum sums[kBlocks];
+#pragma unroll
+  for (int column = 1; column < kBlocks; ++column) {
+    sums[column].add(column > warp ? diagonal : Fragment{}, column > warp ? right[column] : Fragment{});
+  }
+#pragma unroll
+  for (int column = 2; column < kBlocks; ++column) {
+    store_matrices(block_of(n, warp, column), sums[column].rounded(), column > warp);
+  }
   warpgroup_sync();
 
 #pragma unroll
-  for (int column = 0; column < kBlocks; ++column) {
-    w[column] = diagonal;
-    if (column <= warp) continue;
-    BlockSum earlier, block;
+  for (int column = 1; column < kBlocks; ++column) right[column] = load_matrices<true>(block_of(n, column, column));
+  const Fragment m12 = load_matrices<true>(block_of(n, 1, 2)), m13 = load_matrices<true>(block_of(n, 1, 3));
+  const Fragment m23 = load_matrices<true>(block_of(n, 2, 3));
+  Fragment rows[kBlocks];
+  rows[1] = sums[1].rounded();
+  sums[2].add(rows[1], m12), sums[3].add(rows[1], m13);
+  rows[2] = sums[2].rounded();
+  rows[3] = sums[3].add(rows[2], m23).rounded();
+
+  w[0] = diagonal;
 #pragma unroll
-    for (int row = 0; row < column; ++row) {
-      if (row >= warp) earlier.add(w[row], block_of(n, row, column));
-    }
-    block.add(earlier.rounded(), block_of(n, column, column));
-    w[column] = block.rounded();
+  for (int column = 1; column < kBlocks; ++column) {
+    const Fragment block = BlockSum().add(rows[column], right[column]).rounded();
+    w[column] = column == warp ? diagonal : block;
   }
 }
 

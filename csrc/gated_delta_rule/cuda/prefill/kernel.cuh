@@ -26,10 +26,12 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_const
   if (threadIdx.x < kStages) {
     Stage& stage = stages[threadIdx.x];
     stage.landed.init(1);
+    stage.values_landed.init(1);
     stage.solved.init(4);
     stage.drained.init(4);
     fence_async_proxy();
   }
+  if (threadIdx.x == kWarpSize && p.tokens) prefetch_map(p.k_map), prefetch_map(p.q_map), prefetch_map(p.v_map);
   __syncthreads();
   wait_for_predecessor();
 

@@ -44,15 +44,9 @@ class Loader {
     const Corner key = {unit.batch, token, unit.head / (p_.heads / p_.key_heads), 0};
     const Corner value = {unit.batch, token, unit.head, unit.column};
     const bool leads = lane_index() == 0, copies = leads && tokens > 0;
-    if (copies && !(p_.flags & 1)) {  // the two halves of V share out the prefetch of q and k
-      const Corner half = {key.batch, key.row, key.head, unit.column % kDim};
-      prefetch_panel(p_.k_map, half);
-      if (kOutputs) prefetch_panel(p_.q_map, half);
-      if (unit.has_values()) prefetch_panel(p_.v_map, value);
-    }
+    Gates<T> gates[2];
+    start_gates(gates, unit, token, tokens);
     if (offset == 0 && !(p_.flags & 2)) prefetch_state(unit.source(p_));
-    float decay[2], beta[2];
-    read_gates(decay, beta, unit, token, tokens);
 
     await_stage();
     MARK(uses_ * 4, 12)
@@ -64,21 +58,20 @@ class Loader {
         if (kOutputs) copy_panel(panels_.q(half), p_.q_map, corner, stage_.landed);
       }
     }
-    write_outputs();
-    if (copies && unit.has_values()) copy_panel(panels_.v(), p_.v_map, value, stage_.landed);
-    MARK(uses_ * 4, 13)
-
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      stage_.decay[2 * lane_index() + i] = decay[i];
-      stage_.beta[2 * lane_index() + i] = beta[i];
-    }
+    finish_gates(gates, tokens);
     __syncwarp();
     if (leads) {
       describe(unit, offset, tokens);
-      const int panels = tokens ? (kOutputs ? 4 : 2) + unit.has_values() : 0;
-      stage_.landed.arrive_expecting(panels * kPanelBytes);
+      stage_.landed.arrive_expecting(tokens ? (kOutputs ? 4 : 2) * kPanelBytes : 0);
     }
+
+    write_outputs();
+    if (leads) {
+      const bool wanted = copies && unit.has_values();
+      if (wanted) copy_panel(panels_.v(), p_.v_map, value, stage_.values_landed);
+      stage_.values_landed.arrive_expecting(wanted ? kPanelBytes : 0);
+    }
+    MARK(uses_ * 4, 13)
     outputs_ = output_row(unit.batch, token, unit.head, unit.column);
     output_rows_ = tokens;
     ++uses_;
@@ -86,27 +79,32 @@ class Loader {
 
   __device__ void describe(const Work& unit, int offset, int tokens) {
     const bool is_last = offset + tokens == unit.length();
-    stage_.chunk = {tokens, offset == 0, is_last, unit.has_values(), false};
+    stage_.chunk = {tokens, is_last, unit.has_values(), false};
     if (offset == 0) stage_.route.source = unit.source(p_), stage_.route.identity = unit.identity();
     if (is_last) stage_.route.targets[0] = unit.target(p_, 0), stage_.route.targets[1] = unit.target(p_, 1);
   }
 
-  // A lane takes two tokens. Absent ones get no decay and a beta of 0, so they change nothing.
-  __device__ void read_gates(float (&decay)[2], float (&beta)[2], const Work& unit, int token, int tokens) const {
+  // A lane takes two tokens.
+  __device__ void start_gates(Gates<T> (&gates)[2], const Work& unit, int token, int tokens) const {
+    if (!tokens) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int own = token + min(2 * lane_index() + i, tokens - 1);
+      gates[i] = {p_, offset_of(p_.g, unit.batch, own, unit.head), offset_of(p_.beta, unit.batch, own, unit.head), unit.head};
+    }
+  }
+
+  // Absent tokens get no decay and a beta of 0, so they change nothing.
+  __device__ void finish_gates(const Gates<T> (&gates)[2], int tokens) const {
     // Any lower decay is 0 as well, and would cost the running sum its precision.
     constexpr float kLog2OfE = 1.44269504f, kLowest = -160.0f;
-    decay[0] = decay[1] = beta[0] = beta[1] = 0.0f;
     const int first = 2 * lane_index();
-    if (first < tokens) {
-      const Gates<T> gates[2] = {{p_, unit.batch, token + first, unit.head},
-                                 {p_, unit.batch, token + min(first + 1, tokens - 1), unit.head}};
+    float decay[2];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (first + i == tokens) break;
-        const float step = gates[i].log_decay(p_) * kLog2OfE;
-        decay[i] = step < kLowest ? kLowest : step;
-        beta[i] = gates[i].beta(p_);
-      }
+    for (int i = 0; i < 2; ++i) {
+      const float step = gates[i].log_decay(p_) * kLog2OfE;
+      decay[i] = first + i >= tokens ? 0.0f : step < kLowest ? kLowest : step;
+      stage_.beta[first + i] = first + i >= tokens ? 0.0f : gates[i].beta(p_);
     }
     float sum = decay[0] + decay[1];
 #pragma unroll
@@ -114,7 +112,8 @@ class Loader {
       const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
       if (lane_index() >= distance) sum += earlier;
     }
-    decay[0] = sum - decay[1], decay[1] = sum;
+    stage_.decay[first] = sum - decay[1];
+    stage_.decay[first + 1] = sum;
   }
 
   __device__ static void prefetch_state(const StateSlab& slab) {

@@ -2,7 +2,8 @@
 //
 // The block's n-th chunk uses stage n % 4 and solver n % 2. A stage goes round three barriers:
 //
-//   landed     its loader has brought the chunk, and written `chunk`, `decay` and `beta`
+//   landed     its loader has brought q and k, and written `chunk`, `decay` and `beta`;
+//              v follows on `values_landed`, once the last outputs have made room for it
 //   solved     a solver has written the factors, and W and P into its own panels
 //   drained    the state is done with all that, and has left the outputs where v was
 #pragma once
@@ -46,13 +47,13 @@ class PerToken {
 
 struct alignas(8) Chunk {
   int tokens;
-  bool is_first, is_last, has_values;
+  bool is_last, has_values;
   bool is_end;  // no chunk, and none follows
 };
 
 // With G the running sum of the log decay, and n and m the factors that normalise k and scale q:
 struct Stage {
-  Barrier landed, solved, drained;
+  Barrier landed, values_landed, solved, drained;
   Chunk chunk;
   StateRoute route;
   PerToken decay, beta;  // G in base 2, and beta

@@ -5,7 +5,9 @@
 //   N[j, i] = -beta_i d (k_j . k_i)      W = diag(beta) (I - N)^-1, where N's diagonal counts as 0
 //   P[j, i] = d (k_j . q_i)
 //
-// Both are upper triangular. Warp w holds rows 16w to 16w + 15, and skips the blocks of zeros.
+// Both are upper triangular. Warp w holds rows 16w to 16w + 15. It computes rubbish for the blocks
+// left of the diagonal, since a branch would keep the blocks' latencies from overlapping, and leaves
+// the zeros that are there in the panels.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/prefill/inverse.cuh"
@@ -42,7 +44,10 @@ class Solver {
  private:
   __device__ void solve(Stage& stage, int tokens, uint32_t n) const {
     const StagePanels panels(n % kStages);
-    if (tokens < kChunk) clear_absent_tokens(panels, tokens);
+    if (tokens < kChunk) {
+      stage.values_landed.wait(n / kStages);
+      clear_absent_tokens(panels, tokens);
+    }
 
     Products products;
     begin_products();
@@ -68,6 +73,7 @@ class Solver {
     MARK(n, 5)
     publish(w, p, stage);
     fence_async_proxy();
+    stage.values_landed.wait(n / kStages);  // which spares the state a wait of its own
   }
 
   // They belong to another sequence, and may hold anything.
@@ -120,27 +126,27 @@ class Solver {
   __device__ void apply_decay(Fragment (&p)[kBlocks], Stage& stage, const Products& products) const {
     const int row = 16 * warp_ + lane_row();
     const float row_decays[2] = {stage.key_decay[row], stage.key_decay[row + 8]};
+    Fragment n[kBlocks];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      if (block < warp_) continue;
       const auto decays = stage.decay.of_block(block), key_gains = stage.key_gain.of_block(block);
       const auto query_gains = stage.query_gain.of_block(block);
-      Fragment n;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int past_diagonal = i == 2 ? 0 : 8 * (i / 2 - i % 2) + 2 * lane_part() - lane_row();
         const bool crossed = block == warp_;
-        const float low = crossed && past_diagonal < 0 ? 0.0f : exp2_fast(decays.of_pair(i).x - row_decays[i % 2]);
-        const float high = crossed && past_diagonal < -1 ? 0.0f : exp2_fast(decays.of_pair(i).y - row_decays[i % 2]);
+        const float low = exp2_fast(crossed && past_diagonal < 0 ? -INFINITY : decays.of_pair(i).x - row_decays[i % 2]);
+        const float high = exp2_fast(crossed && past_diagonal < -1 ? -INFINITY : decays.of_pair(i).y - row_decays[i % 2]);
         const float* kk = products.pair(block, i);
-        n.pairs[i] = pack<fp16>(low * key_gains.of_pair(i).x * kk[0], high * key_gains.of_pair(i).y * kk[1]);
+        n[block].pairs[i] = pack<fp16>(low * key_gains.of_pair(i).x * kk[0], high * key_gains.of_pair(i).y * kk[1]);
         if constexpr (kOutputs) {
           const float* kq = products.pair(kBlocks + block, i);
           p[block].pairs[i] = pack<T>(low * query_gains.of_pair(i).x * kq[0], high * query_gains.of_pair(i).y * kq[1]);
         }
       }
-      store_matrices(block_of(own_.scratch(), warp_, block), n);
     }
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) store_matrices(block_of(own_.scratch(), warp_, block), n[block]);
   }
 
   __device__ void publish(const Fragment (&w)[kBlocks], const Fragment (&p)[kBlocks], Stage& stage) const {
@@ -148,15 +154,14 @@ class Solver {
     const float betas[2] = {stage.beta[row], stage.beta[row + 8]};
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      if (block < warp_) continue;
       Fragment scaled;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 two = unpack<fp16>(w[block].pairs[i]);
         scaled.pairs[i] = pack<T>(two.x * betas[i % 2], two.y * betas[i % 2]);
       }
-      store_matrices(block_of(own_.w(), warp_, block), scaled);
-      if constexpr (kOutputs) store_matrices(block_of(own_.p(), warp_, block), p[block]);
+      store_matrices(block_of(own_.w(), warp_, block), scaled, block >= warp_);
+      if constexpr (kOutputs) store_matrices(block_of(own_.p(), warp_, block), p[block], block >= warp_);
     }
   }
 

@@ -22,15 +22,19 @@ class State {
   __device__ explicit State(Stage* stages) : stages_(stages) {}
 
   __device__ void run() {
+    bool is_first = true;
 #pragma unroll 1
     for (uint32_t n = 0;; ++n) {
       Stage& stage = stages_[n % kStages];
       MARK(n, 7)
-      stage.landed.wait(n / kStages);
-      const Chunk chunk = stage.chunk;
-      if (chunk.is_end) return;
-      if (chunk.is_first) start(stage.route);
+      if (is_first) {
+        stage.landed.wait(n / kStages);
+        if (stage.chunk.is_end) return;
+        start(stage.route);
+      }
       stage.solved.wait(n / kStages);
+      const Chunk chunk = stage.chunk;
+      is_first = chunk.is_last;
       MARK(n, 8)
       if (chunk.tokens) advance(stage, chunk.has_values, n);
       MARK(n, 11)
@@ -111,10 +115,11 @@ class State {
     }
   }
 
-  // Starts sum = S^T rows^T, for the rows of k or q.
+  // Starts some steps of sum = S^T rows^T, for the rows of k or q.
+  template <int kBegin, int kEnd>
   __device__ static void read_with(Tokens& sum, const Fragment (&state)[kDim / 16], Panel first_half) {
 #pragma unroll
-    for (int step = 0; step < kDim / 16; ++step) {
+    for (int step = kBegin; step < kEnd; ++step) {
       wgmma<T>(sum, state[step], columns_of(first_half, step % 4).advanced(step / 4 * 2 * kPanelBytes), step > 0);
     }
     commit_products();
@@ -153,8 +158,8 @@ class State {
     for (int block = 0; block < kDim / 16; ++block) state[block] = rounded(state_, block);
     Tokens recalled, outputs;
     begin_products();
-    read_with(recalled, state, panels.k(0));
-    if constexpr (kOutputs) read_with(outputs, state, panels.q(0));
+    read_with<0, 8>(recalled, state, panels.k(0));
+    if constexpr (kOutputs) read_with<0, TW_QS>(outputs, state, panels.q(0));
 
     Fragments residuals = {};
     if (kOutputs || has_values) {
@@ -165,6 +170,7 @@ class State {
     recalled.pin();
     MARK(n, 9)
 
+    if constexpr (kOutputs && TW_QS < 8) read_with<TW_QS, 8>(outputs, state, panels.q(0));
     find_residuals(residuals, recalled, stage.key_reads);
     Tokens writes;
     multiply(writes, residuals, solved.w(), false);

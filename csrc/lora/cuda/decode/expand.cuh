@@ -25,40 +25,61 @@ __device__ Range span_range(const Work<C>& tile) {
   return {tile.block * length, min((tile.block + 1) * length, spans)};
 }
 
-// One warp's span: `load` starts its reads, and `finish` multiplies and writes.
+struct SpanPlace {
+  int slice, column;
+};
+
+template <class C>
+__device__ SpanPlace locate_span(const Work<C>& tile, int index) {
+  int slice = 0;
+#pragma unroll
+  for (int s = 0; s < kMaxSlices - 1; ++s) {
+    const int spans = count_spans(tile, s);
+    if (slice == s && index >= spans) ++slice, index -= spans;
+  }
+  return {slice, index * C::kSpan};
+}
+
+// One warp's span: `aim` finds its addresses, `load` starts its reads, and `finish` multiplies and writes.
 template <class C>
 class Span {
   using T = typename C::T;
   static constexpr int kVector = C::kGroup / 4;
   static constexpr int kGroups = C::kRankStep / C::kGroup;
-  using Weights = Packed<kVector>[kGroups][4];
+  using Vector = Packed<kVector>;
+  using Weights = Vector[kGroups][4];
   using Sums = float[4][4];
 
  public:
   __device__ explicit Span(const Work<C>& tile) : tile_(tile) {}
 
-  __device__ void load(int index) {
-    slice_ = 0;
+  __device__ void aim(int index) {
+    const SpanPlace place = locate_span(tile_, index);
+    slice_ = place.slice;
+    const Slice& slice = tile_.p.slices[slice_];
+    left_ = slice.columns - place.column;
+    b_row_ = tile_.b_row(slice_, place.column + b_column());
+    const int64_t offset = slice.y_offset + (place.column + lane_part() * 8) * y_stride();
 #pragma unroll
-    for (int s = 0; s < kMaxSlices - 1; ++s) {
-      const int spans = count_spans(tile_, s);
-      if (slice_ == s && index >= spans) ++slice_, index -= spans;
-    }
-    column_ = index * C::kSpan;
+    for (int j = 0; j < 2; ++j) y_rows_[j] = tile_.y_row(j * 8 + lane_row()) + offset;
+  }
 
-    const Params& p = tile_.p;
-    const int end = p.accumulate ? slice().columns : 0;
+  __device__ void load() {
+    const int end = tile_.p.accumulate ? left_ - lane_part() * 8 : 0;
 #pragma unroll
     for (int i = 0; i < C::kExpandBatch; ++i) {
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        y_[i][j] = load_part<C, 8>(y_row(j), p.y_strides.column, y_column(i), end);
-      }
       load_weights(b_[i], i, 0);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) y_[i][j] = load_part<C, 8>(y_rows_[j], y_stride(), i * kStep, end);
     }
   }
 
   __device__ void finish() {
+    const int true_rank = tile_.ranks[slice_];
+    if (true_rank % kVector) {
+#pragma unroll
+      for (Weights& b : b_) keep_true_ranks(b, 0);
+    }
 #pragma unroll
     for (int i = 0; i < C::kExpandBatch; ++i) {
       Sums sums;
@@ -66,8 +87,9 @@ class Span {
       multiply(sums, b_[i], 0);
       if constexpr (C::kRankStep == 64) {
 #pragma unroll 1
-        for (int rank = C::kRankStep; rank < tile_.ranks[slice_]; rank += C::kRankStep) {
+        for (int rank = C::kRankStep; rank < true_rank; rank += C::kRankStep) {
           load_weights(b_[i], i, rank);
+          keep_true_ranks(b_[i], rank);
           multiply(sums, b_[i], rank);
         }
       }
@@ -76,33 +98,35 @@ class Span {
   }
 
  private:
-  __device__ const Slice& slice() const { return tile_.p.slices[slice_]; }
-  __device__ int y_column(int step) const { return column_ + step * kStep + lane_part() * 8; }
-  __device__ uint16_t* y_row(int j) const {
-    return tile_.y_row(j * 8 + lane_row()) + slice().y_offset;
-  }
+  // The lane's first row of B in a step. Its other three follow at every second row.
+  __device__ static int b_column() { return lane_row() / 2 * 8 + lane_row() % 2; }
+  __device__ static int rank_of(int first_rank, int group) { return first_rank + group * C::kGroup + lane_part() * kVector; }
+  __device__ int64_t y_stride() const { return C::kVectorised ? 1 : tile_.p.y_strides.column; }
 
   __device__ void load_weights(Weights& b, int step, int first_rank) const {
+    const Strides& strides = tile_.p.slices[slice_].b_strides;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int column = column_ + step * kStep + lane_row() / 2 * 8 + j * 2 + lane_row() % 2;
-      const uint16_t* row = tile_.b_row(slice_, min(column, slice().columns - 1));
+      const int row = step * kStep + 2 * j;
+      const int end = row < left_ - b_column() ? tile_.ranks[slice_] : 0;
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        const int rank = first_rank + group * C::kGroup + lane_part() * kVector;
-        b[group][j] =
-            load_part<C, kVector>(row, slice().b_strides.column, rank, tile_.ranks[slice_]);
+        b[group][j] = load_part<C, kVector>(b_row_ + row * strides.row, strides.column, rank_of(first_rank, group), end);
       }
     }
   }
 
   // A vector that straddles the true rank may end in NaNs, which zeros in `hidden` would not cancel.
-  __device__ static void keep_first(int count, Packed<kVector> (&vectors)[4]) {
+  __device__ void keep_true_ranks(Weights& b, int first_rank) const {
 #pragma unroll
-    for (int pair = 0; pair < kVector / 2; ++pair) {
-      const uint32_t mask = count > 2 * pair + 1 ? ~0u : count > 2 * pair ? 0xffffu : 0u;
+    for (int group = 0; group < kGroups; ++group) {
+      const int count = tile_.ranks[slice_] - rank_of(first_rank, group);
 #pragma unroll
-      for (auto& vector : vectors) vector.pairs[pair] &= mask;
+      for (int pair = 0; pair < kVector / 2; ++pair) {
+        const uint32_t mask = count > 2 * pair + 1 ? ~0u : count > 2 * pair ? 0xffffu : 0u;
+#pragma unroll
+        for (Vector& vector : b[group]) vector.pairs[pair] &= mask;
+      }
     }
   }
 
@@ -118,14 +142,11 @@ class Span {
     }
   }
 
-  __device__ void multiply(Sums& sums, Weights& b, int first_rank) const {
-    const int true_rank = tile_.ranks[slice_];
+  __device__ void multiply(Sums& sums, const Weights& b, int first_rank) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      if (first_rank + group * C::kGroup >= true_rank) break;
-      const int rank = first_rank + group * C::kGroup + lane_part() * kVector;
-      if (true_rank % kVector) keep_first(true_rank - rank, b[group]);
-      using Vector = Packed<kVector>;
+      if (group > 0 && first_rank + group * C::kGroup >= tile_.ranks[slice_]) break;
+      const int rank = rank_of(first_rank, group);
       const Vector upper = *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row(), slice_, rank));
       const Vector lower = *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row() + 8, slice_, rank));
 #pragma unroll
@@ -139,26 +160,27 @@ class Span {
   }
 
   __device__ void store(const Sums& sums, int step) const {
-    const int column = y_column(step), left = slice().columns - column;
+    const int left = left_ - lane_part() * 8 - step * kStep;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       Packed<8> y;
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        y.pairs[pair] = pack<T>(sums[pair][2 * j], sums[pair][2 * j + 1]);
-      }
-      if (j * 8 + lane_row() >= tile_.count || left <= 0) continue;
+      for (int pair = 0; pair < 4; ++pair) y.pairs[pair] = pack<T>(sums[pair][2 * j], sums[pair][2 * j + 1]);
+      const bool wanted = j * 8 + lane_row() < tile_.count && left > 0;
+      uint16_t* target = y_rows_[j] + step * kStep * y_stride();
       if constexpr (C::kVectorised) {
-        store_vector(y_row(j) + column, y);
+        store_vector(target, y, wanted);
       } else {
-        const int64_t stride = tile_.p.y_strides.column;
-        store_strided(y_row(j) + column * stride, stride, left, y);
+        store_strided(target, y_stride(), wanted ? left : 0, y);
       }
     }
   }
 
   const Work<C>& tile_;
-  int slice_, column_;
+  int slice_;
+  int left_;  // columns from the span's start to the slice's end
+  const uint16_t* b_row_;
+  uint16_t* y_rows_[2];
   Packed<8> y_[C::kExpandBatch][2];
   Weights b_[C::kExpandBatch];
 };

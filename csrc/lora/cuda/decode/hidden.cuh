@@ -22,7 +22,7 @@ __device__ void clear_unused_hidden(const Work<C>& tile) {
 template <class C>
 __device__ void load_hidden(const Work<C>& tile) {
   const Params& p = tile.p;
-  const int vectors = round_up(p.rank, C::kGroup) / 8;
+  const int vectors = round_up(max(p.rank, 1), C::kGroup) / 8;
   for (int i = threadIdx.x; i < p.slice_count * tile.count * vectors; i += kThreads) {
     const int rank = i % vectors * 8, row = i / vectors % tile.count, slice = i / vectors / tile.count;
     const int64_t offset = hidden_offset(p, tile.shared.tokens[row], slice, rank);

@@ -20,31 +20,37 @@ namespace tilewright::lora::decode {
 template <class C>
 __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
   const Params& p = tile.p;
+  const Range spans = p.stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
+  int index = spans.begin + warp_index();
+  Span<C> span(tile);
+  span.aim(index);
+  const PrefetchOfB later_spans(tile, index, spans.end);
+
   const int passes = p.stages == Stages::kExpand ? 0 : ceil_div(count_groups(tile), kWarps);
+  ShrinkPass<C> shrink(tile, inbox);
   for (int pass = 0; pass < passes; ++pass) {
-    const ShrinkPass<C> shrink(tile, inbox, pass);
-    shrink.multiply_and_scatter();
+    shrink.multiply_and_scatter(pass);
     if (pass == passes - 1) break;
     shrink.reduce();
     cluster_sync();  // the inbox and its barriers are free again
   }
 
   // The first span's loads fly during the last reduction.
-  const Range spans = p.stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
-  int index = spans.begin + warp_index();
-  Span<C> span(tile);
   wait_for_predecessor();
-  if (index < spans.end) span.load(index);
+  if (index < spans.end) span.load();
+  later_spans.issue();
   STAMP(7)
-
-  if (passes) ShrinkPass<C>(tile, inbox, passes - 1).reduce();
+  if (passes) shrink.reduce();
+  if (p.flags) release_successor();
   if (p.stages == Stages::kShrink) clear_unused_hidden(tile);
   if (p.stages == Stages::kExpand) load_hidden(tile);
 
   while (index < spans.end) {
     span.finish();
     index += kWarps;
-    if (index < spans.end) span.load(index);
+    if (index >= spans.end) break;
+    span.aim(index);
+    span.load();
   }
 }
 
@@ -55,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   uint16_t* hidden = reinterpret_cast<uint16_t*>(dynamic_shared);
   float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / 8;
 
-  release_successor();
+  if (!p.flags) release_successor();
   STAMP(0)
   const Tile record(p);
   if (!record.has_work(p)) return;
@@ -72,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   if (threadIdx.x < kTokens) shared.tokens[threadIdx.x] = tile.token(p, min(threadIdx.x, tile.count - 1));
   __syncthreads();
   STAMP(1)
-  if (C::kVectorised && tile.adapter >= 0) prefetch_tile(tile);
+  if (C::kVectorised && shrinks && p.prefetch_bytes) prefetch_a(tile);
   STAMP(2)
   if (shrinks) cluster_await_barriers();
 

@@ -43,16 +43,14 @@ class ShrinkPass {
   static constexpr int kHalves = C::kGroup / 16;  // a half is 16 ranks: a quad for each lane part
 
  public:
-  __device__ ShrinkPass(const Work<C>& tile, float4* inbox, int pass)
-      : tile_(tile),
-        inbox_(inbox),
-        pass_(pass),
-        groups_(min(count_groups(tile) - pass * kWarps, kWarps)),
-        ways_(small_quotient(kWarps, groups_)),
-        quads_(groups_ * kHalves * tile.count * 4),
-        share_(share_of(quads_, tile.p.cluster)) {}
+  __device__ ShrinkPass(const Work<C>& tile, float4* inbox) : tile_(tile), inbox_(inbox) {}
 
-  __device__ void multiply_and_scatter() const {
+  __device__ void multiply_and_scatter(int pass) {
+    pass_ = pass;
+    groups_ = min(count_groups(tile_) - pass * kWarps, kWarps);
+    ways_ = small_quotient(kWarps, groups_);
+    quads_ = groups_ * kHalves * tile_.count * 4;
+    share_ = share_of(quads_, tile_.p.cluster);
     if (threadIdx.x == 0) {
       tile_.shared.partials_in.arrive_expecting(owned() * senders() * sizeof(float4));
       if (tile_.p.stages == Stages::kBoth) {
@@ -223,9 +221,9 @@ class ShrinkPass {
 
   const Work<C>& tile_;
   float4* const inbox_;
-  const int pass_, groups_, ways_;
-  const int quads_;  // of this pass, numbered by half, then token, then lane part
-  const int share_;  // quads that a block owns
+  int pass_, groups_, ways_;
+  int quads_;  // of this pass, numbered by half, then token, then lane part
+  int share_;  // quads that a block owns
 };
 
 }  // namespace tilewright::lora::decode
