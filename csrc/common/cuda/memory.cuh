@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "csrc/common/cuda/knobs.h"
 #include "csrc/common/cuda/numeric.cuh"
 
 namespace tilewright {
@@ -22,25 +21,28 @@ __device__ __forceinline__ Packed<kCount> load_vector(const void* source, bool w
   uint32_t* v = values.pairs;
   if (!wanted) return values;
   if constexpr (kCount == 4) {
-    asm volatile("ld.global.L1::no_allocate" TW_HINT ".v2.b32 {%0, %1}, [%2];"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2];"
                  : "=r"(v[0]), "=r"(v[1])
                  : "l"(source));
   } else if constexpr (kReuse == Reuse::kNone) {
-    asm volatile("ld.global.L1::no_allocate" TW_HINT ".v4.b32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
                  : "l"(source));
   } else {
-    asm volatile("ld.global" TW_HINT ".v4.b32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
                  : "l"(source));
   }
   return values;
 }
 
-__device__ __forceinline__ void store_vector(void* target, const Packed<8>& values, bool wanted = true) {
+__device__ __forceinline__ void store_vector(void* target, const Packed<8>& values,
+                                             bool wanted = true) {
   const uint32_t* v = values.pairs;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target), "r"(v[0]), "r"(v[1]),
-               "r"(v[2]), "r"(v[3]), "r"(int{wanted}));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          target),
+      "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(int{wanted}));
 }
 
 // Loads the first `count` values one by one, at any stride and alignment. The rest are zeros.

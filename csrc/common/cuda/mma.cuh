@@ -31,10 +31,10 @@ __device__ __forceinline__ uint32_t transpose(uint32_t matrix) {
 template <class T>
 __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t* upper, const uint32_t* lower,
                                     const uint32_t* right) {
-#define TILEWRIGHT_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                    \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                  \
+#define TILEWRIGHT_MMA(type)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
       : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(right[0]), "r"(right[1]))
   if constexpr (std::is_same_v<T, bf16>) {
     TILEWRIGHT_MMA("bf16");
@@ -46,7 +46,8 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t* upper, cons
 
 // sum[16, 8] += left * right[16, 8], where `top` and `bottom` are the halves of right, transposed.
 template <class T>
-__device__ __forceinline__ void mma(float (&sum)[4], const Fragment& left, uint32_t top, uint32_t bottom) {
+__device__ __forceinline__ void mma(float (&sum)[4], const Fragment& left, uint32_t top,
+                                    uint32_t bottom) {
   const uint32_t* l = left.pairs;
   const uint32_t upper[] = {l[0], l[2]}, lower[] = {l[1], l[3]}, right[] = {top, bottom};
   mma<T>(sum, upper, lower, right);

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "csrc/common/cuda/knobs.h"
 #include "csrc/common/cuda/numeric.cuh"
 #include "csrc/common/cuda/sync.cuh"
 
@@ -25,7 +24,8 @@ struct Panel {
   __device__ Panel below(int rows) const { return {address + rows * kRowBytes}; }
 };
 
-// The first panel of the block's dynamic shared memory, which needs `Panel::kAlignment` spare bytes.
+// The first panel of the block's dynamic shared memory, which needs `Panel::kAlignment` spare
+// bytes.
 __device__ __forceinline__ Panel first_panel() {
   extern __shared__ uint8_t dynamic_bytes[];
   return {(shared_address(dynamic_bytes) + Panel::kAlignment - 1) & ~(Panel::kAlignment - 1u)};
@@ -33,13 +33,15 @@ __device__ __forceinline__ Panel first_panel() {
 
 // Starts to copy the first `bytes` of an aligned 16-byte vector. The rest of it becomes zeros.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, int bytes = 16) {
-  asm volatile("cp.async.cg.shared.global" TW_COPY_HINT " [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(bytes)
                : "memory");
 }
 
 // Closes a group of this thread's copies.
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits until all but the latest `kPending` groups have landed.
 template <int kPending>
@@ -47,7 +49,8 @@ __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Lets the tensor cores and the copy engine see this thread's writes to shared memory. A barrier must follow.
+// Lets the tensor cores and the copy engine see this thread's writes to shared memory. A barrier
+// must follow.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -75,9 +78,11 @@ template <bool kTransposed = false>
 __device__ __forceinline__ Packed<8> load_matrices(uint32_t row) {
   Packed<8> values;
   uint32_t* v = values.pairs;
-#define TILEWRIGHT_LOAD(option) \
+#define TILEWRIGHT_LOAD(option)                                                             \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(row) : "memory")
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])                             \
+               : "r"(row)                                                                   \
+               : "memory")
   if constexpr (kTransposed) {
     TILEWRIGHT_LOAD(".trans");
   } else {
@@ -88,11 +93,14 @@ __device__ __forceinline__ Packed<8> load_matrices(uint32_t row) {
 }
 
 template <bool kTransposed = false>
-__device__ __forceinline__ void store_matrices(uint32_t row, const Packed<8>& values, bool wanted = true) {
+__device__ __forceinline__ void store_matrices(uint32_t row, const Packed<8>& values,
+                                               bool wanted = true) {
   const uint32_t* v = values.pairs;
-#define TILEWRIGHT_STORE(option) \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4" option ".shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(row), \
-               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(int{wanted}) : "memory")
+#define TILEWRIGHT_STORE(option)                                                               \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4" option \
+               ".shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(row),                             \
+               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(int{wanted})                    \
+               : "memory")
   if constexpr (kTransposed) {
     TILEWRIGHT_STORE(".trans");
   } else {

@@ -107,8 +107,10 @@ class SignatureReader {
     dlpack::Tensor tensor;
     if (exchange_->view(value, &tensor)) return false;
     const int64_t misalignment = (tensor.data + tensor.byte_offset) % 16;
-    words.add({kTensor, tensor.device_kind, tensor.device_index, tensor.dtype, misalignment, tensor.rank});
-    for (int axis = 0; axis < tensor.rank; ++axis) words.add({tensor.sizes[axis], tensor.strides[axis]});
+    words.add({kTensor, tensor.device_kind, tensor.device_index, tensor.dtype, misalignment,
+               tensor.rank});
+    for (int axis = 0; axis < tensor.rank; ++axis)
+      words.add({tensor.sizes[axis], tensor.strides[axis]});
     return true;
   }
 

@@ -21,6 +21,15 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Where something in this block's shared memory lies in that of the cluster's `block`.
+__device__ __forceinline__ uint32_t address_in(int block, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
+}
+__device__ __forceinline__ uint32_t address_in(int block, const void* pointer) {
+  return address_in(block, shared_address(pointer));
+}
+
 // Every thread of the cluster meets here, and sees the others' earlier accesses.
 __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
@@ -48,6 +57,12 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Arrives on the copy in the cluster's `block`. It publishes no writes.
+  __device__ void arrive_in(int block) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, this))
+                 : "memory");
+  }
+
   // One arrival for a whole warp, after all that its lanes did before.
   __device__ void arrive_as_warp() {
     __syncwarp();
@@ -55,10 +70,10 @@ class Barrier {
   }
 
   __device__ void arrive_expecting(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
-                     shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Waits for the end of a phase; phases count from 0.
@@ -78,40 +93,30 @@ class Barrier {
   uint64_t state_;
 };
 
-// Where `pointer`, in this block's shared memory, lies in that of the cluster's `block`.
-__device__ __forceinline__ uint32_t address_in(int block, const void* pointer) {
-  uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address)
-      : "r"(shared_address(pointer)), "r"(block));
-  return address;
-}
-
 // Reads `block`'s copy of a shared-memory address.
 __device__ __forceinline__ float4 read_from(int block, uint32_t address) {
   float4 value;
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-      : "r"(address), "r"(block));
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(address_in(block, address)));
   return value;
 }
 
 // Writes to `block`'s copy of `target`, and counts the bytes on its copy of `barrier`.
 __device__ __forceinline__ void send(int block, float4* target, float4 value, Barrier& barrier) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
-          "r"(address_in(block, target)),
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address_in(block, target)),
       "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(address_in(block, &barrier))
       : "memory");
 }
 
 __device__ __forceinline__ void send(int block, void* target, uint2 value, Barrier& barrier) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];" ::
-                   "r"(address_in(block, target)),
-               "r"(value.x), "r"(value.y), "r"(address_in(block, &barrier))
-               : "memory");
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];" ::"r"(
+          address_in(block, target)),
+      "r"(value.x), "r"(value.y), "r"(address_in(block, &barrier))
+      : "memory");
 }
 
 }  // namespace tilewright

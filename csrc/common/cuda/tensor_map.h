@@ -10,11 +10,12 @@ namespace tilewright {
 
 // For 16-bit values [sizes[0], ..., sizes[3]], whose last axis is contiguous. A copy brings one
 // panel: 64 values of the last axis, at `rows` steps of axis 1. What lies outside arrives as zeros.
-inline CUtensorMap map_panels(const void* data, const int64_t (&sizes)[4], const int64_t (&strides)[4],
-                              uint32_t rows) {
+inline CUtensorMap map_panels(const void* data, const int64_t (&sizes)[4],
+                              const int64_t (&strides)[4], uint32_t rows) {
   static const auto encode = [] {
     void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
           "finding the driver's tensor maps");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
@@ -27,11 +28,12 @@ inline CUtensorMap map_panels(const void* data, const int64_t (&sizes)[4], const
   const cuuint32_t box[4] = {64, 1, rows, 1}, ones[4] = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents, steps + 1, box, ones,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents, steps + 1,
+             box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("tilewright: describing a tensor: driver error " + std::to_string(status));
+    throw std::runtime_error("tilewright: describing a tensor: driver error " +
+                             std::to_string(status));
   }
   return map;
 }

@@ -1,4 +1,4 @@
-// Copies of whole panels by the copy engine. One thread asks for each.
+// Copies by the copy engine. One thread asks for each.
 #pragma once
 
 #include "csrc/common/cuda/shared.cuh"
@@ -12,11 +12,23 @@ struct Corner {
 };
 
 // The bytes are counted on `barrier`.
-__device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map, Corner at, Barrier& barrier) {
+__device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map, Corner at,
+                                           Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target.address),
-      "l"(&map), "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch), "r"(shared_address(&barrier))
+      "l"(&map), "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch),
+      "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Copies some of this block's shared memory to the same place in the cluster's `block`, and counts
+// the bytes, a multiple of 16, on that block's copy of `barrier`.
+__device__ __forceinline__ void mirror(int block, uint32_t address, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(address_in(block, address)),
+      "r"(address), "r"(bytes), "r"(address_in(block, &barrier))
       : "memory");
 }
 

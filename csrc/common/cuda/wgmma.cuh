@@ -18,7 +18,9 @@ struct Accumulator {
 
   // Pair `i` of the warp's 16 x 16 block `block`, in the order of a `Fragment`.
   __device__ float* pair(int block, int i) { return quads[2 * block + i / 2] + i % 2 * 2; }
-  __device__ const float* pair(int block, int i) const { return quads[2 * block + i / 2] + i % 2 * 2; }
+  __device__ const float* pair(int block, int i) const {
+    return quads[2 * block + i / 2] + i % 2 * 2;
+  }
 
   // Keeps the compiler from moving accesses across the start or the end of a product.
   __device__ void pin() {
@@ -36,7 +38,8 @@ struct Operand {
 
   __device__ Operand(uint32_t address, int bytes_to_next_panel) {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
-    descriptor = kSwizzle128 | kEightRows | (bytes_to_next_panel / 16 << 16 | (address & 0x3ffff) / 16);
+    descriptor =
+        kSwizzle128 | kEightRows | (bytes_to_next_panel / 16 << 16 | (address & 0x3ffff) / 16);
   }
 
   __device__ Operand advanced(int bytes) const {
@@ -53,11 +56,14 @@ __device__ __forceinline__ Operand<false> columns_of(Panel panel, int step) {
 
 // Rows 16 * step to 16 * step + 15 of a panel. If they are 128 wide, they go on `rows_apart` below.
 __device__ __forceinline__ Operand<true> rows_of(Panel panel, int step, int rows_apart = 0) {
-  return Operand<true>(panel.address, rows_apart * Panel::kRowBytes).advanced(16 * Panel::kRowBytes * step);
+  return Operand<true>(panel.address, rows_apart * Panel::kRowBytes)
+      .advanced(16 * Panel::kRowBytes * step);
 }
 
 // Products go between these two, and their results may be read after `await_products`.
-__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 __device__ __forceinline__ void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

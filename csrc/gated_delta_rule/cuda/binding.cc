@@ -1,4 +1,6 @@
 // Python fills in a `Params` once per signature, and then passes only addresses and the scale.
+#include "csrc/common/cuda/binding.h"
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,7 +8,6 @@
 #include <array>
 #include <vector>
 
-#include "csrc/common/cuda/binding.h"
 #include "csrc/common/cuda/signature.h"
 #include "csrc/gated_delta_rule/cuda/params.h"
 
@@ -16,8 +17,11 @@ namespace {
 namespace py = pybind11;
 
 // The order in which Python lists the views, and their addresses. Decode has the first ten.
-constexpr std::array kViews = {&Params::q, &Params::k, &Params::v, &Params::g, &Params::beta, &Params::o,
-    &Params::a_log, &Params::dt_bias, &Params::state_indices, &Params::state, &Params::final_state, &Params::bounds, &Params::order};
+constexpr std::array kViews = {&Params::q,     &Params::k,           &Params::v,
+                               &Params::g,     &Params::beta,        &Params::o,
+                               &Params::a_log, &Params::dt_bias,     &Params::state_indices,
+                               &Params::state, &Params::final_state, &Params::bounds,
+                               &Params::order};
 
 void locate(Params& p, const py::list& addresses, float scale) {
   for (size_t i = 0; i < addresses.size(); ++i) {
@@ -44,15 +48,21 @@ class Decode {
 
 class Prefill {
  public:
-  Prefill(const Params& params, bool is_bf16, int cut_above, int piece_tokens, int cuts, int blocks, int device)
-      : params_(params), cut_above_(cut_above), piece_tokens_(piece_tokens), cuts_(cuts), device_(device) {
+  Prefill(const Params& params, bool is_bf16, int cut_above, int piece_tokens, int cuts, int blocks,
+          int device)
+      : params_(params),
+        cut_above_(cut_above),
+        piece_tokens_(piece_tokens),
+        cuts_(cuts),
+        device_(device) {
     const PrefillKernels k = is_bf16 ? bf16_prefill_kernels() : fp16_prefill_kernels();
     using Shape = Kernel<PrefillParams>::Shape;
     if (const int64_t maps = int64_t{cuts} * params.heads) {
-      kernels_.emplace_back(k.transitions, Shape{4 * maps, k.threads, k.shared_bytes}, device);
+      kernels_.emplace_back(k.transitions, Shape{4 * maps, k.threads, k.shared_bytes, kCluster},
+                            device);
       kernels_.emplace_back(k.join, Shape{k.join_blocks_per_head * maps, k.join_threads}, device);
     }
-    kernels_.emplace_back(k.outputs, Shape{blocks, k.threads, k.shared_bytes}, device);
+    kernels_.emplace_back(k.outputs, Shape{blocks, k.threads, k.shared_bytes, kCluster}, device);
   }
 
   void run(uintptr_t stream, const py::list& addresses, float scale, uintptr_t maps) const {
@@ -94,16 +104,17 @@ PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
       .def_readwrite("sequences", &Params::sequences)
       .def_readwrite("state_rows", &Params::state_rows)
       .def_readwrite("normalises", &Params::normalises)
-      .def_readwrite("flags", &Params::flags)
       .def_readwrite("beta_is_logit", &Params::beta_is_logit);
 
   py::class_<Decode>(module, "Decode", py::module_local())
-      .def(py::init<const Params&, bool, int>(), py::arg("params"), py::kw_only(), py::arg("is_bf16"), py::arg("device"))
+      .def(py::init<const Params&, bool, int>(), py::arg("params"), py::kw_only(),
+           py::arg("is_bf16"), py::arg("device"))
       .def("run", &Decode::run);
 
   py::class_<Prefill>(module, "Prefill", py::module_local())
-      .def(py::init<const Params&, bool, int, int, int, int, int>(), py::arg("params"), py::kw_only(), py::arg("is_bf16"),
-           py::arg("cut_above"), py::arg("piece_tokens"), py::arg("cuts"), py::arg("blocks"), py::arg("device"))
+      .def(py::init<const Params&, bool, int, int, int, int, int>(), py::arg("params"),
+           py::kw_only(), py::arg("is_bf16"), py::arg("cut_above"), py::arg("piece_tokens"),
+           py::arg("cuts"), py::arg("blocks"), py::arg("device"))
       .def("run", &Prefill::run);
 }
 

@@ -11,7 +11,7 @@
 namespace tilewright::gated_delta_rule {
 namespace {
 
-constexpr int kThreads = TW_DT;
+constexpr int kThreads = 64;
 constexpr int kDepth = 16;  // values of K in a lane
 
 // Four values on a vector boundary.
@@ -38,12 +38,14 @@ class Slab {
   // Over the lanes that share a column.
   __device__ static float total(float value) {
 #pragma unroll
-    for (int bit = 1; bit < 8; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, kKeysAdjoin ? bit : 4 * bit);
+    for (int bit = 1; bit < 8; bit *= 2)
+      value += __shfl_xor_sync(kAllLanes, value, kKeysAdjoin ? bit : 4 * bit);
     return value;
   }
 
   __device__ void locate(const View& state, int row, int head, int column) {
-    first_ = static_cast<Element*>(state.data) + row * state.strides[0] + head * state.strides[1] + column * state.strides[3];
+    first_ = static_cast<Element*>(state.data) + row * state.strides[0] + head * state.strides[1] +
+             column * state.strides[3];
     stride_ = state.strides[kKeysAdjoin ? 3 : 2];
   }
 
@@ -63,16 +65,20 @@ class Slab {
 
   __device__ void store() {
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) *quad(i) = {value(i, 0), value(i, 1), value(i, 2), value(i, 3)};
+    for (int i = 0; i < kQuads; ++i)
+      *quad(i) = {value(i, 0), value(i, 1), value(i, 2), value(i, 3)};
   }
 
  private:
   static constexpr int kQuads = kColumns * kDepth / 4;
 
   __device__ Quad<Element>* quad(int i) const {
-    return reinterpret_cast<Quad<Element>*>(kKeysAdjoin ? first_ + i / 4 * stride_ + key(i % 4 * 4) : first_ + key(i) * stride_);
+    return reinterpret_cast<Quad<Element>*>(kKeysAdjoin ? first_ + i / 4 * stride_ + key(i % 4 * 4)
+                                                        : first_ + key(i) * stride_);
   }
-  __device__ float& value(int i, int j) { return kKeysAdjoin ? values[i / 4][i % 4 * 4 + j] : values[j][i]; }
+  __device__ float& value(int i, int j) {
+    return kKeysAdjoin ? values[i / 4][i % 4 * 4 + j] : values[j][i];
+  }
 
   Element* first_;
   int64_t stride_;
@@ -82,7 +88,8 @@ template <class State>
 __device__ __forceinline__ float dot(const float (&left)[kDepth], const float (&right)[kDepth]) {
   float even = 0.0f, odd = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kDepth; i += 2) even = fmaf(left[i], right[i], even), odd = fmaf(left[i + 1], right[i + 1], odd);
+  for (int i = 0; i < kDepth; i += 2)
+    even = fmaf(left[i], right[i], even), odd = fmaf(left[i + 1], right[i + 1], odd);
   return State::total(even + odd);
 }
 
@@ -131,7 +138,8 @@ class Token {
 #pragma unroll
     for (int c = 0; c < State::kColumns; ++c) {
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) state.values[c][i] = fmaf(writes[c], k[i], decay * state.values[c][i]);
+      for (int i = 0; i < kDepth; ++i)
+        state.values[c][i] = fmaf(writes[c], k[i], decay * state.values[c][i]);
       outputs[c] = q_norm * dot<State>(state.values[c], q);
     }
     write(outputs);
@@ -163,10 +171,12 @@ class Token {
 };
 
 template <class T, class State>
-__global__ void __launch_bounds__(kThreads, 384 / kThreads) decode_step_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, 384 / kThreads)
+    decode_step_kernel(const __grid_constant__ Params p) {
   release_successor();
   const uint32_t warp = blockIdx.x * (kThreads / kWarpSize) + warp_index();
-  const int batch = warp / State::kWarpsPerHead / p.heads, head = warp / State::kWarpsPerHead % p.heads;
+  const int batch = warp / State::kWarpsPerHead / p.heads,
+            head = warp / State::kWarpsPerHead % p.heads;
   const int column = State::first_column(warp % State::kWarpsPerHead);
   Token<T, State> token(p, batch, head, column);
 
@@ -198,21 +208,23 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads) decode_step_kernel(c
 
 template <class T, class State>
 Kernel<Params> configure(const Params& p, int device) {
-  const int64_t blocks = int64_t{p.sequences} * p.heads * State::kWarpsPerHead * kWarpSize / kThreads;
+  const int64_t blocks =
+      int64_t{p.sequences} * p.heads * State::kWarpsPerHead * kWarpSize / kThreads;
   return {decode_step_kernel<T, State>, {blocks, kThreads}, device};
 }
 
 template <class T, class Element>
 Kernel<Params> select_by_layout(const Params& p, int device) {
   if (p.state.strides[2] != 1) return configure<T, Slab<Element, false>>(p, device);
-  if (p.flags == 1) return configure<T, Slab<Element, true, 1>>(p, device);
-  if (p.flags == 2) return configure<T, Slab<Element, true, 2>>(p, device);
+  // Narrower slabs end sooner, and wider ones spend less on what every warp repeats.
+  if (p.sequences * p.heads <= 1024) return configure<T, Slab<Element, true, 2>>(p, device);
   return configure<T, Slab<Element, true>>(p, device);
 }
 
 template <class T>
 Kernel<Params> select_by_state(const Params& p, int device) {
-  return p.state.is_wide ? select_by_layout<T, float>(p, device) : select_by_layout<T, bf16>(p, device);
+  return p.state.is_wide ? select_by_layout<T, float>(p, device)
+                         : select_by_layout<T, bf16>(p, device);
 }
 
 }  // namespace

@@ -53,7 +53,8 @@ template <class T>
 class Gates {
  public:
   Gates() = default;
-  __device__ Gates(const Params& p, int64_t g_offset, int64_t beta_offset, int head) : g_(p.g, g_offset), beta_(p.beta, beta_offset) {
+  __device__ Gates(const Params& p, int64_t g_offset, int64_t beta_offset, int head)
+      : g_(p.g, g_offset), beta_(p.beta, beta_offset) {
     if (!p.a_log.data) return;
     a_log_ = {p.a_log, head * p.a_log.strides[0]};
     dt_bias_ = {p.dt_bias, head * p.dt_bias.strides[0]};

@@ -10,6 +10,7 @@ namespace tilewright::gated_delta_rule {
 
 constexpr int kDim = 128;
 constexpr int kChunk = 64;
+constexpr int kCluster = 2;  // in prefill: the blocks of a pair take the two halves of V
 
 // A tensor, or none if `data` is null. Strides count elements.
 struct View {
@@ -19,21 +20,21 @@ struct View {
 };
 
 struct Params {
-  View q, k, v, o;                // [batch, token, head, 128]
-  View g, beta;                   // [batch, token, head]
-  View a_log, dt_bias;            // [head]
-  View state, final_state;        // [row, head, K, V]
+  View q, k, v, o;          // [batch, token, head, 128]
+  View g, beta;             // [batch, token, head]
+  View a_log, dt_bias;      // [head]
+  View state, final_state;  // [row, head, K, V]
   View state_indices, bounds, order;
   float scale;
   int batches, tokens, key_heads, heads, sequences, state_rows;
   bool normalises, beta_is_logit;
-  int flags;
 };
 
 struct PrefillParams : Params {
   CUtensorMap q_map, k_map, v_map;
 
-  // A sequence of more than `cut_above` tokens is cut into pieces of `piece_tokens`: see pieces.cuh.
+  // A sequence of more than `cut_above` tokens is cut into pieces of `piece_tokens`: see
+  // pieces.cuh.
   int cut_above, piece_tokens;
   int cuts;
   float* maps;  // [cuts, heads, 256, 128]

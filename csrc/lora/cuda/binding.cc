@@ -1,10 +1,11 @@
 // Python fills in a `Params` once per signature, and then passes only addresses.
+#include "csrc/common/cuda/binding.h"
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <vector>
 
-#include "csrc/common/cuda/binding.h"
 #include "csrc/common/cuda/signature.h"
 #include "csrc/lora/cuda/params.h"
 
@@ -15,10 +16,10 @@ namespace py = pybind11;
 
 class Launch {
  public:
-  Launch(Params params, const std::vector<Slice>& slices, bool is_bf16, Variant variant, int64_t tiles, int device)
+  Launch(Params params, const std::vector<Slice>& slices, bool is_bf16, Variant variant,
+         int64_t tiles, int device)
       : params_(with_slices(params, slices)),
-        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, variant, tiles,
-                                                      device)) {}
+        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, variant, tiles, device)) {}
 
   // An address that the stages do not use is 0, and such a list is empty.
   void run(uintptr_t stream, uintptr_t tiles, uintptr_t order, uintptr_t x, const py::list& a,
@@ -93,8 +94,6 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("hidden_is_fp32", &Params::hidden_is_fp32)
       .def_readwrite("cluster", &Params::cluster)
       .def_readwrite("blocks_per_tile", &Params::blocks_per_tile)
-      .def_readwrite("flags", &Params::flags)
-      .def_readwrite("prefetch_spans", &Params::prefetch_spans)
       .def_readwrite("spans_per_block", &Params::spans_per_block)
       .def_readwrite("hidden_in_vectors", &Params::hidden_in_vectors)
       .def_readwrite("prefetch_bytes", &Params::prefetch_bytes);

@@ -56,12 +56,14 @@ __device__ __forceinline__ float scale_of(const Params& p, int adapter) {
   return p.scales ? __ldcg(p.scales + adapter * p.scales_stride) : p.scale;
 }
 
-__device__ __forceinline__ const uint16_t* a_row(const Params& p, int adapter, int slice, int rank) {
+__device__ __forceinline__ const uint16_t* a_row(const Params& p, int adapter, int slice,
+                                                 int rank) {
   const Slice& s = p.slices[slice];
   return s.a + adapter * s.a_strides.outer + rank * s.a_strides.row;
 }
 
-__device__ __forceinline__ const uint16_t* b_row(const Params& p, int adapter, int slice, int column) {
+__device__ __forceinline__ const uint16_t* b_row(const Params& p, int adapter, int slice,
+                                                 int column) {
   const Slice& s = p.slices[slice];
   return s.b + adapter * s.b_strides.outer + column * s.b_strides.row;
 }
@@ -72,7 +74,8 @@ __device__ __forceinline__ int64_t hidden_offset(const Params& p, int token, int
 }
 
 template <class T>
-__device__ __forceinline__ void write_hidden(const Params& p, int token, int slice, int rank, float value) {
+__device__ __forceinline__ void write_hidden(const Params& p, int token, int slice, int rank,
+                                             float value) {
   const int64_t offset = hidden_offset(p, token, slice, rank);
   if (p.hidden_is_fp32) {
     static_cast<float*>(p.hidden)[offset] = value;

@@ -40,12 +40,10 @@ struct Params {
   Stages stages;
   bool accumulate, hidden_is_fp32;
   bool hidden_in_vectors;  // 16-bit, and in rows of whole aligned vectors
-  int cluster;             // blocks that split a tile's depth; in decode 2, 4, 8 or 16, or 1 with no shrink
-  int blocks_per_tile;     // in decode, each cluster repeats the shrink, and all split the columns
-  int prefetch_bytes;      // what a decode block asks of the L2 while the kernel ahead still runs
-  int prefetch_spans;      // of each warp, whose weights it asks for during the reduction
-  int flags;
-  int spans_per_block;     // of a prefill expand
+  int cluster;  // blocks that split a tile's depth; in decode 2, 4, 8 or 16, or 1 with no shrink
+  int blocks_per_tile;  // in decode, each cluster repeats the shrink, and all split the columns
+  int prefetch_bytes;   // what a decode block asks of the L2 while the kernel ahead still runs
+  int spans_per_block;  // of a prefill expand
   Slice slices[kMaxSlices];
 };
 

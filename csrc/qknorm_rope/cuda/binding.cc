@@ -1,11 +1,12 @@
 // Python fills in a `Params` once per signature, and then passes only addresses and floats.
+#include "csrc/common/cuda/binding.h"
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <vector>
 
-#include "csrc/common/cuda/binding.h"
 #include "csrc/common/cuda/signature.h"
 #include "csrc/qknorm_rope/cuda/params.h"
 
@@ -22,7 +23,8 @@ class Launch {
 
   void rotate(uintptr_t stream, uintptr_t q, uintptr_t k, uintptr_t q_weight, uintptr_t k_weight,
               uintptr_t table, uintptr_t positions, float eps, float weight_offset) const {
-    kernel_.launch(rotating(q, k, q_weight, k_weight, table, positions, eps, weight_offset), stream);
+    kernel_.launch(rotating(q, k, q_weight, k_weight, table, positions, eps, weight_offset),
+                   stream);
   }
 
   // A scale's tensor is 0 if the scale is a float.
@@ -128,8 +130,7 @@ PYBIND11_MODULE(_qknorm_rope_cuda, module) {
 
   py::class_<Launch>(module, "Launch", py::module_local())
       .def(py::init<Params, bool, bool, bool, int>(), py::arg("params"), py::kw_only(),
-           py::arg("is_bf16"), py::arg("vectorised"), py::arg("stores"),
-           py::arg("device"))
+           py::arg("is_bf16"), py::arg("vectorised"), py::arg("stores"), py::arg("device"))
       .def("rotate", &Launch::rotate)
       .def("store", &Launch::store);
 }

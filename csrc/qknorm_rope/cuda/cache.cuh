@@ -26,7 +26,8 @@ class CacheRow {
     if (format_ == Format::kFp8) {
       uint32_t quads[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) quads[i] = quantise(wide + 4 * i) | quantise(wide + 4 * i + 2) << 16;
+      for (int i = 0; i < 4; ++i)
+        quads[i] = quantise(wide + 4 * i) | quantise(wide + 4 * i + 2) << 16;
       share.store(static_cast<uint8_t*>(cache_.data) + offset, cache_.stride, quads);
       return;
     }

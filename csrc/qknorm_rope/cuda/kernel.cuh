@@ -2,8 +2,9 @@
 //
 // A team of lanes, one for every 16 values of a head, takes some of one token's heads: all of q,
 // all of k or all of v. It reads the weights and angles once, and then works through its heads with
-// the next one in flight. A token's teams are neighbours and take its heads in turn, so a warp reads
-// a contiguous run, and the angles come from memory once. A head's bits depend on nothing else.
+// the next one in flight. A token's teams are neighbours and take its heads in turn, so a warp
+// reads a contiguous run, and the angles come from memory once. A head's bits depend on nothing
+// else.
 #pragma once
 
 #include "csrc/common/cuda/sync.cuh"
@@ -12,7 +13,7 @@
 
 namespace tilewright::qknorm_rope {
 
-constexpr int kThreads = TW_QT;
+constexpr int kThreads = 64;
 
 __device__ __forceinline__ float team_sum(float value, int team_bits) {
 #pragma unroll
@@ -67,7 +68,8 @@ struct Team {
 };
 
 template <class T, class Share, class Positions, bool kStores>
-__global__ void __launch_bounds__(kThreads, (Share::kVectorised && Positions::kUniform ? (kStores ? 640 : 768) : 512) / kThreads)
+__global__ void __launch_bounds__(
+    kThreads, (Share::kVectorised && Positions::kUniform ? (kStores ? 640 : 768) : 512) / kThreads)
     qknorm_rope_kernel(const __grid_constant__ Params p) {
   release_successor();
   const Team<kStores> team(p);
@@ -81,7 +83,8 @@ __global__ void __launch_bounds__(kThreads, (Share::kVectorised && Positions::kU
   Positions positions(p, team.token);
   if constexpr (Share::kVectorised) {
 #pragma unroll 1
-    for (int i = 0; i < p.rounds && team.head + i * team.step < team.end; ++i) share.prefetch(row + i * step);
+    for (int i = 0; i < p.rounds && team.head + i * team.step < team.end; ++i)
+      share.prefetch(row + i * step);
     prefetch_angles(p, positions, share);
   }
   wait_for_predecessor();
@@ -135,7 +138,8 @@ Kernel<Params> configure(Params& p, Variant variant, int device) {
   for (p.team_bits = 0; kValues << p.team_bits < p.head_dim;) ++p.team_bits;
   p.inverse_head_dim = 1.0f / p.head_dim;
   const int64_t lanes = int64_t{p.tokens} * p.teams_per_token << p.team_bits;
-  return {p.sections.deciding_rows ? function_for<T, Share, ThreePositions>(variant) : function_for<T, Share, OnePosition>(variant),
+  return {p.sections.deciding_rows ? function_for<T, Share, ThreePositions>(variant)
+                                   : function_for<T, Share, OnePosition>(variant),
           {(lanes + kThreads - 1) / kThreads, kThreads},
           device};
 }

@@ -62,7 +62,7 @@ struct Params {
   bool is_neox, round_norm;
   Format cache_format;
   int block_size;
-  int rounds;  // the most heads that a team takes
+  int rounds;     // the most heads that a team takes
   int team_bits;  // a team has 2^team_bits lanes
   int teams_per_token;
   float inverse_head_dim;

@@ -35,7 +35,9 @@ class VectorShare {
   __device__ bool present(int) const { return present_; }
   __device__ bool rotated(int) const { return rotated_; }
   __device__ int column(int value) const { return starts_[value / 8] + value % 8; }
-  __device__ int frequency(int pair) const { return kNeox ? column(pair) : starts_[pair / 4] / 2 + pair % 4; }
+  __device__ int frequency(int pair) const {
+    return kNeox ? column(pair) : starts_[pair / 4] / 2 + pair % 4;
+  }
 
   // The lanes of a team ask for one 32-byte sector each.
   __device__ void prefetch(const uint16_t* head) const { prefetch_line(head + lane_ * kValues); }

@@ -17,7 +17,13 @@ class Schedule(NamedTuple):
 
 
 def choose(
-    tokens: int, sequences: int, heads: int, *, in_order: bool, processors: int, batch_invariant: bool
+    tokens: int,
+    sequences: int,
+    heads: int,
+    *,
+    in_order: bool,
+    processors: int,
+    batch_invariant: bool,
 ) -> Schedule:
     """`tokens` counts all sequences, which come longest first if `in_order`."""
     side_by_side = processors // (2 * heads)  # pieces that the GPU can run at once
@@ -34,5 +40,5 @@ def choose(
     # and uneven, the GPU's own scheduler does better.
     units = (cuts + sequences) * heads * 2
     stay = not cuts and (in_order or tokens <= 512 * sequences)
-    blocks = min(units, processors) if stay else units
-    return Schedule(cut_above if cuts else _NEVER, piece, cuts, max(blocks, 1))
+    blocks = min(units, processors // 2 * 2) if stay else units
+    return Schedule(cut_above if cuts else _NEVER, piece, cuts, max(blocks, 2))

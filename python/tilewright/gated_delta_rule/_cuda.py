@@ -22,7 +22,6 @@ _DIM = 128
 _MOST_TOKENS = 1 << 29
 _MOST_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
 _STATE_VIEWS = (9, 10)
-FLAGS = [0, 4]
 
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
@@ -108,5 +107,4 @@ def _describe(extension: Any, call: Chunk | Recurrent) -> Any:
     params.state_rows = 0 if call.state is None else call.state.shape[0]
     params.normalises = call.use_qk_l2norm_in_kernel
     params.beta_is_logit = call.use_beta_sigmoid_in_kernel
-    params.flags = FLAGS[isinstance(call, Recurrent)]
     return params

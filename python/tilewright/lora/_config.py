@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 _INVARIANT_CLUSTER = 4
+_PREFETCH_BYTES = 50_000  # it helps only the lightest tiles
 
 
 class Work(NamedTuple):
@@ -20,8 +21,6 @@ class Decode(NamedTuple):
     cluster: int  # blocks that split a tile's depth
     blocks_per_tile: int  # whole clusters, which split its columns
     prefetch_bytes: int
-    prefetch_spans: int = 0
-    flags: int = 0
 
 
 class Prefill(NamedTuple):
@@ -30,7 +29,8 @@ class Prefill(NamedTuple):
 
 
 def is_prefill(work: Work) -> bool:
-    return work.tokens >= 1024
+    """Large tiles pay once they would be well filled, and the sooner the larger the weights."""
+    return work.tokens * min(max(work.rank, 16), 64) >= 2048 * max(work.adapters, 8)
 
 
 def choose(
@@ -44,7 +44,8 @@ def choose(
 
 def _prefill(work: Work, processors: int) -> Prefill:
     tiles = max(work.tokens // 128, 1)
-    cluster = min(max(_power_of_two_below(processors // tiles), 1), 8, max(work.depth // 256, 1))
+    wanted = max(processors // tiles, 2 if tiles < 2 * processors else 1)
+    cluster = _power_of_two_below(min(wanted, 8, work.depth // 256))
     spans = tiles * work.columns // 128
     return Prefill(cluster, 1 if spans < 5 * processors else 2)
 
@@ -61,7 +62,8 @@ def _decode(work: Work, processors: int, batch_invariant: bool) -> Decode:
         # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.
         budget, cluster = 2 * budget, cluster if batch_invariant else min(cluster, 2)
     replicas = min(budget // cluster, -(-work.columns // (1024 * cluster)))
-    return Decode(cluster, cluster * max(replicas, 1), 0)
+    prefetch = _PREFETCH_BYTES if work.tokens <= work.adapters and work.rank <= 16 else 0
+    return Decode(cluster, cluster * max(replicas, 1), prefetch)
 
 
 def _power_of_two_below(value: int) -> int:

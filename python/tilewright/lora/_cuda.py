@@ -103,7 +103,6 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
         params.cluster = max(schedule.cluster, 1 if isinstance(call, Expand) else 2)
         params.blocks_per_tile = max(schedule.blocks_per_tile, params.cluster)
         params.prefetch_bytes = schedule.prefetch_bytes
-        params.prefetch_spans, params.flags = schedule[3:]
         variant = variants.DECODE if vectorised else variants.DECODE_STRIDED
         return _kernel(extension, call, params, slices, variant, _DECODE_TILE)
 

@@ -116,7 +116,13 @@ def _prepare_shrink(
     per_slice = tiling.tiles * cdiv(rank, rank_block)
     parts = _choose_parts(call, per_slice * len(call.a))
     shape = (parts, len(call.a), call.tokens, rank)
-    step = 64 if not aligned or tiling.tokens > 64 else 256 if tiling.tokens + rank_block <= 48 else 128
+    step = (
+        64
+        if not aligned or tiling.tokens > 64
+        else 256
+        if tiling.tokens + rank_block <= 48
+        else 128
+    )
     stages = 3 if aligned else 1
 
     launches = []

@@ -106,7 +106,10 @@ def _heads_per_team(values: int) -> int:
 def _describe_rotation(extension: Any, params: Any, call: Rotate | Store) -> None:
     params.tokens, _, params.head_dim = call.q.shape
     params.is_neox, params.round_norm = call.is_neox, call.round_norm
-    for part, heads, weight in ((params.q, call.q, call.q_weight), (params.k, call.k, call.k_weight)):
+    for part, heads, weight in (
+        (params.q, call.q, call.q_weight),
+        (params.k, call.k, call.k_weight),
+    ):
         _describe_heads(part, heads)
         part.weight_stride, part.weight_is_fp32 = weight.stride(0), weight.dtype == torch.float32
     length, params.rope_dim = call.cos_sin_cache.shape

@@ -26,26 +26,29 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_const
   if (threadIdx.x < kStages) {
     Stage& stage = stages[threadIdx.x];
     stage.landed.init(1);
-    stage.values_landed.init(1);
-    stage.solved.init(4);
+    stage.tail_landed.init(1);
+    stage.ready.init(is_solved_here(threadIdx.x) ? 2 : 1);
     stage.drained.init(4);
+    stage.released.init(4 * kCluster);
     fence_async_proxy();
   }
   if (threadIdx.x == kWarpSize && p.tokens) prefetch_map(p.k_map), prefetch_map(p.q_map), prefetch_map(p.v_map);
-  __syncthreads();
+  cluster_sync();
   wait_for_predecessor();
 
   const int role = __shfl_sync(kAllLanes, warpgroup_index(), 0);
   if (role == 0) {
-    lower_registers<TW_RL>();
+    lower_registers<kSolvers == 1 ? 88 : 48>();
     Loader<T, kOutputs>(p, stages).run();
   } else if (role <= kSolvers) {
-    lower_registers<TW_RP>();
+    if (kSolvers == 1) raise_registers<192>();
     Solver<T, kOutputs>(p, stages, role - 1).run();
   } else {
-    raise_registers<TW_RS>();
+    raise_registers<kSolvers == 1 ? 224 : 208>();
     State<T, kOutputs>(stages).run();
   }
+  __syncwarp();
+  cluster_sync();  // no block may end while the other can still reach its barriers
 }
 
 template <class T>

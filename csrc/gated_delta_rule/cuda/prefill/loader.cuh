@@ -11,18 +11,19 @@ namespace tilewright::gated_delta_rule::prefill {
 template <class T, bool kOutputs>
 class Loader {
   using Work = Unit<kOutputs>;
+  static constexpr int kKeyBytes = (kOutputs ? 4 : 2) * kPanelBytes;
 
  public:
   __device__ Loader(const PrefillParams& p, Stage* stages)
-      : p_(p), warp_(warp_in_group()), stage_(stages[warp_]), panels_(warp_) {}
+      : p_(p), warp_(warp_in_group()), stage_(stages[warp_]), panels_(warp_), solves_(is_solved_here(warp_)) {}
 
-  // Blocks take units in turn, forwards and then backwards, which evens out a list sorted by length.
+  // Clusters take units in turn, forwards and then backwards, which evens out a list sorted by length.
   __device__ void run() {
     const int units = Work::count(p_), blocks = gridDim.x;
     int chunks_before = 0;
     bool forwards = true;
     for (int first = 0; first < units; first += blocks, forwards = !forwards) {
-      const int number = first + (forwards ? blockIdx.x : blocks - 1 - blockIdx.x);
+      const int number = first + (forwards ? blockIdx.x : (blocks - 1 - blockIdx.x) ^ 1);
       if (number >= units) break;
       const Work unit(p_, number);
       if (!unit.exists) continue;
@@ -41,40 +42,65 @@ class Loader {
  private:
   __device__ void load(const Work& unit, int offset) {
     const int tokens = min(unit.length() - offset, kChunk), token = unit.begin + offset;
-    const Corner key = {unit.batch, token, unit.head / (p_.heads / p_.key_heads), 0};
-    const Corner value = {unit.batch, token, unit.head, unit.column};
-    const bool leads = lane_index() == 0, copies = leads && tokens > 0;
+    const bool leads = lane_index() == 0, is_whole = tokens == kChunk;
     Gates<T> gates[2];
-    start_gates(gates, unit, token, tokens);
-    if (offset == 0 && !(p_.flags & 2)) prefetch_state(unit.source(p_));
+    if (solves_) start_gates(gates, unit, token, tokens);
 
     await_stage();
     MARK(uses_ * 4, 12)
-    if (copies) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Corner corner = {key.batch, key.row, key.head, 64 * half};
-        copy_panel(panels_.k(half), p_.k_map, corner, stage_.landed);
-        if (kOutputs) copy_panel(panels_.q(half), p_.q_map, corner, stage_.landed);
-      }
-    }
-    finish_gates(gates, tokens);
+    if (is_whole && leads) copy_keys(unit, token, stage_.landed);
+    if (!is_whole) load_tail(unit, token, tokens);
+    if (solves_) finish_gates(gates, tokens);
     __syncwarp();
     if (leads) {
       describe(unit, offset, tokens);
-      stage_.landed.arrive_expecting(tokens ? (kOutputs ? 4 : 2) * kPanelBytes : 0);
+      stage_.landed.arrive_expecting(is_whole ? kKeyBytes : 0);
     }
 
-    write_outputs();
+    if (is_whole) write_outputs();
     if (leads) {
-      const bool wanted = copies && unit.has_values();
-      if (wanted) copy_panel(panels_.v(), p_.v_map, value, stage_.values_landed);
-      stage_.values_landed.arrive_expecting(wanted ? kPanelBytes : 0);
+      const int values = is_whole ? copy_values(unit, token, stage_.ready) : 0;
+      stage_.ready.arrive_expecting(values + (solves_ ? 0 : kSolutionBytes<kOutputs> + sizeof(StateFactors)));
     }
     MARK(uses_ * 4, 13)
     outputs_ = output_row(unit.batch, token, unit.head, unit.column);
     output_rows_ = tokens;
     ++uses_;
+  }
+
+  __device__ void copy_keys(const Work& unit, int token, Barrier& barrier) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Corner corner = {unit.batch, token, unit.key_head, 64 * half};
+      copy_panel(panels_.k(half), p_.k_map, corner, barrier);
+      if (kOutputs) copy_panel(panels_.q(half), p_.q_map, corner, barrier);
+    }
+  }
+
+  // Returns the bytes that are on their way.
+  __device__ int copy_values(const Work& unit, int token, Barrier& barrier) const {
+    if (!unit.has_values()) return 0;
+    copy_panel(panels_.v(), p_.v_map, {unit.batch, token, unit.head, unit.column}, barrier);
+    return kPanelBytes;
+  }
+
+  // The rows past a short chunk's end belong to another sequence, and may hold anything.
+  __device__ void load_tail(const Work& unit, int token, int tokens) {
+    write_outputs();
+    if (!tokens) return;
+    if (lane_index() == 0) {
+      copy_keys(unit, token, stage_.tail_landed);
+      stage_.tail_landed.arrive_expecting(kKeyBytes + copy_values(unit, token, stage_.tail_landed));
+    }
+    stage_.tail_landed.wait(tails_++);
+#pragma unroll 1
+    for (int row = tokens + lane_index() / 8; row < kChunk; row += 4) {
+#pragma unroll
+      for (int panel = 0; panel < StagePanels::kCount; ++panel) {
+        store_shared(panels_.first.below(panel * kChunk).vector(row, lane_index() % 8), {});
+      }
+    }
+    fence_async_proxy();
   }
 
   __device__ void describe(const Work& unit, int offset, int tokens) {
@@ -114,16 +140,6 @@ class Loader {
     }
     stage_.decay[first] = sum - decay[1];
     stage_.decay[first + 1] = sum;
-  }
-
-  __device__ static void prefetch_state(const StateSlab& slab) {
-    if (!slab.data || !slab.is_fp32) return;
-#pragma unroll 1
-    for (int line = lane_index(); line < kDim * kColumns / 32; line += kWarpSize) {
-      const int64_t at = slab.k_stride == 1 ? line / 4 * slab.v_stride + line % 4 * 32
-                                            : line / 2 * slab.k_stride + line % 2 * 32 * slab.v_stride;
-      prefetch_line(static_cast<float*>(slab.data) + at);
-    }
   }
 
   __device__ void await_stage() {
@@ -173,7 +189,8 @@ class Loader {
   const int warp_;
   Stage& stage_;
   const StagePanels panels_;
-  int uses_ = 0;
+  const bool solves_;
+  int uses_ = 0, tails_ = 0;
   uint16_t* outputs_ = nullptr;  // of the chunk in the stage
   int output_rows_ = 0;
 };

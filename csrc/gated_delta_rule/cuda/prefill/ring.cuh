@@ -1,11 +1,12 @@
 // The shared memory through which chunks pass from the loaders to the solvers to the state.
 //
-// The block's n-th chunk uses stage n % 4 and solver n % 2. A stage goes round three barriers:
+// The two blocks of a cluster go through the same chunks. The n-th uses stage n % 4 in both, and is
+// solved in block n % 2, which sends the solution to the other. A stage's barriers, in order:
 //
-//   landed     its loader has brought q and k, and written `chunk`, `decay` and `beta`;
-//              v follows on `values_landed`, once the last outputs have made room for it
-//   solved     a solver has written the factors, and W and P into its own panels
-//   drained    the state is done with all that, and has left the outputs where v was
+//   landed     its loader has brought q and k, and written `chunk`, `route` and the gates
+//   ready      v is there too, and so is the solution: W, P and the factors
+//   drained    this block's state is done with all that, and has left the outputs where v was
+//   released   both blocks' states are, so the solution's panels are free; only where it was solved
 #pragma once
 
 #include "csrc/common/cuda/wgmma.cuh"
@@ -14,7 +15,13 @@
 namespace tilewright::gated_delta_rule::prefill {
 
 constexpr int kStages = 4;
-constexpr int kSolvers = 2;
+#ifndef TW_SOLVERS
+#define TW_SOLVERS 1
+#endif
+#ifndef TW_QS
+#define TW_QS 8
+#endif
+constexpr int kSolvers = TW_SOLVERS;
 constexpr int kBlocks = kChunk / 16;  // along each side of a 64 x 64 matrix
 
 #ifdef TW_TRACE
@@ -52,19 +59,27 @@ struct alignas(8) Chunk {
 };
 
 // With G the running sum of the log decay, and n and m the factors that normalise k and scale q:
+struct StateFactors {
+  PerToken key_reads;    // -exp(G) n
+  PerToken query_reads;  // exp(G) m
+  PerToken key_writes;   // exp(G of the last token - G) n
+  float chunk_decay;     // exp(G of the last token)
+};
+
 struct Stage {
-  Barrier landed, values_landed, solved, drained;
+  Barrier landed, ready, drained, released;
+  Barrier tail_landed;  // a short chunk, which its loader pads before anyone else sees it
   Chunk chunk;
   StateRoute route;
   PerToken decay, beta;  // G in base 2, and beta
   PerToken key_decay;    // G - log n, in base 2
   PerToken key_gain;     // -beta n
   PerToken query_gain;   // m
-  PerToken key_reads;    // -exp(G) n
-  PerToken query_reads;  // exp(G) m
-  PerToken key_writes;   // exp(G of the last token - G) n
-  float chunk_decay;     // exp(G of the last token)
+  StateFactors factors;
 };
+
+__device__ __forceinline__ int own_block() { return blockIdx.x % kCluster; }
+__device__ __forceinline__ bool is_solved_here(int stage) { return stage % kCluster == own_block(); }
 
 // Each half of k lies just above that half of q, so that one product can read both.
 struct StagePanels {
@@ -77,20 +92,26 @@ struct StagePanels {
   __device__ Panel v() const { return first.below(4 * kChunk); }
 };
 
-struct SolverPanels {
-  static constexpr int kCount = 3;
+// The solution that one of the cluster's blocks found.
+struct SolutionPanels {
+  static constexpr int kCount = 2;
   Panel first;
 
-  __device__ explicit SolverPanels(int solver)
-      : first(first_panel().below((kStages * StagePanels::kCount + solver * kCount) * kChunk)) {}
+  __device__ explicit SolutionPanels(int block)
+      : first(first_panel().below((kStages * StagePanels::kCount + block * kCount) * kChunk)) {}
   __device__ Panel w() const { return first; }
   __device__ Panel p() const { return first.below(kChunk); }
-  __device__ Panel scratch() const { return first.below(2 * kChunk); }
 };
 
+constexpr int kRingPanels = kStages * StagePanels::kCount + kCluster * SolutionPanels::kCount;
 constexpr int kPanelBytes = kChunk * Panel::kRowBytes;
-constexpr int kSharedBytes =
-    (kStages * StagePanels::kCount + kSolvers * SolverPanels::kCount) * kPanelBytes + Panel::kAlignment;
+constexpr int kSharedBytes = (kRingPanels + kSolvers) * kPanelBytes + Panel::kAlignment;
+
+__device__ __forceinline__ Panel scratch_panel(int solver) { return first_panel().below((kRingPanels + solver) * kChunk); }
+
+// Without outputs there is no P.
+template <bool kOutputs>
+constexpr int kSolutionBytes = (kOutputs ? 2 : 1) * kPanelBytes;
 
 // The same in every lane, in a way that the compiler can see.
 __device__ __forceinline__ int warp_in_group() { return __shfl_sync(kAllLanes, warp_index() % 4, 0); }

@@ -10,6 +10,7 @@
 // the zeros that are there in the panels.
 #pragma once
 
+#include "csrc/common/cuda/tma.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/inverse.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
@@ -20,35 +21,28 @@ class Solver {
 
  public:
   __device__ Solver(const PrefillParams& p, Stage* stages, int solver)
-      : p_(p), stages_(stages), solver_(solver), warp_(warp_in_group()), own_(solver) {}
+      : p_(p), stages_(stages), solver_(solver), warp_(warp_in_group()), own_(own_block()), scratch_(scratch_panel(solver)) {}
 
   __device__ void run() {
-    for (int block = 0; block < warp_; ++block) {
+    for (int block = 0; block < warp_ && solver_ == 0; ++block) {
       store_matrices(block_of(own_.w(), warp_, block), {});
       store_matrices(block_of(own_.p(), warp_, block), {});
     }
 #pragma unroll 1
-    for (uint32_t n = solver_;; n += kSolvers) {
+    for (uint32_t n = own_block() + kCluster * solver_;; n += kCluster * kSolvers) {
       Stage& stage = stages_[n % kStages];
       MARK(n, 0)
       stage.landed.wait(n / kStages);
       MARK(n, 1)
-      const Chunk chunk = stage.chunk;
-      if (!chunk.is_end) solve(stage, chunk.tokens, n);
-      stage.solved.arrive_as_warp();
+      if (stage.chunk.is_end) return;
+      solve(stage, n);
       MARK(n, 6)
-      if (chunk.is_end) return;
     }
   }
 
  private:
-  __device__ void solve(Stage& stage, int tokens, uint32_t n) const {
+  __device__ void solve(Stage& stage, uint32_t n) const {
     const StagePanels panels(n % kStages);
-    if (tokens < kChunk) {
-      stage.values_landed.wait(n / kStages);
-      clear_absent_tokens(panels, tokens);
-    }
-
     Products products;
     begin_products();
 #pragma unroll
@@ -58,7 +52,7 @@ class Solver {
     }
     commit_products();
     write_factors(stage, panels);
-    warpgroup_sync();  // which also frees the scratch panel
+    warpgroup_sync();
     await_products();
     products.pin();
     MARK(n, 2)
@@ -66,27 +60,19 @@ class Solver {
     Fragment p[kBlocks], w[kBlocks];
     apply_decay(p, stage, products);
     MARK(n, 3)
-    invert(w, own_.scratch(), warp_);
+    invert(w, scratch_, warp_);
     MARK(n, 4)
 
-    if (n >= kSolvers) stages_[(n - kSolvers) % kStages].drained.wait((n - kSolvers) / kStages);
+    if (n >= kCluster) stages_[(n - kCluster) % kStages].released.wait((n - kCluster) / kStages);
     MARK(n, 5)
     publish(w, p, stage);
     fence_async_proxy();
-    stage.values_landed.wait(n / kStages);  // which spares the state a wait of its own
-  }
-
-  // They belong to another sequence, and may hold anything.
-  __device__ static void clear_absent_tokens(StagePanels panels, int tokens) {
-#pragma unroll 1
-    for (int row = tokens + threadIdx.x % kWarpgroupSize / 8; row < kChunk; row += 16) {
-#pragma unroll
-      for (int panel = 0; panel < StagePanels::kCount; ++panel) {
-        store_shared(panels.first.below(panel * kChunk).vector(row, threadIdx.x % 8), {});
-      }
-    }
-    fence_async_proxy();
     warpgroup_sync();
+    if (threadIdx.x % kWarpgroupSize == 0) {
+      mirror(own_block() ^ 1, shared_address(&stage.factors), sizeof(StateFactors), stage.ready);
+      mirror(own_block() ^ 1, own_.first.address, kSolutionBytes<kOutputs>, stage.ready);
+      stage.ready.arrive();
+    }
   }
 
   __device__ static float inverse_norm(Panel first_half, int row) {
@@ -113,12 +99,12 @@ class Solver {
     if (takes_key) {
       stage.key_decay[token] = p_.normalises ? decay - __log2f(norm) : decay;
       stage.key_gain[token] = -stage.beta[token] * norm;
-      stage.key_reads[token] = -so_far * norm;
-      stage.key_writes[token] = exp2_fast(stage.decay[kChunk - 1] - decay) * norm;
-      if (token == kChunk - 1) stage.chunk_decay = so_far;
+      stage.factors.key_reads[token] = -so_far * norm;
+      stage.factors.key_writes[token] = exp2_fast(stage.decay[kChunk - 1] - decay) * norm;
+      if (token == kChunk - 1) stage.factors.chunk_decay = so_far;
     } else {
       stage.query_gain[token] = p_.scale * norm;
-      stage.query_reads[token] = so_far * p_.scale * norm;
+      stage.factors.query_reads[token] = so_far * p_.scale * norm;
     }
   }
 
@@ -146,7 +132,7 @@ class Solver {
       }
     }
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) store_matrices(block_of(own_.scratch(), warp_, block), n[block]);
+    for (int block = 0; block < kBlocks; ++block) store_matrices(block_of(scratch_, warp_, block), n[block]);
   }
 
   __device__ void publish(const Fragment (&w)[kBlocks], const Fragment (&p)[kBlocks], Stage& stage) const {
@@ -168,7 +154,8 @@ class Solver {
   const PrefillParams& p_;
   Stage* const stages_;
   const int solver_, warp_;
-  const SolverPanels own_;
+  const SolutionPanels own_;
+  const Panel scratch_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -27,30 +27,35 @@ class State {
     for (uint32_t n = 0;; ++n) {
       Stage& stage = stages_[n % kStages];
       MARK(n, 7)
-      if (is_first) {
-        stage.landed.wait(n / kStages);
-        if (stage.chunk.is_end) return;
-        start(stage.route);
-      }
-      stage.solved.wait(n / kStages);
+      stage.landed.wait(n / kStages);
       const Chunk chunk = stage.chunk;
+      if (chunk.is_end) return;
+      if (is_first) start(stage.route);
       is_first = chunk.is_last;
+      stage.ready.wait(n / kStages);
       MARK(n, 8)
       if (chunk.tokens) advance(stage, chunk.has_values, n);
       MARK(n, 11)
       if (!chunk.is_last) {
-        stage.drained.arrive_as_warp();
+        release(stage, n);
         continue;
       }
       StateSlab target = stage.route.targets[0];
       const StateSlab second = stage.route.targets[1];
-      stage.drained.arrive_as_warp();
+      release(stage, n);
 #pragma unroll 1
       for (int i = 0; i < 2; ++i, target = second) write(target);
     }
   }
 
  private:
+  __device__ static void release(Stage& stage, uint32_t n) {
+    __syncwarp();
+    if (lane_index() != 0) return;
+    stage.drained.arrive();
+    stage.released.arrive_in(n % kCluster);
+  }
+
   __device__ static int own_row() { return threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_row(); }
 
   // Calls `visit` with each of the lane's values and its place in `slab`.
@@ -151,7 +156,7 @@ class State {
   __device__ void advance(Stage& stage, bool has_values, uint32_t n) {
     constexpr int kOutputProducts = kOutputs ? 1 : 0;
     const StagePanels panels(n % kStages);
-    const SolverPanels solved(n % kSolvers);
+    const SolutionPanels solved(n % kCluster);
 
     Fragment state[kDim / 16];
 #pragma unroll
@@ -171,16 +176,16 @@ class State {
     MARK(n, 9)
 
     if constexpr (kOutputs && TW_QS < 8) read_with<TW_QS, 8>(outputs, state, panels.q(0));
-    find_residuals(residuals, recalled, stage.key_reads);
+    find_residuals(residuals, recalled, stage.factors.key_reads);
     Tokens writes;
     multiply(writes, residuals, solved.w(), false);
     if constexpr (kOutputs) {
       await_products<1>();
       outputs.pin();
-      scale_columns(outputs, stage.query_reads);
+      scale_columns(outputs, stage.factors.query_reads);
       outputs.pin();
     }
-    const float decay = stage.chunk_decay;
+    const float decay = stage.factors.chunk_decay;
 #pragma unroll
     for (auto& quad : state_.quads) {
 #pragma unroll
@@ -196,7 +201,7 @@ class State {
       for (int block = 0; block < kBlocks; ++block) plain[block] = rounded(writes, block);
       multiply(outputs, plain, solved.p(), true);
     }
-    scale_columns(writes, stage.key_writes);
+    scale_columns(writes, stage.factors.key_writes);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) decayed[block] = rounded(writes, block);
     multiply(state_, decayed, panels.k(0), true);

@@ -37,7 +37,7 @@ template <bool kOutputs>
 struct Unit {
   static constexpr int kPerHead = kOutputs ? 2 : 4;
 
-  int head, column;
+  int head, key_head, column;
   int index = 0, batch = 0, row = 0;  // of the sequence
   int begin = 0, end = 0;
   int cut_before = kNoCut, cut_after = kNoCut;
@@ -48,7 +48,7 @@ struct Unit {
   }
 
   __device__ Unit(const PrefillParams& p, int number)
-      : head(number / kPerHead % p.heads), column(number % kPerHead * kColumns) {
+      : head(number / kPerHead % p.heads), key_head(head / (p.heads / p.key_heads)), column(number % kPerHead * kColumns) {
     const int piece = number / kPerHead / p.heads;
     if (piece < p.cuts) {
       const Cut cut(p, piece);

@@ -25,22 +25,8 @@ __device__ Range span_range(const Work<C>& tile) {
   return {tile.block * length, min((tile.block + 1) * length, spans)};
 }
 
-struct SpanPlace {
-  int slice, column;
-};
-
-template <class C>
-__device__ SpanPlace locate_span(const Work<C>& tile, int index) {
-  int slice = 0;
-#pragma unroll
-  for (int s = 0; s < kMaxSlices - 1; ++s) {
-    const int spans = count_spans(tile, s);
-    if (slice == s && index >= spans) ++slice, index -= spans;
-  }
-  return {slice, index * C::kSpan};
-}
-
-// One warp's span: `aim` finds its addresses, `load` starts its reads, and `finish` multiplies and writes.
+// One warp's span: `aim` finds its addresses, `load` starts its reads, and `finish` multiplies and
+// writes.
 template <class C>
 class Span {
   using T = typename C::T;
@@ -54,12 +40,17 @@ class Span {
   __device__ explicit Span(const Work<C>& tile) : tile_(tile) {}
 
   __device__ void aim(int index) {
-    const SpanPlace place = locate_span(tile_, index);
-    slice_ = place.slice;
+    slice_ = 0;
+#pragma unroll
+    for (int s = 0; s < kMaxSlices - 1; ++s) {
+      const int spans = count_spans(tile_, s);
+      if (slice_ == s && index >= spans) ++slice_, index -= spans;
+    }
+    const int column = index * C::kSpan;
     const Slice& slice = tile_.p.slices[slice_];
-    left_ = slice.columns - place.column;
-    b_row_ = tile_.b_row(slice_, place.column + b_column());
-    const int64_t offset = slice.y_offset + (place.column + lane_part() * 8) * y_stride();
+    left_ = slice.columns - column;
+    b_row_ = tile_.b_row(slice_, column + b_column());
+    const int64_t offset = slice.y_offset + (column + lane_part() * 8) * y_stride();
 #pragma unroll
     for (int j = 0; j < 2; ++j) y_rows_[j] = tile_.y_row(j * 8 + lane_row()) + offset;
   }
@@ -70,7 +61,8 @@ class Span {
     for (int i = 0; i < C::kExpandBatch; ++i) {
       load_weights(b_[i], i, 0);
 #pragma unroll
-      for (int j = 0; j < 2; ++j) y_[i][j] = load_part<C, 8>(y_rows_[j], y_stride(), i * kStep, end);
+      for (int j = 0; j < 2; ++j)
+        y_[i][j] = load_part<C, 8>(y_rows_[j], y_stride(), i * kStep, end);
     }
   }
 
@@ -100,7 +92,9 @@ class Span {
  private:
   // The lane's first row of B in a step. Its other three follow at every second row.
   __device__ static int b_column() { return lane_row() / 2 * 8 + lane_row() % 2; }
-  __device__ static int rank_of(int first_rank, int group) { return first_rank + group * C::kGroup + lane_part() * kVector; }
+  __device__ static int rank_of(int first_rank, int group) {
+    return first_rank + group * C::kGroup + lane_part() * kVector;
+  }
   __device__ int64_t y_stride() const { return C::kVectorised ? 1 : tile_.p.y_strides.column; }
 
   __device__ void load_weights(Weights& b, int step, int first_rank) const {
@@ -111,12 +105,14 @@ class Span {
       const int end = row < left_ - b_column() ? tile_.ranks[slice_] : 0;
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        b[group][j] = load_part<C, kVector>(b_row_ + row * strides.row, strides.column, rank_of(first_rank, group), end);
+        b[group][j] = load_part<C, kVector>(b_row_ + row * strides.row, strides.column,
+                                            rank_of(first_rank, group), end);
       }
     }
   }
 
-  // A vector that straddles the true rank may end in NaNs, which zeros in `hidden` would not cancel.
+  // A vector that straddles the true rank may end in NaNs, which zeros in `hidden` would not
+  // cancel.
   __device__ void keep_true_ranks(Weights& b, int first_rank) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -148,7 +144,8 @@ class Span {
       if (group > 0 && first_rank + group * C::kGroup >= tile_.ranks[slice_]) break;
       const int rank = rank_of(first_rank, group);
       const Vector upper = *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row(), slice_, rank));
-      const Vector lower = *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row() + 8, slice_, rank));
+      const Vector lower =
+          *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row() + 8, slice_, rank));
 #pragma unroll
       for (int pair = 0; pair < kVector / 2; pair += 2) {
 #pragma unroll
@@ -165,7 +162,8 @@ class Span {
     for (int j = 0; j < 2; ++j) {
       Packed<8> y;
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) y.pairs[pair] = pack<T>(sums[pair][2 * j], sums[pair][2 * j + 1]);
+      for (int pair = 0; pair < 4; ++pair)
+        y.pairs[pair] = pack<T>(sums[pair][2 * j], sums[pair][2 * j + 1]);
       const bool wanted = j * 8 + lane_row() < tile_.count && left > 0;
       uint16_t* target = y_rows_[j] + step * kStep * y_stride();
       if constexpr (C::kVectorised) {

@@ -13,7 +13,8 @@ __device__ void clear_unused_hidden(const Work<C>& tile) {
     const int used = tile.ranks[slice], unused = p.rank - used;
     for (int i = tile.block * kThreads + threadIdx.x; i < tile.count * unused;
          i += p.blocks_per_tile * kThreads) {
-      write_hidden<typename C::T>(p, tile.shared.tokens[i / unused], slice, used + i % unused, 0.0f);
+      write_hidden<typename C::T>(p, tile.shared.tokens[i / unused], slice, used + i % unused,
+                                  0.0f);
     }
   }
 }
@@ -24,7 +25,8 @@ __device__ void load_hidden(const Work<C>& tile) {
   const Params& p = tile.p;
   const int vectors = round_up(max(p.rank, 1), C::kGroup) / 8;
   for (int i = threadIdx.x; i < p.slice_count * tile.count * vectors; i += kThreads) {
-    const int rank = i % vectors * 8, row = i / vectors % tile.count, slice = i / vectors / tile.count;
+    const int rank = i % vectors * 8, row = i / vectors % tile.count,
+              slice = i / vectors / tile.count;
     const int64_t offset = hidden_offset(p, tile.shared.tokens[row], slice, rank);
     *reinterpret_cast<Packed<8>*>(tile.hidden_at(row, slice, rank)) =
         read_hidden<typename C::T>(p, offset, tile.ranks[slice] - rank);

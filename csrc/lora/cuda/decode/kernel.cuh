@@ -24,7 +24,6 @@ __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
   int index = spans.begin + warp_index();
   Span<C> span(tile);
   span.aim(index);
-  const PrefetchOfB later_spans(tile, index, spans.end);
 
   const int passes = p.stages == Stages::kExpand ? 0 : ceil_div(count_groups(tile), kWarps);
   ShrinkPass<C> shrink(tile, inbox);
@@ -38,10 +37,7 @@ __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
   // The first span's loads fly during the last reduction.
   wait_for_predecessor();
   if (index < spans.end) span.load();
-  later_spans.issue();
-  STAMP(7)
   if (passes) shrink.reduce();
-  if (p.flags) release_successor();
   if (p.stages == Stages::kShrink) clear_unused_hidden(tile);
   if (p.stages == Stages::kExpand) load_hidden(tile);
 
@@ -61,8 +57,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   uint16_t* hidden = reinterpret_cast<uint16_t*>(dynamic_shared);
   float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / 8;
 
-  if (!p.flags) release_successor();
-  STAMP(0)
+  release_successor();
   const Tile record(p);
   if (!record.has_work(p)) return;
 
@@ -75,11 +70,10 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
     cluster_announce_barriers();
   }
   Work<C> tile = {record, p, shared, hidden, Ranks(p, record.adapter)};
-  if (threadIdx.x < kTokens) shared.tokens[threadIdx.x] = tile.token(p, min(threadIdx.x, tile.count - 1));
+  if (threadIdx.x < kTokens)
+    shared.tokens[threadIdx.x] = tile.token(p, min(threadIdx.x, tile.count - 1));
   __syncthreads();
-  STAMP(1)
   if (C::kVectorised && shrinks && p.prefetch_bytes) prefetch_a(tile);
-  STAMP(2)
   if (shrinks) cluster_await_barriers();
 
   // Each stage waits just before its first load, so that its addresses are ready by then.
@@ -88,12 +82,13 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
     tile.ranks = Ranks(p, tile.adapter);  // the early reading only guided the prefetch
   }
   shrink_and_expand(tile, inbox);
-  STAMP(11)
 }
 
 template <class C>
 Kernel<Params> configure(const Params& p, int64_t tiles, int device) {
-  return {decode_kernel<C>, {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster}, device};
+  return {decode_kernel<C>,
+          {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster},
+          device};
 }
 
 template <class T, bool kVectorised>

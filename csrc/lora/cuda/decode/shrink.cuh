@@ -61,15 +61,14 @@ class ShrinkPass {
     if (way >= ways_) return wait_for_predecessor();
     float sums[2 * kHalves][4] = {};
     multiply(sums, locate(group * kHalves), way);
-    const Params& p = tile_.p; if (sums[0][0] != 1.2345e30f) { STAMP(5) }
-    scatter(sums, group, way); STAMP(6)
+    scatter(sums, group, way);
   }
 
   // Afterwards this pass's part of the intermediate is in every block, or in the caller's `hidden`.
   __device__ void reduce() const {
     const Params& p = tile_.p;
     const float scale = scale_of(p, tile_.adapter);
-    tile_.shared.partials_in.wait(pass_); STAMP(8)
+    tile_.shared.partials_in.wait(pass_);
     const int team_bits = min(31 - __clz(senders()), 3);  // up to 8 lanes add up one quad
     const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
     const int lanes_needed = round_up(owned() << team_bits, kWarpSize);
@@ -78,8 +77,7 @@ class ShrinkPass {
       const float4 sum = add_partials(min(slot, owned() - 1), member, team);
       if (slot < owned()) publish(first_owned() + slot, sum, scale, member, team);
     }
-    STAMP(9)
-    if (p.stages == Stages::kBoth) tile_.shared.hidden_in.wait(pass_); STAMP(10)
+    if (p.stages == Stages::kBoth) tile_.shared.hidden_in.wait(pass_);
   }
 
  private:
@@ -121,7 +119,7 @@ class ShrinkPass {
     const Range range = depth_range(tile_);
     const int stride = ways_ * kStep;
 
-    STAMP(3) wait_for_predecessor(); STAMP(4)
+    wait_for_predecessor();
 #pragma unroll 1
     for (int k = range.begin + way * kStep; k < range.end; k += C::kShrinkBatch * stride) {
       Packed<8> a[C::kShrinkBatch][2 * kHalves], x[C::kShrinkBatch][2];
@@ -134,8 +132,8 @@ class ShrinkPass {
         }
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          x[i][j] = load_part<C, 8, Reuse::kByBlock>(x_rows[j],
-                                                     p.x_strides.column, first, range.end);
+          x[i][j] =
+              load_part<C, 8, Reuse::kByBlock>(x_rows[j], p.x_strides.column, first, range.end);
         }
       }
 #pragma unroll
@@ -151,8 +149,7 @@ class ShrinkPass {
     }
   }
 
-  __device__ void scatter(const float (&sums)[2 * kHalves][4], int group,
-                          int way) const {
+  __device__ void scatter(const float (&sums)[2 * kHalves][4], int group, int way) const {
     const int sender = tile_.block_in_cluster() * ways_ + way;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {

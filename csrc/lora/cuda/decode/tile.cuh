@@ -63,10 +63,16 @@ struct Work : Tile {
     return hidden + row * C::hidden_pitch(p) + slice * round_up(p.rank, C::kGroup) + rank;
   }
 
-  __device__ const uint16_t* x_row(int row) const { return p.x + shared.tokens[row] * p.x_strides.row; }
+  __device__ const uint16_t* x_row(int row) const {
+    return p.x + shared.tokens[row] * p.x_strides.row;
+  }
   __device__ uint16_t* y_row(int row) const { return p.y + shared.tokens[row] * p.y_strides.row; }
-  __device__ const uint16_t* a_row(int slice, int rank) const { return lora::a_row(p, adapter, slice, rank); }
-  __device__ const uint16_t* b_row(int slice, int column) const { return lora::b_row(p, adapter, slice, column); }
+  __device__ const uint16_t* a_row(int slice, int rank) const {
+    return lora::a_row(p, adapter, slice, rank);
+  }
+  __device__ const uint16_t* b_row(int slice, int column) const {
+    return lora::b_row(p, adapter, slice, column);
+  }
 };
 
 // Loads row[first, first + kCount), with zeros from `end` on. A vector is all in or all out.

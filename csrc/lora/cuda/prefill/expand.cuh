@@ -119,7 +119,8 @@ class Expand {
     });
   }
 
-  // Operands that hold the `whole` rank serve both halves of the span, and `hidden` later spans too.
+  // Operands that hold the `whole` rank serve both halves of the span, and `hidden` later spans
+  // too.
   __device__ void load_operands(int first_rank, int ranks, bool whole, int half) {
     __syncthreads();  // the last product has read its operands
     load_b(first_rank, ranks, 64 * half, whole ? kSpan : 64);
@@ -133,7 +134,8 @@ class Expand {
   }
 
   __device__ static void multiply(Accumulator<64>& sum, int half, int ranks) {
-    const Panel hidden = hidden_panel().below(warpgroup_index() * 64), b = b_panel().below(64 * half);
+    const Panel hidden = hidden_panel().below(warpgroup_index() * 64),
+                b = b_panel().below(64 * half);
 #pragma unroll 1
     for (int k = 0; k * 16 < ranks; ++k) {
       begin_products();
@@ -171,7 +173,7 @@ class Expand {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, TW_EBLOCKS) expand_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_constant__ Params p) {
   __shared__ int tokens[kTokens];
   release_successor();
   const Tile tile(p);

@@ -1,11 +1,12 @@
 // hidden = scale * x A^T for a tile of up to 128 tokens.
 //
-// The slices' ranks lie side by side, so x is read once for all of them. A cluster takes up to 256 of
-// those ranks, and each of its blocks a run of the depth, which it streams through a ring of stages
-// in shared memory. Each warpgroup multiplies 64 tokens. The blocks then add up their sums through
-// distributed shared memory, in the order of the runs.
+// The slices' ranks lie side by side, so x is read once for all of them. A cluster takes up to 256
+// of those ranks, and each of its blocks a run of the depth, which it streams through a ring of
+// stages in shared memory. Each warpgroup multiplies 64 tokens. The blocks then add up their sums
+// through distributed shared memory, in the order of the runs.
 //
-// Absent tokens and unused ranks are never loaded. What their rows hold reaches only their own sums.
+// Absent tokens and unused ranks are never loaded. What their rows hold reaches only their own
+// sums.
 #pragma once
 
 #include "csrc/lora/cuda/prefill/tile.cuh"
@@ -17,7 +18,7 @@ template <class T, int kPanels>
 class Shrink {
   static constexpr int kRanks = 64 * kPanels;
   static constexpr int kStageRows = kTokens + kRanks;
-  static constexpr int kStages = kPanels == 2 ? 3 : TW_STAGES;
+  static constexpr int kStages = kPanels == 2 ? 3 : 4;
   static constexpr int kRowsAtOnce = kThreads / 8;  // a thread copies one vector of a row
 
  public:
@@ -25,7 +26,10 @@ class Shrink {
   static constexpr int kSharedBytes = kStages * kStageRows * Panel::kRowBytes + Panel::kAlignment;
 
   __device__ Shrink(const Params& p, const Tile& tile)
-      : p_(p), tile_(tile), split_(tile.block % p.cluster), first_rank_(tile.block / p.cluster * kRanks) {}
+      : p_(p),
+        tile_(tile),
+        split_(tile.block % p.cluster),
+        first_rank_(tile.block / p.cluster * kRanks) {}
 
   __device__ void run() {
     find_x_rows();
@@ -63,11 +67,14 @@ class Shrink {
     for (int i = 0; i < kRanks / kRowsAtOnce; ++i) {
       const Place place = locate(i * kRowsAtOnce + threadIdx.x / 8);
       const bool used = place.slice < p_.slice_count && place.rank < ranks[place.slice];
-      rows_[kTokens / kRowsAtOnce + i] = used ? a_row(p_, tile_.adapter, place.slice, place.rank) : nullptr;
+      rows_[kTokens / kRowsAtOnce + i] =
+          used ? a_row(p_, tile_.adapter, place.slice, place.rank) : nullptr;
     }
   }
 
-  __device__ static Panel stage(int step) { return first_panel().below(step % kStages * kStageRows); }
+  __device__ static Panel stage(int step) {
+    return first_panel().below(step % kStages * kStageRows);
+  }
 
   __device__ void load(int step, int end) const {
     if (step < end) {
@@ -77,7 +84,8 @@ class Shrink {
 #pragma unroll
       for (int i = 0; i < kStageRows / kRowsAtOnce; ++i) {
         if (!rows_[i]) continue;
-        copy_async(target + i * kRowsAtOnce * Panel::kRowBytes, rows_[i] + (inside ? k : 0), inside ? 16 : 0);
+        copy_async(target + i * kRowsAtOnce * Panel::kRowBytes, rows_[i] + (inside ? k : 0),
+                   inside ? 16 : 0);
       }
     }
     commit_copies();
@@ -98,7 +106,8 @@ class Shrink {
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
 #pragma unroll
-        for (int i = 0; i < kPanels; ++i) wgmma<T>(sums_[i], columns_of(x, k), columns_of(a.below(64 * i), k));
+        for (int i = 0; i < kPanels; ++i)
+          wgmma<T>(sums_[i], columns_of(x, k), columns_of(a.below(64 * i), k));
       }
       commit_products();
       load(step + kStages - 1, end);
@@ -126,7 +135,8 @@ class Shrink {
   __device__ void add_and_write(const Ranks& ranks) const {
     const int row = warp_index() * 16 + lane_row();
     if (row >= tile_.count) return;
-    const int upper = tile_.token(p_, row), lower = row + 8 < tile_.count ? tile_.token(p_, row + 8) : -1;
+    const int upper = tile_.token(p_, row),
+              lower = row + 8 < tile_.count ? tile_.token(p_, row + 8) : -1;
     const float scale = tile_.adapter >= 0 ? scale_of(p_, tile_.adapter) : 0.0f;
 #pragma unroll 2
     for (int quad = split_; quad < 8 * kPanels; quad += p_.cluster) {
@@ -173,7 +183,8 @@ __global__ void __launch_bounds__(kThreads, Shrink<T, kPanels>::kBlocksPerSm)
 
 template <class T, int kPanels>
 Kernel<Params> configure_shrink(Params& p, int64_t tiles, int device) {
-  p.blocks_per_tile = p.cluster * std::max(ceil_div(p.slice_count * round_up(p.rank, 8), 64 * kPanels), 1);
+  p.blocks_per_tile =
+      p.cluster * std::max(ceil_div(p.slice_count * round_up(p.rank, 8), 64 * kPanels), 1);
   return {shrink_kernel<T, kPanels>,
           {tiles * p.blocks_per_tile, kThreads, Shrink<T, kPanels>::kSharedBytes, p.cluster},
           device};

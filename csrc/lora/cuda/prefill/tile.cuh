@@ -1,8 +1,8 @@
 // Multi-LoRA for large batches, where the time is the bytes of x and y.
 //
-// Tiles hold up to 128 tokens, so that an adapter's weights cross from the L2 seldom. The shrink and
-// the expand are separate launches, which lets the expand be cut into many small blocks that sweep
-// y in the order of memory. Both kernels have two warpgroups, of 64 tokens each.
+// Tiles hold up to 128 tokens, so that an adapter's weights cross from the L2 seldom. The shrink
+// and the expand are separate launches, which lets the expand be cut into many small blocks that
+// sweep y in the order of memory. Both kernels have two warpgroups, of 64 tokens each.
 #pragma once
 
 #include <algorithm>
