@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[1]
-PROJECT = ("LICENSE", "pyproject.toml", "csrc", "python")
+PROJECT = ("LICENSE", "README.md", "pyproject.toml", "csrc", "python")
 FAMILIES = sorted(path.parents[1].name for path in CHECKOUT.glob("csrc/*/cuda/binding.cc"))
 
 
