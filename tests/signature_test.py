@@ -1,0 +1,107 @@
+"""The native signature reader tells apart all the calls that the Python signature does.
+
+Calls with one signature share a launch and are validated once, so a missed difference is a wrong
+result. The reader may always give up, and leave the call to Python.
+"""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from tilewright._runtime import dispatch, native
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of experimental kinds of tensor
+
+
+@pytest.fixture(scope="module")
+def read():
+    reader = native.signature_reader("qknorm_rope")  # every extension holds the same one
+    assert reader is not native.read_no_signature
+    return reader
+
+
+def views():
+    """Sizes and strides on both sides of a byte of the key, and of 32 bits."""
+    memory = torch.zeros(1 << 16, dtype=torch.uint8)
+    yield from (memory[offset:][:8] for offset in range(17))
+    for rank in range(3):
+        for shape in itertools.product((0, 1, 2, 127, 128), repeat=rank):
+            for strides in itertools.product((0, 1, 2, 128, 129), repeat=rank):
+                yield memory.as_strided(shape, strides)
+    for large in (1 << 31, 1 << 32, (1 << 32) + 1, 1 << 40):
+        yield memory.as_strided([1], [large])
+        yield memory.as_strided([large], [0])
+
+
+def dtypes():
+    """All but the integers of 1 to 7 bits, which torch describes to DLPack as bytes."""
+    known = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    real = [dtype for dtype in known if not re.fullmatch(r"torch\.u?int[1-7]", str(dtype))]
+    return [torch.empty(4, dtype=dtype) for dtype in real]
+
+
+def devices():
+    return [torch.empty(4, device=device) for device in ("cpu", "meta")]
+
+
+def scalars():
+    edges = [0, 1, 2, 4, 127, 128, 1 << 32, (1 << 63) - 1, 1 << 63, 1 << 64, (1 << 64) - 1]
+    return [None, False, True, 1.0, "", "a", np.int64(1), *edges, *(-edge for edge in edges)]
+
+
+def sequences():
+    x = torch.zeros(1)
+    return [[], [[]], [[], []], [[[]]], [0], [0, 0], [[0], 0], [[0, 0]], [None], [x], [x, x], x]
+
+
+@pytest.mark.parametrize("grad_enabled", [False, True])
+@pytest.mark.parametrize("values", [views, dtypes, devices, scalars, sequences])
+def test_equal_keys_mean_equal_signatures(values, grad_enabled, read):
+    signatures = {}
+    for value in values():
+        if (key := read((value,), grad_enabled)) is not None:
+            signature = dispatch._signature([value])
+            assert signatures.setdefault(key, signature) == signature
+    assert signatures
+
+
+def test_arguments_do_not_run_into_each_other(read):
+    values = [None, False, 0, 1, 5, 128, 1.0, [], [0], [[]], torch.zeros(()), torch.zeros(1)]
+    calls = [call for size in range(4) for call in itertools.product(values, repeat=size)]
+    assert len({read(call, False) for call in calls} - {None}) == len(calls)
+
+
+def test_addresses_contents_and_floats_keep_the_key(read):
+    first = (torch.zeros(2, 8), [torch.zeros(3)], 1.0)
+    second = (torch.ones(4, 8)[2:], (torch.nn.Parameter(torch.ones(3)),), 2.0)
+    assert read(first, False) == read(second, False) is not None
+
+
+def test_a_tensor_is_read_afresh(read):
+    x = torch.zeros(2, 3)
+    before = read((x,), False)
+    assert read((x.t_(),), False) not in (before, None)
+
+
+def test_a_tensor_that_needs_gradients_is_left_to_python(read):
+    x = torch.zeros(4)
+    assert read((x, [x]), True) is not None
+    for needy in (x.clone().requires_grad_(), torch.nn.Parameter(x)):
+        assert read((needy, [x]), True) is None
+        assert read((x, [needy]), True) is None
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_an_unusual_argument_is_left_to_python(read):
+    x, endless = torch.zeros(2, 2), []
+    endless.append(endless)
+    tensors = [x.as_subclass(Subclass), x.to_sparse(), torch.nested.as_nested_tensor(list(x))]
+    for value in (*tensors, x.numpy(), np.float64(1), {}, "cuda", 1 << 63, endless):
+        assert read((x, value), False) is None
+    assert read([x], False) is None
