@@ -148,6 +148,27 @@ def test_a_good_call_does_not_let_a_bad_one_through(change, error, message, toy)
         add(**change)
 
 
+class Wrapper(torch.Tensor):
+    """Like DTensor, it has no memory of its own."""
+
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        return function(args[0].inner, *args[1:], **(kwargs or {}))
+
+
+def test_a_wrapper_of_tensors_never_reaches_a_kernel(toy):
+    add()
+    assert add(Wrapper(torch.zeros(4))).inner.tolist() == [1] * 4
+    assert toy.prepared == ["cuda", "torch"]
+    with pytest.raises(ValueError, match="needs plain tensors, and one is of type Wrapper"):
+        add(Wrapper(torch.zeros(4)), backend="triton")
+
+
 def test_signatures_do_not_pile_up(toy, monkeypatch):
     monkeypatch.setattr(dispatch, "_MOST_SIGNATURES", 4)
     for times in range(20):

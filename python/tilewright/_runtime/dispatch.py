@@ -98,7 +98,7 @@ class Op(Generic[Call]):
         reasons = []
         for name in [backend] if backend else self.backends:
             try:
-                launch = self.prepare_on(name, call)
+                launch = self._prepare_on(name, call)
             except Declined as reason:
                 reasons.append(f"the {name} back end cannot serve this call: {reason}")
                 continue
@@ -109,10 +109,13 @@ class Op(Generic[Call]):
             return launch
         raise ValueError(f"{self.name}: {'; '.join(reasons)}")
 
-    def prepare_on(self, backend: str, call: Call) -> Launch[Call]:
+    def _prepare_on(self, backend: str, call: Call) -> Launch[Call]:
         """One back end's launch for a valid call. Raises `Declined` if it has none."""
         if backend not in self.backends:
             raise Declined(f"{self.name} has only {', '.join(self.backends)}")
+        wrappers = [type(tensor).__name__ for tensor in _tensors(call) if _is_wrapper(tensor)]
+        if wrappers and backend != "torch":
+            raise Declined(f"it needs plain tensors, and one is of type {wrappers[0]}")
         try:
             module = importlib.import_module(f"{self._package}._{backend}")
         except ModuleNotFoundError as error:
@@ -145,7 +148,7 @@ def _signature(values: Iterable[Any]) -> list[object]:
                 value.dtype,
                 value.device,
                 value.requires_grad,
-                value.data_ptr() & 15,
+                None if _is_wrapper(value) else value.data_ptr() & 15,
             )
         else:
             key += (kind, value)
@@ -153,7 +156,16 @@ def _signature(values: Iterable[Any]) -> list[object]:
 
 
 def _tensors(call: Iterable[Any]) -> Iterator[Tensor]:
-    return (value for value in call if isinstance(value, Tensor))
+    for value in call:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass, such as DTensor, runs the tensor's ops. Its address may well be 0."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _capturing() -> bool:
