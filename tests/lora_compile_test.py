@@ -30,7 +30,8 @@ def test_every_variant(tokens, width, rank, dtype, sm90):
         inputs = lora.make_inputs(case, CPU, hidden_dtype=hidden_dtype)
         run_ops(lora.make_plan(inputs), inputs)
 
-    assert {kernel.name for kernel in sm90} == {"sort_tokens", "shrink", "add_partials", "expand"}
+    names = {"sort_tokens", "settle", "shrink", "add_partials", "expand"}
+    assert {kernel.name for kernel in sm90} == names
     for kernel in sm90:
         ptx = kernel.asm["ptx"]
         assert kernel.asm["cubin"] and kernel.metadata.shared <= MOST_SHARED_BYTES
@@ -40,10 +41,11 @@ def test_every_variant(tokens, width, rank, dtype, sm90):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_an_update_holds_back_the_kernel_after_it(dtype, sm90):
+def test_an_update_ends_with_an_ordinary_launch(dtype, sm90):
     tilewright.LoraPlan(4, 8, CPU).update(torch.zeros(8, dtype=dtype), backend="triton")
-    (kernel,) = sm90
-    assert not kernel.metadata.launch_pdl and "griddepcontrol" not in kernel.asm["ptx"]
+    assert [kernel.name for kernel in sm90] == ["sort_tokens", "settle"]
+    for kernel in sm90:
+        assert not kernel.metadata.launch_pdl and "griddepcontrol" not in kernel.asm["ptx"]
 
 
 def test_warmup_reaches_every_variant(sm90):

@@ -501,6 +501,22 @@ def test_a_token_has_the_same_bits_in_any_batch(step, device, interpreted, path)
         harness.assert_same_bits(harness.outcome(in_pieces, inputs), harness.outcome(step, inputs))
 
 
+@pytest.mark.gpu
+def test_a_lone_token_of_an_unaligned_view_has_the_bits_that_it_has_in_a_batch(step, device):
+    inputs = make_inputs(of_size(ROTATE, 2**20), device)
+    tokens, heads, head_dim = inputs["q"].shape
+    rows = torch.nn.functional.pad(inputs["q"].flatten(1), (0, 2))
+
+    def new_q(pieces):
+        q = rows.clone()[:, :-2].unflatten(1, (heads, head_dim))
+        for piece in pieces:
+            step(**some_tokens({**inputs, "q": q, "k": inputs["k"].clone()}, piece))
+        return q[:256]
+
+    lone = [slice(token, token + 1) for token in range(min(tokens, 256))]
+    harness.assert_same_bits(new_q(lone), new_q([slice(None)]))
+
+
 # torch.compile
 
 

@@ -9,8 +9,8 @@
 
 namespace tilewright::lora {
 
-// A block's record in the plan. It may be read before `wait_for_predecessor`, since whatever writes
-// a plan holds its successor back.
+// A block's record in the plan. It may be read before `wait_for_predecessor`, since a plan's update
+// ends with a launch that writes none of it.
 struct Tile {
   int adapter, start, count;
   int block;  // among the tile's blocks

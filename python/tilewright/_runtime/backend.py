@@ -38,12 +38,14 @@ def current_stream(device_index: int) -> int:
 
 
 def in_vectors(tensors: Iterable[torch.Tensor], width: int) -> bool:
-    """Whether every row is contiguous, and a whole number of aligned vectors of `width` values."""
+    """Whether every row is contiguous, and a whole number of aligned vectors of `width` values.
+
+    The stride of an axis of one counts too, or a lone token could take another path than a batch.
+    """
 
     def whole(tensor: torch.Tensor) -> bool:
-        *outer, (length, step) = zip(tensor.shape, tensor.stride(), strict=True)
-        starts = [stride for size, stride in outer if size > 1]
-        aligned = tensor.data_ptr() % 16 == 0
-        return aligned and step == 1 and not any(value % width for value in (length, *starts))
+        *outer, step = tensor.stride()
+        sizes = (tensor.shape[-1], *outer)
+        return tensor.data_ptr() % 16 == 0 and step == 1 and not any(size % width for size in sizes)
 
     return all(map(whole, tensors))

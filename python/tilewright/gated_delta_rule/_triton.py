@@ -80,7 +80,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         *_layout(call.order, 1)[:1],
         *(_keys(keys), _VALUES),
     )
-    stages = _scan_stages(call)
+    options = {"num_stages": _scan_stages(call), "num_warps": _scan_warps(keys)}
 
     def launch(call: Chunk) -> None:
         q = _vectorised(call.q) if copy_q else call.q
@@ -97,7 +97,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         tables = _addresses(call.order, call.cu_seqlens)
         layout = *sizes, *_row_strides(q, o), *for_scan
         scale = float(call.scale)
-        scan(q, o, records, factors, scale, *states, *tables, *layout, num_stages=stages)
+        scan(q, o, records, factors, scale, *states, *tables, *layout, **options)
         if copy_o:
             call.o.copy_(o[..., :values])
 
@@ -139,6 +139,11 @@ def _scan_stages(call: Chunk) -> int:
     if call.q.itemsize == 4 or call.q.shape[3] > 128 or torch.version.hip:
         return 1
     return 3 if _is_hopper(call.q.device) else 2
+
+
+def _scan_warps(key_dim: int) -> int:
+    """With four warps, the variant for 256 keys runs out of registers, and faults on Hopper."""
+    return 8 if key_dim > 128 else 4
 
 
 def _is_hopper(device: torch.device) -> bool:

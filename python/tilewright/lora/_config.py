@@ -7,11 +7,11 @@ _PREFETCH_BYTES = 50_000  # it helps only the lightest tiles
 
 
 class Work(NamedTuple):
-    """What a call has to do. A stage that it skips has a `depth` or `columns` of 0."""
+    """What a call has to do. An expand alone has no `depth`, and a shrink alone 0 `columns`."""
 
     tokens: int
     adapters: int
-    depth: int
+    depth: int | None
     columns: int
     rank: int
     slices: int
@@ -45,20 +45,21 @@ def choose(
 def _prefill(work: Work, processors: int) -> Prefill:
     tiles = max(work.tokens // 128, 1)
     wanted = max(processors // tiles, 2 if tiles < 2 * processors else 1)
-    cluster = _power_of_two_below(min(wanted, 8, work.depth // 256))
+    cluster = _power_of_two_below(min(wanted, 8, (work.depth or 0) // 256))
     spans = tiles * work.columns // 128
     return Prefill(cluster, 1 if spans < 5 * processors else 2)
 
 
 def _decode(work: Work, processors: int, batch_invariant: bool) -> Decode:
+    depth = work.depth or 0
     tiles = max(min(work.tokens, work.adapters), work.tokens // 16, 1)
     budget = max(processors // tiles, 1)  # blocks for a tile, at one to an SM
     # A block's eight warps should have 64 columns of a group of ranks each, at the least.
     groups = work.slices * -(-work.rank // (16 if work.rank <= 16 else 32))
-    useful = min(work.depth * groups // 512, 16)
+    useful = min(depth * groups // 512, 16)
     cluster = _power_of_two_below(min(useful, _INVARIANT_CLUSTER if batch_invariant else budget))
-    cluster = max(cluster, 2) if work.depth else 1
-    if work.rank <= 16 and 2 <= budget <= 4 and work.columns >= 3 * work.depth * work.slices:
+    cluster = 1 if work.depth is None else max(cluster, 2)  # a shrink always reduces
+    if work.rank <= 16 and 2 <= budget <= 4 and work.columns >= 3 * depth * work.slices:
         # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.
         budget, cluster = 2 * budget, cluster if batch_invariant else min(cluster, 2)
     replicas = min(budget // cluster, -(-work.columns // (1024 * cluster)))

@@ -92,17 +92,16 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
     params, slices = _describe(extension, call, rank)
     vectorised = _is_vectorised(call, rank)
     columns = sum(part.columns for part in slices)
+    depth = None if isinstance(call, Expand) else params.depth
     schedule = _config.choose(
-        _config.Work(call.tokens, call.max_loras, params.depth, columns, rank, len(slices)),
+        _config.Work(call.tokens, call.max_loras, depth, columns, rank, len(slices)),
         vectorised=vectorised and (isinstance(call, Shrink) or in_vectors(call.b, 8)),
         processors=torch.cuda.get_device_properties(call.table.device).multi_processor_count,
         batch_invariant=modes.batch_invariant,
     )
     variants = extension.Variant
     if isinstance(schedule, _config.Decode):
-        params.cluster = max(schedule.cluster, 1 if isinstance(call, Expand) else 2)
-        params.blocks_per_tile = max(schedule.blocks_per_tile, params.cluster)
-        params.prefetch_bytes = schedule.prefetch_bytes
+        params.cluster, params.blocks_per_tile, params.prefetch_bytes = schedule
         variant = variants.DECODE if vectorised else variants.DECODE_STRIDED
         return _kernel(extension, call, params, slices, variant, _DECODE_TILE)
 

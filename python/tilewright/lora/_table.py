@@ -8,8 +8,8 @@ A tile is `order[start : start + count]`: up to `size` tokens of one adapter. Ti
 so those of the base model, whose adapter is -1, come last. After them, up to
 `most_tiles(size, tokens, max_loras + 1)`, records are (-1, 0, 0, 0).
 
-Kernels may read the table before the kernel ahead of them in the stream has ended, so a kernel that
-writes it must never release its dependents early.
+The CUDA kernels read the table before the kernel just ahead of them in the stream has ended, so an
+update ends with an ordinary launch that writes none of it.
 """
 
 from typing import NamedTuple

@@ -41,7 +41,7 @@ def lora_plan_update(call: Update) -> Launch[Update]:
         return do_nothing
     step = _triton_plan.PLACED_AT_ONCE.value
     span = step * cdiv(tokens, step * _MOST_SORTERS)
-    run = _triton_plan.sort_tokens[(cdiv(tokens, span),)]
+    run, settle = _triton_plan.sort_tokens[(cdiv(tokens, span),)], _triton_plan.settle[(1,)]
     fixed = (
         *(call.ids.stride(0), tokens, call.max_loras, span),
         *(*map(layout.tiles, TILE_SIZES), layout.ids, layout.order),
@@ -50,6 +50,7 @@ def lora_plan_update(call: Update) -> Launch[Update]:
 
     def launch(call: Update) -> None:
         run(call.ids, call.table, *fixed, num_warps=_triton_plan.WARPS, num_stages=1)
+        settle()
 
     return on_device(call.table.device, launch)
 

@@ -23,6 +23,12 @@ _SMALL, _LARGE = map(tl.constexpr, TILE_SIZES)
 
 
 @kernel
+def settle():
+    """It starts once the sort's writes are visible, and the next kernel cannot start before it."""
+    return
+
+
+@kernel
 def sort_tokens(
     ids,
     table,

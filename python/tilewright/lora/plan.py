@@ -43,6 +43,6 @@ class LoraPlan:
         Any back end's update serves the ops of every back end.
         """
         if backend == "cuda":  # the CUDA kernels have no sort of their own
-            backend = None
+            backend = "triton"
         UPDATE(Update(token_lora_ids, self._table, self.max_loras, self.max_tokens), backend)
         self._tokens = token_lora_ids.shape[0]

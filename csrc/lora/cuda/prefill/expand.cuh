@@ -37,7 +37,6 @@ class Expand {
         }
         add_to_y(sum, half);
       }
-      wait_for_predecessor();  // x may be y
       store_y();
     }
   }
