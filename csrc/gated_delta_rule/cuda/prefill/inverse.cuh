@@ -1,8 +1,9 @@
 // W = (I - N)^-1 for a strictly upper triangular N of 64 x 64, by one warpgroup, in fp16.
 //
 // Two neighbouring diagonal blocks of the inverse, W1 and W2, have W1 N12 W2 between them. Doubling
-// blocks that way is as stable as substitution, where a series in the powers of N would cancel badly
-// on correlated keys. Warp w inverts diagonal block w of 16 x 16, and then finds its row of blocks.
+// blocks that way is as stable as substitution, where a series in the powers of N would cancel
+// badly on correlated keys. Warp w inverts diagonal block w of 16 x 16, and then finds its row of
+// blocks.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
@@ -71,13 +72,15 @@ __device__ __forceinline__ void invert(Fragment (&w)[kBlocks], Panel n, int warp
   __syncwarp();
   Fragment right[kBlocks];
 #pragma unroll
-  for (int column = 1; column < kBlocks; ++column) right[column] = load_matrices<true>(block_of(n, warp, column));
+  for (int column = 1; column < kBlocks; ++column)
+    right[column] = load_matrices<true>(block_of(n, warp, column));
   const Fragment diagonal = invert_block(block_of(n, warp, warp));
   store_matrices(block_of(n, warp, warp), diagonal);
   BlockSum sums[kBlocks];
 #pragma unroll
   for (int column = 1; column < kBlocks; ++column) {
-    sums[column].add(column > warp ? diagonal : Fragment{}, column > warp ? right[column] : Fragment{});
+    sums[column].add(column > warp ? diagonal : Fragment{},
+                     column > warp ? right[column] : Fragment{});
   }
 #pragma unroll
   for (int column = 2; column < kBlocks; ++column) {
@@ -86,8 +89,10 @@ __device__ __forceinline__ void invert(Fragment (&w)[kBlocks], Panel n, int warp
   warpgroup_sync();
 
 #pragma unroll
-  for (int column = 1; column < kBlocks; ++column) right[column] = load_matrices<true>(block_of(n, column, column));
-  const Fragment m12 = load_matrices<true>(block_of(n, 1, 2)), m13 = load_matrices<true>(block_of(n, 1, 3));
+  for (int column = 1; column < kBlocks; ++column)
+    right[column] = load_matrices<true>(block_of(n, column, column));
+  const Fragment m12 = load_matrices<true>(block_of(n, 1, 2)),
+                 m13 = load_matrices<true>(block_of(n, 1, 3));
   const Fragment m23 = load_matrices<true>(block_of(n, 2, 3));
   Fragment rows[kBlocks];
   rows[1] = sums[1].rounded();

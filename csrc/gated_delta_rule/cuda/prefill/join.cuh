@@ -14,22 +14,27 @@ constexpr int kJoinWarps = 8;
 constexpr int kJoinBlocksPerHead = kDim / kJoinWarps;
 
 __device__ __forceinline__ void add_scaled(float4& sum, float factor, float4 x) {
-  sum = {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z), fmaf(factor, x.w, sum.w)};
+  sum = {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
+         fmaf(factor, x.w, sum.w)};
 }
 
-static __global__ void __launch_bounds__(kJoinWarps* kWarpSize) join_kernel(const __grid_constant__ PrefillParams p) {
+static __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
+    join_kernel(const __grid_constant__ PrefillParams p) {
   constexpr int kDepth = kDim / kJoinWarps;
   __shared__ float4 state[kJoinWarps][kWarpSize], parts[kJoinWarps][kJoinWarps][kWarpSize];
   release_successor();
   wait_for_predecessor();
-  const int first = blockIdx.x / kJoinBlocksPerHead / p.heads, head = blockIdx.x / kJoinBlocksPerHead % p.heads;
+  const int first = blockIdx.x / kJoinBlocksPerHead / p.heads,
+            head = blockIdx.x / kJoinBlocksPerHead % p.heads;
   const Cut cut(p, first);
   if (cut.token == kNoCut || !cut.is_first(p)) return;
   const int last = first + (cut.sequence.end - cut.token - 1) / p.piece_tokens;
 
   const int warp = warp_index(), lane = lane_index();
   const int column = blockIdx.x % kJoinBlocksPerHead * kJoinWarps + warp;
-  const auto vector = [&](int number, int row) { return reinterpret_cast<float4*>(map_row(p, number, head, row)) + lane; };
+  const auto vector = [&](int number, int row) {
+    return reinterpret_cast<float4*>(map_row(p, number, head, row)) + lane;
+  };
   struct Map {
     float4 phi[kDepth], p;
   };
@@ -60,7 +65,8 @@ static __global__ void __launch_bounds__(kJoinWarps* kWarpSize) join_kernel(cons
     __syncthreads();
     own = map.p;
 #pragma unroll
-    for (int other = 0; other < kJoinWarps; ++other) add_scaled(own, 1.0f, parts[warp][other][lane]);
+    for (int other = 0; other < kJoinWarps; ++other)
+      add_scaled(own, 1.0f, parts[warp][other][lane]);
     *vector(number, column) = own;
   }
 }

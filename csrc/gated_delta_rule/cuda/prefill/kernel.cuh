@@ -1,7 +1,7 @@
 // The chunked delta rule, fused: q, k and v are read, o is written, and the rest stays on chip.
 //
-// A block works through units (unit.cuh) in chunks of 64 tokens. Its four warpgroups form a pipeline
-// (ring.cuh), which runs on from one unit into the next:
+// A block works through units (unit.cuh) in chunks of 64 tokens. Its four warpgroups form a
+// pipeline (ring.cuh), which runs on from one unit into the next:
 //
 //   loaders    bring q, k, v and the gates, and write o              loader.cuh
 //   solvers    two, in turn: the triangular system of a chunk        solver.cuh
@@ -20,7 +20,8 @@ namespace tilewright::gated_delta_rule::prefill {
 constexpr int kThreads = (kSolvers + 2) * kWarpgroupSize;
 
 template <class T, bool kOutputs>
-__global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_constant__ PrefillParams p) {
+__global__ void __launch_bounds__(kThreads, 1)
+    prefill_kernel(const __grid_constant__ PrefillParams p) {
   __shared__ Stage stages[kStages];
   release_successor();
   if (threadIdx.x < kStages) {
@@ -32,7 +33,8 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_const
     stage.released.init(4 * kCluster);
     fence_async_proxy();
   }
-  if (threadIdx.x == kWarpSize && p.tokens) prefetch_map(p.k_map), prefetch_map(p.q_map), prefetch_map(p.v_map);
+  if (threadIdx.x == kWarpSize && p.tokens)
+    prefetch_map(p.k_map), prefetch_map(p.q_map), prefetch_map(p.v_map);
   cluster_sync();
   wait_for_predecessor();
 
@@ -53,7 +55,9 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_kernel(const __grid_const
 
 template <class T>
 PrefillKernels kernels() {
-  return {prefill_kernel<T, false>, join_kernel, prefill_kernel<T, true>, kThreads, kSharedBytes, kJoinWarps * kWarpSize, kJoinBlocksPerHead};
+  return {
+      prefill_kernel<T, false>, join_kernel,       prefill_kernel<T, true>, kThreads, kSharedBytes,
+      kJoinWarps * kWarpSize,   kJoinBlocksPerHead};
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

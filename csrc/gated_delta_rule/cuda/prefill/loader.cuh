@@ -15,9 +15,14 @@ class Loader {
 
  public:
   __device__ Loader(const PrefillParams& p, Stage* stages)
-      : p_(p), warp_(warp_in_group()), stage_(stages[warp_]), panels_(warp_), solves_(is_solved_here(warp_)) {}
+      : p_(p),
+        warp_(warp_in_group()),
+        stage_(stages[warp_]),
+        panels_(warp_),
+        solves_(is_solved_here(warp_)) {}
 
-  // Clusters take units in turn, forwards and then backwards, which evens out a list sorted by length.
+  // Clusters take units in turn, forwards and then backwards, which evens out a list sorted by
+  // length.
   __device__ void run() {
     const int units = Work::count(p_), blocks = gridDim.x;
     int chunks_before = 0;
@@ -60,7 +65,8 @@ class Loader {
     if (is_whole) write_outputs();
     if (leads) {
       const int values = is_whole ? copy_values(unit, token, stage_.ready) : 0;
-      stage_.ready.arrive_expecting(values + (solves_ ? 0 : kSolutionBytes<kOutputs> + sizeof(StateFactors)));
+      stage_.ready.arrive_expecting(
+          values + (solves_ ? 0 : kSolutionBytes<kOutputs> + sizeof(StateFactors)));
     }
     MARK(uses_ * 4, 13)
     outputs_ = output_row(unit.batch, token, unit.head, unit.column);
@@ -107,7 +113,8 @@ class Loader {
     const bool is_last = offset + tokens == unit.length();
     stage_.chunk = {tokens, is_last, unit.has_values(), false};
     if (offset == 0) stage_.route.source = unit.source(p_), stage_.route.identity = unit.identity();
-    if (is_last) stage_.route.targets[0] = unit.target(p_, 0), stage_.route.targets[1] = unit.target(p_, 1);
+    if (is_last)
+      stage_.route.targets[0] = unit.target(p_, 0), stage_.route.targets[1] = unit.target(p_, 1);
   }
 
   // A lane takes two tokens.
@@ -116,7 +123,8 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int own = token + min(2 * lane_index() + i, tokens - 1);
-      gates[i] = {p_, offset_of(p_.g, unit.batch, own, unit.head), offset_of(p_.beta, unit.batch, own, unit.head), unit.head};
+      gates[i] = {p_, offset_of(p_.g, unit.batch, own, unit.head),
+                  offset_of(p_.beta, unit.batch, own, unit.head), unit.head};
     }
   }
 

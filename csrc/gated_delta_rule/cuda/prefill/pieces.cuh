@@ -1,11 +1,11 @@
 // Sequences, and the pieces that long ones are cut into so that they fill the GPU.
 //
 // A piece acts on the state as S -> Phi S + P. A first launch finds these maps for all pieces but a
-// sequence's last, a second joins them into each piece's incoming state, and then all pieces run side
-// by side. Nothing is approximated.
+// sequence's last, a second joins them into each piece's incoming state, and then all pieces run
+// side by side. Nothing is approximated.
 //
-// Cuts are at least `piece_tokens` apart, so cut number c can be the one that lies in window c + 1 of
-// the token axis, with windows of that length. This numbers them with no table, and some numbers
+// Cuts are at least `piece_tokens` apart, so cut number c can be the one that lies in window c + 1
+// of the token axis, with windows of that length. This numbers them with no table, and some numbers
 // stand for no cut. `maps` holds for each cut and head, with K contiguous:
 //
 //   rows 0 to 127      P^T of the piece that ends there, and after the join the state there
@@ -35,7 +35,9 @@ struct Sequence {
     row = state_row(p, n);
   }
 
-  __device__ bool is_cut(const PrefillParams& p) const { return row >= 0 && end - begin > p.cut_above; }
+  __device__ bool is_cut(const PrefillParams& p) const {
+    return row >= 0 && end - begin > p.cut_above;
+  }
 
   // The number of the cut at one of its tokens.
   __device__ int cut_at(const PrefillParams& p, int token) const {
@@ -48,14 +50,17 @@ struct Cut {
   Sequence sequence;
   int token;
 
-  __device__ Cut(const PrefillParams& p, int number) : sequence(p, holding(p, (number + 1) * p.piece_tokens)) {
+  __device__ Cut(const PrefillParams& p, int number)
+      : sequence(p, holding(p, (number + 1) * p.piece_tokens)) {
     const int window = (number + 1) * p.piece_tokens - sequence.batch * p.tokens;
     token = sequence.begin + round_up(max(window - sequence.begin, 0), p.piece_tokens);
     const bool exists = sequence.is_cut(p) && sequence.begin < window && token < sequence.end;
     if (!exists) token = kNoCut;
   }
 
-  __device__ bool is_first(const PrefillParams& p) const { return token == sequence.begin + p.piece_tokens; }
+  __device__ bool is_first(const PrefillParams& p) const {
+    return token == sequence.begin + p.piece_tokens;
+  }
 
  private:
   __device__ static int holding(const Params& p, int token) {

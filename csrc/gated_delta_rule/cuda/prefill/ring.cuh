@@ -26,7 +26,8 @@ constexpr int kBlocks = kChunk / 16;  // along each side of a 64 x 64 matrix
 
 #ifdef TW_TRACE
 __device__ long long trace[64][16];
-#define MARK(n, i) if (blockIdx.x == 0 && (n) < 64 && threadIdx.x % 128 == 0) trace[n][i] = clock64();
+#define MARK(n, i) \
+  if (blockIdx.x == 0 && (n) < 64 && threadIdx.x % 128 == 0) trace[n][i] = clock64();
 #else
 #define MARK(n, i)
 #endif
@@ -41,7 +42,9 @@ class PerToken {
   // Those of the columns of a `Fragment`.
   struct Columns {
     float4 values;
-    __device__ float2 of_pair(int i) const { return i < 2 ? float2{values.x, values.y} : float2{values.z, values.w}; }
+    __device__ float2 of_pair(int i) const {
+      return i < 2 ? float2{values.x, values.y} : float2{values.z, values.w};
+    }
   };
 
   __device__ Columns of_block(int block) const {
@@ -79,14 +82,17 @@ struct Stage {
 };
 
 __device__ __forceinline__ int own_block() { return blockIdx.x % kCluster; }
-__device__ __forceinline__ bool is_solved_here(int stage) { return stage % kCluster == own_block(); }
+__device__ __forceinline__ bool is_solved_here(int stage) {
+  return stage % kCluster == own_block();
+}
 
 // Each half of k lies just above that half of q, so that one product can read both.
 struct StagePanels {
   static constexpr int kCount = 5;
   Panel first;
 
-  __device__ explicit StagePanels(int stage) : first(first_panel().below(stage * kCount * kChunk)) {}
+  __device__ explicit StagePanels(int stage)
+      : first(first_panel().below(stage * kCount * kChunk)) {}
   __device__ Panel k(int half) const { return first.below(2 * half * kChunk); }
   __device__ Panel q(int half) const { return k(half).below(kChunk); }
   __device__ Panel v() const { return first.below(4 * kChunk); }
@@ -107,14 +113,18 @@ constexpr int kRingPanels = kStages * StagePanels::kCount + kCluster * SolutionP
 constexpr int kPanelBytes = kChunk * Panel::kRowBytes;
 constexpr int kSharedBytes = (kRingPanels + kSolvers) * kPanelBytes + Panel::kAlignment;
 
-__device__ __forceinline__ Panel scratch_panel(int solver) { return first_panel().below((kRingPanels + solver) * kChunk); }
+__device__ __forceinline__ Panel scratch_panel(int solver) {
+  return first_panel().below((kRingPanels + solver) * kChunk);
+}
 
 // Without outputs there is no P.
 template <bool kOutputs>
 constexpr int kSolutionBytes = (kOutputs ? 2 : 1) * kPanelBytes;
 
 // The same in every lane, in a way that the compiler can see.
-__device__ __forceinline__ int warp_in_group() { return __shfl_sync(kAllLanes, warp_index() % 4, 0); }
+__device__ __forceinline__ int warp_in_group() {
+  return __shfl_sync(kAllLanes, warp_index() % 4, 0);
+}
 
 __device__ __forceinline__ float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -6,8 +6,8 @@
 //   P[j, i] = d (k_j . q_i)
 //
 // Both are upper triangular. Warp w holds rows 16w to 16w + 15. It computes rubbish for the blocks
-// left of the diagonal, since a branch would keep the blocks' latencies from overlapping, and leaves
-// the zeros that are there in the panels.
+// left of the diagonal, since a branch would keep the blocks' latencies from overlapping, and
+// leaves the zeros that are there in the panels.
 #pragma once
 
 #include "csrc/common/cuda/tma.cuh"
@@ -21,7 +21,12 @@ class Solver {
 
  public:
   __device__ Solver(const PrefillParams& p, Stage* stages, int solver)
-      : p_(p), stages_(stages), solver_(solver), warp_(warp_in_group()), own_(own_block()), scratch_(scratch_panel(solver)) {}
+      : p_(p),
+        stages_(stages),
+        solver_(solver),
+        warp_(warp_in_group()),
+        own_(own_block()),
+        scratch_(scratch_panel(solver)) {}
 
   __device__ void run() {
     for (int block = 0; block < warp_ && solver_ == 0; ++block) {
@@ -79,7 +84,8 @@ class Solver {
     float even = 0.0f, odd = 0.0f;
 #pragma unroll 4
     for (int vector = 0; vector < kDim / 8; ++vector) {
-      const Packed<8> values = load_shared(first_half.below(vector / 8 * 2 * kChunk).vector(row, vector % 8));
+      const Packed<8> values =
+          load_shared(first_half.below(vector / 8 * 2 * kChunk).vector(row, vector % 8));
 #pragma unroll
       for (const uint32_t pair : values.pairs) {
         const float2 x = unpack<T>(pair);
@@ -89,12 +95,14 @@ class Solver {
     return rsqrtf(even + odd + kNormEpsilon);
   }
 
-  // Two warps take the keys, and two the queries. Norms become factors, so k and q stay as they are.
+  // Two warps take the keys, and two the queries. Norms become factors, so k and q stay as they
+  // are.
   __device__ void write_factors(Stage& stage, StagePanels panels) const {
     const bool takes_key = warp_ >= 2;
     if (!takes_key && !kOutputs) return;
     const int token = threadIdx.x % kChunk;
-    const float norm = p_.normalises ? inverse_norm(takes_key ? panels.k(0) : panels.q(0), token) : 1.0f;
+    const float norm =
+        p_.normalises ? inverse_norm(takes_key ? panels.k(0) : panels.q(0), token) : 1.0f;
     const float decay = stage.decay[token], so_far = exp2_fast(decay);
     if (takes_key) {
       stage.key_decay[token] = p_.normalises ? decay - __log2f(norm) : decay;
@@ -109,7 +117,8 @@ class Solver {
   }
 
   // Stores N in the scratch panel, and returns P.
-  __device__ void apply_decay(Fragment (&p)[kBlocks], Stage& stage, const Products& products) const {
+  __device__ void apply_decay(Fragment (&p)[kBlocks], Stage& stage,
+                              const Products& products) const {
     const int row = 16 * warp_ + lane_row();
     const float row_decays[2] = {stage.key_decay[row], stage.key_decay[row + 8]};
     Fragment n[kBlocks];
@@ -121,21 +130,27 @@ class Solver {
       for (int i = 0; i < 4; ++i) {
         const int past_diagonal = i == 2 ? 0 : 8 * (i / 2 - i % 2) + 2 * lane_part() - lane_row();
         const bool crossed = block == warp_;
-        const float low = exp2_fast(crossed && past_diagonal < 0 ? -INFINITY : decays.of_pair(i).x - row_decays[i % 2]);
-        const float high = exp2_fast(crossed && past_diagonal < -1 ? -INFINITY : decays.of_pair(i).y - row_decays[i % 2]);
+        const float low = exp2_fast(
+            crossed && past_diagonal < 0 ? -INFINITY : decays.of_pair(i).x - row_decays[i % 2]);
+        const float high = exp2_fast(
+            crossed && past_diagonal < -1 ? -INFINITY : decays.of_pair(i).y - row_decays[i % 2]);
         const float* kk = products.pair(block, i);
-        n[block].pairs[i] = pack<fp16>(low * key_gains.of_pair(i).x * kk[0], high * key_gains.of_pair(i).y * kk[1]);
+        n[block].pairs[i] =
+            pack<fp16>(low * key_gains.of_pair(i).x * kk[0], high * key_gains.of_pair(i).y * kk[1]);
         if constexpr (kOutputs) {
           const float* kq = products.pair(kBlocks + block, i);
-          p[block].pairs[i] = pack<T>(low * query_gains.of_pair(i).x * kq[0], high * query_gains.of_pair(i).y * kq[1]);
+          p[block].pairs[i] = pack<T>(low * query_gains.of_pair(i).x * kq[0],
+                                      high * query_gains.of_pair(i).y * kq[1]);
         }
       }
     }
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) store_matrices(block_of(scratch_, warp_, block), n[block]);
+    for (int block = 0; block < kBlocks; ++block)
+      store_matrices(block_of(scratch_, warp_, block), n[block]);
   }
 
-  __device__ void publish(const Fragment (&w)[kBlocks], const Fragment (&p)[kBlocks], Stage& stage) const {
+  __device__ void publish(const Fragment (&w)[kBlocks], const Fragment (&p)[kBlocks],
+                          Stage& stage) const {
     const int row = 16 * warp_ + lane_row();
     const float betas[2] = {stage.beta[row], stage.beta[row + 8]};
 #pragma unroll
@@ -147,7 +162,8 @@ class Solver {
         scaled.pairs[i] = pack<T>(two.x * betas[i % 2], two.y * betas[i % 2]);
       }
       store_matrices(block_of(own_.w(), warp_, block), scaled, block >= warp_);
-      if constexpr (kOutputs) store_matrices(block_of(own_.p(), warp_, block), p[block], block >= warp_);
+      if constexpr (kOutputs)
+        store_matrices(block_of(own_.p(), warp_, block), p[block], block >= warp_);
     }
   }
 

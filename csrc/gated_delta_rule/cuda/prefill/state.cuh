@@ -1,7 +1,8 @@
 // The warpgroup that carries the state from chunk to chunk.
 //
-// It holds 64 columns of S transposed, as an accumulator. Everything is then a product with its left
-// operand in registers, and nothing on the path from one state to the next touches shared memory:
+// It holds 64 columns of S transposed, as an accumulator. Everything is then a product with its
+// left operand in registers, and nothing on the path from one state to the next touches shared
+// memory:
 //
 //   R = v^T - (S^T k^T) exp(G)           what the state fails to recall
 //   D = R W                              what each token writes
@@ -56,16 +57,20 @@ class State {
     stage.released.arrive_in(n % kCluster);
   }
 
-  __device__ static int own_row() { return threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_row(); }
+  __device__ static int own_row() {
+    return threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_row();
+  }
 
   // Calls `visit` with each of the lane's values and its place in `slab`.
   template <class Element, class Visit>
   __device__ void for_each_value(const StateSlab& slab, Visit visit) {
-    Element* place = static_cast<Element*>(slab.data) + own_row() * slab.v_stride + 2 * lane_part() * slab.k_stride;
+    Element* place = static_cast<Element*>(slab.data) + own_row() * slab.v_stride +
+                     2 * lane_part() * slab.k_stride;
 #pragma unroll
     for (auto& quad : state_.quads) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) visit(quad[i], place + i / 2 * 8 * slab.v_stride + i % 2 * slab.k_stride);
+      for (int i = 0; i < 4; ++i)
+        visit(quad[i], place + i / 2 * 8 * slab.v_stride + i % 2 * slab.k_stride);
       place += 8 * slab.k_stride;
     }
   }
@@ -77,7 +82,8 @@ class State {
     } else if (source.data) {
       for_each_value<bf16>(source, [](float& value, bf16* place) { value = *place; });
     } else {
-      const int one = kOutputs || route.identity < 0 ? -kDim : route.identity + own_row() - 2 * lane_part();
+      const int one =
+          kOutputs || route.identity < 0 ? -kDim : route.identity + own_row() - 2 * lane_part();
 #pragma unroll
       for (int quad = 0; quad < kDim / 8; ++quad) {
 #pragma unroll
@@ -104,7 +110,8 @@ class State {
   __device__ static Fragment rounded(const Accumulator<kWidth>& sum, int block) {
     Fragment fragment;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) fragment.pairs[i] = pack<T>(sum.pair(block, i)[0], sum.pair(block, i)[1]);
+    for (int i = 0; i < 4; ++i)
+      fragment.pairs[i] = pack<T>(sum.pair(block, i)[0], sum.pair(block, i)[1]);
     return fragment;
   }
 
@@ -122,24 +129,29 @@ class State {
 
   // Starts some steps of sum = S^T rows^T, for the rows of k or q.
   template <int kBegin, int kEnd>
-  __device__ static void read_with(Tokens& sum, const Fragment (&state)[kDim / 16], Panel first_half) {
+  __device__ static void read_with(Tokens& sum, const Fragment (&state)[kDim / 16],
+                                   Panel first_half) {
 #pragma unroll
     for (int step = kBegin; step < kEnd; ++step) {
-      wgmma<T>(sum, state[step], columns_of(first_half, step % 4).advanced(step / 4 * 2 * kPanelBytes), step > 0);
+      wgmma<T>(sum, state[step],
+               columns_of(first_half, step % 4).advanced(step / 4 * 2 * kPanelBytes), step > 0);
     }
     commit_products();
   }
 
   // Starts sum = left * the matrix in `right`, plus sum if `add`.
   template <int kWidth>
-  __device__ static void multiply(Accumulator<kWidth>& sum, const Fragments& left, Panel right, bool add) {
+  __device__ static void multiply(Accumulator<kWidth>& sum, const Fragments& left, Panel right,
+                                  bool add) {
     begin_products();
 #pragma unroll
-    for (int step = 0; step < kBlocks; ++step) wgmma<T>(sum, left[step], rows_of(right, step, 2 * kChunk), add || step > 0);
+    for (int step = 0; step < kBlocks; ++step)
+      wgmma<T>(sum, left[step], rows_of(right, step, 2 * kChunk), add || step > 0);
     commit_products();
   }
 
-  __device__ static void find_residuals(Fragments& residuals, const Tokens& recalled, const PerToken& key_reads) {
+  __device__ static void find_residuals(Fragments& residuals, const Tokens& recalled,
+                                        const PerToken& key_reads) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const auto factors = key_reads.of_block(block);
@@ -147,7 +159,8 @@ class State {
       for (int i = 0; i < 4; ++i) {
         const float2 v = unpack<T>(residuals[block].pairs[i]), factor = factors.of_pair(i);
         const float* two = recalled.pair(block, i);
-        residuals[block].pairs[i] = pack<T>(fmaf(two[0], factor.x, v.x), fmaf(two[1], factor.y, v.y));
+        residuals[block].pairs[i] =
+            pack<T>(fmaf(two[0], factor.x, v.x), fmaf(two[1], factor.y, v.y));
       }
     }
   }
@@ -169,7 +182,8 @@ class State {
     Fragments residuals = {};
     if (kOutputs || has_values) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) residuals[block] = load_matrices<true>(values_of(panels.v(), block));
+      for (int block = 0; block < kBlocks; ++block)
+        residuals[block] = load_matrices<true>(values_of(panels.v(), block));
     }
     await_products<kOutputProducts>();
     recalled.pin();
@@ -210,7 +224,8 @@ class State {
       await_products<1>();
       outputs.pin();
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) store_matrices<true>(values_of(panels.v(), block), rounded(outputs, block));
+      for (int block = 0; block < kBlocks; ++block)
+        store_matrices<true>(values_of(panels.v(), block), rounded(outputs, block));
     }
     await_products();
     state_.pin();

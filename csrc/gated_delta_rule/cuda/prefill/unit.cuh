@@ -24,10 +24,12 @@ struct StateRoute {
 __device__ __forceinline__ StateSlab slab_of(const View& view, int row, int head, int column) {
   if (!view.data || row < 0) return {};
   const int64_t at = row * view.strides[0] + head * view.strides[1] + column * view.strides[3];
-  return {static_cast<char*>(view.data) + at * (view.is_wide ? 4 : 2), view.strides[2], view.strides[3], view.is_wide};
+  return {static_cast<char*>(view.data) + at * (view.is_wide ? 4 : 2), view.strides[2],
+          view.strides[3], view.is_wide};
 }
 
-__device__ __forceinline__ StateSlab slab_of_maps(const PrefillParams& p, int cut, int head, int row) {
+__device__ __forceinline__ StateSlab slab_of_maps(const PrefillParams& p, int cut, int head,
+                                                  int row) {
   return {map_row(p, cut, head, row), 1, kDim, true};
 }
 
@@ -48,14 +50,17 @@ struct Unit {
   }
 
   __device__ Unit(const PrefillParams& p, int number)
-      : head(number / kPerHead % p.heads), key_head(head / (p.heads / p.key_heads)), column(number % kPerHead * kColumns) {
+      : head(number / kPerHead % p.heads),
+        key_head(head / (p.heads / p.key_heads)),
+        column(number % kPerHead * kColumns) {
     const int piece = number / kPerHead / p.heads;
     if (piece < p.cuts) {
       const Cut cut(p, piece);
       exists = cut.token != kNoCut;
       if (exists) start_at(p, cut.sequence, cut.token - (kOutputs ? 0 : p.piece_tokens));
     } else {
-      const Sequence sequence(p, p.order.data ? read_index(p.order, piece - p.cuts) : piece - p.cuts);
+      const Sequence sequence(p,
+                              p.order.data ? read_index(p.order, piece - p.cuts) : piece - p.cuts);
       start_at(p, sequence, sequence.begin);
     }
   }
@@ -63,7 +68,9 @@ struct Unit {
   __device__ bool has_values() const { return kOutputs || column < kDim; }
 
   // The tokens to run. Padding has none, and neither has the copy of an initial state.
-  __device__ int length() const { return row >= 0 && (has_values() || cut_before != kNoCut) ? end - begin : 0; }
+  __device__ int length() const {
+    return row >= 0 && (has_values() || cut_before != kNoCut) ? end - begin : 0;
+  }
 
   __device__ StateSlab source(const PrefillParams& p) const {
     if (kOutputs && cut_before != kNoCut) return slab_of_maps(p, cut_before, head, column);
@@ -71,7 +78,9 @@ struct Unit {
     return cut_before == kNoCut ? slab_of(p.state, row, head, column % kDim) : StateSlab{};
   }
 
-  __device__ int identity() const { return !has_values() && cut_before != kNoCut ? column - kDim : -1; }
+  __device__ int identity() const {
+    return !has_values() && cut_before != kNoCut ? column - kDim : -1;
+  }
 
   __device__ StateSlab target(const PrefillParams& p, int which) const {
     if (!kOutputs) return which == 0 ? slab_of_maps(p, cut_after, head, column) : StateSlab{};
