@@ -4,10 +4,12 @@ load("@toolchain//:defs.bzl", "TOOLCHAIN")
 load(":family.bzl", "FamilyInfo")
 
 # Bazel starts a program in its tree of runfiles. `bazel run` also says where the user stood.
+# A test's sandbox makes the real home read-only, and Triton and others keep their caches there.
 _LAUNCHER = """\
 #!/bin/sh
 export PYTHONPATH="$PWD/python:$PWD" PYTHONDONTWRITEBYTECODE=1
 export PATH="{path}:$PATH" CUDA_HOME="{cuda_home}"
+export HOME="${{TEST_TMPDIR:-$HOME}}"
 cd "${{BUILD_WORKING_DIRECTORY:-.}}" || exit
 exec "{python}" {arguments} "$@"
 """
