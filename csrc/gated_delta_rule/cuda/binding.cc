@@ -56,13 +56,15 @@ class Prefill {
         cuts_(cuts),
         device_(device) {
     const PrefillKernels k = is_bf16 ? bf16_prefill_kernels() : fp16_prefill_kernels();
-    using Shape = Kernel<PrefillParams>::Shape;
+    const auto add = [&](PrefillKernels::Entry entry, int64_t grid, int cluster) {
+      kernels_.push_back(
+          {entry.function, {grid, entry.threads, entry.shared_bytes, cluster}, device});
+    };
     if (const int64_t maps = int64_t{cuts} * params.heads) {
-      kernels_.emplace_back(k.transitions, Shape{4 * maps, k.threads, k.shared_bytes, kCluster},
-                            device);
-      kernels_.emplace_back(k.join, Shape{k.join_blocks_per_head * maps, k.join_threads}, device);
+      add(k.transitions, 4 * maps, kCluster);
+      add(k.join, kJoinBlocksPerHead * maps, 1);
     }
-    kernels_.emplace_back(k.outputs, Shape{blocks, k.threads, k.shared_bytes, kCluster}, device);
+    add(k.outputs, blocks, kCluster);
   }
 
   void run(uintptr_t stream, const py::list& addresses, float scale, uintptr_t maps) const {

@@ -40,9 +40,14 @@ struct PrefillParams : Params {
   float* maps;  // [cuts, heads, 256, 128]
 };
 
+constexpr int kJoinBlocksPerHead = 16;
+
 struct PrefillKernels {
-  Kernel<PrefillParams>::Function transitions, join, outputs;
-  int threads, shared_bytes, join_threads, join_blocks_per_head;
+  struct Entry {
+    Kernel<PrefillParams>::Function function;
+    int threads, shared_bytes;
+  };
+  Entry transitions, join, outputs;
 };
 
 PrefillKernels bf16_prefill_kernels();

@@ -10,8 +10,7 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-constexpr int kJoinWarps = 8;
-constexpr int kJoinBlocksPerHead = kDim / kJoinWarps;
+constexpr int kJoinWarps = kDim / kJoinBlocksPerHead;
 
 __device__ __forceinline__ void add_scaled(float4& sum, float factor, float4 x) {
   sum = {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),

@@ -1,10 +1,11 @@
 // The chunked delta rule, fused: q, k and v are read, o is written, and the rest stays on chip.
 //
-// A block works through units (unit.cuh) in chunks of 64 tokens. Its four warpgroups form a
-// pipeline (ring.cuh), which runs on from one unit into the next:
+// A block works through units (unit.cuh) in chunks of 64 tokens, and the other block of its cluster
+// takes the other 64 columns of the same units. Three warpgroups form a pipeline (ring.cuh), which
+// runs on from one unit into the next:
 //
 //   loaders    bring q, k, v and the gates, and write o              loader.cuh
-//   solvers    two, in turn: the triangular system of a chunk        solver.cuh
+//   solver     the triangular system of every second chunk           solver.cuh
 //   state      the only part that must go chunk by chunk             state.cuh
 //
 // Without `kOutputs` it ignores q, and finds the maps of pieces (pieces.cuh).
@@ -17,7 +18,7 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-constexpr int kThreads = (kSolvers + 2) * kWarpgroupSize;
+constexpr int kThreads = 3 * kWarpgroupSize;
 
 template <class T, bool kOutputs>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -33,20 +34,21 @@ __global__ void __launch_bounds__(kThreads, 1)
     stage.released.init(4 * kCluster);
     fence_async_proxy();
   }
-  if (threadIdx.x == kWarpSize && p.tokens)
-    prefetch_map(p.k_map), prefetch_map(p.q_map), prefetch_map(p.v_map);
+  if (threadIdx.x == kWarpSize && p.tokens) {
+    prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
+  }
   cluster_sync();
   wait_for_predecessor();
 
   const int role = __shfl_sync(kAllLanes, warpgroup_index(), 0);
   if (role == 0) {
-    lower_registers<kSolvers == 1 ? 88 : 48>();
+    lower_registers<88>();
     Loader<T, kOutputs>(p, stages).run();
-  } else if (role <= kSolvers) {
-    if (kSolvers == 1) raise_registers<192>();
-    Solver<T, kOutputs>(p, stages, role - 1).run();
+  } else if (role == 1) {
+    raise_registers<192>();
+    Solver<T, kOutputs>(p, stages).run();
   } else {
-    raise_registers<kSolvers == 1 ? 224 : 208>();
+    raise_registers<224>();
     State<T, kOutputs>(stages).run();
   }
   __syncwarp();
@@ -55,9 +57,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T>
 PrefillKernels kernels() {
-  return {
-      prefill_kernel<T, false>, join_kernel,       prefill_kernel<T, true>, kThreads, kSharedBytes,
-      kJoinWarps * kWarpSize,   kJoinBlocksPerHead};
+  return {{prefill_kernel<T, false>, kThreads, kSharedBytes},
+          {join_kernel, kJoinWarps * kWarpSize, 0},
+          {prefill_kernel<T, true>, kThreads, kSharedBytes}};
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

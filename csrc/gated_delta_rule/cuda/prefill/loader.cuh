@@ -52,7 +52,6 @@ class Loader {
     if (solves_) start_gates(gates, unit, token, tokens);
 
     await_stage();
-    MARK(uses_ * 4, 12)
     if (is_whole && leads) copy_keys(unit, token, stage_.landed);
     if (!is_whole) load_tail(unit, token, tokens);
     if (solves_) finish_gates(gates, tokens);
@@ -68,7 +67,6 @@ class Loader {
       stage_.ready.arrive_expecting(
           values + (solves_ ? 0 : kSolutionBytes<kOutputs> + sizeof(StateFactors)));
     }
-    MARK(uses_ * 4, 13)
     outputs_ = output_row(unit.batch, token, unit.head, unit.column);
     output_rows_ = tokens;
     ++uses_;

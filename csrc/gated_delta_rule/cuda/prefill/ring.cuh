@@ -1,4 +1,4 @@
-// The shared memory through which chunks pass from the loaders to the solvers to the state.
+// The shared memory through which chunks pass from the loaders to the solver to the state.
 //
 // The two blocks of a cluster go through the same chunks. The n-th uses stage n % 4 in both, and is
 // solved in block n % 2, which sends the solution to the other. A stage's barriers, in order:
@@ -15,22 +15,7 @@
 namespace tilewright::gated_delta_rule::prefill {
 
 constexpr int kStages = 4;
-#ifndef TW_SOLVERS
-#define TW_SOLVERS 1
-#endif
-#ifndef TW_QS
-#define TW_QS 8
-#endif
-constexpr int kSolvers = TW_SOLVERS;
 constexpr int kBlocks = kChunk / 16;  // along each side of a 64 x 64 matrix
-
-#ifdef TW_TRACE
-__device__ long long trace[64][16];
-#define MARK(n, i) \
-  if (blockIdx.x == 0 && (n) < 64 && threadIdx.x % 128 == 0) trace[n][i] = clock64();
-#else
-#define MARK(n, i)
-#endif
 
 // A value for each token, ordered so that a lane's four columns of a block are one vector.
 class PerToken {
@@ -111,10 +96,10 @@ struct SolutionPanels {
 
 constexpr int kRingPanels = kStages * StagePanels::kCount + kCluster * SolutionPanels::kCount;
 constexpr int kPanelBytes = kChunk * Panel::kRowBytes;
-constexpr int kSharedBytes = (kRingPanels + kSolvers) * kPanelBytes + Panel::kAlignment;
+constexpr int kSharedBytes = (kRingPanels + 1) * kPanelBytes + Panel::kAlignment;
 
-__device__ __forceinline__ Panel scratch_panel(int solver) {
-  return first_panel().below((kRingPanels + solver) * kChunk);
+__device__ __forceinline__ Panel scratch_panel() {
+  return first_panel().below(kRingPanels * kChunk);
 }
 
 // Without outputs there is no P.

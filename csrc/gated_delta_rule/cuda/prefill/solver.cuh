@@ -1,4 +1,5 @@
-// A solver is a warpgroup that does, for every second chunk, all that does not need the state.
+// The solver is a warpgroup that does all that needs no state, for every second chunk and for both
+// blocks of the cluster.
 //
 // For tokens j <= i of a chunk, with d = exp(G_i - G_j), and k and q normalised and scaled:
 //
@@ -20,28 +21,20 @@ class Solver {
   using Products = Accumulator<kOutputs ? 2 * kChunk : kChunk>;  // k k^T, and k q^T to its right
 
  public:
-  __device__ Solver(const PrefillParams& p, Stage* stages, int solver)
-      : p_(p),
-        stages_(stages),
-        solver_(solver),
-        warp_(warp_in_group()),
-        own_(own_block()),
-        scratch_(scratch_panel(solver)) {}
+  __device__ Solver(const PrefillParams& p, Stage* stages)
+      : p_(p), stages_(stages), warp_(warp_in_group()), own_(own_block()) {}
 
   __device__ void run() {
-    for (int block = 0; block < warp_ && solver_ == 0; ++block) {
+    for (int block = 0; block < warp_; ++block) {
       store_matrices(block_of(own_.w(), warp_, block), {});
       store_matrices(block_of(own_.p(), warp_, block), {});
     }
 #pragma unroll 1
-    for (uint32_t n = own_block() + kCluster * solver_;; n += kCluster * kSolvers) {
+    for (uint32_t n = own_block();; n += kCluster) {
       Stage& stage = stages_[n % kStages];
-      MARK(n, 0)
       stage.landed.wait(n / kStages);
-      MARK(n, 1)
       if (stage.chunk.is_end) return;
       solve(stage, n);
-      MARK(n, 6)
     }
   }
 
@@ -60,16 +53,12 @@ class Solver {
     warpgroup_sync();
     await_products();
     products.pin();
-    MARK(n, 2)
 
     Fragment p[kBlocks], w[kBlocks];
     apply_decay(p, stage, products);
-    MARK(n, 3)
-    invert(w, scratch_, warp_);
-    MARK(n, 4)
+    invert(w, scratch_panel(), warp_);
 
     if (n >= kCluster) stages_[(n - kCluster) % kStages].released.wait((n - kCluster) / kStages);
-    MARK(n, 5)
     publish(w, p, stage);
     fence_async_proxy();
     warpgroup_sync();
@@ -146,7 +135,7 @@ class Solver {
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
-      store_matrices(block_of(scratch_, warp_, block), n[block]);
+      store_matrices(block_of(scratch_panel(), warp_, block), n[block]);
   }
 
   __device__ void publish(const Fragment (&w)[kBlocks], const Fragment (&p)[kBlocks],
@@ -169,9 +158,8 @@ class Solver {
 
   const PrefillParams& p_;
   Stage* const stages_;
-  const int solver_, warp_;
+  const int warp_;
   const SolutionPanels own_;
-  const Panel scratch_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

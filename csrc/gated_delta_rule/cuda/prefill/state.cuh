@@ -27,16 +27,13 @@ class State {
 #pragma unroll 1
     for (uint32_t n = 0;; ++n) {
       Stage& stage = stages_[n % kStages];
-      MARK(n, 7)
       stage.landed.wait(n / kStages);
       const Chunk chunk = stage.chunk;
       if (chunk.is_end) return;
       if (is_first) start(stage.route);
       is_first = chunk.is_last;
       stage.ready.wait(n / kStages);
-      MARK(n, 8)
       if (chunk.tokens) advance(stage, chunk.has_values, n);
-      MARK(n, 11)
       if (!chunk.is_last) {
         release(stage, n);
         continue;
@@ -127,12 +124,11 @@ class State {
     }
   }
 
-  // Starts some steps of sum = S^T rows^T, for the rows of k or q.
-  template <int kBegin, int kEnd>
+  // Starts sum = S^T rows^T, for the rows of k or q.
   __device__ static void read_with(Tokens& sum, const Fragment (&state)[kDim / 16],
                                    Panel first_half) {
 #pragma unroll
-    for (int step = kBegin; step < kEnd; ++step) {
+    for (int step = 0; step < kDim / 16; ++step) {
       wgmma<T>(sum, state[step],
                columns_of(first_half, step % 4).advanced(step / 4 * 2 * kPanelBytes), step > 0);
     }
@@ -165,7 +161,8 @@ class State {
     }
   }
 
-  // Products are in flight during all the arithmetic but the first rounding.
+  // The state decays only once its rounded copy has been read, or ptxas would wait for every
+  // product.
   __device__ void advance(Stage& stage, bool has_values, uint32_t n) {
     constexpr int kOutputProducts = kOutputs ? 1 : 0;
     const StagePanels panels(n % kStages);
@@ -176,8 +173,8 @@ class State {
     for (int block = 0; block < kDim / 16; ++block) state[block] = rounded(state_, block);
     Tokens recalled, outputs;
     begin_products();
-    read_with<0, 8>(recalled, state, panels.k(0));
-    if constexpr (kOutputs) read_with<0, TW_QS>(outputs, state, panels.q(0));
+    read_with(recalled, state, panels.k(0));
+    if constexpr (kOutputs) read_with(outputs, state, panels.q(0));
 
     Fragments residuals = {};
     if (kOutputs || has_values) {
@@ -187,9 +184,7 @@ class State {
     }
     await_products<kOutputProducts>();
     recalled.pin();
-    MARK(n, 9)
 
-    if constexpr (kOutputs && TW_QS < 8) read_with<TW_QS, 8>(outputs, state, panels.q(0));
     find_residuals(residuals, recalled, stage.factors.key_reads);
     Tokens writes;
     multiply(writes, residuals, solved.w(), false);
@@ -207,7 +202,6 @@ class State {
     }
     await_products();
     writes.pin();
-    MARK(n, 10)
 
     Fragments plain, decayed;
     if constexpr (kOutputs) {
