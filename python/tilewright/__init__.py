@@ -4,6 +4,8 @@ from tilewright._runtime.modes import set_batch_invariant
 from tilewright._runtime.warmup import warmup
 from tilewright.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from tilewright.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.indexer.api import indexer_prolog, indexer_topk
+from tilewright.indexer.weights import IndexerWeights
 from tilewright.lora.api import lora_apply, lora_expand, lora_shrink
 from tilewright.lora.plan import LoraPlan
 from tilewright.qknorm_rope.api import qknorm_rope, qknorm_rope_store
@@ -12,8 +14,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GatedDeltaPlan",
+    "IndexerWeights",
     "LoraPlan",
     "chunk_gated_delta_rule",
+    "indexer_prolog",
+    "indexer_topk",
     "lora_apply",
     "lora_expand",
     "lora_shrink",

@@ -1,0 +1,172 @@
+"""What the lightning indexer must compute: fp64 between the contract's roundings.
+
+Nothing here works in place.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Rounding = Callable[[Tensor], Tensor]
+
+
+class Weights(NamedTuple):
+    """The arguments of `IndexerWeights.pack`."""
+
+    w_qb: Tensor
+    w_qb_scale: Tensor
+    wk: Tensor
+    w_proj: Tensor
+    ln_gamma: Tensor
+    ln_beta: Tensor
+    hadamard_q: Tensor | None
+    hadamard_k: Tensor | None
+
+
+class Written(NamedTuple):
+    """All that the prolog writes, in the order of `indexer_topk`'s first arguments."""
+
+    q: Tensor
+    q_scale: Tensor
+    head_weights: Tensor
+    k_cache: Tensor
+    k_scale_cache: Tensor
+
+
+def to_bf16(x: Tensor) -> Tensor:
+    return x.bfloat16().double()
+
+
+def indexer_prolog(
+    x: Tensor,
+    q_norm: Tensor,
+    q_norm_scale: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    slots: Tensor,
+    k_cache: Tensor,
+    k_scale_cache: Tensor,
+    w: Weights,
+    *,
+    eps: float = 1e-6,
+    is_neox: bool = True,
+) -> Written:
+    q, k, weights = project(x, q_norm, q_norm_scale, cos, sin, w, eps=eps, is_neox=is_neox)
+    codes, scales = quantise(k)
+    caches = write(k_cache, codes, slots), write(k_scale_cache, scales, slots)
+    return Written(*quantise(q), weights.half(), *caches)
+
+
+def project(
+    x: Tensor,
+    q_norm: Tensor,
+    q_norm_scale: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    w: Weights,
+    *,
+    eps: float = 1e-6,
+    is_neox: bool = True,
+    rounded: Rounding = to_bf16,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries [T, n, d], keys [T, 1, d] and head weights [T, n], before they are quantised."""
+    heads, head_dim = w.w_proj.shape[1], w.wk.shape[1]
+
+    def finish(values: Tensor, hadamard: Tensor | None) -> Tensor:
+        values = rounded(rope(rounded(values), cos[:, None], sin[:, None], is_neox))
+        return values if hadamard is None else rounded(values @ hadamard.double())
+
+    q = q_norm.double() @ w.w_qb.double() * q_norm_scale.double() * w.w_qb_scale.double().T
+    k = layer_norm(x.double() @ w.wk.double(), w.ln_gamma, w.ln_beta, eps)
+    weights = rounded(x.double() @ w.w_proj.double()) / max(heads * head_dim, 1) ** 0.5
+    q = q.view(len(x), heads, head_dim)
+    return finish(q, w.hadamard_q), finish(k[:, None], w.hadamard_k), weights
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
+    centred = x - x.mean(-1, keepdim=True)
+    variance = centred.square().mean(-1, keepdim=True)
+    return centred / (variance + eps).sqrt() * gamma.double() + beta.double()
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
+    width = cos.shape[-1]
+    if is_neox:
+        first, second = slice(0, width // 2), slice(width // 2, width)
+    else:
+        first, second = slice(0, width, 2), slice(1, width, 2)
+    turned = x.clone()
+    turned[..., first] = x[..., first] * cos[..., first] - x[..., second] * sin[..., first]
+    turned[..., second] = x[..., second] * cos[..., second] + x[..., first] * sin[..., second]
+    return turned
+
+
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 codes and an fp16 scale for each row. The gain and the scaled values are fp32."""
+    peak = torch.nn.functional.pad(x.abs(), (0, 1)).amax(-1, keepdim=True)
+    gain = (127 / peak).float()
+    codes = torch.where(gain.isfinite(), (x * gain).float().round().nan_to_num(0), 0)
+    return codes.to(torch.int8), (1 / gain.double()).clamp_max(65504).half()
+
+
+def write(cache: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+    """A copy of `cache` with `values` at those of `slots` that lie in it."""
+    flat = cache.flatten(0, 1).clone(memory_format=torch.contiguous_format)
+    live = (slots >= 0) & (slots < len(flat))
+    flat[slots[live].long()] = values[live]
+    return flat.view(cache.shape)
+
+
+class Row(NamedTuple):
+    """One query's candidates. `sizes` bounds each score's terms, and so its rounding error."""
+
+    token: int
+    positions: Tensor
+    scores: Tensor
+    sizes: Tensor
+
+
+def score_rows(
+    q: Tensor,
+    q_scale: Tensor,
+    head_weights: Tensor,
+    k_cache: Tensor,
+    k_scale_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor,
+) -> Iterator[Row]:
+    """The scores of each query that a sequence owns. NaN counts as minus infinity."""
+    (blocks, page), bounds = k_cache.shape[:2], cu_seqlens_q.tolist()
+    for i, length in enumerate(seq_lens.tolist()):
+        begin, end = bounds[i : i + 2]
+        if not (0 <= begin <= end <= len(q) and 0 <= length <= block_table.shape[1] * page):
+            continue
+        block = block_table[i].long().repeat_interleave(page)[:length]
+        positions = ((block >= 0) & (block < blocks)).nonzero()[:, 0]
+        place = (block[positions], positions % page)
+        keys, scales = k_cache[place][:, 0].double(), k_scale_cache[place].flatten().double()
+        for token in range(begin, end):
+            seen = int((positions <= length - (end - token)).sum())
+            weights = head_weights[token].double() * q_scale[token, :, 0].double()
+            products = (keys[:seen] @ q[token].double().T).relu()
+            scores = scales[:seen] * (products @ weights)
+            sizes = scales[:seen].abs() * (products @ weights.abs())
+            yield Row(token, positions[:seen], scores.where(~scores.isnan(), -torch.inf), sizes)
+
+
+def best(row: Row, top_k: int) -> Tensor:
+    """The positions of the highest scores, ascending. Ties go to the earlier position."""
+    order = row.scores.argsort(descending=True, stable=True)
+    return row.positions[order[:top_k]].sort().values
+
+
+def indexer_topk(q: Tensor, *rest: Tensor, top_k: int = 2048, **named: Tensor) -> Tensor:
+    """Takes the arguments of `score_rows`."""
+    indices = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)
+    for row in score_rows(q, *rest, **named):
+        chosen = best(row, top_k)
+        indices[row.token, : len(chosen)] = chosen
+    return indices

@@ -1,0 +1,74 @@
+"""The arguments of the indexer's ops as back ends get them, in the registered ops' order.
+
+Every call carries the `Plain` weights, in the contract's shapes and with any strides. A back end
+that wants another layout adds one function to its module:
+
+    def pack(weights: Plain) -> Sequence[Tensor]: ...
+
+`IndexerWeights.pack` calls it once per layer, with valid weights; it may raise `Declined`. Its
+tensors come back in every call as `packed`, with the back end's name as `layout`. A back end that
+needs them declines any other `layout`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+PROLOG_BACKENDS = ("ascend", "torch")
+TOPK_BACKENDS = ("torch",)
+
+
+class Plain(NamedTuple):
+    w_qb: Tensor
+    w_qb_scale: Tensor
+    wk: Tensor
+    w_proj: Tensor
+    ln_gamma: Tensor
+    ln_beta: Tensor
+    hadamard_q: Tensor | None
+    hadamard_k: Tensor | None
+
+
+class Prolog(NamedTuple):
+    x: Tensor
+    q_norm: Tensor
+    q_norm_scale: Tensor
+    cos: Tensor
+    sin: Tensor
+    slots: Tensor
+    k_cache: Tensor
+    k_scale_cache: Tensor
+    q: Tensor
+    q_scale: Tensor
+    head_weights: Tensor
+    eps: float
+    is_neox: bool
+    w_qb: Tensor
+    w_qb_scale: Tensor
+    wk: Tensor
+    w_proj: Tensor
+    ln_gamma: Tensor
+    ln_beta: Tensor
+    hadamard_q: Tensor | None
+    hadamard_k: Tensor | None
+    layout: str
+    packed: Sequence[Tensor]
+
+
+class TopK(NamedTuple):
+    q: Tensor
+    q_scale: Tensor
+    head_weights: Tensor
+    k_cache: Tensor
+    k_scale_cache: Tensor
+    block_table: Tensor
+    seq_lens: Tensor
+    cu_seqlens_q: Tensor
+    top_k: int
+    indices: Tensor
+
+
+def head_weight_factor(heads: int, head_dim: int) -> float:
+    """`n ** -0.5 * d ** -0.5`, to be applied as one fp32 number."""
+    return float(max(heads * head_dim, 1) ** -0.5)
