@@ -4,7 +4,7 @@ Nothing here works in place.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -137,8 +137,9 @@ def score_rows(
     block_table: Tensor,
     seq_lens: Tensor,
     cu_seqlens_q: Tensor,
+    every: int = 1,
 ) -> Iterator[Row]:
-    """The scores of each query that a sequence owns. NaN counts as minus infinity."""
+    """The scores of `every` n-th query of each sequence. NaN counts as minus infinity."""
     (blocks, page), bounds = k_cache.shape[:2], cu_seqlens_q.tolist()
     for i, length in enumerate(seq_lens.tolist()):
         begin, end = bounds[i : i + 2]
@@ -148,7 +149,7 @@ def score_rows(
         positions = ((block >= 0) & (block < blocks)).nonzero()[:, 0]
         place = (block[positions], positions % page)
         keys, scales = k_cache[place][:, 0].double(), k_scale_cache[place].flatten().double()
-        for token in range(begin, end):
+        for token in range(begin, end, every):
             seen = int((positions <= length - (end - token)).sum())
             weights = head_weights[token].double() * q_scale[token, :, 0].double()
             products = (keys[:seen] @ q[token].double().T).relu()
@@ -163,10 +164,10 @@ def best(row: Row, top_k: int) -> Tensor:
     return row.positions[order[:top_k]].sort().values
 
 
-def indexer_topk(q: Tensor, *rest: Tensor, top_k: int = 2048, **named: Tensor) -> Tensor:
-    """Takes the arguments of `score_rows`."""
+def indexer_topk(q: Tensor, top_k: int, **rest: Any) -> Tensor:
+    """Takes the arguments of `score_rows`, by name."""
     indices = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)
-    for row in score_rows(q, *rest, **named):
+    for row in score_rows(q, **rest):
         chosen = best(row, top_k)
         indices[row.token, : len(chosen)] = chosen
     return indices

@@ -1,0 +1,98 @@
+"""The indexer's named shapes, shared by its tests and its benchmarks."""
+
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from kernels.indexer import gate, plain, reference
+from kernels.indexer.inputs import Case, Inputs, Search, make_inputs, make_search
+from kernels.workload import Benchmarks, Outputs, Step, Workload
+
+DEEPSEEK = Case(tokens=8, hidden=7168, rank=1536, heads=64, page=128)
+GLM5 = replace(DEEPSEEK, hidden=6144, rank=2048, heads=32, is_neox=False)
+
+# Between them, these reach every option of the prolog with heads of 128.
+PATHS = {
+    "dense": Case(),
+    "real_hadamard": Case(hadamard="real", norm_dtype=torch.float32, heads=3),
+    "no_hadamard": Case(hadamard=None, index_dtype=torch.int32, page=3),
+    "interleaved": Case(is_neox=False, hidden=256, eps=4.0),
+    "whole_head_rotated": Case(rope=128, heads=1, page=1),
+    "rope32_interleaved": Case(rope=32, is_neox=False, rank=256, page=128),
+}
+
+# Sizes that fill no tile.
+ODD_SIZES = {
+    "d6": Case(hidden=7, rank=5, heads=3, head_dim=6, rope=4),
+    "d64_deep": Case(hidden=100, rank=2500, heads=5, head_dim=64, rope=22, is_neox=False),
+    "d200": Case(hidden=33, rank=65, heads=1, head_dim=200, rope=200),
+}
+
+# PyPTO's five tests, as (sequences, new tokens each, context).
+UPSTREAM = [(4, 2, 65536), (8, 2, 65536), (1, 4096, 65536), (2, 4096, 65536), (128, 4, 8192)]
+
+
+def deepseek_search(sequences: int, new: int, context: int) -> Search:
+    return Search(((new, context),) * sequences, top_k=2048, heads=64, page=128)
+
+
+def _prolog(tokens: int, device: torch.device) -> Workload:
+    case = replace(DEEPSEEK, tokens=tokens, blocks=512)
+    n, d = case.heads, case.head_dim
+
+    def inputs() -> Inputs:
+        made = make_inputs(case, device)
+        for name in ("k_cache", "k_scale_cache"):
+            made[name].zero_()  # so that the error is that of the new rows alone
+        return made
+
+    def ours(tilewright: ModuleType, inputs: Inputs, backend: str | None) -> Step:
+        w = tilewright.IndexerWeights.pack(*inputs["w"], backend=backend)
+        run = partial(tilewright.indexer_prolog, **inputs | {"w": w}, backend=backend)
+        return lambda: (*run(), inputs["k_cache"], inputs["k_scale_cache"])
+
+    weight_bytes = (case.rank + 4) * n * d + 2 * case.hidden * (d + n) + 4 * d * d
+    int8_flops = 2 * case.rank * n * d
+    bf16_flops = 2 * case.hidden * (d + n) + 2 * (n + 1) * d * d
+    return Workload(
+        bytes_moved=weight_bytes + tokens * (2 * case.hidden + case.rank + (n + 1) * d),
+        flops=tokens * (bf16_flops + int8_flops / 2),  # int8 runs at twice the rate
+        inputs=inputs,
+        ours=ours,
+        plain=lambda inputs: partial(plain.prolog, inputs),
+        expected=lambda inputs: reference.indexer_prolog(**inputs),
+        tolerance=3e-3,
+    )
+
+
+def _missed(got: Outputs, expected: Outputs) -> float:
+    assert isinstance(got, Tensor) and isinstance(expected, Tensor)
+    return 1 - gate.recall(got, expected)
+
+
+def _topk(sequences: int, new: int, context: int, device: torch.device) -> Workload:
+    search = deepseek_search(sequences, new, context)
+    n, d = search.heads, search.head_dim
+    return Workload(
+        bytes_moved=sequences * (context * (d + 2) + new * (n * d + 4 * search.top_k)),
+        flops=2 * sequences * new * (context - (new - 1) / 2) * n * d,
+        dtype=torch.int8,
+        inputs=partial(make_search, search, device),
+        ours=lambda tilewright, inputs, backend: partial(
+            tilewright.indexer_topk, **inputs, backend=backend
+        ),
+        plain=lambda inputs: partial(plain.topk, search, inputs),
+        expected=lambda inputs: reference.indexer_topk(**inputs),
+        error=_missed,
+        tolerance=1e-4,
+    )
+
+
+BENCHMARKS: Benchmarks = {
+    **{f"prolog_t{tokens}": partial(_prolog, tokens) for tokens in (8, 16, 512, 4096, 8192)},
+    "topk_decode_8x2_64k": partial(_topk, 8, 2, 65536),
+    "topk_prefill_1x4096_64k": partial(_topk, 1, 4096, 65536),
+}

@@ -1,0 +1,62 @@
+"""The indexer as separate PyTorch ops: what the benchmarks compare with. Neither step syncs."""
+
+import torch
+from torch import Tensor
+
+from kernels.indexer.inputs import Inputs, Search
+from kernels.indexer.reference import Written
+
+_FEWEST_ROWS = 32  # cuBLASLt refuses a short int8 operand
+_QUERIES_AT_ONCE = 32
+
+
+def prolog(inputs: Inputs) -> Written:
+    """For calls with no padding, both Hadamard matrices and the default options."""
+    x, w, slots = inputs["x"], inputs["w"], inputs["slots"]
+    cos, sin = inputs["cos"][:, None], inputs["sin"][:, None]
+    heads, head_dim = w.w_proj.shape[1], w.wk.shape[1]
+
+    def encode(values: Tensor, hadamard: Tensor) -> tuple[Tensor, Tensor]:
+        values = values.bfloat16()
+        rotated = values[..., : cos.shape[-1]]
+        wide = rotated.float()
+        first, second = wide.chunk(2, dim=-1)
+        rotated[:] = wide * cos + torch.cat([-second, first], dim=-1) * sin
+        mixed = (values @ hadamard).float()
+        scale = mixed.abs().amax(-1, keepdim=True) / 127
+        return (mixed / scale).round().char(), scale.half()
+
+    q = _int8_product(inputs["q_norm"], w.w_qb) * inputs["q_norm_scale"] * w.w_qb_scale.T
+    norm = (w.ln_gamma.float(), w.ln_beta.float(), inputs["eps"])
+    k = torch.layer_norm(x.float() @ w.wk.float(), [head_dim], *norm)
+    caches = inputs["k_cache"], inputs["k_scale_cache"]
+    for cache, values in zip(caches, encode(k[:, None], w.hadamard_k), strict=True):
+        cache.flatten(0, 1)[slots] = values
+    weights = ((x @ w.w_proj).float() * (heads * head_dim) ** -0.5).half()
+    return Written(*encode(q.view(-1, heads, head_dim), w.hadamard_q), weights, *caches)
+
+
+def topk(search: Search, inputs: Inputs) -> Tensor:
+    """For sequences that fill their pages, and whose queries each see at least `top_k` keys."""
+    counts, results = [new for new, _ in search.sequences], []
+    queries = inputs["q"].split(counts)
+    weights = (inputs["head_weights"].float()[..., None] * inputs["q_scale"]).split(counts)
+    for i, (new, length) in enumerate(search.sequences):
+        pages = inputs["block_table"][i]
+        keys = inputs["k_cache"][pages].view(length, -1)
+        scales = inputs["k_scale_cache"][pages].view(length)
+        positions = torch.arange(length, device=keys.device)
+        parts = (queries[i], weights[i], positions[length - new :, None])
+        for q, weight, own in zip(*(part.split(_QUERIES_AT_ONCE) for part in parts), strict=True):
+            products = _int8_product(q.flatten(0, 1), keys.T).view(len(q), -1, length)
+            scores = (products.relu() * weight).sum(1) * scales
+            scores.masked_fill_(positions > own, -torch.inf)
+            results.append(scores.topk(search.top_k, sorted=False).indices)
+    return torch.cat(results).sort().values.int()
+
+
+def _int8_product(a: Tensor, b: Tensor) -> Tensor:
+    rows = len(a)
+    if rows < _FEWEST_ROWS:
+        a = torch.nn.functional.pad(a, (0, 0, 0, _FEWEST_ROWS - rows))
+    return torch._int_mm(a, b)[:rows]
