@@ -1,6 +1,7 @@
 workspace(name = "tilewright")
 
-load("//third_party:pins.bzl", "CUTLASS", "PYTHON")
+load("//third_party:pins.bzl", "CUTLASS", "PTO", "PYTHON", "SIMULATOR_COMPILER")
+load("//tools/repositories:ascend.bzl", "cann", "simulator_compiler")
 load("//tools/repositories:families.bzl", "families")
 load("//tools/repositories:hardware.bzl", "hardware")
 load("//tools/repositories:toolchain.bzl", "toolchain")
@@ -22,3 +23,18 @@ wheel_headers(
     requirement = CUTLASS.requirement,
     sha256 = CUTLASS.sha256,
 )
+
+wheel_headers(
+    name = "pto",
+    includes = PTO.includes,
+    pip_options = PTO.pip_options,
+    requirement = PTO.requirement,
+    sha256 = PTO.sha256,
+)
+
+simulator_compiler(
+    name = "simulator_compiler",
+    packages = SIMULATOR_COMPILER,
+)
+
+cann(name = "cann")

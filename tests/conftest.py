@@ -1,9 +1,10 @@
 """Where the suites run, and on which back ends.
 
-TILEWRIGHT_TEST_DEVICE    cpu (the default) or cuda
+TILEWRIGHT_TEST_DEVICE    cpu (the default), cuda or npu
 TILEWRIGHT_TEST_BACKENDS  what the `backend` fixture forces: by default torch,triton on a CPU and
                           triton,cuda on a GPU
 --full-grid               run the parameter grids whole, not a sample
+--backend-tests-only      leave out the tests that force none of those back ends
 
 On a CPU, Triton kernels run in the interpreter. That is a choice for the whole process, so the
 suites named *_compile_test.py, which need the compiler, run only apart from the others.
@@ -40,6 +41,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full-grid", action="store_true", help="run the parameter grids whole")
+    parser.addoption("--backend-tests-only", action="store_true", help="leave out all others")
 
 
 def pytest_configure(config):
@@ -47,8 +49,12 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     config.addinivalue_line("filterwarnings", "ignore:::triton.runtime.interpreter")
     settings.full_grid = config.getoption("--full-grid")
-    if settings.DEVICE not in ("cpu", "cuda"):
-        raise pytest.UsageError(f"TILEWRIGHT_TEST_DEVICE is {settings.DEVICE}, not cpu or cuda")
+    if settings.DEVICE not in ("cpu", "cuda", "npu"):
+        raise pytest.UsageError(
+            f"TILEWRIGHT_TEST_DEVICE is {settings.DEVICE}: use cpu, cuda or npu"
+        )
+    if settings.DEVICE == "npu" and not (hasattr(torch, "npu") and torch.npu.is_available()):
+        raise pytest.UsageError("TILEWRIGHT_TEST_DEVICE is npu, and torch finds no NPU")
     if settings.ON_GPU and not torch.cuda.is_available():
         raise pytest.UsageError("TILEWRIGHT_TEST_DEVICE is cuda, and torch finds no GPU")
     if not settings.ON_GPU and not all("_compile_test.py" in path for path in config.args):
@@ -64,7 +70,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", names)
 
 
-def pytest_collection_modifyitems(items):
+def _forces_a_backend(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("backend") in settings.BACKENDS
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--backend-tests-only"):
+        config.hook.pytest_deselected(items=[x for x in items if not _forces_a_backend(x)])
+        items[:] = filter(_forces_a_backend, items)
     for item in items:
         if item.get_closest_marker("gpu") and not settings.ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs TILEWRIGHT_TEST_DEVICE=cuda"))
@@ -81,7 +94,7 @@ def pytest_sessionfinish(session, exitstatus):
 
 @pytest.fixture(scope="session")
 def device():
-    return torch.device("cuda", 0) if settings.ON_GPU else torch.device("cpu")
+    return torch.device("cpu") if settings.DEVICE == "cpu" else torch.device(settings.DEVICE, 0)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,18 @@
 """Turns the files named *_test.py into targets, one for each kind of hardware."""
 
+load("//tools/rules:ascend.bzl", "NEEDS_NPU", "NEEDS_SIMULATOR")
 load("//tools/rules:python.bzl", "pytest_test")
 
 _COMMON = [":harness", "//:pyproject.toml", "//python:tilewright"]
+
+# What torch_npu needs to find CANN and its device.
+_CANN_SETTINGS = [
+    "ASCEND_HOME_PATH",
+    "ASCEND_OPP_PATH",
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "ASCEND_TOOLKIT_HOME",
+    "LD_LIBRARY_PATH",
+]
 
 def cpu_test(name, deps = [], **attributes):
     """Runs on any machine, and never sees its GPU."""
@@ -35,11 +45,38 @@ def family_patterns(families):
     """The glob patterns of the suites that belong to these families."""
     return [family + ending for family in families for ending in ("_test.py", "_*_test.py")]
 
+def _suites(name):
+    """A family's suites that run its kernels, and those that only compile them."""
+    compiling = native.glob([name + "_compile_test.py", name + "_*_compile_test.py"])
+    return native.glob(family_patterns([name]), exclude = compiling), compiling
+
+def ascend_tests(name):
+    """<name>_ascend_sim and <name>_npu: the family's suites, on the Ascend back end."""
+    family = "//kernels/" + name
+    shared = {"backends": ["ascend"], "family": family, "srcs": _suites(name)[0]}
+    cpu_test(
+        name + "_ascend_sim",
+        args = ["--backend-tests-only"],
+        target_compatible_with = NEEDS_SIMULATOR,
+        deps = [family + ":ascend_sim"],
+        **shared
+    )
+    pytest_test(
+        name = name + "_npu",
+        timeout = "eternal",
+        args = ["--backend-tests-only"],
+        device = "npu",
+        env_inherit = _CANN_SETTINGS,
+        tags = ["exclusive", "npu"],
+        target_compatible_with = NEEDS_NPU,
+        deps = _COMMON + [family + ":ascend"],
+        **shared
+    )
+
 def family_tests(name):
     """<name>_cpu, <name>_gpu and <name>_compile, which compiles for a GPU without using one."""
     family = "//kernels/" + name
-    compiling = native.glob([name + "_compile_test.py", name + "_*_compile_test.py"])
-    running = native.glob(family_patterns([name]), exclude = compiling)
+    running, compiling = _suites(name)
     if running:
         cpu_test(name + "_cpu", srcs = running, family = family)
         gpu_test(name + "_gpu", srcs = running, family = family, deps = [family + ":cuda"])

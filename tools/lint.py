@@ -10,7 +10,8 @@ _CPP_SUFFIXES = (".cc", ".cpp", ".cu", ".cuh", ".h")
 
 
 def _commands(fix: bool) -> dict[str, list[str]]:
-    cpp = sorted(str(path) for path in Path("csrc").rglob("*") if path.suffix in _CPP_SUFFIXES)
+    paths = [*Path("csrc").rglob("*"), *Path("tests").rglob("*")]
+    cpp = sorted(str(path) for path in paths if path.suffix in _CPP_SUFFIXES)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tilewright")
     return {
         "ruff check": ["--no-cache", "--fix" if fix else "--no-fix"],

@@ -18,7 +18,12 @@ def _compute_capability(ctx):
     result = ctx.execute([smi, "--query-gpu=compute_cap", "--format=csv,noheader"])
     return None if result.return_code else result.stdout.partition("\n")[0].strip()
 
+def _has_910b(ctx):
+    smi = ctx.which("npu-smi")
+    return smi and "910B" in ctx.execute([smi, "info"]).stdout
+
 def _hardware(ctx):
-    ctx.file("BUILD.bazel", _BUILD.format(_PLATFORMS.get(_compute_capability(ctx), "cpu")))
+    platform = "ascend" if _has_910b(ctx) else _PLATFORMS.get(_compute_capability(ctx), "cpu")
+    ctx.file("BUILD.bazel", _BUILD.format(platform))
 
 hardware = repository_rule(implementation = _hardware, environ = ["PATH"], local = True)

@@ -25,9 +25,11 @@ def _host_nvcc(ctx):
     home = ctx.getenv("CUDA_HOME")
     nvcc = ctx.path(home + "/bin/nvcc") if home else ctx.which("nvcc")
     nvcc = nvcc or ctx.path("/usr/local/cuda/bin/nvcc")
-    if not nvcc.exists:
+    if nvcc.exists:
+        return nvcc.realpath
+    if not ctx.getenv("ASCEND_HOME_PATH"):  # an Ascend host builds no CUDA
         fail("--config=host found no %s: put nvcc on PATH or set CUDA_HOME" % nvcc)
-    return nvcc.realpath
+    return nvcc
 
 def _describe(ctx, interpreter):
     script = ctx.path(Label(":describe_python.py"))
@@ -52,7 +54,7 @@ def _toolchain(ctx):
         python = python.executable,
     ))
     ctx.file("python_path", python.executable)
-    compilers = [output_of(ctx, [tool, "--version"]) for tool in (nvcc, compiler)]
+    compilers = [output_of(ctx, [tool, "--version"]) for tool in (nvcc, compiler) if tool.exists]
     ctx.file("compiler_versions", "\n".join(compilers + python.binding_versions))
     ctx.file("package_versions", "\n".join(python.package_versions))
     ctx.file("BUILD.bazel", 'exports_files(["compiler_versions", "package_versions"])\n')

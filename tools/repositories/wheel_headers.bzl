@@ -19,6 +19,7 @@ def _wheel_headers(ctx):
     python = ctx.read(Label("@toolchain//:python_path"))
     download = [python, "-m", "pip", "download", "--quiet", "--dest=download"]
     download += ["--no-deps", "--only-binary=:all:", "--require-hashes", "--requirement=pin.txt"]
+    download += ctx.attr.pip_options
     remedy = ""
     if uses_host(ctx):
         wheelhouse = ctx.workspace_root.get_child(ctx.getenv("TILEWRIGHT_WHEELHOUSE", "wheelhouse"))
@@ -36,6 +37,7 @@ wheel_headers = repository_rule(
     implementation = _wheel_headers,
     attrs = {
         "includes": attr.string_list(doc = "The wheel's folders that go on the include path."),
+        "pip_options": attr.string_list(doc = "Choose among the wheels of several platforms."),
         "requirement": attr.string(),
         "sha256": attr.string(),
     },

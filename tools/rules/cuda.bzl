@@ -6,7 +6,8 @@ HeadersInfo = provider("A header-only library.", fields = ["files", "includes"])
 
 def _headers(ctx):
     includes = ["%s/%s" % (ctx.label.workspace_root, folder) for folder in ctx.attr.includes]
-    return [HeadersInfo(files = depset(ctx.files.srcs), includes = includes)]
+    files = depset(ctx.files.srcs)
+    return [DefaultInfo(files = files), HeadersInfo(files = files, includes = includes)]
 
 headers = rule(
     implementation = _headers,

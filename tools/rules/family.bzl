@@ -1,5 +1,6 @@
 """The one declaration of an op family, in kernels/<op>/BUILD.bazel."""
 
+load(":ascend.bzl", "ascend_targets")
 load(":cuda.bzl", "cuda_extension")
 
 FamilyInfo = provider("A family's back ends: a list for each kind of device.", fields = ["backends"])
@@ -20,7 +21,7 @@ specification = rule(
     },
 )
 
-def op_family(name, cpu, gpu, cuda_deps = []):
+def op_family(name, cpu, gpu, cuda_deps = [], ascend = False):
     """Declares a family. The wheel, the demo, the benchmark and //tests all follow from it.
 
     Args:
@@ -28,6 +29,7 @@ def op_family(name, cpu, gpu, cuda_deps = []):
       cpu: the back ends that //tests:<name>_cpu forces.
       gpu: the back ends that //tests:<name>_gpu forces.
       cuda_deps: outside headers that the CUDA sources include, such as "@cutlass".
+      ascend: whether it has kernels in csrc/<name>/ascend.
     """
     specification(
         name = name,
@@ -44,3 +46,5 @@ def op_family(name, cpu, gpu, cuda_deps = []):
         deps = cuda_deps,
         visibility = ["//kernels:__pkg__", "//tests:__pkg__"],
     )
+    if ascend:
+        ascend_targets(name)

@@ -54,7 +54,7 @@ _PYTEST = [
 def _pytest_test(ctx):
     environment = {"TILEWRIGHT_TEST_DEVICE": ctx.attr.device} | ctx.attr.env
     if ctx.attr.family:
-        backends = ctx.attr.family[FamilyInfo].backends[ctx.attr.device]
+        backends = ctx.attr.backends or ctx.attr.family[FamilyInfo].backends[ctx.attr.device]
         environment["TILEWRIGHT_TEST_BACKENDS"] = ",".join(backends)
     arguments = _PYTEST + [file.short_path for file in ctx.files.srcs]
     return [
@@ -66,7 +66,8 @@ pytest_test = rule(
     implementation = _pytest_test,
     doc = "Runs suites on a device, forcing the back ends that their family declares for it.",
     attrs = _ATTRIBUTES | {
-        "device": attr.string(mandatory = True, values = ["cpu", "cuda"]),
+        "backends": attr.string_list(doc = "In place of the family's."),
+        "device": attr.string(mandatory = True, values = ["cpu", "cuda", "npu"]),
         "env": attr.string_dict(),
         "env_inherit": attr.string_list(),
         "family": attr.label(providers = [FamilyInfo]),

@@ -24,6 +24,11 @@ def do_nothing(call: object) -> None:
     """The launch of a call that has nothing to write."""
 
 
+def automatic(backends: Iterable[str], device: torch.device) -> list[str]:
+    """Those to try when none is forced. Off an NPU, `ascend` could only mean its simulator."""
+    return [name for name in backends if name != "ascend" or device.type == "npu"]
+
+
 def require_hopper(device: torch.device) -> None:
     if device.type != "cuda" or torch.version.hip:
         raise Declined(f"it needs an NVIDIA GPU, and the tensors are on {device}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tilewright._runtime import modes, native
-from tilewright._runtime.backend import Declined, Launch
+from tilewright._runtime.backend import Declined, Launch, automatic
 from tilewright._runtime.checks import Checker
 
 BACKENDS = ("cuda", "triton", "ascend", "torch")
@@ -96,7 +96,8 @@ class Op(Generic[Call]):
     def _prepare(self, call: Call, backend: str | None) -> Launch[Call]:
         self._validate_all(call, backend)
         reasons = []
-        for name in [backend] if backend else self.backends:
+        device = next(_tensors(call)).device
+        for name in [backend] if backend else automatic(self.backends, device):
             try:
                 launch = self._prepare_on(name, call)
             except Declined as reason:
@@ -104,7 +105,7 @@ class Op(Generic[Call]):
                 continue
             if name == "cuda":
                 self._read = native.signature_reader(self._package.rpartition(".")[2])
-            if name == "torch" and reasons and next(_tensors(call)).device.type != "cpu":
+            if name == "torch" and reasons and device.type != "cpu":
                 self._log_once(f"{self.name} falls back to torch: {'; '.join(reasons)}")
             return launch
         raise ValueError(f"{self.name}: {'; '.join(reasons)}")

@@ -40,6 +40,7 @@ class Sources:
             path
             for folder in ("common", self.family)
             for path in self._matching(f"{folder}/**/*", (".h", ".cuh"))
+            if "ascend" not in path.relative_to(self.root).parts
         ]
         return [self.root / _FLAGS, *self.units(), *headers]
 
