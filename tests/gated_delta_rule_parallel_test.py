@@ -51,7 +51,7 @@ MORE_RANKS = {
 def jobs_for(backend):
     if harness.ON_GPU:
         return TWO_RANKS | LONG | ({} if backend == "cuda" else OTHER_SIZES)
-    return TWO_RANKS | OTHER_SIZES | (LONG | MORE_RANKS if backend == "torch" else {})
+    return TWO_RANKS | OTHER_SIZES | ({} if backend == "triton" else LONG | MORE_RANKS)
 
 
 def whole_inputs(name, case, pieces, device):

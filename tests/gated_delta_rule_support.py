@@ -25,8 +25,8 @@ _LONGEST_BY_TOKEN = 8 if harness.ON_GPU else 1000
 _READ_BACKS = ("tolist", "item", "cpu", "nonzero", "__bool__", "__int__", "__index__", "__float__")
 
 kernels_only = pytest.mark.backends("cuda", "triton")
-any_shape = pytest.mark.backends("torch", "triton")
-at_scale = pytest.mark.backends("cuda", "torch", *(["triton"] if harness.ON_GPU else []))
+any_shape = pytest.mark.backends("torch", "triton", "ascend")
+at_scale = pytest.mark.backends("cuda", "torch", "ascend", *(["triton"] if harness.ON_GPU else []))
 both_ops = pytest.mark.parametrize("path", ["engine", "decode_engine"])
 half_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16] if harness.ON_GPU else [BF16], ids=str)
 quiet_interpreter = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")

@@ -15,7 +15,7 @@ from tilewright.gated_delta_rule.plan import GatedDeltaPlan
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_BACKENDS = ("cuda", "triton", "torch")
+_BACKENDS = ("cuda", "triton", "ascend", "torch")
 _SHARED = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) o, float scale, "
     "Tensor? A_log, Tensor? dt_bias, bool use_qk_l2norm_in_kernel, "
