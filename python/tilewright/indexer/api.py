@@ -63,7 +63,8 @@ def indexer_prolog(
     q, q_scale, head_weights = _new_queries(x, w) if out is None else _three(out)
     inputs = (x, q_norm, q_norm_scale, cos, sin, slots)
     written = (k_cache, k_scale_cache, q, q_scale, head_weights)
-    PROLOG(Prolog(*inputs, *written, eps, is_neox, *w.plain, w.layout, w.packed), backend)
+    arguments = (*inputs, *written, eps, is_neox, *w.plain, w.layout, w.packed)
+    PROLOG(Prolog(*arguments), backend)
     return q, q_scale, head_weights
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilewright._runtime.backend import Declined
+from tilewright._runtime.backend import Declined, automatic
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import BACKENDS
 from tilewright.indexer import _validate
@@ -53,7 +53,7 @@ class IndexerWeights:
         _validate.weights(check, given)
         plain = Plain._make(map(_compact_copy, given))
         reasons = []
-        for name in [backend] if backend else PROLOG_BACKENDS:
+        for name in [backend] if backend else automatic(PROLOG_BACKENDS, wk.device):
             try:
                 return cls(plain, name, _pack_for(name, plain))
             except Declined as reason:
