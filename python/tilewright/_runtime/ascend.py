@@ -24,22 +24,22 @@ class Kernels:
         self._device = device
         if device.type == "npu":
             self.module = _for_npu(family, device)
-            self._blocks: int = _npu().get_device_properties(device).cube_core_num
+            self.blocks: int = _npu().get_device_properties(device).cube_core_num
         else:
             self.module = _simulated(family, device)
-            self._blocks = _SIMULATED_BLOCKS
+            self.blocks = _SIMULATED_BLOCKS
 
     def launch(self, kernel: str, **arguments: Tensor | float) -> None:
         """On every cube core and its vector cores, with scratch for each, on the current stream."""
-        size = self._blocks * self.module.SCRATCH_BYTES
+        size = self.blocks * self.module.SCRATCH_BYTES
         arguments["scratch"] = torch.empty(size, dtype=torch.uint8, device=self._device)
         values = {k: x.data_ptr() if isinstance(x, Tensor) else x for k, x in arguments.items()}
         run = getattr(self.module, kernel)
         if self._device.type != "npu":
-            run(blocks=self._blocks, stream=0, **values)
+            run(blocks=self.blocks, stream=0, **values)
             return
         with _npu().device(self._device):
-            run(blocks=self._blocks, stream=_npu().current_stream().npu_stream, **values)
+            run(blocks=self.blocks, stream=_npu().current_stream().npu_stream, **values)
 
 
 def padded(tensor: Tensor, *multiples: int) -> Tensor:
