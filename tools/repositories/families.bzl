@@ -1,4 +1,7 @@
-"""@families: the names of the packages under //kernels, so that no list of them is kept by hand."""
+"""@families: the names of the packages under //kernels, so that no list of them is kept by hand.
+
+ASCEND_FAMILIES are those that have kernels for Ascend.
+"""
 
 def _families(ctx):
     names, ascend = [], []
@@ -8,7 +11,9 @@ def _families(ctx):
             ctx.watch(declaration)
             if declaration.exists:
                 names.append(entry.basename)
-                if "ascend = True" in ctx.read(declaration):
+                kernels = ctx.workspace_root.get_child("csrc", entry.basename, "ascend/kernels.cc")
+                ctx.watch(kernels)
+                if kernels.exists:
                     ascend.append(entry.basename)
     ctx.file("defs.bzl", "FAMILIES = %r\nASCEND_FAMILIES = %r\n" % (sorted(names), sorted(ascend)))
     ctx.file("BUILD.bazel")

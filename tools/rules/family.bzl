@@ -1,5 +1,6 @@
 """The one declaration of an op family, in kernels/<op>/BUILD.bazel."""
 
+load("@families//:defs.bzl", "ASCEND_FAMILIES")
 load(":ascend.bzl", "ascend_targets")
 load(":cuda.bzl", "cuda_extension")
 
@@ -21,7 +22,7 @@ specification = rule(
     },
 )
 
-def op_family(name, cpu, gpu, cuda_deps = [], ascend = False):
+def op_family(name, cpu, gpu, cuda_deps = []):
     """Declares a family. The wheel, the demo, the benchmark and //tests all follow from it.
 
     Args:
@@ -29,7 +30,6 @@ def op_family(name, cpu, gpu, cuda_deps = [], ascend = False):
       cpu: the back ends that //tests:<name>_cpu forces.
       gpu: the back ends that //tests:<name>_gpu forces.
       cuda_deps: outside headers that the CUDA sources include, such as "@cutlass".
-      ascend: whether it has kernels in csrc/<name>/ascend.
     """
     specification(
         name = name,
@@ -46,5 +46,5 @@ def op_family(name, cpu, gpu, cuda_deps = [], ascend = False):
         deps = cuda_deps,
         visibility = ["//kernels:__pkg__", "//tests:__pkg__"],
     )
-    if ascend:
+    if name in ASCEND_FAMILIES:
         ascend_targets(name)

@@ -54,7 +54,7 @@ class StatePass {
   const Core core_;
 
  private:
-  // Of the window's.
+  // Counts only those in the window.
   TILEWRIGHT_AICORE int chunks_before(int64_t sequence) const {
     const int chunks = look_up<int32_t>(p_.chunk_offsets, sequence) - p_.first_chunk;
     return least(greatest(chunks, 0), p_.sizes.chunks);
