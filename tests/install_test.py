@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,13 @@ def test_the_wheel_is_tied_to_its_python_but_not_to_torch_or_cudart(environment,
     environment.install(wheel)
     needed = subprocess.check_output(["ldd", *environment.package.glob("*/*.so")], text=True)
     assert not [name for name in ("libtorch", "libc10", "libcudart") if name in needed]
+
+
+def test_the_wheel_holds_neither_pto_nor_a_simulator_build(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert "tilewright/csrc/common/ascend/cube.h" in names
+    assert not [name for name in names if "_ascend_sim" in name or "/pto" in name]
 
 
 def test_a_git_url_installs_without_compiling(environment, project):
