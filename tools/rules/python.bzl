@@ -4,10 +4,12 @@ load("@toolchain//:defs.bzl", "TOOLCHAIN")
 load(":family.bzl", "FamilyInfo")
 
 # Bazel starts a program in its tree of runfiles. `bazel run` also says where the user stood.
+# A test's sandbox makes the home folder, where Triton would keep its cache, read-only.
 _LAUNCHER = """\
 #!/bin/sh
 export PYTHONPATH="$PWD/python:$PWD" PYTHONDONTWRITEBYTECODE=1
 export PATH="{path}:$PATH" CUDA_HOME="{cuda_home}"
+[ -z "$TEST_TMPDIR" ] || export TRITON_CACHE_DIR="$TEST_TMPDIR/triton"
 cd "${{BUILD_WORKING_DIRECTORY:-.}}" || exit
 exec "{python}" {arguments} "$@"
 """
