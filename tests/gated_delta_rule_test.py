@@ -159,10 +159,13 @@ LONG = {
 
 @at_scale
 @pytest.mark.parametrize("name", LONG)
-def test_long_sequences_keep_their_far_past(step, device, name):
+def test_long_sequences_keep_their_far_past(step, backend, device, name):
     inputs = make(LONG[name], device)
     expected = oracle(inputs)
-    for invariant, call in ((False, inputs), (False, planned(inputs)), (True, planned(inputs))):
+    ways = [(False, planned(inputs))]
+    if backend != "ascend":  # which never splits a sequence, and whose simulator is slow
+        ways += [(False, inputs), (True, planned(inputs))]
+    for invariant, call in ways:
         with harness.batch_invariant(invariant):
             after = harness.outcome(step, call)
         results = after.pop("returned")
