@@ -1,5 +1,7 @@
 """The one declaration of an op family, in kernels/<op>/BUILD.bazel."""
 
+load("@families//:defs.bzl", "ASCEND_FAMILIES")
+load(":ascend.bzl", "ascend_targets")
 load(":cuda.bzl", "cuda_extension")
 
 FamilyInfo = provider("A family's back ends: a list for each kind of device.", fields = ["backends"])
@@ -44,3 +46,5 @@ def op_family(name, cpu, gpu, cuda_deps = []):
         deps = cuda_deps,
         visibility = ["//kernels:__pkg__", "//tests:__pkg__"],
     )
+    if name in ASCEND_FAMILIES:
+        ascend_targets(name)
