@@ -1,5 +1,7 @@
 """The edges of the Ascend prolog's tiles, its packed layout, and what it declines."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -28,6 +30,13 @@ SIZES = {
 @pytest.mark.parametrize("name", SIZES)
 def test_other_sizes(name, backend, device):
     assert_prolog_right(make_inputs(SIZES[name], device), backend)
+
+
+def test_the_kernels_load_in_a_fresh_process(backend, device):
+    """There torch loads the system's libgcc, and under pytest another module may load a newer."""
+    script = "import torch; from tilewright._runtime.ascend import Kernels; "
+    script += f"Kernels('indexer', torch.device('{device}'))"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_weights_lie_in_fractals(backend, device):

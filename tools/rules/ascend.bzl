@@ -93,8 +93,8 @@ def ascend_targets(family):
         compiler = "@simulator_compiler//:g++",
         family = family,
         flags = "//csrc:common/ascend/simulator.flags",
-        # The process may have loaded an older C++ runtime.
-        linkopts = ["-pthread", "-static-libstdc++", "-Wl,--exclude-libs,ALL"],
+        # The process may have loaded older runtimes, and a libgcc before 13 has no bf16.
+        linkopts = ["-pthread", "-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL"],
         target_compatible_with = NEEDS_SIMULATOR,
         type_check_flags = "//csrc:common/ascend/type_check.flags",
         visibility = ["//tests:__pkg__"],
