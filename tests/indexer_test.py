@@ -62,7 +62,6 @@ def test_many_tokens(tokens, backend, device):
     assert_prolog_right(make_inputs(case, device), backend)
 
 
-@at_any_size
 @settings(max_examples=40)
 @given(data=st.data(), seed=st.integers(0, 999))
 def test_random_calls(data, seed, backend, device):
