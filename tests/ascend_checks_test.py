@@ -32,6 +32,7 @@ LAYOUT_FAULTS = {
     "TILES=46": "the tiles overflow their memory",  # into PTO's scratch
     "SUM_ROWS=144": "the tiles overflow their memory",
     "DEPTH=144": "a tile overflows its slot",
+    "MEMORY=L1": "a tile is placed in the wrong memory",
     "NARROWED=int8_t": "the 910B has no such conversion",
     "ADDED=bfloat16_t": "TADD",
     "EVENT=7": "an event id is out of range",
@@ -75,6 +76,10 @@ SILENT_FAULTS = {
     "ninth_event": "an event id is out of range",
     "third_slot": "a slot is out of range",
     "long_tile": "a tile's extent is empty or too large",
+    "long_column": "a tile's extent is empty or too large",
+    "second_row": "a row is out of range",
+    "odd_offset": "a tile is misaligned",
+    "in_scratch": "a tile overflows its memory",
 }
 OTHER_FAULTS = {
     "no_load": "V reads a tile that was never written",

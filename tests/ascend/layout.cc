@@ -23,6 +23,9 @@
 #ifndef SUM_ROWS
 #define SUM_ROWS 128
 #endif
+#ifndef MEMORY
+#define MEMORY L0A
+#endif
 #ifndef EVENT
 #define EVENT 6
 #endif
@@ -44,6 +47,8 @@ void on_vector() {
 void on_cube(Matrix<half> operand) {
   Cube<SUM_ROWS, 128> cube;
   cube.add_product<DEPTH>(operand, operand, DEPTH);
+  pto::TileLeft<half, 16, 16> left;
+  Slots<MEMORY, 0, 512, 1>::place(left, 0);
 }
 
 }  // namespace tilewright::ascend

@@ -69,6 +69,10 @@ void on_vector(int block, int half) {
   if (fault == "ninth_event") set<PIPE_V, PIPE_MTE2>(8);
   if (fault == "third_slot") Loaded::at(2);
   if (fault == "long_tile") Loaded::at().first(1, kSide + 1).tile();
+  if (fault == "long_column") Loaded::at().first(1, kSide + 1).as_column();
+  if (fault == "second_row") Loaded::at().row(1);
+  if (fault == "odd_offset") Vec<float, 1, kSide>{4}.tile();
+  if (fault == "in_scratch") Vec<float, 1, kSide>{Unified::kCapacity}.tile();
 }
 
 }  // namespace

@@ -36,15 +36,17 @@ TILEWRIGHT_AICORE T greatest(T a, T b) {
 
 constexpr int kKiB = 1024;
 
-template <int kBytes, int kStep>
+template <pto::TileType kTiles, int kBytes, int kStep>
 struct Space {
+  static constexpr pto::TileType kHolds = kTiles;
   static constexpr int kCapacity = kBytes, kAlignment = kStep;
 };
-struct Unified : Space<184 * kKiB, 32> {};  // PTO keeps the last 8 KiB of the 192 as scratch
-struct L1 : Space<512 * kKiB, 32> {};
-struct L0A : Space<64 * kKiB, 512> {};
-struct L0B : Space<64 * kKiB, 512> {};
-struct L0C : Space<128 * kKiB, 1024> {};
+// PTO keeps the last 8 KiB of the unified buffer's 192 as scratch.
+struct Unified : Space<pto::TileType::Vec, 184 * kKiB, 32> {};
+struct L1 : Space<pto::TileType::Mat, 512 * kKiB, 32> {};
+struct L0A : Space<pto::TileType::Left, 64 * kKiB, 512> {};
+struct L0B : Space<pto::TileType::Right, 64 * kKiB, 512> {};
+struct L0C : Space<pto::TileType::Acc, 128 * kKiB, 1024> {};
 
 // `kCount` slots in a row. Every tile lies in one, so a bad layout does not compile.
 template <class In, int kStart, int kSlotBytes, int kCount>
@@ -61,6 +63,7 @@ struct Slots {
 
   template <class Tile>
   TILEWRIGHT_AICORE static void place(Tile& tile, int slot) {
+    static_assert(Tile::Loc == In::kHolds, "a tile is placed in the wrong memory");
     static_assert(Tile::Numel * sizeof(typename Tile::DType) <= kSlotBytes,
                   "a tile overflows its slot");
     pto::TASSIGN(tile, offset(slot));

@@ -21,12 +21,12 @@ struct Vec {
   }
 
   TILEWRIGHT_AICORE Vec<T, 1, kColumns> row(int index) const {
+    TILEWRIGHT_MONITOR(require(0 <= index && index < rows, "a row is out of range"));
     return {offset + index * (kBytes / kRows), 1, columns};
   }
 
   TILEWRIGHT_AICORE auto tile() const {
-    TILEWRIGHT_MONITOR(require(0 < rows && rows <= kRows && 0 < columns && columns <= kColumns,
-                               "a tile's extent is empty or too large"));
+    check();
     pto::Tile<pto::TileType::Vec, T, kRows, kColumns, pto::BLayout::RowMajor, pto::DYNAMIC,
               pto::DYNAMIC>
         result(rows, columns);
@@ -37,10 +37,20 @@ struct Vec {
   // The values of a single row, as one for each row of another tile.
   TILEWRIGHT_AICORE auto as_column() const {
     static_assert(kRows == 1);
+    check();
     pto::Tile<pto::TileType::Vec, T, kColumns, 1, pto::BLayout::ColMajor, pto::DYNAMIC, 1> result(
         columns);
     pto::TASSIGN(result, offset);
     return result;
+  }
+
+  // The compiler checks an offset that comes from `Slots`, but cannot see one written by hand.
+  TILEWRIGHT_AICORE void check() const {
+    TILEWRIGHT_MONITOR(require(offset % Unified::kAlignment == 0, "a tile is misaligned"));
+    TILEWRIGHT_MONITOR(require(0 <= offset && offset + kBytes <= Unified::kCapacity,
+                               "a tile overflows its memory"));
+    TILEWRIGHT_MONITOR(require(0 < rows && rows <= kRows && 0 < columns && columns <= kColumns,
+                               "a tile's extent is empty or too large"));
   }
 };
 
