@@ -20,6 +20,7 @@ from tests.gated_delta_rule_support import (
     oracle,
     with_padding,
 )
+from tilewright.gated_delta_rule import _context_parallel
 
 _SLOW = {"decay": 1e-2, "beta_shift": -2.0}  # so that what enters a piece still shows at its end
 PLAIN, ENGINE = Case(**_SLOW), replace(PATHS["engine"], final=True, **_SLOW)
@@ -96,6 +97,19 @@ def run_ranks(folder, ranks):
             process.kill()
             process.wait()
     return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
+
+
+def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(device):
+    states = torch.randn(2, 3, 128, 128, device=device)
+    empty = torch.eye(128, 256, device=device).expand(2, 3, -1, -1)
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        chained = _context_parallel.chain([empty, empty], states, rank=1)
+    finally:
+        torch.set_float32_matmul_precision(previous)
+    for result in chained:
+        harness.assert_same_bits(result, states)
 
 
 def test_every_rank_matches_the_whole_call(backend, device, tmp_path):

@@ -20,6 +20,8 @@ from tilewright.gated_delta_rule._calls import Chunk
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+_WITHOUT_FP64 = ("mps", "npu")
+
 
 def run(op: Op[Chunk], call: Chunk, group: "ProcessGroup", backend: str | None) -> None:
     check = Checker(op.name)
@@ -56,12 +58,15 @@ def offset(op: Op[Chunk], call: Chunk, backend: str | None) -> Tensor:
 
 def chain(maps: list[Tensor], states: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """The states that enter the pieces of `rank`, and those that leave the last rank's."""
+    # An fp32 product would follow torch's matmul precision, and so might round to TF32.
+    wide = torch.float32 if states.device.type in _WITHOUT_FP64 else torch.float64
     key_dim, incoming = states.shape[2], states
     with torch.autocast(states.device.type, enabled=False):
         for index, piece in enumerate(maps):
             if index == rank:
                 incoming = states
-            states = piece[..., :key_dim] @ states + piece[..., key_dim:]
+            carried = piece[..., :key_dim].to(wide) @ states.to(wide)
+            states = (carried + piece[..., key_dim:]).float()
     return incoming, states
 
 
