@@ -61,6 +61,12 @@ def test_repeats_of_a_long_prefill_give_the_same_bits(step, device, value_heads)
     harness.assert_repeatable(step, planned(inputs), times=41)
 
 
+@pytest.mark.gpu
+def test_repeats_give_the_same_bits_when_blocks_take_several_sequences(step, device):
+    inputs = make("engine", device, lengths=(3, 200, 0, 65, 129, 64, 300), value_heads=48)
+    harness.assert_repeatable(step, planned(inputs), times=41)
+
+
 @kernels_only
 @half_dtypes
 @pytest.mark.parametrize("raw", [{}, RAW], ids=["plain", "raw"])

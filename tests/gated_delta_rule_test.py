@@ -143,6 +143,15 @@ def test_more_heads_than_a_gpu_runs_at_once(step, device, dtype):
     check(step, planned(make(case, device)))
 
 
+@at_scale
+@pytest.mark.sanitizer
+def test_a_block_runs_on_from_one_long_sequence_into_the_next(step, device):
+    case = Case((130, 129, 70, 65), value_heads=34, state="pool")
+    inputs = make(case, device)
+    inputs["state_indices"][1] = -1
+    check(step, planned(inputs))
+
+
 FAR = {"beta_shift": -4.0}  # with little decay, the initial state still shows at the end
 LONG = {
     "2047": Case((2047,), decay=1e-3, **FAR),
