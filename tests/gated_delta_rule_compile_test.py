@@ -41,6 +41,16 @@ def test_no_pipelined_wgmma_takes_its_left_operand_from_registers(sm90, name):
         assert kernel.metadata.num_stages == 1 or set(operands) == {"!ttg.memdesc"}
 
 
+@pytest.mark.parametrize("name", ["k256_v100", "k200_v8_fp32"])
+def test_no_wgmma_spans_more_than_128_keys(sm90, name):
+    """Those fault on Hopper."""
+    launch(CASES[name])
+    for kernel in sm90:
+        products = re.findall(r"warp_group_dot %.*", kernel.asm["ttgir"])
+        assert products
+        assert not any(re.search(r"[<x]256x", product) for product in products)
+
+
 @pytest.mark.parametrize("name", ["engine", "decode", "decode_engine"])
 def test_rows_and_decode_states_move_as_vectors(sm90, name):
     launch(PATHS[name])

@@ -142,7 +142,7 @@ def _scan_stages(call: Chunk) -> int:
 
 
 def _scan_warps(key_dim: int) -> int:
-    """With four warps, the variant for 256 keys runs out of registers, and faults on Hopper."""
+    """With four warps, the variant for 256 keys runs out of registers."""
     return 8 if key_dim > 128 else 4
 
 

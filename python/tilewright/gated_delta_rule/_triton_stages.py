@@ -28,6 +28,22 @@ def product(left, right, total):
 
 
 @triton.jit
+def _state_product(left, right, total):
+    """`product`, where one side of `left` runs along the keys.
+
+    For 256 keys the wgmma descriptors outgrow the uniform registers, and the code that ptxas then
+    writes faults. Transposed, the product has too few rows for wgmma, and takes mma instead.
+    """
+    if left.shape[0] > 128 or left.shape[1] > 128:
+        result = tl.trans(product(tl.trans(right), tl.trans(left), None))
+        if total is not None:
+            result += total
+    else:
+        result = product(left, right, total)
+    return result
+
+
+@triton.jit
 def gate_sums(g):
     """The decays from the start to i, from j to i (0 for j > i), from j to the end, and in all.
 
@@ -87,14 +103,14 @@ def w_or_u(inverse, factors, rows):
 def state_pass(state, w, u, keys, decay):
     """The next state, then this one and the new values as operands. `keys` come decayed."""
     operand = round_to(state, w.dtype)
-    new_values = round_to(widen(u) - product(w, operand, None), w.dtype)
-    return product(tl.trans(keys), new_values, decay * state), operand, new_values
+    new_values = round_to(widen(u) - _state_product(w, operand, None), w.dtype)
+    return _state_product(tl.trans(keys), new_values, decay * state), operand, new_values
 
 
 @triton.jit
 def output(q, q_factors, scores, state, new_values):
     """The outputs, before the scale. `scores` is `between * (q @ k.T)`."""
-    return product(scores, new_values, q_factors[:, None] * product(q, state, None))
+    return product(scores, new_values, q_factors[:, None] * _state_product(q, state, None))
 
 
 @triton.jit
