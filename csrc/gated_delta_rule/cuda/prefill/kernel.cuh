@@ -27,10 +27,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   release_successor();
   if (threadIdx.x < kStages) {
     Stage& stage = stages[threadIdx.x];
-    stage.landed.init(1);
+    stage.landed.init(kWarpSize);
     stage.tail_landed.init(1);
-    stage.ready.init(is_solved_here(threadIdx.x) ? 2 : 1);
-    stage.drained.init(4);
+    stage.ready.init(is_solved_here(threadIdx.x) ? 1 + kWarpgroupSize : 1);
+    stage.drained.init(kWarpgroupSize);
     stage.released.init(4 * kCluster);
     fence_async_proxy();
   }

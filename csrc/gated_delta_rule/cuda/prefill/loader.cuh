@@ -40,7 +40,7 @@ class Loader {
     await_stage();
     write_outputs();
     if (lane_index() == 0) stage_.chunk.is_end = true;
-    stage_.landed.arrive_as_warp();
+    stage_.landed.arrive();
     if (kOutputs && p_.bounds.data && !p_.order.data) clear_outside_sequences();
   }
 
@@ -55,11 +55,8 @@ class Loader {
     if (is_whole && leads) copy_keys(unit, token, stage_.landed);
     if (!is_whole) load_tail(unit, token, tokens);
     if (solves_) finish_gates(gates, tokens);
-    __syncwarp();
-    if (leads) {
-      describe(unit, offset, tokens);
-      stage_.landed.arrive_expecting(is_whole ? kKeyBytes : 0);
-    }
+    if (leads) describe(unit, offset, tokens);
+    stage_.landed.arrive_expecting(is_whole && leads ? kKeyBytes : 0);
 
     if (is_whole) write_outputs();
     if (leads) {
@@ -149,7 +146,9 @@ class Loader {
   }
 
   __device__ void await_stage() {
-    if (uses_) stage_.drained.wait(uses_ - 1);
+    if (!uses_) return;
+    stage_.ready.wait(uses_ - 1);
+    stage_.drained.wait(uses_ - 1);
   }
 
   __device__ uint16_t* output_row(int batch, int token, int head, int column) const {

@@ -7,6 +7,9 @@
 //   ready      v is there too, and so is the solution: W, P and the factors
 //   drained    this block's state is done with all that, and has left the outputs where v was
 //   released   both blocks' states are, so the solution's panels are free; only where it was solved
+//
+// compute-sanitizer's racecheck follows no chain of barriers. So every thread arrives for itself,
+// and a writer also waits for its readers directly where another barrier already implies them.
 #pragma once
 
 #include "csrc/common/cuda/wgmma.cuh"

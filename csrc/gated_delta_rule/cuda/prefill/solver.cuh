@@ -34,6 +34,7 @@ class Solver {
       Stage& stage = stages_[n % kStages];
       stage.landed.wait(n / kStages);
       if (stage.chunk.is_end) return;
+      if (n >= kStages) stage.drained.wait(n / kStages - 1);
       solve(stage, n);
     }
   }
@@ -61,11 +62,11 @@ class Solver {
     if (n >= kCluster) stages_[(n - kCluster) % kStages].released.wait((n - kCluster) / kStages);
     publish(w, p, stage);
     fence_async_proxy();
+    stage.ready.arrive();
     warpgroup_sync();
     if (threadIdx.x % kWarpgroupSize == 0) {
       mirror(own_block() ^ 1, shared_address(&stage.factors), sizeof(StateFactors), stage.ready);
       mirror(own_block() ^ 1, own_.first.address, kSolutionBytes<kOutputs>, stage.ready);
-      stage.ready.arrive();
     }
   }
 

@@ -48,10 +48,9 @@ class State {
 
  private:
   __device__ static void release(Stage& stage, uint32_t n) {
-    __syncwarp();
-    if (lane_index() != 0) return;
     stage.drained.arrive();
-    stage.released.arrive_in(n % kCluster);
+    __syncwarp();
+    if (lane_index() == 0) stage.released.arrive_in(n % kCluster);
   }
 
   __device__ static int own_row() {
