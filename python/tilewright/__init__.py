@@ -4,6 +4,8 @@ from tilewright._runtime.modes import set_batch_invariant
 from tilewright._runtime.warmup import warmup
 from tilewright.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from tilewright.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.gemm.api import gemm
+from tilewright.gemm.config import GemmConfig
 from tilewright.indexer.api import indexer_prolog, indexer_topk
 from tilewright.indexer.weights import IndexerWeights
 from tilewright.lora.api import lora_apply, lora_expand, lora_shrink
@@ -14,9 +16,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GatedDeltaPlan",
+    "GemmConfig",
     "IndexerWeights",
     "LoraPlan",
     "chunk_gated_delta_rule",
+    "gemm",
     "indexer_prolog",
     "indexer_topk",
     "lora_apply",
