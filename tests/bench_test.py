@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+from kernels.gemm import cases as gemm_cases
 from kernels.lora import cases
 from kernels.workload import Workload
 from tools.bench import chart, timing
@@ -47,7 +48,19 @@ def bench(device, tmp_path):
 
 def test_every_family_is_listed(capsys):
     assert main(["--list"]) == 0
-    assert {f"lora/{SMALLEST}", "qknorm_rope/qwen3_t1"} <= set(capsys.readouterr().out.split())
+    some = {f"lora/{SMALLEST}", "qknorm_rope/qwen3_t1", "gemm/bf16_16x4096x4096"}
+    assert some <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    "name", ["fp8_32x4096x14336", "fused_int8_32x8192x1536", "mixed_bf16_int8_16x4096x4096"]
+)
+def test_a_gemm_case_and_its_plain_form_agree_with_the_oracle(name, bench, monkeypatch):
+    case = replace(gemm_cases.NAMED[name], m=32, n=48, k=64)
+    monkeypatch.setattr(gemm_cases, "BENCHMARKS", {name: partial(gemm_cases.workload, case)})
+    status, (row,) = bench("gemm")
+    assert (status, row["right"]) == (0, True)
+    assert row["plain_error"] < 5e-3
 
 
 def test_a_real_case_gives_a_table_json_and_a_chart(bench, device, tmp_path, capsys):

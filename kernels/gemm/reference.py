@@ -1,0 +1,41 @@
+"""What GEMM must compute: in fp64, or in int64 for an integer output."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: torch.where(x < 0, 0, x),
+    "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
+    "silu": lambda x: x / (1 + torch.exp(-x)),
+}
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    integer: bool = False,
+) -> Tensor:
+    """The result before its one rounding."""
+    dtype, number = (torch.int64, int) if integer else (torch.float64, float)
+    # A GPU has no int64 product, and fp64 is exact for up to 2^37 products of bytes.
+    d = number(alpha) * (a.double() @ b.double()).to(dtype)
+    for scale in (scale_a, scale_b):
+        if scale is not None:
+            d = d * (scale.reshape(()) if scale.numel() == 1 else scale).to(dtype)
+    if beta != 0:
+        assert c is not None
+        d = d + number(beta) * c.to(dtype)
+    if bias is not None:
+        d = d + bias.to(dtype)
+    return _ACTIVATIONS[activation](d)

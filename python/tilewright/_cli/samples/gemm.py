@@ -1,0 +1,24 @@
+"""The gate projection of Llama-3-8B, with its SiLU fused in."""
+
+from functools import partial
+
+import torch
+
+from tilewright._cli.samples import Maker, Sample
+from tilewright.gemm import api
+
+_DEPTH, _WIDTH = 4096, 14336
+
+
+def _gate(device: torch.device, *, small: bool) -> Sample:
+    tokens, width = (8, _WIDTH // 28) if small else (4096, _WIDTH)
+    x = torch.randn(tokens, _DEPTH, device=device).bfloat16()
+    weight = (torch.randn(width, _DEPTH, device=device) * _DEPTH**-0.5).bfloat16()
+    out = x.new_full((tokens, width), torch.nan)
+    call = partial(api.gemm, x, weight.T, out=out, activation="silu")
+    expected = torch.nn.functional.silu(x.float() @ weight.float().T)
+    shapes = f"Llama-3-8B gate + SiLU, {tokens} tokens, {_DEPTH} to {width}"
+    return Sample(api.GEMM, shapes, call, [out], [expected])
+
+
+MAKERS: list[Maker] = [_gate]
