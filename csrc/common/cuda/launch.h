@@ -48,6 +48,7 @@ class Kernel {
     int threads;
     int shared_bytes = 0;
     int cluster = 1;
+    int layers = 1;  // the extent along y of the grid, and of each cluster
   };
 
   Kernel(Function function, Shape shape, int device)
@@ -65,24 +66,55 @@ class Kernel {
     cudaLaunchAttribute attributes[2] = {};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1].id = cudaLaunchAttributeClusterDimension;
-    attributes[1].val.clusterDim = {static_cast<unsigned>(shape_.cluster), 1, 1};
-
-    cudaLaunchConfig_t config = {};
-    config.gridDim = dim3(static_cast<unsigned>(shape_.blocks));
-    config.blockDim = dim3(shape_.threads);
-    config.dynamicSmemBytes = shape_.shared_bytes;
+    attributes[1] = cluster_attribute();
+    cudaLaunchConfig_t config = configure(attributes, is_clustered() ? 2 : 1);
     config.stream = reinterpret_cast<cudaStream_t>(stream);
-    config.attrs = attributes;
-    config.numAttrs = shape_.cluster > 1 ? 2 : 1;
 
     const DeviceGuard guard(device_);
     void* arguments[] = {const_cast<Params*>(&params)};
     check(cudaLaunchKernelExC(&config, function_, arguments), "launching a kernel");
   }
 
+  // How many clusters, or lone blocks, the device can run at once.
+  int resident_clusters() const {
+    const DeviceGuard guard(device_);
+    int count = 0, processors = 1;
+    if (is_clustered()) {
+      cudaLaunchAttribute cluster = cluster_attribute();
+      const cudaLaunchConfig_t config = configure(&cluster, 1);
+      check(cudaOccupancyMaxActiveClusters(&count, function_, &config), "counting clusters");
+    } else {
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function_, shape_.threads,
+                                                          shape_.shared_bytes),
+            "counting blocks");
+      check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device_),
+            "counting processors");
+    }
+    if (!count) throw std::length_error("tilewright: the kernel does not fit on this GPU");
+    return count * processors;
+  }
+
  private:
   static constexpr int kPortableCluster = 8;
+
+  bool is_clustered() const { return shape_.cluster * shape_.layers > 1; }
+
+  cudaLaunchAttribute cluster_attribute() const {
+    cudaLaunchAttribute attribute = {};
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {unsigned(shape_.cluster), unsigned(shape_.layers), 1};
+    return attribute;
+  }
+
+  cudaLaunchConfig_t configure(cudaLaunchAttribute* attributes, int count) const {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = dim3(shape_.blocks, shape_.layers);
+    config.blockDim = dim3(shape_.threads);
+    config.dynamicSmemBytes = shape_.shared_bytes;
+    config.attrs = attributes;
+    config.numAttrs = count;
+    return config;
+  }
 
   // The limit belongs to the function, which launches of other shapes share.
   void allow_all_shared_memory() const {

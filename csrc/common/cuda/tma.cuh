@@ -22,6 +22,40 @@ __device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map,
       : "memory");
 }
 
+// The same for a tensor of `map_matrices`.
+struct MatrixCorner {
+  int batch, row, column;
+};
+
+__device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map, MatrixCorner at,
+                                           Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target.address),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Asks the L2 for a panel. That is safe even while an earlier kernel still writes it.
+__device__ __forceinline__ void prefetch_panel(const CUtensorMap& map, MatrixCorner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.batch));
+}
+
+__device__ __forceinline__ void store_panel(const CUtensorMap& map, MatrixCorner at, Panel source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.column), "r"(at.row), "r"(at.batch), "r"(source.address)
+      : "memory");
+}
+
+// Waits until all but this thread's latest `kPending` stores have read their panels.
+template <int kPending>
+__device__ __forceinline__ void await_store_sources() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
 // Copies some of this block's shared memory to the same place in the cluster's `block`, and counts
 // the bytes, a multiple of 16, on that block's copy of `barrier`.
 __device__ __forceinline__ void mirror(int block, uint32_t address, int bytes, Barrier& barrier) {

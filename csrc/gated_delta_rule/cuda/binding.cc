@@ -71,8 +71,7 @@ class Prefill {
     PrefillParams p = {params_, {}, {}, {}, cut_above_, piece_tokens_, cuts_, pointer<float>(maps)};
     locate(p, addresses, scale);
     if (p.batches && p.tokens) {
-      const DeviceGuard guard(device_);
-      check(cudaSetDevice(device_), "selecting the device");  // a new thread has no context yet
+      const DriverContext context(device_);
       p.q_map = map_panels(p.q.data, {p.batches, p.tokens, p.key_heads, kDim}, p.q.strides, kChunk);
       p.k_map = map_panels(p.k.data, {p.batches, p.tokens, p.key_heads, kDim}, p.k.strides, kChunk);
       p.v_map = map_panels(p.v.data, {p.batches, p.tokens, p.heads, kDim}, p.v.strides, kChunk);
