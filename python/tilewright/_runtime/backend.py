@@ -8,7 +8,7 @@ and the floats, afresh from each call.
 """
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +18,14 @@ Launch = Callable[[Call], None]
 
 class Declined(Exception):
     """A back end cannot serve a call. The message says why."""
+
+
+class Reluctant(Declined):
+    """A back end leaves a call to the next one. If it is forced, `prepare` gives its launch."""
+
+    def __init__(self, reason: str, prepare: Callable[[], Launch[Any]]) -> None:
+        super().__init__(reason)
+        self.prepare = prepare
 
 
 def do_nothing(call: object) -> None:

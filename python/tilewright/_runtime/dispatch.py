@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tilewright._runtime import modes, native
-from tilewright._runtime.backend import Declined, Launch, automatic
+from tilewright._runtime.backend import Declined, Launch, Reluctant, automatic, do_nothing
 from tilewright._runtime.checks import Checker
 
 BACKENDS = ("cuda", "triton", "ascend", "torch")
@@ -99,18 +99,18 @@ class Op(Generic[Call]):
         device = next(_tensors(call)).device
         for name in [backend] if backend else automatic(self.backends, device):
             try:
-                launch = self._prepare_on(name, call)
+                launch = self._prepare_on(name, call, forced=backend is not None)
             except Declined as reason:
                 reasons.append(f"the {name} back end cannot serve this call: {reason}")
                 continue
-            if name == "cuda":
+            if name == "cuda" and launch is not do_nothing:
                 self._read = native.signature_reader(self._package.rpartition(".")[2])
             if name == "torch" and reasons and device.type != "cpu":
                 self._log_once(f"{self.name} falls back to torch: {'; '.join(reasons)}")
             return launch
         raise ValueError(f"{self.name}: {'; '.join(reasons)}")
 
-    def _prepare_on(self, backend: str, call: Call) -> Launch[Call]:
+    def _prepare_on(self, backend: str, call: Call, *, forced: bool = True) -> Launch[Call]:
         """One back end's launch for a valid call. Raises `Declined` if it has none."""
         if backend not in self.backends:
             raise Declined(f"{self.name} has only {', '.join(self.backends)}")
@@ -121,7 +121,12 @@ class Op(Generic[Call]):
             module = importlib.import_module(f"{self._package}._{backend}")
         except ModuleNotFoundError as error:
             raise Declined(f"{error.name} is not installed") from error
-        launch: Launch[Call] = getattr(module, self.name)(call)
+        try:
+            launch: Launch[Call] = getattr(module, self.name)(call)
+        except Reluctant as reluctance:
+            if not forced:
+                raise
+            launch = reluctance.prepare()
         return launch
 
     def _log_once(self, message: str) -> None:

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
@@ -62,8 +62,26 @@ def build(family: str, *, progress: bool = False) -> Path:
             return prebuilt
     if family not in families():
         raise Declined(f"{family} has no CUDA sources in {_ROOT / 'csrc'}")
-    sources = native_cache.Sources(_ROOT, family)
-    return native_cache.build(_file_name(family), sources, native_toolchain.find(), progress)
+    return native_cache.build(
+        _file_name(family), sources(family), native_toolchain.find(), progress
+    )
+
+
+def is_built(family: str) -> bool:
+    """Whether `load` has a file to import without compiling."""
+    name = _file_name(family)
+    if (_PACKAGE / family / name).exists():
+        return True
+    try:
+        return native_cache.place(name, sources(family), native_toolchain.find()).exists()
+    except (Declined, OSError):
+        return False
+
+
+def sources(
+    family: str, *, generated: Sequence[str] = (), outside: native_toolchain.Headers | None = None
+) -> native_cache.Sources:
+    return native_cache.Sources(_ROOT, family, tuple(generated), outside)
 
 
 @functools.cache

@@ -18,10 +18,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright._runtime.backend import Declined
-from tilewright._runtime.native_toolchain import Toolchain
+from tilewright._runtime.native_toolchain import Headers, Toolchain
 
 _FLAGS = "csrc/nvcc.flags"
 _MOST_LOG_LINES = 40
+
+
+class CompileFailed(Declined):
+    """The compiler ran, and refused the sources."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,13 @@ class Sources:
 
     root: Path
     family: str
+    generated: tuple[str, ...] = ()
+    """The texts of units to compile in place of the family's own."""
+    outside: Headers | None = None
 
     def units(self) -> list[Path]:
+        if self.generated:
+            return []
         return self._matching(f"{self.family}/cuda/*", (".cu", ".cc"))
 
     def inputs(self) -> list[Path]:
@@ -54,16 +63,23 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tilewright")
 
 
+def place(file_name: str, sources: Sources, toolchain: Toolchain) -> Path:
+    """Where the extension is, once it has been built."""
+    return directory() / "native" / f"{sources.family}-{_digest(sources, toolchain)}" / file_name
+
+
 def build(file_name: str, sources: Sources, toolchain: Toolchain, progress: bool) -> Path:
     """The cached extension, compiled first if it is missing. Raises `Declined` if that fails."""
-    entry = directory() / "native" / f"{sources.family}-{_digest(sources, toolchain)}"
-    extension = entry / file_name
+    extension = place(file_name, sources, toolchain)
+    entry = extension.parent
     try:
         if not extension.exists():
             with _locked(entry):
                 if not extension.exists():
                     with _work_folder(entry) as work:
-                        (work / "build.ninja").write_text(_manifest(file_name, sources, toolchain))
+                        units = [*sources.units(), *_write_generated(sources, work)]
+                        manifest = _manifest(file_name, units, sources, toolchain)
+                        (work / "build.ninja").write_text(manifest)
                         _run_ninja(toolchain.ninja, work, progress)
                         (work / file_name).replace(extension)
     except OSError as error:
@@ -73,6 +89,8 @@ def build(file_name: str, sources: Sources, toolchain: Toolchain, progress: bool
 
 def _digest(sources: Sources, toolchain: Toolchain) -> str:
     digest = hashlib.sha256(toolchain.fingerprint.encode())
+    for text in (*sources.generated, sources.outside.fingerprint if sources.outside else ""):
+        digest.update(hashlib.sha256(text.encode()).digest())
     for path in sources.inputs():
         digest.update(bytes(path.relative_to(sources.root)))
         digest.update(hashlib.sha256(path.read_bytes()).digest())
@@ -97,10 +115,18 @@ def _work_folder(entry: Path) -> Iterator[Path]:
         yield Path(work)
 
 
-def _manifest(file_name: str, sources: Sources, toolchain: Toolchain) -> str:
+def _write_generated(sources: Sources, work: Path) -> Iterator[Path]:
+    for number, text in enumerate(sources.generated):
+        unit = work / f"kernels_{number}.cu"
+        unit.write_text(text)
+        yield unit
+
+
+def _manifest(file_name: str, units: list[Path], sources: Sources, toolchain: Toolchain) -> str:
     nvcc = [str(toolchain.nvcc), *(sources.root / _FLAGS).read_text().split()]
-    includes = [f"-I{folder}" for folder in (sources.root, *toolchain.binding_includes)]
-    objects = {f"{unit.name}.o": unit for unit in sources.units()}
+    outside = [sources.outside.folder] if sources.outside else []
+    includes = [f"-I{folder}" for folder in (sources.root, *toolchain.binding_includes, *outside)]
+    objects = {f"{unit.name}.o": unit for unit in units}
     lines = ["rule run", "  command = $line", "  description = $out"]
     for name, unit in objects.items():
         command = _shell([*nvcc, *includes, "-c", unit, "-o", name])
@@ -131,4 +157,5 @@ def _run_ninja(ninja: Path, work: Path, progress: bool) -> None:
                 print(line, end="", file=sys.stderr, flush=True)
     if process.returncode:
         failure = next((i for i, line in enumerate(log) if line.startswith("FAILED")), 0)
-        raise Declined("compiling failed:\n" + "".join(log[failure:][:_MOST_LOG_LINES]).rstrip())
+        first_lines = "".join(log[failure:][:_MOST_LOG_LINES]).rstrip()
+        raise CompileFailed(f"compiling failed:\n{first_lines}")

@@ -30,6 +30,30 @@ class Toolchain:
         return self.nvcc.parents[1] / "lib"
 
 
+@dataclass(frozen=True)
+class Headers:
+    """A header-only library."""
+
+    folder: Path
+    fingerprint: str
+
+
+def cutlass() -> Headers:
+    """Raises `Declined`, with the remedy, if it is missing."""
+    if checkout := os.environ.get("CUTLASS_PATH"):
+        folders = [Path(checkout, "include")]
+    else:
+        folders = [Path(entry, "cutlass_library/source/include") for entry in sys.path]
+    for folder in folders:
+        if (version := folder / "cutlass/version.h").exists():
+            return Headers(folder.absolute(), version.read_text())
+    raise Declined(
+        f"no CUTLASS was found in CUTLASS_PATH={checkout}"
+        if checkout
+        else "no CUTLASS was found; set CUTLASS_PATH, or install tilewright with its [nvcc] extra"
+    )
+
+
 def find() -> Toolchain:
     """Raises `Declined`, with the remedy, if a part is missing."""
     nvcc = _nvcc()
