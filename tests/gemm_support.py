@@ -3,12 +3,15 @@
 from functools import partial
 
 import pytest
+import torch
 
 import tilewright
 from kernels.gemm import bounds
 from kernels.gemm.cases import make_inputs
 from tests import harness
 from tests.harness.execution import copied
+from tilewright.gemm._calls import GemmCall
+from tilewright.gemm._cuda_problem import describe
 
 kernels_only = pytest.mark.backends("cuda", "triton")
 
@@ -43,3 +46,17 @@ def assert_right(inputs, backend):
 def assert_case(case, backend, device, **changes):
     __tracebackhide__ = True
     assert_right(make_inputs(case, device) | changes, backend)
+
+
+def cuda_problem(case):
+    """A case as the CUDA back end sees it, with no memory behind it."""
+    batch = () if case.batch is None else (case.batch,)
+
+    def matrix(which, rows, columns, dtype):
+        if case.layouts[which] == "r":
+            return torch.empty(*batch, rows, columns, dtype=dtype, device="meta")
+        return torch.empty(*batch, columns, rows, dtype=dtype, device="meta").mT
+
+    shapes = (0, case.m, case.k), (1, case.k, case.n), (3, case.m, case.n)
+    a, b, out = (matrix(*shape, dtype) for shape, dtype in zip(shapes, case.types, strict=True))
+    return describe(GemmCall(a, b, None, out, None, None, None, 1.0, 0.0, 0, case.allow_tf32, None))

@@ -22,7 +22,7 @@ specification = rule(
     },
 )
 
-def op_family(name, cpu, gpu, cuda_deps = []):
+def op_family(name, cpu, gpu, cuda_deps = [], cuda_generator = None):
     """Declares a family. The wheel, the demo, the benchmark and //tests all follow from it.
 
     Args:
@@ -30,6 +30,7 @@ def op_family(name, cpu, gpu, cuda_deps = []):
       cpu: the back ends that //tests:<name>_cpu forces.
       gpu: the back ends that //tests:<name>_gpu forces.
       cuda_deps: outside headers that the CUDA sources include, such as "@cutlass".
+      cuda_generator: a script that writes more CUDA sources, to the paths that it is given.
     """
     specification(
         name = name,
@@ -43,6 +44,7 @@ def op_family(name, cpu, gpu, cuda_deps = []):
         name = "cuda",
         srcs = ["//csrc:" + name],
         family = name,
+        generator = cuda_generator,
         deps = cuda_deps,
         visibility = ["//kernels:__pkg__", "//tests:__pkg__"],
     )

@@ -7,7 +7,7 @@ load(":family.bzl", "FamilyInfo")
 # A test's sandbox makes the real home read-only, and Triton and others keep their caches there.
 _LAUNCHER = """\
 #!/bin/sh
-export PYTHONPATH="$PWD/python:$PWD" PYTHONDONTWRITEBYTECODE=1
+export PYTHONPATH="$PWD/python:$PWD:$PWD/../cutlass" PYTHONDONTWRITEBYTECODE=1
 export PATH="{path}:$PATH" CUDA_HOME="{cuda_home}"
 export HOME="${{TEST_TMPDIR:-$HOME}}"
 cd "${{BUILD_WORKING_DIRECTORY:-.}}" || exit

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilewright._runtime import native
 from tilewright._runtime.backend import Declined
+from tilewright.gemm._cuda_library import build_prebuilt
 
 
 def run(families: Sequence[str]) -> int:
@@ -18,6 +19,8 @@ def run(families: Sequence[str]) -> int:
         start = time.monotonic()
         try:
             path = native.build(family, progress=True)
+            if family == "gemm":
+                path = build_prebuilt(progress=True)
         except Declined as reason:
             print(f"{family}: {reason}", file=sys.stderr)
             status = 1

@@ -1,0 +1,115 @@
+// Python fills in a `Problem` once per signature, and then passes only addresses, alpha and beta.
+#include "csrc/common/cuda/binding.h"
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "csrc/common/cuda/signature.h"
+#include "csrc/gemm/cuda/reduce.h"
+
+namespace tilewright::gemm {
+namespace {
+
+namespace py = pybind11;
+
+class Gemm {
+ public:
+  // `make_launcher` is the address of a `MakeLauncher`, which is not called if K is 0. `sums` is
+  // the type of partial sums. With `transposed`, the problem is out^T = b^T a^T.
+  Gemm(const Problem& problem, uintptr_t make_launcher, int sums, bool transposed, int device)
+      : problem_(problem), sums_(static_cast<Type>(sums)), transposed_(transposed) {
+    if (problem.k) launcher_.reset(reinterpret_cast<MakeLauncher>(make_launcher)(problem, device));
+    if (!problem.k || problem.split_mode == SplitMode::kParallel) {
+      reduction_ = reduction_kernel(problem, sums_, device);
+    }
+  }
+
+  int64_t scratch_bytes() const {
+    const Problem& p = problem_;
+    return reduction_ ? int64_t{parts()} * p.batches * p.m * p.n * bytes_of(sums_)
+                      : launcher_->scratch_bytes();
+  }
+
+  // An address is 0 where there is no such tensor.
+  void run(uintptr_t stream, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t out,
+           uintptr_t scale_a, uintptr_t scale_b, uintptr_t bias, double alpha, double beta,
+           uintptr_t scratch) const {
+    Problem p = problem_;
+    if (transposed_) std::swap(a, b), std::swap(scale_a, scale_b);
+    p.a.data = pointer<void>(a), p.b.data = pointer<void>(b), p.c.data = pointer<void>(c);
+    p.row_scale.data = pointer<void>(scale_a), p.column_scale.data = pointer<void>(scale_b);
+    (transposed_ ? p.row_bias : p.column_bias).data = pointer<void>(bias);
+    p.alpha = alpha, p.beta = beta;
+    p.out.data = pointer<void>(out);
+    p.writes_pairs = takes_pairs(p.out, p.n);
+
+    if (!reduction_) return launcher_->launch(p, pointer<void>(scratch), stream);
+    if (launcher_) launcher_->launch(bare_parts(p, pointer<void>(scratch)), nullptr, stream);
+    reduction_->launch({p, pointer<void>(scratch), parts()}, stream);
+  }
+
+ private:
+  int parts() const { return problem_.k ? problem_.splits : 0; }
+
+  static bool takes_pairs(const Matrix& out, int n) {
+    return n % 2 == 0 && out.has_rows_aligned_to(2 * bytes_of(out.type));
+  }
+
+  // The same product with no epilogue, into `partials`.
+  Problem bare_parts(const Problem& p, void* partials) const {
+    Problem bare = {p.batches, p.m, p.n, p.k, p.a, p.b};
+    bare.out = {partials, int64_t{p.m} * p.n, p.n, 1, sums_};
+    bare.writes_pairs = takes_pairs(bare.out, p.n);
+    bare.alpha = 1;
+    bare.splits = p.splits, bare.split_mode = p.split_mode;
+    return bare;
+  }
+
+  Problem problem_;
+  Type sums_;
+  bool transposed_;
+  std::unique_ptr<Launcher> launcher_;
+  std::optional<Kernel<Reduction>> reduction_;
+};
+
+// A type, then strides.
+using MatrixLayout = std::array<int64_t, 4>;
+using VectorLayout = std::array<int64_t, 2>;
+
+Problem describe(std::array<int, 4> sizes, MatrixLayout a, MatrixLayout b, MatrixLayout c,
+                 MatrixLayout out, VectorLayout row_scale, VectorLayout column_scale,
+                 VectorLayout bias, int activation, int splits, int split_mode) {
+  const auto matrix = [](MatrixLayout x) { return Matrix{nullptr, x[1], x[2], x[3], Type(x[0])}; };
+  const auto vector = [](VectorLayout x) { return Vector{nullptr, x[1], Type(x[0])}; };
+  Problem p = {sizes[0],  sizes[1],  sizes[2],  sizes[3],
+               matrix(a), matrix(b), matrix(c), matrix(out)};
+  p.row_scale = vector(row_scale), p.column_scale = vector(column_scale);
+  p.row_bias = p.column_bias = vector(bias);
+  p.activation = Activation(activation);
+  p.splits = splits, p.split_mode = SplitMode(split_mode);
+  return p;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_gemm_cuda, module) {
+  define_signature_reader(module);
+
+  py::class_<Problem>(module, "Problem", py::module_local())
+      .def(py::init(&describe), py::kw_only(), py::arg("sizes"), py::arg("a"), py::arg("b"),
+           py::arg("c"), py::arg("out"), py::arg("row_scale"), py::arg("column_scale"),
+           py::arg("bias"), py::arg("activation"), py::arg("splits"), py::arg("split_mode"));
+
+  py::class_<Gemm>(module, "Gemm", py::module_local())
+      .def(py::init<const Problem&, uintptr_t, int, bool, int>(), py::arg("problem"),
+           py::arg("make_launcher"), py::kw_only(), py::arg("sums"), py::arg("transposed"),
+           py::arg("device"))
+      .def_property_readonly("scratch_bytes", &Gemm::scratch_bytes)
+      .def("run", &Gemm::run);
+}
+
+}  // namespace tilewright::gemm

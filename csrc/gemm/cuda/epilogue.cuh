@@ -1,0 +1,228 @@
+// From a thread's sums to its part of the output. Every kernel ends here, so all round alike.
+//
+// Types, strides and options are read at run time, once for a whole patch of values. One compiled
+// kernel thus serves every output and epilogue.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/gemm/cuda/problem.h"
+
+namespace tilewright::gemm {
+
+// The places of a thread's values: `kRows` rows, each with `kPairs` pairs of neighbours.
+template <int kRowCount, int kRowStep, int kPairs, int kPairStep>
+struct Patch {
+  static constexpr int kRows = kRowCount, kColumns = 2 * kPairs;
+
+  int batch, first_row, first_column;
+
+  __device__ int row(int i) const { return first_row + i * kRowStep; }
+  __device__ int column(int j) const { return first_column + j / 2 * kPairStep + j % 2; }
+};
+
+// Calls `visit(i)` for each i below `kCount`, unrolled.
+template <int kCount, class Visit>
+__device__ __forceinline__ void unrolled(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) visit(i);
+}
+
+template <class T, int kRows, int kColumns, class Visit>
+__device__ __forceinline__ void for_each(T (&values)[kRows][kColumns], Visit visit) {
+  unrolled<kRows>([&](int i) { unrolled<kColumns>([&](int j) { visit(values[i][j], i, j); }); });
+}
+
+// Calls `visit` with `data` as a pointer to `type`, which is one that a `Value` is made from or
+// rounded to. Bytes count only if `kBytes`.
+template <class Value, bool kBytes = false, class Visit>
+__device__ __forceinline__ void with_type(const void* data, Type type, Visit visit) {
+  void* address = const_cast<void*>(data);
+  if constexpr (kBytes && !std::is_same_v<Value, double>) {
+    if (type == Type::kI8) return visit(static_cast<int8_t*>(address));
+    if (type == Type::kU8) return visit(static_cast<uint8_t*>(address));
+  }
+  if constexpr (kBytes && std::is_same_v<Value, float>) {
+    if (type == Type::kE4m3) return visit(static_cast<__nv_fp8_e4m3*>(address));
+    if (type == Type::kE5m2) return visit(static_cast<__nv_fp8_e5m2*>(address));
+  }
+  if constexpr (std::is_same_v<Value, float>) {
+    if (type == Type::kBf16) return visit(static_cast<bf16*>(address));
+    if (type == Type::kF16) return visit(static_cast<fp16*>(address));
+  }
+  if constexpr (std::is_same_v<Value, double>) {
+    if (type == Type::kF32) return visit(static_cast<float*>(address));
+  }
+  visit(static_cast<Value*>(address));
+}
+
+// The compiler may not fuse these, or two kernels might round differently. Integers wrap.
+__device__ __forceinline__ float times(float x, float y) { return __fmul_rn(x, y); }
+__device__ __forceinline__ double times(double x, double y) { return __dmul_rn(x, y); }
+__device__ __forceinline__ int times(int x, int y) { return uint32_t(x) * uint32_t(y); }
+__device__ __forceinline__ float plus(float x, float y) { return __fadd_rn(x, y); }
+__device__ __forceinline__ double plus(double x, double y) { return __dadd_rn(x, y); }
+__device__ __forceinline__ int plus(int x, int y) { return uint32_t(x) + uint32_t(y); }
+
+__device__ __forceinline__ float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
+__device__ __forceinline__ float silu(float x) { return __fdividef(x, 1.0f + __expf(-x)); }
+__device__ __noinline__ inline double gelu(double x) { return x * normcdf(x); }
+__device__ __noinline__ inline double silu(double x) { return x / (1.0 + exp(-x)); }
+
+// The epilogue of one patch, in `Value`s. Places past the output's edge read its last row or
+// column, and are not written.
+template <class Value, class Places>
+class Epilogue {
+  static constexpr int kRows = Places::kRows, kColumns = Places::kColumns;
+
+ public:
+  Value values[kRows][kColumns];
+
+  template <class Sum>
+  __device__ __forceinline__ Epilogue(const Problem& p, Places places,
+                                      const Sum (&sums)[kRows][kColumns])
+      : p_(p), places_(places) {
+    for_each(values, [&](Value& value, int i, int j) { value = Value(sums[i][j]); });
+    scale();
+    if (p.c.data) add_c();
+    add_bias();
+    if constexpr (!std::is_integral_v<Value>) activate();
+  }
+
+  __device__ __forceinline__ void write() const {
+    with_type<Value>(p_.out.data, p_.out.type, [&](auto* out) {
+      unrolled<kRows>([&](int i) {
+        if (places_.row(i) < p_.m) write_row(out + row_start(p_.out, i), values[i]);
+      });
+    });
+  }
+
+ private:
+  __device__ int row(int i) const { return min(places_.row(i), p_.m - 1); }
+  __device__ int column(int j) const { return min(places_.column(j), p_.n - 1); }
+  __device__ int64_t row_start(const Matrix& matrix, int i) const {
+    return places_.batch * matrix.batch_stride + row(i) * matrix.row_stride;
+  }
+
+  // Each leaves `target` as it is if there is no such vector.
+  __device__ __forceinline__ void read_rows(Value (&target)[kRows], const Vector& vector) const {
+    if (!vector.data) return;
+    with_type<Value>(vector.data, vector.type, [&](const auto* data) {
+      unrolled<kRows>([&](int i) { target[i] = Value(data[row(i) * vector.stride]); });
+    });
+  }
+  __device__ __forceinline__ void read_columns(Value (&target)[kColumns],
+                                               const Vector& vector) const {
+    if (!vector.data) return;
+    with_type<Value>(vector.data, vector.type, [&](const auto* data) {
+      unrolled<kColumns>([&](int j) { target[j] = Value(data[column(j) * vector.stride]); });
+    });
+  }
+
+  // The scales meet each other first, so that the transposed problem gives the same bits.
+  __device__ __forceinline__ void scale() {
+    const Value alpha = Value(p_.alpha);
+    if (std::is_integral_v<Value> || !(p_.row_scale.data || p_.column_scale.data)) {
+      if (alpha != 1) for_each(values, [&](Value& x, int, int) { x = times(x, alpha); });
+      return;
+    }
+    Value rows[kRows], columns[kColumns];
+    unrolled<kRows>([&](int i) { rows[i] = 1; });
+    unrolled<kColumns>([&](int j) { columns[j] = 1; });
+    read_rows(rows, p_.row_scale);
+    read_columns(columns, p_.column_scale);
+    for_each(values, [&](Value& x, int i, int j) {
+      x = times(x, times(alpha, times(rows[i], columns[j])));
+    });
+  }
+
+  __device__ __forceinline__ void add_c() {
+    const Value beta = Value(p_.beta);
+    with_type<Value>(p_.c.data, p_.c.type, [&](const auto* c) {
+      for_each(values, [&](Value& x, int i, int j) {
+        x = plus(x, times(beta, Value(c[row_start(p_.c, i) + column(j) * p_.c.column_stride])));
+      });
+    });
+  }
+
+  __device__ __forceinline__ void add_bias() {
+    if (p_.column_bias.data) {
+      Value columns[kColumns];
+      read_columns(columns, p_.column_bias);
+      for_each(values, [&](Value& x, int, int j) { x = plus(x, columns[j]); });
+    } else if (p_.row_bias.data) {
+      Value rows[kRows];
+      read_rows(rows, p_.row_bias);
+      for_each(values, [&](Value& x, int i, int) { x = plus(x, rows[i]); });
+    }
+  }
+
+  __device__ __forceinline__ void activate() {
+    if (p_.activation == Activation::kRelu) {
+      for_each(values, [](Value& x, int, int) { x = x < 0 ? 0 : x; });
+    } else if (p_.activation == Activation::kGelu) {
+      for_each(values, [](Value& x, int, int) { x = gelu(x); });
+    } else if (p_.activation == Activation::kSilu) {
+      for_each(values, [](Value& x, int, int) { x = silu(x); });
+    }
+  }
+
+  template <class Out>
+  __device__ __forceinline__ void write_row(Out* out, const Value (&row)[kColumns]) const {
+    struct alignas(2 * sizeof(Out)) Pair {
+      Out low, high;
+    };
+    if (p_.writes_pairs) {
+      unrolled<kColumns / 2>([&](int pair) {
+        const int first = places_.column(2 * pair);
+        const Pair two = {Out(row[2 * pair]), Out(row[2 * pair + 1])};
+        if (first < p_.n) *reinterpret_cast<Pair*>(out + first) = two;
+      });
+    } else {
+      unrolled<kColumns>([&](int j) {
+        if (places_.column(j) < p_.n) out[places_.column(j) * p_.out.column_stride] = Out(row[j]);
+      });
+    }
+  }
+
+  const Problem& p_;
+  const Places places_;
+};
+
+// The type in which sums are added to each other.
+template <class Sum>
+using Widened = std::conditional_t<sizeof(Sum) == 2, float, Sum>;
+
+// Runs the epilogue on a patch of sums. `write` gets the `Epilogue`, and stores its values.
+template <class Places, class Sum, class Write>
+__device__ __forceinline__ void finish(const Problem& p, Places places,
+                                       const Sum (&sums)[Places::kRows][Places::kColumns],
+                                       Write write) {
+  if constexpr (std::is_integral_v<Sum>) {
+    if (p.out.type == Type::kI32) return Epilogue<int, Places>(p, places, sums).write();
+  }
+  using Value = std::conditional_t<std::is_same_v<Sum, double>, double, float>;
+  write(Epilogue<Value, Places>(p, places, sums));
+}
+
+template <class Places, class Sum>
+__device__ __forceinline__ void finish(const Problem& p, Places places,
+                                       const Sum (&sums)[Places::kRows][Places::kColumns]) {
+  finish(p, places, sums, [](const auto& epilogue) { epilogue.write(); });
+}
+
+// Asks the L1 for what the epilogue will read of the vectors, for one row and one column.
+__device__ __forceinline__ void prefetch_vectors(const Problem& p, int row, int column) {
+  const auto prefetch = [](const Vector& vector, int index) {
+    if (!vector.data) return;
+    with_type<float>(vector.data, vector.type, [&](const auto* data) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(data + index * vector.stride));
+    });
+  };
+  row = min(row, p.m - 1), column = min(column, p.n - 1);
+  prefetch(p.row_scale, row), prefetch(p.row_bias, row);
+  prefetch(p.column_scale, column), prefetch(p.column_bias, column);
+}
+
+}  // namespace tilewright::gemm

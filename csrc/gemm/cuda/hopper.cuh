@@ -1,0 +1,242 @@
+// The large products on Hopper: CUTLASS's TMA and wgmma main loop, in blocks that stay resident.
+//
+// One warp loads, running ahead into the next unit (schedule.cuh), and two warpgroups multiply.
+// If they cooperate, each has half of every tile's rows. In ping-pong each has every second tile
+// whole, so that its epilogue hides behind the other's products.
+#pragma once
+
+#include <cute/tensor.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+
+#include "csrc/common/cuda/wgmma.cuh"
+#include "csrc/gemm/cuda/outbox.cuh"
+#include "csrc/gemm/cuda/schedule.cuh"
+#include "csrc/gemm/cuda/types.cuh"
+
+namespace tilewright::gemm {
+
+template <class Design>
+__global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
+    hopper_kernel(const __grid_constant__ typename Design::Params params) {
+  Design::run(params);
+}
+
+template <class D, bool kPingpong>
+class Hopper {
+  using Sum = typename D::Sum;
+  using Tile = cute::Shape<cute::Int<D::kTileM>, cute::Int<D::kTileN>, cute::Int<D::kTileK>>;
+  using Cluster = cute::Shape<cute::Int<D::kClusterM>, cute::Int<D::kClusterN>, cute::_1>;
+  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename D::A, typename D::LayoutA,
+      D::kAlignA, typename D::B, typename D::LayoutB, D::kAlignB, Sum, Tile, Cluster,
+      cutlass::gemm::collective::StageCount<D::kStages>,
+      std::conditional_t<kPingpong, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
+                         cutlass::gemm::KernelTmaWarpSpecializedCooperative>>::CollectiveOp;
+  using Ring = typename Mainloop::MainloopPipeline;
+  using RingPlace = typename Mainloop::PipelineState;
+  using Operands = typename Mainloop::TensorStorage;
+
+  static constexpr int kTileWarps = kPingpong ? 4 : 8;
+  static constexpr int kClusterSize = D::kClusterM * D::kClusterN;
+
+  // A warp finishes its sums in slabs of 16 rows and this many columns.
+  static constexpr int kSlabColumns = std::min(D::kTileN & -D::kTileN, Panel::kColumns);
+  static constexpr int kSlabsAcross = D::kTileN / kSlabColumns;
+  static constexpr int kSlabs = D::kTileM / (16 * kTileWarps) * kSlabsAcross;
+  using Places = Patch<2, 8, kSlabColumns / 8, 8>;
+
+  struct Barriers {
+    typename Mainloop::PipelineStorage ring;
+    Barrier multiplied[2];  // in ping-pong, a warpgroup has started its unit's last product
+  };
+
+  static constexpr int kOperandBytes = round_up(sizeof(Operands), Panel::kAlignment);
+  static constexpr int kBareBytes = kOperandBytes + Panel::kAlignment;
+  static constexpr int kMostSharedBytes = 227 * 1024 - round_up(sizeof(Barriers), 1024);
+  static constexpr bool kHasOutboxes =
+      kSlabColumns == Panel::kColumns && kBareBytes + 8 * Outbox::kBytes <= kMostSharedBytes;
+
+ public:
+  struct Params {
+    Problem problem;
+    Schedule schedule;
+    typename Mainloop::Params mainloop;
+    CUtensorMap out_map;
+    bool uses_outboxes;
+  };
+
+  static constexpr Footprint kFootprint = {D::kTileM * D::kClusterM, D::kTileN * D::kClusterN,
+                                           D::kTileK, kTileWarps * kClusterSize,
+                                           sizeof(Widened<Sum>)};
+
+  static Kernel<Params> kernel(int workers, int device) {
+    const int bytes = kBareBytes + (kHasOutboxes ? 8 * Outbox::kBytes : 0);
+    return {
+        hopper_kernel<Hopper>,
+        {int64_t{workers} * D::kClusterM, 3 * kWarpgroupSize, bytes, D::kClusterM, D::kClusterN},
+        device};
+  }
+
+  static Params describe(const Problem& p, const Schedule& schedule, int device) {
+    const DriverContext context(device);
+    typename Mainloop::Arguments operands = {
+        static_cast<const typename D::A*>(p.a.data), strides<D::kAIsDeep>(p.a),
+        static_cast<const typename D::B*>(p.b.data), strides<D::kBIsDeep>(p.b)};
+    // fp8 sums leave the tensor cores' short accumulator every 128 values of K, or every step.
+    if constexpr (kIsFp8<typename D::B>) {
+      operands.mma_promotion_interval = 128 % D::kTileK ? D::kTileK / 32 : 4;
+    }
+    const bool uses_outboxes = kHasOutboxes && Outbox::serves(p);
+    return {p, schedule, Mainloop::to_underlying_arguments(sizes(p), operands, nullptr),
+            uses_outboxes ? Outbox::map(p) : CUtensorMap{}, uses_outboxes};
+  }
+
+  __device__ __forceinline__ static void run(const Params& params) {
+    __shared__ uint64_t words[sizeof(Barriers) / 8];  // CUTLASS's barriers cannot be constructed
+    Barriers& barriers = *reinterpret_cast<Barriers*>(words);
+    const int group = __shfl_sync(kAllLanes, warpgroup_index(), 0);
+    const bool loads = __shfl_sync(kAllLanes, warp_index(), 0) == 0;
+    release_successor();
+    if (threadIdx.x == 0) {
+      Mainloop::prefetch_tma_descriptors(params.mainloop);
+      for (Barrier& barrier : barriers.multiplied) barrier.init(4);
+    }
+
+    using Role = typename Ring::ThreadCategory;
+    typename Ring::Params roles;
+    roles.role = group ? Role::Consumer : loads ? Role::Producer : Role::NonParticipant;
+    roles.is_leader = threadIdx.x == 0;
+    roles.num_consumers = kTileWarps * kWarpSize;
+    roles.transaction_bytes = params.mainloop.tma_transaction_bytes;
+    Ring ring(barriers.ring, roles, Cluster{});
+    cluster_sync();
+    wait_for_predecessor();
+
+    if (group == 0) {
+      lower_registers<40>();
+      if (loads) load(params, ring);
+    } else {
+      raise_registers<232>();
+      multiply(params, ring, barriers, group - 1);
+    }
+  }
+
+ private:
+  __host__ __device__ static auto sizes(const Problem& p) {
+    return cute::make_shape(p.m, p.n, p.k, p.batches);
+  }
+
+  template <bool kDeep>
+  static auto strides(const Matrix& matrix) {
+    if constexpr (kDeep) {
+      return cute::make_stride(matrix.row_stride, cute::_1{}, matrix.batch_stride);
+    } else {
+      return cute::make_stride(cute::_1{}, matrix.column_stride, matrix.batch_stride);
+    }
+  }
+
+  __device__ static Operands& operands() {
+    return *static_cast<Operands*>(__cvta_shared_to_generic(first_panel().address));
+  }
+
+  // A cluster is a worker, and its blocks lie side by side in the unit.
+  __device__ static Units units_of(const Params& params) {
+    return {params.problem, params.schedule, static_cast<int>(blockIdx.x / D::kClusterM)};
+  }
+  __device__ static int tile_m(const Unit& unit) {
+    return unit.tile_m * D::kClusterM + blockIdx.x % D::kClusterM;
+  }
+  __device__ static int tile_n(const Unit& unit) { return unit.tile_n * D::kClusterN + blockIdx.y; }
+  __device__ static int rank() { return blockIdx.x % D::kClusterM + blockIdx.y * D::kClusterM; }
+
+  __device__ __forceinline__ static void load(const Params& params, Ring ring) {
+    Mainloop mainloop;
+    const auto sources = mainloop.load_init(sizes(params.problem), params.mainloop);
+    RingPlace place = cutlass::make_producer_start_state<Ring>();
+    Units units = units_of(params);
+    for (Unit unit; units.next(unit); place.advance(unit.steps())) {
+      const auto tile = cute::make_coord(tile_m(unit), tile_n(unit), cute::_, unit.batch);
+      const auto step = cute::make_coord_iterator(unit.first_step, params.schedule.steps);
+      mainloop.load(params.mainloop, ring, place, sources, tile, step, unit.steps(), lane_index(),
+                    rank(), operands());
+    }
+    mainloop.load_tail(ring, place);  // the cluster's other blocks still arrive on this one's ring
+  }
+
+  __device__ __forceinline__ static void multiply(const Params& params, Ring ring,
+                                                  Barriers& barriers, int group) {
+    const int thread = (threadIdx.x - kWarpgroupSize) % (kTileWarps * kWarpSize);
+    const int warp = thread / kWarpSize;
+    Outbox outbox(first_panel().address + kOperandBytes + (warp_index() - 4) * Outbox::kBytes);
+    Mainloop mainloop;
+    RingPlace place;
+    Units units = units_of(params);
+    Unit unit;
+    for (int n = 0; units.next(unit); ++n, place.advance(unit.steps())) {
+      if (kPingpong && n % 2 != group) continue;
+      const int row = tile_m(unit) * D::kTileM, column = tile_n(unit) * D::kTileN;
+      prefetch_vectors(params.problem, row + 2 * thread % D::kTileM,
+                       column + 2 * thread % D::kTileN);
+
+      auto sums =
+          cute::partition_fragment_C(typename Mainloop::TiledMma{}, cute::take<0, 2>(Tile{}));
+      if constexpr (kIsFp8<typename D::B>) cute::clear(sums);
+      if (kPingpong && n) barriers.multiplied[1 - group].wait((n - 1) / 2);
+      mainloop.mma(ring, place, sums, unit.steps(), thread, operands(), params.mainloop);
+      if (kPingpong) barriers.multiplied[group].arrive_as_warp();
+      mainloop.mma_tail(ring, place, unit.steps());
+      cute::warpgroup_fence_operand(sums);
+
+      if (take_turn<Sum, kSlabs * kSlabColumns / 2>(
+              params.schedule, unit, rank() * kTileWarps + warp, kFootprint.warps, sums)) {
+        finish_slabs(params, outbox, sums, unit.out_batch, row + 16 * warp, column);
+      }
+    }
+    outbox.drain();
+  }
+
+  // The loop stays rolled, or the epilogue's code would outgrow the instruction cache.
+  template <class Sums>
+  __device__ __forceinline__ static void finish_slabs(const Params& params, Outbox& outbox,
+                                                      const Sums& sums, int batch, int first_row,
+                                                      int first_column) {
+#pragma unroll 1
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int row = first_row + slab / kSlabsAcross * 16 * kTileWarps;
+      const int column = first_column + slab % kSlabsAcross * kSlabColumns;
+      if (row >= params.problem.m || column >= params.problem.n) continue;
+      Widened<Sum> values[2][Places::kColumns];
+      unrolled<kSlabs>([&](int known) {
+        if (known == 0 || known == slab) copy_slab(values, sums, known);
+      });
+      const Places places = {batch, row + lane_row(), column + 2 * lane_part()};
+      finish(params.problem, places, values, [&](const auto& epilogue) {
+        if constexpr (kHasOutboxes) {
+          if (params.uses_outboxes) {
+            return outbox.send(epilogue.values, params.problem.out.type, params.out_map,
+                               {batch, row, column});
+          }
+        }
+        epilogue.write();
+      });
+    }
+  }
+
+  // `sums` is [the quads of one wgmma, wgmmas down, wgmmas across].
+  template <class Sums>
+  __device__ __forceinline__ static void copy_slab(Widened<Sum> (&values)[2][Places::kColumns],
+                                                   const Sums& sums, int slab) {
+    constexpr int kQuads = cute::size<0>(typename Sums::layout_type{}) / 4;
+    for_each(values, [&](Widened<Sum>& value, int i, int j) {
+      const int quad = slab % kSlabsAcross * (kSlabColumns / 8) + j / 2;
+      value = sums(quad % kQuads * 4 + 2 * i + j % 2, slab / kSlabsAcross, quad / kQuads);
+    });
+  }
+};
+
+template <class D>
+using Cooperative = Scheduled<Hopper<D, false>>;
+template <class D>
+using Pingpong = Scheduled<Hopper<D, true>>;
+
+}  // namespace tilewright::gemm

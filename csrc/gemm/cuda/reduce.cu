@@ -1,0 +1,44 @@
+// A thread takes two neighbours in a row at a time.
+#include <algorithm>
+
+#include "csrc/common/cuda/sync.cuh"
+#include "csrc/gemm/cuda/epilogue.cuh"
+#include "csrc/gemm/cuda/reduce.h"
+
+namespace tilewright::gemm {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class Sum>
+__global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Reduction reduction) {
+  const Problem& p = reduction.problem;
+  const int64_t rows = int64_t{p.batches} * p.m, pairs_across = ceil_div(p.n, 2);
+  release_successor();
+  wait_for_predecessor();
+  for (int64_t pair = int64_t{blockIdx.x} * kThreads + threadIdx.x; pair < rows * pairs_across;
+       pair += int64_t{gridDim.x} * kThreads) {
+    const int64_t row = pair / pairs_across;
+    const int column = pair % pairs_across * 2, second = column + 1 < p.n;
+    const Sum* partial = static_cast<const Sum*>(reduction.partials) + row * p.n + column;
+    Sum sums[1][2] = {};
+    for (int part = 0; part < reduction.parts; ++part, partial += rows * p.n) {
+      sums[0][0] = plus(sums[0][0], partial[0]);
+      sums[0][1] = plus(sums[0][1], partial[second]);
+    }
+    finish(p, Patch<1, 0, 1, 0>{int(row / p.m), int(row % p.m), column}, sums);
+  }
+}
+
+}  // namespace
+
+Kernel<Reduction> reduction_kernel(const Problem& p, Type sums, int device) {
+  constexpr int64_t kMostBlocks = 1 << 16;
+  const int64_t pairs = int64_t{p.batches} * p.m * ceil_div(p.n, 2);
+  const auto function = sums == Type::kF64   ? reduce<double>
+                        : sums == Type::kI32 ? reduce<int>
+                                             : reduce<float>;
+  return {function, {std::min((pairs - 1) / kThreads + 1, kMostBlocks), kThreads}, device};
+}
+
+}  // namespace tilewright::gemm

@@ -1,0 +1,17 @@
+// The second half of a parallel split: adds the parts in order, and runs the epilogue.
+#pragma once
+
+#include "csrc/common/cuda/launch.h"
+#include "csrc/gemm/cuda/problem.h"
+
+namespace tilewright::gemm {
+
+struct Reduction {
+  Problem problem;
+  const void* partials;  // [parts, batches, m, n], compact
+  int parts;             // 0 if K is
+};
+
+Kernel<Reduction> reduction_kernel(const Problem& problem, Type sums, int device);
+
+}  // namespace tilewright::gemm

@@ -1,0 +1,227 @@
+// Products with few rows, whose time is that of reading b once.
+//
+// The operands change places: b's rows fill wgmma's 64, and the few rows of a are its narrow side.
+// The blocks of a cluster split K, so that all SMs read, and add their sums through each other's
+// shared memory, in order. The ring is small enough for two blocks on an SM, so the next launch
+// starts early, and has the L2 fetch its b while this one ends.
+#pragma once
+
+#include <cute/atom/mma_atom.hpp>
+#include <cute/tensor.hpp>
+
+#include "csrc/common/cuda/tma.cuh"
+#include "csrc/common/cuda/wgmma.cuh"
+#include "csrc/gemm/cuda/epilogue.cuh"
+#include "csrc/gemm/cuda/types.cuh"
+
+namespace tilewright::gemm {
+
+struct SkinnyParams {
+  Problem problem;
+  CUtensorMap a_map, b_map;
+};
+
+template <class D>
+class SkinnyBlock {
+  using T = typename D::A;
+  using Sum = typename D::Sum;
+  static constexpr int kM = D::kTileM, kN = D::kTileN, kK = D::kTileK, kStages = D::kStages;
+  static_assert(std::is_same_v<T, typename D::B> && kK * sizeof(T) == Panel::kRowBytes);
+
+  static constexpr int kMultiplyingWarps = kN / 16;
+  static constexpr int kStageBytes = (kM + kN) * Panel::kRowBytes;
+  static constexpr int kSumStride = kN + 4;  // free of bank conflicts
+  static_assert(kM * kSumStride * sizeof(Sum) <= kStages * kStageBytes);
+
+  using Tile = cute::Shape<cute::Int<kN>, cute::Int<kM>, cute::Int<kK>>;
+  using Mma = decltype(cute::make_tiled_mma(cute::GMMA::ss_op_selector<T, T, Sum, Tile>(),
+                                            cute::Layout<cute::Shape<cute::Int<kN / 64>>>{}));
+
+ public:
+  static constexpr int kThreads = (kMultiplyingWarps + 1) * kWarpSize;
+  static constexpr int kSharedBytes = kStages * kStageBytes + Panel::kAlignment;
+  static constexpr int kMostSplits = 8;
+
+  struct Stage {
+    Barrier landed, used;
+  };
+
+  __device__ SkinnyBlock(const SkinnyParams& params, Stage* stages)
+      : params_(params), p_(params.problem), stages_(stages), part_(blockIdx.x % p_.splits) {
+    const int tile = blockIdx.x / p_.splits, down = ceil_div(p_.m, kM), across = ceil_div(p_.n, kN);
+    row_ = tile % down * kM, column_ = tile / down % across * kN, batch_ = tile / down / across;
+    const int all = ceil_div(p_.k, kK), least = all / p_.splits, longer = all % p_.splits;
+    first_step_ = part_ * least + min(part_, longer), steps_ = least + (part_ < longer);
+  }
+
+  __device__ __forceinline__ void run() const {
+    const bool loads = __shfl_sync(kAllLanes, warp_index(), 0) == kMultiplyingWarps;
+    if (threadIdx.x < kStages) {
+      stages_[threadIdx.x].landed.init(1);
+      stages_[threadIdx.x].used.init(kMultiplyingWarps);
+      fence_async_proxy();
+    }
+    if (loads && lane_index() == 0) {
+      prefetch_map(params_.a_map);
+      for (int step = 0; step < kStages; ++step) prefetch(step);
+    }
+    __syncthreads();
+    wait_for_predecessor();
+
+    auto sums = cute::partition_fragment_C(Mma{}, cute::take<0, 2>(Tile{}));
+    if (!loads) {
+      prefetch_vectors(p_, row_ + threadIdx.x % kM, column_ + threadIdx.x % kN);
+      multiply(sums);
+    } else {
+      if (lane_index() == 0) load();
+      __syncwarp();
+    }
+    __syncthreads();
+    if (!loads) lay_out(sums);
+    cluster_sync();
+    add_and_finish();
+    if (p_.splits > 1) cluster_sync();  // no block may end while another reads its sums
+  }
+
+ private:
+  __device__ static Panel b_panel(int stage) { return first_panel().below(stage * kN); }
+  __device__ static Panel a_panel(int stage) { return b_panel(kStages).below(stage * kM); }
+
+  __device__ MatrixCorner corner(const Matrix& matrix, int row, int step) const {
+    return {matrix.batch_stride ? batch_ : 0, row, (first_step_ + step) * kK};
+  }
+
+  __device__ void prefetch(int step) const {
+    if (step < steps_) prefetch_panel(params_.b_map, corner(p_.b, column_, step));
+  }
+
+  // The first turn of the ring comes from the L2, so memory is asked for the second meanwhile.
+  __device__ void load() const {
+    for (int step = 0; step < steps_; ++step) {
+      const int index = step % kStages;
+      Stage& stage = stages_[index];
+      if (step >= kStages) stage.used.wait(step / kStages - 1);
+      stage.landed.arrive_expecting(kStageBytes);
+      copy_panel(b_panel(index), params_.b_map, corner(p_.b, column_, step), stage.landed);
+      copy_panel(a_panel(index), params_.a_map, corner(p_.a, row_, step), stage.landed);
+      if (step < kStages) prefetch(step + kStages);
+    }
+    release_successor();
+  }
+
+  template <int kRows>
+  __device__ static auto panels(Panel first) {
+    const auto shape = cute::Shape<cute::Int<kRows>, cute::Int<kK>, cute::Int<kStages>>{};
+    T* data = static_cast<T*>(__cvta_shared_to_generic(first.address));
+    return cute::make_tensor(cute::make_smem_ptr(data),
+                             cute::tile_to_shape(cute::GMMA::Layout_K_SW128_Atom<T>{}, shape));
+  }
+
+  // fp8 sums leave the tensor cores' short accumulator after every step.
+  template <class Sums>
+  __device__ __forceinline__ void multiply(Sums& sums) const {
+    using cute::_;
+    Mma mma;
+    const auto own = mma.get_slice(__shfl_sync(kAllLanes, warpgroup_index(), 0) * kWarpgroupSize);
+    const auto wide = own.make_fragment_A(own.partition_A(panels<kN>(b_panel(0))));
+    const auto narrow = own.make_fragment_B(own.partition_B(panels<kM>(a_panel(0))));
+    Sums short_sums;
+    Sums& target = kIsFp8<T> ? short_sums : sums;
+    cute::clear(sums);
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const int index = step % kStages;
+      stages_[index].landed.wait(step / kStages);
+      cute::warpgroup_fence_operand(target);
+      begin_products();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const bool adds = i || (step && !kIsFp8<T>);
+        mma.accumulate_ = adds ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero;
+        cute::gemm(mma, wide(_, _, i, index), narrow(_, _, i, index), target);
+      }
+      commit_products();
+      await_products();
+      cute::warpgroup_fence_operand(target);
+      stages_[index].used.arrive_as_warp();
+      if constexpr (kIsFp8<T>) unrolled<kM / 2>([&](int i) { sums[i] += short_sums[i]; });
+    }
+  }
+
+  // Writes the block's sums over the ring, as rows of the output.
+  template <class Sums>
+  __device__ __forceinline__ static void lay_out(const Sums& sums) {
+    Sum* own = static_cast<Sum*>(__cvta_shared_to_generic(first_panel().address)) +
+               2 * lane_part() * kSumStride + 16 * warp_index() + lane_row();
+    unrolled<kM / 2>(
+        [&](int i) { own[(i / 4 * 8 + i % 2) * kSumStride + i / 2 % 2 * 8] = sums[i]; });
+  }
+
+  // All threads of the cluster share the tile, four neighbours at a time.
+  __device__ __forceinline__ void add_and_finish() const {
+    constexpr int kQuadsAcross = kN / 4;
+    const int quads = min(kM, p_.m - row_) * kQuadsAcross;
+#pragma unroll 1
+    for (int quad = part_ * kThreads + threadIdx.x; quad < quads; quad += p_.splits * kThreads) {
+      const int row = quad / kQuadsAcross, column = quad % kQuadsAcross * 4;
+      const uint32_t address = first_panel().address + (row * kSumStride + column) * sizeof(Sum);
+      float4 parts[kMostSplits];
+      unrolled<kMostSplits>([&](int part) {
+        if (part < p_.splits) parts[part] = read_from(part, address);
+      });
+      Sum total[1][4];
+      unrolled<kMostSplits>([&](int part) {
+        Sum four[4];
+        memcpy(four, &parts[part], sizeof(four));
+        if (part >= p_.splits) return;
+        for_each(total, [&](Sum& sum, int, int j) { sum = part ? plus(sum, four[j]) : four[j]; });
+      });
+      finish(p_, Patch<1, 0, 2, 2>{batch_, row_ + row, column_ + column}, total);
+    }
+  }
+
+  const SkinnyParams& params_;
+  const Problem& p_;
+  Stage* const stages_;
+  const int part_;
+  int batch_, row_, column_, first_step_, steps_;
+};
+
+template <class D>
+__global__ void __launch_bounds__(SkinnyBlock<D>::kThreads)
+    skinny_kernel(const __grid_constant__ SkinnyParams params) {
+  __shared__ typename SkinnyBlock<D>::Stage stages[D::kStages];
+  SkinnyBlock<D>(params, stages).run();
+}
+
+template <class D>
+class Skinny : public Launcher {
+  using Block = SkinnyBlock<D>;
+
+ public:
+  Skinny(const Problem& p, int device)
+      : device_(device),
+        kernel_(skinny_kernel<D>, {blocks(p), Block::kThreads, Block::kSharedBytes, p.splits},
+                device) {}
+
+  void launch(const Problem& p, void*, uintptr_t stream) const override {
+    const DriverContext context(device_);
+    kernel_.launch({p, map(p, p.a, p.m, D::kTileM), map(p, p.b, p.n, D::kTileN)}, stream);
+  }
+
+ private:
+  static int64_t blocks(const Problem& p) {
+    return int64_t{p.batches} * ceil_div(p.m, D::kTileM) * ceil_div(p.n, D::kTileN) * p.splits;
+  }
+
+  static CUtensorMap map(const Problem& p, const Matrix& matrix, int rows, int tile_rows) {
+    return map_matrices(matrix.data, sizeof(typename D::A),
+                        {matrix.batch_stride ? p.batches : 1, rows, p.k}, matrix.batch_stride,
+                        matrix.row_stride, tile_rows);
+  }
+
+  int device_;
+  Kernel<SkinnyParams> kernel_;
+};
+
+}  // namespace tilewright::gemm

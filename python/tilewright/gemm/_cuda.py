@@ -1,0 +1,109 @@
+"""GEMM on Hopper: chooses a kernel of csrc/gemm/cuda, and describes the call to it."""
+
+from functools import partial
+
+import torch
+
+from tilewright._runtime import native
+from tilewright._runtime.backend import (
+    Declined,
+    Launch,
+    Reluctant,
+    current_stream,
+    do_nothing,
+    require_hopper,
+)
+from tilewright.gemm import _cuda_choice, _cuda_config, _cuda_library
+from tilewright.gemm._calls import GemmCall, config_of
+from tilewright.gemm._cuda_choice import Choice
+from tilewright.gemm._cuda_kernels import TYPES, simt
+from tilewright.gemm._cuda_problem import NAMES, Matrix, describe
+from tilewright.gemm.config import SPLIT_K_MODES, GemmConfig
+
+_MOST = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
+
+
+def gemm(call: GemmCall) -> Launch[GemmCall]:
+    require_hopper(call.a.device)
+    if not call.out.numel():
+        return do_nothing
+    problem, config = describe(call), config_of(call)
+    if max(problem[:4]) > _MOST:
+        raise Declined(f"it takes sizes up to {_MOST}, not {max(problem[:4])}")
+    gpu = torch.cuda.get_device_properties(call.a.device)
+    processors = gpu.multi_processor_count
+    if config is not None and problem.k and _cuda_config.pins_a_kernel(config):
+        return bind(call, _split(_cuda_config.resolve(config, problem, processors), config))
+
+    choices = list(_cuda_choice.candidates(problem))
+    if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
+        choices = [_split(c, config) for c in choices if _cuda_config.matches(config, c.kernel)]
+    if not choices:
+        slow = _split(Choice(simt(problem.sums), problem), config or GemmConfig())
+        raise Reluctant(
+            "no prebuilt tensor-core kernel takes these operands", partial(bind, call, slow)
+        )
+    choice = _cuda_choice.best(choices, problem, gpu.name, processors)
+    if not _cuda_library.prebuilt():
+        reason = "its kernels are not compiled yet; run `python -m tilewright build`"
+        raise Reluctant(reason, partial(bind, call, choice))
+    return bind(call, choice)
+
+
+def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
+    """The launch of one choice, which is compiled now if need be."""
+    p, device = choice.problem, call.a.device.index
+    make_launcher = _cuda_library.address_of(choice.kernel) if p.k else 0
+    extension = native.load("gemm")
+    bias = call.bias
+    problem = extension.Problem(
+        sizes=p[:4],
+        **{name: _layout(getattr(p, name)) for name in ("a", "b", "c", "out")},
+        row_scale=(_code("f32"), p.scale_strides[0]),
+        column_scale=(_code("f32"), p.scale_strides[1]),
+        bias=(0, 0) if bias is None else (_code(NAMES[bias.dtype]), bias.stride(0)),
+        activation=call.activation,
+        splits=choice.splits,
+        split_mode=SPLIT_K_MODES.index(choice.split_mode),
+    )
+    prepared = extension.Gemm(
+        problem, make_launcher, sums=_code(p.sums), transposed=p.is_transposed, device=device
+    )
+    run, scratch_bytes = prepared.run, prepared.scratch_bytes
+
+    def launch(call: GemmCall) -> None:
+        a, b, c, out, scale_a, scale_b, bias, alpha, beta, _, _, _ = call
+        scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+        run(
+            current_stream(device),
+            a.data_ptr(),
+            b.data_ptr(),
+            0 if c is None else c.data_ptr(),
+            out.data_ptr(),
+            0 if scale_a is None else scale_a.data_ptr(),
+            0 if scale_b is None else scale_b.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            alpha,
+            beta,
+            0 if scratch is None else scratch.data_ptr(),
+        )
+
+    return launch
+
+
+def _split(choice: Choice, config: GemmConfig) -> Choice:
+    """Stream-K cuts where it likes, and no other run is shorter than a step."""
+    if config.split_k_mode == "stream_k":
+        return choice._replace(split_mode="stream_k")
+    splits = max(1, min(config.split_k, choice.steps))
+    return choice._replace(
+        splits=splits, split_mode=config.split_k_mode if splits > 1 else "serial"
+    )
+
+
+def _code(type_name: str) -> int:
+    return list(TYPES).index(type_name)
+
+
+def _layout(matrix: Matrix) -> tuple[int, int, int, int]:
+    return _code(matrix.type), matrix.batch_stride, matrix.row_stride, matrix.column_stride

@@ -1,0 +1,105 @@
+"""Describes a CUDA kernel, writes its source, and lists the kernels that are built ahead of time.
+
+Bazel runs this file with the paths of sources to write, so it imports only the standard library.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+# The bytes of each, in the order of `Type` in csrc/gemm/cuda/problem.h.
+TYPES = {"f64": 8, "f32": 4, "bf16": 2, "f16": 2, "e4m3": 1, "e5m2": 1, "i8": 1, "u8": 1, "i32": 4}
+FP8 = ("e4m3", "e5m2")
+HOPPER = ("cooperative", "pingpong")
+SHARDS = 8  # the prebuilt kernels share this many sources, as each parses CUTLASS anew
+
+
+class Operands(NamedTuple):
+    """An operand is deep if it is contiguous along K: a row-major a, or a column-major b."""
+
+    a: str
+    b: str
+    a_is_deep: bool = True
+    b_is_deep: bool = True
+
+    @property
+    def widest(self) -> int:
+        return max(TYPES[self.a], TYPES[self.b])
+
+
+class Kernel(NamedTuple):
+    schedule: str  # one of GemmConfig's, or "skinny"
+    operands: Operands
+    sums: str
+    tile: tuple[int, ...]
+    stages: int
+    cluster: tuple[int, ...] = (1, 1)
+
+    @property
+    def name(self) -> str:
+        """That of its symbol. As in BLAS, "tn" is a row-major a and a column-major b."""
+        a, b, a_is_deep, b_is_deep = self.operands
+        layouts = "nt"[a_is_deep] + "tn"[b_is_deep]
+        tile, cluster = ("x".join(map(str, sizes)) for sizes in (self.tile, self.cluster))
+        return f"{self.schedule}_{a}_{b}_{layouts}_{self.sums}_{tile}_{self.stages}_{cluster}"
+
+    @property
+    def header(self) -> str:
+        return f"csrc/gemm/cuda/{'hopper' if self.schedule in HOPPER else self.schedule}.cuh"
+
+    @property
+    def definition(self) -> str:
+        a, b, a_is_deep, b_is_deep = self.operands
+        types = f"element::{a}, {a_is_deep:d}, element::{b}, {b_is_deep:d}, element::{self.sums}"
+        sizes = ", ".join(map(str, (*self.tile, self.stages, *self.cluster)))
+        launcher = f"{self.schedule.title()}<Description<{types}, {sizes}>>"
+        return f"TILEWRIGHT_GEMM({self.name}, {launcher})"
+
+
+def simt(sums: str, tile: tuple[int, ...] = (64, 64, 16)) -> Kernel:
+    """It reads its operands' types and strides at run time."""
+    return Kernel("simt", Operands(sums, sums), sums, tile, stages=2)
+
+
+def source(kernels: Sequence[Kernel]) -> str:
+    lines = ["#define NDEBUG"]  # an assert in a main loop would serialise its wgmmas
+    if any(k.schedule in HOPPER and _needs_rare_wgmma(k.tile[1]) for k in kernels):
+        lines.append("#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
+    lines += [f'#include "{header}"' for header in sorted({kernel.header for kernel in kernels})]
+    return "\n".join([*lines, *(kernel.definition for kernel in kernels), ""])
+
+
+def _needs_rare_wgmma(columns: int) -> bool:
+    """CUTLASS leaves these widths out unless asked, as they are slow to compile."""
+    return columns not in (8, 16, 32, 64, 96, 128, 192, 256)
+
+
+def _prebuilt() -> Iterator[Kernel]:
+    for name, sums in ("bf16", "f32"), ("f16", "f32"), ("e4m3", "f32"), ("i8", "i32"):
+        linear, depth = Operands(name, name), 128 // TYPES[name]
+        for rows, columns, stages in (16, 64, 8), (32, 64, 8), (64, 64, 6), (128, 128, 3):
+            yield Kernel("skinny", linear, sums, (rows, columns, depth), stages)
+        yield Kernel("cooperative", linear, sums, (128, 128, depth), 6, (2, 1))
+        if name not in FP8:  # whose sums take twice the registers
+            yield Kernel("cooperative", linear, sums, (128, 256, depth), 4, (2, 1))
+        if TYPES[name] == 2:
+            plain = linear._replace(b_is_deep=False)
+            yield Kernel("cooperative", plain, sums, (128, 256, depth), 4, (2, 1))
+            yield Kernel("pingpong", plain, sums, (64, 128, depth), 8)
+    yield from map(simt, ("f32", "f64", "i32"))
+
+
+PREBUILT = tuple(_prebuilt())
+
+
+def prebuilt_sources() -> list[str]:
+    """Kernels of a kind stay together, so that few sources need the slowest headers."""
+    kernels = sorted(PREBUILT, key=lambda kernel: kernel.header)
+    ends = [len(kernels) * shard // SHARDS for shard in range(SHARDS + 1)]
+    return [source(kernels[ends[shard] : ends[shard + 1]]) for shard in range(SHARDS)]
+
+
+if __name__ == "__main__":
+    for path, text in zip(sys.argv[1:], prebuilt_sources(), strict=True):
+        Path(path).write_text(text)

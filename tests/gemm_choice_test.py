@@ -1,0 +1,113 @@
+"""Which CUDA kernel a call gets, and why a config gets none. Deciding needs no GPU."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernels.gemm.cases import BF16, E4M3, FP16, FP32, FP64, INT8, Case
+from kernels.gemm.configs import ON_DEMAND
+from tests import harness
+from tests.gemm_support import cuda_problem
+from tilewright import GemmConfig
+from tilewright.gemm import _cuda_choice, _cuda_config, _cuda_kernels
+from tilewright.gemm._cuda_kernels import PREBUILT
+
+PROCESSORS = 132
+
+
+def chosen(case):
+    return _cuda_choice.fastest(list(_cuda_choice.candidates(cuda_problem(case))), PROCESSORS)
+
+
+def resolved(case, **fields):
+    return _cuda_config.resolve(GemmConfig(**fields), cuda_problem(case), PROCESSORS)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, E4M3, INT8], ids=str)
+def test_few_rows_spread_over_the_gpu_and_many_take_large_tiles(dtype):
+    few, many = chosen(Case(16, 4096, 14336, dtype)), chosen(Case(4096, 4096, 4096, dtype))
+    assert few.kernel.schedule == "skinny"
+    assert 4096 // few.kernel.tile[1] * few.splits >= 0.9 * PROCESSORS
+    assert (many.kernel.schedule, many.splits) == ("cooperative", 1)
+
+
+def test_a_column_major_output_transposes_the_problem():
+    assert chosen(Case(2048, 4096, 512, layouts="rcrc")).problem.out.column_stride == 1
+
+
+@given(st.integers(1, 5000), st.integers(1, 30000), st.integers(1, 1000))
+def test_no_run_is_empty_and_batch_invariant_mode_never_splits(m, n, vectors):
+    problem = cuda_problem(Case(m, n, 16 * vectors))
+    assert all(1 <= c.splits <= min(c.steps, 8) for c in _cuda_choice.candidates(problem))
+    with harness.batch_invariant():
+        assert {choice.splits for choice in _cuda_choice.candidates(problem)} == {1}
+
+
+@pytest.mark.parametrize("case", [Case(k=36), Case(a=FP32), Case(a=BF16, b=INT8)], ids=str)
+def test_other_operands_have_no_prebuilt_tensor_core_kernel(case):
+    assert not list(_cuda_choice.candidates(cuda_problem(case)))
+
+
+def test_the_table_overrides_the_model_only_with_a_choice_that_is_open(monkeypatch):
+    problem = cuda_problem(Case(13, 4096, 4096))
+    choices = list(_cuda_choice.candidates(problem))
+    rule = _cuda_choice.fastest(choices, PROCESSORS)
+    other = next(choice for choice in choices if choice.splits == 7)
+    monkeypatch.setattr(
+        _cuda_choice, "read_table", lambda: {"x": {"bf16 1x16x4096x4096": other.label}}
+    )
+    assert _cuda_choice.best(choices, problem, "x", PROCESSORS) == other != rule
+    assert _cuda_choice.best(choices, problem, "y", PROCESSORS) == rule
+    assert _cuda_choice.best([rule], problem, "x", PROCESSORS) == rule
+
+
+def test_the_table_names_prebuilt_kernels():
+    labels = [label for gpu in _cuda_choice.read_table().values() for label in gpu.values()]
+    assert {label.split()[0] for label in labels} <= {kernel.name for kernel in PREBUILT}
+
+
+def test_each_prebuilt_kernel_is_in_one_source():
+    text = "".join(_cuda_kernels.prebuilt_sources())
+    assert [text.count(f"({kernel.name},") for kernel in PREBUILT] == [1] * len(PREBUILT)
+
+
+@pytest.mark.parametrize("name", ON_DEMAND)
+def test_a_config_gets_what_it_pins(name):
+    case, fields = ON_DEMAND[name]
+    kernel = resolved(Case(**vars(case) | {"m": 32}), **fields).kernel
+    assert kernel not in PREBUILT
+    assert (kernel.sums == "f16") == ("accumulator" in fields)
+    assert all(getattr(kernel, field) == fields[field] for field in fields.keys() - {"accumulator"})
+
+
+def test_an_open_config_prefers_a_prebuilt_kernel_and_then_the_first_schedule_that_fits():
+    assert resolved(Case(), schedule="cooperative").kernel in PREBUILT
+    assert resolved(Case(3, 5, 7), schedule="simt").kernel in PREBUILT
+    assert resolved(Case(), tile=(64, 64, 64)).kernel.schedule == "pingpong"
+    assert resolved(Case(a=FP64), tile=(64, 64, 16)).kernel.schedule == "multistage"
+    assert resolved(Case(a=FP32), tile=(64, 64, 16)).kernel.schedule == "simt"
+
+
+@pytest.mark.parametrize(
+    ("case", "schedule", "fields", "reason"),
+    [
+        (Case(), "cooperative", {"tile": (64, 128, 64)}, r"multiples of \(128, 8, 16\)"),
+        (Case(), "cooperative", {"stages": 8}, "225 KiB of shared memory, and its stages take 256"),
+        (Case(), "pingpong", {"tile": (256, 256, 32)}, "too few registers"),
+        (Case(), "pingpong", {"cluster": (3, 1)}, "sides of 1, 2 or 4"),
+        (Case(), "pingpong", {"stages": 1}, "at least 2 stages"),
+        (Case(k=36), "pingpong", {}, "of a that are contiguous and start on 16 bytes"),
+        (Case(a=FP64), "cooperative", {}, "no fp64"),
+        (Case(a=FP32), "multistage", {}, "needs allow_tf32"),
+        (Case(a=E4M3, layouts="rrrr"), "cooperative", {}, "row-major a and a column-major b"),
+        (Case(a=E4M3), "multistage", {}, "no fp8"),
+        (Case(), "multistage", {"cluster": (2, 1)}, "no clusters"),
+        (Case(), "multistage", {"tile": (96, 64, 32)}, "M and N among"),
+        (Case(), "simt", {"stages": 3}, "has 2 stages"),
+        (Case(), None, {"tile": (7, 7, 7)}, "cooperative .* pingpong .* multistage .* simt"),
+    ],
+)
+def test_an_impossible_config_gets_a_short_reason(case, schedule, fields, reason):
+    with pytest.raises(ValueError, match=f"gemm: no kernel fits config.*{reason}") as refusal:
+        resolved(case, schedule=schedule, **fields)
+    assert len(str(refusal.value)) < 500

@@ -1,0 +1,48 @@
+"""Compiling a CUDA kernel on demand, which needs nvcc and CUTLASS but no GPU."""
+
+import pytest
+
+from kernels.gemm.configs import ON_DEMAND
+from tests.gemm_support import cuda_problem
+from tests.harness import settings
+from tilewright import GemmConfig
+from tilewright._runtime import native_cache
+from tilewright._runtime.backend import Declined
+from tilewright.gemm import _cuda_config, _cuda_library
+from tilewright.gemm._cuda_kernels import simt
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    _cuda_library._find.cache_clear()
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ON_DEMAND)
+def test_a_config_is_compiled_once(name, cache, monkeypatch):
+    if name != "simt_uint8" and not settings.full_grid:
+        pytest.skip("takes up to a minute: give --full-grid")
+    case, fields = ON_DEMAND[name]
+    kernel = _cuda_config.resolve(GemmConfig(**fields), cuda_problem(case), 132).kernel
+    address = _cuda_library.address_of(kernel)
+    assert len(list(cache.rglob("*.so"))) == 1
+
+    _cuda_library._find.cache_clear()
+    monkeypatch.delattr(native_cache, "_run_ninja")
+    assert _cuda_library.address_of(kernel) == address != 0
+
+
+def test_a_kernel_that_does_not_compile_gets_one_line(cache):
+    with pytest.raises(
+        ValueError, match=r"^gemm: config does not compile as simt_\w+: .+$"
+    ) as error:
+        _cuda_library.address_of(simt("f32", (8, 8, 8)))
+    assert len(str(error.value)) < 300
+    assert not list(cache.rglob("*.so"))
+
+
+def test_missing_headers_are_named_with_the_remedy(cache, monkeypatch):
+    monkeypatch.setenv("CUTLASS_PATH", str(cache))
+    with pytest.raises(Declined, match="no CUTLASS was found in CUTLASS_PATH"):
+        _cuda_library.address_of(simt("f32", (32, 32, 8)))

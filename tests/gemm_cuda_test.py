@@ -1,0 +1,129 @@
+"""Every prebuilt CUDA kernel, and those of kernels/gemm/configs.py, through the testbed."""
+
+import itertools
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+import tilewright
+from kernels.gemm.cases import BF16, E4M3, FP16, FP32, INT8, Case, fused, make_inputs
+from kernels.gemm.configs import ON_DEMAND
+from tests import gemm_support as support
+from tests import gemm_testbed as testbed
+from tests import harness
+from tilewright import GemmConfig
+from tilewright.gemm import _cuda, _cuda_choice, _cuda_library
+from tilewright.gemm._cuda_kernels import PREBUILT
+from tilewright.gemm._cuda_problem import NAMES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
+
+DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"i32": INT8}
+SKINNY = [kernel for kernel in PREBUILT if kernel.schedule == "skinny"]
+
+
+def case_of(kernel):
+    a, b, a_is_deep, b_is_deep = kernel.operands
+    return Case(a=DTYPES[a], b=DTYPES[b], layouts=f"{'cr'[a_is_deep]}{'rc'[b_is_deep]}rr")
+
+
+def config_of(kernel):
+    return GemmConfig(**{f: getattr(kernel, f) for f in ("schedule", "tile", "stages", "cluster")})
+
+
+PINNED = {k.name: (case_of(k), config_of(k)) for k in PREBUILT if k not in SKINNY}
+PINNED |= {name: (case, GemmConfig(**fields)) for name, (case, fields) in ON_DEMAND.items()}
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Makes calls with no config take a kernel, and forgets those launches afterwards."""
+    launches = tilewright.gemm.__globals__["GEMM"]._launches
+
+    def force(kernel, splits=1, transposed=False):
+        def choice(choices, problem, *gpu):
+            forced = _cuda_choice.Choice(kernel, problem.transposed() if transposed else problem)
+            return forced._replace(splits=min(splits, forced.steps))
+
+        launches.clear()
+        monkeypatch.setattr(_cuda_choice, "best", choice)
+
+    yield force
+    launches.clear()
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_both_sweeps_and_stream_k(name, backend, device):
+    case, config = PINNED[name]
+    streamed = replace(config, split_k_mode="stream_k")
+    problems = testbed.universal(case, config) + testbed.multistage(case, config)
+    problems += testbed.universal(case, streamed, modes=["batched"], alpha=-3, beta=1)
+    testbed.run(problems, backend, device)
+
+
+@pytest.mark.parametrize("mode", ["serial", "stream_k"])
+@pytest.mark.parametrize("name", PINNED)
+def test_real_values_over_several_waves(name, mode, backend, device):
+    case, config = PINNED[name]
+    config = replace(config, split_k_mode=mode)
+    support.assert_case(fused(replace(case, m=2576, n=4112, k=336)), backend, device, config=config)
+
+
+@pytest.mark.parametrize("kernel", SKINNY, ids=lambda kernel: kernel.name)
+def test_skinny_kernels_in_every_split(kernel, choose, backend, device):
+    case, shape = case_of(kernel), GemmConfig(tile=kernel.tile, stages=kernel.stages)
+    sweeps = testbed.universal(case, shape, modes=["batched"]) + testbed.multistage(case, shape)
+    problems = [problem._replace(config=None) for problem in sweeps if problem.count in (1, 3)]
+    for splits, transposed in (1, False), (2, True), (3, False), (5, False), (7, True), (8, False):
+        choose(kernel, splits, transposed)
+        testbed.run(problems, backend, device)
+        support.assert_case(fused(replace(case, m=37, n=203, k=2064)), backend, device)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, E4M3, INT8], ids=str)
+def test_unsplit_kernels_agree_by_bits(dtype, choose, backend, device):
+    """Batch-invariant mode lets M choose among them."""
+    case = fused(Case(200, 520, 1040, dtype, out=FP32))
+    inputs, results = make_inputs(case, device), []
+    kernels = [k for k in PREBUILT if k.schedule != "simt" and case_of(k) == Case(a=dtype, b=dtype)]
+    for kernel, transposed in itertools.product(kernels, (False, True)):
+        choose(kernel, transposed=transposed)
+        results.append(support.result(inputs, backend))
+        harness.assert_same_bits(results[-1], results[0])
+    assert len(results) >= 10
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("case", "fields"),
+    [
+        (Case(9, 200, 2064), None),
+        (Case(130, 264, 400, E4M3), {"schedule": "cooperative"}),
+        (Case(130, 264, 400), {"schedule": "cooperative", "split_k": 3}),
+        (Case(130, 264, 400, layouts="rrrr"), {"schedule": "pingpong", "split_k_mode": "stream_k"}),
+        (Case(67, 35, 41), {"schedule": "simt", "split_k": 2, "split_k_mode": "parallel"}),
+    ],
+    ids=str,
+)
+def test_ragged_edges(case, fields, backend, device):
+    support.assert_case(fused(case), backend, device, config=fields and GemmConfig(**fields))
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("case", [Case(), Case(a=FP16, b=INT8), Case(3, 5, 7)], ids=str)
+def test_a_call_with_no_config_never_compiles(case, compiled, choose, monkeypatch, backend, device):
+    choose(SKINNY[0])
+    monkeypatch.setattr(_cuda_library, "_build", mock.Mock(side_effect=AssertionError))
+    if not compiled:
+        monkeypatch.setattr(_cuda_library, "prebuilt", lambda: None)
+    with mock.patch.object(_cuda, "bind", wraps=_cuda.bind) as bind:
+        support.assert_case(case, None, device)
+    assert bind.called == (compiled and case == Case())
+
+
+def test_an_impossible_config_is_refused_even_with_no_forced_back_end(backend, device):
+    a = torch.ones(8, 8, dtype=BF16, device=device)
+    with pytest.raises(ValueError, match="shared memory"):
+        tilewright.gemm(a, a, config=GemmConfig(schedule="cooperative", stages=40))

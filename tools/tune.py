@@ -1,0 +1,95 @@
+"""Time the prebuilt GEMM kernels on this GPU, and record where they beat the built-in rule."""
+
+import argparse
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from kernels.gemm.cases import BF16, E4M3, FP16, INT8, Case, make_inputs
+from tilewright._runtime.backend import Declined
+from tilewright.gemm import _cuda, _cuda_choice, _cuda_library
+from tilewright.gemm._calls import GemmCall
+from tilewright.gemm._cuda_choice import Choice
+from tilewright.gemm._cuda_problem import describe
+from tools.bench.timing import time_in_turn
+
+_TYPES = {"bf16": BF16, "fp16": FP16, "fp8": E4M3, "int8": INT8}
+_ROWS = [16, 32, 64, 128, 256, 512, 1024]
+# N x K of the projections of Llama-3-8B.
+_WEIGHTS = ["6144x4096", "4096x4096", "28672x4096", "4096x14336"]
+
+_CONTENDERS = 12  # the model's best
+_LEAST_GAIN = 1.04  # smaller ones are noise
+_COLD_BYTES = 200e6  # of weights in a graph, so that none is still in the L2
+
+
+def time_choices(case: Case, device: torch.device, rounds: int) -> dict[str, float]:
+    """The microseconds of each contender, by its label. The model's own choice comes first."""
+    copies = min(32, max(4, math.ceil(_COLD_BYTES / (case.n * case.k * case.a.itemsize))))
+    calls = [_call(case, device, seed) for seed in range(copies)]
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    estimate = partial(_cuda_choice.nanoseconds, processors=processors)
+    choices = sorted(_cuda_choice.candidates(describe(calls[0])), key=estimate)[:_CONTENDERS]
+
+    def steps(choice: Choice) -> list[partial[None]]:
+        launch = _cuda.bind(calls[0], choice)
+        return [partial(launch, call) for call in calls]
+
+    timings = time_in_turn([steps(choice) for choice in choices], device, rounds)
+    return {c.label: timing.microseconds for c, timing in zip(choices, timings, strict=True)}
+
+
+def _call(case: Case, device: torch.device, seed: int = 0) -> GemmCall:
+    x = make_inputs(case, device, seed)
+    return GemmCall(x["a"], x["b"], None, x["out"], None, None, None, 1.0, 0.0, 0, False, None)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.tune", description=__doc__)
+    parser.add_argument("--types", nargs="+", choices=_TYPES, default=list(_TYPES))
+    parser.add_argument("--rows", nargs="+", type=int, default=_ROWS, metavar="M")
+    parser.add_argument("--weights", nargs="+", type=_pair, default=list(map(_pair, _WEIGHTS)))
+    parser.add_argument("--rounds", type=int, default=7, help="timings per median")
+    parser.add_argument("--table", type=Path, default=_cuda_choice.TABLE.resolve())
+    args = parser.parse_args(argv)
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        parser.error("it needs a Hopper GPU")
+    if min(args.rounds, *args.rows) < 1:
+        parser.error("--rounds and --rows must be positive")
+    try:
+        _cuda_library.build_prebuilt(progress=True)
+    except Declined as reason:
+        parser.error(str(reason))
+
+    device = torch.device("cuda", torch.cuda.current_device())
+    table = json.loads(args.table.read_text()) if args.table.exists() else {}
+    entries = table.setdefault(torch.cuda.get_device_name(), {})
+    for name, (n, k), m in itertools.product(args.types, args.weights, args.rows):
+        case = Case(m, n, k, _TYPES[name])
+        times = time_choices(case, device, args.rounds)
+        key = _cuda_choice.key_of(describe(_call(case, device)))
+        rule, winner = next(iter(times)), min(times, key=times.__getitem__)
+        print(f"{key:26} rule {times[rule]:7.1f} us, best {times[winner]:7.1f} us: {winner}")
+        entries.pop(key, None)
+        if times[rule] > _LEAST_GAIN * times[winner]:
+            entries[key] = winner
+    draft = args.table.with_suffix(".draft")
+    draft.write_text(json.dumps(table, indent=1, sort_keys=True) + "\n")
+    draft.replace(args.table)
+    print("Wrote", args.table)
+
+
+def _pair(text: str) -> tuple[int, int]:
+    n, _, k = text.partition("x")
+    if not (n.isdigit() and k.isdigit() and int(n) and int(k) and int(k) % 16 == 0):
+        raise argparse.ArgumentTypeError(f"must be NxK, with K a multiple of 16, got {text}")
+    return int(n), int(k)
+
+
+if __name__ == "__main__":
+    main()
