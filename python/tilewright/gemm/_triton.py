@@ -6,9 +6,9 @@ The only scratch memory is that of a split: the sums of each part.
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
 from tilewright._runtime.triton_support import on_device, require_triton
@@ -116,7 +116,7 @@ def _require_served(call: GemmCall) -> None:
 
 
 def _grid(matrices: int, m: int, n: int, tile: tuple[int, int]) -> tuple[int]:
-    programs = matrices * cdiv(m, tile[0]) * cdiv(n, tile[1])
+    programs = matrices * triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1])
     if programs > _MOST_PROGRAMS:
         raise Declined(f"it needs {programs} programs, and a grid holds {_MOST_PROGRAMS}")
     return (programs,)
