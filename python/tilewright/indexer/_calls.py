@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-PROLOG_BACKENDS = ("ascend", "torch")
-TOPK_BACKENDS = ("torch",)
+PROLOG_BACKENDS = ("triton", "ascend", "torch")
+TOPK_BACKENDS = ("triton", "torch")
 
 
 class Plain(NamedTuple):

@@ -1,0 +1,104 @@
+"""The Triton back end's tiles, worked out for an H100 from bytes, registers and occupancy.
+
+Whatever is compiled in follows from the model's sizes and the token count rounded up to a power of
+two, so `warmup` reaches every variant. Only grids follow the exact counts.
+"""
+
+from typing import NamedTuple
+
+MOST_HEADS = 128
+MOST_HEAD_DIM = 256
+DEPTH_STEP = 256  # packed weights are padded to this, which every tile's depth divides
+SCRATCH_BYTES = 192 << 20  # of the top-k
+MOST_KEYS = 1 << 25  # in a row of the block table: one query's scores must fit the scratch
+
+
+class Gpu(NamedTuple):
+    processors: int
+    shared_bytes: int  # that one program may have
+    overlaps_launches: bool  # by programmatic dependent launch
+
+
+H100 = Gpu(processors=132, shared_bytes=227 << 10, overlaps_launches=True)
+
+
+class Product(NamedTuple):
+    """A tile of a projection: its tokens, the depth of a step, and the steps in flight."""
+
+    tokens: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = None  # the most that a thread may have
+
+
+class PrologTiles(NamedTuple):
+    query: Product
+    key: Product
+    most_parts: int  # that the depth of the key's projection is split into
+    finished_tokens: int  # by each program that adds those parts
+    parts_at_once: int  # in that program's loads
+
+
+# Weights bound the time. 64 heads and 68 parts give each of 132 SMs a stream of its own.
+FEW = PrologTiles(Product(16, 256, 8, 5), Product(16, 64, 4, 3), 68, 1, 64)
+SOME = PrologTiles(Product(64, 128, 4, 4), Product(64, 64, 4, 3), 28, 4, 8)
+# Two query programs share an SM, so that one multiplies while the other encodes.
+MANY = PrologTiles(Product(128, 128, 8, 3, 128), Product(64, 64, 4, 4), 14, 16, 4)
+MOST = PrologTiles(Product(128, 128, 8, 3, 128), Product(128, 64, 8, 4), 8, 16, 4)
+INVARIANT = MANY._replace(most_parts=8)
+NARROW = FEW._replace(most_parts=8, finished_tokens=16, parts_at_once=2)
+
+
+def prolog_tiles(tokens: int, *, usual: bool, invariant: bool) -> PrologTiles:
+    """`usual` means aligned rows and at most 64 heads of 128. Others would spill large tiles."""
+    if not usual:
+        return FEW if tokens <= 16 and not invariant else NARROW
+    if invariant:
+        return INVARIANT
+    return FEW if tokens <= 16 else SOME if tokens <= 128 else MANY if tokens <= 1024 else MOST
+
+
+def depth_parts(tiles: PrologTiles, tokens: int, hidden: int, gpu: Gpu, *, invariant: bool) -> int:
+    """As many as fill the GPU once, or, for batch invariance, as many whatever the batch."""
+    filling = max(gpu.processors // -(-tokens // tiles.key.tokens), 2)
+    wanted = tiles.most_parts if invariant else min(filling, tiles.most_parts)
+    return max(min(wanted, hidden // tiles.key.depth), 1)
+
+
+class ScoreTiles(NamedTuple):
+    columns: int  # queries times heads
+    keys: int  # in a step
+    warps: int
+    stages: int
+    resident: int  # programs that an SM holds at once
+
+
+# Decode waits for the cache, so it keeps many loads in flight. Prefill takes the widest product.
+DECODE = ScoreTiles(columns=128, keys=64, warps=4, stages=7, resident=3)
+PREFILL = ScoreTiles(columns=256, keys=64, warps=4, stages=5, resident=2)
+MOST_QUERIES = 8  # in a tile
+LEAST_SPAN, _USUAL_SPAN, _MOST_WAVES = 256, 4096, 16  # spans are a program's keys
+
+
+def score_tiles(tokens: int, *, usual: bool, invariant: bool) -> ScoreTiles:
+    return PREFILL if tokens > 256 and usual and not invariant else DECODE
+
+
+def key_parts(tiles: ScoreTiles, query_tiles: int, room: int, gpu: Gpu) -> int:
+    """Programs for each tile of queries: enough to fill the GPU and to even out long sequences."""
+    filling = tiles.resident * gpu.processors
+    even = min(room // _USUAL_SPAN, _MOST_WAVES * filling // query_tiles)
+    return max(min(max(filling // query_tiles, even), room // LEAST_SPAN), 1)
+
+
+class SelectTiles(NamedTuple):
+    shortlist: int  # scores that a program holds in registers
+    warps: int
+    registers: int = 128  # of a thread, so that two programs share an SM at a `top_k` of 2048
+
+
+def select_tiles(top_k: int) -> SelectTiles:
+    """Of unrelated scores, about 1.4 `top_k` pass the bound that 2 `top_k` maxima give."""
+    shortlist = min(max(2 << (top_k - 1).bit_length(), 1024), 8192)
+    return SelectTiles(shortlist, warps=max(shortlist // 512, 4))
