@@ -16,10 +16,10 @@ MOST_KEYS = 1 << 25  # in a row of the block table: one query's scores must fit 
 class Gpu(NamedTuple):
     processors: int
     shared_bytes: int  # that one program may have
-    overlaps_launches: bool  # by programmatic dependent launch
+    hopper: bool  # or later: launches can overlap, and products keep operands out of registers
 
 
-H100 = Gpu(processors=132, shared_bytes=227 << 10, overlaps_launches=True)
+H100 = Gpu(processors=132, shared_bytes=227 << 10, hopper=True)
 
 
 class Product(NamedTuple):
@@ -29,7 +29,7 @@ class Product(NamedTuple):
     depth: int
     warps: int
     stages: int
-    registers: int | None = None  # the most that a thread may have
+    registers: int | None = None  # the most that a thread may have on Hopper
 
 
 class PrologTiles(NamedTuple):

@@ -65,7 +65,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     tiles = _config.prolog_tiles(tokens, usual=aligned and sizes.usual, invariant=invariant)
     parts = _config.depth_parts(tiles, tokens, hidden, gpu, invariant=invariant)
     key, query, columns = tiles.key, tiles.query, sizes.WIDTH + sizes.HEAD_COLUMNS
-    overlap = gpu.overlaps_launches and not knobs.runtime.interpret
+    overlap = gpu.hopper and not knobs.runtime.interpret
 
     project = project_hidden[_grid(cdiv(tokens, key.tokens) * parts, tokens)]
     project_layout = (tokens, parts, *call.x.stride())
@@ -199,15 +199,20 @@ def _gpu(device: torch.device) -> _config.Gpu:
     """The interpreter divides the work as an H100 would."""
     if device.type != "cuda":
         return _config.H100
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs omit the opt-in limit
     return _config.Gpu(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
 
 
 def _product_options(tile: _config.Product, depth_bytes: int, gpu: _config.Gpu) -> dict[str, Any]:
     """`depth_bytes` is what one unit of depth takes in shared memory."""
     stages = min(tile.stages, gpu.shared_bytes // (tile.depth * depth_bytes))
-    sizes = {"TOKENS": tile.tokens, "DEPTH": tile.depth}
-    return {**sizes, "num_warps": tile.warps, "num_stages": stages, "maxnreg": tile.registers}
+    return {
+        "TOKENS": tile.tokens,
+        "DEPTH": tile.depth,
+        "num_warps": tile.warps,
+        "num_stages": stages,
+        "maxnreg": tile.registers if gpu.hopper else None,
+    }
 
 
 def _query_strides(call: Prolog | TopK) -> tuple[int, ...]:
