@@ -10,11 +10,13 @@ from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests import harness
 from tests.indexer_support import (
     assert_prolog_right,
+    interpreted,
     on_prolog_backends,
     on_topk_backends,
     pack,
     prolog_step,
     run_prolog,
+    skip_if_interpreted,
     topk_step,
     with_weights,
 )
@@ -28,16 +30,18 @@ def packed_step(inputs, backend):
     return lambda **inputs: tilewright.indexer_prolog(**inputs, w=w, backend=backend)
 
 
+def repeats(backend):
+    return 2 if interpreted(backend) else 5 if backend == "ascend" else 200
+
+
 def test_the_prolog_repeats(backend, device):
     inputs = make_inputs(Case(), device)
-    harness.assert_repeatable(
-        packed_step(inputs, backend), inputs, 5 if backend == "ascend" else 200
-    )
+    harness.assert_repeatable(packed_step(inputs, backend), inputs, repeats(backend))
 
 
 @on_topk_backends
 def test_the_topk_repeats(backend, device):
-    harness.assert_repeatable(topk_step(backend), make_search(Search(), device))
+    harness.assert_repeatable(topk_step(backend), make_search(Search(), device), repeats(backend))
 
 
 def test_a_call_leaves_nothing_to_the_next(backend, device):
@@ -91,6 +95,7 @@ def test_the_topk_passes_opcheck(backend, device):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_prolog_compiles_whole(dynamic, backend, device):
+    skip_if_interpreted(backend)  # the pair's test covers it
     first, second = (make_inputs(Case(tokens), device) for tokens in (5, 9))
     step = packed_step(with_weights(first, hadamard_k=None), backend)
     del first["w"], second["w"]
@@ -100,6 +105,8 @@ def test_the_prolog_compiles_whole(dynamic, backend, device):
 @on_topk_backends
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_pair_compiles_whole(dynamic, backend, device):
+    skip_if_interpreted(backend, slow=not dynamic)
+
     def inputs_of(tokens):
         search = make_search(Search(((tokens, 32),), top_k=8), device)
         paging = [search[name] for name in ("block_table", "seq_lens", "cu_seqlens_q")]

@@ -13,8 +13,10 @@ from kernels.indexer.inputs import Search, make_inputs, make_paging, new_slots
 from tests import harness
 from tests.indexer_support import (
     TOKEN_INPUTS,
+    interpreted,
     on_topk_backends,
     run_prolog,
+    skip_if_interpreted,
     topk_step,
     whole_sizes,
 )
@@ -34,7 +36,11 @@ def step_inputs(case, search, device):
 @pytest.mark.parametrize(("sequences", "new", "context"), cases.UPSTREAM)
 def test_upstream_case(sequences, new, context, backend, device):
     case, search = cases.DEEPSEEK, cases.deepseek_search(sequences, new, context)
-    if not whole_sizes():
+    if interpreted(backend):
+        case = replace(case, hidden=256, rank=192, heads=2)
+        search = cases.deepseek_search(min(sequences, 3), min(new, 6), context // 128)
+        search = replace(search, top_k=32)
+    elif not whole_sizes():
         case = replace(case, hidden=896, rank=192, heads=8)
         search = replace(cases.deepseek_search(sequences, min(new, 160), context // 16), top_k=128)
     inputs, paging = step_inputs(case, search, device)
@@ -49,6 +55,7 @@ def test_upstream_case(sequences, new, context, backend, device):
 
 
 def test_the_keys_agree_with_an_unquantised_indexer(backend, device):
+    skip_if_interpreted(backend)
     case, length, top_k, queries = replace(cases.DEEPSEEK, hadamard="real"), 16384, 2048, 32
     if not whole_sizes():
         case, length, top_k = replace(case, hidden=256, rank=128, heads=8), 2048, 256

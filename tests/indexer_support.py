@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import hypothesis
 import pytest
 
 import tilewright
@@ -22,6 +23,21 @@ CACHES = ("k_cache", "k_scale_cache")
 
 def whole_sizes():
     return harness.ON_GPU or settings.full_grid
+
+
+def interpreted(backend):
+    return backend == "triton" and not harness.ON_GPU
+
+
+def skip_if_interpreted(backend, *, slow=True):
+    if slow and interpreted(backend):
+        pytest.skip("too slow in Triton's interpreter")
+
+
+def examples(backend, count):
+    """Hypothesis settings. Triton compiles or interprets each example, so it gets a fifth."""
+    few = backend == "triton" and not settings.full_grid
+    return hypothesis.settings(max_examples=count // 5 if few else count)
 
 
 def pack(w, backend):

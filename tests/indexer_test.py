@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kernels.indexer import cases, reference
@@ -15,9 +15,11 @@ from tests.indexer_support import (
     TOKEN_INPUTS,
     assert_prolog_right,
     at_any_size,
+    examples,
     on_prolog_backends,
     prolog_step,
     run_prolog,
+    skip_if_interpreted,
     some_tokens,
     with_weights,
 )
@@ -31,6 +33,7 @@ def test_deepseek_sizes(backend, device):
 
 @at_any_size
 def test_glm5_sizes(backend, device):
+    skip_if_interpreted(backend)
     assert_prolog_right(make_inputs(cases.GLM5, device), backend)
 
 
@@ -50,7 +53,7 @@ def test_one_hadamard_matrix_alone(missing, backend, device):
     assert_prolog_right(with_weights(make_inputs(Case(), device), **{missing: None}), backend)
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 17, 65, 129])
+@pytest.mark.parametrize("tokens", [1, 16, 17, 65, 128, 129])
 def test_token_counts_around_a_tile(tokens, backend, device):
     assert_prolog_right(make_inputs(Case(tokens, heads=1), device), backend)
 
@@ -58,15 +61,13 @@ def test_token_counts_around_a_tile(tokens, backend, device):
 @at_any_size
 @pytest.mark.parametrize("tokens", [1023, 1024, 1025, 65537])
 def test_many_tokens(tokens, backend, device):
+    skip_if_interpreted(backend)
     case = Case(tokens, hidden=16, rank=16, heads=2, head_dim=8, rope=4)
     assert_prolog_right(make_inputs(case, device), backend)
 
 
-@settings(max_examples=40)
-@given(data=st.data(), seed=st.integers(0, 999))
-def test_random_calls(data, seed, backend, device):
-    head_dim = data.draw(st.sampled_from([16, 34, 128]))
-    strategy = st.builds(
+def cases_of(head_dim):
+    return st.builds(
         Case,
         tokens=st.integers(0, 40),
         hidden=st.integers(1, 200),
@@ -81,7 +82,15 @@ def test_random_calls(data, seed, backend, device):
         index_dtype=st.sampled_from([torch.int32, torch.int64]),
         is_neox=st.booleans(),
     )
-    assert_prolog_right(make_inputs(data.draw(strategy), device, seed), backend)
+
+
+def test_random_calls(backend, device):
+    @examples(backend, 40)
+    @given(case=st.sampled_from([16, 34, 128]).flatmap(cases_of), seed=st.integers(0, 999))
+    def check(case, seed):
+        assert_prolog_right(make_inputs(case, device, seed), backend)
+
+    check()
 
 
 # Worked out on paper

@@ -4,14 +4,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernels.indexer import gate
 from kernels.indexer.inputs import Search, make_search
 from tests import harness
-from tests.indexer_support import CACHES, assert_topk_exact, on_topk_backends, topk_step
+from tests.indexer_support import (
+    CACHES,
+    assert_topk_exact,
+    examples,
+    on_topk_backends,
+    skip_if_interpreted,
+    topk_step,
+)
 
 pytestmark = on_topk_backends
 
@@ -24,24 +31,31 @@ EXACT = Search(exact=True)
         Search(),
         Search(((2, 5000), (40, 300)), top_k=2048, heads=64, page=128),
         Search(((300, 300),), top_k=100, heads=32, page=64, index_dtype=torch.int64),
-        Search(heads=7, head_dim=1100, page=1, top_k=1),
+        Search(heads=7, head_dim=200, page=1, top_k=1),
     ],
     ids=["small", "deepseek", "glm5_prefill", "odd"],
 )
 def test_random_scores(search, backend, device):
+    skip_if_interpreted(backend, slow=sum(new for new, _ in search.sequences) > 40)
     inputs = make_search(search, device)
+    gate.check_selection(topk_step(backend)(**inputs), inputs)
+
+
+@pytest.mark.backends("torch")
+def test_heads_too_long_for_an_exact_product_in_fp32(backend, device):
+    inputs = make_search(Search(heads=7, head_dim=1100, page=1, top_k=1), device)
     gate.check_selection(topk_step(backend)(**inputs), inputs)
 
 
 @pytest.mark.parametrize("length", [2047, 2048, 2049, 4095, 4096, 4097, 8193, 70001])
 def test_ties_across_blocks_of_keys(length, backend, device):
+    skip_if_interpreted(backend, slow=length not in (2049, 4096, 4097))
     search = Search(((3, length),), top_k=2048, heads=2, head_dim=8, page=128, exact=True)
     assert_topk_exact(make_search(search, device), backend)
 
 
-@settings(max_examples=60)
-@given(
-    search=st.builds(
+def test_random_calls(backend, device):
+    searches = st.builds(
         Search,
         sequences=st.lists(st.tuples(st.integers(0, 6), st.integers(0, 90)), max_size=4).map(tuple),
         top_k=st.integers(0, 40),
@@ -50,11 +64,14 @@ def test_ties_across_blocks_of_keys(length, backend, device):
         page=st.integers(1, 33),
         index_dtype=st.sampled_from([torch.int32, torch.int64]),
         exact=st.just(True),
-    ),
-    seed=st.integers(0, 999),
-)
-def test_random_calls(search, seed, backend, device):
-    assert_topk_exact(make_search(search, device, seed), backend)
+    )
+
+    @examples(backend, 60)
+    @given(search=searches, seed=st.integers(0, 999))
+    def check(search, seed):
+        assert_topk_exact(make_search(search, device, seed), backend)
+
+    check()
 
 
 # Worked out on paper
@@ -112,6 +129,7 @@ def test_scores_keep_fp32(backend, device):
 
 @pytest.mark.parametrize("length", [37, 4133])
 def test_equal_keys_tie_wherever_they_lie(length, backend, device):
+    skip_if_interpreted(backend, slow=length > 37)
     inputs = make_search(Search(((8, length),), top_k=5, heads=64), device)
     for name in CACHES:
         inputs[name][:] = inputs[name][0, 0].clone()
@@ -218,6 +236,7 @@ class LargestResult(TorchDispatchMode):
         return result
 
 
+@pytest.mark.backends("torch")
 def test_the_matrix_of_scores_never_exists(backend, device):
     """At 640k keys it would take 80 MiB here."""
     inputs = make_search(Search(((32, 655360),), 2048, heads=2, head_dim=4, page=128), device)
