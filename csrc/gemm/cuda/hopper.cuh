@@ -15,6 +15,12 @@
 
 namespace tilewright::gemm {
 
+// For an operand that passes through registers, CUTLASS's builder reads the count from `bytes`.
+template <int kCount>
+struct FixedStages : cutlass::gemm::collective::StageCount<kCount> {
+  static constexpr int bytes = kCount;
+};
+
 template <class Design>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     hopper_kernel(const __grid_constant__ typename Design::Params params) {
@@ -29,7 +35,7 @@ class Hopper {
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename D::A, typename D::LayoutA,
       D::kAlignA, typename D::B, typename D::LayoutB, D::kAlignB, Sum, Tile, Cluster,
-      cutlass::gemm::collective::StageCount<D::kStages>,
+      FixedStages<D::kStages>,
       std::conditional_t<kPingpong, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
                          cutlass::gemm::KernelTmaWarpSpecializedCooperative>>::CollectiveOp;
   using Ring = typename Mainloop::MainloopPipeline;
