@@ -6,12 +6,11 @@ from typing import TypeVar
 import peft
 
 from tilewright._runtime.checks import Checker
-from tilewright._runtime.dispatch import BACKENDS
+from tilewright.integrations._checks import require_backend, require_release
 from tilewright.integrations.peft._router import Router
 
 __all__ = ["accelerate", "restore"]
 
-# We stand in for two private methods, so a release is listed only once the tests have passed on it.
 _RELEASES = ("0.21",)
 _PATCHED = "_enable_peft_forward_hooks"
 
@@ -26,13 +25,10 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
     Patches `model` in place and returns it. Its modules and weights stay as they are, and adapters
     may come, go and change afterwards. `backend` is passed on to the kernels.
     """
-    if ".".join(peft.__version__.split(".")[:2]) not in _RELEASES:
-        known = " or ".join(f"{release}.x" for release in _RELEASES)
-        raise RuntimeError(f"accelerate: peft must be version {known}, got {peft.__version__}")
+    require_release("accelerate", "peft", peft.__version__, _RELEASES)
     check = Checker("accelerate")
     tuner = _tuner(check, model)
-    if backend is not None and backend not in BACKENDS:
-        check.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
+    require_backend(check, backend)
     router = Router(tuner, backend)
     vars(tuner)[_PATCHED] = router
     _log.info("replaced LoraModel.%s on this model: %s", _PATCHED, router.describe())
