@@ -1,0 +1,466 @@
+"""An accelerated Qwen gives transformers' own logits, in prefill and over cached steps."""
+
+import copy
+import logging
+import pickle
+import re
+from collections import Counter
+
+import peft
+import pytest
+import torch
+import transformers
+from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
+
+from tests import harness
+from tilewright._runtime.backend import in_vectors
+from tilewright.integrations import peft as peft_integration
+from tilewright.integrations.transformers import accelerate, restore
+from tools.bench import transformers_step
+
+pytest_plugins = ["tests.engines_support"]
+pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
+
+VOCABULARY = 128
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "pad_token_id": 0,
+    "eos_token_id": None,
+    "initializer_range": 0.1,
+}
+# Every token takes every expert, so that no rounding can change its route.
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 32}
+PARTIAL_ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+MROPE = {"rope_parameters": PARTIAL_ROPE | {"mrope_section": [3, 3, 2]}}
+FAMILIES = {
+    "qwen3": (transformers.Qwen3Config, {}),
+    "qwen3_moe": (transformers.Qwen3MoeConfig, EXPERTS),
+    "qwen3_next": (transformers.Qwen3NextConfig, HYBRID | EXPERTS | SHARED_EXPERT),
+    "qwen3_5": (transformers.Qwen3_5TextConfig, HYBRID | MROPE),
+    "qwen3_5_moe": (transformers.Qwen3_5MoeTextConfig, HYBRID | MROPE | EXPERTS | SHARED_EXPERT),
+}
+REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}
+ROPE, CHUNK, RECURRENT = "qknorm_rope", "chunk_gated_delta_rule", "recurrent_gated_delta_rule"
+
+
+@torch.no_grad()
+def unsettle(model):
+    """Fresh norms are all alike and fresh states forget at once, which would hide mistakes."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_norm.weight", "k_norm.weight")):
+            weight += 0.3 * torch.randn_like(weight)
+        elif name.endswith("A_log"):
+            weight.uniform_(-5, -1)
+        elif name.endswith(("dt_bias", "conv1d.weight")):
+            weight.normal_(std=0.5)
+    return model.eval()
+
+
+def qwen(family, device, dtype=torch.float16, attention="sdpa", **options):
+    kind, own = FAMILIES[family]
+    config = kind(**copy.deepcopy(COMMON | own | options))
+    build = {"attn_implementation": attention, "experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **build)
+    return unsettle(model).to(device)
+
+
+def tokens(model, rows, length):
+    generator = torch.Generator().manual_seed(length)
+    return torch.randint(1, VOCABULARY, (rows, length), generator=generator).to(model.device)
+
+
+@torch.no_grad()
+def logits(model, pieces=(9, 1, 1), padding=(0, 0), **options):
+    """Feeds left-padded rows in pieces through one cache. Returns the real tokens' logits."""
+    ids = tokens(model, len(padding), sum(pieces))
+    mask = torch.arange(sum(pieces)) >= torch.tensor(padding)[:, None]
+    mask = mask.to(model.device)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    cache, outputs, done = options.pop("past_key_values", None), [], 0
+    for length in pieces:
+        span = slice(done, done + length)
+        done += length
+        if any(padding):
+            options |= {"attention_mask": mask[:, :done].long(), "position_ids": positions[:, span]}
+        output = model(ids[:, span], past_key_values=cache, use_cache=True, **options)
+        cache = output.past_key_values
+        outputs.append(output.logits)
+    return torch.cat(outputs, dim=1)[mask]
+
+
+def worst_token(got, expected):
+    """The largest relative error of any token, so that one wrong step cannot hide among others."""
+    got, expected = got.double(), expected.double()
+    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def assert_matches(model, run=logits, backend=None):
+    expected = run(restore(model))
+    got = run(accelerate(model, backend=backend))
+    assert got.dtype == expected.dtype
+    assert worst_token(got, expected) < TOLERANCE[got.dtype]
+    return got
+
+
+def delta_net(model):
+    return model.model.layers[0].linear_attn
+
+
+def attention(model):
+    return model.model.layers[1].self_attn
+
+
+def notes(caplog):
+    return [message for message in caplog.messages if "left to transformers" in message]
+
+
+@pytest.fixture
+def model(device):
+    return qwen("qwen3_5", device)
+
+
+def counts(calls):
+    return Counter(name for name, _ in calls)
+
+
+@pytest.mark.parametrize("padding", [(0, 0), (0, 66, 5)], ids=["dense", "left_padded"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prefill_and_32_cached_steps(device, family, padding, calls):
+    assert_matches(qwen(family, device), lambda model: logits(model, [70] + [1] * 32, padding))
+    hybrid = "layer_types" in FAMILIES[family][1]
+    assert counts(calls) == ({ROPE: 33, CHUNK: 1, RECURRENT: 32} if hybrid else {ROPE: 66})
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_in_fp32_the_delta_rule_is_ours_and_close(device, family, calls, caplog, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = qwen(family, device, torch.float32)
+    assert_matches(model, lambda model: logits(model, [70] + [1] * 32, (0, 66, 5)))
+    assert counts(calls) == {CHUNK: 1, RECURRENT: 32}
+    (note,) = notes(caplog)
+    assert "Attention in torch.float32" in note
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_every_back_end_serves_real_head_sizes(device, family, backend):
+    model = qwen(family, device, **REAL_HEADS, linear_num_key_heads=1, linear_num_value_heads=2)
+    assert_matches(model, lambda model: logits(model, (5, 1), (0, 2)), backend)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_the_kernels_get_aligned_rows(device, family, rows, calls):
+    logits(accelerate(qwen(family, device)), (1, 1, 7), [0] * rows)
+    assert counts(calls) == {ROPE: 3, CHUNK: 2, RECURRENT: 1}
+    for name, call in calls:
+        others = [call.cos_sin_cache] if name == ROPE else [call.v, call.o]
+        assert in_vectors([call.q, call.k, *others], 8), name
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_next", "qwen3_5"])
+def test_bf16_is_as_accurate_as_transformers(device, family):
+    """Both sides round a lot, so each is held against fp32. A GPU takes Qwen3-Next's sizes."""
+    sizes = {"hidden_size": 2048, "num_attention_heads": 16, "initializer_range": 0.02}
+    if family != "qwen3":
+        sizes |= REAL_HEADS | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    model = qwen(family, device, torch.bfloat16, **sizes if harness.ON_GPU else {})
+    batch = ([300 if harness.ON_GPU else 20] + [1] * 32, (0, 13))
+    truth = logits(copy.deepcopy(model).float(), *batch)
+    theirs = worst_token(logits(model, *batch), truth)
+    assert worst_token(logits(accelerate(model), *batch), truth) < 2 * theirs < 0.5
+
+
+@pytest.mark.parametrize("pieces", [(1, 1, 2), (2, 66, 1, 3)])
+def test_a_prompt_may_be_short_or_continue_from_the_cache(model, pieces):
+    assert_matches(model, lambda model: logits(model, pieces))
+
+
+def test_no_cache(model, calls):
+    with torch.inference_mode():
+        assert_matches(model, lambda model: model(tokens(model, 2, 9), use_cache=False).logits)
+    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+
+
+@pytest.mark.parametrize("kind", ["static", "recording"])
+def test_other_caches(model, kind):
+    def run(model):
+        if kind == "static":
+            cache = transformers.StaticCache(model.config, max_cache_len=16)
+        else:
+            cache = transformers.DynamicCache(config=model.config)
+            cache.layers[0].activate_past_recording()
+        return logits(model, padding=(0, 3), past_key_values=cache)
+
+    assert_matches(model, run)
+
+
+def test_a_cache_may_pass_between_us_and_transformers(model):
+    expected, ids = logits(model, [6] + [1] * 4), tokens(model, 2, 10)
+    cache, got = transformers.DynamicCache(config=model.config), []
+    for step, piece in enumerate(ids.split([6] + [1] * 4, dim=1)):
+        with torch.no_grad():
+            got.append((accelerate, restore)[step % 2](model)(piece, past_key_values=cache).logits)
+    assert worst_token(torch.cat(got, dim=1).flatten(0, 1), expected) < TOLERANCE[model.dtype]
+
+
+def test_beam_search(device, calls):
+    model = qwen("qwen3_next", device, torch.float32)
+    options = {"input_ids": tokens(model, 2, 7), "num_beams": 3, "max_new_tokens": 5}
+    expected = model.generate(**options)
+    assert torch.equal(accelerate(model).generate(**options), expected)
+    assert counts(calls)[RECURRENT] == 4
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
+VARIANTS = {
+    "yarn": {"rope_parameters": YARN | {"original_max_position_embeddings": 8192}},
+    "dynamic": {"rope_parameters": YARN | {"rope_type": "dynamic"}, "max_position_embeddings": 4},
+    "window": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "bias_and_eps": {"attention_bias": True, "rms_norm_eps": 0.1},
+    "eager": {"attention": "eager"},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_of_attention(device, variant, calls):
+    model = qwen("qwen3", device, **VARIANTS[variant])
+    assert_matches(model, lambda model: logits(copy.deepcopy(model)))  # dynamic RoPE has a memory
+    assert counts(calls) == {ROPE: 6}
+
+
+def test_attention_weights_are_returned(device):
+    model = qwen("qwen3_5", device, attention="eager")
+    ids = tokens(model, 2, 9)
+    with torch.no_grad():
+        assert_matches(model, lambda model: model(ids, output_attentions=True).attentions[-1])
+
+
+def test_qwen3_5_with_an_image(device, calls):
+    """Its tokens have three different positions, and its vision tower is left alone."""
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
+    text = copy.deepcopy(COMMON | HYBRID | MROPE)
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, image_token_id=0)
+    model = unsettle(transformers.Qwen3_5ForConditionalGeneration(config)).to(device, torch.half)
+    ids = tokens(model, 1, 12)
+    ids[0, 2:8] = config.image_token_id
+    inputs = {
+        "pixel_values": torch.randn(4 * 6, 3 * 2 * 2 * 2, device=device),
+        "image_grid_thw": torch.tensor([[1, 4, 6]], device=device),
+        "mm_token_type_ids": (ids == config.image_token_id).int(),
+    }
+    with torch.no_grad():
+        assert_matches(model, lambda model: model(ids, **inputs).logits)
+    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_next"])
+def test_a_compiled_model_has_our_ops_in_one_graph(device, family, calls):
+    model = qwen(family, device, mlp_only_layers=[0, 1])
+    expected = logits(model, (5, 1))
+    torch.compiler.reset()
+    accelerate(model).compile(fullgraph=True, backend="aot_eager")
+    cache = transformers.StaticCache(model.config, max_cache_len=8)
+    got = logits(model, (5, 1), past_key_values=cache)
+    assert worst_token(got, expected) < TOLERANCE[got.dtype]
+    assert counts(calls) == ({ROPE: 4} if family == "qwen3" else {ROPE: 2, CHUNK: 1, RECURRENT: 1})
+
+
+@pytest.mark.parametrize("order", ["before_peft", "after_peft"])
+def test_it_composes_with_mixed_adapters(model, order, calls):
+    targets = ["q_proj", "k_proj", "o_proj", "in_proj_qkv", "in_proj_a", "out_proj"]
+
+    def lora(rank):
+        return peft.LoraConfig("CAUSAL_LM", r=rank, target_modules=targets, init_lora_weights=False)
+
+    if order == "before_peft":
+        accelerate(model)
+    mixed = peft.get_peft_model(model, lora(4), "sql")
+    mixed.add_adapter("french", lora(8))
+    if order == "after_peft":
+        accelerate(mixed)
+    batch = {"padding": (0, 3, 1), "adapter_names": ["french", "__base__", "sql"]}
+    ours_alone = logits(mixed.eval(), **batch)
+    calls.clear()
+    both = logits(peft_integration.accelerate(mixed), **batch)
+    served = {ROPE: 3, CHUNK: 1, RECURRENT: 2, "lora_apply": 18, "lora_plan_update": 3}
+    assert counts(calls) == served
+    expected = logits(restore(peft_integration.restore(mixed)), **batch)
+    assert counts(calls) == served
+    assert worst_token(ours_alone, expected) < TOLERANCE[expected.dtype]
+    assert worst_token(both, expected) < TOLERANCE[expected.dtype]
+
+
+def test_later_changes_to_the_weights_are_seen(model):
+    before = logits(accelerate(model))
+    attention(model).q_norm.weight.data.neg_()
+    delta_net(model).A_log = torch.nn.Parameter(delta_net(model).A_log.float() + 3)
+    got = logits(model)
+    assert worst_token(got, logits(restore(model))) < TOLERANCE[got.dtype]
+    assert worst_token(got, before) > 0.2
+
+
+def test_gradients_come_from_transformers(model, calls, caplog):
+    def gradient(model):
+        model.zero_grad()
+        model(tokens(model, 2, 9)).logits.float().mean().backward()
+        return delta_net(model).in_proj_qkv.weight.grad.flatten()
+
+    assert_matches(model, gradient)
+    assert not calls
+    assert ["needs gradients" in note for note in notes(caplog)] == [True, True]
+
+
+def test_a_frozen_model_is_served_with_grad_mode_on(model, calls):
+    assert_matches(model.requires_grad_(False), lambda model: model(tokens(model, 2, 9)).logits)
+    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+
+
+def hook_a_norm(layer):
+    layer.k_norm.register_forward_hook(lambda module, args, output: -output)
+
+
+def wrap_a_norm(layer):
+    layer.q_norm = torch.nn.Sequential(layer.q_norm, torch.nn.Tanh())
+
+
+def patch_a_norm(layer):
+    layer.q_norm.forward = torch.tanh
+
+
+def change_an_eps(layer):
+    layer.k_norm.eps = 1.0
+
+
+def watch_a_projection(layer):
+    layer.k_proj.register_forward_hook(lambda module, args, output: None)
+
+
+def patch_the_layer(layer):
+    original = layer.forward
+    layer.forward = lambda **inputs: (-original(**inputs)[0], None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [hook_a_norm, wrap_a_norm, patch_a_norm, change_an_eps, watch_a_projection, patch_the_layer],
+)
+def test_altered_attention_stays_with_transformers(model, change, calls, caplog):
+    change(attention(model))
+    assert_matches(model)
+    assert counts(calls) == {CHUNK: 1, RECURRENT: 2}
+    (note,) = notes(caplog)
+    assert "Qwen3_5Attention" in note
+
+
+def test_oversized_heads_stay_with_transformers(device, calls, caplog):
+    assert_matches(qwen("qwen3_5", device, head_dim=528, linear_value_head_dim=264))
+    assert not calls
+    assert len(notes(caplog)) == 2
+
+
+def test_packed_batches_stay_with_transformers(model, calls, caplog):
+    bounds = torch.tensor([0, 4, 9], dtype=torch.int32, device=model.device)
+    assert_matches(model, lambda model: logits(model, [9], [0], cu_seq_lens_q=bounds))
+    assert counts(calls) == {ROPE: 1}
+    assert "packed batches" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast_is_served_if_it_changes_nothing(device, dtype, calls):
+    with torch.autocast(device.type, torch.float16):
+        assert_matches(qwen("qwen3_5", device, dtype))
+    assert counts(calls) == ({ROPE: 3, CHUNK: 1, RECURRENT: 2} if dtype == torch.float16 else {})
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("order", ["before_the_map", "after_the_map"])
+def test_the_hooks_of_a_device_map_keep_working(model, device, order, offload, calls):
+    expected = logits(model)
+    if order == "before_the_map":
+        accelerate(model)
+    attach_align_device_hook(model.model.layers, device, offload=offload)
+    if order == "after_the_map":
+        accelerate(model)
+    assert worst_token(logits(model), expected) < TOLERANCE[expected.dtype]
+    assert len(calls) == (0 if offload else 6)
+    calls.clear()
+    assert torch.equal(logits(restore(model)), expected)
+    assert not calls
+    remove_hook_from_module(model, recurse=True)
+    logits(accelerate(model))
+    assert len(calls) == 6
+
+
+def test_restore_undoes_any_number_of_accelerates(model, calls):
+    def attributes():
+        return [set(vars(layer)) for layer in (attention(model), delta_net(model))]
+
+    expected, keys, before = logits(model), list(model.state_dict()), attributes()
+    assert accelerate(accelerate(model)) is model
+    assert list(model.state_dict()) == keys
+    assert restore(restore(model)) is model
+    assert torch.equal(logits(model), expected)
+    assert attributes() == before
+    assert not calls
+
+
+def test_other_models_are_left_alone(model, device, calls):
+    accelerate(model)
+    logits(qwen("qwen3_5", device))
+    assert not calls
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_accelerated_and_independent(model, clone, calls):
+    twin = clone(accelerate(model))
+    before = logits(model)
+    unsettle(model)
+    calls.clear()
+    assert torch.equal(logits(twin), before)
+    assert len(calls) == 6
+
+
+def test_accelerate_logs_what_it_replaced(model, caplog):
+    with caplog.at_level(logging.INFO, "tilewright"):
+        accelerate(model)
+        accelerate(torch.nn.Linear(2, 2))
+    assert caplog.messages == [
+        "replaced the forward of 1 Qwen3_5GatedDeltaNet, 1 Qwen3_5Attention",
+        "replaced nothing: Linear has no layer that we serve",
+    ]
+
+
+def test_accelerate_refuses_what_it_does_not_know(model, monkeypatch, calls):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
+        accelerate("Qwen/Qwen3-8B")
+    with pytest.raises(ValueError, match=r"backend must be .* got 'fast'"):
+        accelerate(model, backend="fast")
+    monkeypatch.setattr("tilewright.integrations.transformers.transformers.__version__", "5.1.7")
+    with pytest.raises(RuntimeError, match=r"transformers must be version .* got 5\.1\.7"):
+        accelerate(model)
+    logits(model)
+    assert not calls
+
+
+def test_the_step_benchmark_compares_like_with_like(capsys, calls):
+    small = ["--width=128", "--tokens=8", "--batch=2", "--context=4", "--repeats=1"]
+    transformers_step.main(small)
+    errors = re.findall(r"x  (\S+)$", capsys.readouterr().out, re.MULTILINE)
+    assert [0 < float(error) < 0.05 for error in errors] == [True, True]
+    assert set(counts(calls)) == {ROPE, CHUNK, RECURRENT}
