@@ -5,6 +5,7 @@ load("//tools/repositories:ascend.bzl", "cann", "simulator_compiler")
 load("//tools/repositories:families.bzl", "families")
 load("//tools/repositories:hardware.bzl", "hardware")
 load("//tools/repositories:toolchain.bzl", "toolchain")
+load("//tools/repositories:vllm.bzl", "vllm")
 load("//tools/repositories:wheel_headers.bzl", "wheel_headers")
 
 families(name = "families")
@@ -38,3 +39,21 @@ simulator_compiler(
 )
 
 cann(name = "cann")
+
+vllm(
+    name = "vllm",
+    packages = PYTHON,
+    requirements = "//third_party/vllm:requirements.txt",
+)
+
+new_local_repository(
+    name = "docs",
+    build_file_content = """\
+filegroup(
+    name = "docs",
+    srcs = glob(["*.md"]),
+    visibility = ["//visibility:public"],
+)
+""",
+    path = "docs",
+)
