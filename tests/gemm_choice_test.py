@@ -1,5 +1,7 @@
 """Which CUDA kernel a call gets, and why a config gets none. Deciding needs no GPU."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,6 +45,15 @@ def test_no_run_is_empty_and_batch_invariant_mode_never_splits(m, n, vectors):
         assert {choice.splits for choice in _cuda_choice.candidates(problem)} == {1}
 
 
+@pytest.mark.parametrize("fields", [{"split_k": 2}, {"stages": 2}])
+@pytest.mark.parametrize("case", [Case(k=1001, layouts="rrrr"), Case(layouts="ccrr")], ids=str)
+def test_in_batch_invariant_mode_the_rows_never_decide_on_tensor_cores(case, fields):
+    with harness.batch_invariant():
+        for m in (1, 2, 8):
+            assert not list(_cuda_choice.candidates(cuda_problem(replace(case, m=m))))
+            assert resolved(replace(case, m=m), **fields).kernel.schedule == "simt"
+
+
 @pytest.mark.parametrize("case", [Case(k=36), Case(a=FP32), Case(a=BF16, b=INT8)], ids=str)
 def test_other_operands_have_no_prebuilt_tensor_core_kernel(case):
     assert not list(_cuda_choice.candidates(cuda_problem(case)))
@@ -74,7 +85,7 @@ def test_each_prebuilt_kernel_is_in_one_source():
 @pytest.mark.parametrize("name", ON_DEMAND)
 def test_a_config_gets_what_it_pins(name):
     case, fields = ON_DEMAND[name]
-    kernel = resolved(Case(**vars(case) | {"m": 32}), **fields).kernel
+    kernel = resolved(replace(case, m=32), **fields).kernel
     assert kernel not in PREBUILT
     assert (kernel.sums == "f16") == ("accumulator" in fields)
     assert all(getattr(kernel, field) == fields[field] for field in fields.keys() - {"accumulator"})
@@ -100,6 +111,7 @@ def test_an_open_config_prefers_a_prebuilt_kernel_and_then_the_first_schedule_th
         (Case(a=FP64), "cooperative", {}, "no fp64"),
         (Case(a=FP32), "multistage", {}, "needs allow_tf32"),
         (Case(a=E4M3, layouts="rrrr"), "cooperative", {}, "row-major a and a column-major b"),
+        (Case(a=E4M3), "pingpong", {"tile": (64, 64, 256)}, "K up to 128"),
         (Case(a=E4M3), "multistage", {}, "no fp8"),
         (Case(), "multistage", {"cluster": (2, 1)}, "no clusters"),
         (Case(), "multistage", {"tile": (96, 64, 32)}, "M and N among"),

@@ -71,6 +71,14 @@ def test_real_values_over_several_waves(name, mode, backend, device):
     support.assert_case(fused(replace(case, m=2576, n=4112, k=336)), backend, device, config=config)
 
 
+@pytest.mark.parametrize("shared", ["a", "b"])
+@pytest.mark.parametrize("schedule", ["cooperative", "simt"])
+def test_one_operand_serves_a_whole_batch(schedule, shared, backend, device):
+    inputs = make_inputs(fused(Case(130, 264, 400, batch=3)), device)
+    changes = {shared: inputs[shared][0], "config": GemmConfig(schedule=schedule)}
+    support.assert_right(inputs | changes, backend)
+
+
 @pytest.mark.parametrize("kernel", SKINNY, ids=lambda kernel: kernel.name)
 def test_skinny_kernels_in_every_split(kernel, choose, backend, device):
     case, shape = case_of(kernel), GemmConfig(tile=kernel.tile, stages=kernel.stages)

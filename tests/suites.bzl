@@ -81,7 +81,7 @@ def family_tests(name):
         cpu_test(name + "_cpu", srcs = running, family = family)
         gpu_test(name + "_gpu", srcs = running, family = family, deps = [family + ":cuda"])
     if compiling:
-        cpu_test(name + "_compile", srcs = compiling, family = family)
+        cpu_test(name + "_compile", srcs = compiling, family = family, deps = [family + ":cuda"])
 
 # What the Hugging Face client needs to fetch a model.
 _NETWORK_SETTINGS = [

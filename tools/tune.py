@@ -78,10 +78,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         entries.pop(key, None)
         if times[rule] > _LEAST_GAIN * times[winner]:
             entries[key] = winner
-    draft = args.table.with_suffix(".draft")
-    draft.write_text(json.dumps(table, indent=1, sort_keys=True) + "\n")
-    draft.replace(args.table)
+        _save(table, args.table)
     print("Wrote", args.table)
+
+
+def _save(table: dict[str, dict[str, str]], path: Path) -> None:
+    """After each problem and by a rename, so that a run may be stopped at any time."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(table, indent=1, sort_keys=True) + "\n")
+    draft.replace(path)
 
 
 def _pair(text: str) -> tuple[int, int]:

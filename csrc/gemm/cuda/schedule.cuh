@@ -37,7 +37,7 @@ class Planner {
  public:
   // `resident` workers fit on the GPU at once.
   Planner(const Problem& p, Footprint tile, int resident) : tile_(tile) {
-    constexpr int kBandRows = 2048;
+    constexpr int kBandRows = 2048, kFewestStreamedSteps = 4;
     Schedule& s = schedule_;
     s.tiles_m = ceil_div(p.m, tile.m), s.tiles_n = ceil_div(p.n, tile.n);
     s.band = std::max(kBandRows / tile.m, 1);
@@ -49,7 +49,9 @@ class Planner {
     if (p.split_mode == SplitMode::kStreamK && tiles % resident) {
       s.chained_tiles = s.streamed_tiles = std::min<int64_t>(tiles, resident + tiles % resident);
       s.whole_units = tiles - s.streamed_tiles;
-      s.workers = std::min<int64_t>(resident, tiles * s.steps);
+      s.workers = s.whole_units
+                      ? resident
+                      : std::clamp<int64_t>(tiles * s.steps / kFewestStreamedSteps, 1, resident);
     } else {
       s.chained_tiles = p.split_mode == SplitMode::kSerial && s.splits > 1 ? tiles : 0;
       s.whole_units = tiles * s.splits;

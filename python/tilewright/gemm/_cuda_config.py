@@ -34,7 +34,7 @@ def resolve(config: GemmConfig, problem: Problem, processors: int) -> Choice:
     if prebuilt := [choice for choice in prebuilt if choice.problem == problem]:
         return prebuilt[0] if modes.batch_invariant else _cuda_choice.fastest(prebuilt, processors)
     reasons = {}
-    for schedule in [config.schedule] if config.schedule else (*HOPPER, "multistage", "simt"):
+    for schedule in _schedules(config, problem):
         side = problem.transposed() if _transposes(schedule, problem.operands) else problem
         kernel = _complete(config, schedule, side)
         if (reason := next(_faults(kernel, side, config), None)) is None:
@@ -42,6 +42,14 @@ def resolve(config: GemmConfig, problem: Problem, processors: int) -> Choice:
         reasons[schedule] = reason
     listed = "; ".join(f"{schedule} {reason}" for schedule, reason in reasons.items())
     raise ValueError(f"gemm: no kernel fits config for these operands: {listed}")
+
+
+def _schedules(config: GemmConfig, problem: Problem) -> tuple[str, ...]:
+    if config.schedule:
+        return (config.schedule,)
+    if modes.batch_invariant and not problem.a.has_vector_rows:
+        return ("simt",)  # whether columns start on 16 bytes depends on M
+    return (*HOPPER, "multistage", "simt")
 
 
 def _transposes(schedule: str, operands: Operands) -> bool:
@@ -130,6 +138,8 @@ def _hopper_shape_faults(kernel: Kernel) -> Iterator[str]:
     if rows % row_step or columns % column_step or depth % depth_step or max(kernel.tile) > 256:
         steps = (row_step, column_step, depth_step)
         yield f"takes a tile of multiples of {steps}, each up to 256, got {kernel.tile}"
+    if b in FP8 and depth > 128:
+        yield f"takes an fp8 tile with K up to 128, as its sums are short, got {kernel.tile}"
     registers = rows * columns // (2 * row_step) * TYPES[kernel.sums] // 4 * (2 if b in FP8 else 1)
     if registers > 256:
         yield f"has too few registers for the sums of the tile {kernel.tile}"

@@ -46,7 +46,7 @@ def address_of(kernel: Kernel) -> int:
     """
     outcome = _find(kernel)
     if isinstance(outcome, Exception):
-        raise outcome
+        raise type(outcome)(*outcome.args)  # a new one, as a traceback would keep tensors alive
     return outcome
 
 

@@ -88,7 +88,7 @@ def describe(call: GemmCall) -> Problem:
     batches, m, n, k = sizes_of(call)
     a, b, out = _matrix(call.a), _matrix(call.b).transposed(), _matrix(call.out)
     # In batch-invariant mode a lone row keeps its stride, or it could take another path than many.
-    if call.config is not None or not modes.batch_invariant:
+    if not modes.batch_invariant:
         a, b = _without_idle_strides(a, batches, m), _without_idle_strides(b, batches, n)
     return Problem(
         *(batches, m, n, k),
