@@ -1,6 +1,7 @@
 """An accelerated Qwen gives transformers' own logits, in prefill and over cached steps."""
 
 import copy
+import functools
 import logging
 import pickle
 import re
@@ -366,6 +367,17 @@ def test_altered_attention_stays_with_transformers(model, change, calls, caplog)
     assert counts(calls) == {CHUNK: 1, RECURRENT: 2}
     (note,) = notes(caplog)
     assert "Qwen3_5Attention" in note
+
+
+@pytest.mark.parametrize("part", ["", "q_norm"])
+def test_a_patched_class_keeps_its_forward(model, part, monkeypatch, calls, caplog):
+    kind = type(attention(model).get_submodule(part))
+    original = kind.forward
+    patch = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+    monkeypatch.setattr(kind, "forward", patch)
+    assert_matches(model)
+    assert counts(calls) == {CHUNK: 1, RECURRENT: 2}
+    assert "Qwen3_5Attention" in notes(caplog)[0]
 
 
 def test_oversized_heads_stay_with_transformers(device, calls, caplog):

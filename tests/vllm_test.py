@@ -43,6 +43,8 @@ class PlatformWrapper:
     def add_lora_logits(self, *args):
         self.served.append(args)
 
+    add_shrink = add_lora_logits
+
 
 def make_wrapper(device, backend=None):
     kind = type("Wrapper", (Punica, PlatformWrapper), {"backend": backend})
@@ -234,6 +236,14 @@ def test_one_trace_with_no_guards_serves_every_step(device):
         harness.assert_same_bits(got, step(x, y))
         assert torch.equal(got, y) == (max(slots) < 0)
     assert len(graphs) == 1
+
+
+def test_a_head_with_more_labels_than_any_rank_stays_with_vllm(device):
+    wrapper = make_wrapper(device)
+    assign(wrapper, [0, 1])
+    x, head = torch.ones(2, DEPTH, device=device), torch.ones(SLOTS, 1, 513, DEPTH, device=device)
+    wrapper.add_shrink(torch.zeros(1, 2, 513, device=device), x, (head,), 1.0)
+    assert len(wrapper.served) == 1
 
 
 @pytest.mark.gpu

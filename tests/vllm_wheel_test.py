@@ -168,6 +168,12 @@ print(sys.modules["tilewright"].__file__, *op_registry_oot.values())
     assert "TilewrightChunkGatedDeltaRule" in output
 
 
+def test_speculative_decoding_keeps_vllms_wrapper(plugin, monkeypatch):
+    assert isinstance(make_wrapper(), Punica)
+    monkeypatch.setattr(vllm.config.get_current_vllm_config(), "speculative_config", object())
+    assert not isinstance(make_wrapper(), Punica)
+
+
 def test_another_release_is_refused(load_plugins, monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.3.3")
     with pytest.raises(RuntimeError, match=r"vllm must be version 0\.33\.x, got 0\.3\.3"):

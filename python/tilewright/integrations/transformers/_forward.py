@@ -83,7 +83,8 @@ def install(forward: Forward) -> bool:
     """Returns False, having changed nothing, if the layer runs a third party's forward."""
     layer = forward.layer
     uninstall(layer)
-    if _replaced(layer):
+    norms = [getattr(layer, name) for name in ("q_norm", "k_norm") if hasattr(layer, name)]
+    if _replaced(layer) or any(map(_class_is_patched, (layer, *norms))):
         return False
     vars(layer)[_slot(layer)] = forward
     return True
@@ -104,3 +105,15 @@ def _slot(module: nn.Module) -> str:
 def _replaced(module: nn.Module) -> bool:
     forward = getattr(module, _slot(module))
     return not (isinstance(forward, MethodType) and forward.__func__ is type(module).forward)
+
+
+def _class_is_patched(module: nn.Module) -> bool:
+    """Whether a class of transformers has a `forward`, or a decorator on it, from elsewhere."""
+    if not type(module).__module__.startswith("transformers."):
+        return False
+    function: Any = type(module).forward
+    while function is not None:
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False

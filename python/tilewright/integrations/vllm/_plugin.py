@@ -10,6 +10,7 @@ from typing import Any
 
 import vllm
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.platforms import current_platform
 
@@ -38,7 +39,7 @@ def install() -> None:
         _log.warning("tilewright replaced nothing on %s", type(current_platform).__name__)
         return
     _patch(current_platform, "get_punica_wrapper", _get_punica_wrapper)
-    _patch(CustomOp, "__init_subclass__", classmethod(_replace_if_delta_rule))
+    _patch(CustomOp, "__init_subclass__", classmethod(_on_new_op))
     for op in CustomOp.__subclasses__():
         _replace_if_delta_rule(op)
 
@@ -70,6 +71,13 @@ def _get_punica_wrapper() -> str:
     from vllm.lora import layers
     from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
+    # A drafter may share a LoRA layer with its target, and replay small graphs under the target's
+    # longer mapping. Our kernels would then write past the rows that were captured.
+    config = get_current_vllm_config_or_none()
+    if config is not None and config.speculative_config is not None:
+        _log.warning("left to vLLM: LoRA under speculative decoding")
+        return type(current_platform).get_punica_wrapper()
+
     if "set_mapping" not in _patched:
         original = layers.BaseLayerWithLoRA.set_mapping
         dense = (
@@ -86,6 +94,11 @@ def _get_punica_wrapper() -> str:
 
         _patch(layers.BaseLayerWithLoRA, "set_mapping", set_mapping)
     return _WRAPPER
+
+
+def _on_new_op(op: Any, **options: Any) -> None:
+    super(CustomOp, op).__init_subclass__(**options)
+    _replace_if_delta_rule(op)
 
 
 def _replace_if_delta_rule(op: Any) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright.integrations.vllm._ranks import ranks_of
 from tilewright.integrations.vllm._routing import Routing
+from tilewright.lora._validate import MAX_RANK
 
 if TYPE_CHECKING:
     _PlatformWrapper = Any
@@ -51,7 +52,8 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
     def add_shrink(
         self, y: Tensor, x: Tensor, lora_a_stacked: _Weights, scale: float, **kwargs: Any
     ) -> None:
-        if isinstance(y, Tensor) and self._serves("add_shrink", x, lora_a_stacked[0]):
+        fits = lora_a_stacked[0].shape[-2] <= MAX_RANK  # a token classifier's labels come as a rank
+        if fits and isinstance(y, Tensor) and self._serves("add_shrink", x, lora_a_stacked[0]):
             self._by_token.shrink(_rows(x), lora_a_stacked, y, scale)
         else:
             super().add_shrink(y, x, lora_a_stacked, scale, **kwargs)
