@@ -66,6 +66,13 @@ def test_many_tokens(tokens, backend, device):
     assert_prolog_right(make_inputs(case, device), backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1024, 1025])
+def test_aligned_rows_on_both_sides_of_the_largest_tile(tokens, backend, device):
+    case = Case(tokens, hidden=64, rank=64, heads=2, head_dim=32, rope=16)
+    assert_prolog_right(make_inputs(case, device), backend)
+
+
 def cases_of(head_dim):
     return st.builds(
         Case,

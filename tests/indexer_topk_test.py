@@ -23,6 +23,7 @@ from tests.indexer_support import (
 pytestmark = on_topk_backends
 
 EXACT = Search(exact=True)
+PAGES = (16, 128)  # shorter and longer than a step of keys
 
 
 @pytest.mark.parametrize(
@@ -139,14 +140,16 @@ def test_equal_keys_tie_wherever_they_lie(length, backend, device):
 # Padding, empty input and views
 
 
-def test_what_lies_past_a_sequence_has_no_effect(backend, device):
-    inputs = make_search(EXACT, device)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("page", PAGES)
+def test_what_lies_past_a_sequence_has_no_effect(page, backend, device):
+    inputs = make_search(replace(EXACT, page=page), device)
     expected, table = assert_topk_exact(inputs, backend), inputs["block_table"]
     for pages, (_, length) in zip(table, EXACT.sequences, strict=True):
         scales = inputs["k_scale_cache"][pages]
         scales.view(-1)[length::2], scales.view(-1)[length + 1 :: 2] = torch.nan, torch.inf
         inputs["k_scale_cache"][pages] = scales
-        pages[-(-length // EXACT.page) :] = 2**31 - 1
+        pages[-(-length // page) :] = 2**31 - 1
     harness.assert_same_bits(topk_step(backend)(**inputs), expected)
 
 
@@ -208,8 +211,9 @@ def test_counts_past_65535(backend, device):
 
 
 @pytest.mark.parametrize("layout", harness.LAYOUTS)
-def test_views_equal_their_copies(layout, backend, device):
-    inputs, guards = make_search(EXACT, device), harness.Guards()
+@pytest.mark.parametrize("page", PAGES)
+def test_views_equal_their_copies(page, layout, backend, device):
+    inputs, guards = make_search(replace(EXACT, page=page), device), harness.Guards()
     expected = assert_topk_exact(inputs, backend)
     inputs |= {name: guards.place(x, layout) for name, x in inputs.items() if name != "top_k"}
     out = guards.place(torch.full_like(expected, 7), layout, written=True)
@@ -250,3 +254,4 @@ def test_the_matrix_of_scores_never_exists(backend, device):
 def test_scratch_stays_under_256_mib(backend, device):
     inputs = make_search(Search(((256, 655360),), 2048, heads=64, page=128), device)
     assert harness.scratch_bytes(topk_step(backend), inputs) < 256 << 20
+    gate.check_selection(topk_step(backend)(**inputs), inputs, every=31)
