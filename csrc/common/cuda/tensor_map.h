@@ -12,7 +12,9 @@ namespace tilewright {
 class DriverContext {
  public:
   explicit DriverContext(int device) : guard_(device) {
-    check(cudaSetDevice(device), "selecting the device");
+    thread_local bool has_context = false;
+    if (!has_context) check(cudaSetDevice(device), "selecting the device");
+    has_context = true;
   }
 
  private:

@@ -1,6 +1,4 @@
-// Python fills in a `Problem` once per signature, and then passes only addresses, alpha and beta.
-#include "csrc/common/cuda/binding.h"
-
+// Python fills in a `Problem` once per signature, and a launch reads only addresses, alpha and beta.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -8,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "csrc/common/cuda/call.h"
 #include "csrc/common/cuda/signature.h"
 #include "csrc/gemm/cuda/reduce.h"
 
@@ -20,8 +19,8 @@ class Gemm {
  public:
   // `make_launcher` is the address of a `MakeLauncher`, which is not called if K is 0. `sums` is
   // the type of partial sums. With `transposed`, the problem is out^T = b^T a^T.
-  Gemm(const Problem& problem, uintptr_t make_launcher, int sums, bool transposed, int device)
-      : problem_(problem), sums_(static_cast<Type>(sums)), transposed_(transposed) {
+  Gemm(const Problem& problem, uintptr_t make_launcher, int sums, bool transposed, int device, py::object stream)
+      : problem_(problem), sums_(static_cast<Type>(sums)), transposed_(transposed), stream_(stream) {
     if (problem.k) launcher_.reset(reinterpret_cast<MakeLauncher>(make_launcher)(problem, device));
     if (!problem.k || problem.split_mode == SplitMode::kParallel) {
       reduction_ = reduction_kernel(problem, sums_, device);
@@ -34,25 +33,32 @@ class Gemm {
                       : launcher_->scratch_bytes();
   }
 
-  // An address is 0 where there is no such tensor.
-  void run(uintptr_t stream, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t out,
-           uintptr_t scale_a, uintptr_t scale_b, uintptr_t bias, double alpha, double beta,
-           uintptr_t scratch) const {
-    Problem p = problem_;
-    if (transposed_) std::swap(a, b), std::swap(scale_a, scale_b);
-    p.a.data = pointer<void>(a), p.b.data = pointer<void>(b), p.c.data = pointer<void>(c);
-    p.row_scale.data = pointer<void>(scale_a), p.column_scale.data = pointer<void>(scale_b);
-    (transposed_ ? p.row_bias : p.column_bias).data = pointer<void>(bias);
-    p.alpha = alpha, p.beta = beta;
-    p.out.data = pointer<void>(out);
-    p.writes_pairs = takes_pairs(p.out, p.n);
-
-    if (!reduction_) return launcher_->launch(p, pointer<void>(scratch), stream);
-    if (launcher_) launcher_->launch(bare_parts(p, pointer<void>(scratch)), nullptr, stream);
-    reduction_->launch({p, pointer<void>(scratch), parts()}, stream);
+  // `call` is a `GemmCall`, and `scratch` a tensor of `scratch_bytes`, or None if those are 0.
+  void run(py::handle call, py::handle scratch_tensor) const {
+    const Problem p = located(Call(call));
+    void* scratch = address_of(scratch_tensor);
+    const uintptr_t stream = stream_();
+    if (!reduction_) return launcher_->launch(p, scratch, stream);
+    if (launcher_) launcher_->launch(bare_parts(p, scratch), nullptr, stream);
+    reduction_->launch({p, scratch, parts()}, stream);
   }
 
  private:
+  Problem located(Call call) const {
+    static const Name a("a"), b("b"), c("c"), out("out"), scale_a("scale_a"), scale_b("scale_b"),
+        bias("bias"), alpha("alpha"), beta("beta");
+    Problem p = problem_;
+    p.a.data = call.address(transposed_ ? b : a);
+    p.b.data = call.address(transposed_ ? a : b);
+    p.row_scale.data = call.address(transposed_ ? scale_b : scale_a);
+    p.column_scale.data = call.address(transposed_ ? scale_a : scale_b);
+    (transposed_ ? p.row_bias : p.column_bias).data = call.address(bias);
+    p.c.data = call.address(c), p.out.data = call.address(out);
+    p.alpha = call.number(alpha), p.beta = call.number(beta);
+    p.writes_pairs = takes_pairs(p.out, p.n);
+    return p;
+  }
+
   int parts() const { return problem_.k ? problem_.splits : 0; }
 
   static bool takes_pairs(const Matrix& out, int n) {
@@ -72,6 +78,7 @@ class Gemm {
   Problem problem_;
   Type sums_;
   bool transposed_;
+  CurrentStream stream_;
   std::unique_ptr<Launcher> launcher_;
   std::optional<Kernel<Reduction>> reduction_;
 };
@@ -105,9 +112,9 @@ PYBIND11_MODULE(_gemm_cuda, module) {
            py::arg("bias"), py::arg("activation"), py::arg("splits"), py::arg("split_mode"));
 
   py::class_<Gemm>(module, "Gemm", py::module_local())
-      .def(py::init<const Problem&, uintptr_t, int, bool, int>(), py::arg("problem"),
+      .def(py::init<const Problem&, uintptr_t, int, bool, int, py::object>(), py::arg("problem"),
            py::arg("make_launcher"), py::kw_only(), py::arg("sums"), py::arg("transposed"),
-           py::arg("device"))
+           py::arg("device"), py::arg("stream"))
       .def_property_readonly("scratch_bytes", &Gemm::scratch_bytes)
       .def("run", &Gemm::run);
 }

@@ -19,7 +19,8 @@ struct Patch {
   int batch, first_row, first_column;
 
   __device__ int row(int i) const { return first_row + i * kRowStep; }
-  __device__ int column(int j) const { return first_column + j / 2 * kPairStep + j % 2; }
+  __device__ int column(int j) const { return first_column + offset(j); }
+  __device__ static constexpr int offset(int j) { return j / 2 * kPairStep + j % 2; }
 };
 
 // Calls `visit(i)` for each i below `kCount`, unrolled.
@@ -66,7 +67,12 @@ __device__ __forceinline__ double plus(double x, double y) { return __dadd_rn(x,
 __device__ __forceinline__ int plus(int x, int y) { return uint32_t(x) + uint32_t(y); }
 
 __device__ __forceinline__ float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
-__device__ __forceinline__ float silu(float x) { return __fdividef(x, 1.0f + __expf(-x)); }
+__device__ __forceinline__ float silu(float x) {
+  float decay = x * -1.44269504f, gate;  // flushing denormals spares five instructions
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(decay));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(gate) : "f"(1.0f + decay));
+  return x * gate;
+}
 __device__ __noinline__ inline double gelu(double x) { return x * normcdf(x); }
 __device__ __noinline__ inline double silu(double x) { return x / (1.0 + exp(-x)); }
 
@@ -116,25 +122,29 @@ class Epilogue {
                                                const Vector& vector) const {
     if (!vector.data) return;
     with_type<Value>(vector.data, vector.type, [&](const auto* data) {
-      unrolled<kColumns>([&](int j) { target[j] = Value(data[column(j) * vector.stride]); });
+      if (vector.stride == 1 && places_.column(kColumns - 1) < p_.n) {
+        data += places_.first_column;
+        unrolled<kColumns>([&](int j) { target[j] = Value(data[Places::offset(j)]); });
+      } else if (vector.stride == 0) {
+        unrolled<kColumns>([&](int j) { target[j] = Value(*data); });
+      } else {
+        unrolled<kColumns>([&](int j) { target[j] = Value(data[column(j) * vector.stride]); });
+      }
     });
   }
 
   // The scales meet each other first, so that the transposed problem gives the same bits.
   __device__ __forceinline__ void scale() {
-    const Value alpha = Value(p_.alpha);
-    if (std::is_integral_v<Value> || !(p_.row_scale.data || p_.column_scale.data)) {
-      if (alpha != 1) for_each(values, [&](Value& x, int, int) { x = times(x, alpha); });
-      return;
+    if (!std::is_integral_v<Value> && (p_.row_scale.data || p_.column_scale.data)) {
+      Value rows[kRows], columns[kColumns];
+      unrolled<kRows>([&](int i) { rows[i] = 1; });
+      unrolled<kColumns>([&](int j) { columns[j] = 1; });
+      read_rows(rows, p_.row_scale);
+      read_columns(columns, p_.column_scale);
+      for_each(values, [&](Value& x, int i, int j) { x = times(x, times(rows[i], columns[j])); });
     }
-    Value rows[kRows], columns[kColumns];
-    unrolled<kRows>([&](int i) { rows[i] = 1; });
-    unrolled<kColumns>([&](int j) { columns[j] = 1; });
-    read_rows(rows, p_.row_scale);
-    read_columns(columns, p_.column_scale);
-    for_each(values, [&](Value& x, int i, int j) {
-      x = times(x, times(alpha, times(rows[i], columns[j])));
-    });
+    const Value alpha = Value(p_.alpha);
+    if (alpha != 1) for_each(values, [&](Value& x, int, int) { x = times(x, alpha); });
   }
 
   __device__ __forceinline__ void add_c() {

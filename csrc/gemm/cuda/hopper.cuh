@@ -10,6 +10,7 @@
 
 #include "csrc/common/cuda/wgmma.cuh"
 #include "csrc/gemm/cuda/outbox.cuh"
+#include "csrc/gemm/cuda/promoted.cuh"
 #include "csrc/gemm/cuda/schedule.cuh"
 #include "csrc/gemm/cuda/types.cuh"
 
@@ -85,13 +86,9 @@ class Hopper {
 
   static Params describe(const Problem& p, const Schedule& schedule, int device) {
     const DriverContext context(device);
-    typename Mainloop::Arguments operands = {
+    const typename Mainloop::Arguments operands = {
         static_cast<const typename D::A*>(p.a.data), strides<D::kAIsDeep>(p.a),
         static_cast<const typename D::B*>(p.b.data), strides<D::kBIsDeep>(p.b)};
-    // fp8 sums leave the tensor cores' short accumulator every 128 values of K, or every step.
-    if constexpr (kIsFp8<typename D::B>) {
-      operands.mma_promotion_interval = 128 % D::kTileK ? D::kTileK / 32 : 4;
-    }
     const bool uses_outboxes = kHasOutboxes && Outbox::serves(p);
     return {p, schedule, Mainloop::to_underlying_arguments(sizes(p), operands, nullptr),
             uses_outboxes ? Outbox::map(p) : CUtensorMap{}, uses_outboxes};
@@ -174,7 +171,6 @@ class Hopper {
     const int thread = (threadIdx.x - kWarpgroupSize) % (kTileWarps * kWarpSize);
     const int warp = thread / kWarpSize;
     Outbox outbox(first_panel().address + kOperandBytes + (warp_index() - 4) * Outbox::kBytes);
-    Mainloop mainloop;
     RingPlace place;
     Units units = units_of(params);
     Unit unit;
@@ -184,21 +180,38 @@ class Hopper {
       prefetch_vectors(params.problem, row + 2 * thread % D::kTileM,
                        column + 2 * thread % D::kTileN);
 
-      auto sums =
-          cute::partition_fragment_C(typename Mainloop::TiledMma{}, cute::take<0, 2>(Tile{}));
-      if constexpr (kIsFp8<typename D::B>) cute::clear(sums);
       if (kPingpong && n) barriers.multiplied[1 - group].wait((n - 1) / 2);
-      mainloop.mma(ring, place, sums, unit.steps(), thread, operands(), params.mainloop);
-      if (kPingpong) barriers.multiplied[group].arrive_as_warp();
-      mainloop.mma_tail(ring, place, unit.steps());
-      cute::warpgroup_fence_operand(sums);
-
+      auto sums = products(params, ring, place, unit.steps(), thread, [&] {
+        if (kPingpong) barriers.multiplied[group].arrive_as_warp();
+      });
       if (take_turn<Sum, kSlabs * kSlabColumns / 2>(
               params.schedule, unit, rank() * kTileWarps + warp, kFootprint.warps, sums)) {
         finish_slabs(params, outbox, sums, unit.out_batch, row + 16 * warp, column);
       }
     }
     outbox.drain();
+  }
+
+  // Calls `hand_over` once the last product has started.
+  template <class HandOver>
+  __device__ __forceinline__ static auto products(const Params& params, Ring ring, RingPlace place,
+                                                  int steps, int thread, HandOver hand_over) {
+    if constexpr (kIsFp8<typename D::B>) {
+      using Loop = Promoted<Mainloop, kTileWarps / 4>;
+      auto sums = cute::partition_fragment_C(typename Loop::Mma{}, cute::take<0, 2>(Tile{}));
+      const int group = __shfl_sync(kAllLanes, thread / kWarpgroupSize, 0);
+      Loop::multiply(sums, ring, place, steps, group, operands());
+      hand_over();
+      return sums;
+    } else {
+      Mainloop mainloop;
+      auto sums = cute::partition_fragment_C(typename Mainloop::TiledMma{}, cute::take<0, 2>(Tile{}));
+      mainloop.mma(ring, place, sums, steps, thread, operands(), params.mainloop);
+      hand_over();
+      mainloop.mma_tail(ring, place, steps);
+      cute::warpgroup_fence_operand(sums);
+      return sums;
+    }
   }
 
   // The loop stays rolled, or the epilogue's code would outgrow the instruction cache.

@@ -1,12 +1,11 @@
-// Python fills in a `Params` once per signature, and then passes only addresses and floats.
-#include "csrc/common/cuda/binding.h"
-
+// Python fills in a `Params` once per signature, and a launch reads only addresses and floats.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <vector>
 
+#include "csrc/common/cuda/call.h"
 #include "csrc/common/cuda/signature.h"
 #include "csrc/qknorm_rope/cuda/params.h"
 
@@ -17,53 +16,60 @@ namespace py = pybind11;
 
 class Launch {
  public:
-  Launch(Params params, bool is_bf16, bool vectorised, bool stores, int device)
+  Launch(Params params, bool is_bf16, bool vectorised, bool stores, int device, py::object stream)
       : params_(params),
-        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, {vectorised, stores}, device)) {}
+        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, {vectorised, stores}, device)),
+        stores_(stores),
+        stream_(stream) {}
 
-  void rotate(uintptr_t stream, uintptr_t q, uintptr_t k, uintptr_t q_weight, uintptr_t k_weight,
-              uintptr_t table, uintptr_t positions, float eps, float weight_offset) const {
-    kernel_.launch(rotating(q, k, q_weight, k_weight, table, positions, eps, weight_offset),
-                   stream);
-  }
-
-  // A scale's tensor is 0 if the scale is a float.
-  void store(uintptr_t stream, uintptr_t q, uintptr_t k, uintptr_t q_weight, uintptr_t k_weight,
-             uintptr_t table, uintptr_t positions, float eps, float weight_offset, uintptr_t v,
-             uintptr_t k_cache, uintptr_t v_cache, uintptr_t slots, float k_scale,
-             uintptr_t k_scale_tensor, float v_scale, uintptr_t v_scale_tensor) const {
-    Params p = rotating(q, k, q_weight, k_weight, table, positions, eps, weight_offset);
-    p.parts[kV].data = pointer<uint16_t>(v);
-    p.slots.data = pointer<void>(slots);
-    locate(p.parts[kK].cache, k_cache, k_scale, k_scale_tensor);
-    locate(p.parts[kV].cache, v_cache, v_scale, v_scale_tensor);
-    kernel_.launch(p, stream);
+  // `call` is a `Rotate` or a `Store` of _calls.py.
+  void run(py::handle call) const {
+    Params p = params_;
+    locate_rotation(p, Call(call));
+    if (stores_) locate_store(p, Call(call));
+    kernel_.launch(p, stream_());
   }
 
  private:
-  Params rotating(uintptr_t q, uintptr_t k, uintptr_t q_weight, uintptr_t k_weight, uintptr_t table,
-                  uintptr_t positions, float eps, float weight_offset) const {
-    Params p = params_;
-    p.parts[kQ].data = pointer<uint16_t>(q);
-    p.parts[kK].data = pointer<uint16_t>(k);
-    p.parts[kQ].weight = pointer<void>(q_weight);
-    p.parts[kK].weight = pointer<void>(k_weight);
-    p.table.data = pointer<void>(table);
-    p.positions.data = pointer<void>(positions);
-    p.eps = eps;
-    p.weight_offset = weight_offset;
-    return p;
+  static void locate_rotation(Params& p, Call call) {
+    static const Name q("q"), k("k"), q_weight("q_weight"), k_weight("k_weight"),
+        table("cos_sin_cache"), positions("positions"), eps("eps"), offset("weight_offset");
+    p.parts[kQ].data = call.address<uint16_t>(q);
+    p.parts[kK].data = call.address<uint16_t>(k);
+    p.parts[kQ].weight = call.address(q_weight);
+    p.parts[kK].weight = call.address(k_weight);
+    p.table.data = call.address(table);
+    p.positions.data = call.address(positions);
+    p.eps = call.number(eps);
+    p.weight_offset = call.number(offset);
   }
 
-  static void locate(Cache& cache, uintptr_t data, float scale, uintptr_t scale_tensor) {
-    cache.data = pointer<void>(data);
-    cache.scale = scale;
-    cache.scale_tensor = pointer<float>(scale_tensor);
+  static void locate_store(Params& p, Call call) {
+    static const Name v("v"), slots("slots");
+    static const Name k_cache[] = {Name("k_cache"), Name("k_scale"), Name("k_scale_tensor")};
+    static const Name v_cache[] = {Name("v_cache"), Name("v_scale"), Name("v_scale_tensor")};
+    const auto locate = [&](Cache& cache, const Name(&fields)[3]) {
+      cache.data = call.address(fields[0]);
+      cache.scale = call.number(fields[1], 1);
+      cache.scale_tensor = call.address<float>(fields[2]);
+    };
+    p.parts[kV].data = call.address<uint16_t>(v);
+    p.slots.data = call.address(slots);
+    locate(p.parts[kK].cache, k_cache);
+    locate(p.parts[kV].cache, v_cache);
   }
 
   Params params_;
   Kernel<Params> kernel_;
+  bool stores_;
+  CurrentStream stream_;
 };
+
+py::cpp_function prepare(Params params, bool is_bf16, bool vectorised, bool stores, int device,
+                         py::object stream) {
+  return py::cpp_function([launch = Launch(params, is_bf16, vectorised, stores, device, stream)](
+                              py::handle call) { launch.run(call); });
+}
 
 }  // namespace
 
@@ -128,11 +134,8 @@ PYBIND11_MODULE(_qknorm_rope_cuda, module) {
       .def_readwrite("block_size", &Params::block_size)
       .def_readwrite("rounds", &Params::rounds);
 
-  py::class_<Launch>(module, "Launch", py::module_local())
-      .def(py::init<Params, bool, bool, bool, int>(), py::arg("params"), py::kw_only(),
-           py::arg("is_bf16"), py::arg("vectorised"), py::arg("stores"), py::arg("device"))
-      .def("rotate", &Launch::rotate)
-      .def("store", &Launch::store);
+  module.def("prepare", &prepare, py::arg("params"), py::kw_only(), py::arg("is_bf16"),
+             py::arg("vectorised"), py::arg("stores"), py::arg("device"), py::arg("stream"));
 }
 
 }  // namespace tilewright::qknorm_rope

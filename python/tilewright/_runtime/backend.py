@@ -8,6 +8,7 @@ and the floats, afresh from each call.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -48,6 +49,11 @@ def require_hopper(device: torch.device) -> None:
 def current_stream(device_index: int) -> int:
     """The raw handle: `torch.cuda.current_stream` spends microseconds on a wrapper object."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def stream_reader(device_index: int) -> Callable[[], int]:
+    """`current_stream` for an extension to call, with no Python in between."""
+    return partial(torch._C._cuda_getCurrentRawStream, device_index)
 
 
 def in_vectors(tensors: Iterable[torch.Tensor], width: int) -> bool:

@@ -9,9 +9,9 @@ from tilewright._runtime.backend import (
     Declined,
     Launch,
     Reluctant,
-    current_stream,
     do_nothing,
     require_hopper,
+    stream_reader,
 )
 from tilewright.gemm import _cuda_choice, _cuda_config, _cuda_library
 from tilewright.gemm._calls import GemmCall, config_of
@@ -67,26 +67,17 @@ def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
         split_mode=SPLIT_K_MODES.index(choice.split_mode),
     )
     prepared = extension.Gemm(
-        problem, make_launcher, sums=_code(p.sums), transposed=p.is_transposed, device=device
+        problem,
+        make_launcher,
+        sums=_code(p.sums),
+        transposed=p.is_transposed,
+        device=device,
+        stream=stream_reader(device),
     )
     run, scratch_bytes = prepared.run, prepared.scratch_bytes
 
     def launch(call: GemmCall) -> None:
-        a, b, c, out, scale_a, scale_b, bias, alpha, beta, _, _, _ = call
-        scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-        run(
-            current_stream(device),
-            a.data_ptr(),
-            b.data_ptr(),
-            0 if c is None else c.data_ptr(),
-            out.data_ptr(),
-            0 if scale_a is None else scale_a.data_ptr(),
-            0 if scale_b is None else scale_b.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            alpha,
-            beta,
-            0 if scratch is None else scratch.data_ptr(),
-        )
+        run(call, call.out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None)
 
     return launch
 

@@ -140,7 +140,9 @@ def _hopper_shape_faults(kernel: Kernel) -> Iterator[str]:
         yield f"takes a tile of multiples of {steps}, each up to 256, got {kernel.tile}"
     if b in FP8 and depth > 128:
         yield f"takes an fp8 tile with K up to 128, as its sums are short, got {kernel.tile}"
-    registers = rows * columns // (2 * row_step) * TYPES[kernel.sums] // 4 * (2 if b in FP8 else 1)
+    registers = rows * columns // (2 * row_step) * TYPES[kernel.sums] // 4
+    if b in FP8:
+        registers += columns // (4 if columns > 128 else 2)  # for a run of short sums
     if registers > 256:
         yield f"has too few registers for the sums of the tile {kernel.tile}"
 

@@ -81,8 +81,7 @@ def _prebuilt() -> Iterator[Kernel]:
         for rows, columns, stages in (16, 64, 8), (32, 64, 8), (64, 64, 6), (128, 128, 3):
             yield Kernel("skinny", linear, sums, (rows, columns, depth), stages)
         yield Kernel("cooperative", linear, sums, (128, 128, depth), 6, (2, 1))
-        if name not in FP8:  # whose sums take twice the registers
-            yield Kernel("cooperative", linear, sums, (128, 256, depth), 4, (2, 1))
+        yield Kernel("cooperative", linear, sums, (128, 256, depth), 4, (2, 1))
         if TYPES[name] == 2:
             plain = linear._replace(b_is_deep=False)
             yield Kernel("cooperative", plain, sums, (128, 256, depth), 4, (2, 1))

@@ -9,10 +9,10 @@ from tilewright._runtime import native
 from tilewright._runtime.backend import (
     Declined,
     Launch,
-    current_stream,
     do_nothing,
     in_vectors,
     require_hopper,
+    stream_reader,
 )
 from tilewright.qknorm_rope._calls import Rotate, Store, deciding_rows, row_of_each_frequency
 
@@ -21,63 +21,20 @@ _FORMATS = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float8_e4m3fn: 
 
 
 def qknorm_rope(call: Rotate) -> Launch[Rotate]:
-    if (prepared := _prepare(call)) is None:
-        return do_nothing
-    run, device = prepared.rotate, call.q.device.index
-
-    def launch(call: Rotate) -> None:
-        run(
-            current_stream(device),
-            call.q.data_ptr(),
-            call.k.data_ptr(),
-            call.q_weight.data_ptr(),
-            call.k_weight.data_ptr(),
-            call.cos_sin_cache.data_ptr(),
-            call.positions.data_ptr(),
-            call.eps,
-            call.weight_offset,
-        )
-
-    return launch
+    return _prepare(call)
 
 
 def qknorm_rope_store(call: Store) -> Launch[Store]:
-    if (prepared := _prepare(call)) is None:
-        return do_nothing
-    run, device = prepared.store, call.q.device.index
-
-    def launch(call: Store) -> None:
-        run(
-            current_stream(device),
-            call.q.data_ptr(),
-            call.k.data_ptr(),
-            call.q_weight.data_ptr(),
-            call.k_weight.data_ptr(),
-            call.cos_sin_cache.data_ptr(),
-            call.positions.data_ptr(),
-            call.eps,
-            call.weight_offset,
-            call.v.data_ptr(),
-            call.k_cache.data_ptr(),
-            call.v_cache.data_ptr(),
-            call.slots.data_ptr(),
-            1.0 if call.k_scale is None else call.k_scale,
-            0 if call.k_scale_tensor is None else call.k_scale_tensor.data_ptr(),
-            1.0 if call.v_scale is None else call.v_scale,
-            0 if call.v_scale_tensor is None else call.v_scale_tensor.data_ptr(),
-        )
-
-    return launch
+    return _prepare(call)
 
 
-def _prepare(call: Rotate | Store) -> Any:
-    """The extension's `Launch`, or None if the call has nothing to write."""
+def _prepare(call: Rotate | Store) -> Launch[Rotate | Store]:
     require_hopper(call.q.device)
     extension = native.load("qknorm_rope")
     tokens, q_heads, head_dim = call.q.shape
     heads = tokens * (q_heads + call.k.shape[1] * (2 if isinstance(call, Store) else 1))
     if not heads * head_dim:
-        return None
+        return do_nothing
     if heads > _MOST:
         raise Declined(f"it takes up to {_MOST} heads in all, not {heads}")
 
@@ -89,12 +46,13 @@ def _prepare(call: Rotate | Store) -> Any:
         rows += [call.v, call.k_cache, call.v_cache]
     vectorised = in_vectors(rows, 8) and not params.head_dim % 16 and not params.rope_dim % 16
     params.rounds = _heads_per_team(heads * head_dim)
-    return extension.Launch(
+    return extension.prepare(
         params,
         is_bf16=call.q.dtype == torch.bfloat16,
         vectorised=vectorised,
         stores=isinstance(call, Store),
         device=call.q.device.index,
+        stream=stream_reader(call.q.device.index),
     )
 
 
