@@ -1,4 +1,5 @@
-// Python fills in a `Problem` once per signature, and a launch reads only addresses, alpha and beta.
+// Python fills in a `Problem` once per signature, and a launch reads only addresses, alpha and
+// beta.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -19,8 +20,12 @@ class Gemm {
  public:
   // `make_launcher` is the address of a `MakeLauncher`, which is not called if K is 0. `sums` is
   // the type of partial sums. With `transposed`, the problem is out^T = b^T a^T.
-  Gemm(const Problem& problem, uintptr_t make_launcher, int sums, bool transposed, int device, py::object stream)
-      : problem_(problem), sums_(static_cast<Type>(sums)), transposed_(transposed), stream_(stream) {
+  Gemm(const Problem& problem, uintptr_t make_launcher, int sums, bool transposed, int device,
+       py::object stream)
+      : problem_(problem),
+        sums_(static_cast<Type>(sums)),
+        transposed_(transposed),
+        stream_(stream) {
     if (problem.k) launcher_.reset(reinterpret_cast<MakeLauncher>(make_launcher)(problem, device));
     if (!problem.k || problem.split_mode == SplitMode::kParallel) {
       reduction_ = reduction_kernel(problem, sums_, device);

@@ -205,7 +205,8 @@ class Hopper {
       return sums;
     } else {
       Mainloop mainloop;
-      auto sums = cute::partition_fragment_C(typename Mainloop::TiledMma{}, cute::take<0, 2>(Tile{}));
+      auto sums =
+          cute::partition_fragment_C(typename Mainloop::TiledMma{}, cute::take<0, 2>(Tile{}));
       mainloop.mma(ring, place, sums, steps, thread, operands(), params.mainloop);
       hand_over();
       mainloop.mma_tail(ring, place, steps);

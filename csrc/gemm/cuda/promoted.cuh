@@ -4,9 +4,6 @@
 // A warpgroup takes 64 rows in runs of at most 128 columns, so only one run needs the extra
 // registers, and a tile can be as wide as in the other types.
 #pragma once
-#ifndef TW_V
-#define TW_V 1
-#endif
 
 #include <cute/tensor.hpp>
 
@@ -32,13 +29,15 @@ class Promoted {
 
  public:
   using Mma = decltype(cute::make_tiled_mma(
-      cute::GMMA::ss_op_selector<typename Mainloop::ElementA, typename Mainloop::ElementB, float, Run>(),
+      cute::GMMA::ss_op_selector<typename Mainloop::ElementA, typename Mainloop::ElementB, float,
+                                 Run>(),
       cute::Layout<cute::Shape<cute::Int<kWarpgroups>>>{}));
 
   // `sums` is a fragment of `Mma` for the whole tile, and `group` the warpgroup's place in it.
   template <class Sums>
   __device__ __forceinline__ static void multiply(Sums& sums, Ring ring, RingPlace place, int steps,
-                                                  int group, typename Mainloop::TensorStorage& operands) {
+                                                  int group,
+                                                  typename Mainloop::TensorStorage& operands) {
     const auto own = Mma{}.get_slice(group * kWarpgroupSize);
     const auto a = own.make_fragment_A(own.partition_A(cute::make_tensor(
         cute::make_smem_ptr(operands.smem_A.data()), typename Mainloop::SmemLayoutA{})));
@@ -46,44 +45,11 @@ class Promoted {
         cute::make_smem_ptr(operands.smem_B.data()), typename Mainloop::SmemLayoutB{})));
     cute::clear(sums);
     auto run = cute::partition_fragment_C(Mma{}, cute::take<0, 2>(Run{}));
-#if TW_V == 2
-    if constexpr (kRuns == 1) {
-      auto other = run;
-#pragma unroll 1
-      for (; steps >= 4; steps -= 4) {
-        RingPlace done = place;
-        const auto begin = [&](auto& target) {
-          ring.consumer_wait(place);
-          start(target, a, b, 0, place.index());
-          ++place;
-        };
-        const auto end = [&](auto& target) {
-          ring.consumer_release(done);
-          ++done;
-          promote(sums, target, 0);
-        };
-        begin(run), begin(other);
-        await_products<1>(), end(run), begin(run);
-        await_products<1>(), end(other), begin(other);
-        await_products<1>(), end(run);
-        await_products(), end(other);
-      }
-    }
-#endif
-#if TW_V == 1
-    if (kWarpgroups == 2 && group == 1) pass_turn(0);
-#endif
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++place) {
       ring.consumer_wait(place);
       unrolled<kRuns>([&](int i) {
-#if TW_V == 1
-        if (kWarpgroups == 2) await_turn(group);
-#endif
         start(run, a, b, i, place.index());
-#if TW_V == 1
-        if (kWarpgroups == 2 && (group == 0 || i + 1 < kRuns || step + 1 < steps)) pass_turn(1 - group);
-#endif
         await_products();
         if (i + 1 == kRuns) ring.consumer_release(place);
         promote(sums, run, i);
@@ -92,18 +58,9 @@ class Promoted {
   }
 
  private:
-#if TW_V == 1
-  // Two warpgroups take turns at the tensor cores, so that one multiplies while the other adds.
-  __device__ static void await_turn(int group) {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * kWarpgroupSize) : "memory");
-  }
-  __device__ static void pass_turn(int group) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + group), "n"(2 * kWarpgroupSize) : "memory");
-  }
-#endif
-
   template <class RunSums, class A, class B>
-  __device__ __forceinline__ static void start(RunSums& run, const A& a, const B& b, int i, int stage) {
+  __device__ __forceinline__ static void start(RunSums& run, const A& a, const B& b, int i,
+                                               int stage) {
     using cute::_;
     constexpr int kAcross = cute::size<2>(typename RunSums::layout_type{});
     Mma mma;
@@ -112,7 +69,8 @@ class Promoted {
     unrolled<kTileK / 32>([&](int k) {
       mma.accumulate_ = k ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero;
       unrolled<kAcross>([&](int j) {
-        cute::gemm(mma, a(_, i % kRunsDown, k, stage), b(_, i / kRunsDown * kAcross + j, k, stage), run(_, 0, j));
+        cute::gemm(mma, a(_, i % kRunsDown, k, stage), b(_, i / kRunsDown * kAcross + j, k, stage),
+                   run(_, 0, j));
       });
     });
     commit_products();

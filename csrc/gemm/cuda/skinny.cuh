@@ -5,14 +5,10 @@
 // shared memory, in order. The ring is small enough for two blocks on an SM, so the next launch
 // starts early, and has the L2 fetch its b while this one ends.
 #pragma once
-#ifndef TW_V
-#define TW_V 1
-#endif
 
 #include <cute/atom/mma_atom.hpp>
 #include <cute/tensor.hpp>
 
-#include "csrc/common/cuda/memory.cuh"
 #include "csrc/common/cuda/tma.cuh"
 #include "csrc/common/cuda/wgmma.cuh"
 #include "csrc/gemm/cuda/epilogue.cuh"
@@ -65,15 +61,10 @@ class SkinnyBlock {
       stages_[threadIdx.x].used.init(kMultiplyingWarps);
       fence_async_proxy();
     }
-#if TW_V == 2
-    if (loads && lane_index() == 0) prefetch_map(params_.a_map), prefetch_map(params_.b_map);
-    if (loads) prefetch_rows(0);
-#else
     if (loads && lane_index() == 0) {
       prefetch_map(params_.a_map);
       for (int step = 0; step < kStages; ++step) prefetch(step);
     }
-#endif
     __syncthreads();
     wait_for_predecessor();
 
@@ -82,12 +73,8 @@ class SkinnyBlock {
       prefetch_vectors(p_, row_ + threadIdx.x % kM, column_ + threadIdx.x % kN);
       multiply(sums);
     } else {
-#if TW_V == 2
-      load_as_warp();
-#else
       if (lane_index() == 0) load();
       __syncwarp();
-#endif
     }
     __syncthreads();
     if (!loads) lay_out(sums);
@@ -117,45 +104,10 @@ class SkinnyBlock {
       stage.landed.arrive_expecting((kN + min(kM, p_.m)) * Panel::kRowBytes);
       copy_panel(b_panel(index), params_.b_map, corner(p_.b, column_, step), stage.landed);
       copy_panel(a_panel(index), params_.a_map, corner(p_.a, row_, step), stage.landed);
-#if TW_V == 0
       if (step < kStages) prefetch(step + kStages);
-#elif TW_V == 1
-      prefetch(step + kStages);
-#endif
     }
     release_successor();
   }
-
-#if TW_V == 2
-  // Memory delivers long runs of a row faster than the 128 bytes of a step.
-  __device__ void prefetch_rows(int step) const {
-    const int first = (first_step_ + step) * kK;
-    const int end = min((first_step_ + min(step + kRunSteps, steps_)) * kK, p_.k);
-    const int bytes = (end - first) * int{sizeof(T)} / 16 * 16;
-    if (bytes <= 0) return;
-    const T* b = static_cast<const T*>(p_.b.data) + batch_ * p_.b.batch_stride + first;
-    for (int row = column_ + lane_index(); row < min(column_ + kN, p_.n); row += kWarpSize) {
-      tilewright::prefetch(b + row * p_.b.row_stride, bytes);
-    }
-  }
-
-  __device__ void load_as_warp() const {
-    for (int step = 0; step < steps_; ++step) {
-      const int index = step % kStages;
-      Stage& stage = stages_[index];
-      if (step >= kStages) stage.used.wait(step / kStages - 1);
-      if (lane_index() == 0) {
-        stage.landed.arrive_expecting((kN + min(kM, p_.m)) * Panel::kRowBytes);
-        copy_panel(b_panel(index), params_.b_map, corner(p_.b, column_, step), stage.landed);
-        copy_panel(a_panel(index), params_.a_map, corner(p_.a, row_, step), stage.landed);
-      }
-      __syncwarp();
-      if (step % kRunSteps == 3) prefetch_rows(step - 3 + kRunSteps);
-    }
-    release_successor();
-  }
-  static constexpr int kRunSteps = 8;
-#endif
 
   template <int kRows>
   __device__ static auto panels(Panel first) {
@@ -262,7 +214,8 @@ class Skinny : public Launcher {
   void launch(const Problem& p, void*, uintptr_t stream) const override {
     const DriverContext context(device_);
     // The copy engine is slow to fill rows with zeros, and nothing reads the sums of absent rows.
-    kernel_.launch({p, map(p, p.a, p.m, std::min(D::kTileM, p.m)), map(p, p.b, p.n, D::kTileN)}, stream);
+    kernel_.launch({p, map(p, p.a, p.m, std::min(D::kTileM, p.m)), map(p, p.b, p.n, D::kTileN)},
+                   stream);
   }
 
  private:

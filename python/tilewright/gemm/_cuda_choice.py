@@ -16,14 +16,19 @@ TABLE = Path(__file__).with_name("_cuda_table.json")
 _CLUSTER_SPLITS = range(1, 9)
 _FEWEST_STEPS_OF_A_PART = 4
 
-# An H100's rates per nanosecond. A step is 128 bytes of K, and takes as long in any type.
+# Rates per nanosecond: an H100's memory, and an SM's as measured on an H200. A step is 128 bytes of
+# K, and takes as long in any type.
 _MEMORY_BYTES = 3000
-_BYTES_INTO_AN_SM = 75
+_BYTES_INTO_AN_SM = 88
+_BYTES_INTO_A_SKINNY_BLOCK = 60
 _OUTPUTS_PER_STEP_OF_AN_SM = 47
 # Nanoseconds.
 _START_OF_A_WAVE = 1500
 _PART_OF_A_SPLIT = 150
-_OUTPUT_THROUGH_SHARED_MEMORY = 0.125  # as those of a skinny kernel go
+_SHORTEST_STEP = 200
+_ROW_OF_ZEROS = 5  # which the copy engine fills in past the edge, on top of a row's usual time
+_OUTPUT_THROUGH_SHARED_MEMORY = 0.35  # as those of a skinny kernel go
+_SCATTERED_OUTPUT = 0.002  # written value by value
 # Where memory sets the pace, the kernel with more time to spare keeps it busier.
 _WEIGHT_OF_THE_FASTER_SIDE = 0.15
 
@@ -69,15 +74,19 @@ def nanoseconds(choice: Choice, processors: int) -> float:
     (rows, columns, _), (down, across) = kernel.tile, kernel.cluster
     clusters = p.batches * -(-p.m // (rows * down)) * -(-p.n // (columns * across))
     waves = -(-clusters * down * across * choice.splits // processors)
-    step = max(
-        rows * columns / _OUTPUTS_PER_STEP_OF_AN_SM, (rows + columns) * 128 / _BYTES_INTO_AN_SM
+    is_skinny = kernel.schedule == "skinny"
+    loading = (
+        (rows + columns) * 128 / (_BYTES_INTO_A_SKINNY_BLOCK if is_skinny else _BYTES_INTO_AN_SM)
     )
-    staging = rows * columns * _OUTPUT_THROUGH_SHARED_MEMORY if kernel.schedule == "skinny" else 0
+    if not is_skinny:
+        loading += _ROW_OF_ZEROS * (max(rows - p.m / down, 0) + max(columns - p.n / across, 0))
+    step = max(rows * columns / _OUTPUTS_PER_STEP_OF_AN_SM, loading, _SHORTEST_STEP)
+    staging = min(rows, p.m) * columns * _OUTPUT_THROUGH_SHARED_MEMORY if is_skinny else 0
     working = waves * (_START_OF_A_WAVE + -(-choice.steps // choice.splits) * step + staging)
     moved = (p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type]
     faster, slower = sorted((working, p.batches * moved / _MEMORY_BYTES))
     time = slower + _WEIGHT_OF_THE_FASTER_SIDE * faster + _PART_OF_A_SPLIT * choice.splits
-    return time if p.out.column_stride == 1 else 1.5 * time  # it would write value by value
+    return time if p.out.column_stride == 1 else time + p.batches * p.m * p.n * _SCATTERED_OUTPUT
 
 
 def fastest(choices: list[Choice], processors: int) -> Choice:

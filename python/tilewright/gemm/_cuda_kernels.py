@@ -83,6 +83,7 @@ def _prebuilt() -> Iterator[Kernel]:
         yield Kernel("cooperative", linear, sums, (128, 128, depth), 6, (2, 1))
         yield Kernel("cooperative", linear, sums, (128, 256, depth), 4, (2, 1))
         if TYPES[name] == 2:
+            yield Kernel("pingpong", linear, sums, (64, 96, depth), 10, (2, 1))
             plain = linear._replace(b_is_deep=False)
             yield Kernel("cooperative", plain, sums, (128, 256, depth), 4, (2, 1))
             yield Kernel("pingpong", plain, sums, (64, 128, depth), 8)
