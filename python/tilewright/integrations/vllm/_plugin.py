@@ -96,7 +96,7 @@ def _get_punica_wrapper() -> str:
     return _WRAPPER
 
 
-def _on_new_op(op: Any, **options: Any) -> None:
+def _on_new_op(op: Any, /, **options: Any) -> None:
     super(CustomOp, op).__init_subclass__(**options)
     _replace_if_delta_rule(op)
 
