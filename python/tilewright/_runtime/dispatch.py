@@ -3,6 +3,7 @@
 import importlib
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -89,8 +90,7 @@ class Op(Generic[Call]):
 
     def _validate_all(self, call: Call, backend: str | None) -> None:
         check = Checker(self.name)
-        if backend is not None and backend not in BACKENDS:
-            check.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
+        require_backend(check, backend)
         self._validate(check, call)
 
     def _prepare(self, call: Call, backend: str | None) -> Launch[Call]:
@@ -110,17 +110,14 @@ class Op(Generic[Call]):
             return launch
         raise ValueError(f"{self.name}: {'; '.join(reasons)}")
 
-    def _prepare_on(self, backend: str, call: Call, *, forced: bool = True) -> Launch[Call]:
+    def _prepare_on(self, backend: str, call: Call, *, forced: bool) -> Launch[Call]:
         """One back end's launch for a valid call. Raises `Declined` if it has none."""
         if backend not in self.backends:
             raise Declined(f"{self.name} has only {', '.join(self.backends)}")
         wrappers = [type(tensor).__name__ for tensor in _tensors(call) if _is_wrapper(tensor)]
         if wrappers and backend != "torch":
             raise Declined(f"it needs plain tensors, and one is of type {wrappers[0]}")
-        try:
-            module = importlib.import_module(f"{self._package}._{backend}")
-        except ModuleNotFoundError as error:
-            raise Declined(f"{error.name} is not installed") from error
+        module = import_backend(self._package, backend)
         try:
             launch: Launch[Call] = getattr(module, self.name)(call)
         except Reluctant as reluctance:
@@ -133,6 +130,19 @@ class Op(Generic[Call]):
         if message not in self._logged:
             self._logged.add(message)
             _log.warning(message)
+
+
+def require_backend(check: Checker, backend: str | None) -> None:
+    if backend is not None and backend not in BACKENDS:
+        check.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
+
+
+def import_backend(package: str, backend: str) -> ModuleType:
+    """Raises `Declined` if it needs a library that is missing."""
+    try:
+        return importlib.import_module(f"{package}._{backend}")
+    except ModuleNotFoundError as error:
+        raise Declined(f"{error.name} is not installed") from error
 
 
 def _signature(values: Iterable[Any]) -> list[object]:

@@ -1,6 +1,5 @@
 """One layer's weights, laid out once for the back end that will read them."""
 
-import importlib
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from tilewright._runtime.backend import Declined, automatic
 from tilewright._runtime.checks import Checker
-from tilewright._runtime.dispatch import BACKENDS
+from tilewright._runtime.dispatch import import_backend, require_backend
 from tilewright.indexer import _validate
 from tilewright.indexer._calls import PROLOG_BACKENDS, Plain
 
@@ -47,8 +46,7 @@ class IndexerWeights:
         matrix is any bf16 [d, d], or None for no product. Later changes to these have no effect.
         """
         check = Checker(_NAME)
-        if backend is not None and backend not in BACKENDS:
-            check.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
+        require_backend(check, backend)
         given = Plain(w_qb, w_qb_scale, wk, w_proj, ln_gamma, ln_beta, hadamard_q, hadamard_k)
         _validate.weights(check, given)
         plain = Plain._make(map(_compact_copy, given))
@@ -76,8 +74,5 @@ def _compact_copy(tensor: Tensor | None) -> Tensor | None:
 def _pack_for(backend: str, plain: Plain) -> list[Tensor]:
     if backend not in PROLOG_BACKENDS:
         raise Declined(f"indexer_prolog has only {', '.join(PROLOG_BACKENDS)}")
-    try:
-        module = importlib.import_module(f"tilewright.indexer._{backend}")
-    except ModuleNotFoundError as error:
-        raise Declined(f"{error.name} is not installed") from error
+    module = import_backend("tilewright.indexer", backend)
     return list(module.pack(plain)) if hasattr(module, "pack") else []

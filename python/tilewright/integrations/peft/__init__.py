@@ -6,7 +6,8 @@ from typing import TypeVar
 import peft
 
 from tilewright._runtime.checks import Checker
-from tilewright.integrations._checks import require_backend, require_release
+from tilewright._runtime.dispatch import require_backend
+from tilewright.integrations._checks import require_release
 from tilewright.integrations.peft._router import Router
 
 __all__ = ["accelerate", "restore"]

@@ -8,7 +8,8 @@ import transformers
 from torch import nn
 
 from tilewright._runtime.checks import Checker
-from tilewright.integrations._checks import require_backend, require_release
+from tilewright._runtime.dispatch import require_backend
+from tilewright.integrations._checks import require_release
 from tilewright.integrations.transformers._attention import Attention, GatedAttention
 from tilewright.integrations.transformers._delta_net import FusedDeltaNet, SplitDeltaNet
 from tilewright.integrations.transformers._forward import Forward, Notes, install, uninstall

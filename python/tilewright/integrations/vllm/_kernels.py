@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.checks import Checker
-from tilewright.integrations._checks import require_backend
+from tilewright._runtime.dispatch import require_backend
 from tilewright.integrations.vllm._routing import Routing
 
 
