@@ -17,6 +17,7 @@ from tilewright._runtime.backend import Call, Declined, Launch
 
 INTERPRETING = bool(triton.knobs.runtime.interpret)
 _EMULATE_BF16 = tl.constexpr(INTERPRETING)
+_MOST_PROGRAMS = 2**31 - 1
 
 
 def require_triton(device: torch.device) -> None:
@@ -41,6 +42,13 @@ def on_device(device: torch.device, launch: Launch[Call]) -> Launch[Call]:
             launch(call)
 
     return guarded
+
+
+def grid(programs: int) -> tuple[int]:
+    """One axis, which holds far more programs than the others."""
+    if programs > _MOST_PROGRAMS:
+        raise Declined(f"it needs {programs} programs, and a grid holds {_MOST_PROGRAMS}")
+    return (programs,)
 
 
 def kernel(function: Callable[..., None]) -> Any:

@@ -18,7 +18,6 @@ _VECTOR = 8  # values that move together
 _VALUES = 32  # columns of a state for each program
 _STEP_BYTES = 128  # of each row that `prepare_chunks` takes at a time
 _FEWEST_KEYS = 64  # smaller heads share this variant
-_MOST_PROGRAMS = 2**31 - 1
 
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
@@ -38,7 +37,7 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
         return _write_zeros
     (batches, tokens, heads, value_dim), key_dim = call.v.shape, call.q.shape[3]
     states = key_first(call, call.state)
-    run = decode[_grid(batches * heads * triton.cdiv(value_dim, _VALUES))]
+    run = decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, _VALUES))]
     fixed = (
         *(tokens, heads, heads // call.q.shape[2], key_dim, value_dim),
         *(stride for x in (call.q, call.k, call.v, call.o) for stride in x.stride()),
@@ -65,8 +64,8 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
 
     slots = tokens // CHUNK + sequences if packed else batches * triton.cdiv(tokens, CHUNK)
     spans = sequences + 2 * (packed and not planned)
-    prepare = prepare_chunks[_grid(slots * heads)]
-    scan = scan_chunks[_grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
+    prepare = prepare_chunks[triton_support.grid(slots * heads)]
+    scan = scan_chunks[triton_support.grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
     sizes = (
         *(batches, tokens, sequences, heads, heads // call.q.shape[2], key_dim, value_dim),
         *_layout(call.cu_seqlens, 1),
@@ -112,12 +111,6 @@ def _require(device: torch.device) -> None:
 
 def _write_zeros(call: Chunk | Recurrent) -> None:
     call.o.zero_()
-
-
-def _grid(programs: int) -> tuple[int]:
-    if programs > _MOST_PROGRAMS:
-        raise Declined(f"it needs {programs} programs, and a grid holds {_MOST_PROGRAMS}")
-    return (programs,)
 
 
 def _keys(key_dim: int) -> int:

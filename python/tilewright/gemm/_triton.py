@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
-from tilewright._runtime.triton_support import on_device, require_triton
+from tilewright._runtime.triton_support import grid, on_device, require_triton
 from tilewright.gemm import _triton_kernels as kernels
 from tilewright.gemm import _types
 from tilewright.gemm._calls import GemmCall, matrix_strides, scale_strides, sizes_of
@@ -19,7 +19,6 @@ from tilewright.gemm._triton_matrices import BY_COLUMNS, IN_VECTORS
 from tilewright.gemm._triton_tiles import choose_parts, choose_tiling
 
 _LARGEST_SIZE = 2**31 - 2**10  # the kernels round sizes up in 32 bits
-_MOST_PROGRAMS = 2**31 - 1
 _SUMS = {torch.float32: tl.float32, torch.float64: tl.float64, torch.int32: tl.int32}
 _ADDED_TILE = (4, 128)
 
@@ -116,10 +115,7 @@ def _require_served(call: GemmCall) -> None:
 
 
 def _grid(matrices: int, m: int, n: int, tile: tuple[int, int]) -> tuple[int]:
-    programs = matrices * triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1])
-    if programs > _MOST_PROGRAMS:
-        raise Declined(f"it needs {programs} programs, and a grid holds {_MOST_PROGRAMS}")
-    return (programs,)
+    return grid(matrices * triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]))
 
 
 def _layout(matrix: Tensor) -> int:

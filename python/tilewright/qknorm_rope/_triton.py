@@ -6,15 +6,14 @@ import torch
 import triton
 from torch import Tensor
 
-from tilewright._runtime.backend import Declined, Launch, do_nothing
-from tilewright._runtime.triton_support import on_device, require_triton
+from tilewright._runtime.backend import Launch, do_nothing
+from tilewright._runtime.triton_support import grid, on_device, require_triton
 from tilewright.qknorm_rope._calls import Rotate, Store, deciding_rows
 from tilewright.qknorm_rope._triton_kernels import norm_rotate_store
 
 _ALIGNED_TILE = 1024  # values per warp: four 16-byte loads in flight for each thread
 _GENERAL_TILE = 256  # fewer, as each value then has an address of its own to keep in registers
 _FEWEST_PAIRS = 32  # smaller heads share this variant
-_MOST_PROGRAMS = 2**31 - 1
 
 _NO_STORE_DATA = (None, None, None, None, 1.0, None, 1.0, None)
 _NO_STORE_LAYOUT = (0,) * 14
@@ -29,10 +28,8 @@ def qknorm_rope(call: Rotate | Store) -> Launch[Rotate | Store]:
     programs = tokens * (triton.cdiv(q_heads, heads) + triton.cdiv(call.k.shape[1], heads))
     if programs == 0 or head_dim == 0:
         return do_nothing
-    if programs > _MOST_PROGRAMS:
-        raise Declined(f"it needs {programs} programs, and a grid holds {_MOST_PROGRAMS}")
 
-    run = norm_rotate_store[(programs,)]
+    run = norm_rotate_store[grid(programs)]
     fixed = (*_layout(call), *_store_layout(call), heads, pairs, call.is_neox, aligned)
 
     def launch(call: Rotate | Store) -> None:
