@@ -74,14 +74,14 @@ def nanoseconds(choice: Choice, processors: int) -> float:
     (rows, columns, _), (down, across) = kernel.tile, kernel.cluster
     clusters = p.batches * -(-p.m // (rows * down)) * -(-p.n // (columns * across))
     waves = -(-clusters * down * across * choice.splits // processors)
-    is_skinny = kernel.schedule == "skinny"
-    loading = (
-        (rows + columns) * 128 / (_BYTES_INTO_A_SKINNY_BLOCK if is_skinny else _BYTES_INTO_AN_SM)
-    )
-    if not is_skinny:
-        loading += _ROW_OF_ZEROS * (max(rows - p.m / down, 0) + max(columns - p.n / across, 0))
+    step_bytes = (rows + columns) * 128
+    if kernel.schedule == "skinny":
+        loading = step_bytes / _BYTES_INTO_A_SKINNY_BLOCK
+        staging = min(rows, p.m) * columns * _OUTPUT_THROUGH_SHARED_MEMORY
+    else:
+        zeros = max(rows - p.m / down, 0) + max(columns - p.n / across, 0)
+        loading, staging = step_bytes / _BYTES_INTO_AN_SM + _ROW_OF_ZEROS * zeros, 0
     step = max(rows * columns / _OUTPUTS_PER_STEP_OF_AN_SM, loading, _SHORTEST_STEP)
-    staging = min(rows, p.m) * columns * _OUTPUT_THROUGH_SHARED_MEMORY if is_skinny else 0
     working = waves * (_START_OF_A_WAVE + -(-choice.steps // choice.splits) * step + staging)
     moved = (p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type]
     faster, slower = sorted((working, p.batches * moved / _MEMORY_BYTES))
