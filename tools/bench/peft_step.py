@@ -1,9 +1,7 @@
 """Times one mixed-adapter decode step of a Llama model: bare, through PEFT, and accelerated."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import peft
@@ -13,9 +11,11 @@ import transformers
 from kernels.workload import relative_error
 from tilewright._runtime.dispatch import BACKENDS
 from tilewright.integrations.peft import accelerate
+from tools.bench.timing import time_model
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _LLAMA_8B_WIDTH = 4096
+_time = partial(time_model, warmups=3)
 
 
 def _llama(width: int, layers: int, device: torch.device) -> Any:
@@ -42,19 +42,6 @@ def _with_adapters(base: Any, names: list[str], rank: int) -> Any:
     for name in names[1:]:
         model.add_adapter(name, config())
     return model.eval()
-
-
-@torch.no_grad()
-def _time(step: Callable[[], Any], repeats: int) -> tuple[float, torch.Tensor]:
-    """Median milliseconds from the call until the device is idle, and the logits."""
-    samples = []
-    for _ in range(3 + repeats):
-        start = time.perf_counter()
-        logits = step().logits
-        if logits.is_cuda:
-            torch.cuda.synchronize()
-        samples.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(samples[3:]), logits
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -4,7 +4,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,6 +39,24 @@ def python_microseconds(step: Callable[[], object], calls: int) -> float:
         times.append(_host_microseconds(burst) / (len(burst.steps) * calls))
         torch.cuda.synchronize()
     return statistics.median(times[1:])
+
+
+class ModelTiming(NamedTuple):
+    ms: float
+    logits: torch.Tensor
+
+
+@torch.no_grad()
+def time_model(step: Callable[[], Any], repeats: int, *, warmups: int) -> ModelTiming:
+    """Median milliseconds from the call until the device is idle, and the last logits."""
+    samples = []
+    for _ in range(warmups + repeats):
+        start = time.perf_counter()
+        logits = step().logits
+        if logits.is_cuda:
+            torch.cuda.synchronize()
+        samples.append(time.perf_counter() - start)
+    return ModelTiming(1e3 * statistics.median(samples[warmups:]), logits)
 
 
 class _Run:

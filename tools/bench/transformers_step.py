@@ -1,11 +1,9 @@
 """Times a prefill and a cached decode step of Qwen3-Next's layers, before and after accelerate."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -14,14 +12,10 @@ from torch import Tensor
 from kernels.workload import relative_error
 from tilewright._runtime.dispatch import BACKENDS
 from tilewright.integrations.transformers import accelerate
+from tools.bench.timing import ModelTiming, time_model
 
 _QWEN3_NEXT_WIDTH = 2048
-_WARMUPS = 2
-
-
-class _Result(NamedTuple):
-    ms: float
-    logits: Tensor
+_time = partial(time_model, warmups=2)
 
 
 def _qwen3_next(width: int, layers: int, device: torch.device) -> Any:
@@ -48,20 +42,8 @@ def _qwen3_next(width: int, layers: int, device: torch.device) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def _time(step: Callable[[], Any], repeats: int) -> _Result:
-    """Median milliseconds from the call until the device is idle, and the last logits."""
-    samples = []
-    for _ in range(_WARMUPS + repeats):
-        start = time.perf_counter()
-        logits = step().logits
-        if logits.is_cuda:
-            torch.cuda.synchronize()
-        samples.append(time.perf_counter() - start)
-    return _Result(1e3 * statistics.median(samples[_WARMUPS:]), logits)
-
-
 @torch.no_grad()
-def _steps(model: Any, prompt: Tensor, batch: Tensor, repeats: int) -> list[_Result]:
+def _steps(model: Any, prompt: Tensor, batch: Tensor, repeats: int) -> list[ModelTiming]:
     prefill = _time(lambda: model(prompt, use_cache=True, logits_to_keep=64), repeats)
     cache = model(batch, use_cache=True, logits_to_keep=1).past_key_values
     return [prefill, _time(lambda: model(batch[:, :1], past_key_values=cache), repeats)]
