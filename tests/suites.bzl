@@ -103,37 +103,14 @@ def general_tests(name, deps = [], env = {}):
     cpu_test(name + "_cpu", srcs = srcs, deps = deps, env = env, env_inherit = _NETWORK_SETTINGS)
     gpu_test(name + "_gpu", srcs = srcs, deps = deps + ["//kernels:extensions"], env = env)
 
-def _vllm_test(ctx):
-    launcher = ctx.actions.declare_file(ctx.label.name + ".sh")
-    suites = " ".join([file.short_path for file in ctx.files.srcs])
-    script = _VLLM_LAUNCHER.format(python = ctx.file.python.short_path, suites = suites)
-    ctx.actions.write(launcher, script, is_executable = True)
-    files = ctx.files.srcs + ctx.files.deps + ctx.files.python
-    return [DefaultInfo(executable = launcher, runfiles = ctx.runfiles(files))]
-
-_VLLM_LAUNCHER = """\
-#!/bin/sh
-export PYTHONPATH="$PWD/python:$PWD" PYTHONDONTWRITEBYTECODE=1 OMP_NUM_THREADS=1 HOME="$TEST_TMPDIR"
-exec "{python}" -m pytest -pno:cacheprovider --basetemp="$TEST_TMPDIR/pytest" \\
-  --junitxml="$XML_OUTPUT_FILE" {suites} "$@"
-"""
-
-_other_python_test = rule(
-    implementation = _vllm_test,
-    attrs = {
-        "deps": attr.label_list(allow_files = True),
-        "python": attr.label(allow_single_file = True),
-        "srcs": attr.label_list(allow_files = [".py"]),
-    },
-    test = True,
-)
-
 def vllm_test(name, srcs, deps):
     """Runs on vLLM's own Python and torch. Wildcards and suites leave it out, and fetch nothing."""
-    _other_python_test(
+    pytest_test(
         name = name,
         timeout = "long",
         srcs = srcs,
+        device = "cpu",
+        env = {"OMP_NUM_THREADS": "1"},
         python = "@vllm//:python",
         tags = ["manual"],
         deps = _COMMON + deps,

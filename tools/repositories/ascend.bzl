@@ -4,7 +4,7 @@ They lie outside the sandbox. Each repository holds a script that starts one, an
 version so that Bazel sees it change.
 """
 
-load(":execute.bzl", "output_of", "program")
+load(":execute.bzl", "output_of", "provision")
 
 def _export(ctx, name, compiler, options = []):
     version = output_of(ctx, [compiler, "--version"]).replace("\n", " ")
@@ -13,11 +13,8 @@ def _export(ctx, name, compiler, options = []):
     ctx.file("BUILD.bazel", "exports_files([%r])\n" % name)
 
 def _simulator_compiler(ctx):
-    provision = ctx.path(Label("//tools:provision.py"))
-    ctx.watch(provision)
     ctx.report_progress("Installing the g++ that builds the Ascend simulator")
-    prefix = output_of(ctx, [program(ctx, "python3"), provision, "simulator"] + ctx.attr.packages)
-    ctx.watch(prefix + "/.complete")
+    prefix = provision(ctx, "simulator", ctx.attr.packages)
     _export(ctx, "g++", prefix + "/bin/x86_64-conda-linux-gnu-g++")
 
 simulator_compiler = repository_rule(

@@ -13,3 +13,15 @@ def output_of(ctx, command, remedy = ""):
 def program(ctx, name):
     """The path of a program that must be on PATH."""
     return ctx.which(name) or fail("%s is not on PATH" % name)
+
+def provision(ctx, name, packages, requirements = None):
+    """The folder of an environment with these conda-forge packages, and the wheels of a lock file."""
+    script = ctx.path(Label("//tools:provision.py"))
+    ctx.watch(script)
+    command = [program(ctx, "python3"), script, name]
+    if requirements:
+        ctx.watch(ctx.path(requirements))
+        command += ["--requirements", ctx.path(requirements)]
+    prefix = output_of(ctx, command + packages)
+    ctx.watch(prefix + "/.complete")
+    return prefix

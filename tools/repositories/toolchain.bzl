@@ -4,22 +4,15 @@ They lie outside the sandbox, where Bazel does not see them change. Every action
 reads a file that lists their versions.
 """
 
-load(":execute.bzl", "output_of", "program")
+load(":execute.bzl", "output_of", "program", "provision")
 
 def uses_host(ctx):
     """Whether the build runs under --config=host."""
     return ctx.getenv("TILEWRIGHT_TOOLCHAIN") == "host"
 
 def _pinned_python(ctx):
-    provision = ctx.path(Label("//tools:provision.py"))
-    requirements = ctx.path(ctx.attr.requirements)
-    ctx.watch(provision)
-    ctx.watch(requirements)
     ctx.report_progress("Installing Python, torch and nvcc, which takes minutes the first time")
-    command = [program(ctx, "python3"), provision, "python", "--requirements", requirements]
-    prefix = output_of(ctx, command + ctx.attr.packages)
-    ctx.watch(prefix + "/.complete")
-    return prefix + "/bin/python3"
+    return provision(ctx, "python", ctx.attr.packages, ctx.attr.requirements) + "/bin/python3"
 
 def _host_nvcc(ctx):
     home = ctx.getenv("CUDA_HOME")

@@ -4,20 +4,14 @@ It lies outside the sandbox. The script that starts it names its folder, which i
 pins, so that Bazel sees them change.
 """
 
-load(":execute.bzl", "output_of", "program")
+load(":execute.bzl", "provision")
 load(":toolchain.bzl", "uses_host")
 
 def _vllm(ctx):
     if uses_host(ctx):
         fail("--config=host installs nothing: where vLLM is installed, run its tests with pytest")
-    provision = ctx.path(Label("//tools:provision.py"))
-    requirements = ctx.path(ctx.attr.requirements)
-    ctx.watch(provision)
-    ctx.watch(requirements)
     ctx.report_progress("Installing vLLM, which takes minutes and 10 GB the first time")
-    command = [program(ctx, "python3"), provision, "vllm", "--requirements", requirements]
-    prefix = output_of(ctx, command + ctx.attr.packages)
-    ctx.watch(prefix + "/.complete")
+    prefix = provision(ctx, "vllm", ctx.attr.packages, ctx.attr.requirements)
     ctx.file("python", '#!/bin/sh\nexec "%s/bin/python3" "$@"\n' % prefix, executable = True)
     ctx.file("BUILD.bazel", 'exports_files(["python"])\n')
 

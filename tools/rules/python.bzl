@@ -22,13 +22,13 @@ _ATTRIBUTES = {
     ),
 }
 
-def _program(ctx, arguments, files = []):
+def _program(ctx, arguments, files = [], python = TOOLCHAIN.python):
     launcher = ctx.actions.declare_file(ctx.label.name + ".sh")
     script = _LAUNCHER.format(
         arguments = " ".join(['"%s"' % argument for argument in arguments]),
         cuda_home = TOOLCHAIN.cuda_home,
         path = TOOLCHAIN.path,
-        python = TOOLCHAIN.python,
+        python = python,
     )
     ctx.actions.write(launcher, script, is_executable = True)
     runfiles = ctx.runfiles(files + ctx.files.deps + ctx.files._versions)
@@ -59,8 +59,9 @@ def _pytest_test(ctx):
         backends = ctx.attr.backends or ctx.attr.family[FamilyInfo].backends[ctx.attr.device]
         environment["TILEWRIGHT_TEST_BACKENDS"] = ",".join(backends)
     arguments = _PYTEST + [file.short_path for file in ctx.files.srcs]
+    python = ctx.file.python.short_path if ctx.file.python else TOOLCHAIN.python
     return [
-        _program(ctx, arguments, ctx.files.srcs + ctx.files.family),
+        _program(ctx, arguments, ctx.files.srcs + ctx.files.family + ctx.files.python, python),
         RunEnvironmentInfo(environment, ctx.attr.env_inherit),
     ]
 
@@ -73,6 +74,7 @@ pytest_test = rule(
         "env": attr.string_dict(),
         "env_inherit": attr.string_list(),
         "family": attr.label(providers = [FamilyInfo]),
+        "python": attr.label(allow_single_file = True, doc = "In place of the toolchain's."),
         "srcs": attr.label_list(allow_empty = False, allow_files = [".py"]),
     },
     test = True,
