@@ -1,5 +1,7 @@
 """The indexer as separate PyTorch ops: what the benchmarks compare with. Neither step syncs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from kernels.indexer.inputs import Inputs, Search
 from kernels.indexer.reference import Written
 
 _FEWEST_ROWS = 32  # cuBLASLt refuses a short int8 operand
-_QUERIES_AT_ONCE = 32
+_QUERIES_AT_ONCE = 64
 
 
 def prolog(inputs: Inputs) -> Written:
@@ -18,17 +20,16 @@ def prolog(inputs: Inputs) -> Written:
 
     def encode(values: Tensor, hadamard: Tensor) -> tuple[Tensor, Tensor]:
         values = values.bfloat16()
-        rotated = values[..., : cos.shape[-1]]
-        wide = rotated.float()
+        wide, rest = values[..., : cos.shape[-1]].float(), values[..., cos.shape[-1] :]
         first, second = wide.chunk(2, dim=-1)
-        rotated[:] = wide * cos + torch.cat([-second, first], dim=-1) * sin
-        mixed = (values @ hadamard).float()
-        scale = mixed.abs().amax(-1, keepdim=True) / 127
-        return (mixed / scale).round().char(), scale.half()
+        rotated = wide * cos + torch.cat([-second, first], dim=-1) * sin
+        mixed = (torch.cat([rotated.bfloat16(), rest], dim=-1) @ hadamard).float()
+        gain = 127 / mixed.abs().amax(-1, keepdim=True)
+        return (mixed * gain).round().char(), gain.reciprocal().half()
 
     q = _int8_product(inputs["q_norm"], w.w_qb) * inputs["q_norm_scale"] * w.w_qb_scale.T
     norm = (w.ln_gamma.float(), w.ln_beta.float(), inputs["eps"])
-    k = torch.layer_norm(x.float() @ w.wk.float(), [head_dim], *norm)
+    k = torch.layer_norm(_fp32_product(x, w.wk), [head_dim], *norm)
     caches = inputs["k_cache"], inputs["k_scale_cache"]
     for cache, values in zip(caches, encode(k[:, None], w.hadamard_k), strict=True):
         cache.flatten(0, 1)[slots] = values
@@ -36,23 +37,32 @@ def prolog(inputs: Inputs) -> Written:
     return Written(*encode(q.view(-1, heads, head_dim), w.hadamard_q), weights, *caches)
 
 
-def topk(search: Search, inputs: Inputs) -> Tensor:
+def score(q: Tensor, weights: Tensor, own: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
+    """Of some queries, at the positions `own`, against all the keys of their sequence."""
+    products = _int8_product(q.flatten(0, 1), keys.T).view(len(q), -1, len(keys))
+    scores = (products.relu() * weights).sum(1) * scales
+    return scores.masked_fill(torch.arange(len(keys), device=q.device) > own[:, None], -torch.inf)
+
+
+def topk(search: Search, inputs: Inputs, score: Callable[..., Tensor] = score) -> Tensor:
     """For sequences that fill their pages, and whose queries each see at least `top_k` keys."""
     counts, results = [new for new, _ in search.sequences], []
     queries = inputs["q"].split(counts)
     weights = (inputs["head_weights"].float()[..., None] * inputs["q_scale"]).split(counts)
+    positions = torch.arange(max(keys for _, keys in search.sequences), device=inputs["q"].device)
     for i, (new, length) in enumerate(search.sequences):
         pages = inputs["block_table"][i]
         keys = inputs["k_cache"][pages].view(length, -1)
         scales = inputs["k_scale_cache"][pages].view(length)
-        positions = torch.arange(length, device=keys.device)
-        parts = (queries[i], weights[i], positions[length - new :, None])
-        for q, weight, own in zip(*(part.split(_QUERIES_AT_ONCE) for part in parts), strict=True):
-            products = _int8_product(q.flatten(0, 1), keys.T).view(len(q), -1, length)
-            scores = (products.relu() * weight).sum(1) * scales
-            scores.masked_fill_(positions > own, -torch.inf)
-            results.append(scores.topk(search.top_k, sorted=False).indices)
+        parts = (queries[i], weights[i], positions[length - new : length])
+        for some in zip(*(part.split(_QUERIES_AT_ONCE) for part in parts), strict=True):
+            results.append(score(*some, keys, scales).topk(search.top_k, sorted=False).indices)
     return torch.cat(results).sort().values.int()
+
+
+def _fp32_product(a: Tensor, b: Tensor) -> Tensor:
+    """Of bf16 operands, on tensor cores where there are any."""
+    return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float()
 
 
 def _int8_product(a: Tensor, b: Tensor) -> Tensor:

@@ -122,6 +122,14 @@ def expand_error(
 LLAMA_3_8B = ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,)))
 
 
+class Layer(NamedTuple):
+    """A benchmark's inputs."""
+
+    case: Case  # of the first projection; the others differ in depth and widths alone
+    ids: Tensor
+    projections: list[dict[str, Any]]
+
+
 def _llama_layer(
     sequences: int, length: int, adapters: int, rank: int, device: torch.device
 ) -> Workload:
@@ -133,11 +141,15 @@ def _llama_layer(
     shuffled = torch.randperm(sequences, generator=torch.Generator().manual_seed(0))
     host_ids = (shuffled % adapters).int().repeat_interleave(length)
 
-    def ours(tilewright: ModuleType, layer: list[dict[str, Any]], backend: str | None) -> Step:
+    def inputs() -> Layer:
+        return Layer(cases[0], host_ids.to(device), [random_operands(one, device) for one in cases])
+
+    def ours(tilewright: ModuleType, layer: Layer, backend: str | None) -> Step:
         plan = tilewright.LoraPlan(adapters, tokens, device)
-        plan.update(host_ids.to(device))
-        calls = [partial(tilewright.lora_apply, **one, plan=plan, backend=backend) for one in layer]
-        outputs = [projection["y"] for projection in layer]
+        plan.update(layer.ids)
+        apply = partial(tilewright.lora_apply, plan=plan, backend=backend)
+        calls = [partial(apply, **projection) for projection in layer.projections]
+        outputs = [projection["y"] for projection in layer.projections]
 
         def step() -> list[Tensor]:
             for call in calls:
@@ -146,7 +158,7 @@ def _llama_layer(
 
         return step
 
-    def plain(layer: list[dict[str, Any]]) -> Step:
+    def plain(layer: Layer) -> Step:
         groups = [(host_ids == slot).nonzero()[:, 0].to(device) for slot in range(adapters)]
 
         def project(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor) -> Tensor:
@@ -156,15 +168,15 @@ def _llama_layer(
                 y.index_add_(0, rows, torch.cat(parts, dim=1))
             return y
 
-        return lambda: [project(**projection) for projection in layer]
+        return lambda: [project(**projection) for projection in layer.projections]
 
     return Workload(
         bytes_moved=2 * (adapters * weights + tokens * activations),
         flops=2 * tokens * weights,
-        inputs=lambda: [random_operands(case, device) for case in cases],
+        inputs=inputs,
         ours=ours,
         plain=plain,
-        expected=lambda layer: [reference.apply(**one, ids=host_ids.to(device)) for one in layer],
+        expected=lambda layer: [reference.apply(**one, ids=layer.ids) for one in layer.projections],
         tolerance=5e-3,
     )
 
