@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernels.workload import relative_error
 from tilewright._runtime.dispatch import BACKENDS
@@ -16,6 +17,9 @@ from tools.bench.timing import ModelTiming, time_model
 
 _QWEN3_NEXT_WIDTH = 2048
 _time = partial(time_model, warmups=2)
+
+# Not cuDNN's, which builds a plan for each new length of the cache, and so in every decode step.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _qwen3_next(width: int, layers: int, device: torch.device) -> Any:
@@ -69,8 +73,9 @@ def main(argv: list[str] | None = None) -> None:
     prompt = torch.randint(model.config.vocab_size, (1, args.tokens), device=device)
     batch = torch.randint(model.config.vocab_size, (args.batch, args.context), device=device)
 
-    before = _steps(model, prompt, batch, args.repeats)
-    after = _steps(accelerate(model, backend=args.backend), prompt, batch, args.repeats)
+    with sdpa_kernel(_ATTENTION):
+        before = _steps(model, prompt, batch, args.repeats)
+        after = _steps(accelerate(model, backend=args.backend), prompt, batch, args.repeats)
 
     found = [name for name in ("fla", "causal_conv1d") if find_spec(name)]
     print(
