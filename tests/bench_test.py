@@ -8,14 +8,15 @@ from functools import partial
 
 import pytest
 import torch
+from matplotlib.colors import to_hex
 
 from kernels.gemm import cases as gemm_cases
+from kernels.indexer import cases as indexer_cases
 from kernels.lora import cases
 from kernels.workload import Workload
-from tools.bench import chart, timing
+from tools.bench import chart, measure, report, results, rivals, timing
 from tools.bench.floor import Floor
 from tools.bench.main import main
-from tools.bench.measure import count_calls
 
 SMALLEST = "decode_t1_l1_r16"
 
@@ -37,10 +38,10 @@ def doubling(device, factor=2.0):
 def bench(device, tmp_path):
     """Runs the command, and returns its exit status and its rows."""
 
-    def run(*arguments):
+    def run(*arguments, against=()):
         rates = ["--bandwidth", "1000", "--tflops", "100"]
         common = ["--device", device.type, "--rounds", "1", "--out", str(tmp_path), *rates]
-        status = main([*arguments, *common])
+        status = main([*arguments, *common, "--rivals", *against])
         return status, json.loads((tmp_path / "results.json").read_text())["rows"]
 
     return run
@@ -60,24 +61,23 @@ def test_a_gemm_case_and_its_plain_form_agree_with_the_oracle(name, bench, monke
     monkeypatch.setattr(gemm_cases, "BENCHMARKS", {name: partial(gemm_cases.workload, case)})
     status, (row,) = bench("gemm")
     assert (status, row["right"]) == (0, True)
-    assert row["plain_error"] < 5e-3
+    assert row["plain"]["error"] < 5e-3
 
 
-def test_a_real_case_gives_a_table_json_and_a_chart(bench, device, tmp_path, capsys):
+def test_a_real_case_gives_a_table_and_json(bench, device, tmp_path, capsys):
     on_gpu = device.type == "cuda"
     status, (row,) = bench("lora", "--match", SMALLEST, "--backend", "cuda" if on_gpu else "torch")
     assert (status, row["case"], row["right"]) == (0, f"lora/{SMALLEST}", True)
     assert row["floor_us"] == pytest.approx(cases.BENCHMARKS[SMALLEST](device).bytes_moved / 1e6)
-    assert row["ours_in_graph"] == row["plain_in_graph"] == bool(row["python_us"]) == on_gpu
+    assert row["ours"]["in_graph"] == row["plain"]["in_graph"] == bool(row["python_us"]) == on_gpu
     assert (tmp_path / "results.md").read_text() in capsys.readouterr().out
-    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
-    assert len(list(tmp_path.iterdir())) == 3
+    assert {path.name for path in tmp_path.iterdir()} == {"results.md", "results.json"}
 
 
 @pytest.mark.gpu
 def test_a_back_end_that_waits_for_the_gpu_is_timed_from_python(bench):
     status, (row,) = bench("lora", "--match", SMALLEST, "--backend", "torch")
-    assert (status, row["ours_in_graph"], row["plain_in_graph"]) == (0, False, True)
+    assert (status, row["ours"]["in_graph"], row["plain"]["in_graph"]) == (0, False, True)
 
 
 def test_wrong_results_are_marked_and_fail_the_run(bench, monkeypatch, capsys):
@@ -86,7 +86,7 @@ def test_wrong_results_are_marked_and_fail_the_run(bench, monkeypatch, capsys):
     monkeypatch.setattr(cases, "BENCHMARKS", workloads)
     status, rows = bench("lora")
     assert (status, [row["right"] for row in rows]) == (1, [True, False, False])
-    assert rows[2]["error"] is None
+    assert rows[2]["ours"]["error"] is None
     assert capsys.readouterr().out.count("WRONG") == 2
 
 
@@ -106,15 +106,26 @@ def test_a_declined_case_fails_the_run_but_not_the_other_cases(bench, monkeypatc
     assert re.search("lora/declined did not run: .* ascend back end", capsys.readouterr().err)
 
 
-def test_a_failed_write_keeps_the_earlier_files(bench, monkeypatch, tmp_path):
+def test_a_failed_write_keeps_the_earlier_files_and_the_new_rows(bench, monkeypatch, tmp_path):
     monkeypatch.setattr(cases, "BENCHMARKS", {"first": doubling})
     bench("lora")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     monkeypatch.setattr(cases, "BENCHMARKS", {"second": doubling})
-    monkeypatch.setattr(chart, "draw", None)
+    monkeypatch.setattr(report, "markdown", None)
     with pytest.raises(TypeError):
         bench("lora")
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in before} == before
+    assert "lora/second" in (tmp_path / "unfinished.json").read_text()
+
+
+def test_plain_pytorch_and_cases_can_be_left_out(bench, monkeypatch, capsys):
+    def workload(device):
+        return replace(doubling(device), plain=None)
+
+    monkeypatch.setattr(cases, "BENCHMARKS", {"kept": workload, "long": None, "odd": None})
+    status, (row,) = bench("lora", "--no-plain", "--skip", "long", "odd")
+    assert (status, row["plain"], row["failures"]) == (0, None, {})
+    assert "PyTorch" not in capsys.readouterr().out
 
 
 def test_the_floor_is_the_slower_of_memory_and_arithmetic(device):
@@ -144,7 +155,7 @@ def test_times_are_per_step_and_leave_out_the_first_round(monkeypatch):
 
 def test_python_time_is_shared_among_the_calls_of_a_step(device):
     workload = cases.BENCHMARKS[SMALLEST](device)
-    assert count_calls(workload, workload.inputs(), "torch") == 4
+    assert measure.count_calls(workload, workload.inputs(), "torch") == 4
 
 
 @pytest.mark.parametrize(
@@ -152,6 +163,9 @@ def test_python_time_is_shared_among_the_calls_of_a_step(device):
     [
         (["lorra"], "must be one of .*lora.* got 'lorra'"),
         (["--match", "nothing"], "no case has 'nothing'"),
+        (["--rivals", "vlm"], "invalid choice: 'vlm'"),
+        (["--redraw", __file__], "bench_test.py holds no results"),
+        (["--redraw", "absent.json"], "absent.json holds no results"),
         (["--rounds", "0"], "must be positive, got 0"),
         (["--bandwidth", "nan"], "must be positive, got nan"),
         (["--out", __file__], "--out must be a folder"),
@@ -161,3 +175,126 @@ def test_bad_arguments_are_refused(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert re.search(message, capsys.readouterr().err)
+
+
+# Rivals
+
+
+def scaling(factor):
+    return lambda sets: [partial(x.mul_, factor) for x in sets]
+
+
+@pytest.fixture
+def contest(monkeypatch):
+    """Makes these the only rivals, on two cases. Ours take 10 and 40 us; they take 20, 30..."""
+
+    def enter(**set_ups):
+        libraries = {name: rivals.Library(name.title(), "json", "no-metadata") for name in set_ups}
+        libraries["absent"] = rivals.Library("Absent", "no_such_module", "absent-kernels")
+        monkeypatch.setattr(rivals, "LIBRARIES", libraries)
+        entry = rivals.Contest("Doubling", "lora/", set_ups | {"absent": None})
+        monkeypatch.setattr(rivals, "CONTESTS", [entry])
+        monkeypatch.setattr(cases, "BENCHMARKS", {"won": doubling, "lost": doubling})
+        ours = iter([10.0, 40.0])
+
+        def time_runs(runs, device, rounds):
+            times = [next(ours), *range(20, 10 + 10 * len(runs), 10)]
+            return [timing.Timing(us, True) for us in times]
+
+        monkeypatch.setattr(measure, "time_runs", time_runs)
+        monkeypatch.setattr(measure, "python_microseconds", lambda *_: 1.0)
+        return list(libraries)
+
+    return enter
+
+
+def test_the_ratio_is_to_the_fastest_right_rival(bench, contest, tmp_path, capsys):
+    def broken(sets):
+        raise ImportError("no kernel\nfor this GPU")
+
+    def brittle(sets):
+        once = iter([sets[0]])
+        return [lambda: next(once).mul_(2)]
+
+    failing = {"off": scaling(2.1), "nan": scaling(torch.nan), "broken": broken, "brittle": brittle}
+    status, rows = bench("lora", against=contest(**failing, fast=scaling(2), slow=scaling(2)))
+    assert (status, [list(row["rivals"]) for row in rows]) == (0, [["Fast", "Slow"]] * 2)
+    table = (tmp_path / "results.md").read_text()
+    assert table in capsys.readouterr().out
+    for text in (
+        "2.00x | Fast 20.0, Slow 30.0, Off failed",
+        "| Doubling | Fast, Slow | 2 | 1.00x | 0.50x, lost |",
+        "Fast (version unknown)",
+        "- Absent is left out: absent-kernels is not installed.",
+        "- Off on lora/won: wrong, with an error of 5.0e-02",
+        "- Nan on lora/won: wrong, with an error of nan",
+        "- Broken on lora/lost: ImportError: no kernel for this GPU",
+        "- Brittle on lora/lost: StopIteration",
+    ):
+        assert text in table
+
+
+def test_only_the_rivals_that_are_asked_for_run(bench, contest, capsys):
+    contest(first=None, second=scaling(2))
+    _, rows = bench("lora", against=["second"])
+    assert (list(rows[0]["rivals"]), rows[0]["failures"]) == (["Second"], {})
+    assert "First is left out: it was not asked for" in capsys.readouterr().out
+
+
+def test_a_wrong_result_of_ours_has_no_ratio(bench, contest, monkeypatch, tmp_path):
+    names = contest(rival=scaling(2))
+    monkeypatch.setitem(cases.BENCHMARKS, "won", partial(doubling, factor=3.0))
+    assert bench("lora", against=names)[0] == 1
+    assert "| 1 of 2 | 0.50x |" in (tmp_path / "results.md").read_text()
+
+
+def test_runs_are_redrawn_as_one_with_losses_in_their_own_colour(bench, contest, tmp_path):
+    names, files = contest(rival=scaling(2)), []
+    for case in ("won", "lost"):
+        bench("lora", "--match", case, against=names)
+        files.append((tmp_path / "results.json").rename(tmp_path / f"{case}.json"))
+    assert main(["--redraw", *map(str, [*files, files[0]]), "--out", str(tmp_path / "all")]) == 0
+    assert (tmp_path / "all/results.png").read_bytes().startswith(b"\x89PNG")
+    both = results.load([tmp_path / "all/results.json"])
+    assert ([row.speedup for row in both.rows], len(both.commands)) == ([2.0, 0.5], 2)
+    assert both.standings()[0].mean == pytest.approx(1)
+    bars = chart.draw(both).axes[0].patches
+    assert [(bar.get_x() + bar.get_width(), to_hex(bar.get_facecolor())) for bar in bars] == [
+        (2.0, chart.WIN),
+        (0.5, chart.LOSS),
+    ]
+
+    files[1].write_text(replace(both, device="another card").to_json())
+    with pytest.raises(ValueError, match=r"must share a setting.*another card"):
+        results.load(files)
+
+
+def test_every_contest_has_cases_and_every_library_a_contest(capsys):
+    main(["--list"])
+    names = capsys.readouterr().out.split()
+    assert {entry.op for name in names if (entry := rivals.contest_of(name))} == {
+        entry.op for entry in rivals.CONTESTS
+    }
+    assert {name for entry in rivals.CONTESTS for name in entry.rivals} == set(rivals.LIBRARIES)
+
+
+@pytest.mark.parametrize("name", ["bf16_16x4096x4096", "fp8_32x4096x14336", "int8_32x8192x1536"])
+def test_cublas_is_right_on_each_type(name, bench, monkeypatch):
+    case = replace(gemm_cases.NAMED[name], m=32, n=48, k=64)
+    monkeypatch.setattr(gemm_cases, "BENCHMARKS", {name: partial(gemm_cases.workload, case)})
+    _, (row,) = bench("gemm", against=["cublas"])
+    assert (list(row["rivals"]), row["failures"]) == (["cuBLAS"], {})
+
+
+def test_the_indexers_formulas_trace_whole_and_are_right(bench, monkeypatch):
+    small = replace(indexer_cases.DEEPSEEK, hidden=128, rank=128, heads=2)
+    monkeypatch.setattr(indexer_cases, "DEEPSEEK", small)
+    workloads = {
+        "prolog": indexer_cases.BENCHMARKS["prolog_t8"],
+        "topk": partial(indexer_cases.BENCHMARKS["topk_decode_8x2_64k"].func, 2, 2, 2304),
+    }
+    monkeypatch.setattr(indexer_cases, "BENCHMARKS", workloads)
+    quickly = partial(rivals.indexer._compile, backend="aot_eager")
+    monkeypatch.setattr(rivals.indexer, "_compile", quickly)
+    _, rows = bench("indexer", "--backend", "torch", against=["compile"])
+    assert [(list(row["rivals"]), row["failures"]) for row in rows] == [(["torch.compile"], {})] * 2

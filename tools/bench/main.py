@@ -1,9 +1,10 @@
-"""Check and time ops at their named cases, against the floor and plain PyTorch."""
+"""Check and time ops at their named cases, against the floor, plain PyTorch and other libraries."""
 
 import argparse
 import importlib
 import math
 import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,14 +12,18 @@ from pathlib import Path
 import torch
 
 import kernels
+import tilewright
 from kernels.workload import Benchmarks
+from tilewright._runtime import modes
 from tilewright._runtime.dispatch import BACKENDS
-from tools.bench import report
+from tools.bench import report, rivals
 from tools.bench.floor import Floor
-from tools.bench.measure import measure
+from tools.bench.measure import Options, measure
+from tools.bench.results import Results, load
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     parser = _parser()
     args = parser.parse_args(argv)
     if unknown := [op for op in args.ops if op not in _ops()]:
@@ -27,36 +32,89 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"{op}/{name}": make
         for op in args.ops or _ops()
         for name, make in _benchmarks(op).items()
-        if args.match in name
+        if args.match in name and not any(text in name for text in args.skip)
     }
     if not cases:
-        parser.error(f"no case has {args.match!r} in its name; --list shows them")
+        parser.error(f"no case has {args.match!r} in its name and is not skipped; see --list")
     if args.list:
         print(*cases, sep="\n")
         return 0
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, and torch finds no GPU")
     if args.out:
         try:
             args.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             parser.error(f"--out must be a folder that can be made: {error}")
 
+    if args.redraw:
+        try:
+            results = load(args.redraw)
+        except ValueError as error:
+            parser.error(str(error))
+        print(report.markdown(results))
+    elif args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, and torch finds no GPU")
+    else:
+        results = _run(cases, args, f"{parser.prog} {shlex.join(argv)}".strip())
+    if args.out and results.rows:
+        print("Wrote", *report.write(args.out, results))
+    wanted = len(results.rows if args.redraw else cases)
+    return int(sum(row.right for row in results.rows) < wanted)
+
+
+def _run(cases: Benchmarks, args: argparse.Namespace, command: str) -> Results:
     device = torch.device(args.device)
     floor = Floor(device, args.bandwidth, args.tflops)
-    setting = report.Setting.of(device, args.backend, floor)
-    print(report.heading(setting), flush=True)
-    rows = []
+    present, left_out = _roll_call(cases, args.rivals, device)
+    results = Results(
+        device="the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device),
+        backend=args.backend or "default",
+        batch_invariant=modes.batch_invariant,
+        bandwidth_gb_s=floor.bandwidth,
+        bf16_tflops=floor.tflops,
+        commands=[command],
+        versions={"tilewright": tilewright.__version__} | rivals.versions(present),
+        left_out=left_out,
+        rows=[],
+    )
+    options = Options(
+        device=device,
+        backend=args.backend,
+        floor=floor,
+        rounds=args.rounds,
+        plain=args.plain,
+        rivals=present,
+    )
+    print(report.heading(results, args.plain), flush=True)
     for name, make in cases.items():
         try:
-            rows.append(measure(name, make(device), device, args.backend, floor, args.rounds))
+            results.rows.append(measure(name, make(device), options))
         except (ValueError, torch.OutOfMemoryError) as error:
             print(f"{name} did not run: {error}", file=sys.stderr)
+            continue
+        print(report.line(results.rows[-1], args.plain), flush=True)
+        if args.out:
+            report.save_progress(args.out, results)
+    print(report.ending(results), flush=True)
+    return results
+
+
+def _roll_call(
+    cases: Benchmarks, asked: Sequence[str] | None, device: torch.device
+) -> tuple[list[str], dict[str, str]]:
+    """Of these cases' rivals, the names of those that take part, and why each other does not."""
+    present, left_out = [], {}
+    for name, library in rivals.LIBRARIES.items():
+        if not any(rivals.entrants(case, [name]) for case in cases):
+            continue
+        if asked is None and device.type == "cpu":
+            left_out[library.title] = "there is no GPU in this run"
+        elif asked is not None and name not in asked:
+            left_out[library.title] = "it was not asked for"
+        elif not library.installed():
+            left_out[library.title] = f"{library.distribution} is not installed"
         else:
-            print(report.line(rows[-1]), flush=True)
-    if args.out and rows:
-        print("\nWrote", *report.write(args.out, setting, rows))
-    return int(sum(row.right for row in rows) < len(cases))
+            present.append(name)
+    return present, left_out
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,13 +122,17 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("ops", nargs="*", help=f"any of {', '.join(_ops())}; default: all")
     add("--match", default="", help="only the cases with this in their name")
+    add("--skip", nargs="+", default=[], metavar="TEXT", help="no case with this in its name")
     add("--list", action="store_true", help="name the cases and stop")
+    add("--rivals", nargs="*", choices=rivals.LIBRARIES, help="default: all that are installed")
+    add("--no-plain", dest="plain", action="store_false", help="leave out plain PyTorch")
     add("--backend", choices=BACKENDS, help="force one of our back ends")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--rounds", type=_positive(int), default=15, help="timings per median; default: 15")
     add("--bandwidth", type=_positive(float), help="the floor's GB/s; default: measured")
     add("--tflops", type=_positive(float), help="the floor's bf16 TFLOP/s; default: measured")
     add("--out", type=_as_typed, help="a folder for the table, the JSON and the chart")
+    add("--redraw", nargs="+", type=_as_typed, metavar="JSON", help="report these runs as one")
     return parser
 
 

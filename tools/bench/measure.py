@@ -1,6 +1,8 @@
-"""Checks one case, then times it."""
+"""Checks each contender on one case, then times them in turn."""
 
 import copy
+import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -8,62 +10,82 @@ from unittest import mock
 import torch
 
 import tilewright
-from kernels.workload import Workload
+from kernels.workload import Step, Workload
+from tools.bench import rivals
 from tools.bench.floor import Floor
-from tools.bench.timing import python_microseconds, time_in_turn
+from tools.bench.results import Figure, Row, finite
+from tools.bench.timing import Run, python_microseconds, time_runs
 
 # A graph holds steps on this much data: far more than the L2, which would hide some writes.
 _BYTES_PER_GRAPH = 1 << 29
 _MOST_STEPS_PER_GRAPH = 32
+_FLOOR_US_PER_GRAPH = 2000  # longer graphs add nothing but waiting
+
+# A tolerance fits our roundings. Others round elsewhere, and to disqualify one would flatter us.
+_OTHERS_SLACK = 4
+
+_OURS, _PLAIN = "tilewright", "PyTorch"
 
 
-@dataclass(frozen=True)
-class Row:
-    """Times are per step, but for `python_us`: per call of ours, and only on a GPU."""
-
-    case: str
-    floor_us: float
-    ours_us: float
-    plain_us: float
-    python_us: float | None
-    ours_in_graph: bool
-    plain_in_graph: bool
-    error: float
-    plain_error: float
-    right: bool
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: torch.device
+    backend: str | None
+    floor: Floor
+    rounds: int
+    plain: bool
+    rivals: Sequence[str]
 
 
 @torch.no_grad()
-def measure(
-    case: str,
-    workload: Workload,
-    device: torch.device,
-    backend: str | None,
-    floor: Floor,
-    rounds: int,
-) -> Row:
+def measure(case: str, workload: Workload, options: Options) -> Row:
     torch.manual_seed(0)
-    error, plain_error = _errors(workload, backend)
-    on_gpu = device.type != "cpu"
-    copies = min(_MOST_STEPS_PER_GRAPH, 1 + int(_BYTES_PER_GRAPH / max(workload.bytes_moved, 1)))
-    inputs = [workload.inputs() for _ in range(copies if on_gpu else 1)]
-    our_steps = [workload.ours(tilewright, one, backend) for one in inputs]
-    plain_steps = [workload.plain(one) for one in inputs]
-    ours, plain = time_in_turn([our_steps, plain_steps], device, rounds)
+    floor_us = options.floor.microseconds(workload)
+    first, *rest = [workload.inputs() for _ in range(_sets(workload, floor_us, options.device))]
+    oracle = workload.expected or (lambda inputs: workload.plain(inputs)())
+    expected = oracle(copy.deepcopy(first))
+
+    def checked(set_up: rivals.SetUp) -> tuple[Sequence[Step], float]:
+        """Steps may write to their inputs, so the one that is checked gets a copy."""
+        steps = set_up([copy.deepcopy(first), *rest])
+        return steps, workload.error(steps[0](), expected)
+
+    def ours(sets: Sequence[Any]) -> list[Step]:
+        return [workload.ours(tilewright, inputs, options.backend) for inputs in sets]
+
+    steps, error = checked(ours)
+    runs, errors, failures = {_OURS: Run(steps, options.device)}, {_OURS: error}, {}
+    for name, set_up in _others(case, workload, options).items():
+        try:
+            steps, errors[name] = checked(set_up)
+            if errors[name] <= _OTHERS_SLACK * workload.tolerance:
+                runs[name] = Run(steps, options.device)
+            else:
+                failures[name] = f"wrong, with an error of {errors[name]:.1e}"
+        except Exception as failure:
+            failures[name] = textwrap.shorten(f"{type(failure).__name__}: {failure}", 200)
+
+    timings = time_runs(list(runs.values()), options.device, options.rounds)
+    figures = {
+        name: Figure(*timing, error=finite(errors[name]))
+        for name, timing in zip(runs, timings, strict=True)
+    }
+    our_figure, plain_figure = figures.pop(_OURS), figures.pop(_PLAIN, None)
     python_us = None
-    if ours.in_graph:
-        python_us = python_microseconds(our_steps[0], count_calls(workload, inputs[0], backend))
+    if our_figure.in_graph:
+        calls = count_calls(workload, first, options.backend)
+        python_us = python_microseconds(runs[_OURS].steps[0], calls, our_figure.us)
+    contest = rivals.contest_of(case)
     return Row(
         case=case,
-        floor_us=floor.microseconds(workload),
-        ours_us=ours.microseconds,
-        plain_us=plain.microseconds,
-        python_us=python_us,
-        ours_in_graph=ours.in_graph,
-        plain_in_graph=plain.in_graph,
-        error=error,
-        plain_error=plain_error,
+        op=contest.op if contest else None,
+        floor_us=floor_us,
+        ours=our_figure,
         right=error <= workload.tolerance,
+        python_us=python_us,
+        plain=plain_figure,
+        rivals=figures,
+        failures=failures,
     )
 
 
@@ -78,10 +100,16 @@ def count_calls(workload: Workload, inputs: Any, backend: str | None) -> int:
     return max(1, calls)
 
 
-def _errors(workload: Workload, backend: str | None) -> tuple[float, float]:
-    """Ours and plain PyTorch's. Steps may write to their inputs, so each gets a copy."""
-    inputs = workload.inputs()
-    ours = workload.ours(tilewright, copy.deepcopy(inputs), backend)()
-    plain = workload.plain(copy.deepcopy(inputs))()
-    expected = workload.expected(inputs) if workload.expected else plain
-    return workload.error(ours, expected), workload.error(plain, expected)
+def _sets(workload: Workload, floor_us: float, device: torch.device) -> int:
+    """How many sets of inputs a contender's steps take turns on."""
+    if device.type == "cpu":
+        return 1
+    enough = _BYTES_PER_GRAPH / max(workload.bytes_moved, 1), _FLOOR_US_PER_GRAPH / max(floor_us, 1)
+    return min(_MOST_STEPS_PER_GRAPH, 1 + int(min(enough)))
+
+
+def _others(case: str, workload: Workload, options: Options) -> Mapping[str, rivals.SetUp]:
+    others = rivals.entrants(case, options.rivals)
+    if options.plain:
+        others[_PLAIN] = lambda sets: [workload.plain(inputs) for inputs in sets]
+    return others

@@ -1,97 +1,104 @@
-"""The results as a Markdown table, as JSON and as a chart."""
+"""The results as Markdown, and the files of a run."""
 
-import json
-import math
+import importlib.util
 import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
 from pathlib import Path
 
-import torch
+from tools.bench.results import Figure, Results, Row
 
-import tilewright
-from tilewright._runtime import modes
-from tools.bench import chart
-from tools.bench.floor import Floor
-from tools.bench.measure import Row
-
-_COLUMNS = ("floor", "ours", "PyTorch", "ours/floor", "speed-up", "Python", "error", "check")
-_CASE_WIDTH, _WIDTH = 32, 10
+_COLUMNS = ("floor", "ours", "ours/floor", "PyTorch", "Python", "error", "check", "speed-up")
+_CASE_WIDTH, _WIDTH = 46, 8
+_CHART, _UNFINISHED = "results.png", "unfinished.json"
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What a reader needs to know about a run."""
-
-    device: str
-    backend: str
-    batch_invariant: bool
-    bandwidth_gb_s: float
-    bf16_tflops: float
-    tilewright_version: str
-    torch_version: str
-
-    @staticmethod
-    def of(device: torch.device, backend: str | None, floor: Floor) -> "Setting":
-        return Setting(
-            device="the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device),
-            backend=backend or "default",
-            batch_invariant=modes.batch_invariant,
-            bandwidth_gb_s=floor.bandwidth,
-            bf16_tflops=floor.tflops,
-            tilewright_version=tilewright.__version__,
-            torch_version=str(torch.__version__),
-        )
-
-    def __str__(self) -> str:
-        mode = ", batch invariant" if self.batch_invariant else ""
-        return f"On {self.device}, {self.backend} back end{mode}"
-
-
-def heading(setting: Setting) -> str:
-    rates = f"{setting.bandwidth_gb_s:.0f} GB/s and {setting.bf16_tflops:.3g} TFLOP/s"
+def heading(results: Results, plain: bool) -> str:
+    rates = f"{results.bandwidth_gb_s:.0f} GB/s and {results.bf16_tflops:.3g} TFLOP/s"
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    rules = ["-" * (max(_WIDTH, len(column)) - 1) + ":" for column in _COLUMNS]
     lines = [
-        f"{setting}. The floor is at {rates}.",
+        f"On {results.setting}, with {versions}.",
+        f"The floor is at {rates}.",
         "Microseconds per step; Python's are per call. A time with * is not from a CUDA graph.",
         "",
-        _cells("case", _COLUMNS),
-        _cells("-" * _CASE_WIDTH, ["-" * (_WIDTH - 1) + ":"] * len(_COLUMNS)),
+        _cells("case", _COLUMNS, "rivals, the fastest first", plain),
+        _cells("-" * _CASE_WIDTH, rules, "---", plain),
     ]
     return "\n".join(lines)
 
 
-def line(row: Row) -> str:
+def line(row: Row, plain: bool) -> str:
     figures = [
         f"{row.floor_us:.1f}",
-        f"{row.ours_us:.1f}" + ("" if row.ours_in_graph else "*"),
-        f"{row.plain_us:.1f}" + ("" if row.plain_in_graph else "*"),
-        f"{row.ours_us / row.floor_us:.2f}" if row.floor_us else "-",
-        f"{row.plain_us / row.ours_us:.2f}x",
+        _time(row.ours),
+        f"{row.ours.us / row.floor_us:.2f}" if row.floor_us else "-",
+        _time(row.plain) if row.plain else "-",
         "-" if row.python_us is None else f"{row.python_us:.1f}",
-        f"{row.error:.1e}",
+        "nan" if row.ours.error is None else f"{row.ours.error:.1e}",
         "ok" if row.right else "WRONG",
+        f"{row.speedup:.2f}x" if row.speedup else "-",
     ]
-    return _cells(row.case, figures)
+    ranked = sorted(row.rivals.items(), key=lambda rival: rival[1].us)
+    rivals = [f"{name} {_time(figure)}" for name, figure in ranked]
+    rivals += [f"{name} failed" for name in row.failures]
+    return _cells(row.case, figures, ", ".join(rivals) or "-", plain)
 
 
-def write(folder: Path, setting: Setting, rows: Sequence[Row]) -> list[Path]:
-    """The files in `folder` are replaced only once all the new ones are whole."""
+def ending(results: Results) -> str:
+    """Each op's standing, who has no figure and why, and how to repeat the run."""
+    table = ["| Op | Against | Cases | Geometric mean | Worst case |", "|---|---|--:|--:|---|"]
+    for standing in (standings := results.standings()):
+        against = ", ".join(dict.fromkeys(name for row in standing.rows for name in row.rivals))
+        count, total = len(standing.speedups), len(standing.rows)
+        cases = str(count) if count == total else f"{count} of {total}"
+        worst = f"{standing.speedups[standing.worst]:.2f}x, {standing.worst.partition('/')[2]}"
+        table.append(f"| {standing.op} | {against} | {cases} | {standing.mean:.2f}x | {worst} |")
+    notes = [f"- {name} is left out: {why}." for name, why in results.left_out.items()]
+    for row in results.rows:
+        notes += [f"- {name} on {row.case}: {why}" for name, why in row.failures.items()]
+    parts = [table if standings else [], notes, ["```sh", *results.commands, "```"]]
+    return "".join("\n" + "\n".join(part) + "\n" for part in parts if part)
+
+
+def markdown(results: Results) -> str:
+    plain = any(row.plain for row in results.rows)
+    lines = [line(row, plain) for row in results.rows]
+    return "\n".join([heading(results, plain), *lines, ending(results)])
+
+
+def save_progress(folder: Path, results: Results) -> None:
+    """So that a run that is killed leaves the rows that it had."""
+    draft = folder / f"{_UNFINISHED}.draft"
+    draft.write_text(results.to_json())
+    draft.replace(folder / _UNFINISHED)
+
+
+def write(folder: Path, results: Results) -> list[Path]:
+    """The files in `folder` are replaced only once all the new ones are whole.
+
+    The chart needs matplotlib, and at least one speed-up.
+    """
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         drafts = Path(temporary)
-        (drafts / "results.md").write_text("\n".join([heading(setting), *map(line, rows), ""]))
-        (drafts / "results.json").write_text(_json(setting, rows))
-        chart.draw(str(setting), rows).savefig(drafts / "results.png", dpi=150)
+        (drafts / "results.md").write_text(markdown(results))
+        (drafts / "results.json").write_text(results.to_json())
+        if results.standings() and importlib.util.find_spec("matplotlib"):
+            from tools.bench import chart
+
+            chart.save(results, drafts / _CHART)
+        for stale in (_CHART, _UNFINISHED):
+            (folder / stale).unlink(missing_ok=True)
         return [draft.replace(folder / draft.name) for draft in sorted(drafts.iterdir())]
 
 
-def _cells(case: str, figures: Sequence[str]) -> str:
-    cells = [case.ljust(_CASE_WIDTH), *(figure.rjust(_WIDTH) for figure in figures)]
-    return f"| {' | '.join(cells)} |"
+def _time(figure: Figure) -> str:
+    return f"{figure.us:.1f}" + ("" if figure.in_graph else "*")
 
 
-def _json(setting: Setting, rows: Sequence[Row]) -> str:
-    def legal(value: object) -> object:
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    records = [{name: legal(value) for name, value in asdict(row).items()} for row in rows]
-    return json.dumps(asdict(setting) | {"rows": records}, indent=2) + "\n"
+def _cells(case: str, figures: Iterable[str], rivals: str, plain: bool) -> str:
+    middle = [
+        figure.rjust(max(_WIDTH, len(column)))
+        for column, figure in zip(_COLUMNS, figures, strict=True)
+        if plain or column != "PyTorch"
+    ]
+    return f"| {' | '.join([case.ljust(_CASE_WIDTH), *middle, rivals])} |"

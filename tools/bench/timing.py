@@ -4,6 +4,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ Steps = Sequence[Callable[[], object]]
 
 _BURSTS = 10
 _CALLS_PER_BURST = 100  # too few to fill the driver's queue, which would make the host wait
+_GPU_US_PER_BURST = 5000
 
 
 class Timing(NamedTuple):
@@ -19,24 +21,39 @@ class Timing(NamedTuple):
     in_graph: bool
 
 
+class Run:
+    """Steps in a row, warmed up. On a GPU they are a CUDA graph, unless they wait for the GPU."""
+
+    def __init__(self, steps: Steps, device: torch.device) -> None:
+        self.steps = steps
+        self.graph = None if device.type == "cpu" else _capture(steps)
+        self()
+
+    def __call__(self) -> None:
+        if self.graph is None:
+            _call_each(self.steps)
+        else:
+            self.graph.replay()
+
+
 def time_in_turn(contenders: Sequence[Steps], device: torch.device, rounds: int) -> list[Timing]:
-    """Each contender's median time per step. They take turns, so all meet the same clock speeds."""
-    clock: Callable[[_Run], float]
-    if device.type == "cpu":
-        runs, clock = [_Run(steps) for steps in contenders], _host_microseconds
-    else:
-        runs, clock = [_Run(steps).captured() for steps in contenders], _ColdGpuClock(device)
-    times = [[clock(run) / len(run.steps) for run in runs] for _ in range(1 + rounds)]
-    medians = map(statistics.median, zip(*times[1:], strict=True))  # the first round warms up
+    return time_runs([Run(steps, device) for steps in contenders], device, rounds)
+
+
+def time_runs(runs: Sequence[Run], device: torch.device, rounds: int) -> list[Timing]:
+    """Each run's median time per step. They take turns, so all meet the same clock speeds."""
+    clock = _host_microseconds if device.type == "cpu" else _ColdGpuClock(device)
+    times = [[clock(run) / len(run.steps) for run in runs] for _ in range(rounds)]
+    medians = map(statistics.median, zip(*times, strict=True))
     return [Timing(us, run.graph is not None) for us, run in zip(medians, runs, strict=True)]
 
 
-def python_microseconds(step: Callable[[], object], calls: int) -> float:
-    """The median time to enqueue one of the `calls` calls that `step` makes on a GPU."""
-    burst = _Run([step] * max(1, _CALLS_PER_BURST // calls))
+def python_microseconds(step: Callable[[], object], calls: int, step_us: float) -> float:
+    """The median time to enqueue one of the `calls` calls of a step that takes a GPU `step_us`."""
+    burst = [step] * max(1, min(_CALLS_PER_BURST // calls, int(_GPU_US_PER_BURST / step_us)))
     times = []
     for _ in range(1 + _BURSTS):
-        times.append(_host_microseconds(burst) / (len(burst.steps) * calls))
+        times.append(_host_microseconds(partial(_call_each, burst)) / (len(burst) * calls))
         torch.cuda.synchronize()
     return statistics.median(times[1:])
 
@@ -59,33 +76,23 @@ def time_model(step: Callable[[], Any], repeats: int, *, warmups: int) -> ModelT
     return ModelTiming(1e3 * statistics.median(samples[warmups:]), logits)
 
 
-class _Run:
-    """Steps in a row, made from Python until they have been captured."""
+def _call_each(steps: Steps) -> None:
+    for step in steps:
+        step()
 
-    def __init__(self, steps: Steps) -> None:
-        self.steps = steps
-        self.graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self) -> None:
-        if self.graph is not None:
-            self.graph.replay()
-            return
-        for step in self.steps:
-            step()
-
-    def captured(self) -> "_Run":
-        """Steps that wait for the GPU cannot be captured, and stay as they are."""
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+def _capture(steps: Steps) -> torch.cuda.CUDAGraph | None:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # around the capture too: a failed one leaves its stream set
+        _call_each(steps)  # compiles, and gives this stream its workspaces
+        waits = _waits_for_gpu(steps[0])
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            self()  # compiles, and gives this stream its cuBLAS workspace
-            waits = _waits_for_gpu(self.steps[0])
-        torch.cuda.synchronize()
-        if not waits:
-            with torch.cuda.graph(graph, stream=stream):
-                self()
-            self.graph = graph
-        return self
+        if waits:
+            return None
+        with torch.cuda.graph(graph, stream=stream):
+            _call_each(steps)
+    return graph
 
 
 def _waits_for_gpu(step: Callable[[], object]) -> bool:
@@ -99,7 +106,7 @@ def _waits_for_gpu(step: Callable[[], object]) -> bool:
     return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def _host_microseconds(run: _Run) -> float:
+def _host_microseconds(run: Callable[[], None]) -> float:
     start = time.perf_counter()
     run()
     return 1e6 * (time.perf_counter() - start)
@@ -115,7 +122,7 @@ class _ColdGpuClock:
         size = 8 * torch.cuda.get_device_properties(device).L2_cache_size
         self._filler = torch.zeros(size // 4, dtype=torch.float32, device=device)
 
-    def __call__(self, run: _Run) -> float:
+    def __call__(self, run: Callable[[], None]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self._filler.sum()
         start.record()
