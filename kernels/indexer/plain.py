@@ -31,8 +31,10 @@ def prolog(inputs: Inputs) -> Written:
     norm = (w.ln_gamma.float(), w.ln_beta.float(), inputs["eps"])
     k = torch.layer_norm(_fp32_product(x, w.wk), [head_dim], *norm)
     caches = inputs["k_cache"], inputs["k_scale_cache"]
+    page = caches[0].shape[1]
+    place = slots // page, slots % page  # through a flat view, torch.compile would copy the caches
     for cache, values in zip(caches, encode(k[:, None], w.hadamard_k), strict=True):
-        cache.flatten(0, 1)[slots] = values
+        cache[place] = values
     weights = ((x @ w.w_proj).float() * (heads * head_dim) ** -0.5).half()
     return Written(*encode(q.view(-1, heads, head_dim), w.hadamard_q), weights, *caches)
 

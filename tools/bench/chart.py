@@ -18,10 +18,10 @@ _MOST_LINES_IN_ONE_COLUMN = 16
 
 
 def save(results: Results, path: Path) -> None:
-    """As a PNG with a palette, which is a third of the size."""
+    """As a PNG with a palette, which is far smaller."""
     full_colour = io.BytesIO()
     draw(results).savefig(full_colour, format="png", dpi=150)
-    Image.open(full_colour).convert("RGB").quantize(128).save(path, optimize=True)
+    Image.open(full_colour).convert("RGB").quantize(64).save(path, optimize=True)
 
 
 def draw(results: Results) -> Figure:
@@ -30,7 +30,7 @@ def draw(results: Results) -> Figure:
     lines = max(map(_lines, columns))
     speedups = [1.0, *(value for one in standings for value in one.speedups.values())]
     least, most = min(speedups) / 1.1, max(*speedups, 2)
-    most *= (most / least) ** 0.4  # room for the labels
+    most *= (most / least) ** 0.5  # room for the labels
 
     figure = Figure(figsize=(max(5.5 * len(columns), 7), 0.9 + 0.19 * lines), layout="constrained")
     figure.suptitle(f"Speed-up over the fastest rival, on {results.device}", color=_INK, size=12)
@@ -64,7 +64,7 @@ def _draw_column(axes: Axes, standings: Sequence[Standing]) -> None:
             place, speedup = top + index, standing.speedups[row.case]
             labels[place] = row.case.partition("/")[2]
             axes.barh(place, speedup - 1, height=0.72, left=1, color=LOSS if speedup < 1 else WIN)
-            text = f"{speedup:.2f}x {row.fastest_rival}"
+            text = f"{speedup:.2f}x vs {row.fastest_rival}"
             note(text, max(speedup, 1), place, color=LOSS if speedup < 1 else _FAINT, size=7.5)
         top += _lines([standing])
     axes.set_yticks(list(labels), list(labels.values()), color=_FAINT, size=8)
