@@ -56,7 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         results = _run(cases, args, f"{parser.prog} {shlex.join(argv)}".strip())
     if args.out and results.rows:
-        print("Wrote", *report.write(args.out, results))
+        written = report.write(args.out, results)
+        print("Wrote", *written)
+        if args.out / report.CHART not in written:
+            print("There is no chart: it needs matplotlib, and a rival's time.")
     wanted = len(results.rows if args.redraw else cases)
     return int(sum(row.right for row in results.rows) < wanted)
 

@@ -9,7 +9,7 @@ from tools.bench.results import Figure, Results, Row
 
 _COLUMNS = ("floor", "ours", "ours/floor", "PyTorch", "Python", "error", "check", "speed-up")
 _CASE_WIDTH, _WIDTH = 46, 8
-_CHART, _UNFINISHED = "results.png", "unfinished.json"
+CHART, _UNFINISHED = "results.png", "unfinished.json"
 
 
 def heading(results: Results, plain: bool) -> str:
@@ -85,8 +85,8 @@ def write(folder: Path, results: Results) -> list[Path]:
         if results.standings() and importlib.util.find_spec("matplotlib"):
             from tools.bench import chart
 
-            chart.save(results, drafts / _CHART)
-        for stale in (_CHART, _UNFINISHED):
+            chart.save(results, drafts / CHART)
+        for stale in (CHART, _UNFINISHED):
             (folder / stale).unlink(missing_ok=True)
         return [draft.replace(folder / draft.name) for draft in sorted(drafts.iterdir())]
 
