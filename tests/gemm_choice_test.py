@@ -1,6 +1,7 @@
 """Which CUDA kernel a call gets, and why a config gets none. Deciding needs no GPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -12,13 +13,14 @@ from tests import harness
 from tests.gemm_support import cuda_problem
 from tilewright import GemmConfig
 from tilewright.gemm import _cuda_choice, _cuda_config, _cuda_kernels
+from tilewright.gemm._cuda_candidates import candidates
 from tilewright.gemm._cuda_kernels import PREBUILT
 
 PROCESSORS = 132
 
 
 def chosen(case):
-    return _cuda_choice.fastest(list(_cuda_choice.candidates(cuda_problem(case))), PROCESSORS)
+    return _cuda_choice.fastest(list(candidates(cuda_problem(case))), PROCESSORS)
 
 
 def resolved(case, **fields):
@@ -30,19 +32,37 @@ def test_few_rows_spread_over_the_gpu_and_many_take_large_tiles(dtype):
     few, many = chosen(Case(16, 4096, 14336, dtype)), chosen(Case(4096, 4096, 4096, dtype))
     assert few.kernel.schedule == "skinny"
     assert 4096 // few.kernel.tile[1] * few.splits >= 0.9 * PROCESSORS
-    assert (many.kernel.schedule, many.splits) == ("cooperative", 1)
+    assert (many.kernel.schedule, many.splits) == ("linear", 1)
+    assert many.tiling[:2] == (128, 256)
 
 
-def test_a_column_major_output_transposes_the_problem():
-    assert chosen(Case(2048, 4096, 512, layouts="rcrc")).problem.out.column_stride == 1
+@pytest.mark.parametrize("layouts", ["rcrr", "rcrc"])
+def test_wide_results_are_written_along_their_lines(layouts):
+    case = Case(2048, 4096, 512, out=FP32, layouts=layouts)
+    assert chosen(case).problem.out.column_stride == 1
+
+
+@pytest.mark.parametrize("m", [65, 192, 257, 384, 777, 1025, 4097])
+def test_odd_row_counts_get_tiles_that_fill_their_waves(m):
+    choice = chosen(Case(m, 6144, 4096))
+    p, (rows, columns, down, across) = choice.problem, choice.tiling
+    blocks = -(-p.m // (rows * down)) * -(-p.n // (columns * across)) * down * across
+    assert blocks * choice.splits / PROCESSORS / -(-blocks * choice.splits // PROCESSORS) > 0.7
+
+
+@given(st.integers(1, 5000), st.integers(1, 500), st.sampled_from([(6144, 4096), (1280, 8192)]))
+def test_fewer_rows_are_never_expected_to_take_much_longer(m, more, weights):
+    few, many = (chosen(Case(rows, *weights)) for rows in (m, m + more))
+    estimate = partial(_cuda_choice.nanoseconds, processors=PROCESSORS)
+    assert estimate(few) <= 1.1 * estimate(many)
 
 
 @given(st.integers(1, 5000), st.integers(1, 30000), st.integers(1, 1000))
 def test_no_run_is_empty_and_batch_invariant_mode_never_splits(m, n, vectors):
     problem = cuda_problem(Case(m, n, 16 * vectors))
-    assert all(1 <= c.splits <= min(c.steps, 8) for c in _cuda_choice.candidates(problem))
+    assert all(1 <= c.splits <= min(c.steps, 8) for c in candidates(problem))
     with harness.batch_invariant():
-        assert {choice.splits for choice in _cuda_choice.candidates(problem)} == {1}
+        assert {choice.splits for choice in candidates(problem)} == {1}
 
 
 @pytest.mark.parametrize("fields", [{"split_k": 2}, {"stages": 2}])
@@ -50,18 +70,18 @@ def test_no_run_is_empty_and_batch_invariant_mode_never_splits(m, n, vectors):
 def test_in_batch_invariant_mode_the_rows_never_decide_on_tensor_cores(case, fields):
     with harness.batch_invariant():
         for m in (1, 2, 8):
-            assert not list(_cuda_choice.candidates(cuda_problem(replace(case, m=m))))
+            assert not list(candidates(cuda_problem(replace(case, m=m))))
             assert resolved(replace(case, m=m), **fields).kernel.schedule == "simt"
 
 
 @pytest.mark.parametrize("case", [Case(k=36), Case(a=FP32), Case(a=BF16, b=INT8)], ids=str)
 def test_other_operands_have_no_prebuilt_tensor_core_kernel(case):
-    assert not list(_cuda_choice.candidates(cuda_problem(case)))
+    assert not list(candidates(cuda_problem(case)))
 
 
 def test_the_table_overrides_the_model_only_with_a_choice_that_is_open(monkeypatch):
     problem = cuda_problem(Case(13, 4096, 4096))
-    choices = list(_cuda_choice.candidates(problem))
+    choices = list(candidates(problem))
     rule = _cuda_choice.fastest(choices, PROCESSORS)
     other = next(choice for choice in choices if choice.splits == 7)
     monkeypatch.setattr(
@@ -92,7 +112,8 @@ def test_a_config_gets_what_it_pins(name):
 
 
 def test_an_open_config_prefers_a_prebuilt_kernel_and_then_the_first_schedule_that_fits():
-    assert resolved(Case(), schedule="cooperative").kernel in PREBUILT
+    assert resolved(Case(layouts="rrrr"), schedule="cooperative").kernel in PREBUILT
+    assert resolved(Case(), tile=(128, 256, 64)).kernel.schedule == "cooperative"
     assert resolved(Case(3, 5, 7), schedule="simt").kernel in PREBUILT
     assert resolved(Case(), tile=(64, 64, 64)).kernel.schedule == "pingpong"
     assert resolved(Case(a=FP64), tile=(64, 64, 16)).kernel.schedule == "multistage"

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ from tests import gemm_testbed as testbed
 from tests import harness
 from tilewright import GemmConfig
 from tilewright.gemm import _cuda, _cuda_choice, _cuda_library
+from tilewright.gemm._cuda_candidates import Choice, Tiling
 from tilewright.gemm._cuda_kernels import PREBUILT
 from tilewright.gemm._cuda_problem import NAMES
 
@@ -22,6 +24,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
 DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"i32": INT8}
 SKINNY = [kernel for kernel in PREBUILT if kernel.schedule == "skinny"]
+LINEAR = [kernel for kernel in PREBUILT if kernel.schedule == "linear"]
+TILINGS = [
+    Tiling(rows, columns, *pair)
+    for columns in range(16, 257, 16)
+    for rows in (64, 128)
+    for pair in ((2, 1), (1, 2))
+]
 
 
 def case_of(kernel):
@@ -33,7 +42,7 @@ def config_of(kernel):
     return GemmConfig(**{f: getattr(kernel, f) for f in ("schedule", "tile", "stages", "cluster")})
 
 
-PINNED = {k.name: (case_of(k), config_of(k)) for k in PREBUILT if k not in SKINNY}
+PINNED = {k.name: (case_of(k), config_of(k)) for k in PREBUILT if k not in SKINNY + LINEAR}
 PINNED |= {name: (case, GemmConfig(**fields)) for name, (case, fields) in ON_DEMAND.items()}
 
 
@@ -42,9 +51,11 @@ def choose(monkeypatch):
     """Makes calls with no config take a kernel, and forgets those launches afterwards."""
     launches = tilewright.gemm.__globals__["GEMM"]._launches
 
-    def force(kernel, splits=1, transposed=False):
+    def force(kernel, splits=1, transposed=False, tiling=None):
         def choice(choices, problem, *gpu):
-            forced = _cuda_choice.Choice(kernel, problem.transposed() if transposed else problem)
+            forced = Choice(kernel, problem.transposed() if transposed else problem)
+            if kernel in LINEAR:  # it splits as the config says
+                return choices[0]._replace(problem=forced.problem, kernel=kernel, own_tiling=tiling)
             return forced._replace(splits=min(splits, forced.steps))
 
         launches.clear()
@@ -72,9 +83,10 @@ def test_real_values_over_several_waves(name, mode, backend, device):
 
 
 @pytest.mark.parametrize("shared", ["a", "b"])
-@pytest.mark.parametrize("schedule", ["cooperative", "simt"])
+@pytest.mark.parametrize("schedule", [None, "cooperative", "simt"])
 def test_one_operand_serves_a_whole_batch(schedule, shared, backend, device):
-    inputs = make_inputs(fused(Case(130, 264, 400, batch=3)), device)
+    layouts = "rrrr" if schedule else "rcrr"
+    inputs = make_inputs(fused(Case(330, 264, 400, batch=3, layouts=layouts)), device)
     changes = {shared: inputs[shared][0], "config": GemmConfig(schedule=schedule)}
     support.assert_right(inputs | changes, backend)
 
@@ -88,6 +100,51 @@ def test_skinny_kernels_in_every_split(kernel, choose, backend, device):
         choose(kernel, splits, transposed)
         testbed.run(problems, backend, device)
         support.assert_case(fused(replace(case, m=37, n=203, k=2064)), backend, device)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("tiling", TILINGS[::9], ids=str)
+@pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
+def test_linear_kernels_in_both_sweeps(kernel, tiling, transposed, choose, backend, device):
+    case, shape = case_of(kernel), GemmConfig(tile=(*tiling[:2], kernel.tile[2]), stages=6)
+    streamed = replace(shape, split_k_mode="stream_k")
+    sweeps = testbed.universal(case, shape) + testbed.multistage(case, shape)
+    sweeps += testbed.universal(case, streamed, modes=["batched"], alpha=-3, beta=1)
+    choose(kernel, transposed=transposed, tiling=tiling)
+    unpinned = partial(replace, tile=None, stages=None)
+    testbed.run([p._replace(config=unpinned(p.config)) for p in sweeps], backend, device)
+
+
+@pytest.mark.parametrize("epilogue", ["bare", "vectors", "all"])
+@pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
+def test_every_linear_tile_is_right_over_several_waves(kernel, epilogue, choose, backend, device):
+    case = replace(case_of(kernel), m=2584, n=2056, k=1168, out=BF16)
+    inputs = make_inputs(case if epilogue == "bare" else fused(case), device)
+    if epilogue == "vectors":
+        inputs |= {"c": None, "alpha": 1.0, "beta": 0.0}
+    first = None
+    for tiling, transposed in itertools.product(TILINGS, (False, True)):
+        choose(kernel, transposed=transposed, tiling=tiling)
+        got = support.result(inputs, backend)
+        first = got if first is None else first
+        harness.assert_same_bits(got, first)
+    support.assert_near_oracle(first, inputs)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
+@pytest.mark.parametrize("vectors", [["bias"], ["scale_a"], ["scale_b", "bias"], []], ids=str)
+@pytest.mark.parametrize("out", [BF16, FP16], ids=str)
+def test_the_short_endings_give_the_whole_epilogue_s_bits(
+    out, vectors, activation, choose, backend, device
+):
+    inputs = make_inputs(fused(Case(200, 520, 144, out=out)), device)
+    inputs = {name: inputs[name] for name in ("a", "b", "out", *vectors)}
+    inputs["activation"] = activation
+    choose(SKINNY[0])
+    expected = support.result(inputs, backend)
+    for transposed in (False, True):
+        choose(LINEAR[0], transposed=transposed, tiling=Tiling(128, 208, 2, 1))
+        harness.assert_same_bits(support.result(inputs, backend), expected)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, E4M3, INT8], ids=str)
@@ -108,8 +165,10 @@ def test_unsplit_kernels_agree_by_bits(dtype, choose, backend, device):
     ("case", "fields"),
     [
         (Case(9, 200, 2064), None),
-        (Case(130, 264, 400, E4M3), {"schedule": "cooperative"}),
-        (Case(130, 264, 400), {"schedule": "cooperative", "split_k": 3}),
+        (Case(330, 264, 400, E4M3), None),
+        (Case(1304, 3400, 400), None),
+        (Case(130, 264, 400), {"split_k": 3}),
+        (Case(130, 264, 400, layouts="rrrr"), {"schedule": "cooperative", "split_k": 3}),
         (Case(130, 264, 400, layouts="rrrr"), {"schedule": "pingpong", "split_k_mode": "stream_k"}),
         (Case(67, 35, 41), {"schedule": "simt", "split_k": 2, "split_k_mode": "parallel"}),
     ],

@@ -14,12 +14,12 @@ from kernels.gemm.cases import BF16, E4M3, FP16, INT8, Case, make_inputs
 from tilewright._runtime.backend import Declined
 from tilewright.gemm import _cuda, _cuda_choice, _cuda_library
 from tilewright.gemm._calls import GemmCall
-from tilewright.gemm._cuda_choice import Choice
+from tilewright.gemm._cuda_candidates import Choice, candidates
 from tilewright.gemm._cuda_problem import describe
 from tools.bench.timing import time_in_turn
 
 _TYPES = {"bf16": BF16, "fp16": FP16, "fp8": E4M3, "int8": INT8}
-_ROWS = [16, 32, 64, 128, 256, 512, 1024]
+_ROWS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 # N x K of the projections of Llama-3-8B.
 _WEIGHTS = ["6144x4096", "4096x4096", "28672x4096", "4096x14336"]
 
@@ -34,7 +34,7 @@ def time_choices(case: Case, device: torch.device, rounds: int) -> dict[str, flo
     calls = [_call(case, device, seed) for seed in range(copies)]
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     estimate = partial(_cuda_choice.nanoseconds, processors=processors)
-    choices = sorted(_cuda_choice.candidates(describe(calls[0])), key=estimate)[:_CONTENDERS]
+    choices = sorted(candidates(describe(calls[0])), key=estimate)[:_CONTENDERS]
 
     def steps(choice: Choice) -> list[partial[None]]:
         launch = _cuda.bind(calls[0], choice)

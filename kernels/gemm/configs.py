@@ -19,6 +19,8 @@ def _tf32(layouts: str) -> Case:
 _FP16_SUMS = Case(a=FP16, out=FP32)
 
 ON_DEMAND = {
+    "cooperative_bf16": _kernel("cooperative", Case(), 128, 208, 64, cluster=(2, 1)),
+    "cooperative_fp8": _kernel("cooperative", Case(a=E4M3), 128, 256, 128, cluster=(2, 1)),
     "cooperative_bf16_nn": _kernel(
         "cooperative", Case(layouts="cccc"), 256, 128, 64, cluster=(1, 2)
     ),

@@ -94,7 +94,8 @@ using VectorLayout = std::array<int64_t, 2>;
 
 Problem describe(std::array<int, 4> sizes, MatrixLayout a, MatrixLayout b, MatrixLayout c,
                  MatrixLayout out, VectorLayout row_scale, VectorLayout column_scale,
-                 VectorLayout bias, int activation, int splits, int split_mode) {
+                 VectorLayout bias, int activation, int splits, int split_mode,
+                 std::array<int, 4> tiling) {
   const auto matrix = [](MatrixLayout x) { return Matrix{nullptr, x[1], x[2], x[3], Type(x[0])}; };
   const auto vector = [](VectorLayout x) { return Vector{nullptr, x[1], Type(x[0])}; };
   Problem p = {sizes[0],  sizes[1],  sizes[2],  sizes[3],
@@ -103,6 +104,7 @@ Problem describe(std::array<int, 4> sizes, MatrixLayout a, MatrixLayout b, Matri
   p.row_bias = p.column_bias = vector(bias);
   p.activation = Activation(activation);
   p.splits = splits, p.split_mode = SplitMode(split_mode);
+  p.tile_m = tiling[0], p.tile_n = tiling[1], p.shares_a = tiling[3] > 1;
   return p;
 }
 
@@ -114,7 +116,8 @@ PYBIND11_MODULE(_gemm_cuda, module) {
   py::class_<Problem>(module, "Problem", py::module_local())
       .def(py::init(&describe), py::kw_only(), py::arg("sizes"), py::arg("a"), py::arg("b"),
            py::arg("c"), py::arg("out"), py::arg("row_scale"), py::arg("column_scale"),
-           py::arg("bias"), py::arg("activation"), py::arg("splits"), py::arg("split_mode"));
+           py::arg("bias"), py::arg("activation"), py::arg("splits"), py::arg("split_mode"),
+           py::arg("tiling"));
 
   py::class_<Gemm>(module, "Gemm", py::module_local())
       .def(py::init<const Problem&, uintptr_t, int, bool, int, py::object>(), py::arg("problem"),

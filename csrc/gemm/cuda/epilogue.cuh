@@ -6,6 +6,8 @@
 
 #include <cuda_fp8.h>
 
+#include <climits>
+
 #include "csrc/common/cuda/numeric.cuh"
 #include "csrc/gemm/cuda/problem.h"
 
@@ -17,6 +19,7 @@ struct Patch {
   static constexpr int kRows = kRowCount, kColumns = 2 * kPairs;
 
   int batch, first_row, first_column;
+  int end_column = INT_MAX;  // of its tile, if the patch may reach past that
 
   __device__ int row(int i) const { return first_row + i * kRowStep; }
   __device__ int column(int j) const { return first_column + offset(j); }
@@ -34,6 +37,10 @@ template <class T, int kRows, int kColumns, class Visit>
 __device__ __forceinline__ void for_each(T (&values)[kRows][kColumns], Visit visit) {
   unrolled<kRows>([&](int i) { unrolled<kColumns>([&](int j) { visit(values[i][j], i, j); }); });
 }
+
+// Keeps the compiler from moving what writes or reads a value across this point.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Calls `visit` with `data` as a pointer to `type`, which is one that a `Value` is made from or
 // rounded to. Bytes count only if `kBytes`.
@@ -76,6 +83,15 @@ __device__ __forceinline__ float silu(float x) {
 __device__ __noinline__ inline double gelu(double x) { return x * normcdf(x); }
 __device__ __noinline__ inline double silu(double x) { return x / (1.0 + exp(-x)); }
 
+// Calls `visit` with an activation, as a function.
+template <class Value, class Visit>
+__device__ __forceinline__ void with_activation(Activation activation, Visit visit) {
+  if (activation == Activation::kNone) return visit([](Value x) { return x; });
+  if (activation == Activation::kRelu) return visit([](Value x) { return x < 0 ? 0 : x; });
+  if (activation == Activation::kSilu) return visit([](Value x) { return silu(x); });
+  visit([](Value x) { return gelu(x); });
+}
+
 // The epilogue of one patch, in `Value`s. Places past the output's edge read its last row or
 // column, and are not written.
 template <class Value, class Places>
@@ -88,7 +104,7 @@ class Epilogue {
   template <class Sum>
   __device__ __forceinline__ Epilogue(const Problem& p, Places places,
                                       const Sum (&sums)[kRows][kColumns])
-      : p_(p), places_(places) {
+      : p_(p), places_(places), end_(min(p.n, places.end_column)) {
     for_each(values, [&](Value& value, int i, int j) { value = Value(sums[i][j]); });
     scale();
     if (p.c.data) add_c();
@@ -106,7 +122,7 @@ class Epilogue {
 
  private:
   __device__ int row(int i) const { return min(places_.row(i), p_.m - 1); }
-  __device__ int column(int j) const { return min(places_.column(j), p_.n - 1); }
+  __device__ int column(int j) const { return min(places_.column(j), end_ - 1); }
   __device__ int64_t row_start(const Matrix& matrix, int i) const {
     return places_.batch * matrix.batch_stride + row(i) * matrix.row_stride;
   }
@@ -169,13 +185,9 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void activate() {
-    if (p_.activation == Activation::kRelu) {
-      for_each(values, [](Value& x, int, int) { x = x < 0 ? 0 : x; });
-    } else if (p_.activation == Activation::kGelu) {
-      for_each(values, [](Value& x, int, int) { x = gelu(x); });
-    } else if (p_.activation == Activation::kSilu) {
-      for_each(values, [](Value& x, int, int) { x = silu(x); });
-    }
+    with_activation<Value>(p_.activation, [&](auto function) {
+      for_each(values, [&](Value& x, int, int) { x = function(x); });
+    });
   }
 
   template <class Out>
@@ -187,17 +199,18 @@ class Epilogue {
       unrolled<kColumns / 2>([&](int pair) {
         const int first = places_.column(2 * pair);
         const Pair two = {Out(row[2 * pair]), Out(row[2 * pair + 1])};
-        if (first < p_.n) *reinterpret_cast<Pair*>(out + first) = two;
+        if (first < end_) *reinterpret_cast<Pair*>(out + first) = two;
       });
     } else {
       unrolled<kColumns>([&](int j) {
-        if (places_.column(j) < p_.n) out[places_.column(j) * p_.out.column_stride] = Out(row[j]);
+        if (places_.column(j) < end_) out[places_.column(j) * p_.out.column_stride] = Out(row[j]);
       });
     }
   }
 
   const Problem& p_;
   const Places places_;
+  const int end_;  // of the columns
 };
 
 // The type in which sums are added to each other.

@@ -9,9 +9,9 @@
 #include <cutlass/gemm/collective/collective_builder.hpp>
 
 #include "csrc/common/cuda/wgmma.cuh"
-#include "csrc/gemm/cuda/outbox.cuh"
 #include "csrc/gemm/cuda/promoted.cuh"
 #include "csrc/gemm/cuda/schedule.cuh"
+#include "csrc/gemm/cuda/slabs.cuh"
 #include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
@@ -44,13 +44,8 @@ class Hopper {
   using Operands = typename Mainloop::TensorStorage;
 
   static constexpr int kTileWarps = kPingpong ? 4 : 8;
+  static constexpr int kRuns = D::kTileM / (16 * kTileWarps);  // of 64 rows, in a warpgroup
   static constexpr int kClusterSize = D::kClusterM * D::kClusterN;
-
-  // A warp finishes its sums in slabs of 16 rows and this many columns.
-  static constexpr int kSlabColumns = std::min(D::kTileN & -D::kTileN, Panel::kColumns);
-  static constexpr int kSlabsAcross = D::kTileN / kSlabColumns;
-  static constexpr int kSlabs = D::kTileM / (16 * kTileWarps) * kSlabsAcross;
-  using Places = Patch<2, 8, kSlabColumns / 8, 8>;
 
   struct Barriers {
     typename Mainloop::PipelineStorage ring;
@@ -60,16 +55,14 @@ class Hopper {
   static constexpr int kOperandBytes = round_up(sizeof(Operands), Panel::kAlignment);
   static constexpr int kBareBytes = kOperandBytes + Panel::kAlignment;
   static constexpr int kMostSharedBytes = 227 * 1024 - round_up(sizeof(Barriers), 1024);
-  static constexpr bool kHasOutboxes =
-      kSlabColumns == Panel::kColumns && kBareBytes + 8 * Outbox::kBytes <= kMostSharedBytes;
+  static constexpr int kPlaces = kBareBytes + 4 * kSlabBytes <= kMostSharedBytes ? 2 : 0;
 
  public:
   struct Params {
     Problem problem;
     Schedule schedule;
     typename Mainloop::Params mainloop;
-    CUtensorMap out_map;
-    bool uses_outboxes;
+    Ending ending;
   };
 
   static constexpr Footprint kFootprint = {D::kTileM * D::kClusterM, D::kTileN * D::kClusterN,
@@ -77,7 +70,7 @@ class Hopper {
                                            sizeof(Widened<Sum>)};
 
   static Kernel<Params> kernel(int workers, int device) {
-    const int bytes = kBareBytes + (kHasOutboxes ? 8 * Outbox::kBytes : 0);
+    const int bytes = kBareBytes + 2 * kPlaces * kSlabBytes;
     return {
         hopper_kernel<Hopper>,
         {int64_t{workers} * D::kClusterM, 3 * kWarpgroupSize, bytes, D::kClusterM, D::kClusterN},
@@ -89,9 +82,8 @@ class Hopper {
     const typename Mainloop::Arguments operands = {
         static_cast<const typename D::A*>(p.a.data), strides<D::kAIsDeep>(p.a),
         static_cast<const typename D::B*>(p.b.data), strides<D::kBIsDeep>(p.b)};
-    const bool uses_outboxes = kHasOutboxes && Outbox::serves(p);
     return {p, schedule, Mainloop::to_underlying_arguments(sizes(p), operands, nullptr),
-            uses_outboxes ? Outbox::map(p) : CUtensorMap{}, uses_outboxes};
+            Ending::of(p, D::kTileN, kPlaces)};
   }
 
   __device__ __forceinline__ static void run(const Params& params) {
@@ -170,7 +162,8 @@ class Hopper {
                                                   Barriers& barriers, int group) {
     const int thread = (threadIdx.x - kWarpgroupSize) % (kTileWarps * kWarpSize);
     const int warp = thread / kWarpSize;
-    Outbox outbox(first_panel().address + kOperandBytes + (warp_index() - 4) * Outbox::kBytes);
+    Outbox outbox(params.ending.outlet,
+                  {first_panel().address + kOperandBytes + group * kPlaces * kSlabBytes});
     RingPlace place;
     Units units = units_of(params);
     Unit unit;
@@ -184,12 +177,13 @@ class Hopper {
       auto sums = products(params, ring, place, unit.steps(), thread, [&] {
         if (kPingpong) barriers.multiplied[group].arrive_as_warp();
       });
-      if (take_turn<Sum, kSlabs * kSlabColumns / 2>(
-              params.schedule, unit, rank() * kTileWarps + warp, kFootprint.warps, sums)) {
-        finish_slabs(params, outbox, sums, unit.out_batch, row + 16 * warp, column);
+      if (take_turn<Sum, kRuns * D::kTileN / 2>(params.schedule, unit, rank() * kTileWarps + warp,
+                                                kFootprint.warps, sums)) {
+        finish_runs(params, outbox, sums,
+                    {unit.out_batch, row + (kPingpong ? 0 : 64 * group), column});
       }
     }
-    outbox.drain();
+    outbox.clear();
   }
 
   // Calls `hand_over` once the last product has started.
@@ -215,41 +209,16 @@ class Hopper {
     }
   }
 
-  // The loop stays rolled, or the epilogue's code would outgrow the instruction cache.
+  // `sums` is [the values of one wgmma, wgmmas down, wgmmas across].
   template <class Sums>
-  __device__ __forceinline__ static void finish_slabs(const Params& params, Outbox& outbox,
-                                                      const Sums& sums, int batch, int first_row,
-                                                      int first_column) {
-#pragma unroll 1
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int row = first_row + slab / kSlabsAcross * 16 * kTileWarps;
-      const int column = first_column + slab % kSlabsAcross * kSlabColumns;
-      if (row >= params.problem.m || column >= params.problem.n) continue;
-      Widened<Sum> values[2][Places::kColumns];
-      unrolled<kSlabs>([&](int known) {
-        if (known == 0 || known == slab) copy_slab(values, sums, known);
+  __device__ __forceinline__ static void finish_runs(const Params& params, Outbox& outbox,
+                                                     const Sums& sums, MatrixCorner corner) {
+    constexpr int kValues = cute::size<0>(typename Sums::layout_type{});
+    unrolled<kRuns>([&](int run) {
+      finish_slabs<D::kTileN>(params.problem, params.ending, outbox, corner, D::kTileN, [&](int i) {
+        return Widened<Sum>(sums(i % kValues, run, i / kValues));
       });
-      const Places places = {batch, row + lane_row(), column + 2 * lane_part()};
-      finish(params.problem, places, values, [&](const auto& epilogue) {
-        if constexpr (kHasOutboxes) {
-          if (params.uses_outboxes) {
-            return outbox.send(epilogue.values, params.problem.out.type, params.out_map,
-                               {batch, row, column});
-          }
-        }
-        epilogue.write();
-      });
-    }
-  }
-
-  // `sums` is [the quads of one wgmma, wgmmas down, wgmmas across].
-  template <class Sums>
-  __device__ __forceinline__ static void copy_slab(Widened<Sum> (&values)[2][Places::kColumns],
-                                                   const Sums& sums, int slab) {
-    constexpr int kQuads = cute::size<0>(typename Sums::layout_type{}) / 4;
-    for_each(values, [&](Widened<Sum>& value, int i, int j) {
-      const int quad = slab % kSlabsAcross * (kSlabColumns / 8) + j / 2;
-      value = sums(quad % kQuads * 4 + 2 * i + j % 2, slab / kSlabsAcross, quad / kQuads);
+      corner.row += 16 * kTileWarps;
     });
   }
 };

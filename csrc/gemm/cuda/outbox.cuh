@@ -1,71 +1,104 @@
-// A warp's way to write 16-bit results without waiting for them: through shared memory, from
-// where the copy engine takes whole lines while the warp goes on.
+// A warpgroup's way to write 16-bit results without waiting for them: through shared memory, from
+// where the copy engine takes whole lines while the warpgroup goes on.
+//
+// Results go in slabs of 64 x 64. A tile's last slab may be narrower, by a multiple of 16 columns.
 #pragma once
 
-#include "csrc/common/cuda/mma.cuh"
 #include "csrc/common/cuda/tma.cuh"
+#include "csrc/common/cuda/wgmma.cuh"
 #include "csrc/gemm/cuda/epilogue.cuh"
 
 namespace tilewright::gemm {
 
-class Outbox {
-  static constexpr int kRows = 16, kSlabBytes = kRows * Panel::kRowBytes;
+constexpr int kSlabSide = 64;
+constexpr int kSlabBytes = kSlabSide * Panel::kRowBytes;
 
- public:
-  static constexpr int kBytes = 2 * kSlabBytes;
+// Where outboxes send their slabs.
+struct Outlet {
+  CUtensorMap whole, narrow;
+  int places;      // for slabs, in each outbox; 0 if results cannot go this way
+  bool is_turned;  // the output's columns are contiguous, not its rows
 
-  static bool serves(const Problem& p) {
+  static Outlet of(const Problem& p, int tile_columns, int places) {
     constexpr int64_t kLongestStride = int64_t{1} << 38;
-    return bytes_of(p.out.type) == 2 && p.out.has_rows_aligned_to(16) && p.n % 8 == 0 &&
-           p.out.row_stride >= p.n &&
-           std::max(p.out.row_stride, p.out.batch_stride) < kLongestStride;
-  }
-
-  static CUtensorMap map(const Problem& p) {
-    return map_matrices(p.out.data, 2, {p.batches, p.m, p.n}, p.out.batch_stride, p.out.row_stride,
-                        kRows);
-  }
-
-  __device__ explicit Outbox(uint32_t address) : slab_{address}, other_(address + kSlabBytes) {}
-
-  // `values` is a lane's part of 16 rows and 64 columns, laid out as a tensor core leaves them.
-  __device__ __forceinline__ void send(const float (&values)[2][16], Type type,
-                                       const CUtensorMap& map, MatrixCorner corner) {
-    const int lane = lane_index();
-    if (lane == 0) await_store_sources<1>();
-    __syncwarp();
-    if (type == Type::kBf16) {
-      fill<bf16>(values);
-    } else {
-      fill<fp16>(values);
+    const bool is_turned = p.out.column_stride != 1;
+    const int lines = is_turned ? p.n : p.m, length = is_turned ? p.m : p.n;
+    Matrix out = p.out;
+    if (is_turned) std::swap(out.row_stride, out.column_stride);
+    if (!places || bytes_of(out.type) != 2 || !out.has_rows_aligned_to(16) || length % 8 ||
+        tile_columns % 16 || out.row_stride < length ||
+        std::max(out.row_stride, out.batch_stride) >= kLongestStride) {
+      return {};
     }
-    fence_async_proxy();
-    __syncwarp();
-    if (lane == 0) store_panel(map, corner, slab_);
-    const uint32_t sent = slab_.address;
-    slab_.address = other_, other_ = sent;
+    // A line of a narrow slab still takes a whole row of shared memory.
+    const auto map = [&](uint32_t columns) {
+      return map_tensor<3>(out.data, 2, {p.batches, lines, length},
+                           {out.batch_stride, out.row_stride, 1},
+                           {1, is_turned ? columns : kSlabSide, is_turned ? kSlabSide : columns},
+                           CU_TENSOR_MAP_L2_PROMOTION_NONE);
+    };
+    const int rest = tile_columns % kSlabSide;
+    return {map(kSlabSide), rest ? map(rest) : CUtensorMap{}, places, is_turned};
   }
 
-  // Shared memory must outlive the copies that read it.
-  __device__ void drain() const {
-    if (lane_index() == 0) await_store_sources<0>();
+  __device__ void prefetch(int tile_columns) const {
+    if (places) prefetch_map(whole);
+    if (places && tile_columns % kSlabSide) prefetch_map(narrow);
+  }
+};
+
+class Outbox {
+ public:
+  __device__ Outbox(const Outlet& outlet, Panel first) : outlet_(outlet), first_(first) {}
+
+  // `values` is a lane's part of a slab, as a tensor core leaves it. `corner` is the slab's.
+  __device__ __forceinline__ void send(const float (&values)[2][16], Type type, MatrixCorner corner,
+                                       bool is_narrow) {
+    Fragment blocks[4];
+    type == Type::kBf16 ? round<bf16>(blocks, values) : round<fp16>(blocks, values);
+    if (used_ == outlet_.places) clear();
+    const Panel slab = first_.below(used_++ * kSlabSide);
+    fill(slab, blocks);
+    fence_async_proxy();
+    warpgroup_sync();
+    if (outlet_.is_turned) corner = {corner.batch, corner.column, corner.row};
+    if (leads()) store_panel(is_narrow ? outlet_.narrow : outlet_.whole, corner, slab);
+  }
+
+  // Waits until the copy engine has taken all that was sent, which a block must do before it ends.
+  __device__ __forceinline__ void clear() {
+    if (leads()) await_store_sources<0>();
+    warpgroup_sync();
+    used_ = 0;
   }
 
  private:
+  __device__ static bool leads() { return threadIdx.x % kWarpgroupSize == 0; }
+
   template <class T>
-  __device__ __forceinline__ void fill(const float (&values)[2][16]) const {
-    unrolled<4>([&](int block) {
-      Fragment fragment;
-      unrolled<4>([&](int i) {
-        const float* two = values[i % 2] + 4 * block + i / 2 * 2;
-        fragment.pairs[i] = pack<T>(two[0], two[1]);
-      });
-      store_matrices(slab_.vector(lane_index() % 16, 2 * block + lane_index() / 16), fragment);
+  __device__ __forceinline__ static void round(Fragment (&blocks)[4],
+                                               const float (&values)[2][16]) {
+    unrolled<16>([&](int i) {
+      const float* two = values[i % 2] + i / 2 * 2;
+      blocks[i / 4].pairs[i % 4] = pack<T>(two[0], two[1]);
     });
   }
 
-  Panel slab_;
-  uint32_t other_;
+  __device__ __forceinline__ void fill(Panel slab, const Fragment (&blocks)[4]) const {
+    const int lane = lane_index(), warp = warp_index() % 4;
+    if (outlet_.is_turned) {
+      const uint32_t first = slab.vector(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+      unrolled<4>(
+          [&](int i) { store_matrices<true>(first + 16 * i * Panel::kRowBytes, blocks[i]); });
+    } else {
+      const uint32_t first = slab.vector(16 * warp + lane % 16, lane / 16);
+      unrolled<4>([&](int i) { store_matrices(first ^ 32 * i, blocks[i]); });
+    }
+  }
+
+  const Outlet& outlet_;
+  const Panel first_;
+  int used_ = 0;
 };
 
 }  // namespace tilewright::gemm

@@ -53,6 +53,10 @@ struct Problem {
   // With a parallel split, part s of batch i is written as batch `s * batches + i`.
   int splits;
   SplitMode split_mode;
+
+  // For a kernel that takes its tile at run time.
+  int tile_m, tile_n;
+  bool shares_a;  // a cluster's blocks lie side by side
 };
 
 // One kernel, ready for problems that differ only in their addresses, alpha and beta.

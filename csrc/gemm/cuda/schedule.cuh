@@ -40,13 +40,14 @@ class Planner {
     constexpr int kBandRows = 2048, kFewestStreamedSteps = 4;
     Schedule& s = schedule_;
     s.tiles_m = ceil_div(p.m, tile.m), s.tiles_n = ceil_div(p.n, tile.n);
-    s.band = std::max(kBandRows / tile.m, 1);
+    s.band = std::clamp(kBandRows / tile.m, 1, s.tiles_m);
     s.steps = ceil_div(p.k, tile.k);
     s.splits = p.splits;
     const int64_t tiles = int64_t{p.batches} * s.tiles_m * s.tiles_n;
     if (tiles * s.splits > INT32_MAX / 2) throw std::length_error("tilewright: too many tiles");
 
-    if (p.split_mode == SplitMode::kStreamK && tiles % resident) {
+    const bool can_count = s.steps <= INT32_MAX / (2 * resident);  // the streamed steps
+    if (p.split_mode == SplitMode::kStreamK && tiles % resident && can_count) {
       s.chained_tiles = s.streamed_tiles = std::min<int64_t>(tiles, resident + tiles % resident);
       s.whole_units = tiles - s.streamed_tiles;
       s.workers = s.whole_units
@@ -84,6 +85,23 @@ class Planner {
   Schedule schedule_ = {};
 };
 
+// Of numbers that are not negative. Most divisors here are 1, and a division takes a hundred
+// clocks.
+__device__ __forceinline__ int quotient(uint32_t value, uint32_t divisor) {
+  return divisor == 1 ? value : value < divisor ? 0 : value / divisor;
+}
+
+// Part number `part` of `total` steps, cut as evenly as can be.
+struct Share {
+  int first, end;
+};
+
+__device__ __forceinline__ Share share_of(int total, int parts, int part) {
+  const int least = quotient(total, parts), longer = total - least * parts;
+  const int first = part * least + min(part, longer);
+  return {first, first + least + (part < longer)};
+}
+
 struct Unit {
   int batch, out_batch, tile_m, tile_n;
   int first_step, end_step;
@@ -97,18 +115,19 @@ class Units {
  public:
   __device__ Units(const Problem& p, const Schedule& s, int worker) : p_(p), s_(s), whole_(worker) {
     if (!s.streamed_tiles) return;
-    const int64_t all = int64_t{s.streamed_tiles} * s.steps;
-    first_ = all * worker / s.workers, end_ = all * (worker + 1) / s.workers;
+    const Share share = share_of(s.streamed_tiles * s.steps, s.workers, worker);
+    first_ = share.first, end_ = share.end;
   }
+
+  __device__ bool is_done() const { return whole_ >= s_.whole_units && first_ == end_; }
 
   // Returns whether there was another.
   __device__ bool next(Unit& unit) {
     if (whole_ < s_.whole_units) {
-      const int tile = whole_ / s_.splits, part = whole_ % s_.splits;
-      const int least = s_.steps / s_.splits, longer = s_.steps % s_.splits;
+      const int tile = quotient(whole_, s_.splits), part = whole_ - tile * s_.splits;
+      const Share share = share_of(s_.steps, s_.splits, part);
       locate(unit, tile);
-      unit.first_step = part * least + min(part, longer);
-      unit.end_step = unit.first_step + least + (part < longer);
+      unit.first_step = share.first, unit.end_step = share.end;
       unit.chain = s_.chained_tiles && !s_.streamed_tiles ? tile : -1;
       if (p_.split_mode == SplitMode::kParallel) unit.out_batch += part * p_.batches;
       whole_ += s_.workers;
@@ -117,8 +136,8 @@ class Units {
     if (first_ == end_) return false;
 
     // Backwards, so that the run for which the next worker waits comes first.
-    unit.chain = (end_ - 1) / s_.steps;
-    const int64_t tile_start = int64_t{unit.chain} * s_.steps;
+    unit.chain = quotient(end_ - 1, s_.steps);
+    const int tile_start = unit.chain * s_.steps;
     locate(unit, s_.whole_units + unit.chain);
     unit.end_step = end_ - tile_start;
     end_ = max(first_, tile_start);
@@ -128,40 +147,47 @@ class Units {
 
  private:
   __device__ void locate(Unit& unit, int tile) const {
-    const int per_batch = s_.tiles_m * s_.tiles_n, index = tile % per_batch;
-    const int top = index / s_.tiles_n / s_.band * s_.band, rows = min(s_.band, s_.tiles_m - top);
-    const int in_band = index - top * s_.tiles_n;
-    unit.out_batch = unit.batch = tile / per_batch;
-    unit.tile_m = top + in_band % rows, unit.tile_n = in_band / rows;
+    const int per_batch = s_.tiles_m * s_.tiles_n;
+    unit.out_batch = unit.batch = quotient(tile, per_batch);
+    const int index = tile - unit.batch * per_batch;
+    const int top = quotient(index, s_.band * s_.tiles_n) * s_.band;
+    const int rows = min(s_.band, s_.tiles_m - top), in_band = index - top * s_.tiles_n;
+    unit.tile_n = quotient(in_band, rows), unit.tile_m = top + in_band - unit.tile_n * rows;
   }
 
   const Problem& p_;
   const Schedule& s_;
   int whole_;
-  int64_t first_ = 0, end_ = 0;  // of the streamed steps that are left
+  int first_ = 0, end_ = 0;  // of the streamed steps that are left
 };
 
-// Takes a warp's turn in its tile's chain. `sums` has `kCount` values, and the warp is number
-// `warp` of the footprint's `warps`. Returns whether the sums are now complete.
+// Takes a warp's turn in its tile's chain, and returns whether the sums are now complete. The warp
+// is number `warp` of the footprint's `warps`. Of the `kCount` values of `sums`, the first `count`
+// are in use: all, or a multiple of 8.
 template <class Sum, int kCount, class Sums>
 __device__ __forceinline__ bool take_turn(const Schedule& s, const Unit& unit, int warp, int warps,
-                                          Sums& sums) {
-  if (unit.chain < 0) return true;
+                                          Sums& sums, int count = kCount) {
+  if (__builtin_expect(unit.chain < 0, true)) return true;
   using Partial = Widened<Sum>;
   const int64_t slot = int64_t{unit.chain} * warps + warp;
-  Partial* partials = static_cast<Partial*>(s.partials) + slot * kCount * kWarpSize + lane_index();
+  Partial* partials = static_cast<Partial*>(s.partials) + slot * count * kWarpSize + lane_index();
 
   if (unit.first_step) {
     int reached;
     do {
       asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(reached) : "l"(s.turns + slot) : "memory");
     } while (reached != unit.first_step);
-    unrolled<kCount>(
-        [&](int i) { sums[i] = Sum(plus(__ldcg(partials + i * kWarpSize), Partial(sums[i]))); });
+    unrolled<kCount>([&](int i) {
+      if (i % 32 == 0) __syncwarp();  // more loads in flight would spill registers
+      if (i / 8 * 8 < count)
+        sums[i] = Sum(plus(__ldcg(partials + i * kWarpSize), Partial(sums[i])));
+    });
   }
   if (unit.end_step == s.steps) return true;
 
-  unrolled<kCount>([&](int i) { __stcg(partials + i * kWarpSize, Partial(sums[i])); });
+  unrolled<kCount>([&](int i) {
+    if (i / 8 * 8 < count) __stcg(partials + i * kWarpSize, Partial(sums[i]));
+  });
   __threadfence();
   __syncwarp();
   if (lane_index() == 0) {

@@ -2,8 +2,8 @@
 //
 // The operands change places: b's rows fill wgmma's 64, and the few rows of a are its narrow side.
 // The blocks of a cluster split K, so that all SMs read, and add their sums through each other's
-// shared memory, in order. The ring is small enough for two blocks on an SM, so the next launch
-// starts early, and has the L2 fetch its b while this one ends.
+// shared memory, in order. Up to 64 rows the ring is small enough for two blocks on an SM, so the
+// next launch starts early, and has the L2 fetch its b while this one ends.
 #pragma once
 
 #include <cute/atom/mma_atom.hpp>
@@ -11,7 +11,7 @@
 
 #include "csrc/common/cuda/tma.cuh"
 #include "csrc/common/cuda/wgmma.cuh"
-#include "csrc/gemm/cuda/epilogue.cuh"
+#include "csrc/gemm/cuda/schedule.cuh"
 #include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
@@ -50,8 +50,8 @@ class SkinnyBlock {
       : params_(params), p_(params.problem), stages_(stages), part_(blockIdx.x % p_.splits) {
     const int tile = blockIdx.x / p_.splits, down = ceil_div(p_.m, kM), across = ceil_div(p_.n, kN);
     row_ = tile % down * kM, column_ = tile / down % across * kN, batch_ = tile / down / across;
-    const int all = ceil_div(p_.k, kK), least = all / p_.splits, longer = all % p_.splits;
-    first_step_ = part_ * least + min(part_, longer), steps_ = least + (part_ < longer);
+    const Share share = share_of(ceil_div(p_.k, kK), p_.splits, part_);
+    first_step_ = share.first, steps_ = share.end - share.first;
   }
 
   __device__ __forceinline__ void run() const {
@@ -61,9 +61,11 @@ class SkinnyBlock {
       stages_[threadIdx.x].used.init(kMultiplyingWarps);
       fence_async_proxy();
     }
-    if (loads && lane_index() == 0) {
+    if (loads && cute::elect_one_sync()) {
       prefetch_map(params_.a_map);
-      for (int step = 0; step < kStages; ++step) prefetch(step);
+      for (int step = 0; step < min(kStages, steps_); ++step) {
+        prefetch_panel(params_.b_map, corner(p_.b, column_, step));
+      }
     }
     __syncthreads();
     wait_for_predecessor();
@@ -73,7 +75,7 @@ class SkinnyBlock {
       prefetch_vectors(p_, row_ + threadIdx.x % kM, column_ + threadIdx.x % kN);
       multiply(sums);
     } else {
-      if (lane_index() == 0) load();
+      if (cute::elect_one_sync()) load();
       __syncwarp();
     }
     __syncthreads();
@@ -91,11 +93,6 @@ class SkinnyBlock {
     return {matrix.batch_stride ? batch_ : 0, row, (first_step_ + step) * kK};
   }
 
-  __device__ void prefetch(int step) const {
-    if (step < steps_) prefetch_panel(params_.b_map, corner(p_.b, column_, step));
-  }
-
-  // The first turn of the ring comes from the L2, so memory is asked for the second meanwhile.
   __device__ void load() const {
     for (int step = 0; step < steps_; ++step) {
       const int index = step % kStages;
@@ -104,7 +101,6 @@ class SkinnyBlock {
       stage.landed.arrive_expecting((kN + min(kM, p_.m)) * Panel::kRowBytes);
       copy_panel(b_panel(index), params_.b_map, corner(p_.b, column_, step), stage.landed);
       copy_panel(a_panel(index), params_.a_map, corner(p_.a, row_, step), stage.landed);
-      if (step < kStages) prefetch(step + kStages);
     }
     release_successor();
   }
@@ -131,7 +127,7 @@ class SkinnyBlock {
     cute::warpgroup_fence_operand(target);
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const int index = step % kStages;
+      const int index = __shfl_sync(kAllLanes, step % kStages, 0);
       stages_[index].landed.wait(step / kStages);
       begin_products();
 #pragma unroll

@@ -15,7 +15,7 @@ from tilewright._runtime.backend import (
 )
 from tilewright.gemm import _cuda_choice, _cuda_config, _cuda_library
 from tilewright.gemm._calls import GemmCall, config_of
-from tilewright.gemm._cuda_choice import Choice
+from tilewright.gemm._cuda_candidates import Choice, candidates
 from tilewright.gemm._cuda_kernels import TYPES, simt
 from tilewright.gemm._cuda_problem import NAMES, Matrix, describe
 from tilewright.gemm.config import SPLIT_K_MODES, GemmConfig
@@ -35,7 +35,7 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     if config is not None and problem.k and _cuda_config.pins_a_kernel(config):
         return bind(call, _split(_cuda_config.resolve(config, problem, processors), config))
 
-    choices = list(_cuda_choice.candidates(problem))
+    choices = list(candidates(problem))
     if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
         choices = [_split(c, config) for c in choices if _cuda_config.matches(config, c.kernel)]
     if not choices:
@@ -65,6 +65,7 @@ def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
         activation=call.activation,
         splits=choice.splits,
         split_mode=SPLIT_K_MODES.index(choice.split_mode),
+        tiling=choice.tiling,
     )
     prepared = extension.Gemm(
         problem,

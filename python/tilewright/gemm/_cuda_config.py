@@ -6,7 +6,7 @@ import torch
 
 from tilewright._runtime import modes
 from tilewright.gemm import _cuda_choice
-from tilewright.gemm._cuda_choice import Choice
+from tilewright.gemm._cuda_candidates import Choice, candidates
 from tilewright.gemm._cuda_kernels import FP8, HOPPER, TYPES, Kernel, Operands, simt
 from tilewright.gemm._cuda_problem import Problem
 from tilewright.gemm.config import GemmConfig
@@ -22,15 +22,17 @@ def pins_a_kernel(config: GemmConfig) -> bool:
 
 
 def matches(config: GemmConfig, kernel: Kernel) -> bool:
+    if kernel.schedule in ("linear", "skinny"):  # no config names these
+        return kernel.schedule == "linear" and not pins_a_kernel(config)
     wanted = config.tile, config.stages, config.cluster, config.schedule
     own = kernel.tile, kernel.stages, kernel.cluster, kernel.schedule
     agrees = all(x is None or x == y for x, y in zip(wanted, own, strict=True))
-    return agrees and kernel.schedule != "skinny" and config.accumulator != torch.float16
+    return agrees and config.accumulator != torch.float16
 
 
 def resolve(config: GemmConfig, problem: Problem, processors: int) -> Choice:
     """Raises `ValueError` if no kernel fits both the config and the operands."""
-    prebuilt = [c for c in _cuda_choice.candidates(problem) if matches(config, c.kernel)]
+    prebuilt = [c for c in candidates(problem) if matches(config, c.kernel)]
     if prebuilt := [choice for choice in prebuilt if choice.problem == problem]:
         return prebuilt[0] if modes.batch_invariant else _cuda_choice.fastest(prebuilt, processors)
     reasons = {}

@@ -29,10 +29,10 @@ class Operands(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    schedule: str  # one of GemmConfig's, or "skinny"
+    schedule: str  # one of GemmConfig's, or "linear" or "skinny"
     operands: Operands
     sums: str
-    tile: tuple[int, ...]
+    tile: tuple[int, ...]  # of a linear kernel, the largest
     stages: int
     cluster: tuple[int, ...] = (1, 1)
 
@@ -78,12 +78,10 @@ def _needs_rare_wgmma(columns: int) -> bool:
 def _prebuilt() -> Iterator[Kernel]:
     for name, sums in ("bf16", "f32"), ("f16", "f32"), ("e4m3", "f32"), ("i8", "i32"):
         linear, depth = Operands(name, name), 128 // TYPES[name]
-        for rows, columns, stages in (16, 64, 8), (32, 64, 8), (64, 64, 6), (128, 128, 3):
-            yield Kernel("skinny", linear, sums, (rows, columns, depth), stages)
-        yield Kernel("cooperative", linear, sums, (128, 128, depth), 6, (2, 1))
-        yield Kernel("cooperative", linear, sums, (128, 256, depth), 4, (2, 1))
+        for rows, stages in (16, 8), (32, 8), (64, 6), (128, 8):
+            yield Kernel("skinny", linear, sums, (rows, 64, depth), stages)
+        yield Kernel("linear", linear, sums, (128, 256, depth), 4, (2, 1))
         if TYPES[name] == 2:
-            yield Kernel("pingpong", linear, sums, (64, 96, depth), 10, (2, 1))
             plain = linear._replace(b_is_deep=False)
             yield Kernel("cooperative", plain, sums, (128, 256, depth), 4, (2, 1))
             yield Kernel("pingpong", plain, sums, (64, 128, depth), 8)

@@ -1,0 +1,81 @@
+// From a warpgroup's wgmma sums to the output, slab by slab.
+//
+// The tensor cores idle meanwhile, and `Epilogue`'s choices cost more than its arithmetic. So the
+// usual cases have short loops of their own, which give its bits with no branch.
+#pragma once
+
+#include "csrc/gemm/cuda/outbox.cuh"
+#include "csrc/gemm/cuda/vectors.cuh"
+
+namespace tilewright::gemm {
+
+// How a launch's tiles end.
+struct Ending {
+  enum class Kind { kBare, kVectorsAndActivation, kAny };
+
+  Outlet outlet;
+  Kind kind;
+
+  static Ending of(const Problem& p, int tile_columns, int places) {
+    const Outlet outlet = Outlet::of(p, tile_columns, places);
+    bool is_bare = p.activation == Activation::kNone;
+    bool is_usual = outlet.places && p.alpha == 1 && !p.c.data;
+    for (const Vector& vector : {p.row_scale, p.column_scale, p.row_bias, p.column_bias}) {
+      is_bare &= !vector.data, is_usual &= vector.stride <= INT_MAX;
+    }
+    return {outlet, !is_usual ? Kind::kAny : is_bare ? Kind::kBare : Kind::kVectorsAndActivation};
+  }
+};
+
+// Finishes 64 rows from `corner` on, and `columns` columns of at most `kMostColumns`. `sum(i)` is a
+// lane's i-th sum in the order of an `Accumulator`.
+template <int kMostColumns, class SumAt>
+__device__ __forceinline__ void finish_slabs(const Problem& p, const Ending& ending, Outbox& outbox,
+                                             MatrixCorner corner, int columns, SumAt sum) {
+  constexpr int kSlabs = ceil_div(kMostColumns, kSlabSide);
+  if (corner.row >= p.m || corner.column >= p.n) return;
+  const int row = corner.row + warp_index() % 4 * 16, end = corner.column + columns;
+
+  // The loop stays rolled, or its code would outgrow the instruction cache.
+  const auto for_each_slab = [&](auto zero, auto visit) {
+    using Value = decltype(zero);
+#pragma unroll 1
+    for (int column = corner.column; column < min(end, p.n); column += kSlabSide) {
+      Value values[2][16];
+      unrolled<kSlabs>([&](int slab) {
+        if (slab && column != corner.column + slab * kSlabSide) return;
+        for_each(values, [&](Value& value, int i, int j) {
+          const int index = slab * kSlabSide / 2 + j / 2 * 4 + 2 * i + j % 2;
+          value = index < kMostColumns / 2 ? Value(sum(index)) : zero;
+          pin(value);  // which makes this a branch, and not 32 selections
+        });
+      });
+      visit(values, column);
+    }
+  };
+  const auto send = [&](const float (&values)[2][16], int column) {
+    outbox.send(values, p.out.type, {corner.batch, corner.row, column}, end - column < kSlabSide);
+  };
+
+  if (ending.outlet.places) outbox.clear();
+  if (ending.kind == Ending::Kind::kBare) return for_each_slab(0.0f, send);
+  if (ending.kind == Ending::Kind::kVectorsAndActivation) {
+    HeldVectors<kSlabs> vectors(p, row, corner.column);
+    return with_activation<float>(p.activation, [&](auto function) {
+      for_each_slab(0.0f, [&](float (&values)[2][16], int column) {
+        vectors.apply(values);
+        for_each(values, [&](float& x, int, int) { x = function(x); });
+        send(values, column);
+      });
+    });
+  }
+  for_each_slab(decltype(sum(0)){}, [&](const auto& sums, int column) {
+    const Patch<2, 8, 8, 8> places = {corner.batch, row + lane_row(), column + 2 * lane_part(),
+                                      end};
+    finish(p, places, sums, [&](const auto& epilogue) {
+      ending.outlet.places ? send(epilogue.values, column) : epilogue.write();
+    });
+  });
+}
+
+}  // namespace tilewright::gemm

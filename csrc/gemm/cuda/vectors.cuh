@@ -1,0 +1,64 @@
+// The scales and the bias of a warp's 16 rows and `kSlabs` slabs of 64 columns, read all at once so
+// that the warp waits for memory once. A lane holds its own rows' values, and those of two columns
+// in each slab.
+//
+// An absent scale counts as 1 and an absent bias as -0, which change no bit of any value.
+#pragma once
+
+#include "csrc/common/cuda/mma.cuh"
+#include "csrc/gemm/cuda/epilogue.cuh"
+
+namespace tilewright::gemm {
+
+template <int kSlabs>
+class HeldVectors {
+ public:
+  __device__ __forceinline__ HeldVectors(const Problem& p, int first_row, int first_column) {
+    const auto row = [&](int i) { return min(first_row + lane_row() + 8 * i, p.m - 1); };
+    const auto column = [&](int i) {
+      return min(first_column + i / 2 * 64 + 2 * lane_index() + i % 2, p.n - 1);
+    };
+    read<float>(row_scales_, p.row_scale, 1.0f, row);
+    read<float>(column_scales_, p.column_scale, 1.0f, column);
+    read_bias(row_biases_, p.row_bias, row);
+    read_bias(column_biases_, p.column_bias, column);
+  }
+
+  // Scales and shifts the next slab, as `Epilogue` does when alpha is 1 and there is no c.
+  __device__ __forceinline__ void apply(float (&values)[2][16]) {
+    unrolled<16>([&](int j) {
+      const int holder = j / 2 * 4 + lane_part();
+      const float scale = __shfl_sync(kAllLanes, column_scales_[j % 2], holder);
+      const float bias = __shfl_sync(kAllLanes, column_biases_[j % 2], holder);
+      unrolled<2>([&](int i) {
+        const float scaled = times(values[i][j], times(row_scales_[i], scale));
+        values[i][j] = plus(plus(scaled, bias), row_biases_[i]);
+      });
+    });
+    unrolled<2 * kSlabs - 2>([&](int i) {
+      column_scales_[i] = column_scales_[i + 2], column_biases_[i] = column_biases_[i + 2];
+    });
+  }
+
+ private:
+  template <class T, int kCount, class Index>
+  __device__ __forceinline__ static void read(float (&target)[kCount], const Vector& vector,
+                                              float absent, Index index) {
+    const T* data = static_cast<const T*>(vector.data);
+    unrolled<kCount>([&](int i) {
+      target[i] = data ? float(data[int64_t{index(i)} * int(vector.stride)]) : absent;
+    });
+  }
+
+  template <int kCount, class Index>
+  __device__ __forceinline__ static void read_bias(float (&target)[kCount], const Vector& vector,
+                                                   Index index) {
+    with_type<float>(vector.data, vector.type, [&](auto* data) {
+      read<std::remove_pointer_t<decltype(data)>>(target, vector, -0.0f, index);
+    });
+  }
+
+  float row_scales_[2], row_biases_[2], column_scales_[2 * kSlabs], column_biases_[2 * kSlabs];
+};
+
+}  // namespace tilewright::gemm
