@@ -64,15 +64,16 @@ def simt(sums: str, tile: tuple[int, ...] = (64, 64, 16)) -> Kernel:
 
 def source(kernels: Sequence[Kernel]) -> str:
     lines = ["#define NDEBUG"]  # an assert in a main loop would serialise its wgmmas
-    if any(k.schedule in HOPPER and _needs_rare_wgmma(k.tile[1]) for k in kernels):
+    if any(map(_needs_rare_wgmma, kernels)):
         lines.append("#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
     lines += [f'#include "{header}"' for header in sorted({kernel.header for kernel in kernels})]
     return "\n".join([*lines, *(kernel.definition for kernel in kernels), ""])
 
 
-def _needs_rare_wgmma(columns: int) -> bool:
-    """CUTLASS leaves these widths out unless asked, as they are slow to compile."""
-    return columns not in (8, 16, 32, 64, 96, 128, 192, 256)
+def _needs_rare_wgmma(kernel: Kernel) -> bool:
+    """CUTLASS leaves other widths out unless asked, as they are slow to compile."""
+    is_rare = kernel.tile[1] not in (8, 16, 32, 64, 96, 128, 192, 256)
+    return kernel.schedule == "linear" or (kernel.schedule in HOPPER and is_rare)
 
 
 def _prebuilt() -> Iterator[Kernel]:
@@ -92,10 +93,9 @@ PREBUILT = tuple(_prebuilt())
 
 
 def prebuilt_sources() -> list[str]:
-    """Kernels of a kind stay together, so that few sources need the slowest headers."""
+    """Kernels of a kind are dealt out in turn, so that the sources take about as long."""
     kernels = sorted(PREBUILT, key=lambda kernel: kernel.header)
-    ends = [len(kernels) * shard // SHARDS for shard in range(SHARDS + 1)]
-    return [source(kernels[ends[shard] : ends[shard + 1]]) for shard in range(SHARDS)]
+    return [source(kernels[shard::SHARDS]) for shard in range(SHARDS)]
 
 
 if __name__ == "__main__":

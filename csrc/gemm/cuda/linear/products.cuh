@@ -2,7 +2,6 @@
 // their sums in the same registers.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 #include <cute/atom/mma_atom.hpp>
 #include <utility>
 
