@@ -1,5 +1,7 @@
 """Compiling a CUDA kernel on demand, which needs nvcc and CUTLASS but no GPU."""
 
+from dataclasses import replace
+
 import pytest
 
 from kernels.gemm.configs import ON_DEMAND
@@ -24,7 +26,7 @@ def test_a_config_is_compiled_once(name, cache, monkeypatch):
     if name != "simt_uint8" and not settings.full_grid:
         pytest.skip("takes up to a minute: give --full-grid")
     case, fields = ON_DEMAND[name]
-    kernel = _cuda_config.resolve(GemmConfig(**fields), cuda_problem(case), 132).kernel
+    kernel = _cuda_config.resolve(GemmConfig(**fields), cuda_problem(replace(case, m=32)), 132).kernel
     address = _cuda_library.address_of(kernel)
     assert len(list(cache.rglob("*.so"))) == 1
 

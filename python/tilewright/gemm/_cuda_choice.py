@@ -14,8 +14,9 @@ TABLE = Path(__file__).with_name("_cuda_table.json")
 # The model is fitted to an H200. A step is 128 bytes of K, and takes as long in any type.
 # Rates per nanosecond:
 _MEMORY_BYTES = 3800
-_OUTPUTS_PER_STEP_OF_AN_SM = 48.5
-_BYTES_INTO_AN_SM = 120
+_OUTPUTS_PER_STEP_OF_AN_SM = 49.5
+_BYTES_INTO_AN_SM = 130
+_SHARED_MEMORY_BYTES = 300  # written by the copy engine, or read by the tensor cores
 _WEIGHT_BYTES_INTO_AN_SM = 72  # that it asks for itself, and that no other has brought to the L2
 _BYTES_INTO_A_SKINNY_BLOCK = 82
 # Nanoseconds:
@@ -24,6 +25,7 @@ _SHORTEST_STEP = 138
 _FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.85  # which has no other to hide its additions behind
 _ENDING_OF_A_COLUMN = 3.2
 _PART_OF_A_SPLIT = 200
+_LATER_SKINNY_WAVE = 2000  # if an SM has room for one block alone
 _OUTPUT_THROUGH_SHARED_MEMORY = 0.6  # as those of a skinny kernel go
 _SCATTERED_OUTPUT = 0.002  # written value by value
 # Memory is this much slower when several clusters ask for the same weights.
@@ -39,35 +41,41 @@ def nanoseconds(choice: Choice, processors: int) -> float:
     size = down * across * choice.splits
     resident = max(int(processors * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(size, 1)) // size, 1)
     waves = -(-p.batches * clusters_down * clusters_across // resident)
-    start, unit = (_skinny if choice.kernel.schedule == "skinny" else _tiled)(choice)
+    estimate = _skinny if choice.kernel.schedule == "skinny" else _tiled
+    start, working = estimate(choice, waves)
 
     moved = p.batches * ((p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type])
     if (clusters_across if p.m > p.n else clusters_down) > 1:  # the weights are the larger operand
         moved = int(moved * _COST_OF_ASKING_TWICE)
-    time = start + _slowest(waves * unit, moved / _MEMORY_BYTES)
+    time = start + _slowest(working, moved / _MEMORY_BYTES)
     return time if _writes_lines(choice) else time + p.batches * p.m * p.n * _SCATTERED_OUTPUT
 
 
-def _skinny(choice: Choice) -> tuple[float, float]:
-    """The time of a launch, and that of each wave."""
+def _skinny(choice: Choice, waves: int) -> tuple[float, float]:
+    """The time that nothing hides, and the time that the SMs work."""
     rows, columns = min(choice.tiling.rows, choice.problem.m), choice.tiling.columns
     step = (rows + columns) * 128 / _BYTES_INTO_A_SKINNY_BLOCK
     staging = rows * columns * _OUTPUT_THROUGH_SHARED_MEMORY / choice.splits
     start = _START_OF_A_SKINNY_KERNEL + _PART_OF_A_SPLIT * choice.splits
-    return start, -(-choice.steps // choice.splits) * step + staging
+    if choice.tiling.rows > 64:
+        start += (waves - 1) * _LATER_SKINNY_WAVE
+    return start, waves * (-(-choice.steps // choice.splits) * step + staging)
 
 
-def _tiled(choice: Choice) -> tuple[float, float]:
+def _tiled(choice: Choice, waves: int) -> tuple[float, float]:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
     weight_rows = rows / across if p.m > p.n else columns / down
+    rows_written, rows_read = min(rows, p.m) + min(columns, p.n), rows // 64 * (64 + columns)
     step = _slowest(
         rows * columns / _OUTPUTS_PER_STEP_OF_AN_SM,
-        (min(rows, p.m) + min(columns, p.n)) * 128 / _BYTES_INTO_AN_SM,
+        rows_written * 128 / _BYTES_INTO_AN_SM,
+        (rows_written + rows_read) * 128 / _SHARED_MEMORY_BYTES,
         weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
         columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP if rows == 64 and p.a.type in FP8 else 0,
         _SHORTEST_STEP,
     )
-    return _START, -(-choice.steps // choice.splits) * step + (128 + columns) * _ENDING_OF_A_COLUMN
+    ending = (128 + columns) * _ENDING_OF_A_COLUMN
+    return _START, waves * (-(-choice.steps // choice.splits) * step + ending)
 
 
 def _slowest(*times: float) -> float:
