@@ -19,7 +19,7 @@ from tilewright._runtime.backend import Declined
 NOT_OPS = {"set_batch_invariant", "warmup"}
 OPS = {name for name in tilewright.__all__ if inspect.isfunction(getattr(tilewright, name))}
 OPS -= NOT_OPS
-CUDA_OPS = OPS - {"indexer_prolog", "indexer_topk"}
+CUDA_OPS = OPS - {"indexer_topk"}
 
 
 def as_a_user(*arguments):

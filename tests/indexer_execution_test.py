@@ -1,22 +1,26 @@
 """The indexer gives the same bits however it is run."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
 import tilewright
+from kernels.indexer import cases
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests import harness
 from tests.indexer_support import (
     assert_prolog_right,
     interpreted,
+    on_gpu_backends,
     on_prolog_backends,
     on_topk_backends,
     pack,
     prolog_step,
     run_prolog,
     skip_if_interpreted,
+    some_tokens,
     topk_step,
     with_weights,
 )
@@ -64,6 +68,14 @@ def test_the_torch_back_end_reads_weights_packed_for_any_other(backend, device):
     expected = run_prolog(inputs, "torch")
     got = tilewright.indexer_prolog(**inputs | {"w": pack(inputs["w"], backend)}, backend="torch")
     harness.assert_same_bits(got, expected[:3])
+
+
+@on_gpu_backends
+def test_weights_that_were_packed_for_another_back_end_are_declined(backend, device):
+    inputs = make_inputs(Case(), device)
+    inputs["w"] = pack(inputs["w"], "torch")
+    with pytest.raises(ValueError, match="packed for it, and not for torch"):
+        tilewright.indexer_prolog(**inputs, backend=backend)
 
 
 @pytest.mark.parametrize(
@@ -133,3 +145,36 @@ def test_the_prolog_follows_the_stream(backend, device):
 @on_topk_backends
 def test_the_topk_follows_the_stream(backend, device):
     harness.assert_follows_stream(topk_step(backend), make_search(Search(), device))
+
+
+def deepseek_prolog(tokens, backend, device):
+    """A step, and two sets of inputs. Every slot of the first is padding."""
+    case = replace(cases.DEEPSEEK, tokens=tokens)
+    idle, busy = (make_inputs(case, device, seed) for seed in (0, 1))
+    idle["slots"].fill_(-1)
+    w = pack(idle.pop("w"), backend)
+    del busy["w"]
+    return lambda **inputs: tilewright.indexer_prolog(**inputs, w=w, backend=backend), idle, busy
+
+
+@pytest.mark.gpu
+@on_gpu_backends
+@pytest.mark.parametrize("tokens", [8, 100, 512, 2048])
+def test_the_prolog_replays_from_a_graph_and_repeats(tokens, backend, device):
+    step, idle, busy = deepseek_prolog(tokens, backend, device)
+    harness.assert_graph_replays(step, idle, busy)
+    harness.assert_never_syncs(step, busy)
+    harness.assert_repeatable(step, busy, 200 if tokens <= 100 else 20)
+
+
+@on_gpu_backends
+def test_a_tokens_bits_do_not_depend_on_its_batch(backend, device):
+    case = replace(cases.DEEPSEEK, tokens=2100) if harness.ON_GPU else Case(20, 640, heads=1)
+    inputs = make_inputs(case, device)
+    with harness.batch_invariant():
+        whole = assert_prolog_right(inputs, backend)
+        for tokens in (slice(7, 8), slice(3, 200), slice(5, 900)):
+            part, slots = run_prolog(some_tokens(inputs, tokens), backend), inputs["slots"][tokens]
+            harness.assert_same_bits(part[:3], [x[tokens] for x in whole[:3]])
+            keys = [[cache.flatten(0, 1)[slots] for cache in both[3:]] for both in (part, whole)]
+            harness.assert_same_bits(*keys)

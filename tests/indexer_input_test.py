@@ -198,11 +198,7 @@ def test_checked_paging(name, place, value, message, backend, device):
         harness.assert_refused(topk_step(backend), inputs, ValueError, f"{name} must be {message}")
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("fast", "backend must be None or one of"), ("cuda", "cannot serve this call: .* has only")],
-)
-def test_a_back_end_that_does_not_exist(name, message, device):
+def test_a_back_end_that_does_not_exist(device):
     inputs = make_inputs(Case(), device)
     calls = [
         partial(pack, inputs["w"]),
@@ -210,8 +206,10 @@ def test_a_back_end_that_does_not_exist(name, message, device):
         partial(tilewright.indexer_topk, **make_search(Search(), device)),
     ]
     for call in calls:
-        with pytest.raises(ValueError, match=message):
-            call(backend=name)
+        with pytest.raises(ValueError, match="backend must be None or one of"):
+            call(backend="fast")
+    with pytest.raises(ValueError, match="cannot serve this call: indexer_topk has only"):
+        calls[-1](backend="cuda")
 
 
 def test_a_back_end_may_pack_its_own_layout_or_decline(device, monkeypatch):

@@ -14,8 +14,9 @@ from tilewright.indexer._calls import PROLOG_BACKENDS, TOPK_BACKENDS
 
 on_prolog_backends = pytest.mark.backends(*PROLOG_BACKENDS)
 on_topk_backends = pytest.mark.backends(*TOPK_BACKENDS)
-# Ascend's tiles are of fixed sizes, and its simulator is slow.
-at_any_size = pytest.mark.backends(*(name for name in PROLOG_BACKENDS if name != "ascend"))
+# The tiles of CUDA and Ascend are of fixed sizes, and Ascend's simulator is slow.
+at_any_size = pytest.mark.backends("triton", "torch")
+on_gpu_backends = pytest.mark.backends("cuda", "triton")
 
 TOKEN_INPUTS = ("x", "q_norm", "q_norm_scale", "cos", "sin", "slots")
 CACHES = ("k_cache", "k_scale_cache")

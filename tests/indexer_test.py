@@ -31,7 +31,7 @@ def test_deepseek_sizes(backend, device):
     assert_prolog_right(make_inputs(cases.DEEPSEEK, device), backend)
 
 
-@at_any_size
+@pytest.mark.backends("cuda", "triton", "torch")
 def test_glm5_sizes(backend, device):
     skip_if_interpreted(backend)
     assert_prolog_right(make_inputs(cases.GLM5, device), backend)
@@ -39,6 +39,8 @@ def test_glm5_sizes(backend, device):
 
 @pytest.mark.parametrize("name", cases.PATHS)
 def test_each_option(name, backend, device):
+    if backend == "cuda" and cases.PATHS[name].rope != 64:
+        pytest.skip("left to Triton")
     assert_prolog_right(make_inputs(cases.PATHS[name], device), backend)
 
 
@@ -66,6 +68,7 @@ def test_many_tokens(tokens, backend, device):
     assert_prolog_right(make_inputs(case, device), backend)
 
 
+@at_any_size
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1024, 1025])
 def test_aligned_rows_on_both_sides_of_the_largest_tile(tokens, backend, device):
@@ -91,6 +94,7 @@ def cases_of(head_dim):
     )
 
 
+@pytest.mark.backends("triton", "ascend", "torch")
 def test_random_calls(backend, device):
     @examples(backend, 40)
     @given(case=st.sampled_from([16, 34, 128]).flatmap(cases_of), seed=st.integers(0, 999))

@@ -15,7 +15,6 @@ from tests.indexer_support import (
     assert_topk_exact,
     pack,
     prolog_step,
-    run_prolog,
     some_tokens,
     topk_step,
 )
@@ -39,18 +38,6 @@ pytestmark = pytest.mark.backends("triton")
 )
 def test_each_kind_of_tile(case, backend, device):
     assert_prolog_right(make_inputs(case, device), backend)
-
-
-def test_a_tokens_bits_do_not_depend_on_its_batch(backend, device):
-    case = replace(cases.DEEPSEEK, tokens=1100) if harness.ON_GPU else Case(20, 640, heads=1)
-    inputs = make_inputs(case, device)
-    with harness.batch_invariant():
-        whole = assert_prolog_right(inputs, backend)
-        for tokens in (slice(7, 8), slice(3, 200)):
-            part, slots = run_prolog(some_tokens(inputs, tokens), backend), inputs["slots"][tokens]
-            harness.assert_same_bits(part[:3], [x[tokens] for x in whole[:3]])
-            keys = [[cache.flatten(0, 1)[slots] for cache in both[3:]] for both in (part, whole)]
-            harness.assert_same_bits(*keys)
 
 
 # The top-k's paths
@@ -150,33 +137,7 @@ def test_a_row_of_scores_past_the_scratch_is_declined(backend, device):
         topk_step(backend)(**inputs)
 
 
-def test_weights_that_were_packed_for_another_back_end_are_declined(backend, device):
-    inputs = make_inputs(Case(), device)
-    inputs["w"] = pack(inputs["w"], "torch")
-    with pytest.raises(ValueError, match="packed for it, and not for torch"):
-        tilewright.indexer_prolog(**inputs, backend=backend)
-
-
 # On a GPU
-
-
-def deepseek_prolog(tokens, backend, device):
-    """A step, and two sets of inputs. Every slot of the first is padding."""
-    case = replace(cases.DEEPSEEK, tokens=tokens)
-    idle, busy = (make_inputs(case, device, seed) for seed in (0, 1))
-    idle["slots"].fill_(-1)
-    w = pack(idle.pop("w"), backend)
-    del busy["w"]
-    return lambda **inputs: tilewright.indexer_prolog(**inputs, w=w, backend=backend), idle, busy
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [8, 100, 512, 2048])
-def test_the_prolog_replays_from_a_graph_and_repeats(tokens, backend, device):
-    step, idle, busy = deepseek_prolog(tokens, backend, device)
-    harness.assert_graph_replays(step, idle, busy)
-    harness.assert_never_syncs(step, busy)
-    harness.assert_repeatable(step, busy, 200 if tokens <= 100 else 20)
 
 
 @pytest.mark.gpu

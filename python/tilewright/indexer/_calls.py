@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-PROLOG_BACKENDS = ("triton", "ascend", "torch")
+PROLOG_BACKENDS = ("cuda", "triton", "ascend", "torch")
 TOPK_BACKENDS = ("triton", "torch")
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 MOST_HEADS = 128
 MOST_HEAD_DIM = 256
-DEPTH_STEP = 256  # packed weights are padded to this, which every tile's depth divides
 SCRATCH_BYTES = 192 << 20  # of the top-k
 MOST_KEYS = 1 << 25  # in a row of the block table: one query's scores must fit the scratch
 

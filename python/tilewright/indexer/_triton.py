@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, knobs, next_power_of_2
+from triton import cdiv, knobs
 
 from tilewright._runtime import modes
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
 from tilewright._runtime.triton_support import on_device, require_triton
-from tilewright.indexer import _config
+from tilewright.indexer import _config, _layout
 from tilewright.indexer._calls import Plain, Prolog, TopK, head_weight_factor
 from tilewright.indexer._triton_prolog import encode_heads, project_hidden
 from tilewright.indexer._triton_score import score_keys
@@ -37,27 +37,14 @@ class _Sizes(NamedTuple):
 
 
 def pack(w: Plain) -> list[Tensor]:
-    """The weights of `project_hidden`, then those of `encode_heads`, in the kernels' layouts."""
-    (hidden, head_dim), rank, heads = w.wk.shape, len(w.w_qb), w.w_proj.shape[1]
-    _, head_columns, _, width = _served_sizes(w.wk.device, heads, head_dim)
-    of_keys = _padded(w.wk.T, width, _pitch(hidden))
-    of_heads = _padded(w.w_proj.T, head_columns, _pitch(hidden))
-    unused = w.wk.new_zeros(head_dim, head_dim)
-    hadamards = torch.stack([unused if h is None else h.T for h in (w.hadamard_q, w.hadamard_k)])
-    return [
-        torch.cat([of_keys, of_heads]),
-        _padded(w.w_qb.T.unflatten(0, (heads, head_dim)), heads, width, _pitch(rank)),
-        _padded(w.w_qb_scale.view(heads, head_dim), heads, width),
-        _padded(torch.stack([w.ln_gamma.float(), w.ln_beta.float()]), 2, width),
-        _padded(hadamards, 2, width, width),
-    ]
+    _served_sizes(w.wk.device, w.w_proj.shape[1], w.wk.shape[1])
+    return _layout.pack(w)
 
 
 def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     device, (tokens, hidden) = call.x.device, call.x.shape
     sizes = _served_sizes(device, *call.q.shape[1:])
-    if call.layout != "triton":
-        raise Declined(f"it needs weights that were packed for it, and not for {call.layout}")
+    _layout.require(call.layout)
     if tokens == 0:
         return do_nothing
     gpu, invariant = _gpu(device), modes.batch_invariant
@@ -71,7 +58,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     project_layout = (tokens, parts, *call.x.stride())
     project_options = {
         "HIDDEN": hidden,
-        "PITCH": _pitch(hidden),
+        "PITCH": _layout.pitch(hidden),
         "WIDTH": sizes.WIDTH,
         "HEAD_COLUMNS": sizes.HEAD_COLUMNS,
         "ALIGNED": aligned,
@@ -90,7 +77,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     )
     encode_options = {
         "RANK": len(call.w_qb),
-        "PITCH": _pitch(len(call.w_qb)),
+        "PITCH": _layout.pitch(len(call.w_qb)),
         **sizes._asdict(),
         "ROPE": call.cos.shape[1],
         "NEOX": call.is_neox,
@@ -190,9 +177,7 @@ def _served_sizes(device: torch.device, heads: int, head_dim: int) -> _Sizes:
     if heads > _config.MOST_HEADS or head_dim > widest:
         needed = f"up to {_config.MOST_HEADS} heads of up to {widest} values"
         raise Declined(f"it needs {needed}, and got {heads} of {head_dim}")
-    return _Sizes(
-        heads, next_power_of_2(max(heads, 16)), head_dim, next_power_of_2(max(head_dim, 32))
-    )
+    return _Sizes(heads, _layout.head_columns(heads), head_dim, _layout.width(head_dim))
 
 
 def _gpu(device: torch.device) -> _config.Gpu:
@@ -225,16 +210,6 @@ def _cache_strides(call: Prolog | TopK) -> tuple[int, ...]:
 
 def _aligned(tensors: Iterable[Tensor]) -> bool:
     return all(in_vectors([x], 16 // x.itemsize) for x in tensors if x.numel())
-
-
-def _pitch(depth: int) -> int:
-    return int(cdiv(depth, _config.DEPTH_STEP) * _config.DEPTH_STEP)
-
-
-def _padded(tensor: Tensor, *shape: int) -> Tensor:
-    result = tensor.new_zeros(shape)
-    result[tuple(map(slice, tensor.shape))] = tensor
-    return result
 
 
 def _grid(programs: int, *counts: int) -> tuple[int]:

@@ -72,7 +72,5 @@ def _compact_copy(tensor: Tensor | None) -> Tensor | None:
 
 
 def _pack_for(backend: str, plain: Plain) -> list[Tensor]:
-    if backend not in PROLOG_BACKENDS:
-        raise Declined(f"indexer_prolog has only {', '.join(PROLOG_BACKENDS)}")
     module = import_backend("tilewright.indexer", backend)
     return list(module.pack(plain)) if hasattr(module, "pack") else []

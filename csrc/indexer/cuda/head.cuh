@@ -1,0 +1,133 @@
+// One head of a slab of 64 tokens in a team's registers, on its way from int32 sums to codes.
+#pragma once
+
+#include "csrc/common/cuda/memory.cuh"
+#include "csrc/indexer/cuda/encode.cuh"
+#include "csrc/indexer/cuda/products.cuh"
+#include "csrc/indexer/cuda/ring.cuh"
+
+namespace tilewright::indexer {
+
+// The cosines or the sines of a slab.
+struct Angles {
+  Fragment blocks[kRope / 16];
+
+  __device__ void load(Panel slab) {
+    const int row = warp_index() % kTeamWarps * 16 + lane_index() % 16;
+#pragma unroll
+    for (int b = 0; b < kRope / 16; ++b) {
+      blocks[b] = load_matrices(slab.vector(row, 2 * b + lane_index() / 16));
+    }
+  }
+};
+
+// Lane t of each four gives its word s to lane s, as that one's word t.
+__device__ __forceinline__ void transpose_words(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; ++bit) {
+    const bool is_high = lane_part() & bit;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & bit) continue;
+      const uint32_t got = __shfl_xor_sync(kAllLanes, is_high ? words[low] : words[low + bit], bit);
+      words[low] = is_high ? got : words[low];
+      words[low + bit] = is_high ? words[low + bit] : got;
+    }
+  }
+}
+
+// A thread has two rows, and `half` says which.
+class Head {
+ public:
+  static constexpr int kBlocks = kHeadDim / 16;
+
+  __device__ void scale(int block, const IntegerAccumulator& sums, const float (&token_scales)[2],
+                        const float2 (&column_scales)[2]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int* sum = sums.pair(block, i);
+      const float token = token_scales[i % 2];
+      const float2 column = column_scales[i / 2];
+      blocks_[block].pairs[i] = pack<bf16>(sum[0] * token * column.x, sum[1] * token * column.y);
+    }
+  }
+
+  template <bool kNeox>
+  __device__ void rotate(const Angles& cos, const Angles& sin) {
+    constexpr int kGap = kRope / 32;
+    const Head old = *this;
+#pragma unroll
+    for (int b = 0; b < 2 * kGap; ++b) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t pair = old.blocks_[b].pairs[i];
+        const float2 partners = kNeox ? partners_across(old.blocks_[b ^ kGap].pairs[i], b < kGap)
+                                      : partners_within(pair);
+        blocks_[b].pairs[i] = turn(pair, partners, cos.blocks[b].pairs[i], sin.blocks[b].pairs[i]);
+      }
+    }
+  }
+
+  __device__ void mix() {
+    Accumulator<kHeadDim> mixed;
+    pin();
+    begin_products();
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      wgmma<bf16>(mixed, blocks_[b], columns_of(hadamard_panel(b / 4), b % 4), b > 0);
+    }
+    commit_products();
+    await_products();
+    mixed.pin();
+    pin();
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        blocks_[b].pairs[i] = pack<bf16>(mixed.pair(b, i)[0], mixed.pair(b, i)[1]);
+      }
+    }
+  }
+
+  __device__ uint32_t peak(int half) const {
+    uint32_t peaks = 0;
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      peaks = larger(peaks, larger(blocks_[b].pairs[half], blocks_[b].pairs[half + 2]));
+    }
+    peaks = larger(peaks, __shfl_xor_sync(kAllLanes, peaks, 1));
+    return peak_of(larger(peaks, __shfl_xor_sync(kAllLanes, peaks, 2)));
+  }
+
+  // The four lanes of a row trade codes, so that each stores whole vectors.
+  __device__ void store_codes(int half, Quantiser quantiser, int8_t* row, bool wanted) const {
+#pragma unroll
+    for (int first = 0; first < kBlocks; first += 4) {
+      uint32_t words[4];
+#pragma unroll
+      for (int b = 0; b < 4; ++b) {
+        const uint32_t* pairs = blocks_[first + b].pairs;
+        words[b] = quantiser.codes(pairs[half], pairs[half + 2]);
+      }
+      transpose_words(words);
+      const Packed<8> codes = {
+          __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
+          __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
+      store_vector(row + 16 * (first + lane_part()), codes, wanted);
+    }
+  }
+
+  // Keeps the compiler from moving work across this point.
+  __device__ void pin() {
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      uint32_t* v = blocks_[b].pairs;
+      asm volatile("" : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3])::"memory");
+    }
+  }
+
+ private:
+  Fragment blocks_[kBlocks];
+};
+
+}  // namespace tilewright::indexer

@@ -1,0 +1,54 @@
+// The two shapes of warpgroup product that only the indexer has.
+#pragma once
+
+#include "csrc/common/cuda/wgmma.cuh"
+
+namespace tilewright::indexer {
+
+// A 64 x 128 int32 matrix, laid out as an `Accumulator`.
+struct IntegerAccumulator {
+  int quads[16][4];
+
+  __device__ const int* pair(int block, int i) const {
+    return quads[2 * block + i / 2] + i % 2 * 2;
+  }
+
+  __device__ void pin() {
+#pragma unroll
+    for (auto& quad : quads) {
+      asm volatile("" : "+r"(quad[0]), "+r"(quad[1]), "+r"(quad[2]), "+r"(quad[3])::"memory");
+    }
+  }
+};
+
+// clang-format off
+#define TILEWRIGHT_INTEGER_QUAD(j) \
+  "+r"(sum.quads[j][0]), "+r"(sum.quads[j][1]), "+r"(sum.quads[j][2]), "+r"(sum.quads[j][3])
+#define TILEWRIGHT_INTEGER_QUADS(j) TILEWRIGHT_INTEGER_QUAD(j), TILEWRIGHT_INTEGER_QUAD(j + 1), \
+  TILEWRIGHT_INTEGER_QUAD(j + 2), TILEWRIGHT_INTEGER_QUAD(j + 3)
+#define TILEWRIGHT_NAMES_192 TILEWRIGHT_NAMES_128 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+
+// sum += left[64, 32] * right[128, 32]^T, in int8.
+__device__ __forceinline__ void multiply(IntegerAccumulator& sum, Operand<false> left,
+                                         Operand<false> right) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8"
+               " {" TILEWRIGHT_NAMES_128 "}, %64, %65, 1;"
+               : TILEWRIGHT_INTEGER_QUADS(0), TILEWRIGHT_INTEGER_QUADS(4),
+                 TILEWRIGHT_INTEGER_QUADS(8), TILEWRIGHT_INTEGER_QUADS(12)
+               : "l"(left.descriptor), "l"(right.descriptor));
+}
+
+// sum = left[64, 16] * right[192, 16]^T in bf16, plus sum if `add`.
+__device__ __forceinline__ void multiply(Accumulator<192>& sum, Operand<false> left,
+                                         Operand<false> right, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %96, 0;"
+               "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16"
+               " {" TILEWRIGHT_NAMES_192 "}, %97, %98, add, 1, 1, 0, 0; }"
+               : TILEWRIGHT_SUMS_128, TILEWRIGHT_QUADS(16), TILEWRIGHT_QUADS(20)
+               : "r"(int{add}), "l"(left.descriptor), "l"(right.descriptor));
+}
+// clang-format on
+
+}  // namespace tilewright::indexer

@@ -1,0 +1,40 @@
+"""What nvcc made of the prolog's CUDA kernels, and the plans that they get, with no GPU at hand."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+from tilewright._runtime import native
+from tilewright.indexer import _cuda_plan
+from tilewright.indexer._cuda_plan import Work
+
+
+def dump(option):
+    command = [triton.knobs.nvidia.cuobjdump.path, option, native.build("indexer")]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def test_no_kernel_spills():
+    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 6
+
+
+@pytest.mark.parametrize("hidden", [8, 7168, 1 << 16])
+@pytest.mark.parametrize("processors", [2, 114, 132])
+def test_plans_fit_the_kernels(hidden, processors):
+    for tokens in (*range(1, 400, 7), 4097, 32768, 1 << 24):
+        work = Work(tokens, hidden, rank=1536, heads=63)
+        for invariant in (False, True):
+            plan = _cuda_plan.choose(work, processors, invariant=invariant)
+            assert 0 < plan.blocks <= processors and plan.blocks % plan.cluster == 0
+            assert max(plan.key_rows, plan.query_rows) <= min(tokens, 128)
+            assert plan.parts in ((1, work.runs) if invariant else range(1, work.runs + 1))
+            assert 768 * tokens * (plan.parts - 1) < 256 << 20
+
+
+def test_the_signature_reader_tells_layouts_apart():
+    read, x = native.signature_reader("indexer"), torch.zeros(2)
+    keys = [read((x, layout, [x]), False) for layout in ("cuda", "triton", "torch", "cuda")]
+    assert None not in keys and len(set(keys)) == 3
