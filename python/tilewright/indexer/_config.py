@@ -73,9 +73,9 @@ class ScoreTiles(NamedTuple):
     resident: int  # programs that an SM holds at once
 
 
-# Decode waits for the cache, so it keeps many loads in flight. Prefill takes the widest product.
+# Decode waits for the cache, so it keeps many loads in flight. Prefill takes longer steps.
 DECODE = ScoreTiles(columns=128, keys=64, warps=4, stages=7, resident=3)
-PREFILL = ScoreTiles(columns=256, keys=64, warps=4, stages=5, resident=2)
+PREFILL = ScoreTiles(columns=128, keys=128, warps=4, stages=5, resident=2)
 MOST_QUERIES = 8  # in a tile
 LEAST_SPAN, _USUAL_SPAN, _MOST_WAVES = 256, 4096, 16  # spans are a program's keys
 
