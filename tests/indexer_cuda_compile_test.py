@@ -18,7 +18,7 @@ def dump(option):
 
 
 def test_no_kernel_spills():
-    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 6
+    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 3
 
 
 @pytest.mark.parametrize("hidden", [8, 7168, 1 << 16])
@@ -27,11 +27,14 @@ def test_plans_fit_the_kernels(hidden, processors):
     for tokens in (*range(1, 400, 7), 4097, 32768, 1 << 24):
         work = Work(tokens, hidden, rank=1536, heads=63)
         for invariant in (False, True):
-            plan = _cuda_plan.choose(work, processors, invariant=invariant)
-            assert 0 < plan.blocks <= processors and plan.blocks % plan.cluster == 0
-            assert max(plan.key_rows, plan.query_rows) <= min(tokens, 128)
-            assert plan.parts in ((1, work.runs) if invariant else range(1, work.runs + 1))
-            assert 768 * tokens * (plan.parts - 1) < 256 << 20
+            keys, queries = _cuda_plan.choose(work, processors, invariant=invariant)
+            assert 0 < keys.blocks <= processors and keys.rows <= min(tokens, 128)
+            assert keys.parts in ((1, work.runs) if invariant else range(1, work.runs + 1))
+            assert 768 * tokens * (keys.parts - 1) < 256 << 20
+            assert queries.early_blocks <= queries.blocks <= processors
+            assert queries.early_blocks > 0 or queries.head_start == 0
+            assert queries.rows <= min(tokens, 64)
+            assert queries.double_units <= -(-tokens // queries.rows) // 2 * work.heads
 
 
 def test_the_signature_reader_tells_layouts_apart():

@@ -36,18 +36,6 @@ __device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map,
       : "memory");
 }
 
-// The same into each of the cluster's blocks that has a bit in `blocks`, and on each one's barrier.
-__device__ __forceinline__ void broadcast_panel(Panel target, const CUtensorMap& map,
-                                                MatrixCorner at, Barrier& barrier,
-                                                uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target.address),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(shared_address(&barrier)),
-      "h"(blocks)
-      : "memory");
-}
-
 // Asks the L2 for a panel. That is safe even while an earlier kernel still writes it.
 __device__ __forceinline__ void prefetch_panel(const CUtensorMap& map, MatrixCorner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),

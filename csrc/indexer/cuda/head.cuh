@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/common/cuda/memory.cuh"
-#include "csrc/indexer/cuda/encode.cuh"
+#include "csrc/indexer/cuda/pairs.cuh"
 #include "csrc/indexer/cuda/products.cuh"
 #include "csrc/indexer/cuda/ring.cuh"
 
@@ -68,13 +68,14 @@ class Head {
     }
   }
 
-  __device__ void mix() {
+  // `matrix` is transposed: half of its depth, and the other half below.
+  __device__ void mix(Panel matrix) {
     Accumulator<kHeadDim> mixed;
     pin();
     begin_products();
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      wgmma<bf16>(mixed, blocks_[b], columns_of(hadamard_panel(b / 4), b % 4), b > 0);
+      wgmma<bf16>(mixed, blocks_[b], columns_of(matrix.below(b / 4 * kHeadDim), b % 4), b > 0);
     }
     commit_products();
     await_products();

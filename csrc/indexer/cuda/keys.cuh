@@ -1,83 +1,245 @@
-// A team's share of key units: 64 of the tile's tokens, times all of `wk` and `w_proj`.
+// A team adds the parts of some tokens' sums in order, and finishes their keys and head weights.
 //
-// Tensor cores truncate their running sum, which shows in a head weight that nearly cancels. So
-// they sum one run of the depth at a time, and the runs are added outside them, in order. One part
-// of all the runs then gives the bits that a part for each run does.
+// It works on a batch of 8 tokens at a time. Each has 16 lanes, and a lane has 8 values of the key.
 #pragma once
 
-#include "csrc/indexer/cuda/products.cuh"
+#include "csrc/common/cuda/memory.cuh"
+#include "csrc/indexer/cuda/pairs.cuh"
 #include "csrc/indexer/cuda/ring.cuh"
-#include "csrc/indexer/cuda/schedule.cuh"
 
 namespace tilewright::indexer {
 
+constexpr int kTokenLanes = kHeadDim / 8;
+constexpr int kBatch = kWarpgroupSize / kTokenLanes;
+constexpr int kGroup = 4 * kBatch;  // tokens whose parts are added in one go
+
+// The bf16 rows are padded against bank conflicts.
+struct alignas(16) KeyMemory {
+  float sums[kGroup][kSumColumns];
+  uint16_t keys[kBatch][kHeadDim + 32];
+  uint16_t mixed[kBatch][kHeadDim + 8];
+};
+
+__device__ __forceinline__ int team_thread() { return threadIdx.x % kWarpgroupSize; }
+__device__ __forceinline__ int batch_row() { return team_thread() / kTokenLanes; }
+__device__ __forceinline__ int first_column() { return team_thread() % kTokenLanes * 8; }
+
+// Combines `value` across a token's lanes.
+template <class T, class Combine>
+__device__ __forceinline__ T across_token(T value, Combine combine) {
+#pragma unroll
+  for (int lanes = 1; lanes < kTokenLanes; lanes *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, lanes));
+  }
+  return value;
+}
+
+struct alignas(16) Floats {
+  float values[8];
+};
+
+class LayerNorm {
+ public:
+  __device__ explicit LayerNorm(const float* factors)
+      : gamma_(*reinterpret_cast<const Floats*>(factors + first_column())),
+        beta_(*reinterpret_cast<const Floats*>(factors + kHeadDim + first_column())) {}
+
+  __device__ Packed<8> operator()(Floats key, float eps) const {
+    float* x = key.values;
+    const float mean = mean_of(((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])));
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] -= mean, squares = fmaf(x[i], x[i], squares);
+    const float gain = rsqrtf(mean_of(squares) + eps);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] = fmaf(x[i] * gain, gamma_.values[i], beta_.values[i]);
+    return {pack<bf16>(x[0], x[1]), pack<bf16>(x[2], x[3]), pack<bf16>(x[4], x[5]),
+            pack<bf16>(x[6], x[7])};
+  }
+
+ private:
+  __device__ static float mean_of(float sum) {
+    return across_token(sum, [](float a, float b) { return a + b; }) * (1.0f / kHeadDim);
+  }
+
+  Floats gamma_, beta_;
+};
+
+// The product with the Hadamard matrix, of which each warp holds 32 columns.
+class Mixer {
+ public:
+  __device__ explicit Mixer(const uint16_t* transposed) {
+#pragma unroll
+    for (int i = 0; i < kEights * kVectors; ++i) {
+      const int at = column(i / kVectors) * kHeadDim + depth(i % kVectors);
+      matrix_[i / kVectors][i % kVectors] = load_vector<8>(transposed + at, transposed);
+    }
+  }
+
+  __device__ Packed<8> operator()(const Packed<8>& key, KeyMemory& memory) const {
+    vector_at(memory.keys[batch_row()] + first_column()) = key;
+    warpgroup_sync();
+    float sums[kEights / 2][4] = {};
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const Packed<8> keys = vector_at(memory.keys[lane_row()] + depth(v));
+#pragma unroll
+      for (int i = 0; i < kEights * 2; i += 2) {
+        const int eight = i % kEights, pair = i / kEights * 2;
+        mma<bf16>(sums[eight / 2], matrix_[eight][v].pairs + pair,
+                  matrix_[eight + 1][v].pairs + pair, keys.pairs + pair);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kEights; ++i) {
+      memory.mixed[2 * lane_part() + i % 2][column(i / 2)] = pack<bf16>(sums[i / 4][i % 4], 0);
+    }
+    warpgroup_sync();
+    return vector_at(memory.mixed[batch_row()] + first_column());
+  }
+
+ private:
+  static constexpr int kEights = kHeadDim / kTeamWarps / 8, kVectors = kHeadDim / 32;
+
+  __device__ static int column(int eight) {
+    return 8 * (team_thread() / kWarpSize * kEights + eight) + lane_row();
+  }
+  __device__ static int depth(int vector) { return 32 * vector + 8 * lane_part(); }
+  __device__ static Packed<8>& vector_at(uint16_t* values) {
+    return *reinterpret_cast<Packed<8>*>(values);
+  }
+
+  Packed<8> matrix_[kEights][kVectors];
+};
+
+template <bool kNeox>
 class KeyTeam {
  public:
-  __device__ KeyTeam(const ProjectParams& p, KeyRing& ring, int team)
-      : p_(p), ring_(ring), first_row_(team * kSlabRows) {}
+  // The last blocks come first, since they have the fewest queries.
+  __device__ KeyTeam(const FinishParams& p, KeyMemory& memory) : p_(p), memory_(memory) {
+    const int share = ceil_div(p.tokens, gridDim.x);
+    first_ = (gridDim.x - 1 - blockIdx.x) * share;
+    end_ = min(first_ + share, p.tokens);
+  }
 
-  __device__ void run() {
-    for (int index = blockIdx.x; index < KeyUnit::count(p_); index += gridDim.x) {
-      const KeyUnit unit(p_, index);
-      wait_for_predecessor();
-      Sums total = {};
-      for (int run = unit.first_run; run < unit.end_run; ++run) add_run(total);
-TRACE(2, threadIdx.x == 0) // TRACE
-      store(unit, total);
-TRACE(3, threadIdx.x == 0) // TRACE
+  __device__ void run() const {
+    if (first_ >= end_) return;
+    const LayerNorm normalise(p_.layer_norm);
+    const Mixer mix(p_.hadamard);
+    Inputs next = load_inputs(first_ + batch_row());
+TRACE(7, team_thread() == 0) // TRACE
+    wait_for_predecessor();
+TRACE(8, team_thread() == 0) // TRACE
+    for (int batch = first_; batch < end_; batch += kBatch) {
+      const int token = batch + batch_row(), row = (token - first_) % kGroup;
+      if (row < kBatch) add_parts(batch, min(kGroup, end_ - batch));
+TRACE(9, team_thread() == 0) // TRACE
+      const Inputs inputs = next;
+      next = load_inputs(token + kBatch);
+      const float* sums = memory_.sums[token < end_ ? row : 0];
+      Packed<8> key = normalise(*reinterpret_cast<const Floats*>(sums + first_column()), p_.eps);
+      rotate(key, inputs);
+      if (p_.hadamard) key = mix(key, memory_);
+TRACE(10, team_thread() == 0) // TRACE
+      store_key(key, inputs.slot);
+      if (token < end_) store_head_weights(sums + kHeadDim, token);
+TRACE(11, team_thread() == 0) // TRACE
     }
   }
 
  private:
-  using Sums = Accumulator<kSumColumns>;
+  struct Inputs {
+    Packed<8> cos, sin;
+    int64_t slot;
+  };
 
-  __device__ void add_run(Sums& total) {
-    Sums sums;
-    int previous;
-#pragma unroll
-    for (int step = 0; step < kStagesInRun; ++step, at_.advance()) {
-      ring_.filled[at_.stage].wait(at_.lap);
-      begin_products();
-#pragma unroll
-      for (int k = 0; k < kProductsInStage; ++k) {
-        multiply(sums, columns_of(at_.tokens().below(first_row_), k), columns_of(at_.weights(), k),
-                 step || k);
-      }
-      commit_products();
-      if (step) {
-        await_products<1>();
-        ring_.emptied[previous].arrive_as_warp();
-      }
-      previous = at_.stage;
-    }
-    await_products();
-    sums.pin();
-    ring_.emptied[previous].arrive_as_warp();
-#pragma unroll
-    for (int i = 0; i < kSumColumns / 2; ++i) total.quads[i / 4][i % 4] += sums.quads[i / 4][i % 4];
+  __device__ Inputs load_inputs(int token) const {
+    if (token >= end_) return {{}, {}, -1};
+    const auto angles = [&](const Strided<const uint16_t>& table) {
+      return load_vector<8>(table.data + token * table.strides[0] + first_column() % kRope);
+    };
+    const int64_t at = token * p_.slots.strides[0];
+    return {angles(p_.cos), angles(p_.sin),
+            p_.slots_are_int64 ? static_cast<const int64_t*>(p_.slots.data)[at]
+                               : static_cast<const int32_t*>(p_.slots.data)[at]};
   }
 
-  // Of each 16 columns, vector t gets columns 2t, 2t + 1, 2t + 8 and 2t + 9.
-  __device__ void store(const KeyUnit& unit, const Sums& total) const {
+  // A thread takes two columns down the rows of all the tokens' parts, and undoes the order in
+  // which project.cu stores them.
+  __device__ void add_parts(int first_token, int tokens) const {
+    constexpr int kAtOnce = 32;
+    warpgroup_sync();
+    if (const int pair = team_thread(); pair < kSumColumns / 2) {
+      const float* source = p_.sums + int64_t{first_token} * p_.parts * kSumColumns + 2 * pair;
+      const int column = pair / 8 * 16 + pair % 8 / 2 * 2 + pair % 2 * 8;
+      float2 sum = {};
+      for (int rows = tokens * p_.parts, token = 0, part = 0; rows > 0; rows -= kAtOnce) {
+        Packed<4> terms[kAtOnce];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row_ + slab_row() + 8 * half;
-      if (!unit.tile.owns(row)) continue;
-      const int64_t token = unit.tile.first_token + row;
-      float* target = p_.sums + (token * p_.plan.parts + unit.part) * kSumColumns;
+        for (int i = 0; i < kAtOnce; ++i, source += kSumColumns) {
+          terms[i] = load_vector<4>(source, i < rows);
+        }
 #pragma unroll
-      for (int block = 0; block < kSumColumns / 16; ++block) {
-        const float *left = total.pair(block, half), *right = total.pair(block, half + 2);
-        reinterpret_cast<float4*>(target)[4 * block + lane_part()] = {left[0], left[1], right[0],
-                                                                      right[1]};
+        for (int i = 0; i < kAtOnce; ++i) {
+          sum.x += __uint_as_float(terms[i].pairs[0]), sum.y += __uint_as_float(terms[i].pairs[1]);
+          if (++part < p_.parts) continue;
+          if (i < rows) *reinterpret_cast<float2*>(&memory_.sums[token][column]) = sum;
+          sum = {}, part = 0, ++token;
+        }
       }
+    }
+    warpgroup_sync();
+  }
+
+  __device__ static void rotate(Packed<8>& key, const Inputs& inputs) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t& pair = key.pairs[i];
+      const float2 partners = kNeox ? partners_across(__shfl_xor_sync(kAllLanes, pair, kRope / 16),
+                                                      first_column() < kRope / 2)
+                                    : partners_within(pair);
+      const uint32_t turned = turn(pair, partners, inputs.cos.pairs[i], inputs.sin.pairs[i]);
+      if (first_column() < kRope) pair = turned;
     }
   }
 
-  const ProjectParams& p_;
-  KeyRing& ring_;
-  const int first_row_;
-  KeyRing::Cursor at_;
+  __device__ void store_key(const Packed<8>& key, int64_t slot) const {
+    const uint32_t* pairs = key.pairs;
+    const uint32_t peaks = larger(larger(pairs[0], pairs[1]), larger(pairs[2], pairs[3]));
+    const uint32_t peak = peak_of(across_token(peaks, larger));
+    if (slot < 0 || slot >= p_.cache_slots) return;
+    const Quantiser quantiser(peak);
+    const uint2 codes = {quantiser.codes(pairs[0], pairs[1]), quantiser.codes(pairs[2], pairs[3])};
+
+    const uint32_t block = uint32_t(slot) / p_.page, row = uint32_t(slot) % p_.page;
+    const auto place = [&](const auto& cache) {
+      return cache.data + block * cache.strides[0] + row * cache.strides[1];
+    };
+    if (p_.cache_is_aligned) {
+      *reinterpret_cast<uint2*>(place(p_.k_cache) + first_column()) = codes;
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < 8; ++i) {
+        const int64_t at = (first_column() + i) * p_.k_cache.strides[2];
+        place(p_.k_cache)[at] = __byte_perm(codes.x, codes.y, i);
+      }
+    }
+    if (first_column() == 0) *place(p_.k_scale_cache) = quantiser.scale();
+  }
+
+  __device__ void store_head_weights(const float* sums, int token) const {
+    const auto& [weights, strides] = p_.head_weights;
+#pragma unroll
+    for (int first = 0; first < kMostHeads; first += kTokenLanes) {
+      const int head = first + team_thread() % kTokenLanes;
+      const float weight = unpack<bf16>(pack<bf16>(sums[head], 0)).x * p_.head_weight_factor;
+      if (head < p_.heads) weights[token * strides[0] + head * strides[1]] = pack<fp16>(weight, 0);
+    }
+  }
+
+  const FinishParams& p_;
+  KeyMemory& memory_;
+  int first_, end_;
 };
 
 }  // namespace tilewright::indexer

@@ -10,21 +10,20 @@ constexpr int kRope = 64;
 constexpr int kMostHeads = 64;
 constexpr int kSumColumns = kHeadDim + kMostHeads;  // a token's key, then its head weights
 constexpr int kRunDepth = 256;                      // of x, that the tensor cores sum by themselves
-constexpr int kSlabRows = 64;                       // of one product
+constexpr int kSlabRows = 64;                       // the most tokens in one product
 
-// The fields of `Plan` in _cuda_plan.py.
-struct Plan {
-  int blocks, cluster;
-  int key_rows, parts, query_rows;
-  int head_start;
-  int prefetchers;
-  int finished_rows;
-  int knob;
+// The fields of `KeyPlan` and `QueryPlan` in _cuda_plan.py.
+struct KeyPlan {
+  int blocks, rows, parts;
 };
 
-struct Sizes {
-  int tokens, hidden, rank, heads;
-  int hidden_pitch, rank_pitch, key_columns;  // of the packed weights
+struct QueryPlan {
+  int blocks, early_blocks, head_start, rows, double_units;
+};
+
+// The stages of a ring (ring.cuh), in rows of 128 bytes.
+struct RingShape {
+  int stages, token_rows, stage_rows;
 };
 
 // Strides count values.
@@ -41,35 +40,46 @@ struct Span {
 };
 
 struct ProjectParams {
-  CUtensorMap x, key_weights, q_norm, query_weights, cos, sin, hadamard;
-  Sizes sizes;
-  Plan plan;
-  Span weights[4];
-  Strided<const float> token_scales;
-  const float* column_scales;
-  bool mixes;
+  CUtensorMap x, weights;
+  KeyPlan plan;
+  RingShape ring;
+  int tokens, runs, weight_rows;
   float* sums;  // [tokens, parts, kSumColumns]
-  Strided<int8_t> q;
-  Strided<uint16_t> q_scale;
-  uint64_t* trace; // TRACE
+  Span all_weights[4];
+  uint64_t* trace; int knob; // TRACE
 };
 
 struct FinishParams {
-  int tokens, heads, parts, rows;
+  int tokens, heads, parts;
   const float* sums;
   const float* layer_norm;   // gamma, then beta
   const uint16_t* hadamard;  // transposed, or null
   Strided<const uint16_t> cos, sin;
   Strided<const void> slots;
-  bool slots_are_int64, is_neox;
+  bool slots_are_int64, cache_is_aligned;
   float eps, head_weight_factor;
-  int64_t cache_slots, page;
+  int cache_slots, page;
   Strided<int8_t> k_cache;
   Strided<uint16_t> k_scale_cache, head_weights;
   uint64_t* trace; // TRACE
 };
 
-Kernel<ProjectParams> project_kernel(const Plan& plan, bool is_neox, int device);
-Kernel<FinishParams> finish_kernel(const Plan& plan, int tokens, int device);
+struct EncodeParams {
+  CUtensorMap q_norm, weights, cos, sin, hadamard;
+  QueryPlan plan;
+  RingShape ring;
+  int tokens, heads, steps;
+  bool mixes;
+  Strided<const float> token_scales;
+  const float* column_scales;
+  Strided<int8_t> q;
+  Strided<uint16_t> q_scale;
+  FinishParams keys;
+  uint64_t* trace; int knob; // TRACE
+};
+
+// Each also sets `ring`, from the rest of `p`.
+Kernel<ProjectParams> project_kernel(ProjectParams& p, int device);
+Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, int device);
 
 }  // namespace tilewright::indexer

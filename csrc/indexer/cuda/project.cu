@@ -1,96 +1,167 @@
-// The first kernel: all of the queries, and the parts of the sums for keys and head weights.
+// The first kernel: x times `wk` and `w_proj`. A unit of its work is a tile of tokens over one part
+// of the depth, and each team takes a slab of the tile.
 //
-// A block stays on its SM and works through units (schedule.cuh). One thread loads (loader.cuh)
-// into rings (ring.cuh), and two warpgroups, the teams, multiply (keys.cuh, then queries.cuh).
-#include "csrc/indexer/cuda/keys.cuh"
-#include "csrc/indexer/cuda/loader.cuh"
-#include "csrc/indexer/cuda/queries.cuh"
+// Tensor cores truncate their running sum, which shows in a head weight that nearly cancels. So
+// they sum one run of the depth at a time, and the runs are added outside them, in order. One part
+// of all the runs then gives the bits that a part for each run does.
+#include "csrc/common/cuda/memory.cuh"
+#include "csrc/indexer/cuda/products.cuh"
+#include "csrc/indexer/cuda/ring.cuh"
 
 namespace tilewright::indexer {
 namespace {
 
-constexpr int kTeamThreads = kTeams * kWarpgroupSize;
-constexpr int kThreads = kTeamThreads + kWarpgroupSize;
+constexpr int kRingRows = 5 * (kTeams * kSlabRows + kSumColumns);
+constexpr int kStageDepth = Panel::kColumns;
 
-__device__ __forceinline__ void init_barriers(const ProjectParams& p, Shared& shared) {
-  shared.keys.init(kTeamWarps * key_teams(p));
-  shared.queries.init(kTeamWarps * p.plan.cluster);
-  shared.hadamard_landed.init(1);
-  for (Barrier& turn : shared.turns) turn.init(kWarpgroupSize);
-  fence_async_proxy();
+using Sums = Accumulator<kSumColumns>;
+
+struct Unit {
+  Tile tile;
+  int part, first_run, end_run;
+
+  __device__ static int count(const ProjectParams& p) {
+    return ceil_div(p.tokens, p.plan.rows) * p.plan.parts;
+  }
+
+  __device__ Unit(const ProjectParams& p, int index)
+      : tile(index / p.plan.parts, p.plan.rows, p.tokens),
+        part(index % p.plan.parts),
+        first_run(part * p.runs / p.plan.parts),
+        end_run((part + 1) * p.runs / p.plan.parts) {}
+};
+
+// The second kernel reads the call's inputs without waiting, so it may only start after this wait.
+__device__ __forceinline__ void wait_then_release() {
+  wait_for_predecessor();
+  release_successor();
 }
 
-__device__ __forceinline__ void prefetch_maps(const ProjectParams& p) {
-  prefetch_map(p.x), prefetch_map(p.key_weights), prefetch_map(p.q_norm);
-  prefetch_map(p.query_weights), prefetch_map(p.cos), prefetch_map(p.sin), prefetch_map(p.hadamard);
+__device__ __forceinline__ void load(const ProjectParams& p, Cursor at) {
+  if (is_elected()) prefetch_map(p.x), prefetch_map(p.weights);
+  for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
+    const Unit unit(p, index);
+    wait_then_release();
+const auto& p_ = p; TRACE(1, lane_index() == 0 && index == blockIdx.x) // TRACE
+    const int end = unit.end_run * kRunDepth;
+    for (int depth = unit.first_run * kRunDepth; depth < end; depth += kStageDepth, at.advance()) {
+      Barrier& filled = at.claim(p.plan.rows + p.weight_rows);
+      if (is_elected()) {
+        copy_panel(at.weights(), p.weights, MatrixCorner{0, 0, depth}, filled);
+        copy_panel(at.tokens(), p.x, MatrixCorner{0, unit.tile.first_token, depth}, filled);
+      }
+    }
+  }
 }
 
-// The first blocks are those that may find a free SM while the kernel ahead still runs.
+// Those of both kernels, while the kernel ahead still runs.
 __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
-  if (blockIdx.x >= p.plan.prefetchers) return;
-  const int piece = p.plan.knob;
-  const int lanes = piece > 128 ? 32 : 96;
-  const int lane = threadIdx.x - kTeamThreads - 32;
+  const int method = p.knob & 7;
+  if (!method) return;
+  const int piece = method == 1 ? 4096 : method == 2 ? 128 : method == 3 ? 256 : method == 4 ? 128 : method == 5 ? 1024 : 64;
+  const bool bulk = method == 1 || method == 5;
+  const int lanes = bulk ? 32 : 96;
+  const int lane = threadIdx.x - (kLoaderWarp + 1) * 32;
   if (lane >= lanes) return;
-  const int first = piece > 128 ? lane * p.plan.prefetchers + blockIdx.x : blockIdx.x * lanes + lane;
+  const int first = bulk ? lane * gridDim.x + blockIdx.x : blockIdx.x * lanes + lane;
 #pragma unroll
-  for (const Span& span : p.weights) {
-    for (int64_t at = first * piece; at < span.bytes; at += p.plan.prefetchers * lanes * piece) {
-      if (piece > 128) prefetch(span.data + at, min(int64_t{piece}, span.bytes - at));
+  for (const Span& span : p.all_weights) {
+    for (int64_t at = first * piece; at < span.bytes; at += gridDim.x * lanes * piece) {
+      if (bulk) prefetch(span.data + at, min(int64_t{piece}, span.bytes - at));
+      else if (method == 3) asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(first_panel().below(kRingRows).address + lane * 16), "l"(span.data + at));
+      else if (method == 4) asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(span.data + at));
       else prefetch_line(span.data + at);
     }
   }
 }
 
-__device__ __forceinline__ void teams_sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(1 + kTeams), "n"(kTeamThreads) : "memory");
+__device__ __forceinline__ void add_run(Sums& total, Cursor& at, int first_row) {
+  Sums sums;
+  Barrier* previous = nullptr;
+#pragma unroll
+  for (int step = 0; step < kRunDepth / kStageDepth; ++step, at.advance()) {
+    at.await_filled();
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < kProductsInStage; ++k) {
+      multiply(sums, columns_of(at.tokens().below(first_row), k), columns_of(at.weights(), k),
+               step || k);
+    }
+    commit_products();
+    if (step) {
+      await_products<1>();
+      previous->arrive_as_warp();
+    }
+    previous = &at.emptied();
+  }
+  await_products();
+  sums.pin();
+  previous->arrive_as_warp();
+#pragma unroll
+  for (int i = 0; i < kSumColumns / 2; ++i) total.quads[i / 4][i % 4] += sums.quads[i / 4][i % 4];
 }
 
-template <int kSlabs, bool kNeox>
-__global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ ProjectParams p) {
-  __shared__ Shared shared;
-  release_successor();
-const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
-  if (threadIdx.x == 0) init_barriers(p, shared);
-  if (threadIdx.x == kTeamThreads) prefetch_maps(p);
-  __syncthreads();
-  cluster_announce_barriers();
-  cluster_await_barriers();
-
-  const int team = __shfl_sync(kAllLanes, warpgroup_index(), 0);
-  if (team < kTeams) {
-    raise_registers<232>();
-    if (team < key_teams(p)) KeyTeam(p, shared.keys, team).run();
-    teams_sync();
-    QueryTeam<kSlabs, kNeox>(p, shared, team).run();
-  } else {
-    lower_registers<40>();
-    if (threadIdx.x == kTeamThreads) {
-      QueryLoader queries(p, shared);
-      wait_for_predecessor();
-TRACE(1, true) // TRACE
-      load_key_units(p, shared.keys);
-      queries.run();
-    } else if (threadIdx.x >= kTeamThreads + kWarpSize) {
-      prefetch_weights(p);
-TRACE(9, threadIdx.x == kTeamThreads + 32) // TRACE
+// Of each 16 columns, vector t gets columns 2t, 2t + 1, 2t + 8 and 2t + 9.
+__device__ __forceinline__ void store(const ProjectParams& p, const Unit& unit, int first_row,
+                                      const Sums& total) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + slab_row(half);
+    if (!unit.tile.owns(row)) continue;
+    const int64_t token = unit.tile.first_token + row;
+    float* target = p.sums + (token * p.plan.parts + unit.part) * kSumColumns;
+    float4* vectors = reinterpret_cast<float4*>(target) + lane_part();
+#pragma unroll
+    for (int block = 0; block < kSumColumns / 16; ++block) {
+      const float *left = total.pair(block, half), *right = total.pair(block, half + 2);
+      vectors[4 * block] = {left[0], left[1], right[0], right[1]};
     }
   }
-  if (p.plan.cluster > 1) {  // no block may end while the other can still reach its barriers
-    __syncwarp();
-    cluster_announce_barriers();
-    cluster_await_barriers();
+}
+
+__device__ __forceinline__ void multiply_units(const ProjectParams& p, Cursor at, int first_row) {
+const auto& p_ = p; // TRACE
+  for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
+    const Unit unit(p, index);
+    wait_then_release();
+if (p.trace) at.await_filled(); TRACE(2, threadIdx.x == 0) // TRACE
+    Sums total = {};
+    for (int run = unit.first_run; run < unit.end_run; ++run) add_run(total, at, first_row);
+TRACE(3, threadIdx.x == 0) // TRACE
+    store(p, unit, first_row, total);
+TRACE(4, threadIdx.x == 0) // TRACE
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ ProjectParams p) {
+  __shared__ Ring ring;
+const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
+  const int warp = uniform(warp_index()), teams = ceil_div(p.plan.rows, kSlabRows);
+  ring.init(teams);
+  fence_async_proxy();
+  __syncthreads();
+
+  if (warp < kLoaderWarp) {
+    raise_registers<kTeamRegisters>();
+    const int team = warp / kTeamWarps;
+    if (team < teams) multiply_units(p, Cursor(ring, p.ring), team * kSlabRows);
+  } else {
+    lower_registers<kLoaderRegisters>();
+    if (warp == kLoaderWarp) {
+      load(p, Cursor(ring, p.ring));
+    } else {
+      prefetch_weights(p);
+TRACE(5, threadIdx.x == 9 * 32) // TRACE
+    }
   }
 }
 
 }  // namespace
 
-Kernel<ProjectParams> project_kernel(const Plan& plan, bool is_neox, int device) {
-  const Kernel<ProjectParams>::Function variants[2][2] = {{project<1, false>, project<1, true>},
-                                                          {project<2, false>, project<2, true>}};
-  return {variants[plan.query_rows > kSlabRows][is_neox],
-          {plan.blocks, kThreads, kSharedBytes, plan.cluster},
-          device};
+Kernel<ProjectParams> project_kernel(ProjectParams& p, int device) {
+  p.ring = ring_shape(kRingRows, round_up(p.plan.rows, 8), kSumColumns);
+  constexpr int kBytes = kRingRows * Panel::kRowBytes + Panel::kAlignment + 2048;
+  return {project, {p.plan.blocks, kThreads, kBytes}, device};
 }
 
 }  // namespace tilewright::indexer

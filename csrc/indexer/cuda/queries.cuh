@@ -1,6 +1,8 @@
-// A team's query units, which are every second one of its block.
+// The queries of a block's units. A unit is a stage for each step of the depth, and then one with
+// its cosines in place of the tokens, and its sines in place of the weights.
 //
-// The teams take turns at the ring, so one encodes its product while the other multiplies.
+// Each team has every second unit. They take turns at the ring, so that one encodes its product
+// while the other multiplies.
 #pragma once
 
 #include "csrc/indexer/cuda/head.cuh"
@@ -8,80 +10,181 @@
 
 namespace tilewright::indexer {
 
-template <int kSlabs, bool kNeox>
+struct QueryMemory {
+  Ring ring;
+  Barrier hadamard_landed;
+  Barrier turns[kTeams];  // the other team has asked for the last product of its unit
+  alignas(8) float column_scales[kTeams][kHeadDim];
+};
+
+constexpr int kRingRows = 5 * (2 * kSlabRows + kHeadDim);
+constexpr int kQueryRows = kRingRows + 2 * kHeadDim;
+
+__device__ __forceinline__ Panel hadamard_panel() { return first_panel().below(kRingRows); }
+
+// From the start of one slab of a stage to that of the next.
+__host__ __device__ inline int slab_pitch(const QueryPlan& plan) { return round_up(plan.rows, 8); }
+
+__device__ __forceinline__ Tile slab_of(const EncodeParams& p, Unit unit, int slab) {
+  return Tile(unit.first_slab + slab, p.plan.rows, p.tokens);
+}
+
+__device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory) {
+  const Schedule schedule(p);
+  Cursor at(memory.ring, p.ring);
+  for (int n = 0; n < schedule.count(); ++n) {
+    const Unit unit = schedule[n];
+    const int rows = unit.slabs * p.plan.rows;
+    const int tokens[] = {slab_of(p, unit, 0).first_token, slab_of(p, unit, 1).first_token};
+    const auto copy_slabs = [&](Panel target, const CUtensorMap& map, int depth, Barrier& filled) {
+      copy_panel(target, map, MatrixCorner{0, tokens[0], depth}, filled);
+      if (unit.slabs == 1) return;
+      copy_panel(target.below(slab_pitch(p.plan)), map, MatrixCorner{0, tokens[1], depth}, filled);
+    };
+    for (int step = 0; step < p.steps; ++step, at.advance()) {
+      const int depth = step * Panel::kRowBytes;
+if (p.knob & 8) { at.claim(0); continue; } // TRACE
+      Barrier& filled = at.claim(rows + kHeadDim);
+      if (is_elected()) {
+        copy_panel(at.weights(), p.weights, MatrixCorner{0, unit.head * kHeadDim, depth}, filled);
+        copy_slabs(at.tokens(), p.q_norm, depth, filled);
+      }
+    }
+    Barrier& filled = at.claim(2 * rows);
+    if (is_elected()) {
+      copy_slabs(at.tokens(), p.cos, 0, filled);
+      copy_slabs(at.weights(), p.sin, 0, filled);
+    }
+    at.advance();
+    if (n == 0 && p.mixes && is_elected()) {
+      memory.hadamard_landed.arrive_expecting(2 * kHeadDim * Panel::kRowBytes);
+      for (int half = 0; half < 2; ++half) {
+        copy_panel(hadamard_panel().below(half * kHeadDim), p.hadamard,
+                   MatrixCorner{0, 0, half * Panel::kColumns}, memory.hadamard_landed);
+      }
+    }
+  }
+}
+
+template <bool kNeox>
 class QueryTeam {
  public:
-  __device__ QueryTeam(const ProjectParams& p, Shared& shared, int team)
-      : p_(p), shared_(shared), team_(team) {}
+  __device__ QueryTeam(const EncodeParams& p, QueryMemory& memory, int team)
+      : p_(p), memory_(memory), team_(team), at_(memory.ring, p.ring) {}
 
-  // Both teams must have left the key ring.
-  __device__ void run() {
-    const QuerySchedule schedule(p_);
-    if (!schedule.has(team_)) return;
-    const int unit_stages = query_steps(p_) + 1;
-    if (team_ == 0) {
-      for (int stage = 0; stage < QueryRing::kStages; ++stage) release(stage);
-    } else {
-      at_.advance(unit_stages);
-    }
-    wait_for_predecessor();
-    for (int n = team_; schedule.has(n); n += kTeams, at_.advance(unit_stages)) {
-      const QueryUnit unit = schedule[n];
-      Head heads[kSlabs];
-      project(n, unit, heads);
-TRACE(6, threadIdx.x % 128 == 0) // TRACE
-      if (p_.mixes) shared_.hadamard_landed.wait(0);
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        if (p_.mixes) heads[slab].mix();
-TRACE(7, threadIdx.x % 128 == 0) // TRACE
-        store(unit, slab, heads[slab]);
-TRACE(8, threadIdx.x % 128 == 0) // TRACE
+  __device__ void run(const Schedule& schedule) {
+    for (int n = team_; n < schedule.count(); n += kTeams) {
+      if (n) at_.advance(p_.steps + 1);
+      const Unit unit = schedule[n];
+      if (unit.slabs == 1) {
+        encode<1>(n, unit);
+      } else {
+        encode<2>(n, unit);
       }
     }
   }
 
  private:
-  // All up to RoPE, for the block's `n`-th unit.
-  __device__ void project(int n, const QueryUnit& unit, Head (&heads)[kSlabs]) {
+  template <int kSlabs>
+  __device__ void encode(int n, Unit unit) {
+    Head heads[kSlabs];
+    project(n, unit, heads);
+if (p_.knob & 16) { at_.await_filled(); at_.emptied().arrive_as_warp(); at_.advance(); return; } // TRACE
+    rotate(heads);
+TRACE(4, threadIdx.x % 128 == 0) // TRACE
+    if (p_.mixes) memory_.hadamard_landed.wait(0);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (p_.mixes) heads[slab].mix(hadamard_panel());
+TRACE(5, threadIdx.x % 128 == 0) // TRACE
+      store(slab_of(p_, unit, slab), unit.head, heads[slab]);
+TRACE(6, threadIdx.x % 128 == 0) // TRACE
+    }
+  }
+
+  // The scaled product of the block's `n`-th unit.
+  template <int kSlabs>
+  __device__ void project(int n, Unit unit, Head (&heads)[kSlabs]) {
     const int column = threadIdx.x % kWarpgroupSize;
     const float column_scale = p_.column_scales[unit.head * kHeadDim + column];
     float token_scales[kSlabs][2];
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
-      const int token = unit.tile.first_token + min(row(i / 2, i % 2), unit.tile.rows - 1);
+      const Tile slab = slab_of(p_, unit, i / 2);
+      const int token = slab.first_token + min(slab_row(i % 2), slab.rows - 1);
       token_scales[i / 2][i % 2] = p_.token_scales.data[token * p_.token_scales.strides[0]];
     }
     warpgroup_sync();  // the last unit's column scales have been read
 
     IntegerAccumulator sums[kSlabs] = {};
 #pragma unroll
-    for (IntegerAccumulator& slab : sums) slab.pin();
-    if (n) shared_.turns[team_].wait((n - 1) / kTeams);
+    for (int slab = 0; slab < kSlabs; ++slab) sums[slab].pin();
+    if (n) memory_.turns[team_].wait((n - 1) / kTeams);
+if (p_.trace && n == 0) { at_.await_filled(); TRACE(1, threadIdx.x == 0) } // TRACE
     multiply_unit(sums);
-TRACE(4, n == 0 && threadIdx.x == 0) TRACE(5, threadIdx.x % 128 == 0) // TRACE
+TRACE(2, n == 0 && threadIdx.x == 0) TRACE(3, threadIdx.x % 128 == 0) // TRACE
+if (p_.trace && threadIdx.x % 128 == 0) { if (n == 0) p_.trace[blockIdx.x * 16 + 13] = clock64(); p_.trace[blockIdx.x * 16 + 14] = clock64(); p_.trace[blockIdx.x * 16 + 15] = n; } // TRACE
 
-    shared_.column_scales[team_][column] = column_scale;
+    memory_.column_scales[team_][column] = column_scale;
     warpgroup_sync();
+    const auto* pairs = reinterpret_cast<const float2*>(memory_.column_scales[team_]) + lane_part();
 #pragma unroll
     for (int b = 0; b < Head::kBlocks; ++b) {
-      const auto* pairs = reinterpret_cast<const float2*>(shared_.column_scales[team_] + 16 * b);
-      const float2 column_scales[] = {pairs[lane_part()], pairs[4 + lane_part()]};
+      const float2 column_scales[] = {pairs[8 * b], pairs[8 * b + 4]};
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         heads[slab].scale(b, sums[slab], token_scales[slab], column_scales);
       }
     }
+  }
 
+  // Only this team feeds the tensor cores now, so the bookkeeping goes between a stage's products.
+  template <int kSlabs>
+  __device__ void multiply_unit(IntegerAccumulator (&sums)[kSlabs]) {
+    Barrier* previous = nullptr;
+    const int pitch = uniform(slab_pitch(p_.plan));
+    Operand<false> tokens = columns_of(at_.tokens(), 0), weights = columns_of(at_.weights(), 0);
+    const auto multiply_columns = [&](int k) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        multiply(sums[slab], tokens.advanced(slab * pitch * Panel::kRowBytes).advanced(32 * k),
+                 weights.advanced(32 * k));
+      }
+    };
+#pragma unroll 1
+    for (int step = 0; step < p_.steps; ++step) {
+      at_.await_filled();
+      begin_products();
+      multiply_columns(0);
+      multiply_columns(1);
+      commit_products();
+      await_products<1>();
+      if (step) previous->arrive_as_warp();
+      previous = &at_.emptied();
+      at_.advance();
+      multiply_columns(2);
+      multiply_columns(3);
+      commit_products();
+      tokens = columns_of(at_.tokens(), 0), weights = columns_of(at_.weights(), 0);
+    }
+    memory_.turns[1 - team_].arrive();
+    await_products();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) sums[slab].pin();
+    previous->arrive_as_warp();
+  }
+
+  template <int kSlabs>
+  __device__ void rotate(Head (&heads)[kSlabs]) {
     Angles cos[kSlabs], sin[kSlabs];
-    shared_.queries.filled[at_.stage].wait(at_.lap);
+    at_.await_filled();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       heads[slab].pin();
-      cos[slab].load(at_.tokens().below(slab * kSlabRows));
-      sin[slab].load(at_.weights().below(slab * kSlabRows));
+      cos[slab].load(at_.tokens().below(slab * slab_pitch(p_.plan)));
+      sin[slab].load(at_.weights().below(slab * slab_pitch(p_.plan)));
     }
-    release(at_.stage);
+    at_.emptied().arrive_as_warp();
     at_.advance();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -90,60 +193,31 @@ TRACE(4, n == 0 && threadIdx.x == 0) TRACE(5, threadIdx.x % 128 == 0) // TRACE
     }
   }
 
-  __device__ void multiply_unit(IntegerAccumulator (&sums)[kSlabs]) {
-    int previous = 0;
-#pragma unroll 1
-    for (int step = 0; step < query_steps(p_); ++step, at_.advance()) {
-      shared_.queries.filled[at_.stage].wait(at_.lap);
-      begin_products();
-#pragma unroll
-      for (int k = 0; k < kProductsInStage; ++k) {
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          multiply(sums[slab], columns_of(at_.tokens().below(slab * kSlabRows), k),
-                   columns_of(at_.weights(), k));
-        }
-      }
-      commit_products();
-      await_products<1>();
-      if (step) release(previous);
-      previous = at_.stage;
-    }
-    shared_.turns[1 - team_].arrive();
-    await_products();
-#pragma unroll
-    for (IntegerAccumulator& slab : sums) slab.pin();
-    release(previous);
-  }
-
-  __device__ void store(const QueryUnit& unit, int slab, const Head& head) const {
-    const Quantiser quantisers[] = {Quantiser(head.peak(0)), Quantiser(head.peak(1))};
+  __device__ void store(Tile slab, int head_index, const Head& head) const {
+    if (!__any_sync(kAllLanes, slab_row(0) < slab.rows)) return;
+    // Each of a row's four lanes divides for one of the two rows.
+    const uint32_t upper = head.peak(0), lower = head.peak(1);
+    const Quantiser own(lane_part() % 2 ? lower : upper);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = unit.tile.first_token + row(slab, half);
-      const bool wanted = unit.tile.owns(row(slab, half)) && !unit.is_spare;
-      head.store_codes(half, quantisers[half], place(p_.q, token, unit.head), wanted);
-      const uint16_t scale = quantisers[half].scale();
-      if (wanted && lane_part() == 0) *place(p_.q_scale, token, unit.head) = scale;
+      int8_t* row = place(p_.q, slab.first_token + slab_row(half), head_index);
+      head.store_codes(half, own.of_lane(lane_index() / 2 * 2 + half), row,
+                       slab.owns(slab_row(half)));
+    }
+    if (const int row = slab_row(lane_part() % 2); slab.owns(row) && lane_part() < 2) {
+      *place(p_.q_scale, slab.first_token + row, head_index) = own.scale();
     }
   }
-
-  __device__ void release(int stage) const {
-    __syncwarp();
-    if (lane_index() < p_.plan.cluster) shared_.queries.emptied[stage].arrive_in(lane_index());
-  }
-
-  __device__ static int row(int slab, int half) { return slab * kSlabRows + slab_row() + 8 * half; }
 
   template <class T>
   __device__ static T* place(const Strided<T>& tensor, int token, int head) {
     return tensor.data + token * tensor.strides[0] + head * tensor.strides[1];
   }
 
-  const ProjectParams& p_;
-  Shared& shared_;
+  const EncodeParams& p_;
+  QueryMemory& memory_;
   const int team_;
-  QueryRing::Cursor at_;
+  Cursor at_;
 };
 
 }  // namespace tilewright::indexer

@@ -1,86 +1,104 @@
-// The shared memory through which the first kernel's loader feeds its two warpgroups.
-//
-// It is a ring for key units, and then one for query units. A stage holds 128 bytes of depth, of a
-// tile of tokens and of the weights. A query unit's last stage holds the tile's cosines and sines.
+// What both kernels are made of: a warp that fills a ring in shared memory, and two warpgroups, the
+// teams, that multiply what is in it. A stage holds 128 bytes of depth, of tokens and of weights.
 #pragma once
 
+#include <algorithm>
+
+#include "csrc/common/cuda/tma.cuh"
 #include "csrc/common/cuda/wgmma.cuh"
 #include "csrc/indexer/cuda/params.h"
 
 namespace tilewright::indexer {
 
-constexpr int kTeams = 2;  // the warpgroups that multiply
+constexpr int kTeams = 2;
 constexpr int kTeamWarps = kWarpgroupSize / kWarpSize;
-constexpr int kTileRows = 2 * kSlabRows;
+constexpr int kLoaderWarp = kTeams * kTeamWarps;
+constexpr int kThreads = (kTeams + 1) * kWarpgroupSize;
+constexpr int kTeamRegisters = 232, kLoaderRegisters = 40;
+
 constexpr int kProductsInStage = Panel::kRowBytes / 32;
+constexpr int kMostStages = 13;
 
-template <int kStageCount, int kWeightRows>
+// Few tokens make for short stages, and so for more of them. A product still reads a whole slab,
+// but no result is kept of the rows that are not tokens.
+inline RingShape ring_shape(int rows_in_all, int token_rows, int weight_rows) {
+  const int stage_rows = token_rows + weight_rows;
+  return {std::min(rows_in_all / stage_rows, kMostStages), token_rows, stage_rows};
+}
+
 struct Ring {
-  static constexpr int kStages = kStageCount;
-  static constexpr int kStageRows = kTileRows + kWeightRows;
+  Barrier filled[kMostStages], emptied[kMostStages];
 
-  // A place in the endless sequence of stages.
-  struct Cursor {
-    int stage = 0, lap = 0;
-
-    __device__ void advance() {
-      if (++stage == kStages) stage = 0, ++lap;
-    }
-    __device__ void advance(int stages) {
-      lap += (stage + stages) / kStages;
-      stage = (stage + stages) % kStages;
-    }
-    __device__ Panel tokens() const { return first_panel().below(stage * kStageRows); }
-    __device__ Panel weights() const { return tokens().below(kTileRows); }
-  };
-
-  Barrier filled[kStages], emptied[kStages];
-
-  __device__ void init(int reading_warps) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(1);
-      emptied[stage].init(reading_warps);
-    }
+  // For the block's first warp.
+  __device__ void init(int reading_teams) {
+    if (threadIdx.x >= kMostStages) return;
+    filled[threadIdx.x].init(1);
+    emptied[threadIdx.x].init(reading_teams * kTeamWarps);
   }
 };
 
-using KeyRing = Ring<5, kSumColumns>;
+// The same in every lane, in a way that the compiler can see, and will not work out again.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// The blocks of a cluster fill each other's stages, so `emptied` counts the warps of both. Its
-// first phase ends when they have left the key ring.
-using QueryRing = Ring<6, kHeadDim>;
-
-constexpr int kQueryRingRows = QueryRing::kStages * QueryRing::kStageRows;
-constexpr int kSharedRows = kQueryRingRows + 2 * kHeadDim;
-constexpr int kSharedBytes = kSharedRows * Panel::kRowBytes + Panel::kAlignment;
-static_assert(KeyRing::kStages * KeyRing::kStageRows <= kSharedRows);
-
-// Half of the depth of the queries' transposed Hadamard matrix.
-__device__ __forceinline__ Panel hadamard_panel(int half) {
-  return first_panel().below(kQueryRingRows + half * kHeadDim);
+// True in one lane. After it, the compiler knows that a copy is asked for once.
+__device__ __forceinline__ bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
 }
 
-struct Shared {
-  KeyRing keys;
-  QueryRing queries;
-  Barrier hadamard_landed;
-  Barrier turns[kTeams];  // the other team has asked for the last product of its unit
-  alignas(8) float column_scales[kTeams][kHeadDim];
+// A warp's place in the endless sequence of stages.
+class Cursor {
+ public:
+  __device__ Cursor(Ring& ring, const RingShape& shape) : ring_(ring), shape_(shape) {
+    first_.address = uniform(first_panel().address);
+  }
+
+  __device__ Panel tokens() const { return first_.below(stage_ * shape_.stage_rows); }
+  __device__ Panel weights() const { return tokens().below(shape_.token_rows); }
+
+  // Waits for the stage to be empty, and returns the barrier on which `rows` rows are to land.
+  __device__ Barrier& claim(int rows) const {
+    if (lap_) emptied().wait(lap_ - 1);
+    if (is_elected()) ring_.filled[stage_].arrive_expecting(rows * Panel::kRowBytes);
+    return ring_.filled[stage_];
+  }
+
+  __device__ void await_filled() const { ring_.filled[stage_].wait(lap_); }
+  __device__ Barrier& emptied() const { return ring_.emptied[stage_]; }
+
+  __device__ void advance() {
+    if (++stage_ == shape_.stages) stage_ = 0, ++lap_;
+  }
+  __device__ void advance(int stages) {
+    lap_ += (stage_ + stages) / shape_.stages;
+    stage_ = (stage_ + stages) % shape_.stages;
+  }
+
+ private:
+  Ring& ring_;
+  const RingShape& shape_;
+  Panel first_;
+  int stage_ = 0, lap_ = 0;
 };
 
-constexpr int kKeyStageDepth = Panel::kColumns;
-constexpr int kStagesInRun = kRunDepth / kKeyStageDepth;
+// Some tokens. The last tile moves back to end with the batch, since the copy engine is slow to
+// fill rows with zeros. Its first rows then repeat those of the tile before.
+struct Tile {
+  int first_token, repeated_rows, rows;
 
-__device__ __forceinline__ int query_steps(const ProjectParams& p) {
-  return ceil_div(p.sizes.rank, Panel::kRowBytes);
+  __device__ Tile(int index, int rows, int tokens)
+      : first_token(index * rows + rows < tokens ? index * rows : tokens - rows),
+        repeated_rows(index * rows - first_token),
+        rows(rows) {}
+
+  __device__ bool owns(int row) const { return row >= repeated_rows && row < rows; }
+};
+
+// A thread has two rows of a product, and `half` says which.
+__device__ __forceinline__ int slab_row(int half) {
+  return warp_index() % kTeamWarps * 16 + 8 * half + lane_row();
 }
-
-// Those with rows in a key unit.
-__device__ __forceinline__ int key_teams(const ProjectParams& p) {
-  return ceil_div(p.plan.key_rows, kSlabRows);
-}
-
-// The upper of this thread's two rows in a slab. The other is 8 below.
-__device__ __forceinline__ int slab_row() { return warp_index() % kTeamWarps * 16 + lane_row(); }
 
 }  // namespace tilewright::indexer

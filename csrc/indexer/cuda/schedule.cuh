@@ -1,79 +1,51 @@
-// Which units of work a block of the first kernel takes. _cuda_plan.py chooses the numbers.
-//
-// A key unit is a tile of tokens times `wk` and `w_proj`, over one part of the depth. A query unit
-// is a tile of tokens times one head of `w_qb`. A block does its key units first.
+// Which queries a block of the second kernel makes. _cuda_plan.py chooses the numbers.
 #pragma once
 
-#include "csrc/common/cuda/numeric.cuh"
-#include "csrc/indexer/cuda/params.h"
+#include "csrc/indexer/cuda/ring.cuh"
 
 namespace tilewright::indexer {
 
-// The last tile moves back to end with the tokens, since the copy engine is slow to fill rows with
-// zeros. Its first rows then repeat those of the tile before.
-struct Tile {
-  int first_token, repeated_rows, rows;
-
-  __device__ Tile(int index, int rows, int tokens)
-      : first_token(min(index * rows, tokens - rows)),
-        repeated_rows(index * rows - first_token),
-        rows(rows) {}
-
-  __device__ bool owns(int row) const { return row >= repeated_rows && row < rows; }
+// One slab of tokens, or two, times one head of `w_qb`.
+struct Unit {
+  int first_slab, slabs, head;
 };
 
-struct KeyUnit {
-  Tile tile;
-  int part, first_run, end_run;
-
-  __device__ static int count(const ProjectParams& p) {
-    return ceil_div(p.sizes.tokens, p.plan.key_rows) * p.plan.parts;
-  }
-
-  __device__ KeyUnit(const ProjectParams& p, int index)
-      : tile(index / p.plan.parts, p.plan.key_rows, p.sizes.tokens), part(index % p.plan.parts) {
-    const int runs = p.sizes.hidden_pitch / kRunDepth;
-    first_run = part * runs / p.plan.parts;
-    end_run = (part + 1) * runs / p.plan.parts;
-  }
-};
-
-struct QueryUnit {
-  Tile tile;
-  int head;
-  bool is_spare;  // it only keeps step with the other block, when the heads are odd in number
-};
-
-// The blocks of a cluster take neighbouring heads of one tile. Units are dealt in rounds, and the
-// clusters that have a key unit more than the others sit out the first `head_start` rounds.
-class QuerySchedule {
+// Units are dealt in rounds. Blocks past `early_blocks` find no SM until the first kernel ends, and
+// sit out the first `head_start` rounds. Double units load less for each token, so they come first,
+// and single ones even out the end.
+class Schedule {
  public:
-  __device__ explicit QuerySchedule(const ProjectParams& p) : p_(p) {
-    const int size = p.plan.cluster, cluster = blockIdx.x / size;
-    clusters_ = gridDim.x / size;
-    early_clusters_ = clusters_ - ceil_div(KeyUnit::count(p) % gridDim.x, size);
-    place_ = clusters_ - 1 - cluster;
-    first_round_ = place_ < early_clusters_ ? 0 : p.plan.head_start;
-    head_groups_ = ceil_div(p.sizes.heads, size);
-    units_ = ceil_div(p.sizes.tokens, p.plan.query_rows) * head_groups_;
+  __device__ explicit Schedule(const EncodeParams& p) : p_(p) {
+    const QueryPlan& plan = p.plan;
+    const int slabs = ceil_div(p.tokens, plan.rows), block = blockIdx.x;
+    const int units = slabs * p.heads - plan.double_units;
+    const int early_units = plan.head_start * plan.early_blocks;
+    const auto share_of = [&](int count, int blocks) {
+      return count > block ? ceil_div(count - block, blocks) : 0;
+    };
+    pairs_ = slabs / 2 * p.heads;
+    early_count_ =
+        block < plan.early_blocks ? share_of(min(units, early_units), plan.early_blocks) : 0;
+    count_ = early_count_ + share_of(units - early_units, plan.blocks);
   }
 
-  __device__ bool has(int n) const { return index(n) < units_; }
+  __device__ int count() const { return count_; }
 
-  __device__ QueryUnit operator[](int n) const {
-    const int head = index(n) % head_groups_ * p_.plan.cluster + blockIdx.x % p_.plan.cluster;
-    return {Tile(index(n) / head_groups_, p_.plan.query_rows, p_.sizes.tokens),
-            min(head, p_.sizes.heads - 1), head >= p_.sizes.heads};
+  __device__ Unit operator[](int n) const {
+    const QueryPlan& plan = p_.plan;
+    const int index = blockIdx.x + (n < early_count_ ? n * plan.early_blocks
+                                                     : plan.head_start * plan.early_blocks +
+                                                           (n - early_count_) * plan.blocks);
+    if (index < plan.double_units) return {index / p_.heads * 2, 2, index % p_.heads};
+    // Two single units stand for each pair of slabs that is left, and then comes any odd slab.
+    const int single = index + plan.double_units, is_paired = single < 2 * pairs_;
+    const int pair = is_paired ? single / 2 : single - pairs_;
+    return {pair / p_.heads * 2 + (is_paired ? single % 2 : 0), 1, pair % p_.heads};
   }
 
  private:
-  __device__ int index(int n) const {
-    const int round = first_round_ + n, early_rounds = min(round, p_.plan.head_start);
-    return early_rounds * early_clusters_ + (round - early_rounds) * clusters_ + place_;
-  }
-
-  const ProjectParams& p_;
-  int clusters_, early_clusters_, place_, first_round_, head_groups_, units_;
+  const EncodeParams& p_;
+  int pairs_, early_count_, count_;
 };
 
 }  // namespace tilewright::indexer

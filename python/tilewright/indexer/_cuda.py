@@ -16,7 +16,7 @@ from tilewright.indexer import _cuda_plan, _layout
 from tilewright.indexer._calls import Plain, Prolog, head_weight_factor
 
 _HEAD_DIM, _ROPE, _MOST_HEADS = 128, 64, 64
-_MOST_DEPTH, _MOST_TOKENS = 1 << 16, 1 << 24  # the kernels count in 32 bits
+_MOST_DEPTH, _MOST_TOKENS, _MOST_SLOTS = 1 << 16, 1 << 24, 1 << 30  # the kernels count in 32 bits
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -36,6 +36,8 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
         raise Declined(f"it needs RoPE on {_ROPE} values, and got {rope}")
     if tokens > _MOST_TOKENS:
         raise Declined(f"it takes up to {_MOST_TOKENS} tokens, not {tokens}")
+    if (slots := max(*call.k_cache.shape[:2], call.k_scale_cache.numel())) > _MOST_SLOTS:
+        raise Declined(f"it takes up to {_MOST_SLOTS} cache slots, not {slots}")
     if tokens == 0:
         return do_nothing
     awkward = [name for name in _MOVED_IN_VECTORS if not _has_aligned_rows(getattr(call, name))]
@@ -62,10 +64,11 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
         call,
         plan,
         head_weight_factor=head_weight_factor(heads, _HEAD_DIM),
+        cache_is_aligned=in_vectors([call.k_cache[:, :, 0]], 16),
         device=device.index,
         stream=stream_reader(device.index),
     )
-    sums = tokens * plan.parts * (_HEAD_DIM + _MOST_HEADS)
+    sums = tokens * plan.keys.parts * (_HEAD_DIM + _MOST_HEADS)
     return lambda call: run(call, call.q_norm_scale.new_empty(sums))
 
 

@@ -1,15 +1,15 @@
 """How the CUDA back end divides a prolog among the SMs: the plan that a time model likes best.
 
-csrc/indexer/cuda/schedule.cuh says what the units are, and how they are dealt.
+The first kernel projects x on some of the SMs, while the second makes queries on the others, and
+then on all. csrc/indexer/cuda/schedule.cuh says how it deals its units. Times are microseconds.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright.indexer._layout import DEPTH_STEP, head_columns
+from tilewright.indexer._layout import DEPTH_STEP
 
-_SLAB = 64  # tokens in one product
-_FINISHED_ROWS = 8  # the most that a block of the second kernel takes
+_SLAB = 64  # the most tokens in one product
 
 
 class Work(NamedTuple):
@@ -22,17 +22,28 @@ class Work(NamedTuple):
     def runs(self) -> int:
         return _ceil_div(self.hidden, DEPTH_STEP)
 
+    def even_rows(self, most: int) -> int:
+        """The tokens in each of the fewest tiles of up to `most`."""
+        return _ceil_div(self.tokens, _ceil_div(self.tokens, most))
+
+
+class KeyPlan(NamedTuple):
+    blocks: int
+    rows: int  # tokens in a tile
+    parts: int  # that the depth is split into
+
+
+class QueryPlan(NamedTuple):
+    blocks: int
+    early_blocks: int  # that run beside the first kernel
+    head_start: int  # rounds of units that go by before the others join
+    rows: int  # tokens in a slab
+    double_units: int  # of two slabs
+
 
 class Plan(NamedTuple):
-    blocks: int
-    cluster: int  # blocks that share their loads of a tile of tokens
-    key_rows: int  # tokens in a key unit
-    parts: int  # that the depth of x is split into
-    query_rows: int  # tokens in a query unit
-    head_start: int  # rounds of query units that go by during one key unit
-    prefetchers: int  # blocks that ask the L2 for the weights
-    finished_rows: int  # tokens in a block of the second kernel
-    knob: int = 4096
+    keys: KeyPlan
+    queries: QueryPlan
 
 
 def choose(work: Work, processors: int, *, invariant: bool) -> Plan:
@@ -40,45 +51,69 @@ def choose(work: Work, processors: int, *, invariant: bool) -> Plan:
 
 
 def candidates(work: Work, processors: int, *, invariant: bool) -> Iterator[tuple[float, Plan]]:
-    """Plans and their microseconds. One part gives the same bits as a part for each run."""
+    for keys in _key_plans(work, processors, invariant=invariant):
+        projected = _project_time(work, keys)
+        share = _ceil_div(work.tokens, processors)
+        finish = 1.5 + 0.5 * _ceil_div(share * keys.parts, 32) + 0.1 * share
+        traffic = work.tokens * keys.parts * 768 / 8e6
+        for encoded, queries in _query_plans(work, processors, keys.blocks, projected):
+            yield max(encoded, projected + finish) + 0.05 * projected / work.runs + traffic, Plan(keys, queries)
+
+
+def _key_plans(work: Work, processors: int, *, invariant: bool) -> Iterator[KeyPlan]:
+    """One part gives the same bits as a part for each run."""
     splits = {_ceil_div(work.runs, runs) for runs in range(1, work.runs + 1)}
-    heights = {_ceil_div(work.tokens, _ceil_div(work.tokens, most)) for most in (_SLAB, 2 * _SLAB)}
-    for parts in {1, work.runs} if invariant else splits:
-        for key_rows in heights:
-            for query_rows in heights:
-                yield _deal(work, processors, key_rows, parts, query_rows)
+    for rows in {work.even_rows(_SLAB), work.even_rows(2 * _SLAB)}:
+        for parts in {1, work.runs} if invariant else splits:
+            units = _ceil_div(work.tokens, rows) * parts
+            if parts > 1 and units > 4 * max(processors, work.runs):
+                continue
+            for waves in {_ceil_div(units, most) for most in (processors, processors // 2 or 1)}:
+                yield KeyPlan(_ceil_div(units, waves), rows, parts)
 
 
-def _deal(work: Work, processors: int, key_rows: int, parts: int, query_rows: int, cluster: int = 0) -> tuple[float, Plan]:
-    cluster = cluster or (2 if query_rows > _SLAB // 2 else 1)
-    key_units = _ceil_div(work.tokens, key_rows) * parts
-    query_units = _ceil_div(work.tokens, query_rows) * _ceil_div(work.heads, cluster)
-    clusters = min(processors // cluster, _ceil_div(key_units, cluster) + query_units)
-    key_rounds, extra_keys = divmod(key_units, clusters * cluster)
-    early = clusters - _ceil_div(extra_keys, cluster)
+def _project_time(work: Work, keys: KeyPlan) -> float:
+    waves = _ceil_div(_ceil_div(work.tokens, keys.rows) * keys.parts, keys.blocks)
+    run = max(2.0 if keys.rows > _SLAB else 1.1, keys.blocks * keys.rows * 512 / 2.6e6)
+    return 1.0 + waves * (_ceil_div(work.runs, keys.parts) * run + keys.rows * 0.013)
 
-    key_step = max(0.22 * _ceil_div(key_rows, _SLAB), (key_rows + 128 + head_columns(work.heads)) * 0.0015)
-    key_time = _ceil_div(work.runs, parts) * 4 * key_step + 0.5 + key_rows * 0.012
-    query_time = (work.rank / 128 + 1) * (query_rows + 128) * 0.00145
-    tail = 1.0 * _ceil_div(query_rows, _SLAB)
 
-    def span(head_start: int) -> float:
-        late_units = max(query_units - head_start * early, 0)
-        rounds, rest = divmod(late_units, clusters)
-        early_rounds = head_start + rounds + (rest > 0) if late_units else _ceil_div(query_units, early)
-        late_rounds = rounds + (rest > early)
-        ends = [early_rounds * query_time + tail] if early else []
-        if extra_keys:
-            ends.append(key_time + late_rounds * query_time + tail * (late_rounds > 0))
-        return key_rounds * key_time + max(ends)
+def _query_plans(
+    work: Work, processors: int, key_blocks: int, projected: float
+) -> Iterator[tuple[float, QueryPlan]]:
+    rows, early = work.even_rows(_SLAB), processors - key_blocks
+    slabs = _ceil_div(work.tokens, rows)
+    singles, pairs = slabs * work.heads, slabs // 2 * work.heads
+    steps = _ceil_div(work.rank, 128)
+    single, double = 0.4 + steps * (rows + 128) * 0.0013, 0.6 + steps * 0.39
 
-    fewest = int(key_time / query_time)
-    head_start = min(fewest, fewest + 1, key=span)
-    finish = work.tokens * parts * 768 / 4e6
-    rows = min(_ceil_div(work.tokens, 32), _FINISHED_ROWS)
-    blocks = clusters * cluster
-    plan = Plan(blocks, cluster, key_rows, parts, query_rows, head_start, min(blocks, 24) if blocks < 110 else blocks, rows)
-    return span(head_start) + finish, plan
+    def dealt(rounds: int, head_start: int, block: int = 0) -> int:
+        return min(rounds, head_start) * early + max(rounds - head_start, 0) * processors
+
+    def count(units: int, head_start: int, block: int) -> int:
+        """How many of the first `units` go to `block`."""
+        first = min(units, head_start * early)
+        before = _ceil_div(first - block, early) if block < early else 0
+        return before + _ceil_div(units - first - block, processors)
+
+    def end(block: int, head_start: int, doubles: int) -> float:
+        large = count(doubles, head_start, block)
+        small = count(singles - doubles, head_start, block) - large
+        if not large + small:
+            return 0
+        start = 2.0 if block < early else projected + 1.5
+        return start + large * double + small * single + (2.0 if small else 3.8)
+
+    lag = int(projected / (double if pairs else single))
+    for head_start in {lag, lag + 1, int(projected / single) + 1} if early else {0}:
+        rounds = count(pairs, head_start, 0)
+        options = {min(dealt(max(rounds - fewer, 0), head_start), pairs) for fewer in range(3)}
+        for doubles in options:
+            units = singles - doubles
+            blocks = processors if units > head_start * early else early
+            blocks = min(blocks, units + work.tokens) if units <= early else blocks
+            time = max(end(block, head_start, doubles) for block in (0, early))
+            yield time, QueryPlan(blocks, min(early, blocks), head_start, rows, doubles)
 
 
 def _ceil_div(value: int, step: int) -> int:

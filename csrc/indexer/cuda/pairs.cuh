@@ -41,6 +41,12 @@ class Quantiser {
  public:
   __device__ explicit Quantiser(uint32_t peak) { gain_ = __fdiv_rn(127, __uint_as_float(peak)); }
 
+  __device__ Quantiser of_lane(int lane) const {
+    Quantiser other = *this;
+    other.gain_ = __shfl_sync(kAllLanes, gain_, lane);
+    return other;
+  }
+
   // The four codes of two pairs.
   __device__ uint32_t codes(uint32_t low, uint32_t high) const {
     return gain_ > 0 && gain_ < INFINITY ? __byte_perm(codes(low), codes(high), 0x5410) : 0;
