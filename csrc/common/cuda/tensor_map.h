@@ -67,7 +67,7 @@ inline CUtensorMap map_panels(const void* data, const int64_t (&sizes)[4],
 inline CUtensorMap map_matrices(const void* data, uint32_t value_bytes, const int64_t (&sizes)[3],
                                 int64_t batch_stride, int64_t row_stride, uint32_t rows) {
   return map_tensor(data, value_bytes, sizes, {batch_stride, row_stride, 1},
-                    {1, rows, 128 / value_bytes}, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+                    {1, rows, 128 / value_bytes}, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace tilewright

@@ -1,6 +1,7 @@
 // Python describes a call once per signature, and a launch reads only addresses and `eps`.
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <memory>
 
 #include "csrc/common/cuda/call.h"
@@ -14,6 +15,8 @@ namespace py = pybind11;
 
 // The tensors of `pack` in _layout.py.
 enum Packed { kKeyWeights, kQueryWeights, kColumnScales, kLayerNorm, kHadamards };
+
+int ceil_div(int value, int step) { return (value + step - 1) / step; }
 
 int size_of(py::object tensor, int axis) { return tensor.attr("size")(axis).cast<int>(); }
 
@@ -50,13 +53,14 @@ py::object packed(py::handle call, Packed which) {
   return owned(PySequence_GetItem(owned(PyObject_GetAttr(call.ptr(), field)).ptr(), which));
 }
 
-uintptr_t trace; int knob = 1; // TRACE
+uintptr_t trace; int knob = 2; // TRACE
 ProjectParams describe_project(py::handle call, py::handle plan) {
   const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
   ProjectParams p = {};
-  p.plan = {field("blocks"), field("rows"), field("parts")};
+  p.plan = {field("blocks"), field("rows"), field("parts"), field("slices")};
   p.tokens = size_of(call.attr("x"), 0);
-  p.weight_rows = size_of(packed(call, kKeyWeights), 0);
+  p.columns = size_of(packed(call, kKeyWeights), 0);
+  p.unit_columns = p.plan.slices == 1 ? p.columns : kSliceColumns;
   p.runs = size_of(packed(call, kKeyWeights), 1) / kRunDepth;
 p.knob = knob; // TRACE
   return p;
@@ -66,8 +70,8 @@ FinishParams describe_finish(py::handle call) {
   FinishParams p = {};
   p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
   p.slots_are_int64 = call.attr("slots").attr("itemsize").cast<int>() == 8;
-  p.page = size_of(call.attr("k_cache"), 1);
-  p.cache_slots = size_of(call.attr("k_cache"), 0) * p.page;
+  const int page = size_of(call.attr("k_cache"), 1);
+  p.page = std::max(page, 1), p.cache_slots = size_of(call.attr("k_cache"), 0) * page;
   describe(p.cos, call.attr("cos"), {0});
   describe(p.sin, call.attr("sin"), {0});
   describe(p.slots, call.attr("slots"), {0});
@@ -83,8 +87,10 @@ EncodeParams describe_encode(py::handle call, py::handle plan, const FinishParam
   p.plan = {field("blocks"), field("early_blocks"), field("head_start"), field("rows"),
             field("double_units")};
   p.tokens = keys.tokens, p.heads = keys.heads, p.keys = keys;
-  p.steps = (size_of(call.attr("q_norm"), 1) + 127) / 128;
-  p.mixes = !call.attr("hadamard_q").is_none();
+  p.steps = ceil_div(size_of(call.attr("q_norm"), 1), kStageBytes);
+  p.slabs = ceil_div(p.tokens, p.plan.rows);
+  p.keys.share = ceil_div(p.tokens, kTeams * (p.plan.blocks - p.plan.early_blocks));
+  p.keys.rehearses = field("rehearses");
   describe(p.token_scales, call.attr("q_norm_scale"), {0});
   describe(p.q, call.attr("q"), {0, 1});
   describe(p.q_scale, call.attr("q_scale"), {0, 1});
@@ -99,14 +105,14 @@ class Launch {
       : project_(project),
         encode_(encode),
         project_kernel_(project_kernel(project_, device)),
-        encode_kernel_(encode_kernel(encode_, call.attr("is_neox").cast<bool>(), device)),
+        encode_kernel_(encode_kernel(encode_, call.attr("is_neox").cast<bool>(),
+ !call.attr("hadamard_q").is_none(), device)),
         x_(call.attr("x"), project.plan.rows),
         q_norm_(call.attr("q_norm"), encode.plan.rows),
         cos_(call.attr("cos"), encode.plan.rows),
         sin_(call.attr("sin"), encode.plan.rows),
-        key_weights_(packed(call, kKeyWeights), project.weight_rows),
+        key_weights_(packed(call, kKeyWeights), project.unit_columns),
         query_weights_(packed(call, kQueryWeights), kHeadDim),
-        hadamards_(packed(call, kHadamards), kHeadDim),
         mixes_keys_(!call.attr("hadamard_k").is_none()),
         device_(device),
         stream_(stream) {}
@@ -134,10 +140,10 @@ if (trace) project.trace = pointer<uint64_t>(trace), encode.trace = encode.keys.
     project.weights = key_weights_.at(of_keys);
     project.all_weights[0] = key_weights_.span(of_keys);
     project.all_weights[1] = {scales, int64_t{sizeof(float)} * encode.heads * kHeadDim};
-    project.all_weights[2] = hadamards_.span(hadamards);
+    project.all_weights[2] = {hadamards, 2 * sizeof(uint16_t) * kHeadDim * kHeadDim};
     project.all_weights[3] = query_weights_.span(of_queries);
     encode.weights = query_weights_.at(of_queries);
-    encode.hadamard = hadamards_.at(hadamards);
+    encode.hadamard = map_hadamard(hadamards);
     encode.column_scales = reinterpret_cast<const float*>(scales);
     encode.keys.layer_norm = address_of<float>(packed(call, kLayerNorm));
     if (mixes_keys_) {
@@ -174,7 +180,7 @@ if (trace) project.trace = pointer<uint64_t>(trace), encode.trace = encode.keys.
   EncodeParams encode_;
   Kernel<ProjectParams> project_kernel_;
   Kernel<EncodeParams> encode_kernel_;
-  Matrix x_, q_norm_, cos_, sin_, key_weights_, query_weights_, hadamards_;
+  Matrix x_, q_norm_, cos_, sin_, key_weights_, query_weights_;
   bool mixes_keys_;
   int device_;
   CurrentStream stream_;

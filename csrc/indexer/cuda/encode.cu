@@ -9,46 +9,63 @@
 namespace tilewright::indexer {
 namespace {
 
-template <bool kNeox>
+// The teams and the loader's warp meet here. Those that only `announce` do not wait.
+enum Meeting { kBarriersReady = 1 + kTeams, kKeysFinished };
+constexpr int kMeetingThreads = (kLoaderWarp + 1) * kWarpSize;
+
+__device__ __forceinline__ void announce(Meeting meeting) {
+  fence_async_proxy();
+  asm volatile("bar.arrive %0, %1;" ::"r"(int{meeting}), "n"(kMeetingThreads) : "memory");
+}
+__device__ __forceinline__ void await(Meeting meeting) {
+  asm volatile("bar.sync %0, %1;" ::"r"(int{meeting}), "n"(kMeetingThreads) : "memory");
+}
+
+// It lies in the ring, which is not yet in use.
+__device__ __forceinline__ KeyMemory& key_memory(int team) {
+  static_assert(kTeams * sizeof(KeyMemory) <= kRingRows * Panel::kRowBytes);
+  return static_cast<KeyMemory*>(__cvta_shared_to_generic(first_panel().address))[team];
+}
+
+template <bool kNeox, bool kMixes>
 __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ EncodeParams p) {
-  __shared__ QueryMemory queries;
-  __shared__ KeyMemory keys;
+  __shared__ QueryMemory memory;
   release_successor();
 const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
   const int warp = uniform(warp_index());
-  queries.ring.init(1);
-  if (threadIdx.x == kWarpSize) {
-    queries.hadamard_landed.init(1);
-    for (Barrier& turn : queries.turns) turn.init(kWarpgroupSize);
-  }
-  if (warp == kLoaderWarp && is_elected()) {
-    prefetch_map(p.weights), prefetch_map(p.q_norm);
-    prefetch_map(p.cos), prefetch_map(p.sin), prefetch_map(p.hadamard);
-  }
-  fence_async_proxy();
-  __syncthreads();
-
-  if (warp < kLoaderWarp) {
+  const int late_block = blockIdx.x - p.plan.early_blocks;
+  if (warp >= kLoaderWarp) {
+    if (warp == kLoaderWarp + 1 && is_elected()) {
+      prefetch_map(p.weights), prefetch_map(p.q_norm), prefetch_map(p.cos), prefetch_map(p.sin);
+      prefetch_map(p.hadamard);
+    }
+    lower_registers<kLoaderRegisters>();
+    if (warp > kLoaderWarp) return;
+    memory.init();
+    announce(kBarriersReady);
+    if (late_block >= 0) await(kKeysFinished);
+TRACE(12, lane_index() == 0) // TRACE
+    load_queries<kMixes>(p, memory);
+  } else {
     raise_registers<kTeamRegisters>();
     const int team = warp / kTeamWarps;
-    const Schedule schedule(p);
-    QueryTeam<kNeox>(p, queries, team).run(schedule);
-    // The team that would have the next unit is free while the other works on the last.
-    if (team == schedule.count() % kTeams) KeyTeam<kNeox>(p.keys, keys).run();
-  } else {
-    lower_registers<kLoaderRegisters>();
-    if (warp == kLoaderWarp) load_queries(p, queries);
+    await(kBarriersReady);
+    if (late_block >= 0) {
+      KeyTeam<kNeox>(p.keys, key_memory(team), kTeams * late_block + team).run();
+      announce(kKeysFinished);
+    }
+    QueryTeam<kNeox, kMixes>(p, memory, team).run();
   }
 }
 
 }  // namespace
 
-Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, int device) {
-  const int slabs = p.plan.double_units ? 2 : 1;
-  p.ring = ring_shape(kRingRows, slabs * slab_pitch(p.plan), kHeadDim);
-if (p.knob & 32) p.ring.stages += 1; if (p.knob & 64) p.ring.stages -= 1; // TRACE
+Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes, int device) {
+  p.ring = ring_shape(kRingRows, (p.plan.double_units ? 2 : 1) * slab_pitch(p.plan), kHeadDim);
   constexpr int kBytes = kQueryRows * Panel::kRowBytes + Panel::kAlignment;
-  return {is_neox ? encode<true> : encode<false>, {p.plan.blocks, kThreads, kBytes}, device};
+  const Kernel<EncodeParams>::Function variants[2][2] = {
+      {encode<false, false>, encode<false, true>}, {encode<true, false>, encode<true, true>}};
+  return {variants[is_neox][mixes], {p.plan.blocks, kThreads, kBytes}, device};
 }
 
 }  // namespace tilewright::indexer

@@ -68,9 +68,9 @@ class Head {
     }
   }
 
-  // `matrix` is transposed: half of its depth, and the other half below.
-  __device__ void mix(Panel matrix) {
-    Accumulator<kHeadDim> mixed;
+  // Mixing leaves each thread whole vectors of codes, as the rows of the transposed `matrix` are in
+  // the order of `map_hadamard`. It is half of the depth, with the other half below.
+  __device__ void begin_mix(Accumulator<kHeadDim>& mixed, Panel matrix) {
     pin();
     begin_products();
 #pragma unroll
@@ -78,6 +78,9 @@ class Head {
       wgmma<bf16>(mixed, blocks_[b], columns_of(matrix.below(b / 4 * kHeadDim), b % 4), b > 0);
     }
     commit_products();
+  }
+
+  __device__ void end_mix(Accumulator<kHeadDim>& mixed) {
     await_products();
     mixed.pin();
     pin();
@@ -86,6 +89,23 @@ class Head {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         blocks_[b].pairs[i] = pack<bf16>(mixed.pair(b, i)[0], mixed.pair(b, i)[1]);
+      }
+    }
+  }
+
+  // Puts the columns where mixing would.
+  __device__ void gather_vectors() {
+    const Head old = *this;
+#pragma unroll
+    for (int group = 0; group < kBlocks; ++group) {
+      const int first = group / 4 * 4, half = group % 2, side = group / 2 % 2;
+      uint32_t words[4];
+#pragma unroll
+      for (int b = 0; b < 4; ++b) words[b] = old.blocks_[first + b].pairs[half + 2 * side];
+      transpose_words(words);
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        blocks_[first + 2 * side + t / 2].pairs[half + t % 2 * 2] = words[t];
       }
     }
   }
@@ -100,20 +120,15 @@ class Head {
     return peak_of(larger(peaks, __shfl_xor_sync(kAllLanes, peaks, 2)));
   }
 
-  // The four lanes of a row trade codes, so that each stores whole vectors.
-  __device__ void store_codes(int half, Quantiser quantiser, int8_t* row, bool wanted) const {
+  __device__ void store_codes(int half, float gain, int8_t* row, bool wanted) const {
 #pragma unroll
     for (int first = 0; first < kBlocks; first += 4) {
-      uint32_t words[4];
+      Packed<8> codes;
 #pragma unroll
       for (int b = 0; b < 4; ++b) {
         const uint32_t* pairs = blocks_[first + b].pairs;
-        words[b] = quantiser.codes(pairs[half], pairs[half + 2]);
+        codes.pairs[b] = codes_of(pairs[half], pairs[half + 2], gain);
       }
-      transpose_words(words);
-      const Packed<8> codes = {
-          __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
-          __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
       store_vector(row + 16 * (first + lane_part()), codes, wanted);
     }
   }

@@ -115,34 +115,32 @@ class Mixer {
 template <bool kNeox>
 class KeyTeam {
  public:
-  // The last blocks come first, since they have the fewest queries.
-  __device__ KeyTeam(const FinishParams& p, KeyMemory& memory) : p_(p), memory_(memory) {
-    const int share = ceil_div(p.tokens, gridDim.x);
-    first_ = (gridDim.x - 1 - blockIdx.x) * share;
-    end_ = min(first_ + share, p.tokens);
-  }
+  // It is the `index`-th of the teams that finish keys.
+  __device__ KeyTeam(const FinishParams& p, KeyMemory& memory, int index)
+      : p_(p), memory_(memory), first_(index * p.share), end_(min(first_ + p.share, p.tokens)) {}
 
+  // Code is slow the first time that it runs. With time to spare, it first runs on no tokens.
   __device__ void run() const {
     if (first_ >= end_) return;
     const LayerNorm normalise(p_.layer_norm);
     const Mixer mix(p_.hadamard);
-    Inputs next = load_inputs(first_ + batch_row());
 TRACE(7, team_thread() == 0) // TRACE
-    wait_for_predecessor();
-TRACE(8, team_thread() == 0) // TRACE
-    for (int batch = first_; batch < end_; batch += kBatch) {
-      const int token = batch + batch_row(), row = (token - first_) % kGroup;
-      if (row < kBatch) add_parts(batch, min(kGroup, end_ - batch));
-TRACE(9, team_thread() == 0) // TRACE
-      const Inputs inputs = next;
-      next = load_inputs(token + kBatch);
-      const float* sums = memory_.sums[token < end_ ? row : 0];
+#pragma unroll 1
+    for (int batch = p_.rehearses ? first_ - kBatch : first_; batch < end_; batch += kBatch) {
+      const int token = batch + batch_row(), done = max(batch - first_, 0);
+      const bool exists = token >= first_ && token < end_;
+      const Inputs inputs = load_inputs(exists ? token : first_);
+      if (batch == first_) wait_for_predecessor();
+TRACE(8, team_thread() == 0 && batch == first_) // TRACE
+      if (done % kGroup == 0) add_parts(batch, batch < first_ ? 0 : min(kGroup, end_ - batch));
+TRACE(9, team_thread() == 0 && batch == first_) // TRACE
+      const float* sums = memory_.sums[exists ? done % kGroup + batch_row() : 0];
       Packed<8> key = normalise(*reinterpret_cast<const Floats*>(sums + first_column()), p_.eps);
       rotate(key, inputs);
       if (p_.hadamard) key = mix(key, memory_);
-TRACE(10, team_thread() == 0) // TRACE
-      store_key(key, inputs.slot);
-      if (token < end_) store_head_weights(sums + kHeadDim, token);
+TRACE(10, team_thread() == 0 && batch == first_) // TRACE
+      store_key(key, exists ? inputs.slot : -1);
+      store_head_weights(sums + kHeadDim, token, exists);
 TRACE(11, team_thread() == 0) // TRACE
     }
   }
@@ -154,7 +152,6 @@ TRACE(11, team_thread() == 0) // TRACE
   };
 
   __device__ Inputs load_inputs(int token) const {
-    if (token >= end_) return {{}, {}, -1};
     const auto angles = [&](const Strided<const uint16_t>& table) {
       return load_vector<8>(table.data + token * table.strides[0] + first_column() % kRope);
     };
@@ -173,7 +170,8 @@ TRACE(11, team_thread() == 0) // TRACE
       const float* source = p_.sums + int64_t{first_token} * p_.parts * kSumColumns + 2 * pair;
       const int column = pair / 8 * 16 + pair % 8 / 2 * 2 + pair % 2 * 8;
       float2 sum = {};
-      for (int rows = tokens * p_.parts, token = 0, part = 0; rows > 0; rows -= kAtOnce) {
+      int rows = tokens * p_.parts, token = 0, part = 0;
+      do {
         Packed<4> terms[kAtOnce];
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i, source += kSumColumns) {
@@ -186,7 +184,7 @@ TRACE(11, team_thread() == 0) // TRACE
           if (i < rows) *reinterpret_cast<float2*>(&memory_.sums[token][column]) = sum;
           sum = {}, part = 0, ++token;
         }
-      }
+      } while ((rows -= kAtOnce) > 0);
     }
     warpgroup_sync();
   }
@@ -207,39 +205,42 @@ TRACE(11, team_thread() == 0) // TRACE
     const uint32_t* pairs = key.pairs;
     const uint32_t peaks = larger(larger(pairs[0], pairs[1]), larger(pairs[2], pairs[3]));
     const uint32_t peak = peak_of(across_token(peaks, larger));
-    if (slot < 0 || slot >= p_.cache_slots) return;
-    const Quantiser quantiser(peak);
-    const uint2 codes = {quantiser.codes(pairs[0], pairs[1]), quantiser.codes(pairs[2], pairs[3])};
+    const bool is_live = slot >= 0 && slot < p_.cache_slots;
+    const Quantiser quantiser(is_live ? peak : __float_as_uint(1));
+    const uint2 codes = {codes_of(pairs[0], pairs[1], quantiser.gain),
+                         codes_of(pairs[2], pairs[3], quantiser.gain)};
 
     const uint32_t block = uint32_t(slot) / p_.page, row = uint32_t(slot) % p_.page;
     const auto place = [&](const auto& cache) {
       return cache.data + block * cache.strides[0] + row * cache.strides[1];
     };
-    if (p_.cache_is_aligned) {
+    if (is_live && first_column() == 0) *place(p_.k_scale_cache) = quantiser.scale;
+    if (is_live && p_.cache_is_aligned) {
       *reinterpret_cast<uint2*>(place(p_.k_cache) + first_column()) = codes;
-    } else {
+    } else if (is_live) {
 #pragma unroll 1
       for (int i = 0; i < 8; ++i) {
         const int64_t at = (first_column() + i) * p_.k_cache.strides[2];
         place(p_.k_cache)[at] = __byte_perm(codes.x, codes.y, i);
       }
     }
-    if (first_column() == 0) *place(p_.k_scale_cache) = quantiser.scale();
   }
 
-  __device__ void store_head_weights(const float* sums, int token) const {
+  __device__ void store_head_weights(const float* sums, int token, bool wanted) const {
     const auto& [weights, strides] = p_.head_weights;
-#pragma unroll
-    for (int first = 0; first < kMostHeads; first += kTokenLanes) {
-      const int head = first + team_thread() % kTokenLanes;
-      const float weight = unpack<bf16>(pack<bf16>(sums[head], 0)).x * p_.head_weight_factor;
-      if (head < p_.heads) weights[token * strides[0] + head * strides[1]] = pack<fp16>(weight, 0);
-    }
+    const int first = team_thread() % kTokenLanes * 4;
+    const float4 own = *reinterpret_cast<const float4*>(sums + first);
+    const auto scaled = [&](float low, float high) {
+      const float2 rounded = unpack<bf16>(pack<bf16>(low, high));
+      return pack<fp16>(rounded.x * p_.head_weight_factor, rounded.y * p_.head_weight_factor);
+    };
+    store_strided<4>(weights + token * strides[0] + first * strides[1], strides[1],
+                     wanted ? p_.heads - first : 0, {scaled(own.x, own.y), scaled(own.z, own.w)});
   }
 
   const FinishParams& p_;
   KeyMemory& memory_;
-  int first_, end_;
+  const int first_, end_;
 };
 
 }  // namespace tilewright::indexer

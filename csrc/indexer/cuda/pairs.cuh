@@ -36,40 +36,31 @@ __device__ __forceinline__ uint32_t peak_of(uint32_t pair) {
   return larger(pair, pair << 16) & 0x7fff0000u;
 }
 
-// Turns a row into int8 codes and an fp16 scale.
-class Quantiser {
- public:
-  __device__ explicit Quantiser(uint32_t peak) { gain_ = __fdiv_rn(127, __uint_as_float(peak)); }
+// What turns a row into int8 codes, and its fp16 scale.
+struct Quantiser {
+  float gain;
+  uint16_t scale;
 
-  __device__ Quantiser of_lane(int lane) const {
-    Quantiser other = *this;
-    other.gain_ = __shfl_sync(kAllLanes, gain_, lane);
-    return other;
+  __device__ explicit Quantiser(uint32_t peak) {
+    constexpr float kLargestCode = 127, kLargestScale = 65504;
+    gain = __fdiv_rn(kLargestCode, __uint_as_float(peak));
+    const float inverse = __frcp_rn(gain);
+    scale = pack<fp16>(inverse > kLargestScale ? kLargestScale : inverse, 0);
+    if (gain == INFINITY) gain = 0;
   }
-
-  // The four codes of two pairs.
-  __device__ uint32_t codes(uint32_t low, uint32_t high) const {
-    return gain_ > 0 && gain_ < INFINITY ? __byte_perm(codes(low), codes(high), 0x5410) : 0;
-  }
-
-  __device__ uint16_t scale() const {
-    constexpr float kLargest = 65504;
-    const float scale = __frcp_rn(gain_);
-    return __half_as_ushort(__float2half_rn(scale > kLargest ? kLargest : scale));
-  }
-
- private:
-  __device__ uint32_t codes(uint32_t pair) const {
-    const float2 x = unpack<bf16>(pair);
-    return __byte_perm(code(x.x), code(x.y), 0x40);
-  }
-
-  // The sum rounds half to even, and leaves the code in the low byte, faster than a conversion.
-  __device__ uint32_t code(float value) const {
-    return __float_as_uint(__fadd_rn(__fmul_rn(value, gain_), 0x1.8p23f));
-  }
-
-  float gain_;
 };
+
+// The four codes of two pairs, rounded half to even. NaN becomes 0.
+__device__ __forceinline__ uint32_t codes_of(uint32_t low, uint32_t high, float gain) {
+  uint32_t codes = 0;
+  const auto shift_in = [&](float2 values) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(codes)
+        : "r"(__float2int_rn(values.y * gain)), "r"(__float2int_rn(values.x * gain)));
+  };
+  shift_in(unpack<bf16>(high));
+  shift_in(unpack<bf16>(low));
+  return codes;
+}
 
 }  // namespace tilewright::indexer

@@ -9,12 +9,15 @@ constexpr int kHeadDim = 128;
 constexpr int kRope = 64;
 constexpr int kMostHeads = 64;
 constexpr int kSumColumns = kHeadDim + kMostHeads;  // a token's key, then its head weights
+constexpr int kSliceColumns = kSumColumns / 3;
+constexpr int kTeams = 2;  // the warpgroups of a block that multiply
+constexpr int kStageBytes = 128;  // of depth
 constexpr int kRunDepth = 256;                      // of x, that the tensor cores sum by themselves
 constexpr int kSlabRows = 64;                       // the most tokens in one product
 
 // The fields of `KeyPlan` and `QueryPlan` in _cuda_plan.py.
 struct KeyPlan {
-  int blocks, rows, parts;
+  int blocks, rows, parts, slices;
 };
 
 struct QueryPlan {
@@ -43,14 +46,15 @@ struct ProjectParams {
   CUtensorMap x, weights;
   KeyPlan plan;
   RingShape ring;
-  int tokens, runs, weight_rows;
+  int tokens, runs, columns, unit_columns;
   float* sums;  // [tokens, parts, kSumColumns]
   Span all_weights[4];
   uint64_t* trace; int knob; // TRACE
 };
 
 struct FinishParams {
-  int tokens, heads, parts;
+  int tokens, heads, parts, share;  // the last is the tokens of a team
+  bool rehearses;
   const float* sums;
   const float* layer_norm;   // gamma, then beta
   const uint16_t* hadamard;  // transposed, or null
@@ -68,8 +72,7 @@ struct EncodeParams {
   CUtensorMap q_norm, weights, cos, sin, hadamard;
   QueryPlan plan;
   RingShape ring;
-  int tokens, heads, steps;
-  bool mixes;
+  int tokens, heads, steps, slabs;
   Strided<const float> token_scales;
   const float* column_scales;
   Strided<int8_t> q;
@@ -78,8 +81,17 @@ struct EncodeParams {
   uint64_t* trace; int knob; // TRACE
 };
 
+// A copy brings 64 of the transposed matrix's rows, for half of its depth. Row 16t + 2j + e lands
+// as row 8j + 2t + e, so that lane t of a product has 16 neighbouring columns.
+inline CUtensorMap map_hadamard(const void* transposed) {
+  constexpr int kPairs = 40;  // j, where the second 64 rows start at 32
+  return map_tensor<4>(transposed, 2, {kPairs, 4, 2, kHeadDim},
+                       {2 * kHeadDim, 16 * kHeadDim, kHeadDim, 1}, {8, 4, 2, 64},
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+}
+
 // Each also sets `ring`, from the rest of `p`.
 Kernel<ProjectParams> project_kernel(ProjectParams& p, int device);
-Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, int device);
+Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes, int device);
 
 }  // namespace tilewright::indexer

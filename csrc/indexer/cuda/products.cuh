@@ -1,4 +1,4 @@
-// The two shapes of warpgroup product that only the indexer has.
+// The indexer's warpgroup products whose operands are both in shared memory.
 #pragma once
 
 #include "csrc/common/cuda/wgmma.cuh"
@@ -50,5 +50,10 @@ __device__ __forceinline__ void multiply(Accumulator<192>& sum, Operand<false> l
                : "r"(int{add}), "l"(left.descriptor), "l"(right.descriptor));
 }
 // clang-format on
+
+__device__ __forceinline__ void multiply(Accumulator<64>& sum, Operand<false> left,
+                                         Operand<false> right, bool add) {
+  wgmma<bf16>(sum, left, right, add);
+}
 
 }  // namespace tilewright::indexer

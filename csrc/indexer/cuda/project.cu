@@ -1,5 +1,5 @@
-// The first kernel: x times `wk` and `w_proj`. A unit of its work is a tile of tokens over one part
-// of the depth, and each team takes a slab of the tile.
+// The first kernel: x times `wk` and `w_proj`. A unit of its work is a tile of tokens, over one part
+// of the depth, for all the columns or a slice of them. Each team takes a slab of the tile.
 //
 // Tensor cores truncate their running sum, which shows in a head weight that nearly cancels. So
 // they sum one run of the depth at a time, and the runs are added outside them, in order. One part
@@ -14,21 +14,21 @@ namespace {
 constexpr int kRingRows = 5 * (kTeams * kSlabRows + kSumColumns);
 constexpr int kStageDepth = Panel::kColumns;
 
-using Sums = Accumulator<kSumColumns>;
-
 struct Unit {
   Tile tile;
-  int part, first_run, end_run;
+  int part, first_run, end_run, first_column;
 
   __device__ static int count(const ProjectParams& p) {
-    return ceil_div(p.tokens, p.plan.rows) * p.plan.parts;
+    return ceil_div(p.tokens, p.plan.rows) * p.plan.parts * p.plan.slices;
   }
 
+  // Like the last tile, the last slice moves back to end with the weights.
   __device__ Unit(const ProjectParams& p, int index)
-      : tile(index / p.plan.parts, p.plan.rows, p.tokens),
-        part(index % p.plan.parts),
+      : tile(index / p.plan.slices / p.plan.parts, p.plan.rows, p.tokens),
+        part(index / p.plan.slices % p.plan.parts),
         first_run(part * p.runs / p.plan.parts),
-        end_run((part + 1) * p.runs / p.plan.parts) {}
+        end_run((part + 1) * p.runs / p.plan.parts),
+        first_column(Tile(index % p.plan.slices, p.unit_columns, p.columns).first_token) {}
 };
 
 // The second kernel reads the call's inputs without waiting, so it may only start after this wait.
@@ -45,9 +45,9 @@ __device__ __forceinline__ void load(const ProjectParams& p, Cursor at) {
 const auto& p_ = p; TRACE(1, lane_index() == 0 && index == blockIdx.x) // TRACE
     const int end = unit.end_run * kRunDepth;
     for (int depth = unit.first_run * kRunDepth; depth < end; depth += kStageDepth, at.advance()) {
-      Barrier& filled = at.claim(p.plan.rows + p.weight_rows);
+      Barrier& filled = at.claim(p.plan.rows + p.unit_columns);
       if (is_elected()) {
-        copy_panel(at.weights(), p.weights, MatrixCorner{0, 0, depth}, filled);
+        copy_panel(at.weights(), p.weights, MatrixCorner{0, unit.first_column, depth}, filled);
         copy_panel(at.tokens(), p.x, MatrixCorner{0, unit.tile.first_token, depth}, filled);
       }
     }
@@ -58,25 +58,26 @@ const auto& p_ = p; TRACE(1, lane_index() == 0 && index == blockIdx.x) // TRACE
 __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
   const int method = p.knob & 7;
   if (!method) return;
-  const int piece = method == 1 ? 4096 : method == 2 ? 128 : method == 3 ? 256 : method == 4 ? 128 : method == 5 ? 1024 : 64;
+  const int piece = method == 1 ? 4096 : method == 2 ? 128 : method == 3 ? 256 : method == 4 ? 128 : method == 5 ? 32768 : 64;
   const bool bulk = method == 1 || method == 5;
   const int lanes = bulk ? 32 : 96;
   const int lane = threadIdx.x - (kLoaderWarp + 1) * 32;
   if (lane >= lanes) return;
   const int first = bulk ? lane * gridDim.x + blockIdx.x : blockIdx.x * lanes + lane;
 #pragma unroll
-  for (const Span& span : p.all_weights) {
+  for (int i = (p.knob & 8) ? 1 : 0; i < ((p.knob & 16) ? 3 : 4); ++i) {
+    const Span span = p.all_weights[i];
     for (int64_t at = first * piece; at < span.bytes; at += gridDim.x * lanes * piece) {
       if (bulk) prefetch(span.data + at, min(int64_t{piece}, span.bytes - at));
-      else if (method == 3) asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(first_panel().below(kRingRows).address + lane * 16), "l"(span.data + at));
       else if (method == 4) asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(span.data + at));
       else prefetch_line(span.data + at);
     }
   }
 }
 
-__device__ __forceinline__ void add_run(Sums& total, Cursor& at, int first_row) {
-  Sums sums;
+template <int kColumns>
+__device__ __forceinline__ void add_run(Accumulator<kColumns>& total, Cursor& at, int first_row) {
+  Accumulator<kColumns> sums;
   Barrier* previous = nullptr;
 #pragma unroll
   for (int step = 0; step < kRunDepth / kStageDepth; ++step, at.advance()) {
@@ -98,34 +99,36 @@ __device__ __forceinline__ void add_run(Sums& total, Cursor& at, int first_row) 
   sums.pin();
   previous->arrive_as_warp();
 #pragma unroll
-  for (int i = 0; i < kSumColumns / 2; ++i) total.quads[i / 4][i % 4] += sums.quads[i / 4][i % 4];
+  for (int i = 0; i < kColumns / 2; ++i) total.quads[i / 4][i % 4] += sums.quads[i / 4][i % 4];
 }
 
 // Of each 16 columns, vector t gets columns 2t, 2t + 1, 2t + 8 and 2t + 9.
+template <int kColumns>
 __device__ __forceinline__ void store(const ProjectParams& p, const Unit& unit, int first_row,
-                                      const Sums& total) {
+                                      const Accumulator<kColumns>& total) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + slab_row(half);
     if (!unit.tile.owns(row)) continue;
     const int64_t token = unit.tile.first_token + row;
     float* target = p.sums + (token * p.plan.parts + unit.part) * kSumColumns;
-    float4* vectors = reinterpret_cast<float4*>(target) + lane_part();
+    float4* vectors = reinterpret_cast<float4*>(target + unit.first_column) + lane_part();
 #pragma unroll
-    for (int block = 0; block < kSumColumns / 16; ++block) {
+    for (int block = 0; block < kColumns / 16; ++block) {
       const float *left = total.pair(block, half), *right = total.pair(block, half + 2);
       vectors[4 * block] = {left[0], left[1], right[0], right[1]};
     }
   }
 }
 
+template <int kColumns>
 __device__ __forceinline__ void multiply_units(const ProjectParams& p, Cursor at, int first_row) {
 const auto& p_ = p; // TRACE
   for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
     const Unit unit(p, index);
     wait_then_release();
 if (p.trace) at.await_filled(); TRACE(2, threadIdx.x == 0) // TRACE
-    Sums total = {};
+    Accumulator<kColumns> total = {};
     for (int run = unit.first_run; run < unit.end_run; ++run) add_run(total, at, first_row);
 TRACE(3, threadIdx.x == 0) // TRACE
     store(p, unit, first_row, total);
@@ -133,18 +136,19 @@ TRACE(4, threadIdx.x == 0) // TRACE
   }
 }
 
+template <int kColumns>
 __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ ProjectParams p) {
   __shared__ Ring ring;
 const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
   const int warp = uniform(warp_index()), teams = ceil_div(p.plan.rows, kSlabRows);
-  ring.init(teams);
+  if (warp == 0) ring.init(teams);
   fence_async_proxy();
   __syncthreads();
 
   if (warp < kLoaderWarp) {
     raise_registers<kTeamRegisters>();
     const int team = warp / kTeamWarps;
-    if (team < teams) multiply_units(p, Cursor(ring, p.ring), team * kSlabRows);
+    if (team < teams) multiply_units<kColumns>(p, Cursor(ring, p.ring), team * kSlabRows);
   } else {
     lower_registers<kLoaderRegisters>();
     if (warp == kLoaderWarp) {
@@ -159,9 +163,9 @@ TRACE(5, threadIdx.x == 9 * 32) // TRACE
 }  // namespace
 
 Kernel<ProjectParams> project_kernel(ProjectParams& p, int device) {
-  p.ring = ring_shape(kRingRows, round_up(p.plan.rows, 8), kSumColumns);
-  constexpr int kBytes = kRingRows * Panel::kRowBytes + Panel::kAlignment + 2048;
-  return {project, {p.plan.blocks, kThreads, kBytes}, device};
+  p.ring = ring_shape(kRingRows, round_up(p.plan.rows, 8), kSumColumns / p.plan.slices);
+  constexpr int kBytes = kRingRows * Panel::kRowBytes + Panel::kAlignment;
+  return {p.plan.slices == 1 ? project<kSumColumns> : project<kSliceColumns>, {p.plan.blocks, kThreads, kBytes}, device};
 }
 
 }  // namespace tilewright::indexer

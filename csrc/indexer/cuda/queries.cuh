@@ -15,9 +15,17 @@ struct QueryMemory {
   Barrier hadamard_landed;
   Barrier turns[kTeams];  // the other team has asked for the last product of its unit
   alignas(8) float column_scales[kTeams][kHeadDim];
+
+  // For one whole warp.
+  __device__ void init() {
+    ring.init(1);
+    if (lane_index() < kTeams) turns[lane_index()].init(kWarpgroupSize);
+    if (lane_index() == 0) hadamard_landed.init(1);
+    __syncwarp();
+  }
 };
 
-constexpr int kRingRows = 5 * (2 * kSlabRows + kHeadDim);
+constexpr int kRingRows = 6 * (2 * kSlabRows + kHeadDim);
 constexpr int kQueryRows = kRingRows + 2 * kHeadDim;
 
 __device__ __forceinline__ Panel hadamard_panel() { return first_panel().below(kRingRows); }
@@ -29,10 +37,20 @@ __device__ __forceinline__ Tile slab_of(const EncodeParams& p, Unit unit, int sl
   return Tile(unit.first_slab + slab, p.plan.rows, p.tokens);
 }
 
+__device__ __forceinline__ void load_hadamard(const EncodeParams& p, Barrier& landed) {
+  landed.arrive_expecting(2 * kHeadDim * Panel::kRowBytes);
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const Corner corner = {quarter % 2 * 32, 0, 0, quarter / 2 * Panel::kColumns};
+    copy_panel(hadamard_panel().below(quarter * kHeadDim / 2), p.hadamard, corner, landed);
+  }
+}
+
+template <bool kMixes>
 __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory) {
   const Schedule schedule(p);
   Cursor at(memory.ring, p.ring);
-  for (int n = 0; n < schedule.count(); ++n) {
+  for (int n = 0; schedule.has(n); ++n) {
     const Unit unit = schedule[n];
     const int rows = unit.slabs * p.plan.rows;
     const int tokens[] = {slab_of(p, unit, 0).first_token, slab_of(p, unit, 1).first_token};
@@ -41,9 +59,9 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
       if (unit.slabs == 1) return;
       copy_panel(target.below(slab_pitch(p.plan)), map, MatrixCorner{0, tokens[1], depth}, filled);
     };
+#pragma unroll 1
     for (int step = 0; step < p.steps; ++step, at.advance()) {
-      const int depth = step * Panel::kRowBytes;
-if (p.knob & 8) { at.claim(0); continue; } // TRACE
+      const int depth = step * kStageBytes;
       Barrier& filled = at.claim(rows + kHeadDim);
       if (is_elected()) {
         copy_panel(at.weights(), p.weights, MatrixCorner{0, unit.head * kHeadDim, depth}, filled);
@@ -56,24 +74,19 @@ if (p.knob & 8) { at.claim(0); continue; } // TRACE
       copy_slabs(at.weights(), p.sin, 0, filled);
     }
     at.advance();
-    if (n == 0 && p.mixes && is_elected()) {
-      memory.hadamard_landed.arrive_expecting(2 * kHeadDim * Panel::kRowBytes);
-      for (int half = 0; half < 2; ++half) {
-        copy_panel(hadamard_panel().below(half * kHeadDim), p.hadamard,
-                   MatrixCorner{0, 0, half * Panel::kColumns}, memory.hadamard_landed);
-      }
-    }
+    if (kMixes && n == 0 && is_elected()) load_hadamard(p, memory.hadamard_landed);
   }
 }
 
-template <bool kNeox>
+template <bool kNeox, bool kMixes>
 class QueryTeam {
  public:
   __device__ QueryTeam(const EncodeParams& p, QueryMemory& memory, int team)
       : p_(p), memory_(memory), team_(team), at_(memory.ring, p.ring) {}
 
-  __device__ void run(const Schedule& schedule) {
-    for (int n = team_; n < schedule.count(); n += kTeams) {
+  __device__ void run() {
+    const Schedule schedule(p_);
+    for (int n = team_; schedule.has(n); n += kTeams) {
       if (n) at_.advance(p_.steps + 1);
       const Unit unit = schedule[n];
       if (unit.slabs == 1) {
@@ -89,17 +102,28 @@ class QueryTeam {
   __device__ void encode(int n, Unit unit) {
     Head heads[kSlabs];
     project(n, unit, heads);
-if (p_.knob & 16) { at_.await_filled(); at_.emptied().arrive_as_warp(); at_.advance(); return; } // TRACE
-    rotate(heads);
+    Angles cos[kSlabs], sin[kSlabs];
+    load_angles(heads, cos, sin);
+    heads[0].template rotate<kNeox>(cos[0], sin[0]);
 TRACE(4, threadIdx.x % 128 == 0) // TRACE
-    if (p_.mixes) memory_.hadamard_landed.wait(0);
+
+    // While one slab is mixed, the other is rotated or stored.
+    Accumulator<kHeadDim> mixed;
+    const Panel matrix = {uint32_t(uniform(hadamard_panel().address))};
+    if constexpr (kMixes) memory_.hadamard_landed.wait(0);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      if (p_.mixes) heads[slab].mix(hadamard_panel());
-TRACE(5, threadIdx.x % 128 == 0) // TRACE
-      store(slab_of(p_, unit, slab), unit.head, heads[slab]);
-TRACE(6, threadIdx.x % 128 == 0) // TRACE
+      if constexpr (kMixes) heads[slab].begin_mix(mixed, matrix);
+      if constexpr (kSlabs == 2) {
+        if (slab == 0) heads[1].pin(), heads[1].template rotate<kNeox>(cos[1], sin[1]);
+        if (slab == 1) heads[0].pin(), store(slab_of(p_, unit, 0), unit.head, heads[0]);
+        heads[1 - slab].pin();
+      }
+      kMixes ? heads[slab].end_mix(mixed) : heads[slab].gather_vectors();
     }
+TRACE(5, threadIdx.x % 128 == 0) // TRACE
+    store(slab_of(p_, unit, kSlabs - 1), unit.head, heads[kSlabs - 1]);
+TRACE(6, threadIdx.x % 128 == 0) // TRACE
   }
 
   // The scaled product of the block's `n`-th unit.
@@ -175,37 +199,33 @@ if (p_.trace && threadIdx.x % 128 == 0) { if (n == 0) p_.trace[blockIdx.x * 16 +
   }
 
   template <int kSlabs>
-  __device__ void rotate(Head (&heads)[kSlabs]) {
-    Angles cos[kSlabs], sin[kSlabs];
+  __device__ void load_angles(Head (&heads)[kSlabs], Angles (&cos)[kSlabs], Angles (&sin)[kSlabs]) {
     at_.await_filled();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      heads[slab].pin();
+      heads[slab].pin();  // there is no room for the angles beside the sums
       cos[slab].load(at_.tokens().below(slab * slab_pitch(p_.plan)));
       sin[slab].load(at_.weights().below(slab * slab_pitch(p_.plan)));
     }
     at_.emptied().arrive_as_warp();
     at_.advance();
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      heads[slab].template rotate<kNeox>(cos[slab], sin[slab]);
-      heads[slab].pin();
-    }
   }
 
+  // Each of a row's four lanes divides for one of its two rows. A row that is no token may hold
+  // anything, and must not slow the division.
   __device__ void store(Tile slab, int head_index, const Head& head) const {
-    if (!__any_sync(kAllLanes, slab_row(0) < slab.rows)) return;
-    // Each of a row's four lanes divides for one of the two rows.
+    const int own_row = slab_row(lane_part() % 2);
     const uint32_t upper = head.peak(0), lower = head.peak(1);
-    const Quantiser own(lane_part() % 2 ? lower : upper);
+    const uint32_t peak = lane_part() % 2 ? lower : upper;
+    const Quantiser own(slab.owns(own_row) ? peak : __float_as_uint(1));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const float gain = __shfl_sync(kAllLanes, own.gain, half, 2);
       int8_t* row = place(p_.q, slab.first_token + slab_row(half), head_index);
-      head.store_codes(half, own.of_lane(lane_index() / 2 * 2 + half), row,
-                       slab.owns(slab_row(half)));
+      head.store_codes(half, gain, row, slab.owns(slab_row(half)));
     }
-    if (const int row = slab_row(lane_part() % 2); slab.owns(row) && lane_part() < 2) {
-      *place(p_.q_scale, slab.first_token + row, head_index) = own.scale();
+    if (slab.owns(own_row) && lane_part() < 2) {
+      *place(p_.q_scale, slab.first_token + own_row, head_index) = own.scale;
     }
   }
 

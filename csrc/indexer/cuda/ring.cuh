@@ -10,13 +10,12 @@
 
 namespace tilewright::indexer {
 
-constexpr int kTeams = 2;
 constexpr int kTeamWarps = kWarpgroupSize / kWarpSize;
 constexpr int kLoaderWarp = kTeams * kTeamWarps;
 constexpr int kThreads = (kTeams + 1) * kWarpgroupSize;
 constexpr int kTeamRegisters = 232, kLoaderRegisters = 40;
 
-constexpr int kProductsInStage = Panel::kRowBytes / 32;
+constexpr int kProductsInStage = kStageBytes / 32;
 constexpr int kMostStages = 13;
 
 // Few tokens make for short stages, and so for more of them. A product still reads a whole slab,
@@ -29,11 +28,11 @@ inline RingShape ring_shape(int rows_in_all, int token_rows, int weight_rows) {
 struct Ring {
   Barrier filled[kMostStages], emptied[kMostStages];
 
-  // For the block's first warp.
+  // For one whole warp.
   __device__ void init(int reading_teams) {
-    if (threadIdx.x >= kMostStages) return;
-    filled[threadIdx.x].init(1);
-    emptied[threadIdx.x].init(reading_teams * kTeamWarps);
+    if (lane_index() >= kMostStages) return;
+    filled[lane_index()].init(1);
+    emptied[lane_index()].init(reading_teams * kTeamWarps);
   }
 };
 
@@ -72,8 +71,8 @@ class Cursor {
     if (++stage_ == shape_.stages) stage_ = 0, ++lap_;
   }
   __device__ void advance(int stages) {
-    lap_ += (stage_ + stages) / shape_.stages;
-    stage_ = (stage_ + stages) % shape_.stages;
+#pragma unroll 1
+    for (stage_ += stages; stage_ >= shape_.stages; stage_ -= shape_.stages) ++lap_;
   }
 
  private:

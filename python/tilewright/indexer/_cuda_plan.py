@@ -1,7 +1,10 @@
 """How the CUDA back end divides a prolog among the SMs: the plan that a time model likes best.
 
-The first kernel projects x on some of the SMs, while the second makes queries on the others, and
-then on all. csrc/indexer/cuda/schedule.cuh says how it deals its units. Times are microseconds.
+The first kernel projects x on some of the SMs. Meanwhile the second kernel's early blocks make
+queries on the others. Its late blocks finish the keys, and then make queries too.
+csrc/indexer/cuda/schedule.cuh says how those are dealt.
+
+Times are in microseconds from the end of the kernel ahead, and were fitted on an H200.
 """
 
 from collections.abc import Iterator
@@ -10,6 +13,9 @@ from typing import NamedTuple
 from tilewright.indexer._layout import DEPTH_STEP
 
 _SLAB = 64  # the most tokens in one product
+_TEAMS = 2  # in a block
+_SLICES = 3  # of 64 columns
+_ROWS_AT_ONCE, _KEYS_AT_ONCE = 32, 8  # of sums that a team loads, and of keys that it finishes
 
 
 class Work(NamedTuple):
@@ -31,14 +37,16 @@ class KeyPlan(NamedTuple):
     blocks: int
     rows: int  # tokens in a tile
     parts: int  # that the depth is split into
+    slices: int  # that the columns are split into
 
 
 class QueryPlan(NamedTuple):
     blocks: int
-    early_blocks: int  # that run beside the first kernel
-    head_start: int  # rounds of units that go by before the others join
+    early_blocks: int
+    head_start: int  # rounds of units that go by before the late blocks join
     rows: int  # tokens in a slab
     double_units: int  # of two slabs
+    rehearses: bool  # the late blocks have SMs of their own, and so time to spare
 
 
 class Plan(NamedTuple):
@@ -51,69 +59,79 @@ def choose(work: Work, processors: int, *, invariant: bool) -> Plan:
 
 
 def candidates(work: Work, processors: int, *, invariant: bool) -> Iterator[tuple[float, Plan]]:
+    """Plans, each after its time."""
     for keys in _key_plans(work, processors, invariant=invariant):
-        projected = _project_time(work, keys)
-        share = _ceil_div(work.tokens, processors)
-        finish = 1.5 + 0.5 * _ceil_div(share * keys.parts, 32) + 0.1 * share
-        traffic = work.tokens * keys.parts * 768 / 8e6
-        for encoded, queries in _query_plans(work, processors, keys.blocks, projected):
-            yield max(encoded, projected + finish) + 0.05 * projected / work.runs + traffic, Plan(keys, queries)
+        projected, free = _project_time(work, keys), processors - keys.blocks
+        spare = _ceil_div(work.tokens, _TEAMS * min(_ROWS_AT_ONCE // keys.parts or 1, _KEYS_AT_ONCE))
+        traffic = work.tokens * keys.parts * 1.5e-4
+        choices = [(free, keys.blocks, False)]
+        if spare < free:
+            choices.append((free - spare, spare, True))
+        for early, late, rehearses in choices:
+            joined = projected + _finish_time(work, keys, late, rehearses=rehearses)
+            for time, queries in _query_plans(work, early, late, joined):
+                time += traffic + 0.01 * joined
+                yield time, Plan(keys, queries._replace(rehearses=rehearses))
 
 
 def _key_plans(work: Work, processors: int, *, invariant: bool) -> Iterator[KeyPlan]:
     """One part gives the same bits as a part for each run."""
     splits = {_ceil_div(work.runs, runs) for runs in range(1, work.runs + 1)}
-    for rows in {work.even_rows(_SLAB), work.even_rows(2 * _SLAB)}:
-        for parts in {1, work.runs} if invariant else splits:
-            units = _ceil_div(work.tokens, rows) * parts
-            if parts > 1 and units > 4 * max(processors, work.runs):
-                continue
-            for waves in {_ceil_div(units, most) for most in (processors, processors // 2 or 1)}:
-                yield KeyPlan(_ceil_div(units, waves), rows, parts)
+    divisions = [(parts, 1) for parts in ({1, work.runs} if invariant else splits)]
+    for rows in {work.even_rows(most) for most in (_SLAB // 2, _SLAB, _TEAMS * _SLAB)}:
+        for parts, slices in [*divisions, (1, _SLICES)]:
+            units = _ceil_div(work.tokens, rows) * parts * slices
+            if parts * slices == 1 or units <= max(processors, work.runs):
+                for waves in {_ceil_div(units, most or 1) for most in (processors, processors // 2)}:
+                    yield KeyPlan(_ceil_div(units, waves), rows, parts, slices)
 
 
 def _project_time(work: Work, keys: KeyPlan) -> float:
-    waves = _ceil_div(_ceil_div(work.tokens, keys.rows) * keys.parts, keys.blocks)
-    run = max(2.0 if keys.rows > _SLAB else 1.1, keys.blocks * keys.rows * 512 / 2.6e6)
-    return 1.0 + waves * (_ceil_div(work.runs, keys.parts) * run + keys.rows * 0.013)
+    units = _ceil_div(work.tokens, keys.rows) * keys.parts * keys.slices
+    slabs = _ceil_div(keys.rows, _SLAB)
+    multiplied = (0.3 + 0.8 * slabs) if keys.slices == 1 else (0.35 + 0.25 * slabs)
+    run = max(multiplied, keys.blocks * keys.rows * 512 / keys.slices / 2.6e6)
+    unit = _ceil_div(work.runs, keys.parts) * run + 0.014 * keys.rows / keys.slices
+    return 1.2 + _ceil_div(units, keys.blocks) * unit
+
+
+def _finish_time(work: Work, keys: KeyPlan, blocks: int, *, rehearses: bool) -> float:
+    share = _ceil_div(work.tokens, _TEAMS * blocks)
+    loads, batches = _ceil_div(share * keys.parts, _ROWS_AT_ONCE), _ceil_div(share, _KEYS_AT_ONCE)
+    return (0.7 if rehearses else 2.5) + 1.0 * loads + 1.1 * batches
 
 
 def _query_plans(
-    work: Work, processors: int, key_blocks: int, projected: float
+    work: Work, early: int, late: int, joined: float
 ) -> Iterator[tuple[float, QueryPlan]]:
-    rows, early = work.even_rows(_SLAB), processors - key_blocks
-    slabs = _ceil_div(work.tokens, rows)
+    """The late blocks are ready for queries when they have `joined`."""
+    rows = work.even_rows(_SLAB)
+    slabs, steps = _ceil_div(work.tokens, rows), _ceil_div(work.rank, 128)
     singles, pairs = slabs * work.heads, slabs // 2 * work.heads
-    steps = _ceil_div(work.rank, 128)
-    single, double = 0.4 + steps * (rows + 128) * 0.0013, 0.6 + steps * 0.39
+    early = min(early, singles)
+    blocks, started = early + late, 2.5
+    single, double = 0.5 + steps * (0.16 + 0.0007 * rows), 0.7 + steps * 0.36
 
-    def dealt(rounds: int, head_start: int, block: int = 0) -> int:
-        return min(rounds, head_start) * early + max(rounds - head_start, 0) * processors
-
-    def count(units: int, head_start: int, block: int) -> int:
+    def count(block: int, head_start: int, units: int) -> int:
         """How many of the first `units` go to `block`."""
         first = min(units, head_start * early)
         before = _ceil_div(first - block, early) if block < early else 0
-        return before + _ceil_div(units - first - block, processors)
+        return before + _ceil_div(units - first - block, blocks)
 
     def end(block: int, head_start: int, doubles: int) -> float:
-        large = count(doubles, head_start, block)
-        small = count(singles - doubles, head_start, block) - large
-        if not large + small:
-            return 0
-        start = 2.0 if block < early else projected + 1.5
-        return start + large * double + small * single + (2.0 if small else 3.8)
+        large = count(block, head_start, doubles)
+        small = count(block, head_start, singles - doubles) - large
+        start = started if block < early else joined
+        return start + large * double + small * single + (1.8 if small else 3.0 if large else 0)
 
-    lag = int(projected / (double if pairs else single))
-    for head_start in {lag, lag + 1, int(projected / single) + 1} if early else {0}:
-        rounds = count(pairs, head_start, 0)
-        options = {min(dealt(max(rounds - fewer, 0), head_start), pairs) for fewer in range(3)}
-        for doubles in options:
-            units = singles - doubles
-            blocks = processors if units > head_start * early else early
-            blocks = min(blocks, units + work.tokens) if units <= early else blocks
+    lag = max(joined - started, 0)
+    head_starts = {int(lag / unit) + more for unit in (single, double) for more in (0, 1)}
+    for head_start in head_starts if early else [0]:
+        rounds = count(0, head_start, pairs)
+        for whole in range(max(rounds - 2, 0), rounds + 1):
+            doubles = min(min(whole, head_start) * early + max(whole - head_start, 0) * blocks, pairs)
             time = max(end(block, head_start, doubles) for block in (0, early))
-            yield time, QueryPlan(blocks, min(early, blocks), head_start, rows, doubles)
+            yield time, QueryPlan(blocks, early, head_start, rows, doubles, rehearses=False)
 
 
 def _ceil_div(value: int, step: int) -> int:
