@@ -18,10 +18,10 @@ def dump(option):
 
 
 def test_no_kernel_spills():
-    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 3
+    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 6
 
 
-@pytest.mark.parametrize("hidden", [8, 7168, 1 << 16])
+@pytest.mark.parametrize("hidden", [8, 7168, 1 << 14])
 @pytest.mark.parametrize("processors", [2, 114, 132])
 def test_plans_fit_the_kernels(hidden, processors):
     for tokens in (*range(1, 400, 7), 4097, 32768, 1 << 24):
@@ -31,7 +31,7 @@ def test_plans_fit_the_kernels(hidden, processors):
             assert 0 < keys.blocks <= processors and keys.rows <= min(tokens, 128)
             assert keys.parts in ((1, work.runs) if invariant else range(1, work.runs + 1))
             assert 768 * tokens * (keys.parts - 1) < 256 << 20
-            assert queries.early_blocks <= queries.blocks <= processors
+            assert queries.early_blocks < queries.blocks <= processors
             assert queries.early_blocks > 0 or queries.head_start == 0
             assert queries.rows <= min(tokens, 64)
             assert queries.double_units <= -(-tokens // queries.rows) // 2 * work.heads

@@ -66,6 +66,16 @@ __device__ __forceinline__ void mirror(int block, uint32_t address, int bytes, B
       : "memory");
 }
 
+// Copies `bytes`, a multiple of 16, between 16-byte boundaries, and counts them on `barrier`.
+__device__ __forceinline__ void copy_bytes(uint32_t target, const void* source, int bytes,
+                                           Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

@@ -40,7 +40,7 @@ class Matrix {
     return map_matrices(data, value_bytes_, {1, rows_, columns_}, 0, stride_, box_rows_);
   }
 
-  Span span(const char* data) const { return {data, rows_ * stride_ * value_bytes_}; }
+  Span span(const char* data) const { return {data, int(rows_ * stride_ * value_bytes_)}; }
 
  private:
   int box_rows_, value_bytes_;
@@ -69,6 +69,7 @@ p.knob = knob; // TRACE
 FinishParams describe_finish(py::handle call) {
   FinishParams p = {};
   p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
+  p.mixes = !call.attr("hadamard_k").is_none();
   p.slots_are_int64 = call.attr("slots").attr("itemsize").cast<int>() == 8;
   const int page = size_of(call.attr("k_cache"), 1);
   p.page = std::max(page, 1), p.cache_slots = size_of(call.attr("k_cache"), 0) * page;
@@ -90,7 +91,7 @@ EncodeParams describe_encode(py::handle call, py::handle plan, const FinishParam
   p.steps = ceil_div(size_of(call.attr("q_norm"), 1), kStageBytes);
   p.slabs = ceil_div(p.tokens, p.plan.rows);
   p.keys.share = ceil_div(p.tokens, kTeams * (p.plan.blocks - p.plan.early_blocks));
-  p.keys.rehearses = field("rehearses");
+  p.keys.batch = std::min(kSlabRows, kSumRows / keys.parts);
   describe(p.token_scales, call.attr("q_norm_scale"), {0});
   describe(p.q, call.attr("q"), {0, 1});
   describe(p.q_scale, call.attr("q_scale"), {0, 1});
@@ -113,7 +114,6 @@ class Launch {
         sin_(call.attr("sin"), encode.plan.rows),
         key_weights_(packed(call, kKeyWeights), project.unit_columns),
         query_weights_(packed(call, kQueryWeights), kHeadDim),
-        mixes_keys_(!call.attr("hadamard_k").is_none()),
         device_(device),
         stream_(stream) {}
 
@@ -139,16 +139,13 @@ if (trace) project.trace = pointer<uint64_t>(trace), encode.trace = encode.keys.
     const char* hadamards = address_of<char>(packed(call, kHadamards));
     project.weights = key_weights_.at(of_keys);
     project.all_weights[0] = key_weights_.span(of_keys);
-    project.all_weights[1] = {scales, int64_t{sizeof(float)} * encode.heads * kHeadDim};
+    project.all_weights[1] = {scales, int{sizeof(float)} * encode.heads * kHeadDim};
     project.all_weights[2] = {hadamards, 2 * sizeof(uint16_t) * kHeadDim * kHeadDim};
     project.all_weights[3] = query_weights_.span(of_queries);
     encode.weights = query_weights_.at(of_queries);
     encode.hadamard = map_hadamard(hadamards);
     encode.column_scales = reinterpret_cast<const float*>(scales);
     encode.keys.layer_norm = address_of<float>(packed(call, kLayerNorm));
-    if (mixes_keys_) {
-      encode.keys.hadamard = reinterpret_cast<const uint16_t*>(hadamards) + kHeadDim * kHeadDim;
-    }
   }
 
   void locate_inputs(ProjectParams& project, EncodeParams& encode, Call call) const {
@@ -181,7 +178,6 @@ if (trace) project.trace = pointer<uint64_t>(trace), encode.trace = encode.keys.
   Kernel<ProjectParams> project_kernel_;
   Kernel<EncodeParams> encode_kernel_;
   Matrix x_, q_norm_, cos_, sin_, key_weights_, query_weights_;
-  bool mixes_keys_;
   int device_;
   CurrentStream stream_;
 };

@@ -21,15 +21,12 @@ __device__ __forceinline__ void await(Meeting meeting) {
   asm volatile("bar.sync %0, %1;" ::"r"(int{meeting}), "n"(kMeetingThreads) : "memory");
 }
 
-// It lies in the ring, which is not yet in use.
-__device__ __forceinline__ KeyMemory& key_memory(int team) {
-  static_assert(kTeams * sizeof(KeyMemory) <= kRingRows * Panel::kRowBytes);
-  return static_cast<KeyMemory*>(__cvta_shared_to_generic(first_panel().address))[team];
-}
+static_assert(kKeyPanelRows <= kRingRows);
 
 template <bool kNeox, bool kMixes>
 __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ EncodeParams p) {
   __shared__ QueryMemory memory;
+  __shared__ KeyBarriers keys;
   release_successor();
 const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
   const int warp = uniform(warp_index());
@@ -39,11 +36,20 @@ const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
       prefetch_map(p.weights), prefetch_map(p.q_norm), prefetch_map(p.cos), prefetch_map(p.sin);
       prefetch_map(p.hadamard);
     }
+TRACE(14, threadIdx.x == 256) // TRACE
     lower_registers<kLoaderRegisters>();
     if (warp > kLoaderWarp) return;
-    memory.init();
+TRACE(13, lane_index() == 0) // TRACE
+    memory.init(), keys.init();
+    __syncwarp();
     announce(kBarriersReady);
-    if (late_block >= 0) await(kKeysFinished);
+    if (late_block >= 0) {
+      if (p.keys.mixes && is_elected()) {
+        load_hadamard(key_hadamard(), p.hadamard, 1, keys.hadamard_landed);
+      }
+      __syncwarp();
+      await(kKeysFinished);
+    }
 TRACE(12, lane_index() == 0) // TRACE
     load_queries<kMixes>(p, memory);
   } else {
@@ -51,7 +57,7 @@ TRACE(12, lane_index() == 0) // TRACE
     const int team = warp / kTeamWarps;
     await(kBarriersReady);
     if (late_block >= 0) {
-      KeyTeam<kNeox>(p.keys, key_memory(team), kTeams * late_block + team).run();
+      KeyTeam<kNeox>(p.keys, keys, team).run(kTeams * late_block + team);
       announce(kKeysFinished);
     }
     QueryTeam<kNeox, kMixes>(p, memory, team).run();

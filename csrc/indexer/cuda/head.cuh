@@ -1,4 +1,4 @@
-// One head of a slab of 64 tokens in a team's registers, on its way from int32 sums to codes.
+// One head of a slab of 64 tokens in a team's registers, on its way to int8 codes.
 #pragma once
 
 #include "csrc/common/cuda/memory.cuh"
@@ -19,7 +19,34 @@ struct Angles {
       blocks[b] = load_matrices(slab.vector(row, 2 * b + lane_index() / 16));
     }
   }
+
+  // One of this thread's rows, from global memory.
+  __device__ void load(int half, const uint16_t* row) {
+#pragma unroll
+    for (int quad = 0; quad < kRope / 8; ++quad) {
+      blocks[quad / 2].pairs[quad % 2 * 2 + half] =
+          reinterpret_cast<const uint32_t*>(row)[4 * quad + lane_part()];
+    }
+  }
 };
+
+// Brings the queries' matrix (0) or the keys' (1): half of its depth, with the other half below.
+__device__ __forceinline__ void load_hadamard(Panel target, const CUtensorMap& map, int matrix,
+                                              Barrier& landed) {
+  landed.arrive_expecting(2 * kHeadDim * Panel::kRowBytes);
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const int first_row = matrix * kHeadDim + quarter % 2 * 64;
+    const Corner corner = {first_row / 2, 0, 0, quarter / 2 * Panel::kColumns};
+    copy_panel(target.below(quarter * 64), map, corner, landed);
+  }
+}
+
+// Lanes 2i and 2i + 1 share two rows. What one thread can work out for a row, each does for one.
+template <class T>
+__device__ __forceinline__ T of_row(int half, T own) {
+  return __shfl_sync(kAllLanes, own, half, 2);
+}
 
 // Lane t of each four gives its word s to lane s, as that one's word t.
 __device__ __forceinline__ void transpose_words(uint32_t (&words)[4]) {
@@ -40,6 +67,9 @@ __device__ __forceinline__ void transpose_words(uint32_t (&words)[4]) {
 class Head {
  public:
   static constexpr int kBlocks = kHeadDim / 16;
+
+  // Columns 8 * quad + 2t and the next, in lane t of a row's four.
+  __device__ uint32_t& pair(int half, int quad) { return blocks_[quad / 2].pairs[quad % 2 * 2 + half]; }
 
   __device__ void scale(int block, const IntegerAccumulator& sums, const float (&token_scales)[2],
                         const float2 (&column_scales)[2]) {
@@ -68,8 +98,7 @@ class Head {
     }
   }
 
-  // Mixing leaves each thread whole vectors of codes, as the rows of the transposed `matrix` are in
-  // the order of `map_hadamard`. It is half of the depth, with the other half below.
+  // The order of `map_hadamard` leaves each thread whole vectors of codes.
   __device__ void begin_mix(Accumulator<kHeadDim>& mixed, Panel matrix) {
     pin();
     begin_products();
@@ -110,26 +139,31 @@ class Head {
     }
   }
 
-  __device__ uint32_t peak(int half) const {
-    uint32_t peaks = 0;
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {
-      peaks = larger(peaks, larger(blocks_[b].pairs[half], blocks_[b].pairs[half + 2]));
-    }
-    peaks = larger(peaks, __shfl_xor_sync(kAllLanes, peaks, 1));
-    return peak_of(larger(peaks, __shfl_xor_sync(kAllLanes, peaks, 2)));
+  // That of this lane's own row. One that is not `wanted` may hold anything, and must not send the
+  // division down its slow path.
+  __device__ Quantiser quantiser(bool wanted) const {
+    const uint32_t upper = peak(0), lower = peak(1);
+    return Quantiser(!wanted ? __float_as_uint(1) : lane_part() % 2 ? lower : upper);
   }
 
   __device__ void store_codes(int half, float gain, int8_t* row, bool wanted) const {
 #pragma unroll
     for (int first = 0; first < kBlocks; first += 4) {
-      Packed<8> codes;
+      Packed<8> vector;
 #pragma unroll
-      for (int b = 0; b < 4; ++b) {
-        const uint32_t* pairs = blocks_[first + b].pairs;
-        codes.pairs[b] = codes_of(pairs[half], pairs[half + 2], gain);
-      }
-      store_vector(row + 16 * (first + lane_part()), codes, wanted);
+      for (int b = 0; b < 4; ++b) vector.pairs[b] = codes(half, first + b, gain);
+      store_vector(row + 16 * (first + lane_part()), vector, wanted);
+    }
+  }
+
+  // The same at any stride and alignment.
+  __device__ void scatter_codes(int half, float gain, int8_t* row, int64_t stride) const {
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      const uint32_t four = codes(half, b, gain);
+      const int column = b / 4 * 64 + 16 * lane_part() + b % 4 * 4;
+#pragma unroll 1
+      for (int i = 0; i < 4; ++i) row[(column + i) * stride] = four >> 8 * i;
     }
   }
 
@@ -143,6 +177,20 @@ class Head {
   }
 
  private:
+  __device__ uint32_t peak(int half) const {
+    uint32_t peaks = 0;
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      peaks = larger(peaks, larger(blocks_[b].pairs[half], blocks_[b].pairs[half + 2]));
+    }
+    peaks = larger(peaks, __shfl_xor_sync(kAllLanes, peaks, 1));
+    return peak_of(larger(peaks, __shfl_xor_sync(kAllLanes, peaks, 2)));
+  }
+
+  __device__ uint32_t codes(int half, int block, float gain) const {
+    return codes_of(blocks_[block].pairs[half], blocks_[block].pairs[half + 2], gain);
+  }
+
   Fragment blocks_[kBlocks];
 };
 

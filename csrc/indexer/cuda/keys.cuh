@@ -1,246 +1,211 @@
 // A team adds the parts of some tokens' sums in order, and finishes their keys and head weights.
 //
-// It works on a batch of 8 tokens at a time. Each has 16 lanes, and a lane has 8 values of the key.
+// This comes before the block's queries, and borrows their ring for the teams' sums and the keys'
+// Hadamard matrix.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
-#include "csrc/indexer/cuda/pairs.cuh"
-#include "csrc/indexer/cuda/ring.cuh"
+#include "csrc/indexer/cuda/head.cuh"
 
 namespace tilewright::indexer {
 
-constexpr int kTokenLanes = kHeadDim / 8;
-constexpr int kBatch = kWarpgroupSize / kTokenLanes;
-constexpr int kGroup = 4 * kBatch;  // tokens whose parts are added in one go
+struct KeyBarriers {
+  Barrier sums_landed[kTeams], hadamard_landed;
 
-// The bf16 rows are padded against bank conflicts.
-struct alignas(16) KeyMemory {
-  float sums[kGroup][kSumColumns];
-  uint16_t keys[kBatch][kHeadDim + 32];
-  uint16_t mixed[kBatch][kHeadDim + 8];
+  // For one whole warp.
+  __device__ void init() {
+    if (lane_index() < kTeams) sums_landed[lane_index()].init(1);
+    if (lane_index() == 0) hadamard_landed.init(1);
+  }
 };
+
+// A token's sums over one part, in the order that project.cu stores them.
+using SumRow = float4[kSumColumns / 4];
+
+constexpr int kSumPanelRows = kTeams * kSumRows * sizeof(SumRow) / Panel::kRowBytes;
+constexpr int kKeyPanelRows = kSumPanelRows + 2 * kHeadDim;
+
+__device__ __forceinline__ Panel key_hadamard() { return first_panel().below(kSumPanelRows); }
 
 __device__ __forceinline__ int team_thread() { return threadIdx.x % kWarpgroupSize; }
-__device__ __forceinline__ int batch_row() { return team_thread() / kTokenLanes; }
-__device__ __forceinline__ int first_column() { return team_thread() % kTokenLanes * 8; }
-
-// Combines `value` across a token's lanes.
-template <class T, class Combine>
-__device__ __forceinline__ T across_token(T value, Combine combine) {
-#pragma unroll
-  for (int lanes = 1; lanes < kTokenLanes; lanes *= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, lanes));
-  }
-  return value;
-}
-
-struct alignas(16) Floats {
-  float values[8];
-};
 
 class LayerNorm {
  public:
-  __device__ explicit LayerNorm(const float* factors)
-      : gamma_(*reinterpret_cast<const Floats*>(factors + first_column())),
-        beta_(*reinterpret_cast<const Floats*>(factors + kHeadDim + first_column())) {}
+  __device__ explicit LayerNorm(const float* factors) {
+    const auto* pairs = reinterpret_cast<const float2*>(factors) + lane_part();
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      gamma_[quad] = pairs[4 * quad], beta_[quad] = pairs[4 * quad + kHeadDim / 2];
+    }
+  }
 
-  __device__ Packed<8> operator()(Floats key, float eps) const {
-    float* x = key.values;
-    const float mean = mean_of(((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])));
-    float squares = 0;
+  // Fills one of this thread's rows of `head`.
+  __device__ void apply(const SumRow& sums, float eps, Head& head, int half) const {
+    float2 x[kQuads], total = {}, squares = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] -= mean, squares = fmaf(x[i], x[i], squares);
-    const float gain = rsqrtf(mean_of(squares) + eps);
+    for (int b = 0; b < Head::kBlocks; ++b) {
+      const float4 four = sums[4 * b + lane_part()];
+      x[2 * b] = {four.x, four.y}, x[2 * b + 1] = {four.z, four.w};
+      total.x += four.x + four.z, total.y += four.y + four.w;
+    }
+    const float mean = mean_of_row(total);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] = fmaf(x[i] * gain, gamma_.values[i], beta_.values[i]);
-    return {pack<bf16>(x[0], x[1]), pack<bf16>(x[2], x[3]), pack<bf16>(x[4], x[5]),
-            pack<bf16>(x[6], x[7])};
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const float2 centred = x[quad] = {x[quad].x - mean, x[quad].y - mean};
+      squares = {fmaf(centred.x, centred.x, squares.x), fmaf(centred.y, centred.y, squares.y)};
+    }
+    const float gain = rsqrtf(mean_of_row(squares) + eps);
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      head.pair(half, quad) = pack<bf16>(fmaf(x[quad].x * gain, gamma_[quad].x, beta_[quad].x),
+                                         fmaf(x[quad].y * gain, gamma_[quad].y, beta_[quad].y));
+    }
   }
 
  private:
-  __device__ static float mean_of(float sum) {
-    return across_token(sum, [](float a, float b) { return a + b; }) * (1.0f / kHeadDim);
+  static constexpr int kQuads = kHeadDim / 8;
+
+  __device__ static float mean_of_row(float2 own) {
+    float sum = own.x + own.y;
+    sum += __shfl_xor_sync(kAllLanes, sum, 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    return sum * (1.0f / kHeadDim);
   }
 
-  Floats gamma_, beta_;
-};
-
-// The product with the Hadamard matrix, of which each warp holds 32 columns.
-class Mixer {
- public:
-  __device__ explicit Mixer(const uint16_t* transposed) {
-#pragma unroll
-    for (int i = 0; i < kEights * kVectors; ++i) {
-      const int at = column(i / kVectors) * kHeadDim + depth(i % kVectors);
-      matrix_[i / kVectors][i % kVectors] = load_vector<8>(transposed + at, transposed);
-    }
-  }
-
-  __device__ Packed<8> operator()(const Packed<8>& key, KeyMemory& memory) const {
-    vector_at(memory.keys[batch_row()] + first_column()) = key;
-    warpgroup_sync();
-    float sums[kEights / 2][4] = {};
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const Packed<8> keys = vector_at(memory.keys[lane_row()] + depth(v));
-#pragma unroll
-      for (int i = 0; i < kEights * 2; i += 2) {
-        const int eight = i % kEights, pair = i / kEights * 2;
-        mma<bf16>(sums[eight / 2], matrix_[eight][v].pairs + pair,
-                  matrix_[eight + 1][v].pairs + pair, keys.pairs + pair);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kEights; ++i) {
-      memory.mixed[2 * lane_part() + i % 2][column(i / 2)] = pack<bf16>(sums[i / 4][i % 4], 0);
-    }
-    warpgroup_sync();
-    return vector_at(memory.mixed[batch_row()] + first_column());
-  }
-
- private:
-  static constexpr int kEights = kHeadDim / kTeamWarps / 8, kVectors = kHeadDim / 32;
-
-  __device__ static int column(int eight) {
-    return 8 * (team_thread() / kWarpSize * kEights + eight) + lane_row();
-  }
-  __device__ static int depth(int vector) { return 32 * vector + 8 * lane_part(); }
-  __device__ static Packed<8>& vector_at(uint16_t* values) {
-    return *reinterpret_cast<Packed<8>*>(values);
-  }
-
-  Packed<8> matrix_[kEights][kVectors];
+  float2 gamma_[kQuads], beta_[kQuads];
 };
 
 template <bool kNeox>
 class KeyTeam {
  public:
-  // It is the `index`-th of the teams that finish keys.
-  __device__ KeyTeam(const FinishParams& p, KeyMemory& memory, int index)
-      : p_(p), memory_(memory), first_(index * p.share), end_(min(first_ + p.share, p.tokens)) {}
+  __device__ KeyTeam(const FinishParams& p, KeyBarriers& barriers, int team)
+      : p_(p),
+        landed_(barriers.sums_landed[team]),
+        hadamard_landed_(barriers.hadamard_landed),
+        address_(first_panel().address + team * kSumRows * sizeof(SumRow)) {}
 
-  // Code is slow the first time that it runs. With time to spare, it first runs on no tokens.
-  __device__ void run() const {
-    if (first_ >= end_) return;
-    const LayerNorm normalise(p_.layer_norm);
-    const Mixer mix(p_.hadamard);
-TRACE(7, team_thread() == 0) // TRACE
+  // It is the `index`-th of the teams that finish keys.
+  __device__ void run(int index) const {
+    const int end = min((index + 1) * p_.share, p_.tokens);
 #pragma unroll 1
-    for (int batch = p_.rehearses ? first_ - kBatch : first_; batch < end_; batch += kBatch) {
-      const int token = batch + batch_row(), done = max(batch - first_, 0);
-      const bool exists = token >= first_ && token < end_;
-      const Inputs inputs = load_inputs(exists ? token : first_);
-      if (batch == first_) wait_for_predecessor();
-TRACE(8, team_thread() == 0 && batch == first_) // TRACE
-      if (done % kGroup == 0) add_parts(batch, batch < first_ ? 0 : min(kGroup, end_ - batch));
-TRACE(9, team_thread() == 0 && batch == first_) // TRACE
-      const float* sums = memory_.sums[exists ? done % kGroup + batch_row() : 0];
-      Packed<8> key = normalise(*reinterpret_cast<const Floats*>(sums + first_column()), p_.eps);
-      rotate(key, inputs);
-      if (p_.hadamard) key = mix(key, memory_);
-TRACE(10, team_thread() == 0 && batch == first_) // TRACE
-      store_key(key, exists ? inputs.slot : -1);
-      store_head_weights(sums + kHeadDim, token, exists);
-TRACE(11, team_thread() == 0) // TRACE
+    for (int first = index * p_.share, pass = 0; first < end; first += p_.batch, ++pass) {
+      finish(first, min(p_.batch, end - first), pass);
     }
+    if (p_.mixes) hadamard_landed_.wait(0);  // before the ring is filled
   }
 
  private:
-  struct Inputs {
-    Packed<8> cos, sin;
-    int64_t slot;
-  };
+  __device__ void finish(int first, int tokens, int pass) const {
+    // Rows past the tokens repeat the last.
+    const int rows[] = {min(slab_row(0), tokens - 1), min(slab_row(1), tokens - 1)};
+    const int own_half = lane_part() % 2;
+    const LayerNorm norm(p_.layer_norm);
+    Angles cos, sin;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      cos.load(half, p_.cos.data + (first + rows[half]) * p_.cos.strides[0]);
+      sin.load(half, p_.sin.data + (first + rows[half]) * p_.sin.strides[0]);
+    }
+    const int64_t slot = slot_of(first + (own_half ? rows[1] : rows[0]));
+TRACE(7, team_thread() == 0) // TRACE
+    load_sums(first, tokens, pass);
+    if (p_.parts > 1) add_parts(tokens);
+TRACE(9, team_thread() == 0) // TRACE
 
-  __device__ Inputs load_inputs(int token) const {
-    const auto angles = [&](const Strided<const uint16_t>& table) {
-      return load_vector<8>(table.data + token * table.strides[0] + first_column() % kRope);
-    };
+    Head key;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) norm.apply(sums(rows[half]), p_.eps, key, half);
+    key.rotate<kNeox>(cos, sin);
+    if (p_.mixes) {
+      Accumulator<kHeadDim> mixed;
+      hadamard_landed_.wait(0);
+      key.begin_mix(mixed, {uint32_t(uniform(key_hadamard().address))});
+      key.end_mix(mixed);
+    } else {
+      key.gather_vectors();
+    }
+TRACE(10, team_thread() == 0) // TRACE
+    const bool is_live = slab_row(own_half) < tokens && slot >= 0 && slot < p_.cache_slots;
+    store_key(key, is_live ? slot : -1);
+    store_head_weights(first, tokens);
+TRACE(11, team_thread() == 0) // TRACE
+  }
+
+  __device__ int64_t slot_of(int token) const {
     const int64_t at = token * p_.slots.strides[0];
-    return {angles(p_.cos), angles(p_.sin),
-            p_.slots_are_int64 ? static_cast<const int64_t*>(p_.slots.data)[at]
-                               : static_cast<const int32_t*>(p_.slots.data)[at]};
+    return p_.slots_are_int64 ? static_cast<const int64_t*>(p_.slots.data)[at]
+                              : static_cast<const int32_t*>(p_.slots.data)[at];
   }
 
-  // A thread takes two columns down the rows of all the tokens' parts, and undoes the order in
-  // which project.cu stores them.
-  __device__ void add_parts(int first_token, int tokens) const {
-    constexpr int kAtOnce = 32;
-    warpgroup_sync();
-    if (const int pair = team_thread(); pair < kSumColumns / 2) {
-      const float* source = p_.sums + int64_t{first_token} * p_.parts * kSumColumns + 2 * pair;
-      const int column = pair / 8 * 16 + pair % 8 / 2 * 2 + pair % 2 * 8;
-      float2 sum = {};
-      int rows = tokens * p_.parts, token = 0, part = 0;
-      do {
-        Packed<4> terms[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i, source += kSumColumns) {
-          terms[i] = load_vector<4>(source, i < rows);
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          sum.x += __uint_as_float(terms[i].pairs[0]), sum.y += __uint_as_float(terms[i].pairs[1]);
-          if (++part < p_.parts) continue;
-          if (i < rows) *reinterpret_cast<float2*>(&memory_.sums[token][column]) = sum;
-          sum = {}, part = 0, ++token;
-        }
-      } while ((rows -= kAtOnce) > 0);
+  // The first part's, which becomes the total.
+  __device__ SumRow& sums(int row) const {
+    return static_cast<SumRow*>(__cvta_shared_to_generic(address_))[row * p_.parts];
+  }
+
+  __device__ void load_sums(int first, int tokens, int pass) const {
+    if (pass) fence_async_proxy(), warpgroup_sync();
+    wait_for_predecessor();
+TRACE(8, team_thread() == 0) // TRACE
+    if (team_thread() == 0) {
+      const int bytes = tokens * p_.parts * sizeof(SumRow);
+      landed_.arrive_expecting(bytes);
+      copy_bytes(address_, p_.sums + int64_t{first} * p_.parts * kSumColumns, bytes, landed_);
     }
-    warpgroup_sync();
+    __syncwarp();
+    landed_.wait(pass);
   }
 
-  __device__ static void rotate(Packed<8>& key, const Inputs& inputs) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t& pair = key.pairs[i];
-      const float2 partners = kNeox ? partners_across(__shfl_xor_sync(kAllLanes, pair, kRope / 16),
-                                                      first_column() < kRope / 2)
-                                    : partners_within(pair);
-      const uint32_t turned = turn(pair, partners, inputs.cos.pairs[i], inputs.sin.pairs[i]);
-      if (first_column() < kRope) pair = turned;
-    }
-  }
-
-  __device__ void store_key(const Packed<8>& key, int64_t slot) const {
-    const uint32_t* pairs = key.pairs;
-    const uint32_t peaks = larger(larger(pairs[0], pairs[1]), larger(pairs[2], pairs[3]));
-    const uint32_t peak = peak_of(across_token(peaks, larger));
-    const bool is_live = slot >= 0 && slot < p_.cache_slots;
-    const Quantiser quantiser(is_live ? peak : __float_as_uint(1));
-    const uint2 codes = {codes_of(pairs[0], pairs[1], quantiser.gain),
-                         codes_of(pairs[2], pairs[3], quantiser.gain)};
-
-    const uint32_t block = uint32_t(slot) / p_.page, row = uint32_t(slot) % p_.page;
-    const auto place = [&](const auto& cache) {
-      return cache.data + block * cache.strides[0] + row * cache.strides[1];
-    };
-    if (is_live && first_column() == 0) *place(p_.k_scale_cache) = quantiser.scale;
-    if (is_live && p_.cache_is_aligned) {
-      *reinterpret_cast<uint2*>(place(p_.k_cache) + first_column()) = codes;
-    } else if (is_live) {
+  __device__ void add_parts(int tokens) const {
+    constexpr int kVectors = kSumColumns / 4;
 #pragma unroll 1
-      for (int i = 0; i < 8; ++i) {
-        const int64_t at = (first_column() + i) * p_.k_cache.strides[2];
-        place(p_.k_cache)[at] = __byte_perm(codes.x, codes.y, i);
+    for (unsigned item = team_thread(); item < tokens * kVectors; item += kWarpgroupSize) {
+      float4* parts = &sums(item / kVectors)[item % kVectors];
+      float4 total = *parts;
+#pragma unroll 4
+      for (int part = 1; part < p_.parts; ++part) {
+        const float4 term = parts[part * kVectors];
+        total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
+      }
+      *parts = total;
+    }
+    warpgroup_sync();
+  }
+
+  // As in `Head::quantiser`, a lane has the `slot` of one of its two rows.
+  __device__ void store_key(const Head& key, int slot) const {
+    const Quantiser own = key.quantiser(slot >= 0);
+    const uint32_t block = uint32_t(slot) / p_.page, row = uint32_t(slot) % p_.page;
+    const auto offset = [&](const auto& cache) {
+      return block * cache.strides[0] + row * cache.strides[1];
+    };
+    if (slot >= 0 && lane_part() < 2) p_.k_scale_cache.data[offset(p_.k_scale_cache)] = own.scale;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float gain = of_row(half, own.gain);
+      const int64_t start = of_row(half, slot >= 0 ? offset(p_.k_cache) : -1);
+      if (p_.cache_is_aligned) {
+        key.store_codes(half, gain, p_.k_cache.data + start, start >= 0);
+      } else if (start >= 0) {
+        key.scatter_codes(half, gain, p_.k_cache.data + start, p_.k_cache.strides[2]);
       }
     }
   }
 
-  __device__ void store_head_weights(const float* sums, int token, bool wanted) const {
+  __device__ void store_head_weights(int first, int tokens) const {
+    const int head = team_thread() % kMostHeads;
+    if (head >= p_.heads) return;
+    const int column = kHeadDim + head / 16 * 16 + head % 8 / 2 * 4 + head % 16 / 8 * 2 + head % 2;
     const auto& [weights, strides] = p_.head_weights;
-    const int first = team_thread() % kTokenLanes * 4;
-    const float4 own = *reinterpret_cast<const float4*>(sums + first);
-    const auto scaled = [&](float low, float high) {
-      const float2 rounded = unpack<bf16>(pack<bf16>(low, high));
-      return pack<fp16>(rounded.x * p_.head_weight_factor, rounded.y * p_.head_weight_factor);
-    };
-    store_strided<4>(weights + token * strides[0] + first * strides[1], strides[1],
-                     wanted ? p_.heads - first : 0, {scaled(own.x, own.y), scaled(own.z, own.w)});
+#pragma unroll 2
+    for (int row = team_thread() / kMostHeads; row < tokens; row += kWarpgroupSize / kMostHeads) {
+      const float sum = reinterpret_cast<const float*>(sums(row))[column];
+      const float weight = unpack<bf16>(pack<bf16>(sum, 0)).x * p_.head_weight_factor;
+      weights[(first + row) * strides[0] + head * strides[1]] = pack<fp16>(weight, 0);
+    }
   }
 
   const FinishParams& p_;
-  KeyMemory& memory_;
-  const int first_, end_;
+  Barrier &landed_, &hadamard_landed_;
+  const uint32_t address_;
 };
 
 }  // namespace tilewright::indexer

@@ -12,6 +12,7 @@ constexpr int kSumColumns = kHeadDim + kMostHeads;  // a token's key, then its h
 constexpr int kSliceColumns = kSumColumns / 3;
 constexpr int kTeams = 2;  // the warpgroups of a block that multiply
 constexpr int kStageBytes = 128;  // of depth
+constexpr int kSumRows = 104;  // tokens times parts, that a team can hold
 constexpr int kRunDepth = 256;                      // of x, that the tensor cores sum by themselves
 constexpr int kSlabRows = 64;                       // the most tokens in one product
 
@@ -39,7 +40,7 @@ struct Strided {
 #define TRACE(i, who) if (p_.trace && (who)) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); p_.trace[blockIdx.x * 16 + i] = t; } // TRACE
 struct Span {
   const char* data;
-  int64_t bytes;
+  int bytes;
 };
 
 struct ProjectParams {
@@ -53,14 +54,13 @@ struct ProjectParams {
 };
 
 struct FinishParams {
-  int tokens, heads, parts, share;  // the last is the tokens of a team
-  bool rehearses;
+  int tokens, heads, parts;
+  int share, batch;  // a team's tokens: in all, and at a time
   const float* sums;
-  const float* layer_norm;   // gamma, then beta
-  const uint16_t* hadamard;  // transposed, or null
+  const float* layer_norm;  // gamma, then beta
   Strided<const uint16_t> cos, sin;
   Strided<const void> slots;
-  bool slots_are_int64, cache_is_aligned;
+  bool mixes, slots_are_int64, cache_is_aligned;
   float eps, head_weight_factor;
   int cache_slots, page;
   Strided<int8_t> k_cache;
@@ -81,10 +81,10 @@ struct EncodeParams {
   uint64_t* trace; int knob; // TRACE
 };
 
-// A copy brings 64 of the transposed matrix's rows, for half of its depth. Row 16t + 2j + e lands
+// A copy brings 64 rows of the two transposed matrices, for half of the depth. Row 16t + 2j + e lands
 // as row 8j + 2t + e, so that lane t of a product has 16 neighbouring columns.
 inline CUtensorMap map_hadamard(const void* transposed) {
-  constexpr int kPairs = 40;  // j, where the second 64 rows start at 32
+  constexpr int kPairs = 3 * 32 + 8;  // j, which is 32 more for each 64 rows
   return map_tensor<4>(transposed, 2, {kPairs, 4, 2, kHeadDim},
                        {2 * kHeadDim, 16 * kHeadDim, kHeadDim, 1}, {8, 4, 2, 64},
                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B);

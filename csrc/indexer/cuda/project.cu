@@ -54,24 +54,18 @@ const auto& p_ = p; TRACE(1, lane_index() == 0 && index == blockIdx.x) // TRACE
   }
 }
 
-// Those of both kernels, while the kernel ahead still runs.
+// Those of both kernels, while the kernel ahead still runs. It stops short where that would keep a
+// few blocks from ending.
 __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
-  const int method = p.knob & 7;
-  if (!method) return;
-  const int piece = method == 1 ? 4096 : method == 2 ? 128 : method == 3 ? 256 : method == 4 ? 128 : method == 5 ? 32768 : 64;
-  const bool bulk = method == 1 || method == 5;
-  const int lanes = bulk ? 32 : 96;
-  const int lane = threadIdx.x - (kLoaderWarp + 1) * 32;
-  if (lane >= lanes) return;
-  const int first = bulk ? lane * gridDim.x + blockIdx.x : blockIdx.x * lanes + lane;
+  constexpr int kFirstThread = (kLoaderWarp + 1) * kWarpSize, kLanes = kThreads - kFirstThread;
+  constexpr int kBytesOfRequest = 64, kMostRequests = 100;
+if (!(p.knob & 2)) return; // TRACE
+  const int first = (blockIdx.x * kLanes + threadIdx.x - kFirstThread) * kBytesOfRequest;
+  const int step = gridDim.x * kLanes * kBytesOfRequest;
 #pragma unroll
-  for (int i = (p.knob & 8) ? 1 : 0; i < ((p.knob & 16) ? 3 : 4); ++i) {
-    const Span span = p.all_weights[i];
-    for (int64_t at = first * piece; at < span.bytes; at += gridDim.x * lanes * piece) {
-      if (bulk) prefetch(span.data + at, min(int64_t{piece}, span.bytes - at));
-      else if (method == 4) asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(span.data + at));
-      else prefetch_line(span.data + at);
-    }
+  for (const Span& span : p.all_weights) {
+    const int end = min(span.bytes, kMostRequests * step);
+    for (int at = first; at < end; at += step) prefetch_line(span.data + at);
   }
 }
 

@@ -21,7 +21,6 @@ struct QueryMemory {
     ring.init(1);
     if (lane_index() < kTeams) turns[lane_index()].init(kWarpgroupSize);
     if (lane_index() == 0) hadamard_landed.init(1);
-    __syncwarp();
   }
 };
 
@@ -35,15 +34,6 @@ __host__ __device__ inline int slab_pitch(const QueryPlan& plan) { return round_
 
 __device__ __forceinline__ Tile slab_of(const EncodeParams& p, Unit unit, int slab) {
   return Tile(unit.first_slab + slab, p.plan.rows, p.tokens);
-}
-
-__device__ __forceinline__ void load_hadamard(const EncodeParams& p, Barrier& landed) {
-  landed.arrive_expecting(2 * kHeadDim * Panel::kRowBytes);
-#pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter) {
-    const Corner corner = {quarter % 2 * 32, 0, 0, quarter / 2 * Panel::kColumns};
-    copy_panel(hadamard_panel().below(quarter * kHeadDim / 2), p.hadamard, corner, landed);
-  }
 }
 
 template <bool kMixes>
@@ -62,6 +52,7 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, at.advance()) {
       const int depth = step * kStageBytes;
+if (step == 2 && (p.knob & 32) && is_elected()) for (int s = 0; s < 2; ++s) prefetch_panel(p.cos, {0, tokens[s], 0}), prefetch_panel(p.sin, {0, tokens[s], 0}); // TRACE
       Barrier& filled = at.claim(rows + kHeadDim);
       if (is_elected()) {
         copy_panel(at.weights(), p.weights, MatrixCorner{0, unit.head * kHeadDim, depth}, filled);
@@ -74,7 +65,9 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
       copy_slabs(at.weights(), p.sin, 0, filled);
     }
     at.advance();
-    if (kMixes && n == 0 && is_elected()) load_hadamard(p, memory.hadamard_landed);
+    if (kMixes && n == 0 && is_elected()) {
+      load_hadamard(hadamard_panel(), p.hadamard, 0, memory.hadamard_landed);
+    }
   }
 }
 
@@ -147,7 +140,6 @@ TRACE(6, threadIdx.x % 128 == 0) // TRACE
 if (p_.trace && n == 0) { at_.await_filled(); TRACE(1, threadIdx.x == 0) } // TRACE
     multiply_unit(sums);
 TRACE(2, n == 0 && threadIdx.x == 0) TRACE(3, threadIdx.x % 128 == 0) // TRACE
-if (p_.trace && threadIdx.x % 128 == 0) { if (n == 0) p_.trace[blockIdx.x * 16 + 13] = clock64(); p_.trace[blockIdx.x * 16 + 14] = clock64(); p_.trace[blockIdx.x * 16 + 15] = n; } // TRACE
 
     memory_.column_scales[team_][column] = column_scale;
     warpgroup_sync();
@@ -191,6 +183,8 @@ if (p_.trace && threadIdx.x % 128 == 0) { if (n == 0) p_.trace[blockIdx.x * 16 +
       commit_products();
       tokens = columns_of(at_.tokens(), 0), weights = columns_of(at_.weights(), 0);
     }
+    // The other team would take the phase of angles that are still to land for that of the next lap.
+    at_.await_filled();
     memory_.turns[1 - team_].arrive();
     await_products();
 #pragma unroll
@@ -200,7 +194,6 @@ if (p_.trace && threadIdx.x % 128 == 0) { if (n == 0) p_.trace[blockIdx.x * 16 +
 
   template <int kSlabs>
   __device__ void load_angles(Head (&heads)[kSlabs], Angles (&cos)[kSlabs], Angles (&sin)[kSlabs]) {
-    at_.await_filled();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       heads[slab].pin();  // there is no room for the angles beside the sums
@@ -211,18 +204,13 @@ if (p_.trace && threadIdx.x % 128 == 0) { if (n == 0) p_.trace[blockIdx.x * 16 +
     at_.advance();
   }
 
-  // Each of a row's four lanes divides for one of its two rows. A row that is no token may hold
-  // anything, and must not slow the division.
   __device__ void store(Tile slab, int head_index, const Head& head) const {
     const int own_row = slab_row(lane_part() % 2);
-    const uint32_t upper = head.peak(0), lower = head.peak(1);
-    const uint32_t peak = lane_part() % 2 ? lower : upper;
-    const Quantiser own(slab.owns(own_row) ? peak : __float_as_uint(1));
+    const Quantiser own = head.quantiser(slab.owns(own_row));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float gain = __shfl_sync(kAllLanes, own.gain, half, 2);
       int8_t* row = place(p_.q, slab.first_token + slab_row(half), head_index);
-      head.store_codes(half, gain, row, slab.owns(slab_row(half)));
+      head.store_codes(half, of_row(half, own.gain), row, slab.owns(slab_row(half)));
     }
     if (slab.owns(own_row) && lane_part() < 2) {
       *place(p_.q_scale, slab.first_token + own_row, head_index) = own.scale;

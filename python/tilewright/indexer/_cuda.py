@@ -16,7 +16,7 @@ from tilewright.indexer import _cuda_plan, _layout
 from tilewright.indexer._calls import Plain, Prolog, head_weight_factor
 
 _HEAD_DIM, _ROPE, _MOST_HEADS = 128, 64, 64
-_MOST_DEPTH, _MOST_TOKENS, _MOST_SLOTS = 1 << 16, 1 << 24, 1 << 30  # the kernels count in 32 bits
+_MOST_DEPTH, _MOST_TOKENS, _MOST_SLOTS = 1 << 14, 1 << 24, 1 << 30
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 

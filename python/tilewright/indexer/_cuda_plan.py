@@ -15,7 +15,7 @@ from tilewright.indexer._layout import DEPTH_STEP
 _SLAB = 64  # the most tokens in one product
 _TEAMS = 2  # in a block
 _SLICES = 3  # of 64 columns
-_ROWS_AT_ONCE, _KEYS_AT_ONCE = 32, 8  # of sums that a team loads, and of keys that it finishes
+_SUM_ROWS = 104  # tokens times parts, that a team finishes at a time
 
 
 class Work(NamedTuple):
@@ -46,7 +46,6 @@ class QueryPlan(NamedTuple):
     head_start: int  # rounds of units that go by before the late blocks join
     rows: int  # tokens in a slab
     double_units: int  # of two slabs
-    rehearses: bool  # the late blocks have SMs of their own, and so time to spare
 
 
 class Plan(NamedTuple):
@@ -62,16 +61,17 @@ def candidates(work: Work, processors: int, *, invariant: bool) -> Iterator[tupl
     """Plans, each after its time."""
     for keys in _key_plans(work, processors, invariant=invariant):
         projected, free = _project_time(work, keys), processors - keys.blocks
-        spare = _ceil_div(work.tokens, _TEAMS * min(_ROWS_AT_ONCE // keys.parts or 1, _KEYS_AT_ONCE))
         traffic = work.tokens * keys.parts * 1.5e-4
-        choices = [(free, keys.blocks, False)]
-        if spare < free:
-            choices.append((free - spare, spare, True))
-        for early, late, rehearses in choices:
-            joined = projected + _finish_time(work, keys, late, rehearses=rehearses)
+        # The late blocks take over the first kernel's SMs, or wait on others.
+        choices = [(free, keys.blocks, projected + 2.0)]
+        for rows in (_SUM_ROWS // 3, _SUM_ROWS):
+            late = _ceil_div(work.tokens, _TEAMS * min(rows // keys.parts or 1, _SLAB))
+            if late < free:
+                choices.append((free - late, late, projected + 0.7))
+        for early, late, start in choices:
+            joined = start + _finish_time(work, keys, late)
             for time, queries in _query_plans(work, early, late, joined):
-                time += traffic + 0.01 * joined
-                yield time, Plan(keys, queries._replace(rehearses=rehearses))
+                yield time + traffic + 0.01 * joined, Plan(keys, queries)
 
 
 def _key_plans(work: Work, processors: int, *, invariant: bool) -> Iterator[KeyPlan]:
@@ -95,10 +95,10 @@ def _project_time(work: Work, keys: KeyPlan) -> float:
     return 1.2 + _ceil_div(units, keys.blocks) * unit
 
 
-def _finish_time(work: Work, keys: KeyPlan, blocks: int, *, rehearses: bool) -> float:
+def _finish_time(work: Work, keys: KeyPlan, blocks: int) -> float:
     share = _ceil_div(work.tokens, _TEAMS * blocks)
-    loads, batches = _ceil_div(share * keys.parts, _ROWS_AT_ONCE), _ceil_div(share, _KEYS_AT_ONCE)
-    return (0.7 if rehearses else 2.5) + 1.0 * loads + 1.1 * batches
+    batches = _ceil_div(share, min(_SUM_ROWS // keys.parts, _SLAB))
+    return 2.8 * batches + 0.02 * share * keys.parts
 
 
 def _query_plans(
@@ -109,8 +109,8 @@ def _query_plans(
     slabs, steps = _ceil_div(work.tokens, rows), _ceil_div(work.rank, 128)
     singles, pairs = slabs * work.heads, slabs // 2 * work.heads
     early = min(early, singles)
-    blocks, started = early + late, 2.5
-    single, double = 0.5 + steps * (0.16 + 0.0007 * rows), 0.7 + steps * 0.36
+    blocks, started = early + late, 3.3
+    single, double = 0.5 + steps * (0.16 + 0.0012 * rows), 0.6 + steps * 0.365
 
     def count(block: int, head_start: int, units: int) -> int:
         """How many of the first `units` go to `block`."""
@@ -121,17 +121,17 @@ def _query_plans(
     def end(block: int, head_start: int, doubles: int) -> float:
         large = count(block, head_start, doubles)
         small = count(block, head_start, singles - doubles) - large
-        start = started if block < early else joined
-        return start + large * double + small * single + (1.8 if small else 3.0 if large else 0)
+        start = started if block < early else joined + (large + small > 0)
+        return start + large * double + small * single + (1.2 if small else 2.2 if large else 0)
 
-    lag = max(joined - started, 0)
+    lag = max(joined + 1 - started, 0)
     head_starts = {int(lag / unit) + more for unit in (single, double) for more in (0, 1)}
     for head_start in head_starts if early else [0]:
         rounds = count(0, head_start, pairs)
         for whole in range(max(rounds - 2, 0), rounds + 1):
             doubles = min(min(whole, head_start) * early + max(whole - head_start, 0) * blocks, pairs)
             time = max(end(block, head_start, doubles) for block in (0, early))
-            yield time, QueryPlan(blocks, early, head_start, rows, doubles, rehearses=False)
+            yield time, QueryPlan(blocks, early, head_start, rows, doubles)
 
 
 def _ceil_div(value: int, step: int) -> int:
