@@ -70,13 +70,13 @@ def test_random_calls(backend, device):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("processors", [2, 6])
+@pytest.mark.parametrize("processors", [2, 20])
 def test_plans_that_are_batch_invariant_give_the_same_bits(processors, follow, backend, device):
     """On few SMs, a block has many units, and goes round both rings."""
     case = Case(131, hidden=520, rank=272, heads=5)
     inputs, work = make_inputs(case, device), _cuda_plan.Work(131, 520, 272, 5)
     expected = None
-    for _, plan in _cuda_plan.candidates(work, processors, invariant=True):
+    for plan in _cuda_plan.candidates(work, processors, invariant=True):
         follow(plan)
         expected = expected or assert_prolog_right(inputs, backend)
         harness.assert_same_bits(run_prolog(inputs, backend), expected)
@@ -85,9 +85,20 @@ def test_plans_that_are_batch_invariant_give_the_same_bits(processors, follow, b
 def test_every_split_of_the_depth(follow, backend, device):
     inputs = make_inputs(Case(70, hidden=31 * 256, heads=33), device)
     expected = reference.indexer_prolog(**inputs)
-    for _, plan in _cuda_plan.candidates(_cuda_plan.Work(70, 31 * 256, 128, 33), 132, invariant=False):
+    plans = _cuda_plan.candidates(_cuda_plan.Work(70, 31 * 256, 128, 33), 132, invariant=False)
+    for plan in {plan.keys.parts: plan for plan in plans}.values():
         follow(plan)
         gate.check_prolog(run_prolog(inputs, backend), expected, inputs["slots"])
+
+
+def test_slow_first_touches_of_the_outputs_change_nothing(backend, device):
+    """Stores to fresh memory hold up a block's other accesses, which shows a missing fence."""
+    inputs = make_inputs(replace(cases.GLM5, tokens=4099), device)
+    inputs["w"] = pack(inputs["w"], backend)
+    expected = tilewright.indexer_prolog(**inputs, backend=backend)
+    for _ in range(30):
+        torch.cuda.empty_cache()
+        harness.assert_same_bits(tilewright.indexer_prolog(**inputs, backend=backend), expected)
 
 
 def test_tokens_may_share_their_angles(backend, device):

@@ -53,7 +53,7 @@ py::object packed(py::handle call, Packed which) {
   return owned(PySequence_GetItem(owned(PyObject_GetAttr(call.ptr(), field)).ptr(), which));
 }
 
-uintptr_t trace; int knob = 2; // TRACE
+int knob = 2; // TRACE
 ProjectParams describe_project(py::handle call, py::handle plan) {
   const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
   ProjectParams p = {};
@@ -125,7 +125,6 @@ class Launch {
     locate_weights(project, encode, call);
     locate_inputs(project, encode, Call(call));
     locate_outputs(encode, Call(call));
-if (trace) project.trace = pointer<uint64_t>(trace), encode.trace = encode.keys.trace = project.trace + 132 * 16; // TRACE
     const uintptr_t stream = stream_();
     project_kernel_.launch(project, stream);
     encode_kernel_.launch(encode, stream);
@@ -211,7 +210,6 @@ py::cpp_function signature_reader(py::object tensor_type, py::object parameter_t
 PYBIND11_MODULE(_indexer_cuda, module) {
   module.def("signature_reader", &signature_reader);
   module.def("knob", [](int k) { knob = k; }); // TRACE
-  module.def("trace", [](uintptr_t t) { trace = t; }); // TRACE
   module.def("prepare", &prepare, py::arg("call"), py::arg("plan"), py::kw_only(),
              py::arg("head_weight_factor"), py::arg("cache_is_aligned"), py::arg("device"), py::arg("stream"));
 }

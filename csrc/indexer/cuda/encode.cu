@@ -14,7 +14,6 @@ enum Meeting { kBarriersReady = 1 + kTeams, kKeysFinished };
 constexpr int kMeetingThreads = (kLoaderWarp + 1) * kWarpSize;
 
 __device__ __forceinline__ void announce(Meeting meeting) {
-  fence_async_proxy();
   asm volatile("bar.arrive %0, %1;" ::"r"(int{meeting}), "n"(kMeetingThreads) : "memory");
 }
 __device__ __forceinline__ void await(Meeting meeting) {
@@ -27,20 +26,18 @@ template <bool kNeox, bool kMixes>
 __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ EncodeParams p) {
   __shared__ QueryMemory memory;
   __shared__ KeyBarriers keys;
-  release_successor();
-const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
   const int warp = uniform(warp_index());
   const int late_block = blockIdx.x - p.plan.early_blocks;
+if (late_block >= 0 || !(p.knob & 24) || ((p.knob & 8) && warp != kLoaderWarp)) release_successor(); // TRACE
   if (warp >= kLoaderWarp) {
     if (warp == kLoaderWarp + 1 && is_elected()) {
       prefetch_map(p.weights), prefetch_map(p.q_norm), prefetch_map(p.cos), prefetch_map(p.sin);
       prefetch_map(p.hadamard);
     }
-TRACE(14, threadIdx.x == 256) // TRACE
     lower_registers<kLoaderRegisters>();
     if (warp > kLoaderWarp) return;
-TRACE(13, lane_index() == 0) // TRACE
     memory.init(), keys.init();
+    fence_barriers();
     __syncwarp();
     announce(kBarriersReady);
     if (late_block >= 0) {
@@ -50,14 +47,15 @@ TRACE(13, lane_index() == 0) // TRACE
       __syncwarp();
       await(kKeysFinished);
     }
-TRACE(12, lane_index() == 0) // TRACE
     load_queries<kMixes>(p, memory);
+if (p.knob & 24) release_successor(); // TRACE
   } else {
     raise_registers<kTeamRegisters>();
     const int team = warp / kTeamWarps;
     await(kBarriersReady);
     if (late_block >= 0) {
       KeyTeam<kNeox>(p.keys, keys, team).run(kTeams * late_block + team);
+      fence_async_proxy();
       announce(kKeysFinished);
     }
     QueryTeam<kNeox, kMixes>(p, memory, team).run();

@@ -106,10 +106,8 @@ class KeyTeam {
       sin.load(half, p_.sin.data + (first + rows[half]) * p_.sin.strides[0]);
     }
     const int64_t slot = slot_of(first + (own_half ? rows[1] : rows[0]));
-TRACE(7, team_thread() == 0) // TRACE
     load_sums(first, tokens, pass);
     if (p_.parts > 1) add_parts(tokens);
-TRACE(9, team_thread() == 0) // TRACE
 
     Head key;
 #pragma unroll
@@ -123,11 +121,9 @@ TRACE(9, team_thread() == 0) // TRACE
     } else {
       key.gather_vectors();
     }
-TRACE(10, team_thread() == 0) // TRACE
     const bool is_live = slab_row(own_half) < tokens && slot >= 0 && slot < p_.cache_slots;
     store_key(key, is_live ? slot : -1);
     store_head_weights(first, tokens);
-TRACE(11, team_thread() == 0) // TRACE
   }
 
   __device__ int64_t slot_of(int token) const {
@@ -144,7 +140,6 @@ TRACE(11, team_thread() == 0) // TRACE
   __device__ void load_sums(int first, int tokens, int pass) const {
     if (pass) fence_async_proxy(), warpgroup_sync();
     wait_for_predecessor();
-TRACE(8, team_thread() == 0) // TRACE
     if (team_thread() == 0) {
       const int bytes = tokens * p_.parts * sizeof(SumRow);
       landed_.arrive_expecting(bytes);

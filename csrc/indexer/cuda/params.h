@@ -37,7 +37,6 @@ struct Strided {
   int64_t strides[3];
 };
 
-#define TRACE(i, who) if (p_.trace && (who)) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); p_.trace[blockIdx.x * 16 + i] = t; } // TRACE
 struct Span {
   const char* data;
   int bytes;
@@ -50,7 +49,7 @@ struct ProjectParams {
   int tokens, runs, columns, unit_columns;
   float* sums;  // [tokens, parts, kSumColumns]
   Span all_weights[4];
-  uint64_t* trace; int knob; // TRACE
+  int knob; // TRACE
 };
 
 struct FinishParams {
@@ -65,7 +64,6 @@ struct FinishParams {
   int cache_slots, page;
   Strided<int8_t> k_cache;
   Strided<uint16_t> k_scale_cache, head_weights;
-  uint64_t* trace; // TRACE
 };
 
 struct EncodeParams {
@@ -78,7 +76,7 @@ struct EncodeParams {
   Strided<int8_t> q;
   Strided<uint16_t> q_scale;
   FinishParams keys;
-  uint64_t* trace; int knob; // TRACE
+  int knob; // TRACE
 };
 
 // A copy brings 64 rows of the two transposed matrices, for half of the depth. Row 16t + 2j + e lands

@@ -42,7 +42,6 @@ __device__ __forceinline__ void load(const ProjectParams& p, Cursor at) {
   for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
     const Unit unit(p, index);
     wait_then_release();
-const auto& p_ = p; TRACE(1, lane_index() == 0 && index == blockIdx.x) // TRACE
     const int end = unit.end_run * kRunDepth;
     for (int depth = unit.first_run * kRunDepth; depth < end; depth += kStageDepth, at.advance()) {
       Barrier& filled = at.claim(p.plan.rows + p.unit_columns);
@@ -59,7 +58,9 @@ const auto& p_ = p; TRACE(1, lane_index() == 0 && index == blockIdx.x) // TRACE
 __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
   constexpr int kFirstThread = (kLoaderWarp + 1) * kWarpSize, kLanes = kThreads - kFirstThread;
   constexpr int kBytesOfRequest = 64, kMostRequests = 100;
-if (!(p.knob & 2)) return; // TRACE
+if (!(p.knob & 3)) return; // TRACE
+if (p.knob & 4) wait_then_release(); // TRACE
+if (p.knob & 1) { if (threadIdx.x < kFirstThread + 32) for (const Span& span : p.all_weights) for (int at = (lane_index() * gridDim.x + blockIdx.x) * 4096; at < min(span.bytes, gridDim.x * 160 * 4096); at += gridDim.x * 32 * 4096) prefetch(span.data + at, min(4096, span.bytes - at)); return; } // TRACE
   const int first = (blockIdx.x * kLanes + threadIdx.x - kFirstThread) * kBytesOfRequest;
   const int step = gridDim.x * kLanes * kBytesOfRequest;
 #pragma unroll
@@ -117,26 +118,21 @@ __device__ __forceinline__ void store(const ProjectParams& p, const Unit& unit, 
 
 template <int kColumns>
 __device__ __forceinline__ void multiply_units(const ProjectParams& p, Cursor at, int first_row) {
-const auto& p_ = p; // TRACE
   for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
     const Unit unit(p, index);
     wait_then_release();
-if (p.trace) at.await_filled(); TRACE(2, threadIdx.x == 0) // TRACE
     Accumulator<kColumns> total = {};
     for (int run = unit.first_run; run < unit.end_run; ++run) add_run(total, at, first_row);
-TRACE(3, threadIdx.x == 0) // TRACE
     store(p, unit, first_row, total);
-TRACE(4, threadIdx.x == 0) // TRACE
   }
 }
 
 template <int kColumns>
 __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ ProjectParams p) {
   __shared__ Ring ring;
-const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
   const int warp = uniform(warp_index()), teams = ceil_div(p.plan.rows, kSlabRows);
   if (warp == 0) ring.init(teams);
-  fence_async_proxy();
+  fence_barriers();
   __syncthreads();
 
   if (warp < kLoaderWarp) {
@@ -149,7 +145,6 @@ const auto& p_ = p; TRACE(0, threadIdx.x == 0) // TRACE
       load(p, Cursor(ring, p.ring));
     } else {
       prefetch_weights(p);
-TRACE(5, threadIdx.x == 9 * 32) // TRACE
     }
   }
 }

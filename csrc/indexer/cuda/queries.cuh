@@ -52,7 +52,6 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, at.advance()) {
       const int depth = step * kStageBytes;
-if (step == 2 && (p.knob & 32) && is_elected()) for (int s = 0; s < 2; ++s) prefetch_panel(p.cos, {0, tokens[s], 0}), prefetch_panel(p.sin, {0, tokens[s], 0}); // TRACE
       Barrier& filled = at.claim(rows + kHeadDim);
       if (is_elected()) {
         copy_panel(at.weights(), p.weights, MatrixCorner{0, unit.head * kHeadDim, depth}, filled);
@@ -98,7 +97,6 @@ class QueryTeam {
     Angles cos[kSlabs], sin[kSlabs];
     load_angles(heads, cos, sin);
     heads[0].template rotate<kNeox>(cos[0], sin[0]);
-TRACE(4, threadIdx.x % 128 == 0) // TRACE
 
     // While one slab is mixed, the other is rotated or stored.
     Accumulator<kHeadDim> mixed;
@@ -114,9 +112,7 @@ TRACE(4, threadIdx.x % 128 == 0) // TRACE
       }
       kMixes ? heads[slab].end_mix(mixed) : heads[slab].gather_vectors();
     }
-TRACE(5, threadIdx.x % 128 == 0) // TRACE
     store(slab_of(p_, unit, kSlabs - 1), unit.head, heads[kSlabs - 1]);
-TRACE(6, threadIdx.x % 128 == 0) // TRACE
   }
 
   // The scaled product of the block's `n`-th unit.
@@ -137,9 +133,7 @@ TRACE(6, threadIdx.x % 128 == 0) // TRACE
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) sums[slab].pin();
     if (n) memory_.turns[team_].wait((n - 1) / kTeams);
-if (p_.trace && n == 0) { at_.await_filled(); TRACE(1, threadIdx.x == 0) } // TRACE
     multiply_unit(sums);
-TRACE(2, n == 0 && threadIdx.x == 0) TRACE(3, threadIdx.x % 128 == 0) // TRACE
 
     memory_.column_scales[team_][column] = column_scale;
     warpgroup_sync();
@@ -200,6 +194,8 @@ TRACE(2, n == 0 && threadIdx.x == 0) TRACE(3, threadIdx.x % 128 == 0) // TRACE
       cos[slab].load(at_.tokens().below(slab * slab_pitch(p_.plan)));
       sin[slab].load(at_.weights().below(slab * slab_pitch(p_.plan)));
     }
+if (!(p_.knob & 64)) // TRACE
+    fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
     at_.emptied().arrive_as_warp();
     at_.advance();
   }

@@ -36,6 +36,11 @@ struct Ring {
   }
 };
 
+// Lets the copy engine see this thread's `Barrier::init`, sooner than `fence_async_proxy` would.
+__device__ __forceinline__ void fence_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 // The same in every lane, in a way that the compiler can see, and will not work out again.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

@@ -16,6 +16,8 @@ _SLAB = 64  # the most tokens in one product
 _TEAMS = 2  # in a block
 _SLICES = 3  # of 64 columns
 _SUM_ROWS = 104  # tokens times parts, that a team finishes at a time
+_STARTED = 3.5  # when the early blocks begin to multiply
+_MOST_TRIED = 16  # divisions, which keeps a choice to a millisecond
 
 
 class Work(NamedTuple):
@@ -27,6 +29,10 @@ class Work(NamedTuple):
     @property
     def runs(self) -> int:
         return _ceil_div(self.hidden, DEPTH_STEP)
+
+    @property
+    def slabs(self) -> int:
+        return _ceil_div(self.tokens, _SLAB)
 
     def even_rows(self, most: int) -> int:
         """The tokens in each of the fewest tiles of up to `most`."""
@@ -53,25 +59,43 @@ class Plan(NamedTuple):
     queries: QueryPlan
 
 
+class _Division(NamedTuple):
+    """All of a plan but the dealing of the queries."""
+
+    rough_time: float  # if they could be dealt evenly
+    keys: KeyPlan
+    early: int
+    late: int
+    finished: float  # when the late blocks are done with the keys
+    traffic: float  # what moving the parts costs everyone
+
+
 def choose(work: Work, processors: int, *, invariant: bool) -> Plan:
-    return min(candidates(work, processors, invariant=invariant))[1]
+    likeliest = sorted(_divisions(work, processors, invariant=invariant))[:_MOST_TRIED]
+    return min(timed for division in likeliest for timed in _deals(work, division))[1]
 
 
-def candidates(work: Work, processors: int, *, invariant: bool) -> Iterator[tuple[float, Plan]]:
-    """Plans, each after its time."""
+def candidates(work: Work, processors: int, *, invariant: bool) -> Iterator[Plan]:
+    """The best plan of each division."""
+    for division in _divisions(work, processors, invariant=invariant):
+        yield min(_deals(work, division))[1]
+
+
+def _divisions(work: Work, processors: int, *, invariant: bool) -> Iterator[_Division]:
+    queries = work.slabs * work.heads * _unit_times(work)[1] / 2
     for keys in _key_plans(work, processors, invariant=invariant):
         projected, free = _project_time(work, keys), processors - keys.blocks
-        traffic = work.tokens * keys.parts * 1.5e-4
+        traffic = work.tokens * keys.parts * 1.4e-4
         # The late blocks take over the first kernel's SMs, or wait on others.
-        choices = [(free, keys.blocks, projected + 2.0)]
+        choices = {(free, keys.blocks, projected + 2.4)}
         for rows in (_SUM_ROWS // 3, _SUM_ROWS):
             late = _ceil_div(work.tokens, _TEAMS * min(rows // keys.parts or 1, _SLAB))
             if late < free:
-                choices.append((free - late, late, projected + 0.7))
+                choices.add((free - late, late, projected + 0.8))
         for early, late, start in choices:
-            joined = start + _finish_time(work, keys, late)
-            for time, queries in _query_plans(work, early, late, joined):
-                yield time + traffic + 0.01 * joined, Plan(keys, queries)
+            finished = start + _finish_time(work, keys, late)
+            even = (queries + early * _STARTED + late * finished) / (early + late) + 2.3
+            yield _Division(max(finished, even) + traffic, keys, early, late, finished, traffic)
 
 
 def _key_plans(work: Work, processors: int, *, invariant: bool) -> Iterator[KeyPlan]:
@@ -82,35 +106,39 @@ def _key_plans(work: Work, processors: int, *, invariant: bool) -> Iterator[KeyP
         for parts, slices in [*divisions, (1, _SLICES)]:
             units = _ceil_div(work.tokens, rows) * parts * slices
             if parts * slices == 1 or units <= max(processors, work.runs):
-                for waves in {_ceil_div(units, most or 1) for most in (processors, processors // 2)}:
+                for waves in {
+                    _ceil_div(units, most or 1) for most in (processors, processors // 2)
+                }:
                     yield KeyPlan(_ceil_div(units, waves), rows, parts, slices)
 
 
 def _project_time(work: Work, keys: KeyPlan) -> float:
     units = _ceil_div(work.tokens, keys.rows) * keys.parts * keys.slices
     slabs = _ceil_div(keys.rows, _SLAB)
-    multiplied = (0.3 + 0.8 * slabs) if keys.slices == 1 else (0.35 + 0.25 * slabs)
+    multiplied = 0.25 + 0.88 * slabs if keys.slices == 1 else 0.2 + 0.31 * slabs
     run = max(multiplied, keys.blocks * keys.rows * 512 / keys.slices / 2.6e6)
-    unit = _ceil_div(work.runs, keys.parts) * run + 0.014 * keys.rows / keys.slices
+    unit = _ceil_div(work.runs, keys.parts) * run + 0.016 * keys.rows / keys.slices
     return 1.2 + _ceil_div(units, keys.blocks) * unit
 
 
 def _finish_time(work: Work, keys: KeyPlan, blocks: int) -> float:
     share = _ceil_div(work.tokens, _TEAMS * blocks)
     batches = _ceil_div(share, min(_SUM_ROWS // keys.parts, _SLAB))
-    return 2.8 * batches + 0.02 * share * keys.parts
+    return 2.7 * batches + share * (0.017 + 0.023 * keys.parts)
 
 
-def _query_plans(
-    work: Work, early: int, late: int, joined: float
-) -> Iterator[tuple[float, QueryPlan]]:
-    """The late blocks are ready for queries when they have `joined`."""
-    rows = work.even_rows(_SLAB)
-    slabs, steps = _ceil_div(work.tokens, rows), _ceil_div(work.rank, 128)
-    singles, pairs = slabs * work.heads, slabs // 2 * work.heads
-    early = min(early, singles)
-    blocks, started = early + late, 3.3
-    single, double = 0.5 + steps * (0.16 + 0.0012 * rows), 0.6 + steps * 0.365
+def _unit_times(work: Work) -> tuple[float, float]:
+    """Of a single query unit and of a double one."""
+    steps = _ceil_div(work.rank, 128)
+    return 0.5 + steps * (0.2 + 0.0009 * work.even_rows(_SLAB)), 0.8 + steps * 0.365
+
+
+def _deals(work: Work, division: _Division) -> Iterator[tuple[float, Plan]]:
+    """Plans, each after its time."""
+    singles, pairs = work.slabs * work.heads, work.slabs // 2 * work.heads
+    early = min(division.early, singles)
+    blocks, joined = early + division.late, division.finished + 1
+    single, double = _unit_times(work)
 
     def count(block: int, head_start: int, units: int) -> int:
         """How many of the first `units` go to `block`."""
@@ -121,17 +149,21 @@ def _query_plans(
     def end(block: int, head_start: int, doubles: int) -> float:
         large = count(block, head_start, doubles)
         small = count(block, head_start, singles - doubles) - large
-        start = started if block < early else joined + (large + small > 0)
-        return start + large * double + small * single + (1.2 if small else 2.2 if large else 0)
+        if not large + small:
+            return division.finished
+        start = _STARTED if block < early else joined
+        return start + large * double + small * single + (1.2 if small else 2.3)
 
-    lag = max(joined + 1 - started, 0)
+    lag = joined - _STARTED
     head_starts = {int(lag / unit) + more for unit in (single, double) for more in (0, 1)}
     for head_start in head_starts if early else [0]:
         rounds = count(0, head_start, pairs)
         for whole in range(max(rounds - 2, 0), rounds + 1):
-            doubles = min(min(whole, head_start) * early + max(whole - head_start, 0) * blocks, pairs)
+            doubles = min(whole * blocks - min(whole, head_start) * division.late, pairs)
             time = max(end(block, head_start, doubles) for block in (0, early))
-            yield time, QueryPlan(blocks, early, head_start, rows, doubles)
+            queries = QueryPlan(blocks, early, head_start, work.even_rows(_SLAB), doubles)
+            # Of equal plans, the one that leaves its keys more slack wins.
+            yield time + division.traffic + 0.01 * joined, Plan(division.keys, queries)
 
 
 def _ceil_div(value: int, step: int) -> int:
