@@ -53,7 +53,6 @@ py::object packed(py::handle call, Packed which) {
   return owned(PySequence_GetItem(owned(PyObject_GetAttr(call.ptr(), field)).ptr(), which));
 }
 
-int knob = 2; // TRACE
 ProjectParams describe_project(py::handle call, py::handle plan) {
   const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
   ProjectParams p = {};
@@ -62,7 +61,6 @@ ProjectParams describe_project(py::handle call, py::handle plan) {
   p.columns = size_of(packed(call, kKeyWeights), 0);
   p.unit_columns = p.plan.slices == 1 ? p.columns : kSliceColumns;
   p.runs = size_of(packed(call, kKeyWeights), 1) / kRunDepth;
-p.knob = knob; // TRACE
   return p;
 }
 
@@ -95,7 +93,6 @@ EncodeParams describe_encode(py::handle call, py::handle plan, const FinishParam
   describe(p.token_scales, call.attr("q_norm_scale"), {0});
   describe(p.q, call.attr("q"), {0, 1});
   describe(p.q_scale, call.attr("q_scale"), {0, 1});
-p.knob = knob; // TRACE
   return p;
 }
 
@@ -107,7 +104,7 @@ class Launch {
         encode_(encode),
         project_kernel_(project_kernel(project_, device)),
         encode_kernel_(encode_kernel(encode_, call.attr("is_neox").cast<bool>(),
- !call.attr("hadamard_q").is_none(), device)),
+                                     !call.attr("hadamard_q").is_none(), device)),
         x_(call.attr("x"), project.plan.rows),
         q_norm_(call.attr("q_norm"), encode.plan.rows),
         cos_(call.attr("cos"), encode.plan.rows),
@@ -209,9 +206,9 @@ py::cpp_function signature_reader(py::object tensor_type, py::object parameter_t
 
 PYBIND11_MODULE(_indexer_cuda, module) {
   module.def("signature_reader", &signature_reader);
-  module.def("knob", [](int k) { knob = k; }); // TRACE
   module.def("prepare", &prepare, py::arg("call"), py::arg("plan"), py::kw_only(),
-             py::arg("head_weight_factor"), py::arg("cache_is_aligned"), py::arg("device"), py::arg("stream"));
+             py::arg("head_weight_factor"), py::arg("cache_is_aligned"), py::arg("device"),
+             py::arg("stream"));
 }
 
 }  // namespace tilewright::indexer

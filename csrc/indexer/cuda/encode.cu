@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
   __shared__ KeyBarriers keys;
   const int warp = uniform(warp_index());
   const int late_block = blockIdx.x - p.plan.early_blocks;
-if (late_block >= 0 || !(p.knob & 24) || ((p.knob & 8) && warp != kLoaderWarp)) release_successor(); // TRACE
+  // With few tokens, the next kernel's prefetches would slow this one's loads, so it starts later.
+  if (late_block >= 0 || p.slabs > 1) release_successor();
   if (warp >= kLoaderWarp) {
     if (warp == kLoaderWarp + 1 && is_elected()) {
       prefetch_map(p.weights), prefetch_map(p.q_norm), prefetch_map(p.cos), prefetch_map(p.sin);
@@ -48,7 +49,7 @@ if (late_block >= 0 || !(p.knob & 24) || ((p.knob & 8) && warp != kLoaderWarp)) 
       await(kKeysFinished);
     }
     load_queries<kMixes>(p, memory);
-if (p.knob & 24) release_successor(); // TRACE
+    release_successor();
   } else {
     raise_registers<kTeamRegisters>();
     const int team = warp / kTeamWarps;

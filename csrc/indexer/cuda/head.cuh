@@ -69,7 +69,9 @@ class Head {
   static constexpr int kBlocks = kHeadDim / 16;
 
   // Columns 8 * quad + 2t and the next, in lane t of a row's four.
-  __device__ uint32_t& pair(int half, int quad) { return blocks_[quad / 2].pairs[quad % 2 * 2 + half]; }
+  __device__ uint32_t& pair(int half, int quad) {
+    return blocks_[quad / 2].pairs[quad % 2 * 2 + half];
+  }
 
   __device__ void scale(int block, const IntegerAccumulator& sums, const float (&token_scales)[2],
                         const float2 (&column_scales)[2]) {

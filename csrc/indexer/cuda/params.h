@@ -10,11 +10,11 @@ constexpr int kRope = 64;
 constexpr int kMostHeads = 64;
 constexpr int kSumColumns = kHeadDim + kMostHeads;  // a token's key, then its head weights
 constexpr int kSliceColumns = kSumColumns / 3;
-constexpr int kTeams = 2;  // the warpgroups of a block that multiply
+constexpr int kTeams = 2;         // the warpgroups of a block that multiply
 constexpr int kStageBytes = 128;  // of depth
-constexpr int kSumRows = 104;  // tokens times parts, that a team can hold
-constexpr int kRunDepth = 256;                      // of x, that the tensor cores sum by themselves
-constexpr int kSlabRows = 64;                       // the most tokens in one product
+constexpr int kSumRows = 104;     // tokens times parts, that a team can hold
+constexpr int kRunDepth = 256;    // of x, that the tensor cores sum by themselves
+constexpr int kSlabRows = 64;     // the most tokens in one product
 
 // The fields of `KeyPlan` and `QueryPlan` in _cuda_plan.py.
 struct KeyPlan {
@@ -49,7 +49,6 @@ struct ProjectParams {
   int tokens, runs, columns, unit_columns;
   float* sums;  // [tokens, parts, kSumColumns]
   Span all_weights[4];
-  int knob; // TRACE
 };
 
 struct FinishParams {
@@ -76,11 +75,10 @@ struct EncodeParams {
   Strided<int8_t> q;
   Strided<uint16_t> q_scale;
   FinishParams keys;
-  int knob; // TRACE
 };
 
-// A copy brings 64 rows of the two transposed matrices, for half of the depth. Row 16t + 2j + e lands
-// as row 8j + 2t + e, so that lane t of a product has 16 neighbouring columns.
+// A copy brings 64 rows of the two transposed matrices, for half of the depth. Row 16t + 2j + e
+// lands as row 8j + 2t + e, so that lane t of a product has 16 neighbouring columns.
 inline CUtensorMap map_hadamard(const void* transposed) {
   constexpr int kPairs = 3 * 32 + 8;  // j, which is 32 more for each 64 rows
   return map_tensor<4>(transposed, 2, {kPairs, 4, 2, kHeadDim},

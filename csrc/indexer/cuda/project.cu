@@ -1,5 +1,5 @@
-// The first kernel: x times `wk` and `w_proj`. A unit of its work is a tile of tokens, over one part
-// of the depth, for all the columns or a slice of them. Each team takes a slab of the tile.
+// The first kernel: x times `wk` and `w_proj`. A unit of its work is a tile of tokens, over one
+// part of the depth, for all the columns or a slice of them. Each team takes a slab of the tile.
 //
 // Tensor cores truncate their running sum, which shows in a head weight that nearly cancels. So
 // they sum one run of the depth at a time, and the runs are added outside them, in order. One part
@@ -53,14 +53,11 @@ __device__ __forceinline__ void load(const ProjectParams& p, Cursor at) {
   }
 }
 
-// Those of both kernels, while the kernel ahead still runs. It stops short where that would keep a
-// few blocks from ending.
+// Those of both kernels, while the kernel ahead still runs. That pays when reading them is most of
+// the work. It stops short where it would keep a few blocks from ending.
 __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
   constexpr int kFirstThread = (kLoaderWarp + 1) * kWarpSize, kLanes = kThreads - kFirstThread;
   constexpr int kBytesOfRequest = 64, kMostRequests = 100;
-if (!(p.knob & 3)) return; // TRACE
-if (p.knob & 4) wait_then_release(); // TRACE
-if (p.knob & 1) { if (threadIdx.x < kFirstThread + 32) for (const Span& span : p.all_weights) for (int at = (lane_index() * gridDim.x + blockIdx.x) * 4096; at < min(span.bytes, gridDim.x * 160 * 4096); at += gridDim.x * 32 * 4096) prefetch(span.data + at, min(4096, span.bytes - at)); return; } // TRACE
   const int first = (blockIdx.x * kLanes + threadIdx.x - kFirstThread) * kBytesOfRequest;
   const int step = gridDim.x * kLanes * kBytesOfRequest;
 #pragma unroll
@@ -143,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ P
     lower_registers<kLoaderRegisters>();
     if (warp == kLoaderWarp) {
       load(p, Cursor(ring, p.ring));
-    } else {
+    } else if (p.tokens <= kSlabRows) {
       prefetch_weights(p);
     }
   }
@@ -154,7 +151,9 @@ __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ P
 Kernel<ProjectParams> project_kernel(ProjectParams& p, int device) {
   p.ring = ring_shape(kRingRows, round_up(p.plan.rows, 8), kSumColumns / p.plan.slices);
   constexpr int kBytes = kRingRows * Panel::kRowBytes + Panel::kAlignment;
-  return {p.plan.slices == 1 ? project<kSumColumns> : project<kSliceColumns>, {p.plan.blocks, kThreads, kBytes}, device};
+  return {p.plan.slices == 1 ? project<kSumColumns> : project<kSliceColumns>,
+          {p.plan.blocks, kThreads, kBytes},
+          device};
 }
 
 }  // namespace tilewright::indexer

@@ -177,7 +177,8 @@ class QueryTeam {
       commit_products();
       tokens = columns_of(at_.tokens(), 0), weights = columns_of(at_.weights(), 0);
     }
-    // The other team would take the phase of angles that are still to land for that of the next lap.
+    // The other team would take the phase of angles that are still to land for that of the next
+    // lap.
     at_.await_filled();
     memory_.turns[1 - team_].arrive();
     await_products();
@@ -194,7 +195,6 @@ class QueryTeam {
       cos[slab].load(at_.tokens().below(slab * slab_pitch(p_.plan)));
       sin[slab].load(at_.weights().below(slab * slab_pitch(p_.plan)));
     }
-if (!(p_.knob & 64)) // TRACE
     fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
     at_.emptied().arrive_as_warp();
     at_.advance();

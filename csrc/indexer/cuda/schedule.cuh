@@ -10,9 +10,9 @@ struct Unit {
   int first_slab, slabs, head;
 };
 
-// Units are dealt in rounds. Blocks past `early_blocks` first wait for the keys and finish them, and
-// so sit out `head_start` rounds. Double units load less for each token, so they come first, and
-// single ones even out the end.
+// Units are dealt in rounds. Blocks past `early_blocks` first wait for the keys and finish them,
+// and so sit out `head_start` rounds. Double units load less for each token, so they come first,
+// and single ones even out the end.
 class Schedule {
  public:
   __device__ explicit Schedule(const EncodeParams& p) : p_(p) {}
