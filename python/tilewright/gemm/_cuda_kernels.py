@@ -29,10 +29,10 @@ class Operands(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    schedule: str  # one of GemmConfig's, or "skinny"
+    schedule: str  # one of GemmConfig's, or "linear" or "skinny"
     operands: Operands
     sums: str
-    tile: tuple[int, ...]
+    tile: tuple[int, ...]  # of a linear kernel, the largest
     stages: int
     cluster: tuple[int, ...] = (1, 1)
 
@@ -64,26 +64,25 @@ def simt(sums: str, tile: tuple[int, ...] = (64, 64, 16)) -> Kernel:
 
 def source(kernels: Sequence[Kernel]) -> str:
     lines = ["#define NDEBUG"]  # an assert in a main loop would serialise its wgmmas
-    if any(k.schedule in HOPPER and _needs_rare_wgmma(k.tile[1]) for k in kernels):
+    if any(map(_needs_rare_wgmma, kernels)):
         lines.append("#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
     lines += [f'#include "{header}"' for header in sorted({kernel.header for kernel in kernels})]
     return "\n".join([*lines, *(kernel.definition for kernel in kernels), ""])
 
 
-def _needs_rare_wgmma(columns: int) -> bool:
-    """CUTLASS leaves these widths out unless asked, as they are slow to compile."""
-    return columns not in (8, 16, 32, 64, 96, 128, 192, 256)
+def _needs_rare_wgmma(kernel: Kernel) -> bool:
+    """CUTLASS leaves other widths out unless asked, as they are slow to compile."""
+    is_rare = kernel.tile[1] not in (8, 16, 32, 64, 96, 128, 192, 256)
+    return kernel.schedule == "linear" or (kernel.schedule in HOPPER and is_rare)
 
 
 def _prebuilt() -> Iterator[Kernel]:
     for name, sums in ("bf16", "f32"), ("f16", "f32"), ("e4m3", "f32"), ("i8", "i32"):
         linear, depth = Operands(name, name), 128 // TYPES[name]
-        for rows, columns, stages in (16, 64, 8), (32, 64, 8), (64, 64, 6), (128, 128, 3):
-            yield Kernel("skinny", linear, sums, (rows, columns, depth), stages)
-        yield Kernel("cooperative", linear, sums, (128, 128, depth), 6, (2, 1))
-        yield Kernel("cooperative", linear, sums, (128, 256, depth), 4, (2, 1))
+        for rows, stages in (16, 8), (32, 8), (64, 6), (128, 8):
+            yield Kernel("skinny", linear, sums, (rows, 64, depth), stages)
+        yield Kernel("linear", linear, sums, (128, 256, depth), 4, (2, 1))
         if TYPES[name] == 2:
-            yield Kernel("pingpong", linear, sums, (64, 96, depth), 10, (2, 1))
             plain = linear._replace(b_is_deep=False)
             yield Kernel("cooperative", plain, sums, (128, 256, depth), 4, (2, 1))
             yield Kernel("pingpong", plain, sums, (64, 128, depth), 8)
@@ -94,10 +93,9 @@ PREBUILT = tuple(_prebuilt())
 
 
 def prebuilt_sources() -> list[str]:
-    """Kernels of a kind stay together, so that few sources need the slowest headers."""
+    """Kernels of a kind are dealt out in turn, so that the sources take about as long."""
     kernels = sorted(PREBUILT, key=lambda kernel: kernel.header)
-    ends = [len(kernels) * shard // SHARDS for shard in range(SHARDS + 1)]
-    return [source(kernels[ends[shard] : ends[shard + 1]]) for shard in range(SHARDS)]
+    return [source(kernels[shard::SHARDS]) for shard in range(SHARDS)]
 
 
 if __name__ == "__main__":
