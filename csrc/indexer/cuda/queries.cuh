@@ -177,8 +177,7 @@ class QueryTeam {
       commit_products();
       tokens = columns_of(at_.tokens(), 0), weights = columns_of(at_.weights(), 0);
     }
-    // The other team would take the phase of angles that are still to land for that of the next
-    // lap.
+    // Until the angles land, the other team could not tell their stage's next phase from its last.
     at_.await_filled();
     memory_.turns[1 - team_].arrive();
     await_products();
