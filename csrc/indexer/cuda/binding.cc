@@ -1,0 +1,214 @@
+// Python describes a call once per signature, and a launch reads only addresses and `eps`.
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "csrc/common/cuda/call.h"
+#include "csrc/common/cuda/signature.h"
+#include "csrc/indexer/cuda/params.h"
+
+namespace tilewright::indexer {
+namespace {
+
+namespace py = pybind11;
+
+// The tensors of `pack` in _layout.py.
+enum Packed { kKeyWeights, kQueryWeights, kColumnScales, kLayerNorm, kHadamards };
+
+int ceil_div(int value, int step) { return (value + step - 1) / step; }
+
+int size_of(py::object tensor, int axis) { return tensor.attr("size")(axis).cast<int>(); }
+
+template <class T>
+void describe(Strided<T>& target, py::object tensor, std::initializer_list<int> axes) {
+  int64_t* stride = target.strides;
+  for (int axis : axes) *stride++ = tensor.attr("stride")(axis).cast<int64_t>();
+}
+
+// All of a tensor map but the address. The tensor's last axis makes the columns.
+class Matrix {
+ public:
+  Matrix(py::object tensor, int box_rows) : box_rows_(box_rows) {
+    const py::object rows = tensor.attr("flatten")(0, -2);
+    value_bytes_ = rows.attr("itemsize").cast<int>();
+    rows_ = size_of(rows, 0), columns_ = size_of(rows, 1);
+    stride_ = rows.attr("stride")(0).cast<int64_t>();
+  }
+
+  CUtensorMap at(const void* data) const {
+    return map_matrices(data, value_bytes_, {1, rows_, columns_}, 0, stride_, box_rows_);
+  }
+
+  Span span(const char* data) const { return {data, int(rows_ * stride_ * value_bytes_)}; }
+
+ private:
+  int box_rows_, value_bytes_;
+  int64_t rows_, columns_, stride_;
+};
+
+// Here and below, `call` is a `Prolog` of _calls.py.
+py::object packed(py::handle call, Packed which) {
+  static const Name field("packed");
+  return owned(PySequence_GetItem(owned(PyObject_GetAttr(call.ptr(), field)).ptr(), which));
+}
+
+ProjectParams describe_project(py::handle call, py::handle plan) {
+  const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
+  ProjectParams p = {};
+  p.plan = {field("blocks"), field("rows"), field("parts"), field("slices")};
+  p.tokens = size_of(call.attr("x"), 0);
+  p.columns = size_of(packed(call, kKeyWeights), 0);
+  p.unit_columns = p.plan.slices == 1 ? p.columns : kSliceColumns;
+  p.runs = size_of(packed(call, kKeyWeights), 1) / kRunDepth;
+  return p;
+}
+
+FinishParams describe_finish(py::handle call) {
+  FinishParams p = {};
+  p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
+  p.mixes = !call.attr("hadamard_k").is_none();
+  p.slots_are_int64 = call.attr("slots").attr("itemsize").cast<int>() == 8;
+  const int page = size_of(call.attr("k_cache"), 1);
+  p.page = std::max(page, 1), p.cache_slots = size_of(call.attr("k_cache"), 0) * page;
+  describe(p.cos, call.attr("cos"), {0});
+  describe(p.sin, call.attr("sin"), {0});
+  describe(p.slots, call.attr("slots"), {0});
+  describe(p.k_cache, call.attr("k_cache"), {0, 1, 3});
+  describe(p.k_scale_cache, call.attr("k_scale_cache"), {0, 1});
+  describe(p.head_weights, call.attr("head_weights"), {0, 1});
+  return p;
+}
+
+EncodeParams describe_encode(py::handle call, py::handle plan, const FinishParams& keys) {
+  const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
+  EncodeParams p = {};
+  p.plan = {field("blocks"), field("early_blocks"), field("head_start"), field("rows"),
+            field("double_units")};
+  p.tokens = keys.tokens, p.heads = keys.heads, p.keys = keys;
+  p.steps = ceil_div(size_of(call.attr("q_norm"), 1), kStageBytes);
+  p.slabs = ceil_div(p.tokens, p.plan.rows);
+  p.keys.share = ceil_div(p.tokens, kTeams * (p.plan.blocks - p.plan.early_blocks));
+  p.keys.batch = std::min(kSlabRows, kSumRows / keys.parts);
+  describe(p.token_scales, call.attr("q_norm_scale"), {0});
+  describe(p.q, call.attr("q"), {0, 1});
+  describe(p.q_scale, call.attr("q_scale"), {0, 1});
+  return p;
+}
+
+class Launch {
+ public:
+  Launch(py::handle call, const ProjectParams& project, const EncodeParams& encode, int device,
+         py::object stream)
+      : project_(project),
+        encode_(encode),
+        project_kernel_(project_kernel(project_, device)),
+        encode_kernel_(encode_kernel(encode_, call.attr("is_neox").cast<bool>(),
+                                     !call.attr("hadamard_q").is_none(), device)),
+        x_(call.attr("x"), project.plan.rows),
+        q_norm_(call.attr("q_norm"), encode.plan.rows),
+        cos_(call.attr("cos"), encode.plan.rows),
+        sin_(call.attr("sin"), encode.plan.rows),
+        key_weights_(packed(call, kKeyWeights), project.unit_columns),
+        query_weights_(packed(call, kQueryWeights), kHeadDim),
+        device_(device),
+        stream_(stream) {}
+
+  void run(py::handle call, py::handle sums) const {
+    ProjectParams project = project_;
+    EncodeParams encode = encode_;
+    const DriverContext context(device_);
+    encode.keys.sums = project.sums = address_of<float>(sums);
+    locate_weights(project, encode, call);
+    locate_inputs(project, encode, Call(call));
+    locate_outputs(encode, Call(call));
+    const uintptr_t stream = stream_();
+    project_kernel_.launch(project, stream);
+    encode_kernel_.launch(encode, stream);
+  }
+
+ private:
+  void locate_weights(ProjectParams& project, EncodeParams& encode, py::handle call) const {
+    const char* of_keys = address_of<char>(packed(call, kKeyWeights));
+    const char* of_queries = address_of<char>(packed(call, kQueryWeights));
+    const char* scales = address_of<char>(packed(call, kColumnScales));
+    const char* hadamards = address_of<char>(packed(call, kHadamards));
+    project.weights = key_weights_.at(of_keys);
+    project.all_weights[0] = key_weights_.span(of_keys);
+    project.all_weights[1] = {scales, int{sizeof(float)} * encode.heads * kHeadDim};
+    project.all_weights[2] = {hadamards, 2 * sizeof(uint16_t) * kHeadDim * kHeadDim};
+    project.all_weights[3] = query_weights_.span(of_queries);
+    encode.weights = query_weights_.at(of_queries);
+    encode.hadamard = map_hadamard(hadamards);
+    encode.column_scales = reinterpret_cast<const float*>(scales);
+    encode.keys.layer_norm = address_of<float>(packed(call, kLayerNorm));
+  }
+
+  void locate_inputs(ProjectParams& project, EncodeParams& encode, Call call) const {
+    static const Name x("x"), q_norm("q_norm"), q_norm_scale("q_norm_scale"), cos("cos"),
+        sin("sin"), slots("slots"), eps("eps");
+    FinishParams& keys = encode.keys;
+    keys.cos.data = call.address<uint16_t>(cos);
+    keys.sin.data = call.address<uint16_t>(sin);
+    keys.slots.data = call.address(slots);
+    keys.eps = call.number(eps);
+    project.x = x_.at(call.address(x));
+    encode.q_norm = q_norm_.at(call.address(q_norm));
+    encode.cos = cos_.at(keys.cos.data);
+    encode.sin = sin_.at(keys.sin.data);
+    encode.token_scales.data = call.address<float>(q_norm_scale);
+  }
+
+  static void locate_outputs(EncodeParams& encode, Call call) {
+    static const Name q("q"), q_scale("q_scale"), head_weights("head_weights"), k_cache("k_cache"),
+        k_scale_cache("k_scale_cache");
+    encode.q.data = call.address<int8_t>(q);
+    encode.q_scale.data = call.address<uint16_t>(q_scale);
+    encode.keys.head_weights.data = call.address<uint16_t>(head_weights);
+    encode.keys.k_cache.data = call.address<int8_t>(k_cache);
+    encode.keys.k_scale_cache.data = call.address<uint16_t>(k_scale_cache);
+  }
+
+  ProjectParams project_;
+  EncodeParams encode_;
+  Kernel<ProjectParams> project_kernel_;
+  Kernel<EncodeParams> encode_kernel_;
+  Matrix x_, q_norm_, cos_, sin_, key_weights_, query_weights_;
+  int device_;
+  CurrentStream stream_;
+};
+
+py::cpp_function prepare(py::handle call, py::handle plan, float head_weight_factor,
+                         bool cache_is_aligned, int device, py::object stream) {
+  const ProjectParams project = describe_project(call, plan.attr("keys"));
+  FinishParams keys = describe_finish(call);
+  keys.parts = project.plan.parts;
+  keys.head_weight_factor = head_weight_factor, keys.cache_is_aligned = cache_is_aligned;
+  const EncodeParams encode = describe_encode(call, plan.attr("queries"), keys);
+  const auto launch = std::make_shared<Launch>(call, project, encode, device, stream);
+  return py::cpp_function([launch](py::handle call, py::handle sums) { launch->run(call, sums); });
+}
+
+// `SignatureReader` leaves a call with a string to Python, so it gets `layout` as a list of bytes.
+py::cpp_function signature_reader(py::object tensor_type, py::object parameter_type) {
+  return py::cpp_function(
+      [reader = SignatureReader(tensor_type, parameter_type)](py::tuple call, bool grad_enabled) {
+        py::tuple fields(call.size());
+        for (size_t i = 0; i < call.size(); ++i) {
+          const py::object field = call[i];
+          fields[i] = PyUnicode_CheckExact(field.ptr()) ? py::list(field.attr("encode")()) : field;
+        }
+        return reader.read(fields, grad_enabled);
+      });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_indexer_cuda, module) {
+  module.def("signature_reader", &signature_reader);
+  module.def("prepare", &prepare, py::arg("call"), py::arg("plan"), py::kw_only(),
+             py::arg("head_weight_factor"), py::arg("cache_is_aligned"), py::arg("device"),
+             py::arg("stream"));
+}
+
+}  // namespace tilewright::indexer

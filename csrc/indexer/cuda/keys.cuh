@@ -1,0 +1,206 @@
+// A team adds the parts of some tokens' sums in order, and finishes their keys and head weights.
+//
+// This comes before the block's queries, and borrows their ring for the teams' sums and the keys'
+// Hadamard matrix.
+#pragma once
+
+#include "csrc/indexer/cuda/head.cuh"
+
+namespace tilewright::indexer {
+
+struct KeyBarriers {
+  Barrier sums_landed[kTeams], hadamard_landed;
+
+  // For one whole warp.
+  __device__ void init() {
+    if (lane_index() < kTeams) sums_landed[lane_index()].init(1);
+    if (lane_index() == 0) hadamard_landed.init(1);
+  }
+};
+
+// A token's sums over one part, in the order that project.cu stores them.
+using SumRow = float4[kSumColumns / 4];
+
+constexpr int kSumPanelRows = kTeams * kSumRows * sizeof(SumRow) / Panel::kRowBytes;
+constexpr int kKeyPanelRows = kSumPanelRows + 2 * kHeadDim;
+
+__device__ __forceinline__ Panel key_hadamard() { return first_panel().below(kSumPanelRows); }
+
+__device__ __forceinline__ int team_thread() { return threadIdx.x % kWarpgroupSize; }
+
+class LayerNorm {
+ public:
+  __device__ explicit LayerNorm(const float* factors) {
+    const auto* pairs = reinterpret_cast<const float2*>(factors) + lane_part();
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      gamma_[quad] = pairs[4 * quad], beta_[quad] = pairs[4 * quad + kHeadDim / 2];
+    }
+  }
+
+  // Fills one of this thread's rows of `head`.
+  __device__ void apply(const SumRow& sums, float eps, Head& head, int half) const {
+    float2 x[kQuads], total = {}, squares = {};
+#pragma unroll
+    for (int b = 0; b < Head::kBlocks; ++b) {
+      const float4 four = sums[4 * b + lane_part()];
+      x[2 * b] = {four.x, four.y}, x[2 * b + 1] = {four.z, four.w};
+      total.x += four.x + four.z, total.y += four.y + four.w;
+    }
+    const float mean = mean_of_row(total);
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const float2 centred = x[quad] = {x[quad].x - mean, x[quad].y - mean};
+      squares = {fmaf(centred.x, centred.x, squares.x), fmaf(centred.y, centred.y, squares.y)};
+    }
+    const float gain = rsqrtf(mean_of_row(squares) + eps);
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      head.pair(half, quad) = pack<bf16>(fmaf(x[quad].x * gain, gamma_[quad].x, beta_[quad].x),
+                                         fmaf(x[quad].y * gain, gamma_[quad].y, beta_[quad].y));
+    }
+  }
+
+ private:
+  static constexpr int kQuads = kHeadDim / 8;
+
+  __device__ static float mean_of_row(float2 own) {
+    float sum = own.x + own.y;
+    sum += __shfl_xor_sync(kAllLanes, sum, 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    return sum * (1.0f / kHeadDim);
+  }
+
+  float2 gamma_[kQuads], beta_[kQuads];
+};
+
+template <bool kNeox>
+class KeyTeam {
+ public:
+  __device__ KeyTeam(const FinishParams& p, KeyBarriers& barriers, int team)
+      : p_(p),
+        landed_(barriers.sums_landed[team]),
+        hadamard_landed_(barriers.hadamard_landed),
+        address_(first_panel().address + team * kSumRows * sizeof(SumRow)) {}
+
+  // It is the `index`-th of the teams that finish keys.
+  __device__ void run(int index) const {
+    const int end = min((index + 1) * p_.share, p_.tokens);
+#pragma unroll 1
+    for (int first = index * p_.share, pass = 0; first < end; first += p_.batch, ++pass) {
+      finish(first, min(p_.batch, end - first), pass);
+    }
+    if (p_.mixes) hadamard_landed_.wait(0);  // before the ring is filled
+  }
+
+ private:
+  __device__ void finish(int first, int tokens, int pass) const {
+    // Rows past the tokens repeat the last.
+    const int rows[] = {min(slab_row(0), tokens - 1), min(slab_row(1), tokens - 1)};
+    const int own_half = lane_part() % 2;
+    const LayerNorm norm(p_.layer_norm);
+    Angles cos, sin;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      cos.load(half, p_.cos.data + (first + rows[half]) * p_.cos.strides[0]);
+      sin.load(half, p_.sin.data + (first + rows[half]) * p_.sin.strides[0]);
+    }
+    const int64_t slot = slot_of(first + (own_half ? rows[1] : rows[0]));
+    load_sums(first, tokens, pass);
+    if (p_.parts > 1) add_parts(tokens);
+
+    Head key;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) norm.apply(sums(rows[half]), p_.eps, key, half);
+    key.rotate<kNeox>(cos, sin);
+    if (p_.mixes) {
+      Accumulator<kHeadDim> mixed;
+      hadamard_landed_.wait(0);
+      key.begin_mix(mixed, {uint32_t(uniform(key_hadamard().address))});
+      key.end_mix(mixed);
+    } else {
+      key.gather_vectors();
+    }
+    const bool is_live = slab_row(own_half) < tokens && slot >= 0 && slot < p_.cache_slots;
+    store_key(key, is_live ? slot : -1);
+    store_head_weights(first, tokens);
+  }
+
+  __device__ int64_t slot_of(int token) const {
+    const int64_t at = token * p_.slots.strides[0];
+    return p_.slots_are_int64 ? static_cast<const int64_t*>(p_.slots.data)[at]
+                              : static_cast<const int32_t*>(p_.slots.data)[at];
+  }
+
+  // The first part's, which becomes the total.
+  __device__ SumRow& sums(int row) const {
+    return static_cast<SumRow*>(__cvta_shared_to_generic(address_))[row * p_.parts];
+  }
+
+  __device__ void load_sums(int first, int tokens, int pass) const {
+    if (pass) fence_async_proxy(), warpgroup_sync();
+    wait_for_predecessor();
+    if (team_thread() == 0) {
+      const int bytes = tokens * p_.parts * sizeof(SumRow);
+      landed_.arrive_expecting(bytes);
+      copy_bytes(address_, p_.sums + int64_t{first} * p_.parts * kSumColumns, bytes, landed_);
+    }
+    __syncwarp();
+    landed_.wait(pass);
+  }
+
+  __device__ void add_parts(int tokens) const {
+    constexpr int kVectors = kSumColumns / 4;
+#pragma unroll 1
+    for (unsigned item = team_thread(); item < tokens * kVectors; item += kWarpgroupSize) {
+      float4* parts = &sums(item / kVectors)[item % kVectors];
+      float4 total = *parts;
+#pragma unroll 4
+      for (int part = 1; part < p_.parts; ++part) {
+        const float4 term = parts[part * kVectors];
+        total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
+      }
+      *parts = total;
+    }
+    warpgroup_sync();
+  }
+
+  // As in `Head::quantiser`, a lane has the `slot` of one of its two rows.
+  __device__ void store_key(const Head& key, int slot) const {
+    const Quantiser own = key.quantiser(slot >= 0);
+    const uint32_t block = uint32_t(slot) / p_.page, row = uint32_t(slot) % p_.page;
+    const auto offset = [&](const auto& cache) {
+      return block * cache.strides[0] + row * cache.strides[1];
+    };
+    if (slot >= 0 && lane_part() < 2) p_.k_scale_cache.data[offset(p_.k_scale_cache)] = own.scale;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float gain = of_row(half, own.gain);
+      const int64_t start = of_row(half, slot >= 0 ? offset(p_.k_cache) : -1);
+      if (p_.cache_is_aligned) {
+        key.store_codes(half, gain, p_.k_cache.data + start, start >= 0);
+      } else if (start >= 0) {
+        key.scatter_codes(half, gain, p_.k_cache.data + start, p_.k_cache.strides[2]);
+      }
+    }
+  }
+
+  __device__ void store_head_weights(int first, int tokens) const {
+    const int head = team_thread() % kMostHeads;
+    if (head >= p_.heads) return;
+    const int column = kHeadDim + head / 16 * 16 + head % 8 / 2 * 4 + head % 16 / 8 * 2 + head % 2;
+    const auto& [weights, strides] = p_.head_weights;
+#pragma unroll 2
+    for (int row = team_thread() / kMostHeads; row < tokens; row += kWarpgroupSize / kMostHeads) {
+      const float sum = reinterpret_cast<const float*>(sums(row))[column];
+      const float weight = unpack<bf16>(pack<bf16>(sum, 0)).x * p_.head_weight_factor;
+      weights[(first + row) * strides[0] + head * strides[1]] = pack<fp16>(weight, 0);
+    }
+  }
+
+  const FinishParams& p_;
+  Barrier &landed_, &hadamard_landed_;
+  const uint32_t address_;
+};
+
+}  // namespace tilewright::indexer

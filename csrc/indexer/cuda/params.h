@@ -1,0 +1,93 @@
+// What the indexer's two kernels are told. docs/indexer.md says how they divide the prolog.
+#pragma once
+
+#include "csrc/common/cuda/tensor_map.h"
+
+namespace tilewright::indexer {
+
+constexpr int kHeadDim = 128;
+constexpr int kRope = 64;
+constexpr int kMostHeads = 64;
+constexpr int kSumColumns = kHeadDim + kMostHeads;  // a token's key, then its head weights
+constexpr int kSliceColumns = kSumColumns / 3;
+constexpr int kTeams = 2;         // the warpgroups of a block that multiply
+constexpr int kStageBytes = 128;  // of depth
+constexpr int kSumRows = 104;     // tokens times parts, that a team can hold
+constexpr int kRunDepth = 256;    // of x, that the tensor cores sum by themselves
+constexpr int kSlabRows = 64;     // the most tokens in one product
+
+// The fields of `KeyPlan` and `QueryPlan` in _cuda_plan.py.
+struct KeyPlan {
+  int blocks, rows, parts, slices;
+};
+
+struct QueryPlan {
+  int blocks, early_blocks, head_start, rows, double_units;
+};
+
+// The stages of a ring (ring.cuh), in rows of 128 bytes.
+struct RingShape {
+  int stages, token_rows, stage_rows;
+};
+
+// Strides count values.
+template <class T>
+struct Strided {
+  T* data;
+  int64_t strides[3];
+};
+
+struct Span {
+  const char* data;
+  int bytes;
+};
+
+struct ProjectParams {
+  CUtensorMap x, weights;
+  KeyPlan plan;
+  RingShape ring;
+  int tokens, runs, columns, unit_columns;
+  float* sums;  // [tokens, parts, kSumColumns]
+  Span all_weights[4];
+};
+
+struct FinishParams {
+  int tokens, heads, parts;
+  int share, batch;  // a team's tokens: in all, and at a time
+  const float* sums;
+  const float* layer_norm;  // gamma, then beta
+  Strided<const uint16_t> cos, sin;
+  Strided<const void> slots;
+  bool mixes, slots_are_int64, cache_is_aligned;
+  float eps, head_weight_factor;
+  int cache_slots, page;
+  Strided<int8_t> k_cache;
+  Strided<uint16_t> k_scale_cache, head_weights;
+};
+
+struct EncodeParams {
+  CUtensorMap q_norm, weights, cos, sin, hadamard;
+  QueryPlan plan;
+  RingShape ring;
+  int tokens, heads, steps, slabs;
+  Strided<const float> token_scales;
+  const float* column_scales;
+  Strided<int8_t> q;
+  Strided<uint16_t> q_scale;
+  FinishParams keys;
+};
+
+// A copy brings 64 rows of the two transposed matrices, for half of the depth. Row 16t + 2j + e
+// lands as row 8j + 2t + e, so that lane t of a product has 16 neighbouring columns.
+inline CUtensorMap map_hadamard(const void* transposed) {
+  constexpr int kPairs = 3 * 32 + 8;  // j, which is 32 more for each 64 rows
+  return map_tensor<4>(transposed, 2, {kPairs, 4, 2, kHeadDim},
+                       {2 * kHeadDim, 16 * kHeadDim, kHeadDim, 1}, {8, 4, 2, 64},
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+}
+
+// Each also sets `ring`, from the rest of `p`.
+Kernel<ProjectParams> project_kernel(ProjectParams& p, int device);
+Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes, int device);
+
+}  // namespace tilewright::indexer

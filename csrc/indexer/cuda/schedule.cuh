@@ -1,0 +1,44 @@
+// Which queries a block of the second kernel makes. _cuda_plan.py chooses the numbers.
+#pragma once
+
+#include "csrc/indexer/cuda/ring.cuh"
+
+namespace tilewright::indexer {
+
+// One slab of tokens, or two, times one head of `w_qb`.
+struct Unit {
+  int first_slab, slabs, head;
+};
+
+// Units are dealt in rounds. Blocks past `early_blocks` first wait for the keys and finish them,
+// and so sit out `head_start` rounds. Double units load less for each token, so they come first,
+// and single ones even out the end.
+class Schedule {
+ public:
+  __device__ explicit Schedule(const EncodeParams& p) : p_(p) {}
+
+  // Whether the block has an `n`-th unit.
+  __device__ bool has(int n) const { return index(n) + p_.plan.double_units < p_.slabs * p_.heads; }
+
+  __device__ Unit operator[](int n) const {
+    // Two single units stand for each pair of slabs that is left, and then comes any odd slab.
+    const unsigned heads = p_.heads, pairs = p_.slabs / 2u * heads;
+    const unsigned single = index(n) + p_.plan.double_units;
+    const bool is_double = index(n) < p_.plan.double_units;
+    const bool is_half = !is_double && single < 2 * pairs;
+    const unsigned pair = is_double ? index(n) : is_half ? single / 2 : single - pairs;
+    return {int(pair / heads * 2 + (is_half ? single % 2 : 0)), 1 + is_double, int(pair % heads)};
+  }
+
+ private:
+  __device__ int index(int n) const {
+    const QueryPlan& plan = p_.plan;
+    const int round = blockIdx.x < plan.early_blocks ? n : n + plan.head_start;
+    const int early_rounds = min(round, plan.head_start);
+    return early_rounds * plan.early_blocks + (round - early_rounds) * plan.blocks + blockIdx.x;
+  }
+
+  const EncodeParams& p_;
+};
+
+}  // namespace tilewright::indexer
