@@ -34,6 +34,9 @@ def expected_table(ids, max_loras, max_tokens):
         unused = most_tiles(size, len(ids), max_loras + 1) - len(records) // TILE_FIELDS
         assert unused >= 0
         parts[layout.tiles(size)] = records + [-1, 0, 0, 0] * unused
+        adapters = records[::TILE_FIELDS]
+        if ids:  # an update of no tokens writes nothing
+            parts[layout.counts(size)] = [len(adapters) - adapters.count(-1), len(adapters)]
     table = torch.tensor(table, dtype=torch.int32)
     for start, values in parts.items():
         table[start : start + len(values)] = torch.tensor(values, dtype=torch.int32)

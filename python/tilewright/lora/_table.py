@@ -1,5 +1,6 @@
 """The layout of a plan's table: one int32 tensor that every back end reads.
 
+counts  for each size in TILE_SIZES, how many tiles have an adapter, and how many there are in all
 tiles   for each size in TILE_SIZES, records of (adapter, start, count, 0)
 ids     [max_tokens]  each token's adapter, with -1 for every kind of padding
 order   [max_tokens]  the tokens, sorted stably by adapter, base-model tokens last
@@ -29,12 +30,16 @@ class Layout(NamedTuple):
     max_loras: int
     max_tokens: int
 
+    def counts(self, size: int) -> int:
+        return 2 * TILE_SIZES.index(size)
+
     def tiles(self, size: int) -> int:
-        return sum(self._tiles_length(smaller) for smaller in TILE_SIZES if smaller < size)
+        earlier = sum(self._tiles_length(smaller) for smaller in TILE_SIZES if smaller < size)
+        return 2 * len(TILE_SIZES) + earlier
 
     @property
     def ids(self) -> int:
-        return sum(self._tiles_length(size) for size in TILE_SIZES)
+        return self.tiles(TILE_SIZES[-1]) + self._tiles_length(TILE_SIZES[-1])
 
     @property
     def order(self) -> int:

@@ -50,6 +50,8 @@ def _update(call: Update) -> None:
         counts = remaining[starts].clamp(max=size) * used
         records = torch.stack([adapters.long(), starts, counts, torch.zeros_like(starts)], dim=1)
         call.table.narrow(0, layout.tiles(size), TILE_FIELDS * tiles).copy_(records.flatten())
+        totals = torch.stack([(adapters >= 0).sum(), used.sum()])
+        call.table.narrow(0, layout.counts(size), 2).copy_(totals)
     call.table[:1].neg()  # the launch that `_table.py` asks for
 
 

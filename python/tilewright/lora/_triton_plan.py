@@ -51,10 +51,12 @@ def sort_tokens(
 
     lowest = 0  # the window's first group
     earlier_tokens, earlier_small, earlier_large = 0, 0, 0  # what the windows before it hold
+    base_tokens = 0
     while lowest != _NO_GROUP:
         seen, next_before = _count(batch, 0, begin, lowest)
         unseen, next_after = _count(batch, begin, tokens, lowest)
         sizes = seen + unseen
+        base_tokens += tl.sum(tl.where(tl.arange(0, _WINDOW) == max_loras - lowest, sizes, 0))
         starts, earlier_tokens = _lay_out(sizes, earlier_tokens)
         first_small, earlier_small = _lay_out(tl.cdiv(sizes, _SMALL), earlier_small)
         first_large, earlier_large = _lay_out(tl.cdiv(sizes, _LARGE), earlier_large)
@@ -80,6 +82,9 @@ def sort_tokens(
 
     _clear_tiles(table + small_start, earlier_small, most_small)
     _clear_tiles(table + large_start, earlier_large, most_large)
+    if tl.program_id(0) == 0:
+        _write_counts(table, earlier_small, tl.cdiv(base_tokens, _SMALL))
+        _write_counts(table + 2, earlier_large, tl.cdiv(base_tokens, _LARGE))
 
 
 @triton.jit
@@ -131,6 +136,12 @@ def _clear_tiles(records, begin, end):
     for first in range(begin + tl.program_id(0) * PLACED_AT_ONCE, end, step):
         tile = first + tl.arange(0, PLACED_AT_ONCE)
         _record(records, tile, -1, 0, 0, tile < end)
+
+
+@triton.jit
+def _write_counts(counts, tiles, base_tiles):
+    tl.store(counts, tiles - base_tiles)
+    tl.store(counts + 1, tiles)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewright._runtime.checks import Checker
 from tilewright.lora import _validate
 from tilewright.lora._calls import Apply, Expand, Shrink, Update
-from tilewright.lora._table import TILE_FIELDS, Layout
+from tilewright.lora._table import TILE_FIELDS, TILE_SIZES, Layout
 from tilewright.lora.api import APPLY, EXPAND, SHRINK
 from tilewright.lora.plan import UPDATE, LoraPlan
 
@@ -38,7 +38,7 @@ class Routing:
             # No tiles, and every token in its own place with no adapter. Base tokens sort last, so
             # an update on top of this leaves a table that is right for every longer batch too.
             self._blank = torch.zeros_like(self._plan._table)
-            self._blank[: layout.ids : TILE_FIELDS] = -1
+            self._blank[layout.tiles(TILE_SIZES[0]) : layout.ids : TILE_FIELDS] = -1
             self._blank[layout.ids : layout.order] = -1
             self._blank[layout.order :] = torch.arange(max_tokens, device=device)
             # How many ids the last update had, or 0 if none of them named an adapter.
