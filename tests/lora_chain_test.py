@@ -18,7 +18,9 @@ WIDTH = 2048
 # x and y have one shape, and a and b hold a whole number of their rows.
 BATCHES = {
     "decode": Case(32, 1, 4, 16, WIDTH, (WIDTH,)),
-    "prefill": Case(256, 1, 4, 64, WIDTH, (WIDTH,)),
+    # These two launch the kernels of small and of large batches, and one kind finds no work.
+    "dense": Case(1024, 1, 8, 128, WIDTH, (WIDTH,)),
+    "sparse": Case(1024, 1, 64, 128, WIDTH, (WIDTH,)),
     "strided": Case(32, 1, 4, 17, WIDTH - 1, (WIDTH - 1,)),
 }
 LINKS = 6

@@ -13,7 +13,7 @@ from tests.lora_support import make_step, mixed_inputs, result
 TINY = Case(3, 1, 1, 16, 32, (8, 16))
 BATCHES = {
     "decode": Case(32, 1, 8, 16, 4096, (1024, 256, 256)),
-    "prefill": Case(600, 1, 3, 64, 1024, (512, 264)),
+    "prefill": Case(2100, 1, 3, 64, 1024, (512, 264)),
     "strided": Case(20, 1, 3, 24, 1027, (131,) * 5),
 }
 MOST_PARTS = 8

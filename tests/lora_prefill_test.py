@@ -11,6 +11,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
 @pytest.fixture(autouse=True)
 def _every_batch_is_prefill(monkeypatch):
-    monkeypatch.setattr(_config, "is_prefill", lambda work: True)
+    monkeypatch.setattr(_config, "density_gate", lambda *_: _config.ALWAYS_DENSE)
     for op in (api.SHRINK, api.EXPAND, api.APPLY):
         monkeypatch.setattr(op, "_launches", {})

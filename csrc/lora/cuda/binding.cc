@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <utility>
 #include <vector>
 
 #include "csrc/common/cuda/signature.h"
@@ -14,43 +15,45 @@ namespace {
 
 namespace py = pybind11;
 
+// The kernels of one call, in order.
 class Launch {
  public:
-  Launch(Params params, const std::vector<Slice>& slices, bool is_bf16, Variant variant,
-         int64_t tiles, int device)
-      : params_(with_slices(params, slices)),
-        kernel_((is_bf16 ? bf16_kernel : fp16_kernel)(params_, variant, tiles, device)) {}
+  Launch(std::vector<Slice> slices, bool is_bf16, int device)
+      : slices_(std::move(slices)), select_(is_bf16 ? bf16_kernel : fp16_kernel), device_(device) {
+    if (slices_.size() > kMaxSlices) throw std::length_error("tilewright: too many slices");
+  }
+
+  void add(Params params, Variant variant, int64_t tiles) {
+    std::copy(slices_.begin(), slices_.end(), params.slices);
+    params.slice_count = static_cast<int>(slices_.size());
+    const Kernel<Params> kernel = select_(params, variant, tiles, device_);
+    steps_.emplace_back(params, kernel);
+  }
 
   // An address that the stages do not use is 0, and such a list is empty.
-  void run(uintptr_t stream, uintptr_t tiles, uintptr_t order, uintptr_t x, const py::list& a,
-           uintptr_t hidden, const py::list& b, uintptr_t y, float scale, uintptr_t scales,
-           uintptr_t ranks) const {
-    Params p = params_;
-    p.tiles = pointer<int4>(tiles);
-    p.order = pointer<int>(order);
-    p.x = pointer<uint16_t>(x);
-    p.hidden = pointer<void>(hidden);
-    p.y = pointer<uint16_t>(y);
-    p.scale = scale;
-    p.scales = pointer<float>(scales);
-    p.ranks = pointer<int>(ranks);
-    for (int s = 0; s < p.slice_count; ++s) {
-      if (p.stages != Stages::kExpand) p.slices[s].a = pointer<uint16_t>(a[s].cast<uintptr_t>());
-      if (p.stages != Stages::kShrink) p.slices[s].b = pointer<uint16_t>(b[s].cast<uintptr_t>());
+  void run(uintptr_t stream, uintptr_t table, uintptr_t x, const py::list& a, uintptr_t hidden,
+           const py::list& b, uintptr_t y, float scale, uintptr_t scales, uintptr_t ranks) const {
+    for (auto [p, kernel] : steps_) {
+      p.table = pointer<int>(table);
+      p.x = pointer<uint16_t>(x);
+      p.hidden = pointer<void>(hidden);
+      p.y = pointer<uint16_t>(y);
+      p.scale = scale;
+      p.scales = pointer<float>(scales);
+      p.ranks = pointer<int>(ranks);
+      for (int s = 0; s < p.slice_count; ++s) {
+        if (p.stages != Stages::kExpand) p.slices[s].a = pointer<uint16_t>(a[s].cast<uintptr_t>());
+        if (p.stages != Stages::kShrink) p.slices[s].b = pointer<uint16_t>(b[s].cast<uintptr_t>());
+      }
+      kernel.launch(p, stream);
     }
-    kernel_.launch(p, stream);
   }
 
  private:
-  static Params with_slices(Params params, const std::vector<Slice>& slices) {
-    if (slices.size() > kMaxSlices) throw std::length_error("tilewright: too many slices");
-    std::copy(slices.begin(), slices.end(), params.slices);
-    params.slice_count = static_cast<int>(slices.size());
-    return params;
-  }
-
-  Params params_;
-  Kernel<Params> kernel_;
+  std::vector<Slice> slices_;
+  decltype(&bf16_kernel) select_;
+  int device_;
+  std::vector<std::pair<Params, Kernel<Params>>> steps_;
 };
 
 }  // namespace
@@ -72,6 +75,10 @@ PYBIND11_MODULE(_lora_cuda, module) {
   py::class_<Strides>(module, "Strides", py::module_local())
       .def(py::init<int64_t, int64_t, int64_t>());
 
+  py::class_<Gate>(module, "Gate", py::module_local()).def(py::init<int, int, int, int>());
+
+  py::class_<SumOrder>(module, "SumOrder", py::module_local()).def(py::init<int, int, int>());
+
   py::class_<Slice>(module, "Slice", py::module_local())
       .def(py::init<>())
       .def_readwrite("a_strides", &Slice::a_strides)
@@ -81,6 +88,8 @@ PYBIND11_MODULE(_lora_cuda, module) {
 
   py::class_<Params>(module, "Params", py::module_local())
       .def(py::init<>())
+      .def_readwrite("tiles_start", &Params::tiles_start)
+      .def_readwrite("order_start", &Params::order_start)
       .def_readwrite("x_strides", &Params::x_strides)
       .def_readwrite("y_strides", &Params::y_strides)
       .def_readwrite("hidden_strides", &Params::hidden_strides)
@@ -92,16 +101,20 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("stages", &Params::stages)
       .def_readwrite("accumulate", &Params::accumulate)
       .def_readwrite("hidden_is_fp32", &Params::hidden_is_fp32)
-      .def_readwrite("cluster", &Params::cluster)
-      .def_readwrite("blocks_per_tile", &Params::blocks_per_tile)
-      .def_readwrite("spans_per_block", &Params::spans_per_block)
       .def_readwrite("hidden_in_vectors", &Params::hidden_in_vectors)
-      .def_readwrite("prefetch_bytes", &Params::prefetch_bytes);
+      .def_readwrite("gate", &Params::gate)
+      .def_readwrite("sum_order", &Params::sum_order)
+      .def_readwrite("cluster", &Params::cluster)
+      .def_readwrite("blocks", &Params::blocks)
+      .def_readwrite("most_replicas", &Params::most_replicas)
+      .def_readwrite("prefetch_bytes", &Params::prefetch_bytes)
+      .def_readwrite("narrow", &Params::narrow)
+      .def_readwrite("spans_per_block", &Params::spans_per_block);
 
   py::class_<Launch>(module, "Launch", py::module_local())
-      .def(py::init<Params, const std::vector<Slice>&, bool, Variant, int64_t, int>(),
-           py::arg("params"), py::arg("slices"), py::kw_only(), py::arg("is_bf16"),
-           py::arg("variant"), py::arg("tiles"), py::arg("device"))
+      .def(py::init<std::vector<Slice>, bool, int>(), py::arg("slices"), py::kw_only(),
+           py::arg("is_bf16"), py::arg("device"))
+      .def("add", &Launch::add)
       .def("run", &Launch::run);
 }
 

@@ -9,25 +9,43 @@
 
 namespace tilewright::lora {
 
-// A block's record in the plan. It may be read before `wait_for_predecessor`, since a plan's update
-// ends with a launch that writes none of it.
+enum class TileSize { kSmall, kLarge };
+
+// How many tiles this launch takes, from the first on: none if its gate is shut. Only a lone shrink
+// has work on the base model's tokens: it clears their rows.
+//
+// The plan may be read before `wait_for_predecessor`, since an update ends with a launch that
+// writes none of it.
+__device__ __forceinline__ int count_tiles(const Params& p, TileSize size) {
+  const int4 counts = __ldcg(reinterpret_cast<const int4*>(p.table));
+  const bool with_base = p.stages == Stages::kShrink;
+  const int small = with_base ? counts.y : counts.x, large = with_base ? counts.w : counts.z;
+  const bool dense = small >= int64_t{p.gate.slope} * large + p.gate.bias;
+  const int tiles = dense ? large : small;
+  const bool open =
+      dense == (size == TileSize::kLarge) && tiles >= p.gate.least && tiles <= p.gate.most;
+  return open ? tiles : 0;
+}
+
+// For a block that may not have waited. A successor relies on this kernel ending after the one
+// ahead.
+__device__ __forceinline__ void outlast_predecessor() {
+  if (blockIdx.x == 0) wait_for_predecessor();
+}
+
+// A tile's record in the plan.
 struct Tile {
   int adapter, start, count;
   int block;  // among the tile's blocks
 
-  __device__ explicit Tile(const Params& p) : block(blockIdx.x % p.blocks_per_tile) {
-    const int4 record = __ldcg(p.tiles + blockIdx.x / p.blocks_per_tile);
+  __device__ Tile(const Params& p, int index, int block) : block(block) {
+    const int4 record = __ldcg(reinterpret_cast<const int4*>(p.table + p.tiles_start) + index);
     adapter = record.x, start = record.y, count = record.z;
   }
 
-  // Only a lone shrink has work on the base model's tokens: it clears their rows.
-  __device__ bool has_work(const Params& p) const {
-    if (count > 0 && (adapter >= 0 || p.stages == Stages::kShrink)) return true;
-    if (blockIdx.x == 0) wait_for_predecessor();  // a successor relies on this kernel ending last
-    return false;
+  __device__ int token(const Params& p, int row) const {
+    return __ldcg(p.table + p.order_start + start + row);
   }
-
-  __device__ int token(const Params& p, int row) const { return __ldcg(p.order + start + row); }
 };
 
 // An adapter's true rank in each slice, 16 bits apiece so that indexing needs no memory.

@@ -25,9 +25,31 @@ struct Slice {
   int columns;
 };
 
+// The best schedule depends on how the tokens are grouped, which only the device knows. So a call
+// may launch several, and each works only on the plans that its gate lets through.
+//
+// A plan is dense if its small tiles number `slope` times its large ones plus `bias`, or more. The
+// prefill kernels take dense plans and the decode kernel the others, if they have from `least` to
+// `most` tiles of the kernel's own size.
+struct Gate {
+  int slope, bias, least, most;
+};
+
+// An order of summation that the decode and prefill kernels can both follow, for the same bits.
+//
+// The depth is cut into `chains` runs of `chain_depth` values, and the tensor cores sum each from
+// zero. Chain i then goes to bundle i % `bundles`. A bundle adds its chains to zero one by one, and
+// the bundles are added as a balanced tree. Each product takes the 16 values that it does in
+// decode.
+struct SumOrder {
+  int chains;       // a multiple of the cluster, or 0 to let each kernel take its fastest order
+  int chain_depth;  // a multiple of 64
+  int bundles;      // up to 8, and in prefill as many as the cluster has blocks
+};
+
 struct Params {
-  const int4* tiles;  // (adapter, start, count, unused)
-  const int* order;
+  const int* table;                  // the plan, as lora/_table.py describes it
+  int64_t tiles_start, order_start;  // within it
   const uint16_t* x;
   uint16_t* y;
   void* hidden;
@@ -40,10 +62,16 @@ struct Params {
   Stages stages;
   bool accumulate, hidden_is_fp32;
   bool hidden_in_vectors;  // 16-bit, and in rows of whole aligned vectors
+  Gate gate;
+  SumOrder sum_order;
   int cluster;  // blocks that split a tile's depth; in decode 2, 4, 8 or 16, or 1 with no shrink
-  int blocks_per_tile;  // in decode, each cluster repeats the shrink, and all split the columns
+  int blocks;   // that decode deals to its tiles, and the most that a prefill expand launches
+  int most_replicas;    // decode clusters on a tile: each repeats the shrink, and all split the
+                        // columns
   int prefetch_bytes;   // what a decode block asks of the L2 while the kernel ahead still runs
+  bool narrow;          // whether a prefill shrink gives each 64 ranks a cluster of their own
   int spans_per_block;  // of a prefill expand
+  int blocks_per_tile;  // in prefill
   Slice slices[kMaxSlices];
 };
 

@@ -1,9 +1,22 @@
-"""Which CUDA kernels serve a call, and how their work is cut into clusters and blocks."""
+"""Which CUDA kernels serve a call, and how their work is cut into clusters and blocks.
+
+The host knows the tokens and the slots, but not how many tiles they make. Where a wrong guess would
+cost far more than a launch that does nothing, a call has a step for each case, and their gates pick
+among them on the device.
+"""
 
 from typing import NamedTuple
 
-_INVARIANT_CLUSTER = 4
+from tilewright.lora._table import TILE_SIZES, most_tiles
+
+_SMALL, _LARGE = TILE_SIZES
+_UNLIMITED = 2**31 - 1
 _PREFETCH_BYTES = 50_000  # it helps only the lightest tiles
+
+# A block reads A at about 40 KB a microsecond. These are how much of it a larger cluster must take
+# off each block, to pay for itself and for a launch of its own.
+_WORTH_A_CLUSTER = 32_000
+_WORTH_A_LAUNCH = 100_000
 
 
 class Work(NamedTuple):
@@ -16,55 +29,187 @@ class Work(NamedTuple):
     rank: int
     slices: int
 
+    @property
+    def a_bytes(self) -> int:
+        return 2 * self.rank * self.slices * (self.depth or 0)
+
+    @property
+    def rank_groups(self) -> int:
+        """A decode warp shrinks one group."""
+        return self.slices * -(-self.rank // (16 if self.rank <= 16 else 32))
+
+    @property
+    def rank_panels(self) -> int:
+        """A narrow prefill cluster shrinks one panel."""
+        return max(-(-self.slices * self.rank // 64), 1)
+
+
+# csrc/lora/cuda/params.h explains the fields of the next five.
+class Gate(NamedTuple):
+    slope: int
+    bias: int
+    least: int = 0
+    most: int = _UNLIMITED
+
+
+class SumOrder(NamedTuple):
+    chains: int = 0
+    chain_depth: int = 0
+    bundles: int = 0
+
 
 class Decode(NamedTuple):
-    cluster: int  # blocks that split a tile's depth
-    blocks_per_tile: int  # whole clusters, which split its columns
+    gate: Gate
+    sum_order: SumOrder
+    cluster: int
+    blocks: int
+    most_replicas: int
     prefetch_bytes: int
 
 
-class Prefill(NamedTuple):
-    cluster: int  # blocks that split a tile's depth
+class PrefillShrink(NamedTuple):
+    gate: Gate
+    sum_order: SumOrder
+    cluster: int
+    narrow: bool
+
+
+class PrefillExpand(NamedTuple):
+    gate: Gate
+    sum_order: SumOrder
+    blocks: int
     spans_per_block: int
 
 
-def is_prefill(work: Work) -> bool:
-    """Large tiles pay once they would be well filled, and the sooner the larger the weights."""
-    return work.tokens * min(max(work.rank, 16), 64) >= 2048 * max(work.adapters, 8)
+Step = Decode | PrefillShrink | PrefillExpand
+
+NEVER_DENSE, ALWAYS_DENSE = Gate(0, _UNLIMITED), Gate(0, 0)
 
 
-def choose(
-    work: Work, *, vectorised: bool, processors: int, batch_invariant: bool
-) -> Decode | Prefill:
-    """The order of a token's sums follows from the kind of kernel and the size of a cluster."""
-    if vectorised and is_prefill(work) and not batch_invariant:
-        return _prefill(work, processors)
-    return _decode(work, processors, batch_invariant)
+def choose(work: Work, *, vectorised: bool, processors: int, batch_invariant: bool) -> list[Step]:
+    """The launches of a call, in order. Any one plan opens the gates of one schedule among them."""
+    gate = density_gate(work, batch_invariant) if vectorised else NEVER_DENSE
+    steps: list[Step] = []
+    if gate != ALWAYS_DENSE:
+        steps += _decode(work, gate, processors, batch_invariant)
+    if gate != NEVER_DENSE:
+        steps += _prefill(work, gate, processors, batch_invariant)
+    return steps
 
 
-def _prefill(work: Work, processors: int) -> Prefill:
-    tiles = max(work.tokens // 128, 1)
-    wanted = max(processors // tiles, 2 if tiles < 2 * processors else 1)
-    cluster = _power_of_two_below(min(wanted, 8, (work.depth or 0) // 256))
-    spans = tiles * work.columns // 128
-    return Prefill(cluster, 1 if spans < 5 * processors else 2)
+def density_gate(work: Work, batch_invariant: bool) -> Gate:
+    """Large tiles pay once they are well filled, and the sooner the larger the weights."""
+    weight_bytes = max(work.a_bytes + 2 * work.rank * work.columns, 1)
+    slope = 4 if work.rank <= 16 else 3 if work.rank <= 32 else 2
+    bias = min(24_000_000 // weight_bytes, 128)
+    if batch_invariant:  # many small tiles are slow in large clusters
+        bias = min(bias, max(2 * bias // _invariant_cluster(work), 16))
+    if work.tokens // _SMALL < slope * work.tokens // _LARGE + bias + 8:
+        return NEVER_DENSE
+    if work.tokens >= 2 * _LARGE * max(work.adapters, 8):  # a sparse plan is a small part of that
+        return ALWAYS_DENSE
+    return Gate(slope, bias)
 
 
-def _decode(work: Work, processors: int, batch_invariant: bool) -> Decode:
-    depth = work.depth or 0
-    tiles = max(min(work.tokens, work.adapters), work.tokens // 16, 1)
+def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> list[Decode]:
+    """From the smallest cluster, for the most tiles, to the largest."""
+    tiles = max(min(work.tokens, work.adapters), work.tokens // _SMALL, 1)  # a likely count
+    if gate != NEVER_DENSE:
+        sparse = gate.slope * work.adapters + gate.bias
+        tiles = min(tiles, sparse)
+        # There are at most as many large tiles as adapters, plus an eighth of the small ones.
+        gate = gate._replace(most=min(8 * sparse // (8 - gate.slope), _UNLIMITED))
+
+    def step(gate: Gate, cluster: int, blocks: int = processors) -> Decode:
+        order = _invariant_order(work) if batch_invariant else SumOrder()
+        columns_at_once = cluster * (1024 if work.rank <= 16 else 512)
+        prefetch = _PREFETCH_BYTES if work.tokens <= work.adapters and work.rank <= 16 else 0
+        replicas = max(-(-work.columns // columns_at_once), 1)
+        return Decode(gate, order, cluster, blocks, replicas, prefetch)
+
     budget = max(processors // tiles, 1)  # blocks for a tile, at one to an SM
+    # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.
+    crowded = (
+        work.rank <= 16 and 2 <= budget <= 4 and work.rank * work.columns >= 1.5 * work.a_bytes
+    )
+    blocks = 2 * processors if crowded else processors
+    if work.depth is None:
+        return [step(gate, 1, blocks)]
+    if batch_invariant:
+        return [step(gate, _invariant_cluster(work))]
+
     # A block's eight warps should have 64 columns of a group of ranks each, at the least.
-    groups = work.slices * -(-work.rank // (16 if work.rank <= 16 else 32))
-    useful = min(depth * groups // 512, 16)
-    cluster = _power_of_two_below(min(useful, _INVARIANT_CLUSTER if batch_invariant else budget))
-    cluster = 1 if work.depth is None else max(cluster, 2)  # a shrink always reduces
-    if work.rank <= 16 and 2 <= budget <= 4 and work.columns >= 3 * depth * work.slices:
-        # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.
-        budget, cluster = 2 * budget, cluster if batch_invariant else min(cluster, 2)
-    replicas = min(budget // cluster, -(-work.columns // (1024 * cluster)))
-    prefetch = _PREFETCH_BYTES if work.tokens <= work.adapters and work.rank <= 16 else 0
-    return Decode(cluster, cluster * max(replicas, 1), prefetch)
+    useful = min(work.depth * work.rank_groups // 512, 16)
+    first = 2 if crowded else max(_power_of_two_below(min(useful, budget)), 2)
+    steps = [step(gate, first, blocks)]
+    for cluster in (4, 8, 16):
+        if not first < cluster <= useful:
+            continue
+        last, most = steps[-1], _resident_blocks(processors) // cluster
+        saved = work.a_bytes // last.cluster - work.a_bytes // cluster
+        if most >= min(last.gate.most, most_tiles(_SMALL, work.tokens, work.adapters)):
+            if saved >= _WORTH_A_CLUSTER and not crowded:
+                steps[-1] = step(last.gate, cluster)
+        elif saved >= _WORTH_A_LAUNCH:
+            steps[-1] = last._replace(gate=last.gate._replace(least=most + 1))
+            steps.append(step(gate._replace(most=most), cluster))
+    return steps
+
+
+def _prefill(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> list[Step]:
+    tiles = max(work.tokens // _LARGE, 1)  # a likely count
+    waves = 16
+    if gate != ALWAYS_DENSE:
+        # There are at most as many small tiles as large ones, plus those that the tokens fill.
+        gate = gate._replace(most=work.tokens // _SMALL // (gate.slope - 1))
+        waves = 2  # they may all be idle
+    order = _invariant_order(work) if batch_invariant else SumOrder()
+    spans = tiles * work.columns // 128
+    expand = PrefillExpand(gate, order, waves * 3 * processors, 1 if spans < 5 * processors else 2)
+    if work.depth is None:
+        return [expand]
+    if batch_invariant:
+        return [PrefillShrink(gate, order, order.bundles, narrow=True), expand]
+
+    # Most tokens may be the base model's.
+    few = max(tiles // 6, 16)
+    for_all, for_few = (_shrink(work, gate, count, processors) for count in (tiles, few))
+    if tiles < 3 * few or for_all == for_few:
+        return [for_all, expand]
+    return [
+        for_few._replace(gate=gate._replace(most=few)),
+        for_all._replace(gate=gate._replace(least=few + 1)),
+        expand,
+    ]
+
+
+def _shrink(work: Work, gate: Gate, tiles: int, processors: int) -> PrefillShrink:
+    """Few tiles are spread by their depth and their ranks. Many read x only once."""
+    budget = _resident_blocks(processors) // (tiles * work.rank_panels)
+    wanted = max(budget, 2 if tiles < 2 * processors else 1)
+    cluster = _power_of_two_below(min(wanted, 8, (work.depth or 0) // 256))
+    return PrefillShrink(gate, SumOrder(), cluster, narrow=budget >= 2)
+
+
+def _invariant_cluster(work: Work) -> int:
+    """For every number of tiles: a large cluster suits few of them, and a small one many."""
+    if work.a_bytes >= 1 << 20:
+        return 16
+    return 2 if work.a_bytes <= 112_000 else 4 if work.a_bytes <= 270_000 else 8
+
+
+def _invariant_order(work: Work) -> SumOrder:
+    """A chain for each way of a decode cluster. It depends on neither tokens nor adapters."""
+    depth, cluster = work.depth or 0, _invariant_cluster(work)
+    ways = _power_of_two_below(min(8 // max(work.rank_groups, 1), depth // (64 * cluster)))
+    chains = cluster * ways
+    bundles = min(chains, 8 if work.rank_panels == 1 else 4, _power_of_two_below(depth // 256))
+    return SumOrder(chains, 64 * max(-(-depth // (64 * chains)), 1), bundles)
+
+
+def _resident_blocks(processors: int) -> int:
+    """At two to an SM, less those that whole clusters leave over."""
+    return 7 * processors // 4
 
 
 def _power_of_two_below(value: int) -> int:

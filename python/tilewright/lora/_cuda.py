@@ -93,34 +93,34 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
     vectorised = _is_vectorised(call, rank)
     columns = sum(part.columns for part in slices)
     depth = None if isinstance(call, Expand) else params.depth
-    schedule = _config.choose(
-        _config.Work(call.tokens, call.max_loras, depth, columns, rank, len(slices)),
+    steps = _config.choose(
+        _config.Work(call.tokens, _groups(call), depth, columns, rank, len(slices)),
         vectorised=vectorised and (isinstance(call, Shrink) or in_vectors(call.b, 8)),
         processors=torch.cuda.get_device_properties(call.table.device).multi_processor_count,
         batch_invariant=modes.batch_invariant,
     )
-    variants = extension.Variant
-    if isinstance(schedule, _config.Decode):
-        params.cluster, params.blocks_per_tile, params.prefetch_bytes = schedule
-        variant = variants.DECODE if vectorised else variants.DECODE_STRIDED
-        return _kernel(extension, call, params, slices, variant, _DECODE_TILE)
-
-    params.cluster, params.spans_per_block = schedule
-    if not isinstance(call, Apply):
-        variant = variants.PREFILL_SHRINK if isinstance(call, Shrink) else variants.PREFILL_EXPAND
-        return _kernel(extension, call, params, slices, variant, _PREFILL_TILE)
-    shape = (len(slices), call.tokens, rank)
-    params.hidden_strides = extension.Strides(call.tokens * rank, rank, 1)
-    params.hidden_in_vectors = True
-    shrink = _kernel(extension, call, params, slices, variants.PREFILL_SHRINK, _PREFILL_TILE)
-    expand = _kernel(extension, call, params, slices, variants.PREFILL_EXPAND, _PREFILL_TILE)
-
-    def launch(call: Any) -> None:
-        hidden = call.x.new_empty(shape)
-        shrink(call, hidden.data_ptr())
-        expand(call, hidden.data_ptr())
-
-    return launch
+    if isinstance(call, Shrink):
+        steps = [step for step in steps if not isinstance(step, _config.PrefillExpand)]
+    kernels = extension.Launch(
+        slices,
+        is_bf16=(call.y if isinstance(call, Expand) else call.x).dtype == torch.bfloat16,
+        device=call.table.device.index,
+    )
+    variants = {
+        _config.Decode: extension.Variant.DECODE
+        if vectorised
+        else extension.Variant.DECODE_STRIDED,
+        _config.PrefillShrink: extension.Variant.PREFILL_SHRINK,
+        _config.PrefillExpand: extension.Variant.PREFILL_EXPAND,
+    }
+    for step in steps:
+        tile = _DECODE_TILE if isinstance(step, _config.Decode) else _PREFILL_TILE
+        params.tiles_start = Layout(call.max_loras, call.max_tokens).tiles(tile)
+        _describe_step(extension, params, step)
+        tiles = min(most_tiles(tile, call.tokens, _groups(call)), step.gate.most)
+        kernels.add(params, variants[type(step)], tiles)
+    has_scratch = isinstance(call, Apply) and isinstance(steps[-1], _config.PrefillExpand)
+    return _bind(call, kernels.run, (len(slices), call.tokens, rank) if has_scratch else None)
 
 
 def _groups(call: _Call) -> int:
@@ -128,32 +128,22 @@ def _groups(call: _Call) -> int:
     return call.max_loras + isinstance(call, Shrink)
 
 
-def _kernel(
-    extension: Any, call: _Call, params: Any, slices: list[Any], variant: Any, tile: int
-) -> Callable[..., None]:
-    """A function of a call, and of the address of the intermediate if the call has no `hidden`."""
+def _bind(call: _Call, run: Callable[..., None], scratch: tuple[int, ...] | None) -> Launch[_Call]:
+    """`scratch` is the shape of the intermediate, if it must pass through memory of our own."""
     shrinks, expands = not isinstance(call, Expand), not isinstance(call, Shrink)
     device = call.table.device.index
-    run = extension.Launch(
-        params,
-        slices,
-        is_bf16=(call.y if isinstance(call, Expand) else call.x).dtype == torch.bfloat16,
-        variant=variant,
-        tiles=most_tiles(tile, call.tokens, _groups(call)),
-        device=device,
-    ).run
-    layout = Layout(call.max_loras, call.max_tokens)
-    tiles, order = 4 * layout.tiles(tile), 4 * layout.order
 
-    def launch(call: Any, scratch: int = 0) -> None:
-        table = call.table.data_ptr()
+    def launch(call: Any) -> None:
+        if shrinks and expands:
+            hidden = call.x.new_empty(scratch) if scratch else None
+        else:
+            hidden = call.hidden
         run(
             current_stream(device),
-            table + tiles,
-            table + order,
+            call.table.data_ptr(),
             call.x.data_ptr() if shrinks else 0,
             [a.data_ptr() for a in call.a] if shrinks else [],
-            scratch if shrinks and expands else call.hidden.data_ptr(),
+            0 if hidden is None else hidden.data_ptr(),
             [b.data_ptr() for b in call.b] if expands else [],
             call.y.data_ptr() if expands else 0,
             call.scale if shrinks else 1.0,
@@ -164,6 +154,15 @@ def _kernel(
     return launch
 
 
+def _describe_step(extension: Any, params: Any, step: _config.Step) -> None:
+    """A step's fields have the names of the `Params` that they set."""
+    fields = step._asdict()
+    fields["gate"] = extension.Gate(*step.gate)
+    fields["sum_order"] = extension.SumOrder(*step.sum_order)
+    for name, value in fields.items():
+        setattr(params, name, value)
+
+
 def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
     """The kernel's `Params` and `Slice`s, but for the addresses and the schedule."""
 
@@ -171,11 +170,14 @@ def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
         return extension.Strides(tensor.stride(0), tensor.stride(-2), tensor.stride(-1))
 
     params = extension.Params()
+    params.order_start = Layout(call.max_loras, call.max_tokens).order
     params.rank = rank
     params.accumulate = not isinstance(call, Expand) or call.accumulate
     slices = [extension.Slice() for _ in (call.b if isinstance(call, Expand) else call.a)]
     if isinstance(call, Apply):
         params.stages = extension.Stages.BOTH
+        params.hidden_strides = extension.Strides(call.tokens * rank, rank, 1)
+        params.hidden_in_vectors = True
     else:
         lone = extension.Stages.SHRINK if isinstance(call, Shrink) else extension.Stages.EXPAND
         params.stages = lone

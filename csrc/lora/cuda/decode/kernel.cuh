@@ -2,13 +2,15 @@
 //
 // The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes
 // a tile: its blocks split the depth to shrink it (shrink.cuh), exchange the intermediate through
-// shared memory, and split the columns to expand it (expand.cuh). A small batch has few tiles, so
-// several clusters may repeat a tile's shrink and share out its columns.
+// shared memory, and split the columns to expand it (expand.cuh). If the plan has few tiles, the
+// clusters are dealt out among them: several repeat a tile's shrink and share out its columns.
 //
 // No operand is staged in shared memory. With ranks this small the work is moving bytes, and loads
 // that go straight into tensor-core fragments need no barrier between warps. The order of a token's
 // sums depends on the cluster size and its adapter's ranks, and on nothing else.
 #pragma once
+
+#include <algorithm>
 
 #include "csrc/lora/cuda/decode/expand.cuh"
 #include "csrc/lora/cuda/decode/hidden.cuh"
@@ -58,8 +60,13 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / 8;
 
   release_successor();
-  const Tile record(p);
-  if (!record.has_work(p)) return;
+  const int tiles = count_tiles(p, TileSize::kSmall);
+  const int blocks =
+      p.cluster * min(max(p.blocks / (p.cluster * max(tiles, 1)), 1), p.most_replicas);
+  const int index = blockIdx.x / blocks;
+  if (index >= tiles) return outlast_predecessor();
+  const Tile record(p, index, blockIdx.x % blocks);
+  if (threadIdx.x == 0) shared.blocks = blocks;
 
   const bool shrinks = p.stages != Stages::kExpand;
   if (shrinks) {
@@ -86,9 +93,10 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 
 template <class C>
 Kernel<Params> configure(const Params& p, int64_t tiles, int device) {
-  return {decode_kernel<C>,
-          {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster},
-          device};
+  const int64_t clusters =
+      std::clamp<int64_t>(p.blocks / p.cluster, tiles, tiles * p.most_replicas);
+  return {
+      decode_kernel<C>, {clusters * p.cluster, kThreads, C::shared_bytes(p), p.cluster}, device};
 }
 
 template <class T, bool kVectorised>

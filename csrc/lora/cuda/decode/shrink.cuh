@@ -8,7 +8,7 @@
 //   reduce    the owner adds them in a fixed order, and sends the
 //             rounded sum to all blocks                                 barrier: hidden_in
 //
-// More than eight groups take several passes.
+// More than eight groups take several passes. Under a `SumOrder`, each way takes one chain instead.
 #pragma once
 
 #include "csrc/lora/cuda/decode/hidden.cuh"
@@ -24,7 +24,9 @@ __device__ __forceinline__ int share_of(int total, int cluster) {
 // The run of the depth that this block multiplies.
 template <class C>
 __device__ Range depth_range(const Work<C>& tile) {
-  const int length = round_up(share_of(tile.p.depth, tile.p.cluster), kStep);
+  const SumOrder& order = tile.p.sum_order;
+  const int length = order.chains ? share_of(order.chains, tile.p.cluster) * order.chain_depth
+                                  : round_up(share_of(tile.p.depth, tile.p.cluster), kStep);
   const int begin = min(tile.block_in_cluster() * length, tile.p.depth);
   return {begin, min(begin + length, tile.p.depth)};
 }
@@ -48,7 +50,8 @@ class ShrinkPass {
   __device__ void multiply_and_scatter(int pass) {
     pass_ = pass;
     groups_ = min(count_groups(tile_) - pass * kWarps, kWarps);
-    ways_ = small_quotient(kWarps, groups_);
+    ways_ = order().chains ? share_of(order().chains, tile_.p.cluster)
+                           : small_quotient(kWarps, groups_);
     quads_ = groups_ * kHalves * tile_.count * 4;
     share_ = share_of(quads_, tile_.p.cluster);
     if (threadIdx.x == 0) {
@@ -69,7 +72,8 @@ class ShrinkPass {
     const Params& p = tile_.p;
     const float scale = scale_of(p, tile_.adapter);
     tile_.shared.partials_in.wait(pass_);
-    const int team_bits = min(31 - __clz(senders()), 3);  // up to 8 lanes add up one quad
+    // A team of lanes adds up one quad: each member takes a bundle.
+    const int team_bits = 31 - __clz(order().chains ? order().bundles : min(senders(), 8));
     const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
     const int lanes_needed = round_up(owned() << team_bits, kWarpSize);
     for (int lane = threadIdx.x; lane < lanes_needed; lane += kThreads) {
@@ -85,6 +89,7 @@ class ShrinkPass {
     int slice, rank;
   };
 
+  __device__ const SumOrder& order() const { return tile_.p.sum_order; }
   __device__ int senders() const { return tile_.p.cluster * ways_; }
   __device__ int first_owned() const { return tile_.block_in_cluster() * share_; }
   __device__ int owned() const { return min(max(quads_ - first_owned(), 0), share_); }
@@ -116,12 +121,14 @@ class ShrinkPass {
     }
     const int64_t a_stride = p.slices[place.slice].a_strides.column;
     const uint16_t* const x_rows[2] = {tile_.x_row(lane_row()), tile_.x_row(8 + lane_row())};
-    const Range range = depth_range(tile_);
-    const int stride = ways_ * kStep;
+    Range range = depth_range(tile_);
+    range.begin += way * (order().chains ? order().chain_depth : kStep);
+    if (order().chains) range.end = min(range.end, range.begin + order().chain_depth);
+    const int stride = order().chains ? kStep : ways_ * kStep;
 
     wait_for_predecessor();
 #pragma unroll 1
-    for (int k = range.begin + way * kStep; k < range.end; k += C::kShrinkBatch * stride) {
+    for (int k = range.begin; k < range.end; k += C::kShrinkBatch * stride) {
       Packed<8> a[C::kShrinkBatch][2 * kHalves], x[C::kShrinkBatch][2];
 #pragma unroll
       for (int i = 0; i < C::kShrinkBatch; ++i) {

@@ -48,6 +48,7 @@ struct Range {
 struct SharedState {
   Barrier partials_in, hidden_in;
   int tokens[kTokens];
+  int blocks;  // that the tile has
 };
 
 template <class C>

@@ -2,7 +2,8 @@
 //
 // The columns of all slices are cut into spans of 128, and a block takes a short run of them. It
 // copies a span of y and B into shared memory, multiplies, adds in place and writes y back in whole
-// lines. Nothing is double-buffered: three blocks share an SM, and cover each other's waits.
+// lines. Nothing is double-buffered: three blocks share an SM, and cover each other's waits. The
+// grid is capped, so that tiles which do not exist cost little, and a block may take several turns.
 #pragma once
 
 #include "csrc/lora/cuda/prefill/tile.cuh"
@@ -11,7 +12,8 @@ namespace tilewright::lora::prefill {
 
 constexpr int kSpan = 128;
 
-template <class T>
+// `kArranged` gives each product the ranks that it has in decode, where they go in groups of 32.
+template <class T, bool kArranged>
 class Expand {
  public:
   static constexpr int kSharedBytes = (3 * kTokens + kSpan) * Panel::kRowBytes + Panel::kAlignment;
@@ -25,17 +27,19 @@ class Expand {
     for (int span = first; span < first + p_.spans_per_block && locate(span); ++span) {
       const int rank = ranks[slice_];
       if (rank == 0 && p_.accumulate) continue;
+      const bool whole = rank <= Panel::kColumns;
       load_y();
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        Accumulator<64> sum = {};
+        if (rank > 0 && (half == 0 || !whole)) load_operands(0, rank, half);
+        Accumulator<64> sum;
+        start_from_y(sum, half);
 #pragma unroll 1
         for (int first_rank = 0; first_rank < rank; first_rank += Panel::kColumns) {
-          const int ranks = min(rank - first_rank, Panel::kColumns);
-          if (half == 0 || ranks < rank) load_operands(first_rank, ranks, ranks == rank, half);
-          multiply(sum, half, ranks);
+          if (first_rank > 0) load_operands(first_rank, rank, half);
+          multiply(sum, half, min(rank - first_rank, Panel::kColumns));
         }
-        add_to_y(sum, half);
+        replace_y(sum, half);
       }
       store_y();
     }
@@ -47,6 +51,8 @@ class Expand {
   __device__ static uint32_t y_vector(int row, int index) {
     return first_panel().below(kTokens + kSpan + index / 8 * kTokens).vector(row, index % 8);
   }
+
+  __device__ static int padded(int ranks) { return kArranged ? round_up(ranks, 32) : ranks; }
 
   __device__ const Slice& slice() const { return p_.slices[slice_]; }
 
@@ -88,7 +94,10 @@ class Expand {
   // Calls `load(row, vector, first rank, ranks)` for the vectors of `rows` rows that `ranks` need.
   template <class Load>
   __device__ static void for_each_vector(int rows, int ranks, Load load) {
-    const int bits = ranks > 32 ? 3 : ranks > 16 ? 2 : 1, index = threadIdx.x & ((1 << bits) - 1);
+    const int bits = ranks > 32           ? 3
+                     : padded(ranks) > 16 ? 2
+                                          : 1,
+              index = threadIdx.x & ((1 << bits) - 1);
     const int count = min(max(ranks - 8 * index, 0), 8);
 #pragma unroll 1
     for (int row = threadIdx.x >> bits; row < rows; row += kThreads >> bits) {
@@ -120,14 +129,22 @@ class Expand {
 
   // Operands that hold the `whole` rank serve both halves of the span, and `hidden` later spans
   // too.
-  __device__ void load_operands(int first_rank, int ranks, bool whole, int half) {
+  __device__ void load_operands(int first_rank, int rank, int half) {
+    const int ranks = min(rank - first_rank, Panel::kColumns);
+    const bool whole = first_rank == 0 && ranks == rank;
     __syncthreads();  // the last product has read its operands
     load_b(first_rank, ranks, 64 * half, whole ? kSpan : 64);
     wait_for_predecessor();
-    if (!whole || slice_ != hidden_slice_) load_hidden(first_rank, ranks);
+    const bool new_hidden = !whole || slice_ != hidden_slice_;
+    if (new_hidden) load_hidden(first_rank, ranks);
     hidden_slice_ = slice_;
     commit_copies();
     await_copies<0>();
+    if constexpr (kArranged) {
+      __syncthreads();
+      arrange_as_in_decode<64>(b_panel().below(64 * half), whole ? kSpan : 64);
+      if (new_hidden) arrange_as_in_decode<64>(hidden_panel(), tile_.count);
+    }
     fence_async_proxy();
     __syncthreads();
   }
@@ -136,7 +153,8 @@ class Expand {
     const Panel hidden = hidden_panel().below(warpgroup_index() * 64),
                 b = b_panel().below(64 * half);
 #pragma unroll 1
-    for (int k = 0; k * 16 < ranks; ++k) {
+    for (int k = 0; k * 16 < padded(ranks); ++k) {
+      sum.pin();
       begin_products();
       wgmma<T>(sum, columns_of(hidden, k), columns_of(b, k));
       commit_products();
@@ -145,21 +163,34 @@ class Expand {
     }
   }
 
-  __device__ static void add_to_y(const Accumulator<64>& sum, int half) {
+  // The row that this lane names, of the warp's 16 x 16 block `block` of a half of y.
+  __device__ static uint32_t y_block(int half, int block) {
+    return y_vector(warp_index() * 16 + threadIdx.x % 16,
+                    8 * half + 2 * block + threadIdx.x / 16 % 2);
+  }
+
+  __device__ static void start_from_y(Accumulator<64>& sum, int half) {
     await_copies<0>();
     __syncwarp();
-    const int row = warp_index() * 16 + threadIdx.x % 16;
 #pragma unroll
-    for (int quad = 0; quad < 8; quad += 2) {
-      const uint32_t address = y_vector(row, 8 * half + quad + threadIdx.x / 16 % 2);
-      Packed<8> y = load_matrices(address);
+    for (int block = 0; block < 4; ++block) {
+      const Fragment y = load_matrices(y_block(half, block));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float* two = sum.pair(quad / 2, i);
-        const float2 old = unpack<T>(y.pairs[i]);
-        y.pairs[i] = pack<T>(old.x + two[0], old.y + two[1]);
+        const float2 two = unpack<T>(y.pairs[i]);
+        sum.pair(block, i)[0] = two.x, sum.pair(block, i)[1] = two.y;
       }
-      store_matrices(address, y);
+    }
+  }
+
+  __device__ static void replace_y(const Accumulator<64>& sum, int half) {
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      Fragment y;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        y.pairs[i] = pack<T>(sum.pair(block, i)[0], sum.pair(block, i)[1]);
+      store_matrices(y_block(half, block), y);
     }
     __syncwarp();
   }
@@ -171,18 +202,28 @@ class Expand {
   int hidden_slice_ = -1;  // the slice whose intermediate is in shared memory
 };
 
-template <class T>
+template <class E>
 __global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_constant__ Params p) {
   __shared__ int tokens[kTokens];
-  release_successor();
-  const Tile tile(p);
-  if (!tile.has_work(p)) return;
-  if (threadIdx.x < tile.count) tokens[threadIdx.x] = tile.token(p, threadIdx.x);
-  __syncthreads();
-  // After its own shrink, everything but the intermediate is ready at the start.
-  if (p.stages == Stages::kExpand) wait_for_predecessor();
-  Expand<T>(p, tile, tokens).run(Ranks(p, tile.adapter));
-  wait_for_predecessor();
+  const uint32_t turns = count_tiles(p, TileSize::kLarge) * p.blocks_per_tile;
+  uint32_t turn = blockIdx.x;
+#pragma unroll 1
+  do {
+    const Tile tile(p, turn / p.blocks_per_tile, turn % p.blocks_per_tile);
+    // With no work, the kernel holds its successor back until the decode kernel ahead has ended.
+    // Otherwise that successor's blocks would crowd onto the first SMs to come free.
+    if (turn >= turns) break;
+    release_successor();
+    const int token = threadIdx.x < tile.count ? tile.token(p, threadIdx.x) : 0;
+    __syncthreads();  // the last turn has read its tokens
+    if (threadIdx.x < tile.count) tokens[threadIdx.x] = token;
+    __syncthreads();
+    // After its own shrink, everything but the intermediate is ready at the start.
+    if (p.stages == Stages::kExpand) wait_for_predecessor();
+    E(p, tile, tokens).run(Ranks(p, tile.adapter));
+    turn += gridDim.x;
+  } while (turn < turns);
+  outlast_predecessor();
 }
 
 template <class T>
@@ -190,7 +231,12 @@ Kernel<Params> select_expand(Params& p, int64_t tiles, int device) {
   int spans = 0;
   for (const Slice& slice : p.slices) spans += ceil_div(slice.columns, kSpan);
   p.blocks_per_tile = std::max(ceil_div(spans, p.spans_per_block), 1);
-  return {expand_kernel<T>, {tiles * p.blocks_per_tile, kThreads, Expand<T>::kSharedBytes}, device};
+  const int64_t turns = tiles * p.blocks_per_tile;
+  if (turns > INT32_MAX) throw std::length_error("tilewright: the grid is too large");
+  const bool arranged = p.sum_order.chains && p.rank > 16;
+  return {arranged ? expand_kernel<Expand<T, true>> : expand_kernel<Expand<T, false>>,
+          {std::min<int64_t>(turns, p.blocks), kThreads, Expand<T, false>::kSharedBytes},
+          device};
 }
 
 }  // namespace tilewright::lora::prefill

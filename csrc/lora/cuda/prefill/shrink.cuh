@@ -3,7 +3,7 @@
 // The slices' ranks lie side by side, so x is read once for all of them. A cluster takes up to 256
 // of those ranks, and each of its blocks a run of the depth, which it streams through a ring of
 // stages in shared memory. Each warpgroup multiplies 64 tokens. The blocks then add up their sums
-// through distributed shared memory, in the order of the runs.
+// through distributed shared memory, in a fixed order.
 //
 // Absent tokens and unused ranks are never loaded. What their rows hold reaches only their own
 // sums.
@@ -13,9 +13,31 @@
 
 namespace tilewright::lora::prefill {
 
-// `kPanels` counts groups of 64 ranks.
-template <class T, int kPanels>
+// A block's steps along the depth: every `cluster`-th chain, which with no `SumOrder` is just one.
+class Cursor {
+ public:
+  __device__ Cursor(const Params& p, int split)
+      : chain_depth_(p.sum_order.chains ? p.sum_order.chain_depth
+                                        : round_up(ceil_div(p.depth, p.cluster), Panel::kColumns)),
+        k_(split * chain_depth_),
+        left_(chain_depth_) {}
+
+  __device__ int k() const { return k_; }
+  __device__ bool starts_chain() const { return left_ == chain_depth_; }
+
+  __device__ void advance(const Params& p) {
+    k_ += Panel::kColumns, left_ -= Panel::kColumns;
+    if (left_ == 0) k_ += (p.cluster - 1) * chain_depth_, left_ = chain_depth_;
+  }
+
+ private:
+  int chain_depth_, k_, left_;
+};
+
+// `kPanels` counts groups of 64 ranks. `kOrdered` follows the `SumOrder`.
+template <class T, int kPanels, bool kOrdered>
 class Shrink {
+  static constexpr int kMaxCluster = 8;
   static constexpr int kRanks = 64 * kPanels;
   static constexpr int kStageRows = kTokens + kRanks;
   static constexpr int kStages = kPanels == 2 ? 3 : 4;
@@ -76,9 +98,10 @@ class Shrink {
     return first_panel().below(step % kStages * kStageRows);
   }
 
-  __device__ void load(int step, int end) const {
-    if (step < end) {
-      const int k = step * Panel::kColumns + threadIdx.x % 8 * 8;
+  __device__ void load(int step, Cursor& cursor) const {
+    if (cursor.k() < p_.depth) {
+      const int k = cursor.k() + threadIdx.x % 8 * 8;
+      cursor.advance(p_);
       const bool inside = k < p_.depth;
       const uint32_t target = stage(step).vector(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
@@ -92,13 +115,15 @@ class Shrink {
   }
 
   __device__ void multiply() {
-    const int steps = ceil_div(p_.depth, Panel::kColumns), run = ceil_div(steps, p_.cluster);
-    const int begin = split_ * run, end = min(begin + run, steps);
+    Cursor cursor(p_, split_), ahead = cursor;
+    Accumulator<64> chain[kPanels] = {};
+    auto& sums = kOrdered ? chain : sums_;
 #pragma unroll 1
-    for (int step = begin; step < begin + kStages - 1; ++step) load(step, end);
+    for (int step = 0; step < kStages - 1; ++step) load(step, ahead);
 #pragma unroll 1
-    for (int step = begin; step < end; ++step) {
+    for (int step = 0; cursor.k() < p_.depth; ++step) {
       await_copies<kStages - 2>();
+      if constexpr (kOrdered) arrange_as_in_decode<kStageRows>(stage(step), kStageRows);
       fence_async_proxy();
       __syncthreads();
       const Panel x = stage(step).below(warpgroup_index() * 64), a = stage(step).below(kTokens);
@@ -107,15 +132,27 @@ class Shrink {
       for (int k = 0; k < 4; ++k) {
 #pragma unroll
         for (int i = 0; i < kPanels; ++i)
-          wgmma<T>(sums_[i], columns_of(x, k), columns_of(a.below(64 * i), k));
+          wgmma<T>(sums[i], columns_of(x, k), columns_of(a.below(64 * i), k),
+                   k > 0 || !cursor.starts_chain());
       }
       commit_products();
-      load(step + kStages - 1, end);
+      load(step + kStages - 1, ahead);
+      cursor.advance(p_);
       await_products();
 #pragma unroll
-      for (Accumulator<64>& sum : sums_) sum.pin();
+      for (Accumulator<64>& sum : sums) sum.pin();
+      if (kOrdered && (cursor.starts_chain() || cursor.k() >= p_.depth)) add(chain);
     }
     __syncthreads();
+  }
+
+  __device__ void add(const Accumulator<64> (&chain)[kPanels]) {
+#pragma unroll
+    for (int quad = 0; quad < 8 * kPanels; ++quad) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums_[quad / 8].quads[quad % 8][i] += chain[quad / 8].quads[quad % 8][i];
+    }
   }
 
   // The stages are free by now, and hold the sums: each quad of all the threads, side by side.
@@ -132,6 +169,18 @@ class Shrink {
     }
   }
 
+  // The sum of `kCount` blocks' quads as a balanced tree. Blocks past the cluster count as zeros.
+  template <int kCount>
+  __device__ float4 add_bundles(int first, int quad) const {
+    if constexpr (kCount == 1) {
+      return first < p_.cluster ? read_from(first, shared_quad(quad)) : float4{};
+    } else {
+      const float4 low = add_bundles<kCount / 2>(first, quad);
+      const float4 high = add_bundles<kCount / 2>(first + kCount / 2, quad);
+      return {low.x + high.x, low.y + high.y, low.z + high.z, low.w + high.w};
+    }
+  }
+
   __device__ void add_and_write(const Ranks& ranks) const {
     const int row = warp_index() * 16 + lane_row();
     if (row >= tile_.count) return;
@@ -142,12 +191,7 @@ class Shrink {
     for (int quad = split_; quad < 8 * kPanels; quad += p_.cluster) {
       const Place place = locate(8 * quad);
       if (place.slice >= p_.slice_count) break;
-      float4 sum = {};
-#pragma unroll 4
-      for (int block = 0; block < p_.cluster; ++block) {
-        const float4 part = read_from(block, shared_quad(quad));
-        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-      }
+      const float4 sum = add_bundles<kMaxCluster>(0, quad);
       const int rank = place.rank + 2 * lane_part(), left = ranks[place.slice] - rank;
       const auto scaled = [&](float low, float high) {
         return float2{left > 0 ? low * scale : 0.0f, left > 1 ? high * scale : 0.0f};
@@ -174,29 +218,33 @@ class Shrink {
   Accumulator<64> sums_[kPanels] = {};
 };
 
-template <class T, int kPanels>
-__global__ void __launch_bounds__(kThreads, Shrink<T, kPanels>::kBlocksPerSm)
+template <class S>
+__global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
     shrink_kernel(const __grid_constant__ Params p) {
-  const Tile tile(p);
-  if (tile.has_work(p)) Shrink<T, kPanels>(p, tile).run();
+  const int index = blockIdx.x / p.blocks_per_tile, tiles = count_tiles(p, TileSize::kLarge);
+  const Tile tile(p, index, blockIdx.x % p.blocks_per_tile);
+  if (index < tiles) return S(p, tile).run();
+  release_successor();
+  outlast_predecessor();
 }
 
-template <class T, int kPanels>
+template <class T, int kPanels, bool kOrdered>
 Kernel<Params> configure_shrink(Params& p, int64_t tiles, int device) {
+  using S = Shrink<T, kPanels, kOrdered>;
   p.blocks_per_tile =
       p.cluster * std::max(ceil_div(p.slice_count * round_up(p.rank, 8), 64 * kPanels), 1);
-  return {shrink_kernel<T, kPanels>,
-          {tiles * p.blocks_per_tile, kThreads, Shrink<T, kPanels>::kSharedBytes, p.cluster},
-          device};
+  return {
+      shrink_kernel<S>, {tiles * p.blocks_per_tile, kThreads, S::kSharedBytes, p.cluster}, device};
 }
 
 template <class T>
 Kernel<Params> select_shrink(Params& p, int64_t tiles, int device) {
   const int ranks = p.slice_count * round_up(p.rank, 8);
-  if (ranks <= 64) return configure_shrink<T, 1>(p, tiles, device);
-  if (ranks <= 128) return configure_shrink<T, 2>(p, tiles, device);
-  if (ranks <= 192 || ranks % 192 == 0) return configure_shrink<T, 3>(p, tiles, device);
-  return configure_shrink<T, 4>(p, tiles, device);
+  if (p.sum_order.chains) return configure_shrink<T, 1, true>(p, tiles, device);
+  if (ranks <= 64 || p.narrow) return configure_shrink<T, 1, false>(p, tiles, device);
+  if (ranks <= 128) return configure_shrink<T, 2, false>(p, tiles, device);
+  if (ranks <= 192 || ranks % 192 == 0) return configure_shrink<T, 3, false>(p, tiles, device);
+  return configure_shrink<T, 4, false>(p, tiles, device);
 }
 
 }  // namespace tilewright::lora::prefill

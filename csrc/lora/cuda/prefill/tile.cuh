@@ -15,4 +15,26 @@ namespace tilewright::lora::prefill {
 constexpr int kTokens = 128;
 constexpr int kThreads = 2 * kWarpgroupSize;
 
+// A decode product takes four values from each of four vectors, where a wgmma takes two whole
+// vectors. Transposing the pairs of every four vectors gives the wgmma the same values. Each thread
+// reads vector `threadIdx.x % 8` of its rows, and only its own warp writes to those rows.
+template <int kRowsAtOnce>
+__device__ __forceinline__ void arrange_as_in_decode(Panel panel, int rows) {
+  constexpr int kStride = kThreads / 8, kVectors = kRowsAtOnce / kStride;
+  const int lane = lane_index();
+#pragma unroll 1
+  for (int first = 0; first < rows; first += kRowsAtOnce) {
+    const int row = first + warp_index() * 4;
+    const uint32_t source = panel.vector(row + lane / 8, lane % 8);
+    const uint32_t target = panel.vector(row + lane % 8 / 2, lane % 2 * 4 + lane / 8);
+    Packed<8> vectors[kVectors];
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      vectors[i] = load_shared(source + i * kStride * Panel::kRowBytes);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      store_matrices(target + i * kStride * Panel::kRowBytes, vectors[i]);
+  }
+}
+
 }  // namespace tilewright::lora::prefill

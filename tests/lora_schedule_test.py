@@ -1,0 +1,164 @@
+"""A CUDA call may launch several schedules. Whatever the plan, one of them does all the work."""
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from kernels.lora.cases import Case
+from tests import harness
+from tests import lora_support as lora
+from tilewright.lora import _config, api
+from tilewright.lora._config import Decode, PrefillExpand, PrefillShrink, Work
+from tilewright.lora._table import TILE_SIZES
+
+on_cuda = pytest.mark.backends("cuda")
+each_op = pytest.mark.parametrize("op", ["shrink", "expand", "apply"])
+
+# Depth, columns, rank and slices.
+shapes = st.tuples(
+    st.sampled_from([None, 8, 1024, 4096, 28672]),
+    st.sampled_from([8, 1280, 28672]),
+    st.sampled_from([8, 16, 32, 64, 256]),
+    st.integers(1, 4),
+)
+
+
+def choose(work, *, processors=132, batch_invariant=False):
+    return _config.choose(
+        work, vectorised=True, processors=processors, batch_invariant=batch_invariant
+    )
+
+
+def working(steps, sizes):
+    """The steps whose gates are open, when the adapters in use have so many tokens each."""
+    small, large = (sum(-(-size // tile) for size in sizes) for tile in TILE_SIZES)
+
+    def is_open(step):
+        dense = small >= step.gate.slope * large + step.gate.bias
+        in_range = step.gate.least <= (large if dense else small) <= step.gate.most
+        return in_range and dense != isinstance(step, Decode)
+
+    return [step for step in steps if is_open(step)]
+
+
+@hypothesis.settings(max_examples=1000)
+@hypothesis.given(
+    shapes,
+    st.lists(st.tuples(st.integers(1, 64), st.integers(1, 20) | st.integers(1, 700)), min_size=1),
+    st.sampled_from([0, 1, 100]),
+    st.sampled_from([0, 500, 20_000]),
+    st.sampled_from([16, 78, 132]),
+    st.booleans(),
+)
+def test_one_schedule_takes_any_plan(shape, runs, idle_slots, base_tokens, processors, invariant):
+    sizes = [size for adapters, size in runs[:3] for _ in range(adapters)]
+    work = Work(sum(sizes) + base_tokens, len(sizes) + idle_slots, *shape)
+    steps = choose(work, processors=processors, batch_invariant=invariant)
+    prefill = [PrefillExpand] if work.depth is None else [PrefillShrink, PrefillExpand]
+    assert [type(step) for step in working(steps, sizes)] in ([Decode], prefill)
+
+
+@hypothesis.given(shapes)
+def test_the_invariant_order_depends_only_on_the_weights(shape):
+    (order,) = {
+        step.sum_order
+        for tokens in (1, 33, 700, 40_000)
+        for adapters in (1, 128)
+        for step in choose(Work(tokens, adapters, *shape), batch_invariant=True)
+    }
+    assert order.chains * order.chain_depth >= max(shape[0] or 0, 1)
+
+
+def test_idle_slots_do_not_decide_the_kernel():
+    def taken(tokens, sizes):
+        return working(choose(Work(tokens, 128, 4096, 6144, 64, 3)), sizes)[0]
+
+    assert taken(64, [32, 32]).cluster > taken(64, [1] * 64).cluster
+    assert isinstance(taken(2048, [1024, 1024]), PrefillShrink)
+    assert isinstance(taken(2048, [16] * 128), Decode)
+
+
+def test_one_token_takes_one_launch():
+    assert len(choose(Work(1, 128, 28672, 8192, 64, 1))) == 1
+
+
+# For each case, batches that between them open every gate: the tokens of each adapter in use.
+GATED = {
+    Case(1100, 1, 80, 64, 8192, (512, 264, 8)): [
+        [1, 17],
+        [3] * 20,
+        [2] * 40,
+        [13] * 80,
+        [700, 1, 300],
+    ],
+    Case(6200, 1, 2, 64, 2048, (264,)): [[130, 1], [3000, 3100]],
+}
+
+
+def batch(case, sizes):
+    ids = [adapter for adapter, size in enumerate(sizes) for _ in range(size)]
+    return torch.tensor(ids + [-1] * (case.tokens - len(ids)))[torch.randperm(case.tokens)]
+
+
+@pytest.mark.parametrize("case", GATED, ids=str)
+def test_the_batches_open_every_gate(case):
+    shape = (case.depth, sum(case.widths), case.rank, len(case.widths))
+    steps = choose(Work(case.tokens, case.adapters, *shape))
+    assert len(steps) > 2
+    assert {step for sizes in GATED[case] for step in working(steps, sizes)} == set(steps)
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("case", GATED, ids=str)
+def test_every_schedule_is_right(case, backend, device):
+    for sizes in GATED[case]:
+        lora.assert_right(lora.mixed_inputs(case, device, ids=batch(case, sizes)), backend)
+
+
+@pytest.mark.gpu
+@on_cuda
+@each_op
+@pytest.mark.parametrize("case", GATED, ids=str)
+def test_one_graph_replays_every_schedule(case, op, backend, device):
+    idle = lora.mixed_inputs(case, device, ids=batch(case, []))
+    later = [{**idle, "ids": lora.indices(batch(case, sizes), device)} for sizes in GATED[case]]
+    harness.assert_graph_replays(lora.make_step(op, backend, idle), idle, *later)
+
+
+@pytest.mark.gpu
+@on_cuda
+def test_expand_blocks_take_several_turns(backend, device):
+    case = Case(600, 1, 4, 64, 64, (32_000, 8))
+    *_, expand = choose(Work(case.tokens, case.adapters, 64, sum(case.widths), 64, 2))
+    assert expand.blocks * expand.spans_per_block < 8 * (32_000 // 128)  # there are 8 tiles
+    inputs = lora.mixed_inputs(case, device, ids=batch(case, [150] * 4))
+    lora.assert_right(inputs, backend, ops=("apply",))
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("op", lora.OPS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(300, 1, 4, 8, 72, (64,)),
+        Case(300, 1, 4, 16, 4096, (264,), torch.float16),
+        Case(300, 1, 4, 16, 8200, (136, 8, 8)),
+        Case(300, 1, 4, 24, 1024, (136, 8)),
+        Case(300, 1, 4, 64, 14336, (264,), torch.float16),
+        Case(300, 1, 4, 136, 2048, (136, 264, 8)),
+    ],
+    ids=str,
+)
+def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device, monkeypatch):
+    inputs, results = lora.mixed_inputs(case, device), []
+    for gate in (_config.NEVER_DENSE, _config.ALWAYS_DENSE):
+        monkeypatch.setattr(_config, "density_gate", lambda *_, gate=gate: gate)
+        for one in (api.SHRINK, api.EXPAND, api.APPLY):
+            monkeypatch.setattr(one, "_launches", {})
+        with harness.batch_invariant():
+            results.append(lora.result(op, backend, inputs))
+            lora.assert_right(inputs, backend, ops=(op,))
+    harness.assert_same_bits(*results)
