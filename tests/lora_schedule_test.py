@@ -35,7 +35,7 @@ def working(steps, sizes):
     small, large = (sum(-(-size // tile) for size in sizes) for tile in TILE_SIZES)
 
     def is_open(step):
-        dense = small >= step.gate.slope * large + step.gate.bias
+        dense = small >= step.gate.slope * large / 4 + step.gate.bias
         in_range = step.gate.least <= (large if dense else small) <= step.gate.most
         return in_range and dense != isinstance(step, Decode)
 

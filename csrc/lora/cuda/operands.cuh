@@ -20,7 +20,7 @@ __device__ __forceinline__ int count_tiles(const Params& p, TileSize size) {
   const int4 counts = __ldcg(reinterpret_cast<const int4*>(p.table));
   const bool with_base = p.stages == Stages::kShrink;
   const int small = with_base ? counts.y : counts.x, large = with_base ? counts.w : counts.z;
-  const bool dense = small >= int64_t{p.gate.slope} * large + p.gate.bias;
+  const bool dense = 4 * (int64_t{small} - p.gate.bias) >= int64_t{p.gate.slope} * large;
   const int tiles = dense ? large : small;
   const bool open =
       dense == (size == TileSize::kLarge) && tiles >= p.gate.least && tiles <= p.gate.most;
@@ -38,9 +38,11 @@ struct Tile {
   int adapter, start, count;
   int block;  // among the tile's blocks
 
-  __device__ Tile(const Params& p, int index, int block) : block(block) {
-    const int4 record = __ldcg(reinterpret_cast<const int4*>(p.table + p.tiles_start) + index);
-    adapter = record.x, start = record.y, count = record.z;
+  // That of the launch's block number `place`, when each tile has `blocks`. The loads are volatile
+  // so that they fly beside that of the count, and do not sink below the test of it.
+  __device__ Tile(const Params& p, uint32_t place, int blocks) : block(place % blocks) {
+    const volatile int* record = p.table + p.tiles_start + int64_t{4} * (place / blocks);
+    adapter = record[0], start = record[1], count = record[2];
   }
 
   __device__ int token(const Params& p, int row) const {

@@ -28,9 +28,9 @@ struct Slice {
 // The best schedule depends on how the tokens are grouped, which only the device knows. So a call
 // may launch several, and each works only on the plans that its gate lets through.
 //
-// A plan is dense if its small tiles number `slope` times its large ones plus `bias`, or more. The
-// prefill kernels take dense plans and the decode kernel the others, if they have from `least` to
-// `most` tiles of the kernel's own size.
+// A plan is dense if its small tiles number `bias` plus `slope` quarters of its large ones, or
+// more. The prefill kernels take dense plans and the decode kernel the others, if they have from
+// `least` to `most` tiles of the kernel's own size.
 struct Gate {
   int slope, bias, least, most;
 };
@@ -65,13 +65,12 @@ struct Params {
   Gate gate;
   SumOrder sum_order;
   int cluster;  // blocks that split a tile's depth; in decode 2, 4, 8 or 16, or 1 with no shrink
-  int blocks;   // that decode deals to its tiles, and the most that a prefill expand launches
-  int most_replicas;    // decode clusters on a tile: each repeats the shrink, and all split the
-                        // columns
+  int blocks;   // the most that decode keeps busy by adding clusters, or that a prefill expand has
+  int blocks_per_tile;  // in decode, each cluster repeats the shrink, and all split the columns
+  int useful_blocks;    // a decode tile with so many gains nothing from more
   int prefetch_bytes;   // what a decode block asks of the L2 while the kernel ahead still runs
   bool narrow;          // whether a prefill shrink gives each 64 ranks a cluster of their own
   int spans_per_block;  // of a prefill expand
-  int blocks_per_tile;  // in prefill
   Slice slices[kMaxSlices];
 };
 

@@ -28,10 +28,15 @@ class Work(NamedTuple):
     columns: int
     rank: int
     slices: int
+    mixed_ranks: bool = False
 
     @property
     def a_bytes(self) -> int:
         return 2 * self.rank * self.slices * (self.depth or 0)
+
+    @property
+    def b_bytes(self) -> int:
+        return 2 * self.rank * self.columns
 
     @property
     def rank_groups(self) -> int:
@@ -63,7 +68,8 @@ class Decode(NamedTuple):
     sum_order: SumOrder
     cluster: int
     blocks: int
-    most_replicas: int
+    blocks_per_tile: int
+    useful_blocks: int
     prefetch_bytes: int
 
 
@@ -99,14 +105,15 @@ def choose(work: Work, *, vectorised: bool, processors: int, batch_invariant: bo
 
 def density_gate(work: Work, batch_invariant: bool) -> Gate:
     """Large tiles pay once they are well filled, and the sooner the larger the weights."""
-    weight_bytes = max(work.a_bytes + 2 * work.rank * work.columns, 1)
-    slope = 4 if work.rank <= 16 else 3 if work.rank <= 32 else 2
-    bias = min(24_000_000 // weight_bytes, 128)
+    slope = 12 if work.rank <= 16 else 10 if work.rank <= 32 else 7
+    bias = min(max(24_000_000 // max(work.a_bytes + work.b_bytes, 1), 8), 128)
     if batch_invariant:  # many small tiles are slow in large clusters
         bias = min(bias, max(2 * bias // _invariant_cluster(work), 16))
-    if work.tokens // _SMALL < slope * work.tokens // _LARGE + bias + 8:
+    if work.tokens // _SMALL < slope * work.tokens // (4 * _LARGE) + bias + 6:
         return NEVER_DENSE
-    if work.tokens >= 2 * _LARGE * max(work.adapters, 8):  # a sparse plan is a small part of that
+    if work.tokens >= 2 * _LARGE * max(
+        work.adapters, 8
+    ):  # even a sparse plan costs little beside that
         return ALWAYS_DENSE
     return Gate(slope, bias)
 
@@ -115,42 +122,41 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
     """From the smallest cluster, for the most tiles, to the largest."""
     tiles = max(min(work.tokens, work.adapters), work.tokens // _SMALL, 1)  # a likely count
     if gate != NEVER_DENSE:
-        sparse = gate.slope * work.adapters + gate.bias
+        sparse = gate.slope * work.adapters // 4 + gate.bias + 1
         tiles = min(tiles, sparse)
         # There are at most as many large tiles as adapters, plus an eighth of the small ones.
-        gate = gate._replace(most=min(8 * sparse // (8 - gate.slope), _UNLIMITED))
+        gate = gate._replace(most=min(32 * sparse // (32 - gate.slope), _UNLIMITED))
 
     def step(gate: Gate, cluster: int, blocks: int = processors) -> Decode:
         order = _invariant_order(work) if batch_invariant else SumOrder()
         columns_at_once = cluster * (1024 if work.rank <= 16 else 512)
+        useful = cluster * -(-work.columns // columns_at_once)
+        share = min(blocks // min(tiles, gate.most) // cluster * cluster, useful)
         prefetch = _PREFETCH_BYTES if work.tokens <= work.adapters and work.rank <= 16 else 0
-        replicas = max(-(-work.columns // columns_at_once), 1)
-        return Decode(gate, order, cluster, blocks, replicas, prefetch)
+        return Decode(gate, order, cluster, blocks, max(share, cluster), useful, prefetch)
 
     budget = max(processors // tiles, 1)  # blocks for a tile, at one to an SM
     # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.
-    crowded = (
-        work.rank <= 16 and 2 <= budget <= 4 and work.rank * work.columns >= 1.5 * work.a_bytes
-    )
+    crowded = work.rank <= 16 and 2 <= budget <= 4 and work.b_bytes >= 3 * work.a_bytes
     blocks = 2 * processors if crowded else processors
     if work.depth is None:
         return [step(gate, 1, blocks)]
     if batch_invariant:
         return [step(gate, _invariant_cluster(work))]
+    if work.mixed_ranks and work.a_bytes >= 4 * _WORTH_A_LAUNCH and budget < 8:
+        budget = max(2 * processors // tiles, 1)  # tiles of low rank soon make room
 
     # A block's eight warps should have 64 columns of a group of ranks each, at the least.
-    useful = min(work.depth * work.rank_groups // 512, 16)
-    first = 2 if crowded else max(_power_of_two_below(min(useful, budget)), 2)
+    largest = min(work.depth * work.rank_groups // 512, 16)
+    first = 2 if crowded else max(_power_of_two_below(min(largest, budget)), 2)
     steps = [step(gate, first, blocks)]
-    for cluster in (4, 8, 16):
-        if not first < cluster <= useful:
-            continue
-        last, most = steps[-1], _resident_blocks(processors) // cluster
+    for cluster in [size for size in (4, 8, 16) if first < size <= largest]:
+        last, most = steps[-1], max(_resident_blocks(processors) // cluster, 1)
         saved = work.a_bytes // last.cluster - work.a_bytes // cluster
         if most >= min(last.gate.most, most_tiles(_SMALL, work.tokens, work.adapters)):
-            if saved >= _WORTH_A_CLUSTER and not crowded:
+            if saved >= _WORTH_A_CLUSTER and not crowded:  # any plan fits the GPU at once
                 steps[-1] = step(last.gate, cluster)
-        elif saved >= _WORTH_A_LAUNCH:
+        elif saved >= _WORTH_A_LAUNCH and len(steps) < 3:
             steps[-1] = last._replace(gate=last.gate._replace(least=most + 1))
             steps.append(step(gate._replace(most=most), cluster))
     return steps
@@ -158,10 +164,10 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
 
 def _prefill(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> list[Step]:
     tiles = max(work.tokens // _LARGE, 1)  # a likely count
-    waves = 16
+    waves = 16  # of expand blocks, at three to an SM
     if gate != ALWAYS_DENSE:
         # There are at most as many small tiles as large ones, plus those that the tokens fill.
-        gate = gate._replace(most=work.tokens // _SMALL // (gate.slope - 1))
+        gate = gate._replace(most=4 * work.tokens // (_SMALL * (gate.slope - 4)))
         waves = 2  # they may all be idle
     order = _invariant_order(work) if batch_invariant else SumOrder()
     spans = tiles * work.columns // 128
@@ -174,7 +180,7 @@ def _prefill(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> 
     # Most tokens may be the base model's.
     few = max(tiles // 6, 16)
     for_all, for_few = (_shrink(work, gate, count, processors) for count in (tiles, few))
-    if tiles < 3 * few or for_all == for_few:
+    if tiles < 2 * few or for_all == for_few:
         return [for_all, expand]
     return [
         for_few._replace(gate=gate._replace(most=few)),

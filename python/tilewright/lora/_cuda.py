@@ -94,7 +94,9 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
     columns = sum(part.columns for part in slices)
     depth = None if isinstance(call, Expand) else params.depth
     steps = _config.choose(
-        _config.Work(call.tokens, _groups(call), depth, columns, rank, len(slices)),
+        _config.Work(
+            call.tokens, _groups(call), depth, columns, rank, len(slices), call.ranks is not None
+        ),
         vectorised=vectorised and (isinstance(call, Shrink) or in_vectors(call.b, 8)),
         processors=torch.cuda.get_device_properties(call.table.device).multi_processor_count,
         batch_invariant=modes.batch_invariant,

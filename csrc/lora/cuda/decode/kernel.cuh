@@ -2,8 +2,9 @@
 //
 // The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes
 // a tile: its blocks split the depth to shrink it (shrink.cuh), exchange the intermediate through
-// shared memory, and split the columns to expand it (expand.cuh). If the plan has few tiles, the
-// clusters are dealt out among them: several repeat a tile's shrink and share out its columns.
+// shared memory, and split the columns to expand it (expand.cuh). With few tiles, several clusters
+// repeat a tile's shrink and share out its columns. The host guesses how many, and if the plan has
+// far fewer tiles than it thought, the idle clusters join in.
 //
 // No operand is staged in shared memory. With ranks this small the work is moving bytes, and loads
 // that go straight into tensor-core fragments need no barrier between warps. The order of a token's
@@ -61,11 +62,12 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 
   release_successor();
   const int tiles = count_tiles(p, TileSize::kSmall);
-  const int blocks =
-      p.cluster * min(max(p.blocks / (p.cluster * max(tiles, 1)), 1), p.most_replicas);
-  const int index = blockIdx.x / blocks;
-  if (index >= tiles) return outlast_predecessor();
-  const Tile record(p, index, blockIdx.x % blocks);
+  int blocks = p.blocks_per_tile;
+  Tile record(p, blockIdx.x, blocks);  // before the count is in, since it seldom changes anything
+  if (!tiles) return outlast_predecessor();
+  while (blocks < p.useful_blocks && tiles * blocks <= p.blocks / 2) blocks *= 2;
+  if (blockIdx.x >= tiles * blocks) return;
+  if (blocks != p.blocks_per_tile) record = Tile(p, blockIdx.x, blocks);
   if (threadIdx.x == 0) shared.blocks = blocks;
 
   const bool shrinks = p.stages != Stages::kExpand;
@@ -91,16 +93,27 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   shrink_and_expand(tile, inbox);
 }
 
+// The L1 holds the loads in flight. Without a preference, blocks that start beside a prefill
+// kernel's would keep its split of the SM's memory, which leaves almost no L1.
 template <class C>
-Kernel<Params> configure(const Params& p, int64_t tiles, int device) {
-  const int64_t clusters =
-      std::clamp<int64_t>(p.blocks / p.cluster, tiles, tiles * p.most_replicas);
-  return {
-      decode_kernel<C>, {clusters * p.cluster, kThreads, C::shared_bytes(p), p.cluster}, device};
+void prefer_l1(int device) {
+  const DeviceGuard guard(device);
+  check(cudaFuncSetAttribute(decode_kernel<C>, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             C::kSharedPercent),
+        "preferring the L1");
+}
+
+template <class C>
+Kernel<Params> configure(Params& p, int64_t tiles, int device) {
+  p.blocks = std::min<int64_t>(p.blocks, tiles * p.blocks_per_tile);
+  prefer_l1<C>(device);
+  return {decode_kernel<C>,
+          {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster},
+          device};
 }
 
 template <class T, bool kVectorised>
-Kernel<Params> select_by_rank(const Params& p, int64_t tiles, int device) {
+Kernel<Params> select_by_rank(Params& p, int64_t tiles, int device) {
   if (p.rank <= 16) return configure<Config<T, 16, kVectorised>>(p, tiles, device);
   if (p.rank <= 32) return configure<Config<T, 32, kVectorised>>(p, tiles, device);
   return configure<Config<T, 64, kVectorised>>(p, tiles, device);

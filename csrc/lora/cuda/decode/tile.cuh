@@ -35,6 +35,10 @@ struct Config {
   // Every warp of the cluster sends an equal share of its sums, rounded up and padded by one.
   static constexpr int kInboxQuads = kWarps * (kTokens * kGroup / 4 + 2 * kMaxCluster);
 
+  // Of the most shared memory that an SM can have: room for two blocks, at all but the widest
+  // ranks.
+  static constexpr int kSharedPercent = kRankStep == 64 ? 40 : 25;
+
   static int shared_bytes(const Params& p) {
     return kTokens * hidden_pitch(p) * 2 + (p.stages == Stages::kExpand ? 0 : kInboxQuads * 16);
   }

@@ -142,8 +142,8 @@ class Expand {
     await_copies<0>();
     if constexpr (kArranged) {
       __syncthreads();
-      arrange_as_in_decode<64>(b_panel().below(64 * half), whole ? kSpan : 64);
-      if (new_hidden) arrange_as_in_decode<64>(hidden_panel(), tile_.count);
+      arrange_as_in_decode<32>(new_hidden ? hidden_panel() : b_panel(),
+                               new_hidden ? kTokens + kSpan : kSpan);
     }
     fence_async_proxy();
     __syncthreads();
@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_consta
   uint32_t turn = blockIdx.x;
 #pragma unroll 1
   do {
-    const Tile tile(p, turn / p.blocks_per_tile, turn % p.blocks_per_tile);
+    const Tile tile(p, turn, p.blocks_per_tile);
     // With no work, the kernel holds its successor back until the decode kernel ahead has ended.
     // Otherwise that successor's blocks would crowd onto the first SMs to come free.
     if (turn >= turns) break;

@@ -221,9 +221,9 @@ class Shrink {
 template <class S>
 __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
     shrink_kernel(const __grid_constant__ Params p) {
-  const int index = blockIdx.x / p.blocks_per_tile, tiles = count_tiles(p, TileSize::kLarge);
-  const Tile tile(p, index, blockIdx.x % p.blocks_per_tile);
-  if (index < tiles) return S(p, tile).run();
+  const int tiles = count_tiles(p, TileSize::kLarge);
+  const Tile tile(p, blockIdx.x, p.blocks_per_tile);
+  if (blockIdx.x < tiles * p.blocks_per_tile) return S(p, tile).run();
   release_successor();
   outlast_predecessor();
 }
