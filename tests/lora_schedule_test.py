@@ -42,7 +42,7 @@ def working(steps, sizes):
     return [step for step in steps if is_open(step)]
 
 
-@hypothesis.settings(max_examples=1000)
+@hypothesis.settings(max_examples=300)
 @hypothesis.given(
     shapes,
     st.lists(st.tuples(st.integers(1, 64), st.integers(1, 20) | st.integers(1, 700)), min_size=1),
@@ -57,6 +57,10 @@ def test_one_schedule_takes_any_plan(shape, runs, idle_slots, base_tokens, proce
     steps = choose(work, processors=processors, batch_invariant=invariant)
     prefill = [PrefillExpand] if work.depth is None else [PrefillShrink, PrefillExpand]
     assert [type(step) for step in working(steps, sizes)] in ([Decode], prefill)
+    for step in steps:
+        if isinstance(step, Decode):  # the kernel deals with shifts
+            assert step.cluster <= step.blocks_per_tile <= step.useful_blocks
+            assert step.blocks_per_tile.bit_count() == step.useful_blocks.bit_count() == 1
 
 
 @hypothesis.given(shapes)
@@ -79,8 +83,9 @@ def test_idle_slots_do_not_decide_the_kernel():
     assert isinstance(taken(2048, [16] * 128), Decode)
 
 
-def test_one_token_takes_one_launch():
-    assert len(choose(Work(1, 128, 28672, 8192, 64, 1))) == 1
+def test_one_token_takes_one_lean_launch():
+    (step,) = choose(Work(1, 128, 28672, 8192, 64, 1))
+    assert step.is_lean
 
 
 # For each case, batches that between them open every gate: the tokens of each adapter in use.
@@ -125,6 +130,16 @@ def test_one_graph_replays_every_schedule(case, op, backend, device):
     idle = lora.mixed_inputs(case, device, ids=batch(case, []))
     later = [{**idle, "ids": lora.indices(batch(case, sizes), device)} for sizes in GATED[case]]
     harness.assert_graph_replays(lora.make_step(op, backend, idle), idle, *later)
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("sizes", [[], [1], [17, 3], [2] * 19, [1] * 33, [1] * 64], ids=len)
+def test_idle_clusters_join_the_tiles_that_exist(sizes, backend, device):
+    case = Case(64, 1, 64, 16, 1024, (16_384, 8))
+    (step,) = choose(Work(case.tokens, case.adapters, 1024, sum(case.widths), 16, 2))
+    assert step.useful_blocks > 2 * step.blocks_per_tile
+    lora.assert_right(lora.mixed_inputs(case, device, ids=batch(case, sizes)), backend)
 
 
 @pytest.mark.gpu

@@ -23,18 +23,22 @@ class Launch {
     if (slices_.size() > kMaxSlices) throw std::length_error("tilewright: too many slices");
   }
 
-  void add(Params params, Variant variant, int64_t tiles) {
+  // `tiles_start` and `order_start` count elements of the plan's table.
+  void add(Params params, Variant variant, int64_t tiles, int64_t tiles_start,
+           int64_t order_start) {
     std::copy(slices_.begin(), slices_.end(), params.slices);
     params.slice_count = static_cast<int>(slices_.size());
     const Kernel<Params> kernel = select_(params, variant, tiles, device_);
-    steps_.emplace_back(params, kernel);
+    steps_.push_back({params, kernel, tiles_start, order_start});
   }
 
   // An address that the stages do not use is 0, and such a list is empty.
   void run(uintptr_t stream, uintptr_t table, uintptr_t x, const py::list& a, uintptr_t hidden,
            const py::list& b, uintptr_t y, float scale, uintptr_t scales, uintptr_t ranks) const {
-    for (auto [p, kernel] : steps_) {
-      p.table = pointer<int>(table);
+    for (auto [p, kernel, tiles_start, order_start] : steps_) {
+      p.counts = pointer<int4>(table);
+      p.tiles = pointer<int4>(table + tiles_start * sizeof(int));
+      p.order = pointer<int>(table) + order_start;
       p.x = pointer<uint16_t>(x);
       p.hidden = pointer<void>(hidden);
       p.y = pointer<uint16_t>(y);
@@ -50,10 +54,16 @@ class Launch {
   }
 
  private:
+  struct Step {
+    Params params;
+    Kernel<Params> kernel;
+    int64_t tiles_start, order_start;
+  };
+
   std::vector<Slice> slices_;
   decltype(&bf16_kernel) select_;
   int device_;
-  std::vector<std::pair<Params, Kernel<Params>>> steps_;
+  std::vector<Step> steps_;
 };
 
 }  // namespace
@@ -67,6 +77,7 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .value("BOTH", Stages::kBoth);
 
   py::enum_<Variant>(module, "Variant", py::module_local())
+      .value("DECODE_LEAN", Variant::kDecodeLean)
       .value("DECODE", Variant::kDecode)
       .value("DECODE_STRIDED", Variant::kDecodeStrided)
       .value("PREFILL_SHRINK", Variant::kPrefillShrink)
@@ -88,8 +99,6 @@ PYBIND11_MODULE(_lora_cuda, module) {
 
   py::class_<Params>(module, "Params", py::module_local())
       .def(py::init<>())
-      .def_readwrite("tiles_start", &Params::tiles_start)
-      .def_readwrite("order_start", &Params::order_start)
       .def_readwrite("x_strides", &Params::x_strides)
       .def_readwrite("y_strides", &Params::y_strides)
       .def_readwrite("hidden_strides", &Params::hidden_strides)

@@ -17,7 +17,7 @@ enum class TileSize { kSmall, kLarge };
 // The plan may be read before `wait_for_predecessor`, since an update ends with a launch that
 // writes none of it.
 __device__ __forceinline__ int count_tiles(const Params& p, TileSize size) {
-  const int4 counts = __ldcg(reinterpret_cast<const int4*>(p.table));
+  const int4 counts = __ldcg(p.counts);
   const bool with_base = p.stages == Stages::kShrink;
   const int small = with_base ? counts.y : counts.x, large = with_base ? counts.w : counts.z;
   const bool dense = 4 * (int64_t{small} - p.gate.bias) >= int64_t{p.gate.slope} * large;
@@ -38,16 +38,17 @@ struct Tile {
   int adapter, start, count;
   int block;  // among the tile's blocks
 
-  // That of the launch's block number `place`, when each tile has `blocks`. The loads are volatile
-  // so that they fly beside that of the count, and do not sink below the test of it.
-  __device__ Tile(const Params& p, uint32_t place, int blocks) : block(place % blocks) {
-    const volatile int* record = p.table + p.tiles_start + int64_t{4} * (place / blocks);
-    adapter = record[0], start = record[1], count = record[2];
+  // That of the launch's block number `place`, when each tile has `blocks`.
+  __device__ Tile(const Params& p, uint32_t place, uint32_t blocks) : block(place % blocks) {
+    const int4 record = __ldcg(p.tiles + place / blocks);
+    adapter = record.x, start = record.y, count = record.z;
   }
 
-  __device__ int token(const Params& p, int row) const {
-    return __ldcg(p.table + p.order_start + start + row);
+  __device__ bool has_work(const Params& p) const {
+    return count > 0 && (adapter >= 0 || p.stages == Stages::kShrink);
   }
+
+  __device__ int token(const Params& p, int row) const { return __ldcg(p.order + start + row); }
 };
 
 // An adapter's true rank in each slice, 16 bits apiece so that indexing needs no memory.

@@ -48,8 +48,10 @@ struct SumOrder {
 };
 
 struct Params {
-  const int* table;                  // the plan, as lora/_table.py describes it
-  int64_t tiles_start, order_start;  // within it
+  // Three parts of the plan, as lora/_table.py describes it.
+  const int4* counts;
+  const int4* tiles;
+  const int* order;
   const uint16_t* x;
   uint16_t* y;
   void* hidden;
@@ -75,9 +77,11 @@ struct Params {
 };
 
 // All but kDecodeStrided need rows that are contiguous, and start and end on vector boundaries.
-enum class Variant { kDecode, kDecodeStrided, kPrefillShrink, kPrefillExpand };
+// kDecodeLean has no gate, `SumOrder` or added clusters: each would show in the shortest calls.
+enum class Variant { kDecodeLean, kDecode, kDecodeStrided, kPrefillShrink, kPrefillExpand };
 
-// The prefill variants set `params.blocks_per_tile`.
+// The prefill variants set `params.blocks_per_tile`. The decode ones fit `params.blocks` to the
+// grid.
 Kernel<Params> bf16_kernel(Params& params, Variant variant, int64_t tiles, int device);
 Kernel<Params> fp16_kernel(Params& params, Variant variant, int64_t tiles, int device);
 

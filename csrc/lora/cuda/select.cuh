@@ -11,8 +11,10 @@ template <class T>
 Kernel<Params> select_kernel(Params& p, Variant variant, int64_t tiles, int device) {
   if (variant == Variant::kPrefillShrink) return prefill::select_shrink<T>(p, tiles, device);
   if (variant == Variant::kPrefillExpand) return prefill::select_expand<T>(p, tiles, device);
-  if (variant == Variant::kDecode) return decode::select_by_rank<T, true>(p, tiles, device);
-  return decode::select_by_rank<T, false>(p, tiles, device);
+  if (variant == Variant::kDecodeLean)
+    return decode::select<T, Variant::kDecodeLean>(p, tiles, device);
+  if (variant == Variant::kDecode) return decode::select<T, Variant::kDecode>(p, tiles, device);
+  return decode::select<T, Variant::kDecodeStrided>(p, tiles, device);
 }
 
 }  // namespace tilewright::lora

@@ -17,6 +17,7 @@ _PREFETCH_BYTES = 50_000  # it helps only the lightest tiles
 # off each block, to pay for itself and for a launch of its own.
 _WORTH_A_CLUSTER = 32_000
 _WORTH_A_LAUNCH = 100_000
+_WORTH_DEALING = 120_000  # a block with less of B than this needs no help from idle clusters
 
 
 class Work(NamedTuple):
@@ -71,6 +72,15 @@ class Decode(NamedTuple):
     blocks_per_tile: int
     useful_blocks: int
     prefetch_bytes: int
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether nothing is left for the device to decide, and the order is free."""
+        return (
+            self.gate == NEVER_DENSE
+            and not self.sum_order.chains
+            and self.useful_blocks <= self.blocks_per_tile
+        )
 
 
 class PrefillShrink(NamedTuple):
@@ -130,10 +140,12 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
     def step(gate: Gate, cluster: int, blocks: int = processors) -> Decode:
         order = _invariant_order(work) if batch_invariant else SumOrder()
         columns_at_once = cluster * (1024 if work.rank <= 16 else 512)
-        useful = cluster * -(-work.columns // columns_at_once)
-        share = min(blocks // min(tiles, gate.most) // cluster * cluster, useful)
+        useful = _power_of_two_below(2 * max(cluster * -(-work.columns // columns_at_once), 1) - 1)
+        share = max(min(_power_of_two_below(blocks // min(tiles, gate.most)), useful), cluster)
+        if (share >= 16 and gate == NEVER_DENSE) or work.b_bytes // share <= _WORTH_DEALING:
+            useful = share
         prefetch = _PREFETCH_BYTES if work.tokens <= work.adapters and work.rank <= 16 else 0
-        return Decode(gate, order, cluster, blocks, max(share, cluster), useful, prefetch)
+        return Decode(gate, order, cluster, blocks, share, useful, prefetch)
 
     budget = max(processors // tiles, 1)  # blocks for a tile, at one to an SM
     # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.
@@ -156,7 +168,7 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
         if most >= min(last.gate.most, most_tiles(_SMALL, work.tokens, work.adapters)):
             if saved >= _WORTH_A_CLUSTER and not crowded:  # any plan fits the GPU at once
                 steps[-1] = step(last.gate, cluster)
-        elif saved >= _WORTH_A_LAUNCH and len(steps) < 3:
+        elif saved >= _WORTH_A_LAUNCH * (1 + crowded) and len(steps) < 3:
             steps[-1] = last._replace(gate=last.gate._replace(least=most + 1))
             steps.append(step(gate._replace(most=most), cluster))
     return steps

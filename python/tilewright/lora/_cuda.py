@@ -108,21 +108,25 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
         is_bf16=(call.y if isinstance(call, Expand) else call.x).dtype == torch.bfloat16,
         device=call.table.device.index,
     )
-    variants = {
-        _config.Decode: extension.Variant.DECODE
-        if vectorised
-        else extension.Variant.DECODE_STRIDED,
-        _config.PrefillShrink: extension.Variant.PREFILL_SHRINK,
-        _config.PrefillExpand: extension.Variant.PREFILL_EXPAND,
-    }
+    layout = Layout(call.max_loras, call.max_tokens)
     for step in steps:
         tile = _DECODE_TILE if isinstance(step, _config.Decode) else _PREFILL_TILE
-        params.tiles_start = Layout(call.max_loras, call.max_tokens).tiles(tile)
         _describe_step(extension, params, step)
         tiles = min(most_tiles(tile, call.tokens, _groups(call)), step.gate.most)
-        kernels.add(params, variants[type(step)], tiles)
+        variant = _variant(extension.Variant, step, vectorised)
+        kernels.add(params, variant, tiles, layout.tiles(tile), layout.order)
     has_scratch = isinstance(call, Apply) and isinstance(steps[-1], _config.PrefillExpand)
     return _bind(call, kernels.run, (len(slices), call.tokens, rank) if has_scratch else None)
+
+
+def _variant(variants: Any, step: _config.Step, vectorised: bool) -> Any:
+    if isinstance(step, _config.PrefillShrink):
+        return variants.PREFILL_SHRINK
+    if isinstance(step, _config.PrefillExpand):
+        return variants.PREFILL_EXPAND
+    if not vectorised:
+        return variants.DECODE_STRIDED
+    return variants.DECODE_LEAN if step.is_lean else variants.DECODE
 
 
 def _groups(call: _Call) -> int:
@@ -172,7 +176,6 @@ def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
         return extension.Strides(tensor.stride(0), tensor.stride(-2), tensor.stride(-1))
 
     params = extension.Params()
-    params.order_start = Layout(call.max_loras, call.max_tokens).order
     params.rank = rank
     params.accumulate = not isinstance(call, Expand) or call.accumulate
     slices = [extension.Slice() for _ in (call.b if isinstance(call, Expand) else call.a)]

@@ -21,7 +21,7 @@ __device__ Range span_range(const Work<C>& tile) {
   int spans = 0;
 #pragma unroll
   for (int s = 0; s < kMaxSlices; ++s) spans += count_spans(tile, s);
-  const int length = ceil_div(spans, tile.shared.blocks);
+  const int length = ceil_div(spans, tile.blocks());
   return {tile.block * length, min((tile.block + 1) * length, spans)};
 }
 

@@ -12,7 +12,7 @@ __device__ void clear_unused_hidden(const Work<C>& tile) {
   for (int slice = 0; slice < p.slice_count; ++slice) {
     const int used = tile.ranks[slice], unused = p.rank - used;
     for (int i = tile.block * kThreads + threadIdx.x; i < tile.count * unused;
-         i += tile.shared.blocks * kThreads) {
+         i += tile.blocks() * kThreads) {
       write_hidden<typename C::T>(p, tile.shared.tokens[i / unused], slice, used + i % unused,
                                   0.0f);
     }

@@ -1,4 +1,4 @@
-// Multi-LoRA for small batches, where the time is latency: one launch, and no scratch memory.
+// Multi-LoRA for small batches, where the time is latency: one kernel, and no scratch memory.
 //
 // The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes
 // a tile: its blocks split the depth to shrink it (shrink.cuh), exchange the intermediate through
@@ -8,7 +8,7 @@
 //
 // No operand is staged in shared memory. With ranks this small the work is moving bytes, and loads
 // that go straight into tensor-core fragments need no barrier between warps. The order of a token's
-// sums depends on the cluster size and its adapter's ranks, and on nothing else.
+// sums is the `SumOrder`, or with none depends only on the cluster size and its adapter's ranks.
 #pragma once
 
 #include <algorithm>
@@ -53,6 +53,14 @@ __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
   }
 }
 
+// Each tile's share of `p.blocks`, rounded down to a power of two so that nothing is divided. It
+// lies between `blocks_per_tile` and `useful_blocks`, which are powers of two as well.
+__device__ __forceinline__ int deal_blocks(const Params& p, int tiles) {
+  const int rough = max(__clz(max(tiles, 1)) - __clz(p.blocks), 0);
+  const int bits = rough - (tiles << rough > p.blocks);
+  return 1 << max(min(bits, 31 - __clz(p.useful_blocks)), 31 - __clz(p.blocks_per_tile));
+}
+
 template <class C>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Params p) {
   __shared__ SharedState shared;
@@ -61,14 +69,13 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / 8;
 
   release_successor();
-  const int tiles = count_tiles(p, TileSize::kSmall);
-  int blocks = p.blocks_per_tile;
-  Tile record(p, blockIdx.x, blocks);  // before the count is in, since it seldom changes anything
-  if (!tiles) return outlast_predecessor();
-  while (blocks < p.useful_blocks && tiles * blocks <= p.blocks / 2) blocks *= 2;
-  if (blockIdx.x >= tiles * blocks) return;
-  if (blocks != p.blocks_per_tile) record = Tile(p, blockIdx.x, blocks);
-  if (threadIdx.x == 0) shared.blocks = blocks;
+  // A short call cannot hide its start behind the kernel ahead, so every instruction here shows.
+  const int tiles = C::kLean ? 0 : count_tiles(p, TileSize::kSmall);
+  const int blocks = C::kLean ? p.blocks_per_tile : deal_blocks(p, tiles);
+  if (!C::kLean && blockIdx.x >= tiles * blocks) return outlast_predecessor();
+  const Tile record(p, blockIdx.x, blocks);
+  if (C::kLean && !record.has_work(p)) return outlast_predecessor();
+  if (!C::kLean && threadIdx.x == 0) shared.blocks = blocks;
 
   const bool shrinks = p.stages != Stages::kExpand;
   if (shrinks) {
@@ -112,11 +119,11 @@ Kernel<Params> configure(Params& p, int64_t tiles, int device) {
           device};
 }
 
-template <class T, bool kVectorised>
-Kernel<Params> select_by_rank(Params& p, int64_t tiles, int device) {
-  if (p.rank <= 16) return configure<Config<T, 16, kVectorised>>(p, tiles, device);
-  if (p.rank <= 32) return configure<Config<T, 32, kVectorised>>(p, tiles, device);
-  return configure<Config<T, 64, kVectorised>>(p, tiles, device);
+template <class T, Variant kVariant>
+Kernel<Params> select(Params& p, int64_t tiles, int device) {
+  if (p.rank <= 16) return configure<Config<T, 16, kVariant>>(p, tiles, device);
+  if (p.rank <= 32) return configure<Config<T, 32, kVariant>>(p, tiles, device);
+  return configure<Config<T, 64, kVariant>>(p, tiles, device);
 }
 
 }  // namespace tilewright::lora::decode

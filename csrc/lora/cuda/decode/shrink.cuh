@@ -25,8 +25,8 @@ __device__ __forceinline__ int share_of(int total, int cluster) {
 template <class C>
 __device__ Range depth_range(const Work<C>& tile) {
   const SumOrder& order = tile.p.sum_order;
-  const int length = order.chains ? share_of(order.chains, tile.p.cluster) * order.chain_depth
-                                  : round_up(share_of(tile.p.depth, tile.p.cluster), kStep);
+  const int length = tile.is_ordered() ? share_of(order.chains, tile.p.cluster) * order.chain_depth
+                                       : round_up(share_of(tile.p.depth, tile.p.cluster), kStep);
   const int begin = min(tile.block_in_cluster() * length, tile.p.depth);
   return {begin, min(begin + length, tile.p.depth)};
 }
@@ -50,8 +50,8 @@ class ShrinkPass {
   __device__ void multiply_and_scatter(int pass) {
     pass_ = pass;
     groups_ = min(count_groups(tile_) - pass * kWarps, kWarps);
-    ways_ = order().chains ? share_of(order().chains, tile_.p.cluster)
-                           : small_quotient(kWarps, groups_);
+    ways_ = tile_.is_ordered() ? share_of(order().chains, tile_.p.cluster)
+                               : small_quotient(kWarps, groups_);
     quads_ = groups_ * kHalves * tile_.count * 4;
     share_ = share_of(quads_, tile_.p.cluster);
     if (threadIdx.x == 0) {
@@ -73,7 +73,7 @@ class ShrinkPass {
     const float scale = scale_of(p, tile_.adapter);
     tile_.shared.partials_in.wait(pass_);
     // A team of lanes adds up one quad: each member takes a bundle.
-    const int team_bits = 31 - __clz(order().chains ? order().bundles : min(senders(), 8));
+    const int team_bits = 31 - __clz(tile_.is_ordered() ? order().bundles : min(senders(), 8));
     const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
     const int lanes_needed = round_up(owned() << team_bits, kWarpSize);
     for (int lane = threadIdx.x; lane < lanes_needed; lane += kThreads) {
@@ -122,9 +122,9 @@ class ShrinkPass {
     const int64_t a_stride = p.slices[place.slice].a_strides.column;
     const uint16_t* const x_rows[2] = {tile_.x_row(lane_row()), tile_.x_row(8 + lane_row())};
     Range range = depth_range(tile_);
-    range.begin += way * (order().chains ? order().chain_depth : kStep);
-    if (order().chains) range.end = min(range.end, range.begin + order().chain_depth);
-    const int stride = order().chains ? kStep : ways_ * kStep;
+    range.begin += way * (tile_.is_ordered() ? order().chain_depth : kStep);
+    if (tile_.is_ordered()) range.end = min(range.end, range.begin + order().chain_depth);
+    const int stride = tile_.is_ordered() ? kStep : ways_ * kStep;
 
     wait_for_predecessor();
 #pragma unroll 1

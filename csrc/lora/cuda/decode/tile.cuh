@@ -13,11 +13,12 @@ constexpr int kMaxCluster = 16;
 // A warp steps 32 values at a time along x or y: four lanes with a 16-byte vector each.
 constexpr int kStep = 32;
 
-template <class T_, int kRankStep_, bool kVectorised_>
+template <class T_, int kRankStep_, Variant kVariant>
 struct Config {
   using T = T_;
   static constexpr int kRankStep = kRankStep_;  // ranks of B that a warp loads at once: 16, 32, 64
-  static constexpr bool kVectorised = kVectorised_;
+  static constexpr bool kVectorised = kVariant != Variant::kDecodeStrided;
+  static constexpr bool kLean = kVariant == Variant::kDecodeLean;
 
   // Ranks go in groups. A warp shrinks one group, and a lane's vector of B is a quarter of one.
   static constexpr int kGroup = kRankStep == 16 ? 16 : 32;
@@ -62,6 +63,8 @@ struct Work : Tile {
   uint16_t* hidden;  // [kTokens, hidden_pitch] in shared memory, slices side by side
   Ranks ranks;
 
+  __device__ int blocks() const { return C::kLean ? p.blocks_per_tile : shared.blocks; }
+  __device__ bool is_ordered() const { return !C::kLean && p.sum_order.chains; }
   __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
 
   __device__ uint16_t* hidden_at(int row, int slice, int rank) const {
