@@ -1,14 +1,17 @@
-// Multi-LoRA for small batches, where the time is latency: one launch, and no scratch memory.
+// Multi-LoRA for small batches, where the time is latency: one kernel, and no scratch memory.
 //
 // The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes
 // a tile: its blocks split the depth to shrink it (shrink.cuh), exchange the intermediate through
-// shared memory, and split the columns to expand it (expand.cuh). A small batch has few tiles, so
-// several clusters may repeat a tile's shrink and share out its columns.
+// shared memory, and split the columns to expand it (expand.cuh). With few tiles, several clusters
+// repeat a tile's shrink and share out its columns. The host guesses how many, and if the plan has
+// far fewer tiles than it thought, the idle clusters join in.
 //
 // No operand is staged in shared memory. With ranks this small the work is moving bytes, and loads
 // that go straight into tensor-core fragments need no barrier between warps. The order of a token's
-// sums depends on the cluster size and its adapter's ranks, and on nothing else.
+// sums is the `SumOrder`, or with none depends only on the cluster size and its adapter's ranks.
 #pragma once
+
+#include <algorithm>
 
 #include "csrc/lora/cuda/decode/expand.cuh"
 #include "csrc/lora/cuda/decode/hidden.cuh"
@@ -50,6 +53,14 @@ __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
   }
 }
 
+// Each tile's share of `p.blocks`, rounded down to a power of two so that nothing is divided. It
+// lies between `blocks_per_tile` and `useful_blocks`, which are powers of two as well.
+__device__ __forceinline__ int deal_blocks(const Params& p, int tiles) {
+  const int rough = max(__clz(max(tiles, 1)) - __clz(p.blocks), 0);
+  const int bits = rough - (tiles << rough > p.blocks);
+  return 1 << max(min(bits, 31 - __clz(p.useful_blocks)), 31 - __clz(p.blocks_per_tile));
+}
+
 template <class C>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Params p) {
   __shared__ SharedState shared;
@@ -58,8 +69,13 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / 8;
 
   release_successor();
-  const Tile record(p);
-  if (!record.has_work(p)) return;
+  // A short call cannot hide its start behind the kernel ahead, so every instruction here shows.
+  const int tiles = C::kLean ? 0 : count_tiles(p, TileSize::kSmall);
+  const int blocks = C::kLean ? p.blocks_per_tile : deal_blocks(p, tiles);
+  if (!C::kLean && blockIdx.x >= tiles * blocks) return outlast_predecessor();
+  const Tile record(p, blockIdx.x, blocks);
+  if (C::kLean && !record.has_work(p)) return outlast_predecessor();
+  if (!C::kLean && threadIdx.x == 0) shared.blocks = blocks;
 
   const bool shrinks = p.stages != Stages::kExpand;
   if (shrinks) {
@@ -84,18 +100,30 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   shrink_and_expand(tile, inbox);
 }
 
+// The L1 holds the loads in flight. Without a preference, blocks that start beside a prefill
+// kernel's would keep its split of the SM's memory, which leaves almost no L1.
 template <class C>
-Kernel<Params> configure(const Params& p, int64_t tiles, int device) {
+void prefer_l1(int device) {
+  const DeviceGuard guard(device);
+  check(cudaFuncSetAttribute(decode_kernel<C>, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             C::kSharedPercent),
+        "preferring the L1");
+}
+
+template <class C>
+Kernel<Params> configure(Params& p, int64_t tiles, int device) {
+  p.blocks = std::min<int64_t>(p.blocks, tiles * p.blocks_per_tile);
+  prefer_l1<C>(device);
   return {decode_kernel<C>,
           {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster},
           device};
 }
 
-template <class T, bool kVectorised>
-Kernel<Params> select_by_rank(const Params& p, int64_t tiles, int device) {
-  if (p.rank <= 16) return configure<Config<T, 16, kVectorised>>(p, tiles, device);
-  if (p.rank <= 32) return configure<Config<T, 32, kVectorised>>(p, tiles, device);
-  return configure<Config<T, 64, kVectorised>>(p, tiles, device);
+template <class T, Variant kVariant>
+Kernel<Params> select(Params& p, int64_t tiles, int device) {
+  if (p.rank <= 16) return configure<Config<T, 16, kVariant>>(p, tiles, device);
+  if (p.rank <= 32) return configure<Config<T, 32, kVariant>>(p, tiles, device);
+  return configure<Config<T, 64, kVariant>>(p, tiles, device);
 }
 
 }  // namespace tilewright::lora::decode
