@@ -8,7 +8,7 @@ from tilewright._runtime import modes
 from tilewright.gemm._cuda_kernels import PREBUILT, Kernel
 from tilewright.gemm._cuda_problem import Problem
 
-_CLUSTER_SPLITS = range(2, 9)
+_CLUSTER_SPLITS = range(1, 9)
 _FEWEST_STEPS_OF_A_PART = 4
 
 
@@ -59,13 +59,14 @@ def candidates(problem: Problem) -> Iterator[Choice]:
 
 
 def _variants(choice: Choice) -> Iterator[Choice]:
-    if choice.kernel.schedule == "linear":
-        yield from (choice._replace(own_tiling=t) for t in linear_tilings(choice.problem.n))
-        return
-    yield choice
-    if choice.kernel.schedule == "skinny" and not modes.batch_invariant:
-        most = choice.steps // _FEWEST_STEPS_OF_A_PART
-        yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n <= most)
+    schedule, p = choice.kernel.schedule, choice.problem
+    if schedule == "linear":
+        yield from (choice._replace(own_tiling=tiling) for tiling in linear_tilings(p.n))
+    elif schedule != "skinny":
+        yield choice
+    elif p.m <= p.n:
+        most = 1 if modes.batch_invariant else choice.steps // _FEWEST_STEPS_OF_A_PART
+        yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n == 1 or n <= most)
 
 
 def linear_tilings(n: int) -> Iterator[Tiling]:
