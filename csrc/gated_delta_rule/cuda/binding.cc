@@ -1,13 +1,11 @@
-// Python fills in a `Params` once per signature, and then passes only addresses and the scale.
-#include "csrc/common/cuda/binding.h"
-
+// Python fills in a `Params` once per signature, and a launch reads only addresses and the scale.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
-#include <array>
 #include <vector>
 
+#include "csrc/common/cuda/call.h"
 #include "csrc/common/cuda/signature.h"
 #include "csrc/gated_delta_rule/cuda/params.h"
 
@@ -16,45 +14,50 @@ namespace {
 
 namespace py = pybind11;
 
-// The order in which Python lists the views, and their addresses. Decode has the first ten.
-constexpr std::array kViews = {&Params::q,     &Params::k,           &Params::v,
-                               &Params::g,     &Params::beta,        &Params::o,
-                               &Params::a_log, &Params::dt_bias,     &Params::state_indices,
-                               &Params::state, &Params::final_state, &Params::bounds,
-                               &Params::order};
-
-void locate(Params& p, const py::list& addresses, float scale) {
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    (p.*kViews.at(i)).data = pointer<void>(addresses[i].cast<uintptr_t>());
-  }
-  p.scale = scale;
+// Reads the fields that `Chunk` and `Recurrent` of _calls.py share.
+void locate(Params& p, Call call) {
+  static const Name q("q"), k("k"), v("v"), o("o"), g("g"), beta("beta"), a_log("A_log"),
+      dt_bias("dt_bias"), state("state"), state_indices("state_indices"), scale("scale");
+  p.q.data = call.address(q);
+  p.k.data = call.address(k);
+  p.v.data = call.address(v);
+  p.o.data = call.address(o);
+  p.g.data = call.address(g);
+  p.beta.data = call.address(beta);
+  p.a_log.data = call.address(a_log);
+  p.dt_bias.data = call.address(dt_bias);
+  p.state.data = call.address(state);
+  p.state_indices.data = call.address(state_indices);
+  p.scale = call.number(scale);
 }
 
 class Decode {
  public:
-  Decode(const Params& params, bool is_bf16, int device)
-      : params_(params), kernel_(decode_kernel(params, is_bf16, device)) {}
+  Decode(const Params& params, bool is_bf16, int device, py::object stream)
+      : params_(params), kernel_(decode_kernel(params, is_bf16, device)), stream_(stream) {}
 
-  void run(uintptr_t stream, const py::list& addresses, float scale) const {
+  void run(py::handle call) const {
     Params p = params_;
-    locate(p, addresses, scale);
-    kernel_.launch(p, stream);
+    locate(p, Call(call));
+    kernel_.launch(p, stream_());
   }
 
  private:
   Params params_;
   Kernel<Params> kernel_;
+  CurrentStream stream_;
 };
 
 class Prefill {
  public:
   Prefill(const Params& params, bool is_bf16, int cut_above, int piece_tokens, int cuts, int blocks,
-          int device)
+          int device, py::object stream)
       : params_(params),
         cut_above_(cut_above),
         piece_tokens_(piece_tokens),
         cuts_(cuts),
-        device_(device) {
+        device_(device),
+        stream_(stream) {
     const PrefillKernels k = is_bf16 ? bf16_prefill_kernels() : fp16_prefill_kernels();
     const auto add = [&](PrefillKernels::Entry entry, int64_t grid, int cluster) {
       kernels_.push_back(
@@ -67,21 +70,29 @@ class Prefill {
     add(k.outputs, blocks, kCluster);
   }
 
-  void run(uintptr_t stream, const py::list& addresses, float scale, uintptr_t maps) const {
-    PrefillParams p = {params_, {}, {}, {}, cut_above_, piece_tokens_, cuts_, pointer<float>(maps)};
-    locate(p, addresses, scale);
+  void run(py::handle chunk, py::handle maps) const {
+    static const Name final_state("final_state"), bounds("cu_seqlens"), order("order");
+    PrefillParams p = {
+        params_, {}, {}, {}, cut_above_, piece_tokens_, cuts_, address_of<float>(maps)};
+    const Call call(chunk);
+    locate(p, call);
+    p.final_state.data = call.address(final_state);
+    p.bounds.data = call.address(bounds);
+    p.order.data = call.address(order);
     if (p.batches && p.tokens) {
       const DriverContext context(device_);
       p.q_map = map_panels(p.q.data, {p.batches, p.tokens, p.key_heads, kDim}, p.q.strides, kChunk);
       p.k_map = map_panels(p.k.data, {p.batches, p.tokens, p.key_heads, kDim}, p.k.strides, kChunk);
       p.v_map = map_panels(p.v.data, {p.batches, p.tokens, p.heads, kDim}, p.v.strides, kChunk);
     }
+    const uintptr_t stream = stream_();
     for (const auto& kernel : kernels_) kernel.launch(p, stream);
   }
 
  private:
   Params params_;
   int cut_above_, piece_tokens_, cuts_, device_;
+  CurrentStream stream_;
   std::vector<Kernel<PrefillParams>> kernels_;
 };
 
@@ -90,14 +101,28 @@ class Prefill {
 PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
   define_signature_reader(module);
 
+  py::class_<View>(module, "View", py::module_local())
+      .def(py::init([](const std::vector<int64_t>& strides, bool is_wide) {
+        View view = {nullptr, {}, is_wide};
+        std::copy_n(strides.begin(), std::min<size_t>(strides.size(), 4), view.strides);
+        return view;
+      }));
+
   py::class_<Params>(module, "Params", py::module_local())
       .def(py::init<>())
-      .def("describe_view",
-           [](Params& p, size_t index, const std::vector<int64_t>& strides, bool is_wide) {
-             View& view = p.*kViews.at(index);
-             std::copy_n(strides.begin(), std::min<size_t>(strides.size(), 4), view.strides);
-             view.is_wide = is_wide;
-           })
+      .def_readwrite("q", &Params::q)
+      .def_readwrite("k", &Params::k)
+      .def_readwrite("v", &Params::v)
+      .def_readwrite("o", &Params::o)
+      .def_readwrite("g", &Params::g)
+      .def_readwrite("beta", &Params::beta)
+      .def_readwrite("A_log", &Params::a_log)
+      .def_readwrite("dt_bias", &Params::dt_bias)
+      .def_readwrite("state", &Params::state)
+      .def_readwrite("final_state", &Params::final_state)
+      .def_readwrite("state_indices", &Params::state_indices)
+      .def_readwrite("cu_seqlens", &Params::bounds)
+      .def_readwrite("order", &Params::order)
       .def_readwrite("batches", &Params::batches)
       .def_readwrite("tokens", &Params::tokens)
       .def_readwrite("key_heads", &Params::key_heads)
@@ -108,14 +133,14 @@ PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
       .def_readwrite("beta_is_logit", &Params::beta_is_logit);
 
   py::class_<Decode>(module, "Decode", py::module_local())
-      .def(py::init<const Params&, bool, int>(), py::arg("params"), py::kw_only(),
-           py::arg("is_bf16"), py::arg("device"))
+      .def(py::init<const Params&, bool, int, py::object>(), py::arg("params"), py::kw_only(),
+           py::arg("is_bf16"), py::arg("device"), py::arg("stream"))
       .def("run", &Decode::run);
 
   py::class_<Prefill>(module, "Prefill", py::module_local())
-      .def(py::init<const Params&, bool, int, int, int, int, int>(), py::arg("params"),
+      .def(py::init<const Params&, bool, int, int, int, int, int, py::object>(), py::arg("params"),
            py::kw_only(), py::arg("is_bf16"), py::arg("cut_above"), py::arg("piece_tokens"),
-           py::arg("cuts"), py::arg("blocks"), py::arg("device"))
+           py::arg("cuts"), py::arg("blocks"), py::arg("device"), py::arg("stream"))
       .def("run", &Prefill::run);
 }
 

@@ -3,16 +3,15 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tilewright._runtime import modes, native
 from tilewright._runtime.backend import (
     Declined,
     Launch,
-    current_stream,
     do_nothing,
     in_vectors,
     require_hopper,
+    stream_reader,
 )
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.gated_delta_rule import _config
@@ -21,7 +20,8 @@ from tilewright.gated_delta_rule._calls import Chunk, Recurrent
 _DIM = 128
 _MOST_TOKENS = 1 << 29
 _MOST_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
-_STATE_VIEWS = (9, 10)
+_VIEWS = ("q", "k", "v", "o", "g", "beta", "A_log", "dt_bias", "state", "state_indices")
+_PREFILL_VIEWS = (*_VIEWS, "final_state", "cu_seqlens", "order")
 
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
@@ -42,16 +42,12 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
         batch_invariant=modes.batch_invariant,
     )
     extension = native.load("gated_delta_rule")
-    is_bf16 = call.q.dtype == torch.bfloat16
-    params = _describe(extension, call)
-    run = extension.Prefill(params, is_bf16=is_bf16, device=device, **schedule._asdict()).run
-    shape = (schedule.cuts, heads, 2 * _DIM, _DIM)
-
-    def launch(call: Chunk) -> None:
-        maps = call.q.new_empty(shape, dtype=torch.float32) if schedule.cuts else None
-        run(current_stream(device), _addresses(call), call.scale, _address(maps))
-
-    return launch
+    params = _describe(extension, call, _PREFILL_VIEWS)
+    run = extension.Prefill(params, **_target(call), **schedule._asdict()).run
+    if not schedule.cuts:
+        return lambda call: run(call, None)
+    maps = (schedule.cuts, heads, 2 * _DIM, _DIM)
+    return lambda call: run(call, call.q.new_empty(maps, dtype=torch.float32))
 
 
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
@@ -60,10 +56,8 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
         return do_nothing
     if not (in_vectors([call.state], 4) or in_vectors([call.state.mT], 4)):
         raise Declined("it needs a state with one contiguous axis, aligned to 16 bytes")
-    extension, device = native.load("gated_delta_rule"), call.q.device.index
-    is_bf16 = call.q.dtype == torch.bfloat16
-    run = extension.Decode(_describe(extension, call), is_bf16=is_bf16, device=device).run
-    return lambda call: run(current_stream(device), _addresses(call), call.scale)
+    extension = native.load("gated_delta_rule")
+    return extension.Decode(_describe(extension, call, _VIEWS), **_target(call)).run
 
 
 def _require_served(call: Chunk | Recurrent) -> None:
@@ -80,28 +74,19 @@ def _require_served(call: Chunk | Recurrent) -> None:
         raise Declined(f"it takes up to {_MOST_TOKENS} tokens, and {_MOST_HEADS} states of a head")
 
 
-def _views(call: Chunk | Recurrent) -> tuple[Tensor | None, ...]:
-    """In the order of `kViews` in binding.cc."""
-    shared = (*call[:6], call.A_log, call.dt_bias, call.state_indices, call.state)
-    if isinstance(call, Recurrent):
-        return shared
-    return (*shared, call.final_state, call.cu_seqlens, call.order)
+def _target(call: Chunk | Recurrent) -> dict[str, object]:
+    device, is_bf16 = call.q.device.index, call.q.dtype == torch.bfloat16
+    return {"is_bf16": is_bf16, "device": device, "stream": stream_reader(device)}
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _addresses(call: Chunk | Recurrent) -> list[int]:
-    return [0 if view is None else view.data_ptr() for view in _views(call)]
-
-
-def _describe(extension: Any, call: Chunk | Recurrent) -> Any:
+def _describe(extension: Any, call: Chunk | Recurrent, views: tuple[str, ...]) -> Any:
     params = extension.Params()
-    for index, view in enumerate(_views(call)):
-        if view is not None:
-            strides = (view.mT if call.state_v_first and index in _STATE_VIEWS else view).stride()
-            params.describe_view(index, strides, view.dtype in (torch.float32, torch.int64))
+    for name in views:
+        if (view := getattr(call, name)) is not None:
+            if call.state_v_first and name in ("state", "final_state"):
+                view = view.mT
+            is_wide = view.dtype in (torch.float32, torch.int64)
+            setattr(params, name, extension.View(view.stride(), is_wide))
     params.batches, params.tokens, params.key_heads, _ = call.q.shape
     params.heads, params.sequences = call.v.shape[2], call.sequences
     params.state_rows = 0 if call.state is None else call.state.shape[0]
