@@ -188,6 +188,17 @@ def test_broadcast_gates_and_initial_state(step, device):
     check(step, inputs | {name: inputs[name][:1].expand_as(inputs[name]) for name in names})
 
 
+@pytest.mark.gpu
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("v_first", [False, True])
+def test_a_pool_that_the_copy_engine_cannot_move_gives_the_same_bits(step, device, v_first):
+    inputs = make(Case((130, 0, 4500), state="pool", v_first=v_first), device)
+    expected = harness.outcome(step, inputs)
+    pool = inputs["initial_state"].repeat_interleave(2, dim=3)[..., ::2]
+    results = step(**inputs | {"initial_state": pool})
+    harness.assert_same_bits([*results, pool], [*expected["returned"], expected["initial_state"]])
+
+
 def assert_out_may_be_v(step, inputs):
     expected = harness.outcome(step, inputs)
     o, final = step(**inputs, out=inputs["v"])

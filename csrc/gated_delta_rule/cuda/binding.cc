@@ -48,50 +48,74 @@ class Decode {
   CurrentStream stream_;
 };
 
+// Rows of the contiguous axis must start on 16 bytes. Python has checked that if `is_mapped`.
+void locate(StateTensor& tensor, const View& view, int rows, int heads) {
+  tensor.view = view;
+  if (!tensor.is_mapped) return;
+  const int64_t* strides = view.strides;
+  const int64_t halves[] = {2 * strides[0], 2 * std::max(strides[2], strides[3]), 2 * strides[1],
+                            1};
+  tensor.map = map_panels(view.data, {rows, kDim, heads, 2 * kDim}, halves, kChunk);
+}
+
 class Prefill {
  public:
-  Prefill(const Params& params, bool is_bf16, int cut_above, int piece_tokens, int cuts, int blocks,
-          int device, py::object stream)
-      : params_(params),
-        cut_above_(cut_above),
-        piece_tokens_(piece_tokens),
-        cuts_(cuts),
-        device_(device),
-        stream_(stream) {
+  Prefill(const Params& params, bool is_bf16, int device, py::object stream, bool state_is_mapped,
+          bool final_is_mapped, int cut_above, int piece_tokens, int cuts, int blocks)
+      : params_{params}, device_(device), stream_(stream) {
+    params_.cut_above = cut_above, params_.piece_tokens = piece_tokens, params_.cuts = cuts;
+    params_.states[kGiven].is_mapped = state_is_mapped;
+    params_.states[kFinal].is_mapped = final_is_mapped;
+    params_.states[kMaps].is_mapped = cuts > 0;
+
     const PrefillKernels k = is_bf16 ? bf16_prefill_kernels() : fp16_prefill_kernels();
     const auto add = [&](PrefillKernels::Entry entry, int64_t grid, int cluster) {
       kernels_.push_back(
           {entry.function, {grid, entry.threads, entry.shared_bytes, cluster}, device});
     };
-    if (const int64_t maps = int64_t{cuts} * params.heads) {
-      add(k.transitions, 4 * maps, kCluster);
-      add(k.join, kJoinBlocksPerHead * maps, 1);
+    if (const int64_t heads = params.heads; cuts) {
+      add(k.pieces, kCluster * heads * cuts, kCluster);
+      add(k.join, kJoinBlocksPerHead * heads * std::min(cuts, params.sequences), 1);
     }
-    add(k.outputs, blocks, kCluster);
+    add(k.pieces, blocks, kCluster);
   }
 
   void run(py::handle chunk, py::handle maps) const {
     static const Name final_state("final_state"), bounds("cu_seqlens"), order("order");
-    PrefillParams p = {
-        params_, {}, {}, {}, cut_above_, piece_tokens_, cuts_, address_of<float>(maps)};
+    PrefillParams p = params_;
     const Call call(chunk);
     locate(p, call);
     p.final_state.data = call.address(final_state);
     p.bounds.data = call.address(bounds);
     p.order.data = call.address(order);
-    if (p.batches && p.tokens) {
-      const DriverContext context(device_);
-      p.q_map = map_panels(p.q.data, {p.batches, p.tokens, p.key_heads, kDim}, p.q.strides, kChunk);
-      p.k_map = map_panels(p.k.data, {p.batches, p.tokens, p.key_heads, kDim}, p.k.strides, kChunk);
-      p.v_map = map_panels(p.v.data, {p.batches, p.tokens, p.heads, kDim}, p.v.strides, kChunk);
-    }
+    describe_to_copy_engine(p, address_of(maps));
+
     const uintptr_t stream = stream_();
-    for (const auto& kernel : kernels_) kernel.launch(p, stream);
+    for (const auto& kernel : kernels_) {
+      p.is_before_join = &kernel != &kernels_.back();
+      kernel.launch(p, stream);
+    }
   }
 
  private:
-  Params params_;
-  int cut_above_, piece_tokens_, cuts_, device_;
+  void describe_to_copy_engine(PrefillParams& p, void* maps) const {
+    const DriverContext context(device_);
+    const auto map_tokens = [&](const View& view, int heads) {
+      return map_panels(view.data, {p.batches, p.tokens, heads, kDim}, view.strides, kChunk);
+    };
+    if (p.tokens) {
+      p.q_map = map_tokens(p.q, p.key_heads), p.k_map = map_tokens(p.k, p.key_heads);
+      p.v_map = map_tokens(p.v, p.heads), p.o_map = map_tokens(p.o, p.heads);
+    }
+    constexpr int64_t kValues = kDim * kDim;
+    locate(p.states[kGiven], p.state, p.state_rows, p.heads);
+    locate(p.states[kFinal], p.final_state, p.sequences, p.heads);
+    locate(p.states[kMaps], {maps, {p.heads * kValues, kValues, 1, kDim}, true}, 2 * p.cuts,
+           p.heads);
+  }
+
+  PrefillParams params_;
+  int device_;
   CurrentStream stream_;
   std::vector<Kernel<PrefillParams>> kernels_;
 };
@@ -138,9 +162,10 @@ PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
       .def("run", &Decode::run);
 
   py::class_<Prefill>(module, "Prefill", py::module_local())
-      .def(py::init<const Params&, bool, int, int, int, int, int, py::object>(), py::arg("params"),
-           py::kw_only(), py::arg("is_bf16"), py::arg("cut_above"), py::arg("piece_tokens"),
-           py::arg("cuts"), py::arg("blocks"), py::arg("device"), py::arg("stream"))
+      .def(py::init<const Params&, bool, int, py::object, bool, bool, int, int, int, int>(),
+           py::arg("params"), py::kw_only(), py::arg("is_bf16"), py::arg("device"),
+           py::arg("stream"), py::arg("state_is_mapped"), py::arg("final_is_mapped"),
+           py::arg("cut_above"), py::arg("piece_tokens"), py::arg("cuts"), py::arg("blocks"))
       .def("run", &Prefill::run);
 }
 

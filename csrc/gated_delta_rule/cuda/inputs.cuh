@@ -26,20 +26,27 @@ __device__ __forceinline__ int64_t offset_of(const View& view, int batch, int to
 }
 
 // One value of a view that is fp32 or T. Reading it does not wait for it, and `value` does.
+//
+// Each width has its own register: if two loads shared one, the idle one would wait for the other.
 template <class T>
 class Scalar {
  public:
   Scalar() = default;
-  __device__ Scalar(const View& view, int64_t at)
-      : bits_(view.is_wide ? __ldcg(static_cast<const uint32_t*>(view.data) + at)
-                           : __ldcg(static_cast<const uint16_t*>(view.data) + at)) {}
+  __device__ Scalar(const View& view, int64_t at) {
+    asm volatile(
+        "{ .reg .pred wide; setp.ne.b32 wide, %3, 0;"
+        "@wide ld.global.cg.b32 %0, [%2]; @!wide ld.global.cg.u16 %1, [%2]; }"
+        : "+r"(wide_), "+r"(narrow_)
+        : "l"(static_cast<const char*>(view.data) + (at << (1 + view.is_wide))),
+          "r"(int{view.is_wide}));
+  }
 
-  __device__ float value(const View& view) const {
-    return view.is_wide ? __uint_as_float(bits_) : unpack<T>(bits_).x;
+  __device__ float value() const {
+    return __uint_as_float(wide_ | __float_as_uint(unpack<T>(narrow_).x));
   }
 
  private:
-  uint32_t bits_ = 0;
+  uint32_t wide_ = 0, narrow_ = 0;
 };
 
 // The series keeps the relative error small where 1 + exp(x) would round to nearly 1.
@@ -61,13 +68,13 @@ class Gates {
   }
 
   __device__ float log_decay(const Params& p) const {
-    const float g = g_.value(p.g);
-    const float gated = -__expf(a_log_.value(p.a_log)) * softplus(g + dt_bias_.value(p.dt_bias));
+    const float g = g_.value();
+    const float gated = -__expf(a_log_.value()) * softplus(g + dt_bias_.value());
     return p.a_log.data ? gated : g;
   }
 
   __device__ float beta(const Params& p) const {
-    const float x = beta_.value(p.beta), sigmoid = __fdividef(1.0f, 1.0f + __expf(-x));
+    const float x = beta_.value(), sigmoid = __fdividef(1.0f, 1.0f + __expf(-x));
     return p.beta_is_logit ? sigmoid : x;
   }
 

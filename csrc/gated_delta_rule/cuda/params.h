@@ -30,14 +30,26 @@ struct Params {
   bool normalises, beta_is_logit;
 };
 
+// States [row, head, K, V]. If `is_mapped`, they are fp32 with one contiguous axis, and `map` shows
+// that axis to the copy engine as 256 16-bit values.
+struct StateTensor {
+  CUtensorMap map;
+  View view;
+  bool is_mapped;
+};
+
+// The caller's `state` and `final_state`, and the scratch of pieces.cuh.
+enum StateKind { kGiven, kFinal, kMaps, kNoState };
+
 struct PrefillParams : Params {
-  CUtensorMap q_map, k_map, v_map;
+  CUtensorMap q_map, k_map, v_map, o_map;
+  StateTensor states[kNoState];
 
   // A sequence of more than `cut_above` tokens is cut into pieces of `piece_tokens`: see
   // pieces.cuh.
   int cut_above, piece_tokens;
   int cuts;
-  float* maps;  // [cuts, heads, 256, 128]
+  bool is_before_join;
 };
 
 constexpr int kJoinBlocksPerHead = 16;
@@ -47,7 +59,7 @@ struct PrefillKernels {
     Kernel<PrefillParams>::Function function;
     int threads, shared_bytes;
   };
-  Entry transitions, join, outputs;
+  Entry pieces, join;
 };
 
 PrefillKernels bf16_prefill_kernels();

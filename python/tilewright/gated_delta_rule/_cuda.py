@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilewright._runtime import modes, native
 from tilewright._runtime.backend import (
@@ -29,9 +30,8 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
     heads, device = call.v.shape[2], call.q.device.index
     if not heads or not call.q.shape[0]:
         return do_nothing
-    for tensor in (call.q, call.k, call.v):
-        steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-        if tensor.numel() and not all(0 < step < 1 << 39 for step in steps):
+    for tensor in (call.q, call.k, call.v, call.o):
+        if tensor.numel() and not _copy_engine_follows(tensor):
             raise Declined(f"the copy engine cannot follow the strides {list(tensor.stride())}")
     schedule = _config.choose(
         call.q.shape[0] * call.q.shape[1],
@@ -43,10 +43,16 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
     )
     extension = native.load("gated_delta_rule")
     params = _describe(extension, call, _PREFILL_VIEWS)
-    run = extension.Prefill(params, **_target(call), **schedule._asdict()).run
+    run = extension.Prefill(
+        params,
+        **_target(call),
+        **schedule._asdict(),
+        state_is_mapped=_can_map(call.state),
+        final_is_mapped=_can_map(call.final_state),
+    ).run
     if not schedule.cuts:
         return lambda call: run(call, None)
-    maps = (schedule.cuts, heads, 2 * _DIM, _DIM)
+    maps = (2 * schedule.cuts, heads, _DIM, _DIM)
     return lambda call: run(call, call.q.new_empty(maps, dtype=torch.float32))
 
 
@@ -72,6 +78,18 @@ def _require_served(call: Chunk | Recurrent) -> None:
     states = max(call.sequences, 0 if call.state is None else call.state.shape[0])
     if batches * tokens > _MOST_TOKENS or states * heads > _MOST_HEADS:
         raise Declined(f"it takes up to {_MOST_TOKENS} tokens, and {_MOST_HEADS} states of a head")
+
+
+def _copy_engine_follows(tensor: Tensor) -> bool:
+    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return all(0 < step * tensor.element_size() < 1 << 40 for step in steps)
+
+
+def _can_map(states: Tensor | None) -> bool:
+    """Whether the copy engine moves these states, which is faster than value by value."""
+    if states is None or states.dtype != torch.float32 or not states.numel():
+        return False
+    return in_vectors([states], 4) and _copy_engine_follows(states)
 
 
 def _target(call: Chunk | Recurrent) -> dict[str, object]:

@@ -1,9 +1,9 @@
 // W = (I - N)^-1 for a strictly upper triangular N of 64 x 64, by one warpgroup, in fp16.
 //
-// Two neighbouring diagonal blocks of the inverse, W1 and W2, have W1 N12 W2 between them. Doubling
-// blocks that way is as stable as substitution, where a series in the powers of N would cancel
-// badly on correlated keys. Warp w inverts diagonal block w of 16 x 16, and then finds its row of
-// blocks.
+// Blocks of 8 x 8 on the diagonal are found by substitution. Two neighbouring diagonal blocks of
+// the inverse, W1 and W2, have W1 N12 W2 between them. Growing blocks that way is as stable, where
+// a series in the powers of N would cancel badly on correlated keys. Warp w inverts diagonal block
+// w of 16 x 16, and then finds its row of blocks.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
@@ -15,35 +15,42 @@ __device__ __forceinline__ uint32_t block_of(Panel panel, int row, int column) {
   return panel.vector(16 * row + lane_index() % 16, 2 * column + lane_index() / 16);
 }
 
-// Two 8 x 8 products at once. The right operands come transposed.
-__device__ __forceinline__ uint2 multiply_pair(uint2 left, uint2 right) {
+// Of 8 x 8 matrices. The right one comes transposed.
+__device__ __forceinline__ uint32_t multiply(uint32_t left, uint32_t right) {
   float sum[4] = {};
-  mma<fp16>(sum, {left.x, 0, 0, left.y}, right.x, right.y);
-  return {pack<fp16>(sum[0], sum[1]), pack<fp16>(sum[2], sum[3])};
+  mma<fp16>(sum, {left, 0, 0, 0}, right, 0);
+  return pack<fp16>(sum[0], sum[1]);
 }
 
-// Only what lies above the diagonal of the block at `address` counts.
-__device__ __forceinline__ Fragment invert_block(uint32_t address) {
-  constexpr uint32_t kOne = 0x3c00;
-  const Fragment n = load_matrices(address), n_transposed = load_matrices<true>(address);
-  const int row = lane_row(), part = lane_part();
-  const auto two_by_two = [&](uint32_t pair) {
-    return row / 2 != part ? 0 : row % 2 ? kOne << 16 : (pair & 0xffff0000u) | kOne;
-  };
-  uint2 w = {two_by_two(n.pairs[0]), two_by_two(n.pairs[3])};
-
+// The lane's pairs of the inverses of a block's two diagonal quarters. Two lanes substitute along
+// each of their 16 rows: a product would have to wait for the state's, which fill the tensor cores.
+__device__ __forceinline__ uint2 invert_quarters(Panel n, int block) {
+  const int part = lane_part(), quarter = 2 * block + part / 2;
+  Packed<8> rows[7];
 #pragma unroll
-  for (int size = 2; size < 8; size *= 2) {
-    const bool between = row / size % 2 == 0 && 2 * part / size == row / size + 1;
-    const uint2 w_transposed = {transpose(w.x), transpose(w.y)};
-    const uint2 left = multiply_pair(w, {n_transposed.pairs[0], n_transposed.pairs[3]});
-    const uint2 corner = multiply_pair(between ? left : uint2{}, w_transposed);
-    if (between) w = corner;
+  for (int j = 0; j < 7; ++j) rows[j] = load_shared(n.below(8 * quarter).vector(j, quarter));
+  float w[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    w[i] = i == lane_row();
+#pragma unroll
+    for (int j = 0; j < i; ++j) {
+      const float2 pair = unpack<fp16>(rows[j].pairs[i / 2]);
+      w[i] = fmaf(w[j], i % 2 ? pair.y : pair.x, w[i]);
+    }
   }
+  const uint32_t left = part % 2 ? pack<fp16>(w[2], w[3]) : pack<fp16>(w[0], w[1]);
+  const uint32_t right = part % 2 ? pack<fp16>(w[6], w[7]) : pack<fp16>(w[4], w[5]);
+  const uint32_t other = __shfl_xor_sync(kAllLanes, part < 2 ? right : left, 2);
+  return part < 2 ? uint2{left, other} : uint2{other, right};
+}
 
-  const uint32_t second_transposed = transpose(w.y);
-  const uint2 left = multiply_pair({w.x, 0}, {n_transposed.pairs[2], 0});
-  return {w.x, 0, multiply_pair({left.x, 0}, {second_transposed, 0}).x, w.y};
+// Only what lies above the diagonal of the block counts.
+__device__ __forceinline__ Fragment invert_block(Panel panel, int block) {
+  const uint32_t corner = load_matrices<true>(block_of(panel, block, block)).pairs[2];
+  const uint2 w = invert_quarters(panel, block);
+  const uint32_t second = transpose(w.y);
+  return {w.x, 0, multiply(multiply(w.x, corner), second), w.y};
 }
 
 class BlockSum {
@@ -55,33 +62,41 @@ class BlockSum {
     return *this;
   }
 
-  __device__ Fragment rounded() const {
-    return {pack<fp16>(sums_[0][0], sums_[0][1]), pack<fp16>(sums_[0][2], sums_[0][3]),
-            pack<fp16>(sums_[1][0], sums_[1][1]), pack<fp16>(sums_[1][2], sums_[1][3])};
+  // With the lane's upper and lower row scaled.
+  template <class T = fp16>
+  __device__ Fragment rounded(float upper = 1.0f, float lower = 1.0f) const {
+    Fragment fragment;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float *pair = sums_[i / 2] + i % 2 * 2, factor = i % 2 ? lower : upper;
+      fragment.pairs[i] = pack<T>(pair[0] * factor, pair[1] * factor);
+    }
+    return fragment;
   }
 
  private:
   float sums_[2][4] = {};
 };
 
-// Each warp has just stored its row of N in `n`, which is overwritten. It gets its row of W.
+// Each warp has just stored its row of N in `n`, which is overwritten. It gets its row of W,
+// with each of the lane's two rows scaled by its beta: the diagonal block as w[0], and those right
+// of it in their places.
 //
 // With D the inverted diagonal blocks and M = D N above them, W = (I - M)^-1 D. Every warp runs the
 // same products, on zeros where its row has none: their depth is what takes the time.
-__device__ __forceinline__ void invert(Fragment (&w)[kBlocks], Panel n, int warp) {
+template <class T>
+__device__ __forceinline__ void invert(Fragment (&w)[kBlocks], Panel n, int warp,
+                                       const float (&betas)[2]) {
   __syncwarp();
   Fragment right[kBlocks];
 #pragma unroll
   for (int column = 1; column < kBlocks; ++column)
-    right[column] = load_matrices<true>(block_of(n, warp, column));
-  const Fragment diagonal = invert_block(block_of(n, warp, warp));
+    right[column] = column > warp ? load_matrices<true>(block_of(n, warp, column)) : Fragment{};
+  const Fragment diagonal = invert_block(n, warp);
   store_matrices(block_of(n, warp, warp), diagonal);
   BlockSum sums[kBlocks];
 #pragma unroll
-  for (int column = 1; column < kBlocks; ++column) {
-    sums[column].add(column > warp ? diagonal : Fragment{},
-                     column > warp ? right[column] : Fragment{});
-  }
+  for (int column = 1; column < kBlocks; ++column) sums[column].add(diagonal, right[column]);
 #pragma unroll
   for (int column = 2; column < kBlocks; ++column) {
     store_matrices(block_of(n, warp, column), sums[column].rounded(), column > warp);
@@ -89,23 +104,27 @@ __device__ __forceinline__ void invert(Fragment (&w)[kBlocks], Panel n, int warp
   warpgroup_sync();
 
 #pragma unroll
-  for (int column = 1; column < kBlocks; ++column)
-    right[column] = load_matrices<true>(block_of(n, column, column));
-  const Fragment m12 = load_matrices<true>(block_of(n, 1, 2)),
-                 m13 = load_matrices<true>(block_of(n, 1, 3));
-  const Fragment m23 = load_matrices<true>(block_of(n, 2, 3));
+  for (int column = 1; column < kBlocks; ++column) {
+    if (column > warp) right[column] = load_matrices<true>(block_of(n, column, column));
+  }
+  const auto m = [&](int row, int column) {
+    return row > warp ? load_matrices<true>(block_of(n, row, column)) : Fragment{};
+  };
+  const Fragment m12 = m(1, 2), m13 = m(1, 3), m23 = m(2, 3);
   Fragment rows[kBlocks];
   rows[1] = sums[1].rounded();
   sums[2].add(rows[1], m12), sums[3].add(rows[1], m13);
   rows[2] = sums[2].rounded();
   rows[3] = sums[3].add(rows[2], m23).rounded();
 
-  w[0] = diagonal;
 #pragma unroll
-  for (int column = 1; column < kBlocks; ++column) {
-    const Fragment block = BlockSum().add(rows[column], right[column]).rounded();
-    w[column] = column == warp ? diagonal : block;
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = unpack<fp16>(diagonal.pairs[i]);
+    w[0].pairs[i] = pack<T>(pair.x * betas[i % 2], pair.y * betas[i % 2]);
   }
+#pragma unroll
+  for (int column = 1; column < kBlocks; ++column)
+    w[column] = BlockSum().add(rows[column], right[column]).rounded<T>(betas[0], betas[1]);
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -1,14 +1,15 @@
 // The chunked delta rule, fused: q, k and v are read, o is written, and the rest stays on chip.
 //
 // A block works through units (unit.cuh) in chunks of 64 tokens, and the other block of its cluster
-// takes the other 64 columns of the same units. Three warpgroups form a pipeline (ring.cuh), which
+// takes the other 64 columns of the same units. Four warpgroups form a pipeline (ring.cuh), which
 // runs on from one unit into the next:
 //
 //   loaders    bring q, k, v and the gates, and write o              loader.cuh
 //   solver     the triangular system of every second chunk           solver.cuh
+//   scorer     the products of those chunks' keys and queries        solver.cuh
 //   state      the only part that must go chunk by chunk             state.cuh
 //
-// Without `kOutputs` it ignores q, and finds the maps of pieces (pieces.cuh).
+// A block that finds the map of a piece (pieces.cuh) has a second state in the scorer's place.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/prefill/join.cuh"
@@ -18,38 +19,83 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-constexpr int kThreads = 3 * kWarpgroupSize;
+constexpr int kThreads = 4 * kWarpgroupSize;
 
-template <class T, bool kOutputs>
-__global__ void __launch_bounds__(kThreads, 1)
-    prefill_kernel(const __grid_constant__ PrefillParams p) {
-  __shared__ Stage stages[kStages];
-  release_successor();
+template <bool kOutputs>
+__device__ __forceinline__ void set_up(Stage* stages) {
   if (threadIdx.x < kStages) {
     Stage& stage = stages[threadIdx.x];
     stage.landed.init(kWarpSize);
     stage.tail_landed.init(1);
-    stage.ready.init(is_solved_here(threadIdx.x) ? 1 + kWarpgroupSize : 1);
-    stage.drained.init(kWarpgroupSize);
-    stage.released.init(4 * kCluster);
+    stage.ready.init(1 + is_solved_here(threadIdx.x) * kSolutionParts<kOutputs> * kWarpgroupSize);
+    stage.drained.init(kStates<kOutputs> * kWarpgroupSize);
+    stage.released.init(kStates<kOutputs> * 4 * kCluster);
     fence_async_proxy();
   }
-  if (threadIdx.x == kWarpSize && p.tokens) {
-    prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
-  }
-  cluster_sync();
-  wait_for_predecessor();
+  __syncthreads();
+  cluster_announce_barriers();
+  cluster_await_barriers();
+}
 
-  const int role = __shfl_sync(kAllLanes, warpgroup_index(), 0);
+template <class T>
+__device__ __forceinline__ void find_outputs(const PrefillParams& p, Stage* stages, int role) {
+  set_up<true>(stages);
+  wait_for_predecessor();
   if (role == 0) {
-    lower_registers<88>();
-    Loader<T, kOutputs>(p, stages).run();
+    lower_registers<72>();
+    Loader<T, true>(p, stages).run();
   } else if (role == 1) {
-    raise_registers<192>();
-    Solver<T, kOutputs>(p, stages).run();
+    lower_registers<104>();
+    Solver<T, true, Finds::kScores>(p, stages).run();
+  } else if (role == 2) {
+    lower_registers<112>();
+    Solver<T, true, Finds::kInverse>(p, stages).run();
   } else {
     raise_registers<224>();
-    State<T, kOutputs>(stages).run();
+    State<T, true>(p, stages).run();
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void find_map(const PrefillParams& p, Stage* stages, int role) {
+  set_up<false>(stages);
+  if (role == 0) {
+    lower_registers<64>();
+    Loader<T, false>(p, stages).run();
+  } else if (role == 1) {
+    lower_registers<112>();
+    Solver<T, false, Finds::kInverse>(p, stages).run();
+  } else {
+    raise_registers<168>();
+    State<T, false>(p, stages, role == 3).run();
+  }
+}
+
+// Before the join, each cluster has one unit.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    prefill_kernel(const __grid_constant__ PrefillParams p) {
+  __shared__ Stage stages[kStages];
+  release_successor();
+  if (threadIdx.x == kWarpSize && p.tokens) {
+    prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map), prefetch_map(p.o_map);
+  }
+  if (threadIdx.x == 2 * kWarpSize) {
+    for (const StateTensor& tensor : p.states) {
+      if (tensor.is_mapped) prefetch_map(tensor.map);
+    }
+  }
+  bool finds_map = false;
+  if (p.is_before_join) {
+    wait_for_predecessor();
+    finds_map = Unit(p, blockIdx.x / kCluster).finds_map(p);
+  }
+
+  const int role = __shfl_sync(kAllLanes, warpgroup_index(), 0);
+  if (__any_sync(kAllLanes, finds_map)) {
+    find_map<T>(p, stages, role);
+  } else {
+    find_outputs<T>(p, stages, role);
   }
   __syncwarp();
   cluster_sync();  // no block may end while the other can still reach its barriers
@@ -57,9 +103,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T>
 PrefillKernels kernels() {
-  return {{prefill_kernel<T, false>, kThreads, kSharedBytes},
-          {join_kernel, kJoinWarps * kWarpSize, 0},
-          {prefill_kernel<T, true>, kThreads, kSharedBytes}};
+  return {{prefill_kernel<T>, kThreads, kSharedBytes}, {join_kernel, kJoinWarps * kWarpSize, 0}};
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

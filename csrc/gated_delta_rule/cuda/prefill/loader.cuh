@@ -3,15 +3,16 @@
 #pragma once
 
 #include "csrc/common/cuda/memory.cuh"
-#include "csrc/common/cuda/tma.cuh"
-#include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/gates.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/slab.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
 template <class T, bool kOutputs>
 class Loader {
-  using Work = Unit<kOutputs>;
   static constexpr int kKeyBytes = (kOutputs ? 4 : 2) * kPanelBytes;
+  static constexpr int kSolutionBytes =
+      kSolutionParts<kOutputs> * kPanelBytes + sizeof(StateFactors);
 
  public:
   __device__ Loader(const PrefillParams& p, Stage* stages)
@@ -24,74 +25,109 @@ class Loader {
   // Clusters take units in turn, forwards and then backwards, which evens out a list sorted by
   // length.
   __device__ void run() {
-    const int units = Work::count(p_), blocks = gridDim.x;
+    const int units = Unit::count(p_), clusters = gridDim.x / kCluster, own = blockIdx.x / kCluster;
     int chunks_before = 0;
     bool forwards = true;
-    for (int first = 0; first < units; first += blocks, forwards = !forwards) {
-      const int number = first + (forwards ? blockIdx.x : (blocks - 1 - blockIdx.x) ^ 1);
+    for (int first = 0; first < units; first += clusters, forwards = !forwards) {
+      const int number = first + (forwards ? own : clusters - 1 - own);
       if (number >= units) break;
-      const Work unit(p_, number);
-      if (!unit.exists) continue;
-      if (kOutputs && unit.row < 0) clear(unit.batch, unit.begin, unit.end, unit.head, unit.column);
-      const int chunks = max(ceil_div(unit.length(), kChunk), 1);
-      for (int i = (warp_ - chunks_before) & 3; i < chunks; i += kStages) load(unit, i * kChunk);
-      chunks_before += chunks;
+      const Unit unit(p_, number);
+      if (unit.exists) chunks_before += walk(unit, (warp_ - chunks_before) & 3);
     }
     await_stage();
-    write_outputs();
-    if (lane_index() == 0) stage_.chunk.is_end = true;
+    store_outputs();
+    if (leads()) await_store_sources<0>(), stage_.chunk.is_end = true;
     stage_.landed.arrive();
-    if (kOutputs && p_.bounds.data && !p_.order.data) clear_outside_sequences();
+    if (kOutputs && p_.bounds.data && !p_.order.data && !p_.is_before_join)
+      clear_outside_sequences();
   }
 
  private:
-  __device__ void load(const Work& unit, int offset) {
-    const int tokens = min(unit.length() - offset, kChunk), token = unit.begin + offset;
-    const bool leads = lane_index() == 0, is_whole = tokens == kChunk;
-    Gates<T> gates[2];
-    if (solves_) start_gates(gates, unit, token, tokens);
+  // Loads every fourth chunk from `first` on, and returns how many the unit has.
+  __device__ int walk(const Unit& unit, int first) {
+    if (kOutputs && unit.row < 0) clear(unit.batch, unit.begin, unit.end, unit.head, own_column());
+    const StateRoute route = unit.route(p_);
+    const int ahead = kOutputs && route.source.is_mapped(p_);
+    const int chunks = max(ahead + ceil_div(unit.length(), kChunk), 1);
+    for (int i = first; i < chunks; i += kStages, ++uses_) {
+      const int offset = (i - ahead) * kChunk;
+      const Chunk chunk = {i < ahead ? 0 : min(unit.length() - offset, kChunk), i == chunks - 1};
+      if (chunk.tokens) {
+        load_tokens(unit, route, chunk, unit.begin + offset);
+      } else {
+        load_state(route, chunk);
+      }
+    }
+    return chunks;
+  }
+
+  __device__ void load_state(const StateRoute& route, Chunk chunk) {
+    const bool copies = kOutputs && leads() && route.source.is_mapped(p_);
+    await_stage();
+    store_outputs();
+    if (copies) {
+      for_each_panel(p_, route.source, route.head, [&](const CUtensorMap& map, Corner at, int i) {
+        copy_panel(panels_.state(i), map, at, stage_.landed);
+      });
+    }
+    if (leads()) stage_.chunk = chunk, stage_.route = route;
+    stage_.landed.arrive_expecting(copies ? kSlabPanels * kPanelBytes : 0);
+    if (leads()) stage_.ready.arrive();
+    left_ = chunk;
+  }
+
+  __device__ void load_tokens(const Unit& unit, const StateRoute& route, Chunk chunk, int token) {
+    const Corner keys = {unit.batch, token, unit.key_head, own_column()};
+    const Corner values = {unit.batch, token, unit.head, own_column()};
+    const bool is_whole = copies_whole(chunk, token);
+    const bool is_early = is_whole && !uses_;  // the stage is free, so the gates must not delay it
+    if (is_early && leads()) copy_keys(keys, stage_.landed);
+    ChunkGates<T> gates;
+    if (solves_) gates.read(p_, unit, token, chunk.tokens);
 
     await_stage();
-    if (is_whole && leads) copy_keys(unit, token, stage_.landed);
-    if (!is_whole) load_tail(unit, token, tokens);
-    if (solves_) finish_gates(gates, tokens);
-    if (leads) describe(unit, offset, tokens);
-    stage_.landed.arrive_expecting(is_whole && leads ? kKeyBytes : 0);
-
-    if (is_whole) write_outputs();
-    if (leads) {
-      const int values = is_whole ? copy_values(unit, token, stage_.ready) : 0;
-      stage_.ready.arrive_expecting(
-          values + (solves_ ? 0 : kSolutionBytes<kOutputs> + sizeof(StateFactors)));
+    if (is_whole && !is_early && leads()) copy_keys(keys, stage_.landed);
+    if (!is_whole) store_outputs(), load_tail(keys, values, chunk.tokens);
+    if (solves_) {
+      if (uses_) stage_.released.wait(uses_ - 1);  // the last factors have been sent
+      gates.write(stage_, p_.scale);
     }
-    outputs_ = output_row(unit.batch, token, unit.head, unit.column);
-    output_rows_ = tokens;
-    ++uses_;
+    if (leads()) stage_.chunk = chunk, stage_.route = route;
+    stage_.landed.arrive_expecting(is_whole && leads() ? kKeyBytes : 0);
+
+    if (is_whole) store_outputs();
+    if (leads()) {
+      if (is_whole) copy_values(values, stage_.ready);
+      stage_.ready.arrive_expecting((is_whole ? kPanelBytes : 0) + (solves_ ? 0 : kSolutionBytes));
+    }
+    left_ = chunk, outputs_ = values;
   }
 
-  __device__ void copy_keys(const Work& unit, int token, Barrier& barrier) const {
+  // Past the end of a tensor, the copy engine reads zeros and writes nothing.
+  __device__ bool copies_whole(Chunk chunk, int token) const {
+    return chunk.tokens == kChunk || (chunk.tokens && token + chunk.tokens == p_.tokens);
+  }
+
+  __device__ void copy_keys(Corner at, Barrier& barrier) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Corner corner = {unit.batch, token, unit.key_head, 64 * half};
-      copy_panel(panels_.k(half), p_.k_map, corner, barrier);
-      if (kOutputs) copy_panel(panels_.q(half), p_.q_map, corner, barrier);
+      at.column = 64 * half;
+      copy_panel(panels_.k(half), p_.k_map, at, barrier);
+      if (kOutputs) copy_panel(panels_.q(half), p_.q_map, at, barrier);
     }
   }
 
-  // Returns the bytes that are on their way.
-  __device__ int copy_values(const Work& unit, int token, Barrier& barrier) const {
-    if (!unit.has_values()) return 0;
-    copy_panel(panels_.v(), p_.v_map, {unit.batch, token, unit.head, unit.column}, barrier);
-    return kPanelBytes;
+  __device__ void copy_values(Corner at, Barrier& barrier) const {
+    if (kOutputs) await_store_sources<0>();
+    copy_panel(panels_.v(), p_.v_map, at, barrier);
   }
 
   // The rows past a short chunk's end belong to another sequence, and may hold anything.
-  __device__ void load_tail(const Work& unit, int token, int tokens) {
-    write_outputs();
-    if (!tokens) return;
-    if (lane_index() == 0) {
-      copy_keys(unit, token, stage_.tail_landed);
-      stage_.tail_landed.arrive_expecting(kKeyBytes + copy_values(unit, token, stage_.tail_landed));
+  __device__ void load_tail(Corner keys, Corner values, int tokens) {
+    if (leads()) {
+      copy_keys(keys, stage_.tail_landed);
+      copy_values(values, stage_.tail_landed);
+      stage_.tail_landed.arrive_expecting(kKeyBytes + kPanelBytes);
     }
     stage_.tail_landed.wait(tails_++);
 #pragma unroll 1
@@ -104,71 +140,49 @@ class Loader {
     fence_async_proxy();
   }
 
-  __device__ void describe(const Work& unit, int offset, int tokens) {
-    const bool is_last = offset + tokens == unit.length();
-    stage_.chunk = {tokens, is_last, unit.has_values(), false};
-    if (offset == 0) stage_.route.source = unit.source(p_), stage_.route.identity = unit.identity();
-    if (is_last)
-      stage_.route.targets[0] = unit.target(p_, 0), stage_.route.targets[1] = unit.target(p_, 1);
-  }
-
-  // A lane takes two tokens.
-  __device__ void start_gates(Gates<T> (&gates)[2], const Work& unit, int token, int tokens) const {
-    if (!tokens) return;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int own = token + min(2 * lane_index() + i, tokens - 1);
-      gates[i] = {p_, offset_of(p_.g, unit.batch, own, unit.head),
-                  offset_of(p_.beta, unit.batch, own, unit.head), unit.head};
-    }
-  }
-
-  // Absent tokens get no decay and a beta of 0, so they change nothing.
-  __device__ void finish_gates(const Gates<T> (&gates)[2], int tokens) const {
-    // Any lower decay is 0 as well, and would cost the running sum its precision.
-    constexpr float kLog2OfE = 1.44269504f, kLowest = -160.0f;
-    const int first = 2 * lane_index();
-    float decay[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float step = gates[i].log_decay(p_) * kLog2OfE;
-      decay[i] = first + i >= tokens ? 0.0f : step < kLowest ? kLowest : step;
-      stage_.beta[first + i] = first + i >= tokens ? 0.0f : gates[i].beta(p_);
-    }
-    float sum = decay[0] + decay[1];
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
-      if (lane_index() >= distance) sum += earlier;
-    }
-    stage_.decay[first] = sum - decay[1];
-    stage_.decay[first + 1] = sum;
-  }
-
-  __device__ void await_stage() {
+  // Waits until the places of q and k are free.
+  __device__ void await_stage() const {
     if (!uses_) return;
     stage_.ready.wait(uses_ - 1);
     stage_.drained.wait(uses_ - 1);
+    if (kOutputs && left_.is_last) store_state();
   }
 
-  __device__ uint16_t* output_row(int batch, int token, int head, int column) const {
-    return static_cast<uint16_t*>(p_.o.data) + offset_of(p_.o, batch, token, head) + column;
+  __device__ void store_state() const {
+    fence_async_proxy();
+    if (leads()) {
+#pragma unroll 1
+      for (const StateRow& target : stage_.route.targets) {
+        if (!target.is_mapped(p_)) continue;
+        for_each_panel(p_, target, stage_.route.head,
+                       [&](const CUtensorMap& map, Corner at, int i) {
+                         store_panel(map, at, panels_.state(i));
+                       });
+      }
+      await_store_sources<0>();
+    }
+    __syncwarp();
+  }
+
+  // The copy engine may still be reading them when this returns.
+  __device__ void store_outputs() const {
+    if (!kOutputs) return;
+    if (!copies_whole(left_, outputs_.row)) return write_rows(left_.tokens);
+    fence_async_proxy();
+    if (leads()) store_panel(p_.o_map, outputs_, panels_.v());
   }
 
   // Eight lanes to a row.
-  __device__ void write_outputs() const {
-    if (!kOutputs) return;
-    const int vector = lane_index() % 8, first = lane_index() / 8;
-    uint16_t* target = outputs_ + first * p_.o.strides[1] + 8 * vector;
-#pragma unroll 1
-    for (int row = first; row < output_rows_; row += 16) {
-      Packed<8> values[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] = load_shared(panels_.v().vector(row + 4 * i, vector));
-#pragma unroll
-      for (int i = 0; i < 4; ++i, target += 4 * p_.o.strides[1]) {
-        if (row + 4 * i < output_rows_) store_vector(target, values[i]);
-      }
+  __device__ uint16_t* output_vector(int batch, int token, int head, int column) const {
+    return static_cast<uint16_t*>(p_.o.data) + offset_of(p_.o, batch, token, head) + column +
+           lane_index() % 8 * 8;
+  }
+
+  __device__ void write_rows(int rows) const {
+#pragma unroll 2
+    for (int row = lane_index() / 8; row < rows; row += 4) {
+      store_vector(output_vector(outputs_.batch, outputs_.row + row, outputs_.head, own_column()),
+                   load_shared(panels_.v().vector(row, lane_index() % 8)));
     }
     __syncwarp();
   }
@@ -177,7 +191,7 @@ class Loader {
   __device__ void clear(int batch, int begin, int end, int head, int column) const {
 #pragma unroll 1
     for (int token = begin + threadIdx.x % kWarpgroupSize / 8; token < end; token += 16) {
-      store_vector(output_row(batch, token, head, column + lane_index() % 8 * 8), {});
+      store_vector(output_vector(batch, token, head, column), {});
     }
   }
 
@@ -196,8 +210,8 @@ class Loader {
   const StagePanels panels_;
   const bool solves_;
   int uses_ = 0, tails_ = 0;
-  uint16_t* outputs_ = nullptr;  // of the chunk in the stage
-  int output_rows_ = 0;
+  Chunk left_ = {};      // in the stage
+  Corner outputs_ = {};  // of that chunk
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -1,16 +1,15 @@
 // Sequences, and the pieces that long ones are cut into so that they fill the GPU.
 //
-// A piece acts on the state as S -> Phi S + P. A first launch finds these maps for all pieces but a
-// sequence's last, a second joins them into each piece's incoming state, and then all pieces run
-// side by side. Nothing is approximated.
+// A piece acts on the state as S -> Phi S + P. One launch runs the pieces that end at a cut: a
+// sequence's first in full, and the others only for their maps. A second joins the maps into the
+// state at each cut, and a third runs the pieces that start at one. Nothing is approximated.
 //
 // Cuts are at least `piece_tokens` apart, so cut number c can be the one that lies in window c + 1
 // of the token axis, with windows of that length. This numbers them with no table, and some numbers
-// stand for no cut. `maps` holds for each cut and head, with K contiguous:
+// stand for no cut. The scratch is a tensor of states with K contiguous:
 //
-//   rows 0 to 127      P^T of the piece that ends there, and after the join the state there
-//   rows 128 to 255    Phi^T of that piece, or at a sequence's first cut its initial state, which a
-//                      pool may lose before the first piece has read it
+//   row 2c        P of the piece that ends at cut c, or once that is known, the state there
+//   row 2c + 1    Phi of that piece
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/inputs.cuh"
@@ -74,8 +73,11 @@ struct Cut {
   }
 };
 
-__device__ __forceinline__ float* map_row(const PrefillParams& p, int cut, int head, int row) {
-  return p.maps + ((int64_t{cut} * p.heads + head) * 2 * kDim + row) * kDim;
+// One of the 256 columns of a head's [P, Phi] at a cut.
+__device__ __forceinline__ float* map_column(const PrefillParams& p, int cut, int head,
+                                             int column) {
+  const int64_t matrix = int64_t{2 * cut + column / kDim} * p.heads + head;
+  return static_cast<float*>(p.states[kMaps].view.data) + (matrix * kDim + column % kDim) * kDim;
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

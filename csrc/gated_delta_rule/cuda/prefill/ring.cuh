@@ -3,10 +3,13 @@
 // The two blocks of a cluster go through the same chunks. The n-th uses stage n % 4 in both, and is
 // solved in block n % 2, which sends the solution to the other. A stage's barriers, in order:
 //
-//   landed     its loader has brought q and k, and written `chunk`, `route` and the gates
-//   ready      v is there too, and so is the solution: W, P and the factors
+//   landed     its loader has brought q and k, and written `chunk`, `route` and the factors
+//   ready      v is there too, and so is the solution: W, P and the factors with their norms
 //   drained    this block's state is done with all that, and has left the outputs where v was
 //   released   both blocks' states are, so the solution's panels are free; only where it was solved
+//
+// A state that the copy engine can move travels where q and k do. It arrives as a chunk of no
+// tokens, and leaves from the stage of its unit's last chunk.
 //
 // compute-sanitizer's racecheck follows no chain of barriers. So every thread arrives for itself,
 // and a writer also waits for its readers directly where another barrier already implies them.
@@ -45,7 +48,7 @@ class PerToken {
 
 struct alignas(8) Chunk {
   int tokens;
-  bool is_last, has_values;
+  bool is_last;
   bool is_end;  // no chunk, and none follows
 };
 
@@ -69,7 +72,6 @@ struct Stage {
   StateFactors factors;
 };
 
-__device__ __forceinline__ int own_block() { return blockIdx.x % kCluster; }
 __device__ __forceinline__ bool is_solved_here(int stage) {
   return stage % kCluster == own_block();
 }
@@ -83,6 +85,7 @@ struct StagePanels {
       : first(first_panel().below(stage * kCount * kChunk)) {}
   __device__ Panel k(int half) const { return first.below(2 * half * kChunk); }
   __device__ Panel q(int half) const { return k(half).below(kChunk); }
+  __device__ Panel state(int quarter) const { return first.below(quarter * kChunk); }
   __device__ Panel v() const { return first.below(4 * kChunk); }
 };
 
@@ -105,13 +108,23 @@ __device__ __forceinline__ Panel scratch_panel() {
   return first_panel().below(kRingPanels * kChunk);
 }
 
-// Without outputs there is no P.
+// Beside the loaders and the solver, a block has a scorer and a state, or two states.
 template <bool kOutputs>
-constexpr int kSolutionBytes = (kOutputs ? 2 : 1) * kPanelBytes;
+constexpr int kStates = kOutputs ? 1 : 2;
+template <bool kOutputs>
+constexpr int kSolutionParts = kOutputs ? 2 : 1;
 
 // The same in every lane, in a way that the compiler can see.
 __device__ __forceinline__ int warp_in_group() {
   return __shfl_sync(kAllLanes, warp_index() % 4, 0);
+}
+
+// `Accumulator::pin` by index. The compiler does not always unroll that one's loop over pointers,
+// and then keeps the accumulator in memory.
+template <int kWidth>
+__device__ __forceinline__ void pin(Accumulator<kWidth>& sum) {
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) asm volatile("" : "+f"(sum.quads[i / 4][i % 4])::"memory");
 }
 
 __device__ __forceinline__ float exp2_fast(float x) {

@@ -1,14 +1,14 @@
-// The solver is a warpgroup that does all that needs no state, for every second chunk and for both
-// blocks of the cluster.
+// The solver and the scorer are the warpgroups that do all that needs no state, for every second
+// chunk and for both blocks of the cluster.
 //
 // For tokens j <= i of a chunk, with d = exp(G_i - G_j), and k and q normalised and scaled:
 //
-//   N[j, i] = -beta_i d (k_j . k_i)      W = diag(beta) (I - N)^-1, where N's diagonal counts as 0
-//   P[j, i] = d (k_j . q_i)
+//   solver    N[j, i] = -beta_i d (k_j . k_i) for j < i, and W = diag(beta) (I - N)^-1
+//   scorer    P[j, i] = d (k_j . q_i)
 //
 // Both are upper triangular. Warp w holds rows 16w to 16w + 15. It computes rubbish for the blocks
-// left of the diagonal, since a branch would keep the blocks' latencies from overlapping, and
-// leaves the zeros that are there in the panels.
+// left of the diagonal, since a branch would keep the blocks' latencies from overlapping, but moves
+// none of it: shared memory's bandwidth is scarce, and the panels have zeros there.
 #pragma once
 
 #include "csrc/common/cuda/tma.cuh"
@@ -16,151 +16,178 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-template <class T, bool kOutputs>
+enum class Finds { kInverse, kScores };
+
+template <class T, bool kOutputs, Finds kFinds>
 class Solver {
-  using Products = Accumulator<kOutputs ? 2 * kChunk : kChunk>;  // k k^T, and k q^T to its right
+  static constexpr bool kInverts = kFinds == Finds::kInverse;
+  using Products = Accumulator<kChunk>;
+  using Row = Fragment[kBlocks];
 
  public:
   __device__ Solver(const PrefillParams& p, Stage* stages)
-      : p_(p), stages_(stages), warp_(warp_in_group()), own_(own_block()) {}
+      : p_(p),
+        stages_(stages),
+        warp_(warp_in_group()),
+        result_(kInverts ? SolutionPanels(own_block()).w() : SolutionPanels(own_block()).p()) {}
 
   __device__ void run() {
-    for (int block = 0; block < warp_; ++block) {
-      store_matrices(block_of(own_.w(), warp_, block), {});
-      store_matrices(block_of(own_.p(), warp_, block), {});
-    }
+    for (int block = 0; block < warp_; ++block) store_matrices(block_of(result_, warp_, block), {});
 #pragma unroll 1
     for (uint32_t n = own_block();; n += kCluster) {
       Stage& stage = stages_[n % kStages];
       stage.landed.wait(n / kStages);
-      if (stage.chunk.is_end) return;
-      if (n >= kStages) stage.drained.wait(n / kStages - 1);
-      solve(stage, n);
+      const Chunk chunk = stage.chunk;
+      if (chunk.is_end) return;
+      if (chunk.tokens) {
+        solve(stage, n);
+      } else {
+        await_readers(n);
+        stage.ready.arrive();
+      }
     }
   }
 
  private:
+  // The columns of the products come from these.
+  __device__ static Panel operand(StagePanels panels) {
+    return kInverts ? panels.k(0) : panels.q(0);
+  }
+
   __device__ void solve(Stage& stage, uint32_t n) const {
     const StagePanels panels(n % kStages);
     Products products;
     begin_products();
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      const auto keys = columns_of(panels.k(0), step % 4).advanced(step / 4 * 2 * kPanelBytes);
-      wgmma<T>(products, keys, keys, step > 0);
+      const int half = step / 4 * 2 * kPanelBytes;
+      wgmma<T>(products, columns_of(panels.k(0), step % 4).advanced(half),
+               columns_of(operand(panels), step % 4).advanced(half), step > 0);
     }
     commit_products();
-    write_factors(stage, panels);
-    warpgroup_sync();
+    if (p_.normalises) apply_norms(stage, n);
+    Products weights;
+    find_weights(weights, stage);
+    pin(weights);
     await_products();
-    products.pin();
+    pin(products);
 
-    Fragment p[kBlocks], w[kBlocks];
-    apply_decay(p, stage, products);
-    invert(w, scratch_panel(), warp_);
-
-    if (n >= kCluster) stages_[(n - kCluster) % kStages].released.wait((n - kCluster) / kStages);
-    publish(w, p, stage);
-    fence_async_proxy();
-    stage.ready.arrive();
-    warpgroup_sync();
-    if (threadIdx.x % kWarpgroupSize == 0) {
-      mirror(own_block() ^ 1, shared_address(&stage.factors), sizeof(StateFactors), stage.ready);
-      mirror(own_block() ^ 1, own_.first.address, kSolutionBytes<kOutputs>, stage.ready);
+    Row row;
+    weigh(row, products, weights);
+    if constexpr (kInverts) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block)
+        store_matrices(block_of(scratch_panel(), warp_, block), row[block], block >= warp_);
+      const int token = 16 * warp_ + lane_row();
+      invert<T>(row, scratch_panel(), warp_, {stage.beta[token], stage.beta[token + 8]});
     }
+    await_readers(n);
+    publish(row, stage);
   }
 
+  // Those of this block's last solution.
+  __device__ void await_readers(uint32_t n) const {
+    if (n >= kCluster) stages_[(n - kCluster) % kStages].released.wait((n - kCluster) / kStages);
+  }
+
+  // Two lanes share a row.
   __device__ static float inverse_norm(Panel first_half, int row) {
+    const int half = lane_index() / 16;
     float even = 0.0f, odd = 0.0f;
 #pragma unroll 4
-    for (int vector = 0; vector < kDim / 8; ++vector) {
-      const Packed<8> values =
-          load_shared(first_half.below(vector / 8 * 2 * kChunk).vector(row, vector % 8));
+    for (int vector = 0; vector < 8; ++vector) {
+      const Packed<8> values = load_shared(first_half.below(half * 2 * kChunk).vector(row, vector));
 #pragma unroll
       for (const uint32_t pair : values.pairs) {
         const float2 x = unpack<T>(pair);
         even = fmaf(x.x, x.x, even), odd = fmaf(x.y, x.y, odd);
       }
     }
-    return rsqrtf(even + odd + kNormEpsilon);
+    const float sum = even + odd;
+    return rsqrtf(sum + __shfl_xor_sync(kAllLanes, sum, 16) + kNormEpsilon);
   }
 
-  // Two warps take the keys, and two the queries. Norms become factors, so k and q stay as they
-  // are.
-  __device__ void write_factors(Stage& stage, StagePanels panels) const {
-    const bool takes_key = warp_ >= 2;
-    if (!takes_key && !kOutputs) return;
-    const int token = threadIdx.x % kChunk;
-    const float norm =
-        p_.normalises ? inverse_norm(takes_key ? panels.k(0) : panels.q(0), token) : 1.0f;
-    const float decay = stage.decay[token], so_far = exp2_fast(decay);
-    if (takes_key) {
-      stage.key_decay[token] = p_.normalises ? decay - __log2f(norm) : decay;
-      stage.key_gain[token] = -stage.beta[token] * norm;
-      stage.factors.key_reads[token] = -so_far * norm;
-      stage.factors.key_writes[token] = exp2_fast(stage.decay[kChunk - 1] - decay) * norm;
-      if (token == kChunk - 1) stage.factors.chunk_decay = so_far;
-    } else {
-      stage.query_gain[token] = p_.scale * norm;
-      stage.factors.query_reads[token] = so_far * p_.scale * norm;
+  // The solver takes the keys, and the scorer the queries. Norms go into the factors, so k and q
+  // stay as they are.
+  __device__ void apply_norms(Stage& stage, uint32_t n) const {
+    const int token = 16 * warp_ + lane_index() % 16;
+    const float norm = inverse_norm(operand(StagePanels(n % kStages)), token);
+    if (n >= kStages) stage.drained.wait(n / kStages - 1);
+    if (kInverts && lane_index() < 16) {
+      stage.key_decay[token] -= __log2f(norm);
+      stage.key_gain[token] *= norm;
+      stage.factors.key_reads[token] *= norm;
+      stage.factors.key_writes[token] *= norm;
+    } else if (lane_index() < 16) {
+      stage.query_gain[token] *= norm;
+      stage.factors.query_reads[token] *= norm;
+      fence_async_proxy();
     }
+    constexpr int kBarrier = 5;  // the first that `warpgroup_sync` leaves free
+    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kSolutionParts<kOutputs> * kWarpgroupSize)
+                 : "memory");
   }
 
-  // Stores N in the scratch panel, and returns P.
-  __device__ void apply_decay(Fragment (&p)[kBlocks], Stage& stage,
-                              const Products& products) const {
+  // What multiplies each of the lane's products. The inverse ignores what is below the diagonal.
+  __device__ void find_weights(Products& weights, Stage& stage) const {
     const int row = 16 * warp_ + lane_row();
     const float row_decays[2] = {stage.key_decay[row], stage.key_decay[row + 8]};
-    Fragment n[kBlocks];
+    PerToken::Columns decays[kBlocks] = {}, gains[kBlocks] = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const auto decays = stage.decay.of_block(block), key_gains = stage.key_gain.of_block(block);
-      const auto query_gains = stage.query_gain.of_block(block);
+      if (block < warp_) continue;
+      decays[block] = stage.decay.of_block(block);
+      gains[block] = (kInverts ? stage.key_gain : stage.query_gain).of_block(block);
+    }
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int past_diagonal = i == 2 ? 0 : 8 * (i / 2 - i % 2) + 2 * lane_part() - lane_row();
-        const bool crossed = block == warp_;
-        const float low = exp2_fast(
-            crossed && past_diagonal < 0 ? -INFINITY : decays.of_pair(i).x - row_decays[i % 2]);
-        const float high = exp2_fast(
-            crossed && past_diagonal < -1 ? -INFINITY : decays.of_pair(i).y - row_decays[i % 2]);
-        const float* kk = products.pair(block, i);
-        n[block].pairs[i] =
-            pack<fp16>(low * key_gains.of_pair(i).x * kk[0], high * key_gains.of_pair(i).y * kk[1]);
-        if constexpr (kOutputs) {
-          const float* kq = products.pair(kBlocks + block, i);
-          p[block].pairs[i] = pack<T>(low * query_gains.of_pair(i).x * kq[0],
-                                      high * query_gains.of_pair(i).y * kq[1]);
-        }
+        const bool crossed = !kInverts && block == warp_;
+        const float2 decay = decays[block].of_pair(i), gain = gains[block].of_pair(i);
+        const float low = crossed && past_diagonal < 0 ? -INFINITY : decay.x;
+        const float high = crossed && past_diagonal < -1 ? -INFINITY : decay.y;
+        weights.pair(block, i)[0] = exp2_fast(low - row_decays[i % 2]) * gain.x;
+        weights.pair(block, i)[1] = exp2_fast(high - row_decays[i % 2]) * gain.y;
       }
     }
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block)
-      store_matrices(block_of(scratch_panel(), warp_, block), n[block]);
   }
 
-  __device__ void publish(const Fragment (&w)[kBlocks], const Fragment (&p)[kBlocks],
-                          Stage& stage) const {
-    const int row = 16 * warp_ + lane_row();
-    const float betas[2] = {stage.beta[row], stage.beta[row + 8]};
+  __device__ static void weigh(Row& row, const Products& products, const Products& weights) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      Fragment scaled;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 two = unpack<fp16>(w[block].pairs[i]);
-        scaled.pairs[i] = pack<T>(two.x * betas[i % 2], two.y * betas[i % 2]);
+        const float *x = products.pair(block, i), *weight = weights.pair(block, i);
+        row[block].pairs[i] =
+            pack<std::conditional_t<kInverts, fp16, T>>(weight[0] * x[0], weight[1] * x[1]);
       }
-      store_matrices(block_of(own_.w(), warp_, block), scaled, block >= warp_);
-      if constexpr (kOutputs)
-        store_matrices(block_of(own_.p(), warp_, block), p[block], block >= warp_);
     }
+  }
+
+  __device__ void publish(const Row& row, Stage& stage) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (kInverts && block == 0) {
+        store_matrices(block_of(result_, warp_, warp_), row[0]);
+      } else {
+        store_matrices(block_of(result_, warp_, block), row[block], block >= warp_ + kInverts);
+      }
+    }
+    fence_async_proxy();
+    stage.ready.arrive();
+    warpgroup_sync();
+    if (threadIdx.x % kWarpgroupSize != (kInverts ? 3 : 2) * kWarpSize) return;
+    const int other = own_block() ^ 1;
+    mirror(other, result_.address, kPanelBytes, stage.ready);
+    if (kInverts) mirror(other, shared_address(&stage.factors), sizeof(StateFactors), stage.ready);
   }
 
   const PrefillParams& p_;
   Stage* const stages_;
   const int warp_;
-  const SolutionPanels own_;
+  const Panel result_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -6,11 +6,16 @@
 //
 //   R = v^T - (S^T k^T) exp(G)           what the state fails to recall
 //   D = R W                              what each token writes
-//   o^T = (S^T q^T) exp(G) + D P
 //   S^T = exp(G_last) S^T + (D exp(G_last - G)) k
+//   o^T = (S^T q^T) exp(G) + D P         with the state from before
+//
+// The two products of the outputs are not on that path, so they run while it goes through
+// registers: that with q while R is found, and that with P while the next state is rounded.
+//
+// Without `kOutputs`, it finds columns of a piece's P or, from the identity and no values, its Phi.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/slab.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
@@ -18,88 +23,176 @@ template <class T, bool kOutputs>
 class State {
   using Tokens = Accumulator<kChunk>;
   using Fragments = Fragment[kBlocks];
+  using Factors = PerToken::Columns[kBlocks];
+  static constexpr int kOutputProducts = kOutputs ? 1 : 0;
 
  public:
-  __device__ explicit State(Stage* stages) : stages_(stages) {}
+  __device__ State(const PrefillParams& p, Stage* stages, bool finds_phi = false)
+      : p_(p), stages_(stages), finds_phi_(finds_phi) {}
 
   __device__ void run() {
-    bool is_first = true;
 #pragma unroll 1
-    for (uint32_t n = 0;; ++n) {
-      Stage& stage = stages_[n % kStages];
-      stage.landed.wait(n / kStages);
-      const Chunk chunk = stage.chunk;
+    for (;; ++n_) {
+      Chunk chunk = await_chunk(n_);
       if (chunk.is_end) return;
-      if (is_first) start(stage.route);
-      is_first = chunk.is_last;
-      stage.ready.wait(n / kStages);
-      if (chunk.tokens) advance(stage, chunk.has_values, n);
-      if (!chunk.is_last) {
-        release(stage, n);
-        continue;
+      start(stage().route);
+      if (!chunk.tokens) stage().ready.wait(n_ / kStages);
+      if (!chunk.tokens && !chunk.is_last) {
+        release();
+        chunk = await_chunk(++n_);
       }
-      StateSlab target = stage.route.targets[0];
-      const StateSlab second = stage.route.targets[1];
-      release(stage, n);
-#pragma unroll 1
-      for (int i = 0; i < 2; ++i, target = second) write(target);
+      if (chunk.tokens) advance(chunk.is_last);
+      finish();
     }
   }
 
  private:
-  __device__ static void release(Stage& stage, uint32_t n) {
-    stage.drained.arrive();
+  __device__ Stage& stage() const { return stages_[n_ % kStages]; }
+  __device__ StagePanels panels() const { return StagePanels(n_ % kStages); }
+
+  __device__ Chunk await_chunk(uint32_t n) const {
+    stages_[n % kStages].landed.wait(n / kStages);
+    return stages_[n % kStages].chunk;
+  }
+
+  __device__ void release() const {
+    stage().drained.arrive();
     __syncwarp();
-    if (lane_index() == 0) stage.released.arrive_in(n % kCluster);
-  }
-
-  __device__ static int own_row() {
-    return threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_row();
-  }
-
-  // Calls `visit` with each of the lane's values and its place in `slab`.
-  template <class Element, class Visit>
-  __device__ void for_each_value(const StateSlab& slab, Visit visit) {
-    Element* place = static_cast<Element*>(slab.data) + own_row() * slab.v_stride +
-                     2 * lane_part() * slab.k_stride;
-#pragma unroll
-    for (auto& quad : state_.quads) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        visit(quad[i], place + i / 2 * 8 * slab.v_stride + i % 2 * slab.k_stride);
-      place += 8 * slab.k_stride;
-    }
+    if (lane_index() == 0) stage().released.arrive_in(n_ % kCluster);
   }
 
   __device__ void start(const StateRoute& route) {
-    const StateSlab source = route.source;
-    if (source.data && source.is_fp32) {
-      for_each_value<float>(source, [](float& value, float* place) { value = *place; });
-    } else if (source.data) {
-      for_each_value<bf16>(source, [](float& value, bf16* place) { value = *place; });
+    const StateRow source = route.source;
+    if (finds_phi_) {
+      fill_identity(state_);
+    } else if (!kOutputs || !source.exists()) {
+      state_ = {};
+    } else if (source.is_mapped(p_)) {
+      read_staged(state_, p_.states[source.kind], panels());
     } else {
-      const int one =
-          kOutputs || route.identity < 0 ? -kDim : route.identity + own_row() - 2 * lane_part();
-#pragma unroll
-      for (int quad = 0; quad < kDim / 8; ++quad) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) state_.quads[quad][i] = 8 * (quad - i / 2) + i % 2 == one;
-      }
+      for_each_in_memory(state_, p_.states[source.kind].view, source.row, route.head,
+                         [](float& value, auto* place) { value = *place; });
     }
   }
 
-  __device__ void write(const StateSlab& target) {
-    if (target.data && target.is_fp32) {
-      for_each_value<float>(target, [](float value, float* place) { *place = value; });
-    } else if (target.data) {
-      for_each_value<bf16>(target, [](float value, bf16* place) { *place = value; });
+  // If both targets are mapped, they have the same layout.
+  __device__ void finish() {
+    const StateRoute route = stage().route;
+    if constexpr (kOutputs) {
+      const StateRow staged = route.targets[0].is_mapped(p_) ? route.targets[0] : route.targets[1];
+      if (staged.is_mapped(p_)) {
+        warpgroup_sync();  // every warp is done with q and k
+        write_staged(state_, p_.states[staged.kind], panels());
+      }
+      release();
+      StateRow target = route.targets[0];
+#pragma unroll 1
+      for (int i = 0; i < 2; ++i, target = route.targets[1]) {
+        if (!target.exists() || target.is_mapped(p_)) continue;
+        for_each_in_memory(state_, p_.states[target.kind].view, target.row, route.head,
+                           [](float value, auto* place) { *place = value; });
+      }
+    } else {
+      release();
+      const int cut = route.targets[0].row / 2;
+      write_columns(state_, map_column(p_, cut, route.head, finds_phi_ * kDim + own_column()));
     }
+  }
+
+  // Goes through the unit's chunks, and stops at the last. A turn of the loop runs from the middle
+  // of one chunk to that of the next, which is the only point with no product under way.
+  __device__ void advance(bool is_last) {
+    Fragment state[kDim / 16];
+    Tokens recalled, writes, outputs;
+    start_recall(recalled, state, panels());
+    find_writes(writes, outputs, recalled, state);
+    while (!is_last) {
+      start_update(outputs, writes);
+      is_last = await_chunk(n_ + 1).is_last;
+      await_products<kOutputProducts>();
+      pin(state_);
+      start_recall(recalled, state, StagePanels((n_ + 1) % kStages));
+      if constexpr (kOutputs) {
+        await_products<1>();
+        store_outputs(outputs);
+      }
+      release();
+      ++n_;
+      find_writes(writes, outputs, recalled, state);
+    }
+    start_update(outputs, writes);
+    await_products();
+    pin(state_);
+    if constexpr (kOutputs) store_outputs(outputs);
+  }
+
+  __device__ void start_recall(Tokens& recalled, Fragment (&state)[kDim / 16], StagePanels from) {
+#pragma unroll
+    for (int block = 0; block < kDim / 16; ++block) state[block] = rounded(state_, block);
+    read_with(recalled, state, from.k(0));
+  }
+
+  // It leaves the state and the outputs decayed, and ready for what the chunk adds to them.
+  __device__ void find_writes(Tokens& writes, Tokens& outputs, Tokens& recalled,
+                              const Fragment (&state)[kDim / 16]) {
+    if constexpr (kOutputs) read_with(outputs, state, panels().q(0));
+    stage().ready.wait(n_ / kStages);
+    const StateFactors& factors = stage().factors;
+    Fragments residuals = {};
+    if (!finds_phi_) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block)
+        residuals[block] = load_matrices<true>(values_of(panels().v(), block));
+    }
+    Factors key_reads, query_reads;
+    if constexpr (kOutputs) read(key_reads, factors.key_reads);
+    const float decay = factors.chunk_decay;
+    await_products<kOutputProducts>();
+    pin(recalled);
+    if constexpr (!kOutputs) read(key_reads, factors.key_reads);
+
+    subtract(residuals, recalled, key_reads);
+    if constexpr (kOutputs) read(query_reads, factors.query_reads);
+    multiply(writes, residuals, SolutionPanels(n_ % kCluster).w(), false);
+    if constexpr (kOutputs) {
+      await_products<1>();
+      pin(outputs);
+    }
+    read(key_writes_, factors.key_writes);
+    if constexpr (kOutputs) scale_columns(outputs, query_reads), pin(outputs);
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) state_.quads[i / 4][i % 4] *= decay;
+    pin(state_);
+    await_products();
+    pin(writes);
+  }
+
+  __device__ void start_update(Tokens& outputs, const Tokens& writes) {
+    Tokens scaled = writes;
+    scale_columns(scaled, key_writes_);
+    Fragments plain, decayed;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) decayed[block] = rounded(scaled, block);
+    multiply(state_, decayed, panels().k(0), true);
+    if constexpr (kOutputs) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) plain[block] = rounded(writes, block);
+      multiply(outputs, plain, SolutionPanels(n_ % kCluster).p(), true);
+    }
+  }
+
+  __device__ void store_outputs(Tokens& outputs) const {
+    pin(outputs);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block)
+      store_matrices<true>(values_of(panels().v(), block), rounded(outputs, block));
   }
 
   // What a lane names to move 16 tokens of the warp's columns of v or o, transposed.
   __device__ static uint32_t values_of(Panel panel, int block) {
     const int lane = lane_index();
-    return panel.vector(16 * block + lane / 16 * 8 + lane % 8, warp_index() % 4 * 2 + lane / 8 % 2);
+    return Panel{0}.vector(lane / 16 * 8 + lane % 8, warp_index() % 4 * 2 + lane / 8 % 2) +
+           panel.below(16 * block).address;
   }
 
   template <int kWidth>
@@ -111,14 +204,32 @@ class State {
     return fragment;
   }
 
-  __device__ static void scale_columns(Tokens& sum, const PerToken& factors) {
+  __device__ static void read(Factors& factors, const PerToken& from) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) factors[block] = from.of_block(block);
+  }
+
+  __device__ static void scale_columns(Tokens& sum, const Factors& factors) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const auto columns = factors.of_block(block);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        sum.pair(block, i)[0] *= columns.of_pair(i).x;
-        sum.pair(block, i)[1] *= columns.of_pair(i).y;
+        sum.pair(block, i)[0] *= factors[block].of_pair(i).x;
+        sum.pair(block, i)[1] *= factors[block].of_pair(i).y;
+      }
+    }
+  }
+
+  // The factors have the minus sign.
+  __device__ static void subtract(Fragments& values, const Tokens& recalled,
+                                  const Factors& factors) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 v = unpack<T>(values[block].pairs[i]), factor = factors[block].of_pair(i);
+        const float* two = recalled.pair(block, i);
+        values[block].pairs[i] = pack<T>(fmaf(two[0], factor.x, v.x), fmaf(two[1], factor.y, v.y));
       }
     }
   }
@@ -126,6 +237,7 @@ class State {
   // Starts sum = S^T rows^T, for the rows of k or q.
   __device__ static void read_with(Tokens& sum, const Fragment (&state)[kDim / 16],
                                    Panel first_half) {
+    begin_products();
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
       wgmma<T>(sum, state[step],
@@ -145,87 +257,12 @@ class State {
     commit_products();
   }
 
-  __device__ static void find_residuals(Fragments& residuals, const Tokens& recalled,
-                                        const PerToken& key_reads) {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const auto factors = key_reads.of_block(block);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 v = unpack<T>(residuals[block].pairs[i]), factor = factors.of_pair(i);
-        const float* two = recalled.pair(block, i);
-        residuals[block].pairs[i] =
-            pack<T>(fmaf(two[0], factor.x, v.x), fmaf(two[1], factor.y, v.y));
-      }
-    }
-  }
-
-  // The state decays only once its rounded copy has been read, or ptxas would wait for every
-  // product.
-  __device__ void advance(Stage& stage, bool has_values, uint32_t n) {
-    constexpr int kOutputProducts = kOutputs ? 1 : 0;
-    const StagePanels panels(n % kStages);
-    const SolutionPanels solved(n % kCluster);
-
-    Fragment state[kDim / 16];
-#pragma unroll
-    for (int block = 0; block < kDim / 16; ++block) state[block] = rounded(state_, block);
-    Tokens recalled, outputs;
-    begin_products();
-    read_with(recalled, state, panels.k(0));
-    if constexpr (kOutputs) read_with(outputs, state, panels.q(0));
-
-    Fragments residuals = {};
-    if (kOutputs || has_values) {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        residuals[block] = load_matrices<true>(values_of(panels.v(), block));
-    }
-    await_products<kOutputProducts>();
-    recalled.pin();
-
-    find_residuals(residuals, recalled, stage.factors.key_reads);
-    Tokens writes;
-    multiply(writes, residuals, solved.w(), false);
-    if constexpr (kOutputs) {
-      await_products<1>();
-      outputs.pin();
-      scale_columns(outputs, stage.factors.query_reads);
-      outputs.pin();
-    }
-    const float decay = stage.factors.chunk_decay;
-#pragma unroll
-    for (auto& quad : state_.quads) {
-#pragma unroll
-      for (float& value : quad) value *= decay;
-    }
-    await_products();
-    writes.pin();
-
-    Fragments plain, decayed;
-    if constexpr (kOutputs) {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) plain[block] = rounded(writes, block);
-      multiply(outputs, plain, solved.p(), true);
-    }
-    scale_columns(writes, stage.factors.key_writes);
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) decayed[block] = rounded(writes, block);
-    multiply(state_, decayed, panels.k(0), true);
-
-    if constexpr (kOutputs) {
-      await_products<1>();
-      outputs.pin();
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        store_matrices<true>(values_of(panels.v(), block), rounded(outputs, block));
-    }
-    await_products();
-    state_.pin();
-  }
-
+  const PrefillParams& p_;
   Stage* const stages_;
-  Accumulator<kDim> state_;
+  const bool finds_phi_;
+  uint32_t n_ = 0;  // the chunk at hand
+  Slab state_;
+  Factors key_writes_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -1,0 +1,62 @@
+// A chunk's gates, and the factors that follow from them. One warp finds them, two tokens a lane.
+#pragma once
+
+#include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
+
+namespace tilewright::gated_delta_rule::prefill {
+
+template <class T>
+class ChunkGates {
+ public:
+  // Absent tokens get no decay and a beta of 0, so they change nothing.
+  __device__ void read(const Params& p, const Unit& unit, int token, int tokens) {
+    const int first = 2 * lane_index();
+    Gates<T> gates[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int own = token + min(first + i, tokens - 1);
+      gates[i] = {p, offset_of(p.g, unit.batch, own, unit.head),
+                  offset_of(p.beta, unit.batch, own, unit.head), unit.head};
+    }
+
+    // Any lower decay is 0 as well, and would cost the running sum its precision.
+    constexpr float kLog2OfE = 1.44269504f, kLowest = -160.0f;
+    float steps[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float step = gates[i].log_decay(p) * kLog2OfE;
+      steps[i] = first + i >= tokens ? 0.0f : step < kLowest ? kLowest : step;
+      betas_[i] = first + i >= tokens ? 0.0f : gates[i].beta(p);
+    }
+    float sum = steps[0] + steps[1];
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
+      if (lane_index() >= distance) sum += earlier;
+    }
+    decays_[0] = sum - steps[1], decays_[1] = sum;
+    total_ = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
+  }
+
+  // As if q and k needed no norm.
+  __device__ void write(Stage& stage, float scale) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = 2 * lane_index() + i;
+      const float so_far = exp2_fast(decays_[i]);
+      stage.decay[token] = stage.key_decay[token] = decays_[i];
+      stage.beta[token] = betas_[i];
+      stage.key_gain[token] = -betas_[i];
+      stage.query_gain[token] = scale;
+      stage.factors.key_reads[token] = -so_far;
+      stage.factors.query_reads[token] = so_far * scale;
+      stage.factors.key_writes[token] = exp2_fast(total_ - decays_[i]);
+    }
+    if (lane_index() == 0) stage.factors.chunk_decay = exp2_fast(total_);
+  }
+
+ private:
+  float decays_[2], betas_[2], total_;
+};
+
+}  // namespace tilewright::gated_delta_rule::prefill
