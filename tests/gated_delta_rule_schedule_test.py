@@ -42,4 +42,4 @@ def test_batch_invariant_cuts_do_not_depend_on_the_batch(tokens, sequences, head
 
 def test_many_short_sequences_share_blocks_even_if_one_might_be_cut():
     schedule = chosen(16384, 8, sequences=64)
-    assert schedule.cuts and schedule.blocks == 2 * CLUSTERS
+    assert schedule.cuts and schedule.clusters == CLUSTERS

@@ -183,7 +183,7 @@ def test_long_sequences_keep_their_far_past(step, backend, device, name):
 
 @pytest.mark.sanitizer
 @at_scale
-@pytest.mark.parametrize(("length", "invariant"), [(2100, False), (10300, True)])
+@pytest.mark.parametrize(("length", "invariant"), [(2900, False), (10300, True)])
 def test_a_long_sequence_beside_padding(step, device, length, invariant):
     inputs = make("engine", device, lengths=(3, length, 70), value_heads=1, final=True, decay=1e-3)
     with harness.batch_invariant(invariant):

@@ -61,7 +61,7 @@ void locate(StateTensor& tensor, const View& view, int rows, int heads) {
 class Prefill {
  public:
   Prefill(const Params& params, bool is_bf16, int device, py::object stream, bool state_is_mapped,
-          bool final_is_mapped, int cut_above, int piece_tokens, int cuts, int blocks)
+          bool final_is_mapped, int cut_above, int piece_tokens, int cuts, int clusters)
       : params_{params}, device_(device), stream_(stream) {
     params_.cut_above = cut_above, params_.piece_tokens = piece_tokens, params_.cuts = cuts;
     params_.states[kGiven].is_mapped = state_is_mapped;
@@ -69,15 +69,20 @@ class Prefill {
     params_.states[kMaps].is_mapped = cuts > 0;
 
     const PrefillKernels k = is_bf16 ? bf16_prefill_kernels() : fp16_prefill_kernels();
-    const auto add = [&](PrefillKernels::Entry entry, int64_t grid, int cluster) {
-      kernels_.push_back(
-          {entry.function, {grid, entry.threads, entry.shared_bytes, cluster}, device});
+    const auto configure = [&](PrefillKernels::Entry entry, int64_t clusters, int size) {
+      return Kernel<PrefillParams>(
+          entry.function, {clusters * size, entry.threads, entry.shared_bytes, size}, device);
     };
     if (const int64_t heads = params.heads; cuts) {
-      add(k.pieces, kCluster * heads * cuts, kCluster);
-      add(k.join, kJoinBlocksPerHead * heads * std::min(cuts, params.sequences), 1);
+      kernels_ = {
+          configure(k.pairs, heads * cuts, kPair),
+          configure(k.join, kJoinBlocksPerHead * heads * std::min(cuts, params.sequences), 1)};
     }
-    add(k.pieces, blocks, kCluster);
+    // Where the GPU has room, each pair gets a third block to solve for it.
+    const auto helped = configure(k.helped_pairs, clusters, kPair + 1);
+    const bool has_room = !cuts && clusters >= params.sequences * params.heads &&
+                          clusters <= helped.resident_clusters();
+    kernels_.push_back(has_room ? helped : configure(k.pairs, clusters, kPair));
   }
 
   void run(py::handle chunk, py::handle maps) const {
@@ -165,7 +170,7 @@ PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
       .def(py::init<const Params&, bool, int, py::object, bool, bool, int, int, int, int>(),
            py::arg("params"), py::kw_only(), py::arg("is_bf16"), py::arg("device"),
            py::arg("stream"), py::arg("state_is_mapped"), py::arg("final_is_mapped"),
-           py::arg("cut_above"), py::arg("piece_tokens"), py::arg("cuts"), py::arg("blocks"))
+           py::arg("cut_above"), py::arg("piece_tokens"), py::arg("cuts"), py::arg("clusters"))
       .def("run", &Prefill::run);
 }
 

@@ -10,7 +10,7 @@ namespace tilewright::gated_delta_rule {
 
 constexpr int kDim = 128;
 constexpr int kChunk = 64;
-constexpr int kCluster = 2;  // in prefill: the blocks of a pair take the two halves of V
+constexpr int kPair = 2;  // in prefill, the blocks of a cluster that take the two halves of V
 
 // A tensor, or none if `data` is null. Strides count elements.
 struct View {
@@ -59,7 +59,7 @@ struct PrefillKernels {
     Kernel<PrefillParams>::Function function;
     int threads, shared_bytes;
   };
-  Entry pieces, join;
+  Entry pairs, helped_pairs, join;
 };
 
 PrefillKernels bf16_prefill_kernels();

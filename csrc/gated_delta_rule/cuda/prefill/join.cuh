@@ -38,7 +38,7 @@ struct Chain {
   }
 };
 
-static __global__ void __launch_bounds__(kJoinWarps* kWarpSize, 2)
+static __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
     join_kernel(const __grid_constant__ PrefillParams p) {
   constexpr int kDepth = kDim / kJoinWarps;
   __shared__ float4 state[kJoinWarps][kWarpSize], parts[kJoinWarps][kJoinWarps][kWarpSize];
@@ -54,42 +54,39 @@ static __global__ void __launch_bounds__(kJoinWarps* kWarpSize, 2)
   const auto vector = [&](int cut, int which) {
     return reinterpret_cast<float4*>(map_column(p, cut, head, which)) + lane;
   };
-  float4* own_place = vector(first, column);
-  const float4* next_phi = vector(first + 1, kDim + warp * kDepth);
-  const int to_next_cut = 2 * p.heads * kDim * kDim / 4;
-  float4 own = __ldcg(own_place), phi[kDepth];
+  struct Map {
+    float4 phi[kDepth], p;
+  };
+  const auto read_map = [&](int number) {
+    Map map;
 #pragma unroll
-  for (int i = 0; i < kDepth; ++i) phi[i] = __ldcg(next_phi + i * kWarpSize);
+    for (int i = 0; i < kDepth; ++i) map.phi[i] = __ldcg(vector(number, kDim + warp * kDepth + i));
+    map.p = __ldcg(vector(number, column));
+    return map;
+  };
 
-  // Each row of the next Phi is asked for as soon as its register is free.
+  Map next = read_map(first + 1);
+  float4 own = __ldcg(vector(first, column));
 #pragma unroll 1
-  for (int left = last - first; left > 0; --left) {
+  for (int number = first + 1; number <= last; ++number) {
+    const Map map = next;
+    if (number < last) next = read_map(number + 1);
     state[warp][lane] = own;
-    own_place += to_next_cut;
-    own = __ldcg(own_place);
-    if (left > 1) next_phi += to_next_cut;
     __syncthreads();
-    float4 sums[kJoinWarps] = {};
 #pragma unroll
-    for (int i = 0; i < kDepth; i += 4) {
+    for (int other = 0; other < kJoinWarps; ++other) {
+      const float* factors = &state[other][warp * kDepth / 4].x;
+      float4 sum = {};
 #pragma unroll
-      for (int other = 0; other < kJoinWarps; ++other) {
-        const float4 factors = state[other][(warp * kDepth + i) / 4];
-        add_scaled(sums[other], factors.x, phi[i]), add_scaled(sums[other], factors.y, phi[i + 1]);
-        add_scaled(sums[other], factors.z, phi[i + 2]),
-            add_scaled(sums[other], factors.w, phi[i + 3]);
-      }
-#pragma unroll
-      for (int j = i; j < i + 4; ++j) phi[j] = __ldcg(next_phi + j * kWarpSize);
-      __syncwarp();  // or ptxas moves these loads to the end of the step
+      for (int i = 0; i < kDepth; ++i) add_scaled(sum, factors[i], map.phi[i]);
+      parts[other][warp][lane] = sum;
     }
-#pragma unroll
-    for (int other = 0; other < kJoinWarps; ++other) parts[other][warp][lane] = sums[other];
     __syncthreads();
+    own = map.p;
 #pragma unroll
     for (int other = 0; other < kJoinWarps; ++other)
       add_scaled(own, 1.0f, parts[warp][other][lane]);
-    *own_place = own;
+    *vector(number, column) = own;
   }
 }
 

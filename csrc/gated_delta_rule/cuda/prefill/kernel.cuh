@@ -1,6 +1,6 @@
 // The chunked delta rule, fused: q, k and v are read, o is written, and the rest stays on chip.
 //
-// A block works through units (unit.cuh) in chunks of 64 tokens, and the other block of its cluster
+// A block works through units (unit.cuh) in chunks of 64 tokens, and the other block of its pair
 // takes the other 64 columns of the same units. Four warpgroups form a pipeline (ring.cuh), which
 // runs on from one unit into the next:
 //
@@ -10,6 +10,10 @@
 //   state      the only part that must go chunk by chunk             state.cuh
 //
 // A block that finds the map of a piece (pieces.cuh) has a second state in the scorer's place.
+//
+// Where the GPU has room for three blocks to a unit, each pair has one unit and a helper, which
+// solves and scores every chunk and has a second solver in the state's place. The pair then runs
+// only its states, and the bits are the same.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/prefill/join.cuh"
@@ -21,58 +25,70 @@ namespace tilewright::gated_delta_rule::prefill {
 
 constexpr int kThreads = 4 * kWarpgroupSize;
 
-template <bool kOutputs>
+template <class Blocks, bool kOutputs>
 __device__ __forceinline__ void set_up(Stage* stages) {
   if (threadIdx.x < kStages) {
     Stage& stage = stages[threadIdx.x];
     stage.landed.init(kWarpSize);
     stage.tail_landed.init(1);
-    stage.ready.init(1 + is_solved_here(threadIdx.x) * kSolutionParts<kOutputs> * kWarpgroupSize);
+    stage.normed.init(kSolutionParts<kOutputs> * kWarpgroupSize);
+    stage.ready.init(1 + Blocks::is_solved_here(threadIdx.x) * kSolutionParts<kOutputs> *
+                             kWarpgroupSize);
     stage.drained.init(kStates<kOutputs> * kWarpgroupSize);
-    stage.released.init(kStates<kOutputs> * 4 * kCluster);
-    fence_async_proxy();
+    stage.released.init(kStates<kOutputs> * 4 * kPair);
   }
+  // Solutions are triangular, and their zeros are never written again.
+  for (int at = 16 * threadIdx.x; at < kSolutionPanels * kPanelBytes; at += 16 * kThreads)
+    store_shared(SolutionPanels(0).first.address + at, {});
+  fence_async_proxy();
   __syncthreads();
   cluster_announce_barriers();
   cluster_await_barriers();
 }
 
-template <class T>
+template <class T, bool kHasHelper>
 __device__ __forceinline__ void find_outputs(const PrefillParams& p, Stage* stages, int role) {
-  set_up<true>(stages);
+  using Blocks = Team<kHasHelper>;
+  const bool solves = Blocks::is_helper() || !kHasHelper;
+  set_up<Blocks, true>(stages);
   wait_for_predecessor();
   if (role == 0) {
     lower_registers<72>();
-    Loader<T, true>(p, stages).run();
+    Loader<T, Blocks, true>(p, stages).run();
   } else if (role == 1) {
     lower_registers<104>();
-    Solver<T, true, Finds::kScores>(p, stages).run();
-  } else if (role == 2) {
+    if (solves)
+      Solver<T, Blocks, true, Finds::kScores>(p, stages).run(own_block() % kPair,
+                                                             Blocks::is_helper() ? 1 : 2);
+  } else if (role == 2 || Blocks::is_helper()) {
     lower_registers<112>();
-    Solver<T, true, Finds::kInverse>(p, stages).run();
+    if (solves)
+      Solver<T, Blocks, true, Finds::kInverse>(p, stages).run(
+          Blocks::is_helper() ? role - 2 : own_block(), 2);
   } else {
     raise_registers<224>();
-    State<T, true>(p, stages).run();
+    State<T, Blocks, true>(p, stages).run();
   }
 }
 
 template <class T>
 __device__ __forceinline__ void find_map(const PrefillParams& p, Stage* stages, int role) {
-  set_up<false>(stages);
+  using Blocks = Team<false>;
+  set_up<Blocks, false>(stages);
   if (role == 0) {
     lower_registers<64>();
-    Loader<T, false>(p, stages).run();
+    Loader<T, Blocks, false>(p, stages).run();
   } else if (role == 1) {
     lower_registers<112>();
-    Solver<T, false, Finds::kInverse>(p, stages).run();
+    Solver<T, Blocks, false, Finds::kInverse>(p, stages).run(own_block(), 2);
   } else {
     raise_registers<168>();
-    State<T, false>(p, stages, role == 3).run();
+    State<T, Blocks, false>(p, stages, role == 3).run();
   }
 }
 
 // Before the join, each cluster has one unit.
-template <class T>
+template <class T, bool kHasHelper>
 __global__ void __launch_bounds__(kThreads, 1)
     prefill_kernel(const __grid_constant__ PrefillParams p) {
   __shared__ Stage stages[kStages];
@@ -86,24 +102,26 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   bool finds_map = false;
-  if (p.is_before_join) {
+  if (!kHasHelper && p.is_before_join) {
     wait_for_predecessor();
-    finds_map = Unit(p, blockIdx.x / kCluster).finds_map(p);
+    finds_map = Unit(p, __clusterIdx().x).finds_map(p);
   }
 
   const int role = __shfl_sync(kAllLanes, warpgroup_index(), 0);
-  if (__any_sync(kAllLanes, finds_map)) {
+  if (!kHasHelper && __any_sync(kAllLanes, finds_map)) {
     find_map<T>(p, stages, role);
   } else {
-    find_outputs<T>(p, stages, role);
+    find_outputs<T, kHasHelper>(p, stages, role);
   }
   __syncwarp();
-  cluster_sync();  // no block may end while the other can still reach its barriers
+  cluster_sync();  // no block may end while another can still reach its barriers
 }
 
 template <class T>
 PrefillKernels kernels() {
-  return {{prefill_kernel<T>, kThreads, kSharedBytes}, {join_kernel, kJoinWarps * kWarpSize, 0}};
+  return {{prefill_kernel<T, false>, kThreads, kSharedBytes},
+          {prefill_kernel<T, true>, kThreads, kSharedBytes},
+          {join_kernel, kJoinWarps * kWarpSize, 0}};
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -1,5 +1,6 @@
 // A loader is the warp that owns one stage. It walks the block's units, brings every fourth chunk,
-// and writes out what the state left of the one before.
+// and writes out what the state left of the one before. A helper's loaders bring only q, k and the
+// gates.
 #pragma once
 
 #include "csrc/common/cuda/memory.cuh"
@@ -8,7 +9,7 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-template <class T, bool kOutputs>
+template <class T, class Blocks, bool kOutputs>
 class Loader {
   static constexpr int kKeyBytes = (kOutputs ? 4 : 2) * kPanelBytes;
   static constexpr int kSolutionBytes =
@@ -20,12 +21,13 @@ class Loader {
         warp_(warp_in_group()),
         stage_(stages[warp_]),
         panels_(warp_),
-        solves_(is_solved_here(warp_)) {}
+        solves_(Blocks::is_solved_here(warp_)) {}
 
   // Clusters take units in turn, forwards and then backwards, which evens out a list sorted by
   // length.
   __device__ void run() {
-    const int units = Unit::count(p_), clusters = gridDim.x / kCluster, own = blockIdx.x / kCluster;
+    const int units = Unit::count(p_), clusters = __clusterGridDimInClusters().x,
+              own = __clusterIdx().x;
     int chunks_before = 0;
     bool forwards = true;
     for (int first = 0; first < units; first += clusters, forwards = !forwards) {
@@ -43,9 +45,11 @@ class Loader {
   }
 
  private:
+  __device__ static bool writes() { return kOutputs && !Blocks::is_helper(); }
+
   // Loads every fourth chunk from `first` on, and returns how many the unit has.
   __device__ int walk(const Unit& unit, int first) {
-    if (kOutputs && unit.row < 0) clear(unit.batch, unit.begin, unit.end, unit.head, own_column());
+    if (writes() && unit.row < 0) clear(unit.batch, unit.begin, unit.end, unit.head, own_column());
     const StateRoute route = unit.route(p_);
     const int ahead = kOutputs && route.source.is_mapped(p_);
     const int chunks = max(ahead + ceil_div(unit.length(), kChunk), 1);
@@ -62,7 +66,7 @@ class Loader {
   }
 
   __device__ void load_state(const StateRoute& route, Chunk chunk) {
-    const bool copies = kOutputs && leads() && route.source.is_mapped(p_);
+    const bool copies = writes() && leads() && route.source.is_mapped(p_);
     await_stage();
     store_outputs();
     if (copies) {
@@ -97,8 +101,8 @@ class Loader {
 
     if (is_whole) store_outputs();
     if (leads()) {
-      if (is_whole) copy_values(values, stage_.ready);
-      stage_.ready.arrive_expecting((is_whole ? kPanelBytes : 0) + (solves_ ? 0 : kSolutionBytes));
+      const int value_bytes = is_whole ? copy_values(values, stage_.ready) : 0;
+      stage_.ready.arrive_expecting(value_bytes + (solves_ ? 0 : kSolutionBytes));
     }
     left_ = chunk, outputs_ = values;
   }
@@ -117,17 +121,19 @@ class Loader {
     }
   }
 
-  __device__ void copy_values(Corner at, Barrier& barrier) const {
+  // Returns the bytes that are on their way.
+  __device__ int copy_values(Corner at, Barrier& barrier) const {
+    if (Blocks::is_helper()) return 0;
     if (kOutputs) await_store_sources<0>();
     copy_panel(panels_.v(), p_.v_map, at, barrier);
+    return kPanelBytes;
   }
 
   // The rows past a short chunk's end belong to another sequence, and may hold anything.
   __device__ void load_tail(Corner keys, Corner values, int tokens) {
     if (leads()) {
       copy_keys(keys, stage_.tail_landed);
-      copy_values(values, stage_.tail_landed);
-      stage_.tail_landed.arrive_expecting(kKeyBytes + kPanelBytes);
+      stage_.tail_landed.arrive_expecting(kKeyBytes + copy_values(values, stage_.tail_landed));
     }
     stage_.tail_landed.wait(tails_++);
 #pragma unroll 1
@@ -144,8 +150,8 @@ class Loader {
   __device__ void await_stage() const {
     if (!uses_) return;
     stage_.ready.wait(uses_ - 1);
-    stage_.drained.wait(uses_ - 1);
-    if (kOutputs && left_.is_last) store_state();
+    if (!Blocks::is_helper()) stage_.drained.wait(uses_ - 1);
+    if (writes() && left_.is_last) store_state();
   }
 
   __device__ void store_state() const {
@@ -166,7 +172,7 @@ class Loader {
 
   // The copy engine may still be reading them when this returns.
   __device__ void store_outputs() const {
-    if (!kOutputs) return;
+    if (!writes()) return;
     if (!copies_whole(left_, outputs_.row)) return write_rows(left_.tokens);
     fence_async_proxy();
     if (leads()) store_panel(p_.o_map, outputs_, panels_.v());

@@ -1,10 +1,12 @@
 // The shared memory through which chunks pass from the loaders to the solver to the state.
 //
-// The two blocks of a cluster go through the same chunks. The n-th uses stage n % 4 in both, and is
-// solved in block n % 2, which sends the solution to the other. A stage's barriers, in order:
+// The blocks of a cluster go through the same chunks, and the n-th uses stage n % 4 in all. It is
+// solved in the helper, or with none in block n % 2, which sends the solution to the others. A
+// stage's barriers, in order:
 //
 //   landed     its loader has brought q and k, and written `chunk`, `route` and the factors
-//   ready      v is there too, and so is the solution: W, P and the factors with their norms
+//   normed     the factors have the norms of q and k, if they need any; only where it is solved
+//   ready      v is there too, and so is the solution: W, P and the factors
 //   drained    this block's state is done with all that, and has left the outputs where v was
 //   released   both blocks' states are, so the solution's panels are free; only where it was solved
 //
@@ -61,7 +63,7 @@ struct StateFactors {
 };
 
 struct Stage {
-  Barrier landed, ready, drained, released;
+  Barrier landed, normed, ready, drained, released;
   Barrier tail_landed;  // a short chunk, which its loader pads before anyone else sees it
   Chunk chunk;
   StateRoute route;
@@ -71,10 +73,6 @@ struct Stage {
   PerToken query_gain;   // m
   StateFactors factors;
 };
-
-__device__ __forceinline__ bool is_solved_here(int stage) {
-  return stage % kCluster == own_block();
-}
 
 // Each half of k lies just above that half of q, so that one product can read both.
 struct StagePanels {
@@ -89,24 +87,38 @@ struct StagePanels {
   __device__ Panel v() const { return first.below(4 * kChunk); }
 };
 
-// The solution that one of the cluster's blocks found.
 struct SolutionPanels {
   static constexpr int kCount = 2;
   Panel first;
 
-  __device__ explicit SolutionPanels(int block)
-      : first(first_panel().below((kStages * StagePanels::kCount + block * kCount) * kChunk)) {}
+  __device__ explicit SolutionPanels(int place)
+      : first(first_panel().below((kStages * StagePanels::kCount + place * kCount) * kChunk)) {}
   __device__ Panel w() const { return first; }
   __device__ Panel p() const { return first.below(kChunk); }
 };
 
-constexpr int kRingPanels = kStages * StagePanels::kCount + kCluster * SolutionPanels::kCount;
+constexpr int kMostSolutions = 3;
+constexpr int kSolutionPanels = kMostSolutions * SolutionPanels::kCount;
 constexpr int kPanelBytes = kChunk * Panel::kRowBytes;
-constexpr int kSharedBytes = (kRingPanels + 1) * kPanelBytes + Panel::kAlignment;
+constexpr int kSharedBytes =
+    (kStages * StagePanels::kCount + kSolutionPanels) * kPanelBytes + Panel::kAlignment;
 
-__device__ __forceinline__ Panel scratch_panel() {
-  return first_panel().below(kRingPanels * kChunk);
-}
+// How the blocks of a cluster share the solving.
+template <bool kHasHelper>
+struct Team {
+  // Chunks take the places for solutions in turn. A helper sends twice as much, so it needs a lead.
+  static constexpr int kSolutions = kHasHelper ? kMostSolutions : kPair;
+
+  __device__ static bool is_helper() { return kHasHelper && own_block() == kPair; }
+  __device__ static int solver_of(uint32_t n) { return kHasHelper ? kPair : n % kPair; }
+  __device__ static bool is_solved_here(uint32_t n) { return solver_of(n) == own_block(); }
+  __device__ static SolutionPanels solution(uint32_t n) { return SolutionPanels(n % kSolutions); }
+
+  // Where a chunk's system is inverted: a helper has no v, and a pair has no third solution.
+  __device__ static Panel scratch(uint32_t n) {
+    return kHasHelper ? StagePanels(n % kStages).v() : SolutionPanels(kPair).w();
+  }
+};
 
 // Beside the loaders and the solver, a block has a scorer and a state, or two states.
 template <bool kOutputs>

@@ -1,5 +1,5 @@
-// The solver and the scorer are the warpgroups that do all that needs no state, for every second
-// chunk and for both blocks of the cluster.
+// The solver and the scorer are the warpgroups that do all that needs no state, for both blocks of
+// a pair.
 //
 // For tokens j <= i of a chunk, with d = exp(G_i - G_j), and k and q normalised and scaled:
 //
@@ -11,30 +11,29 @@
 // none of it: shared memory's bandwidth is scarce, and the panels have zeros there.
 #pragma once
 
-#include "csrc/common/cuda/tma.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/copies.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/inverse.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
 enum class Finds { kInverse, kScores };
 
-template <class T, bool kOutputs, Finds kFinds>
+template <class T, class Blocks, bool kOutputs, Finds kFinds>
 class Solver {
   static constexpr bool kInverts = kFinds == Finds::kInverse;
+  // The scorer needs the keys' norms, so it sees all the factors, and the solver never waits for
+  // it.
+  static constexpr bool kSendsFactors = !kInverts || !kOutputs;
   using Products = Accumulator<kChunk>;
   using Row = Fragment[kBlocks];
 
  public:
   __device__ Solver(const PrefillParams& p, Stage* stages)
-      : p_(p),
-        stages_(stages),
-        warp_(warp_in_group()),
-        result_(kInverts ? SolutionPanels(own_block()).w() : SolutionPanels(own_block()).p()) {}
+      : p_(p), stages_(stages), warp_(warp_in_group()) {}
 
-  __device__ void run() {
-    for (int block = 0; block < warp_; ++block) store_matrices(block_of(result_, warp_, block), {});
+  __device__ void run(uint32_t first, uint32_t step) {
 #pragma unroll 1
-    for (uint32_t n = own_block();; n += kCluster) {
+    for (uint32_t n = first;; n += step) {
       Stage& stage = stages_[n % kStages];
       stage.landed.wait(n / kStages);
       const Chunk chunk = stage.chunk;
@@ -43,6 +42,7 @@ class Solver {
         solve(stage, n);
       } else {
         await_readers(n);
+        stage.normed.arrive();
         stage.ready.arrive();
       }
     }
@@ -77,17 +77,18 @@ class Solver {
     if constexpr (kInverts) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        store_matrices(block_of(scratch_panel(), warp_, block), row[block], block >= warp_);
+        store_matrices(block_of(Blocks::scratch(n), warp_, block), row[block], block >= warp_);
       const int token = 16 * warp_ + lane_row();
-      invert<T>(row, scratch_panel(), warp_, {stage.beta[token], stage.beta[token + 8]});
+      invert<T>(row, Blocks::scratch(n), warp_, {stage.beta[token], stage.beta[token + 8]});
     }
     await_readers(n);
-    publish(row, stage);
+    publish(row, stage, n);
   }
 
-  // Those of this block's last solution.
+  // Those of the last solution in the place that this chunk's will take.
   __device__ void await_readers(uint32_t n) const {
-    if (n >= kCluster) stages_[(n - kCluster) % kStages].released.wait((n - kCluster) / kStages);
+    const int last = n - Blocks::kSolutions;
+    if (last >= 0) stages_[uint32_t(last) % kStages].released.wait(uint32_t(last) / kStages);
   }
 
   // Two lanes share a row.
@@ -112,7 +113,8 @@ class Solver {
   __device__ void apply_norms(Stage& stage, uint32_t n) const {
     const int token = 16 * warp_ + lane_index() % 16;
     const float norm = inverse_norm(operand(StagePanels(n % kStages)), token);
-    if (n >= kStages) stage.drained.wait(n / kStages - 1);
+    if (n >= kStages) stage.ready.wait(n / kStages - 1);
+    if (n >= kStages && !Blocks::is_helper()) stage.drained.wait(n / kStages - 1);
     if (kInverts && lane_index() < 16) {
       stage.key_decay[token] -= __log2f(norm);
       stage.key_gain[token] *= norm;
@@ -121,11 +123,13 @@ class Solver {
     } else if (lane_index() < 16) {
       stage.query_gain[token] *= norm;
       stage.factors.query_reads[token] *= norm;
-      fence_async_proxy();
     }
-    constexpr int kBarrier = 5;  // the first that `warpgroup_sync` leaves free
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kSolutionParts<kOutputs> * kWarpgroupSize)
-                 : "memory");
+    stage.normed.arrive();
+    if constexpr (kSendsFactors) {
+      stage.normed.wait(n / kStages);
+    } else {
+      warpgroup_sync();
+    }
   }
 
   // What multiplies each of the lane's products. The inverse ignores what is below the diagonal.
@@ -166,28 +170,33 @@ class Solver {
     }
   }
 
-  __device__ void publish(const Row& row, Stage& stage) const {
+  __device__ void publish(const Row& row, Stage& stage, uint32_t n) const {
+    const SolutionPanels solution = Blocks::solution(n);
+    const Panel result = kInverts ? solution.w() : solution.p();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       if (kInverts && block == 0) {
-        store_matrices(block_of(result_, warp_, warp_), row[0]);
+        store_matrices(block_of(result, warp_, warp_), row[0]);
       } else {
-        store_matrices(block_of(result_, warp_, block), row[block], block >= warp_ + kInverts);
+        store_matrices(block_of(result, warp_, block), row[block], block >= warp_ + kInverts);
       }
     }
     fence_async_proxy();
     stage.ready.arrive();
     warpgroup_sync();
-    if (threadIdx.x % kWarpgroupSize != (kInverts ? 3 : 2) * kWarpSize) return;
-    const int other = own_block() ^ 1;
-    mirror(other, result_.address, kPanelBytes, stage.ready);
-    if (kInverts) mirror(other, shared_address(&stage.factors), sizeof(StateFactors), stage.ready);
+    if (warp_ != (kInverts ? 3 : 2) || !leads()) return;
+#pragma unroll
+    for (int other = 0; other < kPair; ++other) {
+      if (other == own_block()) continue;
+      mirror(other, result.address, kPanelBytes, stage.ready);
+      if (kSendsFactors)
+        mirror(other, shared_address(&stage.factors), sizeof(StateFactors), stage.ready);
+    }
   }
 
   const PrefillParams& p_;
   Stage* const stages_;
   const int warp_;
-  const Panel result_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

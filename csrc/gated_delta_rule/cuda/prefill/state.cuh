@@ -19,7 +19,7 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-template <class T, bool kOutputs>
+template <class T, class Blocks, bool kOutputs>
 class State {
   using Tokens = Accumulator<kChunk>;
   using Fragments = Fragment[kBlocks];
@@ -58,7 +58,7 @@ class State {
   __device__ void release() const {
     stage().drained.arrive();
     __syncwarp();
-    if (lane_index() == 0) stage().released.arrive_in(n_ % kCluster);
+    if (lane_index() == 0) stage().released.arrive_in(Blocks::solver_of(n_));
   }
 
   __device__ void start(const StateRoute& route) {
@@ -153,7 +153,7 @@ class State {
 
     subtract(residuals, recalled, key_reads);
     if constexpr (kOutputs) read(query_reads, factors.query_reads);
-    multiply(writes, residuals, SolutionPanels(n_ % kCluster).w(), false);
+    multiply(writes, residuals, Blocks::solution(n_).w(), false);
     if constexpr (kOutputs) {
       await_products<1>();
       pin(outputs);
@@ -177,7 +177,7 @@ class State {
     if constexpr (kOutputs) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) plain[block] = rounded(writes, block);
-      multiply(outputs, plain, SolutionPanels(n_ % kCluster).p(), true);
+      multiply(outputs, plain, Blocks::solution(n_).p(), true);
     }
   }
 

@@ -7,8 +7,9 @@ namespace tilewright::gated_delta_rule::prefill {
 
 constexpr int kColumns = 64;
 
-// The two blocks of a cluster take the two halves of V.
-__device__ __forceinline__ int own_block() { return blockIdx.x % kCluster; }
+// The first two blocks of a cluster take the two halves of V. A third, if there is one, is their
+// helper.
+__device__ __forceinline__ int own_block() { return __clusterRelativeBlockRank(); }
 __device__ __forceinline__ int own_column() { return own_block() * kColumns; }
 
 // A row of one of the tensors of states.
