@@ -106,6 +106,8 @@ constexpr int kSharedBytes =
 // How the blocks of a cluster share the solving.
 template <bool kHasHelper>
 struct Team {
+  static constexpr bool kIsHelped = kHasHelper;
+
   // Chunks take the places for solutions in turn. A helper sends twice as much, so it needs a lead.
   static constexpr int kSolutions = kHasHelper ? kMostSolutions : kPair;
 

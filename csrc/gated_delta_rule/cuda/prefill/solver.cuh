@@ -108,21 +108,25 @@ class Solver {
     return rsqrtf(sum + __shfl_xor_sync(kAllLanes, sum, 16) + kNormEpsilon);
   }
 
-  // The solver takes the keys, and the scorer the queries. Norms go into the factors, so k and q
-  // stay as they are.
+  // The solver takes the keys. The scorer takes the queries, but not a helper's, which has every
+  // chunk to score. Norms go into the factors, so k and q stay as they are.
   __device__ void apply_norms(Stage& stage, uint32_t n) const {
+    constexpr bool kTakesQueries = kOutputs && kInverts == Blocks::kIsHelped;
+    const StagePanels panels(n % kStages);
     const int token = 16 * warp_ + lane_index() % 16;
-    const float norm = inverse_norm(operand(StagePanels(n % kStages)), token);
+    const float key_norm = kInverts ? inverse_norm(panels.k(0), token) : 1.0f;
+    const float query_norm = kTakesQueries ? inverse_norm(panels.q(0), token) : 1.0f;
     if (n >= kStages) stage.ready.wait(n / kStages - 1);
     if (n >= kStages && !Blocks::is_helper()) stage.drained.wait(n / kStages - 1);
     if (kInverts && lane_index() < 16) {
-      stage.key_decay[token] -= __log2f(norm);
-      stage.key_gain[token] *= norm;
-      stage.factors.key_reads[token] *= norm;
-      stage.factors.key_writes[token] *= norm;
-    } else if (lane_index() < 16) {
-      stage.query_gain[token] *= norm;
-      stage.factors.query_reads[token] *= norm;
+      stage.key_decay[token] -= __log2f(key_norm);
+      stage.key_gain[token] *= key_norm;
+      stage.factors.key_reads[token] *= key_norm;
+      stage.factors.key_writes[token] *= key_norm;
+    }
+    if (kTakesQueries && lane_index() < 16) {
+      stage.query_gain[token] *= query_norm;
+      stage.factors.query_reads[token] *= query_norm;
     }
     stage.normed.arrive();
     if constexpr (kSendsFactors) {
