@@ -4,16 +4,22 @@ from typing import NamedTuple
 
 _NEVER = 1 << 30
 _CHUNK = 64
-_SHORTEST_PIECE = 256
-_INVARIANT_PIECE = 4096
-_COST_OF_CUTTING = 2.5  # a cut sequence takes about this many times one of its pieces
+_SHORTEST_PIECE = 3 * _CHUNK
+_INVARIANT_PIECE, _INVARIANT_CUT_ABOVE = 4096, 10240
+_FEWEST_PIECES = 4  # with three, cutting gains nothing
+
+# The time model, in microseconds, leaves out what every call pays.
+_UNCUT_CHUNK_US = 1.1  # with so few heads, a third block solves for each pair
+_PIECE_CHUNK_US = 3.05  # for both passes
+_LAUNCHES_US = 3.5
+_JOIN_US, _JOIN_HEAD_US = 1.4, 0.2  # for each piece
 
 
 class Schedule(NamedTuple):
     cut_above: int  # longer sequences are cut
     piece_tokens: int
     cuts: int  # the most that there can be
-    blocks: int
+    clusters: int
 
 
 def choose(
@@ -26,19 +32,27 @@ def choose(
     batch_invariant: bool,
 ) -> Schedule:
     """`tokens` counts all sequences, which come longest first if `in_order`."""
-    side_by_side = processors // (2 * heads)  # pieces that the GPU can run at once
-    if side_by_side <= _COST_OF_CUTTING:
+    pairs = processors // 2
+    most_pieces = pairs // heads + 1  # the first pass leaves out the last, the second the first
+    if most_pieces < _FEWEST_PIECES:
         cut_above = piece = _NEVER
     elif batch_invariant:
-        piece, cut_above = _INVARIANT_PIECE, int(_COST_OF_CUTTING * _INVARIANT_PIECE)
+        piece, cut_above = _INVARIANT_PIECE, _INVARIANT_CUT_ABOVE
     else:
-        piece = max(-(-tokens // (side_by_side * _CHUNK)) * _CHUNK, _SHORTEST_PIECE)
-        cut_above = int(_COST_OF_CUTTING * piece) + 1024
+        cut_above, piece = min(_cut(tokens, heads, count) for count in range(3, most_pieces + 1))
     cuts = (tokens - 1) // piece if tokens > cut_above and sequences else 0
 
     # Blocks that stay overlap one unit's end with the next one's start. Where units may be long
     # and uneven, the GPU's own scheduler does better.
-    units = (cuts + sequences) * heads * 2
-    stay = not cuts and (in_order or tokens <= 512 * sequences)
-    blocks = min(units, processors // 2 * 2) if stay else units
-    return Schedule(cut_above if cuts else _NEVER, piece, cuts, max(blocks, 2))
+    units = (cuts + sequences) * heads
+    stay = (in_order and not cuts) or tokens <= 512 * sequences
+    clusters = max(min(units, pairs) if stay else units, 1)
+    return Schedule(cut_above if cuts else _NEVER, piece, cuts, clusters)
+
+
+def _cut(tokens: int, heads: int, pieces: int) -> tuple[int, int]:
+    """How many tokens an uncut sequence gets through while these pieces run, and their length."""
+    piece = max(-(-tokens // (pieces * _CHUNK)) * _CHUNK, _SHORTEST_PIECE)
+    join = pieces * (_JOIN_US + heads * _JOIN_HEAD_US)
+    time = piece // _CHUNK * _PIECE_CHUNK_US + _LAUNCHES_US + join
+    return round(time / _UNCUT_CHUNK_US) * _CHUNK, piece

@@ -17,22 +17,42 @@ __device__ __forceinline__ void add_scaled(float4& sum, float factor, float4 x) 
          fmaf(factor, x.w, sum.w)};
 }
 
+// The cuts of one sequence, or none. Blocks are numbered by sequence or by cut, whichever are
+// fewer.
+struct Chain {
+  int first = kNoCut, last = kNoCut;
+
+  __device__ Chain(const PrefillParams& p, int number) {
+    if (p.sequences <= p.cuts) {
+      take(p, Sequence(p, number));
+    } else if (const Cut cut(p, number); cut.is_first(p)) {
+      take(p, cut.sequence);
+    }
+  }
+
+ private:
+  __device__ void take(const PrefillParams& p, const Sequence& sequence) {
+    if (!sequence.is_cut(p)) return;
+    first = sequence.cut_at(p, sequence.begin + p.piece_tokens);
+    last = first + (sequence.end - sequence.begin - 1) / p.piece_tokens - 1;
+  }
+};
+
 static __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
     join_kernel(const __grid_constant__ PrefillParams p) {
   constexpr int kDepth = kDim / kJoinWarps;
   __shared__ float4 state[kJoinWarps][kWarpSize], parts[kJoinWarps][kJoinWarps][kWarpSize];
   release_successor();
   wait_for_predecessor();
-  const int first = blockIdx.x / kJoinBlocksPerHead / p.heads,
-            head = blockIdx.x / kJoinBlocksPerHead % p.heads;
-  const Cut cut(p, first);
-  if (cut.token == kNoCut || !cut.is_first(p)) return;
-  const int last = first + (cut.sequence.end - cut.token - 1) / p.piece_tokens;
+  const int head = blockIdx.x / kJoinBlocksPerHead % p.heads;
+  const Chain chain(p, blockIdx.x / kJoinBlocksPerHead / p.heads);
+  const int first = chain.first, last = chain.last;
+  if (first == last) return;
 
   const int warp = warp_index(), lane = lane_index();
   const int column = blockIdx.x % kJoinBlocksPerHead * kJoinWarps + warp;
-  const auto vector = [&](int number, int row) {
-    return reinterpret_cast<float4*>(map_row(p, number, head, row)) + lane;
+  const auto vector = [&](int cut, int which) {
+    return reinterpret_cast<float4*>(map_column(p, cut, head, which)) + lane;
   };
   struct Map {
     float4 phi[kDepth], p;
@@ -45,7 +65,7 @@ static __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
     return map;
   };
 
-  Map next = read_map(min(first + 1, last));
+  Map next = read_map(first + 1);
   float4 own = __ldcg(vector(first, column));
 #pragma unroll 1
   for (int number = first + 1; number <= last; ++number) {

@@ -1,12 +1,17 @@
 // The shared memory through which chunks pass from the loaders to the solver to the state.
 //
-// The two blocks of a cluster go through the same chunks. The n-th uses stage n % 4 in both, and is
-// solved in block n % 2, which sends the solution to the other. A stage's barriers, in order:
+// The blocks of a cluster go through the same chunks, and the n-th uses stage n % 4 in all. It is
+// solved in the helper, or with none in block n % 2, which sends the solution to the others. A
+// stage's barriers, in order:
 //
-//   landed     its loader has brought q and k, and written `chunk`, `route` and the gates
+//   landed     its loader has brought q and k, and written `chunk`, `route` and the factors
+//   normed     the factors have the norms of q and k, if they need any; only where it is solved
 //   ready      v is there too, and so is the solution: W, P and the factors
 //   drained    this block's state is done with all that, and has left the outputs where v was
 //   released   both blocks' states are, so the solution's panels are free; only where it was solved
+//
+// A state that the copy engine can move travels where q and k do. It arrives as a chunk of no
+// tokens, and leaves from the stage of its unit's last chunk.
 //
 // compute-sanitizer's racecheck follows no chain of barriers. So every thread arrives for itself,
 // and a writer also waits for its readers directly where another barrier already implies them.
@@ -45,7 +50,7 @@ class PerToken {
 
 struct alignas(8) Chunk {
   int tokens;
-  bool is_last, has_values;
+  bool is_last;
   bool is_end;  // no chunk, and none follows
 };
 
@@ -58,7 +63,7 @@ struct StateFactors {
 };
 
 struct Stage {
-  Barrier landed, ready, drained, released;
+  Barrier landed, normed, ready, drained, released;
   Barrier tail_landed;  // a short chunk, which its loader pads before anyone else sees it
   Chunk chunk;
   StateRoute route;
@@ -69,11 +74,6 @@ struct Stage {
   StateFactors factors;
 };
 
-__device__ __forceinline__ int own_block() { return blockIdx.x % kCluster; }
-__device__ __forceinline__ bool is_solved_here(int stage) {
-  return stage % kCluster == own_block();
-}
-
 // Each half of k lies just above that half of q, so that one product can read both.
 struct StagePanels {
   static constexpr int kCount = 5;
@@ -83,35 +83,62 @@ struct StagePanels {
       : first(first_panel().below(stage * kCount * kChunk)) {}
   __device__ Panel k(int half) const { return first.below(2 * half * kChunk); }
   __device__ Panel q(int half) const { return k(half).below(kChunk); }
+  __device__ Panel state(int quarter) const { return first.below(quarter * kChunk); }
   __device__ Panel v() const { return first.below(4 * kChunk); }
 };
 
-// The solution that one of the cluster's blocks found.
 struct SolutionPanels {
   static constexpr int kCount = 2;
   Panel first;
 
-  __device__ explicit SolutionPanels(int block)
-      : first(first_panel().below((kStages * StagePanels::kCount + block * kCount) * kChunk)) {}
+  __device__ explicit SolutionPanels(int place)
+      : first(first_panel().below((kStages * StagePanels::kCount + place * kCount) * kChunk)) {}
   __device__ Panel w() const { return first; }
   __device__ Panel p() const { return first.below(kChunk); }
 };
 
-constexpr int kRingPanels = kStages * StagePanels::kCount + kCluster * SolutionPanels::kCount;
+constexpr int kMostSolutions = 3;
+constexpr int kSolutionPanels = kMostSolutions * SolutionPanels::kCount;
 constexpr int kPanelBytes = kChunk * Panel::kRowBytes;
-constexpr int kSharedBytes = (kRingPanels + 1) * kPanelBytes + Panel::kAlignment;
+constexpr int kSharedBytes =
+    (kStages * StagePanels::kCount + kSolutionPanels) * kPanelBytes + Panel::kAlignment;
 
-__device__ __forceinline__ Panel scratch_panel() {
-  return first_panel().below(kRingPanels * kChunk);
-}
+// How the blocks of a cluster share the solving.
+template <bool kHasHelper>
+struct Team {
+  static constexpr bool kIsHelped = kHasHelper;
 
-// Without outputs there is no P.
+  // Chunks take the places for solutions in turn. A helper sends twice as much, so it needs a lead.
+  static constexpr int kSolutions = kHasHelper ? kMostSolutions : kPair;
+
+  __device__ static bool is_helper() { return kHasHelper && own_block() == kPair; }
+  __device__ static int solver_of(uint32_t n) { return kHasHelper ? kPair : n % kPair; }
+  __device__ static bool is_solved_here(uint32_t n) { return solver_of(n) == own_block(); }
+  __device__ static SolutionPanels solution(uint32_t n) { return SolutionPanels(n % kSolutions); }
+
+  // Where a chunk's system is inverted: a helper has no v, and a pair has no third solution.
+  __device__ static Panel scratch(uint32_t n) {
+    return kHasHelper ? StagePanels(n % kStages).v() : SolutionPanels(kPair).w();
+  }
+};
+
+// Beside the loaders and the solver, a block has a scorer and a state, or two states.
 template <bool kOutputs>
-constexpr int kSolutionBytes = (kOutputs ? 2 : 1) * kPanelBytes;
+constexpr int kStates = kOutputs ? 1 : 2;
+template <bool kOutputs>
+constexpr int kSolutionParts = kOutputs ? 2 : 1;
 
 // The same in every lane, in a way that the compiler can see.
 __device__ __forceinline__ int warp_in_group() {
   return __shfl_sync(kAllLanes, warp_index() % 4, 0);
+}
+
+// `Accumulator::pin` by index. The compiler does not always unroll that one's loop over pointers,
+// and then keeps the accumulator in memory.
+template <int kWidth>
+__device__ __forceinline__ void pin(Accumulator<kWidth>& sum) {
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) asm volatile("" : "+f"(sum.quads[i / 4][i % 4])::"memory");
 }
 
 __device__ __forceinline__ float exp2_fast(float x) {
