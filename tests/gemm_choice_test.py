@@ -42,6 +42,20 @@ def test_wide_results_are_written_along_their_lines(layouts):
     assert chosen(case).problem.out.column_stride == 1
 
 
+def test_results_that_no_outbox_can_turn_are_not_transposed():
+    problem = cuda_problem(Case(777, 6144, 4096))
+    parallel = [c._replace(splits=2, split_mode="parallel") for c in candidates(problem)]
+    assert not _cuda_choice.fastest(parallel, PROCESSORS).problem.is_transposed
+
+    ragged = problem._replace(n=4100, out=problem.out._replace(row_stride=4160))
+    assert not _cuda_choice.fastest(list(candidates(ragged)), PROCESSORS).problem.is_transposed
+
+    wide = cuda_problem(Case(256, 4096, 4096, out=FP32))
+    assert "transposed" in _cuda_choice.read_table()["NVIDIA H200"][_cuda_choice.key_of(wide)]
+    choice = _cuda_choice.best(list(candidates(wide)), wide, "NVIDIA H200", PROCESSORS)
+    assert not choice.problem.is_transposed
+
+
 @pytest.mark.parametrize("m", [65, 192, 257, 384, 777, 1025, 4097])
 def test_odd_row_counts_get_tiles_that_fill_their_waves(m):
     choice = chosen(Case(m, 6144, 4096))

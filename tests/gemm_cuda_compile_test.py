@@ -26,7 +26,9 @@ def test_a_config_is_compiled_once(name, cache, monkeypatch):
     if name != "simt_uint8" and not settings.full_grid:
         pytest.skip("takes up to a minute: give --full-grid")
     case, fields = ON_DEMAND[name]
-    kernel = _cuda_config.resolve(GemmConfig(**fields), cuda_problem(replace(case, m=32)), 132).kernel
+    kernel = _cuda_config.resolve(
+        GemmConfig(**fields), cuda_problem(replace(case, m=32)), 132
+    ).kernel
     address = _cuda_library.address_of(kernel)
     assert len(list(cache.rglob("*.so"))) == 1
 

@@ -64,7 +64,7 @@ def _variants(choice: Choice) -> Iterator[Choice]:
         yield from (choice._replace(own_tiling=tiling) for tiling in linear_tilings(p.n))
     elif schedule != "skinny":
         yield choice
-    elif p.m <= p.n:
+    elif p.m <= p.n:  # it streams b, which must be the larger operand
         most = 1 if modes.batch_invariant else choice.steps // _FEWEST_STEPS_OF_A_PART
         yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n == 1 or n <= most)
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from pathlib import Path
 
 from tilewright.gemm._cuda_candidates import Choice
@@ -38,11 +39,14 @@ def nanoseconds(choice: Choice, processors: int) -> float:
     """An estimate, good only for comparing the choices for one problem."""
     p, (rows, columns, down, across) = choice.problem, choice.tiling
     clusters_down, clusters_across = -(-p.m // (rows * down)), -(-p.n // (columns * across))
-    size = down * across * choice.splits
-    resident = max(int(processors * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(size, 1)) // size, 1)
-    waves = -(-p.batches * clusters_down * clusters_across // resident)
-    estimate = _skinny if choice.kernel.schedule == "skinny" else _tiled
-    start, working = estimate(choice, waves)
+    units = p.batches * clusters_down * clusters_across
+    if choice.kernel.schedule == "skinny":  # a split's parts make a cluster
+        usable = processors * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(choice.splits, 1)
+        start, working = _skinny(choice, math.ceil(units / max(usable // choice.splits, 1)))
+    else:
+        waves = units * choice.splits / max(processors // (down * across), 1)
+        is_even = choice.split_mode == "stream_k"
+        start, working = _tiled(choice, waves if is_even else math.ceil(waves))
 
     moved = p.batches * ((p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type])
     if (clusters_across if p.m > p.n else clusters_down) > 1:  # the weights are the larger operand
@@ -62,7 +66,7 @@ def _skinny(choice: Choice, waves: int) -> tuple[float, float]:
     return start, waves * (-(-choice.steps // choice.splits) * step + staging)
 
 
-def _tiled(choice: Choice, waves: int) -> tuple[float, float]:
+def _tiled(choice: Choice, waves: float) -> tuple[float, float]:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
     weight_rows = rows / across if p.m > p.n else columns / down
     rows_written, rows_read = min(rows, p.m) + min(columns, p.n), rows // 64 * (64 + columns)
@@ -84,10 +88,11 @@ def _slowest(*times: float) -> float:
 
 
 def _writes_lines(choice: Choice) -> bool:
-    """An outbox can turn 16-bit results on their way out."""
-    out = choice.problem.out
-    turns = choice.kernel.schedule != "skinny" and TYPES[out.type] == 2
-    return out.column_stride == 1 or (turns and out.transposed().has_vector_rows)
+    """An outbox can turn whole vectors of 16-bit results on their way out."""
+    p = choice.problem
+    has_outbox = choice.kernel.schedule != "skinny" and choice.split_mode != "parallel"
+    in_vectors = TYPES[p.out.type] == 2 and p.m % 8 == 0 and p.out.transposed().has_vector_rows
+    return p.out.column_stride == 1 or (has_outbox and in_vectors)
 
 
 def fastest(choices: list[Choice], processors: int) -> Choice:
@@ -96,7 +101,7 @@ def fastest(choices: list[Choice], processors: int) -> Choice:
 
 def best(choices: list[Choice], problem: Problem, gpu: str, processors: int) -> Choice:
     if measured := read_table().get(gpu, {}).get(key_of(problem)):
-        choices = [choice for choice in choices if choice.label == measured] or choices
+        choices = [c for c in choices if c.label == measured and _writes_lines(c)] or choices
     return fastest(choices, processors)
 
 

@@ -32,7 +32,8 @@ class Kernel(NamedTuple):
     schedule: str  # one of GemmConfig's, or "linear" or "skinny"
     operands: Operands
     sums: str
-    tile: tuple[int, ...]  # of a linear kernel, the largest
+    # A linear kernel chooses these three at run time, and is named for its largest tile's.
+    tile: tuple[int, ...]
     stages: int
     cluster: tuple[int, ...] = (1, 1)
 
