@@ -22,7 +22,7 @@ class DriverContext {
 };
 
 // The last axis is contiguous, and strides count values. A copy moves `box` values along each axis,
-// which makes 128 bytes along the last. What lies outside arrives as zeros, and is not written.
+// at most 128 bytes along the last. What lies outside arrives as zeros, and is not written.
 template <int kRank>
 CUtensorMap map_tensor(const void* data, int value_bytes, const int64_t (&sizes)[kRank],
                        const int64_t (&strides)[kRank], const uint32_t (&box)[kRank],

@@ -24,10 +24,8 @@ struct Accumulator {
 
   // Keeps the compiler from moving accesses across the start or the end of a product.
   __device__ void pin() {
-#pragma unroll
-    for (auto& quad : quads) {
-      asm volatile("" : "+f"(quad[0]), "+f"(quad[1]), "+f"(quad[2]), "+f"(quad[3])::"memory");
-    }
+#pragma unroll  // by index: a loop over references is not always unrolled
+    for (int i = 0; i < kColumns / 2; ++i) asm volatile("" : "+f"(quads[i / 4][i % 4])::"memory");
   }
 };
 

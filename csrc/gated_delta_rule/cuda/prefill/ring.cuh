@@ -133,14 +133,6 @@ __device__ __forceinline__ int warp_in_group() {
   return __shfl_sync(kAllLanes, warp_index() % 4, 0);
 }
 
-// `Accumulator::pin` by index. The compiler does not always unroll that one's loop over pointers,
-// and then keeps the accumulator in memory.
-template <int kWidth>
-__device__ __forceinline__ void pin(Accumulator<kWidth>& sum) {
-#pragma unroll
-  for (int i = 0; i < kWidth / 2; ++i) asm volatile("" : "+f"(sum.quads[i / 4][i % 4])::"memory");
-}
-
 __device__ __forceinline__ float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

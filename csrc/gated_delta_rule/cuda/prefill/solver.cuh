@@ -68,9 +68,9 @@ class Solver {
     if (p_.normalises) apply_norms(stage, n);
     Products weights;
     find_weights(weights, stage);
-    pin(weights);
+    weights.pin();
     await_products();
-    pin(products);
+    products.pin();
 
     Row row;
     weigh(row, products, weights);

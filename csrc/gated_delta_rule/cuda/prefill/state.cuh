@@ -110,7 +110,7 @@ class State {
       start_update(outputs, writes);
       is_last = await_chunk(n_ + 1).is_last;
       await_products<kOutputProducts>();
-      pin(state_);
+      state_.pin();
       start_recall(recalled, state, StagePanels((n_ + 1) % kStages));
       if constexpr (kOutputs) {
         await_products<1>();
@@ -122,7 +122,7 @@ class State {
     }
     start_update(outputs, writes);
     await_products();
-    pin(state_);
+    state_.pin();
     if constexpr (kOutputs) store_outputs(outputs);
   }
 
@@ -148,7 +148,7 @@ class State {
     if constexpr (kOutputs) read(key_reads, factors.key_reads);
     const float decay = factors.chunk_decay;
     await_products<kOutputProducts>();
-    pin(recalled);
+    recalled.pin();
     if constexpr (!kOutputs) read(key_reads, factors.key_reads);
 
     subtract(residuals, recalled, key_reads);
@@ -156,15 +156,15 @@ class State {
     multiply(writes, residuals, Blocks::solution(n_).w(), false);
     if constexpr (kOutputs) {
       await_products<1>();
-      pin(outputs);
+      outputs.pin();
     }
     read(key_writes_, factors.key_writes);
-    if constexpr (kOutputs) scale_columns(outputs, query_reads), pin(outputs);
+    if constexpr (kOutputs) scale_columns(outputs, query_reads), outputs.pin();
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) state_.quads[i / 4][i % 4] *= decay;
-    pin(state_);
+    state_.pin();
     await_products();
-    pin(writes);
+    writes.pin();
   }
 
   __device__ void start_update(Tokens& outputs, const Tokens& writes) {
@@ -182,7 +182,7 @@ class State {
   }
 
   __device__ void store_outputs(Tokens& outputs) const {
-    pin(outputs);
+    outputs.pin();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
       store_matrices<true>(values_of(panels().v(), block), rounded(outputs, block));
