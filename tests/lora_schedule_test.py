@@ -97,6 +97,7 @@ GATED = {
         [13] * 80,
         [700, 1, 300],
     ],
+    Case(1100, 1, 80, 64, 64, (16_384,)): [[1, 17], [3] * 20, [700, 1, 300]],
     Case(6200, 1, 2, 64, 2048, (264,)): [[130, 1], [3000, 3100]],
 }
 
@@ -112,6 +113,20 @@ def test_the_batches_open_every_gate(case):
     steps = choose(Work(case.tokens, case.adapters, *shape))
     assert len(steps) > 2
     assert {step for sizes in GATED[case] for step in working(steps, sizes)} == set(steps)
+
+
+@pytest.mark.parametrize("op", ["shrink", "expand"])
+def test_a_lone_op_changes_kernels_between_the_batches_of_a_case(op):
+    def kinds(case, sizes):
+        shape = (case.rank, len(case.widths))
+        if op == "shrink":  # it also clears the base model's rows
+            work = Work(case.tokens, case.adapters + 1, case.depth, 0, *shape)
+            sizes = [*sizes, case.tokens - sum(sizes)]
+        else:
+            work = Work(case.tokens, case.adapters, None, sum(case.widths), *shape)
+        return isinstance(working(choose(work), sizes)[0], Decode)
+
+    assert any(len({kinds(case, sizes) for sizes in GATED[case]}) == 2 for case in GATED)
 
 
 @pytest.mark.gpu

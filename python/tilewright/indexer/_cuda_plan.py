@@ -76,7 +76,7 @@ def choose(work: Work, processors: int, *, invariant: bool) -> Plan:
 
 
 def candidates(work: Work, processors: int, *, invariant: bool) -> Iterator[Plan]:
-    """The best plan of each division."""
+    """The best plan of each division: all that a call might get, for tests to run."""
     for division in _divisions(work, processors, invariant=invariant):
         yield min(_deals(work, division))[1]
 

@@ -121,10 +121,8 @@ def density_gate(work: Work, batch_invariant: bool) -> Gate:
         bias = min(bias, max(2 * bias // _invariant_cluster(work), 16))
     if work.tokens // _SMALL < slope * work.tokens // (4 * _LARGE) + bias + 6:
         return NEVER_DENSE
-    if work.tokens >= 2 * _LARGE * max(
-        work.adapters, 8
-    ):  # even a sparse plan costs little beside that
-        return ALWAYS_DENSE
+    if work.tokens >= 2 * _LARGE * max(work.adapters, 8):
+        return ALWAYS_DENSE  # even a sparse plan costs little beside that
     return Gate(slope, bias)
 
 

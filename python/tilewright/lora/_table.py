@@ -5,6 +5,8 @@ tiles   for each size in TILE_SIZES, records of (adapter, start, count, 0)
 ids     [max_tokens]  each token's adapter, with -1 for every kind of padding
 order   [max_tokens]  the tokens, sorted stably by adapter, base-model tokens last
 
+The kernels take the counts from the first four words.
+
 A tile is `order[start : start + count]`: up to `size` tokens of one adapter. Tiles follow `order`,
 so those of the base model, whose adapter is -1, come last. After them, up to
 `most_tiles(size, tokens, max_loras + 1)`, records are (-1, 0, 0, 0).
