@@ -54,6 +54,16 @@ def test_repeats_give_the_same_bits(step, device, path):
 
 
 @pytest.mark.gpu
+def test_slow_first_touches_of_the_outputs_change_nothing(step, device):
+    """Stores to fresh memory hold up a block's other accesses, which shows a missing fence."""
+    inputs = make(Case(lengths=(300,) * 24, heads=4, value_heads=16), device)
+    expected = harness.outcome(step, inputs)
+    for _ in range(20):
+        torch.cuda.empty_cache()
+        harness.assert_same_bits(harness.outcome(step, inputs), expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("value_heads", [2, 24])
 def test_repeats_of_a_long_prefill_give_the_same_bits(step, device, value_heads):
     lengths = (70, 4500 if value_heads == 2 else 400, 0, 3)

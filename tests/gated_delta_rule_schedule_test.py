@@ -9,11 +9,12 @@ from tilewright.gated_delta_rule import _config
 CLUSTERS = 66
 
 
-def chosen(tokens, heads, sequences=1, batch_invariant=False):
+def chosen(tokens, heads, sequences=1, batch_invariant=False, longest=None):
     return _config.choose(
         tokens,
         sequences,
         heads,
+        longest=longest or tokens,
         in_order=True,
         processors=2 * CLUSTERS,
         batch_invariant=batch_invariant,
@@ -38,6 +39,11 @@ def test_batch_invariant_cuts_do_not_depend_on_the_batch(tokens, sequences, head
     alone = chosen(1 << 14, heads, batch_invariant=True)
     batch = chosen(tokens, heads, sequences, batch_invariant=True)
     assert (batch.cut_above, batch.piece_tokens) == (alone.cut_above, alone.piece_tokens)
+
+
+def test_a_dense_batch_of_sequences_too_short_to_cut_has_no_cuts():
+    assert chosen(8192, 8, sequences=4).cuts
+    assert not chosen(8192, 8, sequences=4, longest=2048).cuts
 
 
 def test_many_short_sequences_share_blocks_even_if_one_might_be_cut():

@@ -27,11 +27,15 @@ def choose(
     sequences: int,
     heads: int,
     *,
+    longest: int,
     in_order: bool,
     processors: int,
     batch_invariant: bool,
 ) -> Schedule:
-    """`tokens` counts all sequences, which come longest first if `in_order`."""
+    """`tokens` counts all sequences, which come longest first if `in_order`.
+
+    No sequence has more than `longest` tokens.
+    """
     pairs = processors // 2
     most_pieces = pairs // heads + 1  # the first pass leaves out the last, the second the first
     if most_pieces < _FEWEST_PIECES:
@@ -39,8 +43,9 @@ def choose(
     elif batch_invariant:
         piece, cut_above = _INVARIANT_PIECE, _INVARIANT_CUT_ABOVE
     else:
-        cut_above, piece = min(_cut(tokens, heads, count) for count in range(3, most_pieces + 1))
-    cuts = (tokens - 1) // piece if tokens > cut_above and sequences else 0
+        counts = range(_FEWEST_PIECES, most_pieces + 1)
+        cut_above, piece = min(_cut(tokens, heads, count) for count in counts)
+    cuts = (tokens - 1) // piece if longest > cut_above and sequences else 0
 
     # Blocks that stay overlap one unit's end with the next one's start. Where units may be long
     # and uneven, the GPU's own scheduler does better.

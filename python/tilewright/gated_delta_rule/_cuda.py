@@ -37,6 +37,7 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
         call.q.shape[0] * call.q.shape[1],
         call.sequences,
         heads,
+        longest=call.q.shape[1],
         in_order=call.cu_seqlens is None or call.order is not None,
         processors=torch.cuda.get_device_properties(device).multi_processor_count,
         batch_invariant=modes.batch_invariant,

@@ -69,6 +69,7 @@ class State {
       state_ = {};
     } else if (source.is_mapped(p_)) {
       read_staged(state_, p_.states[source.kind], panels());
+      fence_async_proxy();  // or the release could overtake these reads, and a copy overwrite them
     } else {
       for_each_in_memory(state_, p_.states[source.kind].view, source.row, route.head,
                          [](float& value, auto* place) { value = *place; });
