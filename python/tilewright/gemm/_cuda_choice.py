@@ -15,9 +15,8 @@ TABLE = Path(__file__).with_name("_cuda_table.json")
 # The model is fitted to an H200. A step is 128 bytes of K, and takes as long in any type.
 # Rates per nanosecond:
 _MEMORY_BYTES = 3800
-_OUTPUTS_PER_STEP_OF_AN_SM = 49.5
-_BYTES_INTO_AN_SM = 130
-_SHARED_MEMORY_BYTES = 300  # written by the copy engine, or read by the tensor cores
+_OUTPUTS_PER_STEP_OF_AN_SM = 48.5
+_BYTES_INTO_AN_SM = 120
 _WEIGHT_BYTES_INTO_AN_SM = 72  # that it asks for itself, and that no other has brought to the L2
 _BYTES_INTO_A_SKINNY_BLOCK = 82
 # Nanoseconds:
@@ -69,11 +68,9 @@ def _skinny(choice: Choice, waves: int) -> tuple[float, float]:
 def _tiled(choice: Choice, waves: float) -> tuple[float, float]:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
     weight_rows = rows / across if p.m > p.n else columns / down
-    rows_written, rows_read = min(rows, p.m) + min(columns, p.n), rows // 64 * (64 + columns)
     step = _slowest(
         rows * columns / _OUTPUTS_PER_STEP_OF_AN_SM,
-        rows_written * 128 / _BYTES_INTO_AN_SM,
-        (rows_written + rows_read) * 128 / _SHARED_MEMORY_BYTES,
+        (min(rows, p.m) + min(columns, p.n)) * 128 / _BYTES_INTO_AN_SM,
         weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
         columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP if rows == 64 and p.a.type in FP8 else 0,
         _SHORTEST_STEP,
