@@ -1,5 +1,8 @@
 // A warpgroup's products over one unit. There is a loop for each width of a tile, and all leave
 // their sums in the same registers.
+//
+// Every array of sums starts as zeros and is pinned before a product, even one that overwrites it.
+// Otherwise ptxas keeps it alive across all the loops, and spills or serialises the products.
 #pragma once
 
 #include <cute/atom/mma_atom.hpp>
@@ -66,8 +69,9 @@ class Products {
     release(last);
   }
 
-  // One step's short sums are added while the next step's are made. ptxas lets no product run on
-  // from one turn of a loop into the next, so a turn takes several steps.
+  // fp8 sums must leave the tensor cores' short accumulator after every step. One step's are added
+  // while the next step's are made. ptxas lets no product run on from one turn of a loop into the
+  // next, so a turn takes several steps.
   template <int kColumns>
   __device__ __forceinline__ void add_by_steps(Sums& sums, int steps) {
     constexpr int kTurn = 4;
