@@ -6,6 +6,15 @@
 
 namespace tilewright {
 
+// True in one lane of a whole warp, and always the same. The compiler then knows that a copy's
+// operands need no loop over the lanes.
+__device__ __forceinline__ bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // The first value of a panel in a tensor of `map_panels`, outermost axis first.
 struct Corner {
   int batch, row, head, column;
@@ -52,6 +61,14 @@ __device__ __forceinline__ void broadcast_panel(Panel target, const CUtensorMap&
 __device__ __forceinline__ void prefetch_panel(const CUtensorMap& map, MatrixCorner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                "r"(at.column), "r"(at.row), "r"(at.batch));
+}
+
+__device__ __forceinline__ void store_panel(const CUtensorMap& map, Corner at, Panel source) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch), "r"(source.address)
+      : "memory");
 }
 
 __device__ __forceinline__ void store_panel(const CUtensorMap& map, MatrixCorner at, Panel source) {

@@ -44,14 +44,6 @@ __device__ __forceinline__ void fence_barriers() {
 // The same in every lane, in a way that the compiler can see, and will not work out again.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// True in one lane. After it, the compiler knows that a copy is asked for once.
-__device__ __forceinline__ bool is_elected() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected;
-}
-
 // A warp's place in the endless sequence of stages.
 class Cursor {
  public:

@@ -38,7 +38,7 @@ class Loader {
     }
     await_stage();
     store_outputs();
-    if (leads()) await_store_sources<0>(), stage_.chunk.is_end = true;
+    if (is_elected()) await_store_sources<0>(), stage_.chunk.is_end = true;
     stage_.landed.arrive();
     if (kOutputs && p_.bounds.data && !p_.order.data && !p_.is_before_join)
       clear_outside_sequences();
@@ -66,7 +66,7 @@ class Loader {
   }
 
   __device__ void load_state(const StateRoute& route, Chunk chunk) {
-    const bool copies = writes() && leads() && route.source.is_mapped(p_);
+    const bool copies = writes() && is_elected() && route.source.is_mapped(p_);
     await_stage();
     store_outputs();
     if (copies) {
@@ -74,9 +74,9 @@ class Loader {
         copy_panel(panels_.state(i), map, at, stage_.landed);
       });
     }
-    if (leads()) stage_.chunk = chunk, stage_.route = route;
+    if (is_elected()) stage_.chunk = chunk, stage_.route = route;
     stage_.landed.arrive_expecting(copies ? kSlabPanels * kPanelBytes : 0);
-    if (leads()) stage_.ready.arrive();
+    if (is_elected()) stage_.ready.arrive();
     left_ = chunk;
   }
 
@@ -85,22 +85,22 @@ class Loader {
     const Corner values = {unit.batch, token, unit.head, own_column()};
     const bool is_whole = copies_whole(chunk, token);
     const bool is_early = is_whole && !uses_;  // the stage is free, so the gates must not delay it
-    if (is_early && leads()) copy_keys(keys, stage_.landed);
+    if (is_early && is_elected()) copy_keys(keys, stage_.landed);
     ChunkGates<T> gates;
     if (solves_) gates.read(p_, unit, token, chunk.tokens);
 
     await_stage();
-    if (is_whole && !is_early && leads()) copy_keys(keys, stage_.landed);
+    if (is_whole && !is_early && is_elected()) copy_keys(keys, stage_.landed);
     if (!is_whole) store_outputs(), load_tail(keys, values, chunk.tokens);
     if (solves_) {
       if (uses_) stage_.released.wait(uses_ - 1);  // the last factors have been sent
       gates.write(stage_, p_.scale);
     }
-    if (leads()) stage_.chunk = chunk, stage_.route = route;
-    stage_.landed.arrive_expecting(is_whole && leads() ? kKeyBytes : 0);
+    if (is_elected()) stage_.chunk = chunk, stage_.route = route;
+    stage_.landed.arrive_expecting(is_whole && is_elected() ? kKeyBytes : 0);
 
     if (is_whole) store_outputs();
-    if (leads()) {
+    if (is_elected()) {
       const int value_bytes = is_whole ? copy_values(values, stage_.ready) : 0;
       stage_.ready.arrive_expecting(value_bytes + (solves_ ? 0 : kSolutionBytes));
     }
@@ -131,7 +131,7 @@ class Loader {
 
   // The rows past a short chunk's end belong to another sequence, and may hold anything.
   __device__ void load_tail(Corner keys, Corner values, int tokens) {
-    if (leads()) {
+    if (is_elected()) {
       copy_keys(keys, stage_.tail_landed);
       stage_.tail_landed.arrive_expecting(kKeyBytes + copy_values(values, stage_.tail_landed));
     }
@@ -156,7 +156,7 @@ class Loader {
 
   __device__ void store_state() const {
     fence_async_proxy();
-    if (leads()) {
+    if (is_elected()) {
 #pragma unroll 1
       for (const StateRow& target : stage_.route.targets) {
         if (!target.is_mapped(p_)) continue;
@@ -175,7 +175,7 @@ class Loader {
     if (!writes()) return;
     if (!copies_whole(left_, outputs_.row)) return write_rows(left_.tokens);
     fence_async_proxy();
-    if (leads()) store_panel(p_.o_map, outputs_, panels_.v());
+    if (is_elected()) store_panel(p_.o_map, outputs_, panels_.v());
   }
 
   // Eight lanes to a row.

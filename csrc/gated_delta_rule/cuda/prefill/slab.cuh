@@ -5,7 +5,7 @@
 // two across if V is contiguous, and four across if K is. Any other goes value by value.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/copies.cuh"
+#include "csrc/common/cuda/tma.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {

@@ -11,7 +11,7 @@
 // none of it: shared memory's bandwidth is scarce, and the panels have zeros there.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/copies.cuh"
+#include "csrc/common/cuda/tma.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/inverse.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
@@ -188,7 +188,7 @@ class Solver {
     fence_async_proxy();
     stage.ready.arrive();
     warpgroup_sync();
-    if (warp_ != (kInverts ? 3 : 2) || !leads()) return;
+    if (warp_ != (kInverts ? 3 : 2) || !is_elected()) return;
 #pragma unroll
     for (int other = 0; other < kPair; ++other) {
       if (other == own_block()) continue;
