@@ -1,4 +1,4 @@
-// Integer helpers, and 16-bit floats packed two to a register.
+// A warp's size, and 16-bit floats packed two to a register.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "csrc/common/cuda/integers.h"
+
 namespace tilewright {
 
 using bf16 = __nv_bfloat16;
@@ -14,13 +16,6 @@ using fp16 = __half;
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
-
-__host__ __device__ constexpr int ceil_div(int value, int step) {
-  return (value + step - 1) / step;
-}
-__host__ __device__ constexpr int round_up(int value, int step) {
-  return ceil_div(value, step) * step;
-}
 
 // `kCount` consecutive 16-bit values.
 template <int kCount>

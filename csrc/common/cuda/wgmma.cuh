@@ -10,22 +10,26 @@ constexpr int kWarpgroupSize = 4 * kWarpSize;
 
 __device__ __forceinline__ int warpgroup_index() { return threadIdx.x / kWarpgroupSize; }
 
-// A 64 x `kColumns` fp32 matrix. Warp w holds rows 16w to 16w + 15. Its lane 4g + t holds, in quad
+// Keeps the compiler from moving what writes or reads a value across this point.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// A 64 x `kColumns` matrix. Warp w holds rows 16w to 16w + 15. Its lane 4g + t holds, in quad
 // j, columns 8j + 2t and 8j + 2t + 1: first of row g, then of row g + 8.
-template <int kColumns>
+template <int kColumns, class Sum = float>
 struct Accumulator {
-  float quads[kColumns / 8][4];
+  Sum quads[kColumns / 8][4];
 
   // Pair `i` of the warp's 16 x 16 block `block`, in the order of a `Fragment`.
-  __device__ float* pair(int block, int i) { return quads[2 * block + i / 2] + i % 2 * 2; }
-  __device__ const float* pair(int block, int i) const {
+  __device__ Sum* pair(int block, int i) { return quads[2 * block + i / 2] + i % 2 * 2; }
+  __device__ const Sum* pair(int block, int i) const {
     return quads[2 * block + i / 2] + i % 2 * 2;
   }
 
   // Keeps the compiler from moving accesses across the start or the end of a product.
   __device__ void pin() {
 #pragma unroll  // by index: a loop over references is not always unrolled
-    for (int i = 0; i < kColumns / 2; ++i) asm volatile("" : "+f"(quads[i / 4][i % 4])::"memory");
+    for (int i = 0; i < kColumns / 2; ++i) tilewright::pin(quads[i / 4][i % 4]);
   }
 };
 

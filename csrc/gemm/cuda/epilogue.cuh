@@ -38,10 +38,6 @@ __device__ __forceinline__ void for_each(T (&values)[kRows][kColumns], Visit vis
   unrolled<kRows>([&](int i) { unrolled<kColumns>([&](int j) { visit(values[i][j], i, j); }); });
 }
 
-// Keeps the compiler from moving what writes or reads a value across this point.
-__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 // Calls `visit` with `data` as a pointer to `type`, which is one that a `Value` is made from or
 // rounded to. Bytes count only if `kBytes`.
 template <class Value, bool kBytes = false, class Visit>

@@ -5,21 +5,7 @@
 
 namespace tilewright::indexer {
 
-// A 64 x 128 int32 matrix, laid out as an `Accumulator`.
-struct IntegerAccumulator {
-  int quads[16][4];
-
-  __device__ const int* pair(int block, int i) const {
-    return quads[2 * block + i / 2] + i % 2 * 2;
-  }
-
-  __device__ void pin() {
-#pragma unroll
-    for (auto& quad : quads) {
-      asm volatile("" : "+r"(quad[0]), "+r"(quad[1]), "+r"(quad[2]), "+r"(quad[3])::"memory");
-    }
-  }
-};
+using IntegerAccumulator = Accumulator<128, int>;
 
 // clang-format off
 #define TILEWRIGHT_INTEGER_QUAD(j) \
