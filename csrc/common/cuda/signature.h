@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <string>
 
+#include "csrc/common/cuda/call.h"
+
 namespace tilewright {
 
 // The binary layout of the parts of DLPack 1.x that are used here.
@@ -44,7 +46,8 @@ class SignatureReader {
   // Bytes that are equal only for calls of one signature, or None if an argument is unusual.
   pybind11::object read(pybind11::handle call, bool grad_enabled) const {
     Words words;
-    if (!PyTuple_Check(call.ptr()) || !append_all(words, call.ptr(), grad_enabled)) {
+    const bool has_fields = PyTuple_Check(call.ptr()) || PyList_Check(call.ptr());
+    if (!has_fields || !append_all(words, call.ptr(), grad_enabled)) {
       PyErr_Clear();
       return pybind11::none();
     }
@@ -65,7 +68,7 @@ class SignatureReader {
     }
   };
 
-  enum Tag : int64_t { kNone, kFloat, kFalse, kTrue, kInt, kSequence, kTensor };
+  enum Tag : int64_t { kNone, kFloat, kFalse, kTrue, kInt, kString, kSequence, kTensor };
 
   bool append_all(Words& words, PyObject* sequence, bool grad_enabled) const {
     const Py_ssize_t length = PySequence_Fast_GET_SIZE(sequence);
@@ -91,6 +94,7 @@ class SignatureReader {
       words.add({kInt, PyLong_AsLongLong(value)});
       return !PyErr_Occurred();
     }
+    if (PyUnicode_CheckExact(value)) return append_string(words, value);
     if (value == Py_None) {
       words.add({kNone});
     } else if (PyBool_Check(value)) {
@@ -100,6 +104,15 @@ class SignatureReader {
     } else {
       return false;
     }
+    return true;
+  }
+
+  static bool append_string(Words& words, PyObject* value) {
+    Py_ssize_t length = 0;
+    const char* text = PyUnicode_AsUTF8AndSize(value, &length);
+    if (!text) return false;
+    words.add({kString, length});
+    words.bytes.append(text, length);
     return true;
   }
 
@@ -114,13 +127,12 @@ class SignatureReader {
     return true;
   }
 
-  bool requires_grad(PyObject* tensor) const {
-    return pybind11::getattr(tensor, requires_grad_).ptr() == Py_True;
+  static bool requires_grad(PyObject* tensor) {
+    static const Name name("requires_grad");
+    return owned(PyObject_GetAttr(tensor, name)).ptr() == Py_True;
   }
 
   const pybind11::object tensor_type_, parameter_type_;
-  const pybind11::str requires_grad_ =
-      pybind11::reinterpret_steal<pybind11::str>(PyUnicode_InternFromString("requires_grad"));
   const dlpack::Exchange* exchange_;
 };
 

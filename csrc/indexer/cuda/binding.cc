@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "csrc/common/cuda/call.h"
+#include "csrc/common/cuda/integers.h"
 #include "csrc/common/cuda/signature.h"
 #include "csrc/indexer/cuda/params.h"
 
@@ -15,8 +16,6 @@ namespace py = pybind11;
 
 // The tensors of `pack` in _layout.py.
 enum Packed { kKeyWeights, kQueryWeights, kColumnScales, kLayerNorm, kHadamards };
-
-int ceil_div(int value, int step) { return (value + step - 1) / step; }
 
 int size_of(py::object tensor, int axis) { return tensor.attr("size")(axis).cast<int>(); }
 
@@ -189,23 +188,10 @@ py::cpp_function prepare(py::handle call, py::handle plan, float head_weight_fac
   return py::cpp_function([launch](py::handle call, py::handle sums) { launch->run(call, sums); });
 }
 
-// `SignatureReader` leaves a call with a string to Python, so it gets `layout` as a list of bytes.
-py::cpp_function signature_reader(py::object tensor_type, py::object parameter_type) {
-  return py::cpp_function(
-      [reader = SignatureReader(tensor_type, parameter_type)](py::tuple call, bool grad_enabled) {
-        py::tuple fields(call.size());
-        for (size_t i = 0; i < call.size(); ++i) {
-          const py::object field = call[i];
-          fields[i] = PyUnicode_CheckExact(field.ptr()) ? py::list(field.attr("encode")()) : field;
-        }
-        return reader.read(fields, grad_enabled);
-      });
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_indexer_cuda, module) {
-  module.def("signature_reader", &signature_reader);
+  define_signature_reader(module);
   module.def("prepare", &prepare, py::arg("call"), py::arg("plan"), py::kw_only(),
              py::arg("head_weight_factor"), py::arg("cache_is_aligned"), py::arg("device"),
              py::arg("stream"));
