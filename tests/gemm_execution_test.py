@@ -108,6 +108,21 @@ def test_a_graph_replays_on_new_contents(call, backend, device):
 @pytest.mark.gpu
 @each_call
 @kernels_only
+def test_a_graph_owns_the_result_that_it_allocates(call, backend, device):
+    inputs = call_inputs(call, device) | {"out": None}
+    earlier = [tilewright.gemm(**inputs, backend=backend) for _ in range(3)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = tilewright.gemm(**inputs, backend=backend)
+    captured.zero_()
+    graph.replay()
+    assert len({tensor.data_ptr() for tensor in (*earlier, captured)}) == 4
+    harness.assert_same_bits([*earlier[1:], captured], earlier[:1] * 3)
+
+
+@pytest.mark.gpu
+@each_call
+@kernels_only
 def test_no_sync_and_the_current_stream(call, backend, device):
     harness.assert_never_syncs(make_step(backend), call_inputs(call, device))
     harness.assert_follows_stream(make_step(backend), call_inputs(call, device))

@@ -6,12 +6,15 @@ result. The reader may always give up, and leave the call to Python.
 
 import itertools
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+import tilewright
 from tilewright._runtime import dispatch, native
+from tilewright.gemm import api
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of experimental kinds of tensor
 
@@ -49,7 +52,20 @@ def devices():
 
 def scalars():
     edges = [0, 1, 2, 4, 127, 128, 1 << 32, (1 << 63) - 1, 1 << 63, 1 << 64, (1 << 64) - 1]
-    return [None, False, True, 1.0, "", "a", np.int64(1), *edges, *(-edge for edge in edges)]
+    return [
+        None,
+        False,
+        True,
+        1.0,
+        "",
+        "a",
+        "b",
+        "ab",
+        "é",
+        np.int64(1),
+        *edges,
+        *(-edge for edge in edges),
+    ]
 
 
 def sequences():
@@ -69,7 +85,8 @@ def test_equal_keys_mean_equal_signatures(values, grad_enabled, read):
 
 
 def test_arguments_do_not_run_into_each_other(read):
-    values = [None, False, 0, 1, 5, 128, 1.0, [], [0], [[]], torch.zeros(()), torch.zeros(1)]
+    values = [None, False, 0, 1, 5, 128, 1.0, "", "\0", [], [0], [[]]]
+    values += [torch.zeros(()), torch.zeros(1)]
     calls = [call for size in range(4) for call in itertools.product(values, repeat=size)]
     assert len({read(call, False) for call in calls} - {None}) == len(calls)
 
@@ -102,6 +119,44 @@ def test_an_unusual_argument_is_left_to_python(read):
     x, endless = torch.zeros(2, 2), []
     endless.append(endless)
     tensors = [x.as_subclass(Subclass), x.to_sparse(), torch.nested.as_nested_tensor(list(x))]
-    for value in (*tensors, x.numpy(), np.float64(1), {}, "cuda", 1 << 63, endless):
+    for value in (*tensors, x.numpy(), np.float64(1), {}, "\ud800", 1 << 63, endless):
         assert read((x, value), False) is None
-    assert read([x], False) is None
+    assert read(x, False) is None
+
+
+@pytest.fixture
+def allocations(read, monkeypatch):
+    """Counts how often `gemm` works out its result's layout, once it has the native reader."""
+    monkeypatch.setattr(api.GEMM, "_read", read)
+    monkeypatch.setattr(api.GEMM, "_launches", {})
+    monkeypatch.setattr(api, "_allocate", mock.Mock(wraps=api._allocate))
+    return api._allocate
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (2, 3, 8), (0, 8)])
+def test_a_known_signature_gets_a_new_result_of_the_remembered_layout(shape, allocations):
+    lefts = [torch.randint(-4, 5, shape).float() for _ in range(3)]
+    b = torch.randint(-4, 5, (8, 5)).float()
+    for dtype in (None, torch.bfloat16, None):
+        results = [tilewright.gemm(a, b, alpha=i, out_dtype=dtype) for i, a in enumerate(lefts)]
+        for i, (a, got) in enumerate(zip(lefts, results, strict=True)):
+            torch.testing.assert_close(got, (i * a @ b).to(dtype), rtol=0, atol=0)
+            assert got.is_contiguous()
+    assert allocations.call_count == 2
+
+
+def test_a_known_signature_lets_no_bad_call_through(allocations):
+    a, whole = torch.ones(4, 4), torch.ones(4, 4, dtype=torch.int8)
+    for operand in (a, a, whole, whole):
+        tilewright.gemm(operand, operand)
+    for arguments, named in [
+        ({"a": a.clone().requires_grad_()}, "grad"),
+        ({"b": a[:3]}, "b"),
+        ({"out_dtype": torch.int8}, "out_dtype"),
+        ({"out_dtype": []}, "out_dtype"),
+        ({"backend": []}, "backend"),
+        ({"a": whole, "b": whole, "alpha": 0.5}, "alpha"),
+    ]:
+        for _ in range(2):
+            with pytest.raises((TypeError, ValueError, RuntimeError), match=f"^gemm: .*{named}"):
+                tilewright.gemm(**{"a": a, "b": a} | arguments)

@@ -3,6 +3,7 @@
 import importlib
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tilewright._runtime import modes, native
+from tilewright._runtime.allocation import allocator_like
 from tilewright._runtime.backend import Declined, Launch, Reluctant, automatic, do_nothing
 from tilewright._runtime.checks import Checker
 
@@ -47,11 +49,12 @@ class Op(Generic[Call]):
         self._package = package
         self._validate = validate
         self._check_indices = check_indices
-        self._launches: dict[Hashable, Launch[Call]] = {}
+        self._launches: dict[Hashable, Callable[[Any], Any]] = {}
+        self._call_type, self._fields = call_type, list(call_type.__annotations__)
         self._logged: set[str] = set()
         self._read: native.SignatureReader = native.read_no_signature
 
-        size = len(call_type.__annotations__)
+        size = len(self._fields)
 
         def run(*values: Any) -> None:
             self._run(call_type(*values[:size]), *values[size:])
@@ -70,7 +73,42 @@ class Op(Generic[Call]):
         else:
             self._run(call, backend)
 
+    def into_new(
+        self,
+        fields: list[Any],
+        allocate: Callable[[Call, torch.dtype | None], Tensor],
+        dtype: torch.dtype | None,
+        backend: str | None,
+    ) -> Tensor:
+        """Runs the call with these fields, whose `out` is None, on a new `out`, and returns that.
+
+        `allocate` may decide only by the signature and `dtype`. It is slow beside a launch, so it
+        is asked once, and later calls get a tensor of the same layout.
+        """
+        signature = None if is_compiling() else self._read(fields, torch.is_grad_enabled())
+        if signature is not None:
+            key = (backend, modes.batch_invariant, dtype, signature)
+            try:
+                repeat: Callable[[list[Any]], Tensor] = self._launches[key]
+            except (KeyError, TypeError):  # the latter for an unhashable argument, refused below
+                pass
+            else:
+                return repeat(fields)
+        place = self._fields.index("out")
+        fields[place] = out = allocate(self._call_type(*fields), dtype)
+        call = self._call_type(*fields)
+        self(call, backend)
+        if signature is not None and self._check_indices is None:
+            self._remember(key, _on_new(self._launch_of(call, backend), call, place))
+        return out
+
     def _run(self, call: Call, backend: str | None = None) -> None:
+        launch = self._launch_of(call, backend)
+        if modes.check_indices and self._check_indices and not _capturing():
+            self._check_indices(Checker(self.name), call)
+        launch(call)
+
+    def _launch_of(self, call: Call, backend: str | None) -> Launch[Call]:
         grad_enabled = torch.is_grad_enabled()
         try:
             signature = self._read(call, grad_enabled) or tuple(_signature(call))
@@ -81,12 +119,13 @@ class Op(Generic[Call]):
             raise
         if launch is None:
             launch = self._prepare(call, backend)
-            if len(self._launches) >= _MOST_SIGNATURES:
-                self._launches.clear()
-            self._launches[key] = launch
-        if modes.check_indices and self._check_indices and not _capturing():
-            self._check_indices(Checker(self.name), call)
-        launch(call)
+            self._remember(key, launch)
+        return launch
+
+    def _remember(self, key: Hashable, launch: Callable[[Any], Any]) -> None:
+        if len(self._launches) >= _MOST_SIGNATURES:
+            self._launches.clear()
+        self._launches[key] = launch
 
     def _validate_all(self, call: Call, backend: str | None) -> None:
         check = Checker(self.name)
@@ -130,6 +169,18 @@ class Op(Generic[Call]):
         if message not in self._logged:
             self._logged.add(message)
             _log.warning(message)
+
+
+def _on_new(launch: Launch[Call], call: Call, place: int) -> Callable[[list[Any]], Tensor]:
+    """A launch that takes a call's fields, and first puts a new tensor in their `place`."""
+    allocate, call_of = allocator_like(call[place]), partial(tuple.__new__, type(call))
+
+    def repeat(fields: list[Any]) -> Tensor:
+        fields[place] = out = allocate()
+        launch(call_of(fields))
+        return out
+
+    return repeat
 
 
 def require_backend(check: Checker, backend: str | None) -> None:

@@ -1,5 +1,7 @@
 """The GEMM op. docs/gemm.md states its types, roundings and limits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -65,14 +67,11 @@ def gemm(
         _check.wrong_value("activation", "None, 'relu', 'gelu' or 'silu'", repr(activation))
     if config is not None and not isinstance(config, GemmConfig):
         _check.wrong_type("config", "a GemmConfig or None", type(config).__name__)
-    if out is None:
-        out = _allocate(a, b, out_dtype)
-    else:
+    if out is not None:
         _check_out(out, out_dtype, a, b)
-    if (alpha != 1 or beta != 0) and out.dtype is torch.int32:
-        _check_whole("alpha", alpha)
-        _check_whole("beta", beta)
-    call = GemmCall(
+    if alpha != 1 or beta != 0:
+        _check_factors(alpha, beta, out_dtype if out is None else out.dtype, a, b)
+    fields: list[Any] = [
         a,
         b,
         c,
@@ -85,13 +84,16 @@ def gemm(
         ACTIVATIONS.index(activation),
         allow_tf32,
         None if config is None else config.code,
-    )
-    GEMM(call, backend)
+    ]
+    if out is None:
+        return GEMM.into_new(fields, _allocate, out_dtype, backend)
+    GEMM(GemmCall(*fields), backend)
     return out
 
 
-def _allocate(a: Tensor, b: Tensor, dtype: torch.dtype | None) -> Tensor:
+def _allocate(call: GemmCall, dtype: torch.dtype | None) -> Tensor:
     """Trusts the operands, as the op checks them next, and looks closer only if that fails."""
+    a, b = call.a, call.b
     try:
         left, right = a.shape, b.shape
         if dtype is None:
@@ -115,6 +117,16 @@ def _check_out(out: Tensor, dtype: torch.dtype | None, a: Tensor, b: Tensor) -> 
         _check.wrong_type("out_dtype", f"None or {out.dtype}, the dtype of out", repr(dtype))
     if out is a or out is b:
         _check.wrong_value("out", "a tensor other than a and b", "a" if out is a else "b")
+
+
+def _check_factors(
+    alpha: float, beta: float, dtype: torch.dtype | None, a: Tensor, b: Tensor
+) -> None:
+    if dtype is None and isinstance(a, Tensor) and isinstance(b, Tensor):
+        dtype = DEFAULT_OUTPUT.get((a.dtype, b.dtype))
+    if dtype is torch.int32:
+        _check_whole("alpha", alpha)
+        _check_whole("beta", beta)
 
 
 def _check_whole(name: str, value: float) -> None:
