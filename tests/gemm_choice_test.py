@@ -12,11 +12,13 @@ from kernels.gemm.configs import ON_DEMAND
 from tests import harness
 from tests.gemm_support import cuda_problem
 from tilewright import GemmConfig
-from tilewright.gemm import _cuda_choice, _cuda_config, _cuda_kernels
-from tilewright.gemm._cuda_candidates import candidates
+from tilewright.gemm import _cuda_candidates, _cuda_choice, _cuda_config, _cuda_kernels
+from tilewright.gemm._cuda_candidates import linear_widths, resident_clusters
 from tilewright.gemm._cuda_kernels import PREBUILT
 
 PROCESSORS = 132
+
+candidates = partial(_cuda_candidates.candidates, processors=PROCESSORS)
 
 
 def chosen(case):
@@ -33,7 +35,7 @@ def test_few_rows_spread_over_the_gpu_and_many_take_large_tiles(dtype):
     assert few.kernel.schedule == "skinny"
     assert 4096 // few.kernel.tile[1] * few.splits >= 0.9 * PROCESSORS
     assert (many.kernel.schedule, many.splits) == ("linear", 1)
-    assert many.tiling[:2] == (128, 256)
+    assert many.tiling.rows * many.tiling.columns == 128 * 256
 
 
 @pytest.mark.parametrize("layouts", ["rcrr", "rcrc"])
@@ -42,7 +44,7 @@ def test_wide_results_are_written_along_their_lines(layouts):
     assert chosen(case).problem.out.column_stride == 1
 
 
-def test_results_that_no_outbox_can_turn_are_not_transposed():
+def test_results_that_no_outbox_can_turn_are_not_transposed(monkeypatch):
     problem = cuda_problem(Case(777, 6144, 4096))
     parallel = [c._replace(splits=2, split_mode="parallel") for c in candidates(problem)]
     assert not _cuda_choice.fastest(parallel, PROCESSORS).problem.is_transposed
@@ -51,8 +53,10 @@ def test_results_that_no_outbox_can_turn_are_not_transposed():
     assert not _cuda_choice.fastest(list(candidates(ragged)), PROCESSORS).problem.is_transposed
 
     wide = cuda_problem(Case(256, 4096, 4096, out=FP32))
-    assert "transposed" in _cuda_choice.read_table()["NVIDIA H200"][_cuda_choice.key_of(wide)]
-    choice = _cuda_choice.best(list(candidates(wide)), wide, "NVIDIA H200", PROCESSORS)
+    turned = next(choice for choice in candidates(wide) if choice.problem.is_transposed)
+    table = {"x": {_cuda_choice.key_of(wide): turned.label}}
+    monkeypatch.setattr(_cuda_choice, "read_table", lambda: table)
+    choice = _cuda_choice.best(list(candidates(wide)), wide, "x", PROCESSORS)
     assert not choice.problem.is_transposed
 
 
@@ -62,6 +66,28 @@ def test_odd_row_counts_get_tiles_that_fill_their_waves(m):
     p, (rows, columns, down, across) = choice.problem, choice.tiling
     blocks = -(-p.m // (rows * down)) * -(-p.n // (columns * across)) * down * across
     assert blocks * choice.splits / PROCESSORS / -(-blocks * choice.splits // PROCESSORS) > 0.7
+
+
+@given(st.integers(1, 40000), st.integers(1, 40000), st.sampled_from([BF16, E4M3, INT8]))
+def test_every_linear_tile_is_one_that_the_kernel_has(m, n, dtype):
+    tilings = [
+        (choice.problem.a.type, choice.tiling)
+        for choice in candidates(cuda_problem(Case(m, n, 256, dtype)))
+        if choice.kernel.schedule == "linear"
+    ]
+    assert 0 < len(tilings) < 400
+    for name, (rows, columns, down, across) in tilings:
+        assert columns in linear_widths(rows, name)
+        assert rows * columns <= 128 * 256
+        assert {down, across} <= {1, 2, 4}
+
+
+@pytest.mark.parametrize("shape", [(512, 4096, 14336), (128, 8192, 8192), (1024, 2048, 4096)])
+def test_no_choice_counts_on_sms_that_large_clusters_leave_unused(shape):
+    choice = chosen(Case(*shape))
+    (high, wide), (*_, down, across) = choice.tiling.clusters(choice.problem), choice.tiling
+    assert high * wide <= resident_clusters(down * across, PROCESSORS)
+    assert resident_clusters(4, PROCESSORS) == 30
 
 
 @given(st.integers(1, 5000), st.integers(1, 500), st.sampled_from([(6144, 4096), (1280, 8192)]))
@@ -106,9 +132,14 @@ def test_the_table_overrides_the_model_only_with_a_choice_that_is_open(monkeypat
     assert _cuda_choice.best([rule], problem, "x", PROCESSORS) == rule
 
 
-def test_the_table_names_prebuilt_kernels():
-    labels = [label for gpu in _cuda_choice.read_table().values() for label in gpu.values()]
-    assert {label.split()[0] for label in labels} <= {kernel.name for kernel in PREBUILT}
+def test_the_table_names_choices_that_are_open():
+    entries = [entry for gpu in _cuda_choice.read_table().values() for entry in gpu.items()]
+    assert entries
+    for key, label in entries:
+        name, sizes = key.split()
+        _, m, n, k = map(int, sizes.split("x"))
+        problem = cuda_problem(Case(m, n, k, {"bf16": BF16, "e4m3": E4M3}[name]))
+        assert label in {choice.label for choice in candidates(problem)}, key
 
 
 def test_each_prebuilt_kernel_is_in_one_source():

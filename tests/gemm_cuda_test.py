@@ -16,7 +16,13 @@ from tests import gemm_testbed as testbed
 from tests import harness
 from tilewright import GemmConfig
 from tilewright.gemm import _cuda, _cuda_choice, _cuda_library
-from tilewright.gemm._cuda_candidates import Choice, Tiling
+from tilewright.gemm._cuda_candidates import (
+    LINEAR_CLUSTERS,
+    LINEAR_ROWS,
+    Choice,
+    Tiling,
+    linear_widths,
+)
 from tilewright.gemm._cuda_kernels import PREBUILT
 from tilewright.gemm._cuda_problem import NAMES
 
@@ -25,12 +31,23 @@ pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"i32": INT8}
 SKINNY = [kernel for kernel in PREBUILT if kernel.schedule == "skinny"]
 LINEAR = [kernel for kernel in PREBUILT if kernel.schedule == "linear"]
-TILINGS = [
-    Tiling(rows, columns, *pair)
-    for columns in range(16, 257, 16)
-    for rows in (64, 128)
-    for pair in ((2, 1), (1, 2))
+SWEPT_TILINGS = [
+    Tiling(64, 8, 1, 1),
+    Tiling(64, 56, 4, 1),
+    Tiling(128, 80, 1, 2),
+    Tiling(128, 136, 2, 2),
+    Tiling(64, 200, 1, 4),
+    Tiling(128, 208, 2, 1),
+    Tiling(256, 72, 1, 2),
+    Tiling(256, 128, 2, 1),
 ]
+
+
+def every_tile(kernel):
+    """The clusters take turns."""
+    tiles = [(r, columns) for r in LINEAR_ROWS for columns in linear_widths(r, kernel.operands.a)]
+    clusters = itertools.cycle(LINEAR_CLUSTERS)
+    return [Tiling(*tile, *next(clusters)) for tile in tiles]
 
 
 def case_of(kernel):
@@ -103,7 +120,7 @@ def test_skinny_kernels_in_every_split(kernel, choose, backend, device):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("tiling", TILINGS[::9], ids=str)
+@pytest.mark.parametrize("tiling", SWEPT_TILINGS, ids=str)
 @pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
 def test_linear_kernels_in_both_sweeps(kernel, tiling, transposed, choose, backend, device):
     case, shape = case_of(kernel), GemmConfig(tile=(*tiling[:2], kernel.tile[2]), stages=6)
@@ -118,12 +135,12 @@ def test_linear_kernels_in_both_sweeps(kernel, tiling, transposed, choose, backe
 @pytest.mark.parametrize("epilogue", ["bare", "vectors", "all"])
 @pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
 def test_every_linear_tile_is_right_over_several_waves(kernel, epilogue, choose, backend, device):
-    case = replace(case_of(kernel), m=2584, n=2056, k=1168, out=BF16)
+    case = replace(case_of(kernel), m=2712, n=2056, k=1168, out=BF16)
     inputs = make_inputs(case if epilogue == "bare" else fused(case), device)
     if epilogue == "vectors":
         inputs |= {"c": None, "alpha": 1.0, "beta": 0.0}
     first = None
-    for tiling, transposed in itertools.product(TILINGS, (False, True)):
+    for tiling, transposed in itertools.product(every_tile(kernel), (False, True)):
         choose(kernel, transposed=transposed, tiling=tiling)
         got = support.result(inputs, backend)
         first = got if first is None else first
@@ -176,6 +193,14 @@ def test_unsplit_kernels_agree_by_bits(dtype, choose, backend, device):
 )
 def test_ragged_edges(case, fields, backend, device):
     support.assert_case(fused(case), backend, device, config=fields and GemmConfig(**fields))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
+@pytest.mark.parametrize("tiling", SWEPT_TILINGS[::3], ids=str)
+def test_ragged_edges_of_clusters_and_strips(tiling, dtype, choose, backend, device):
+    choose(next(k for k in LINEAR if k.operands.a == NAMES[dtype]), tiling=tiling)
+    support.assert_case(fused(Case(408, 296, 400, dtype)), backend, device)
 
 
 @pytest.mark.parametrize("compiled", [True, False])

@@ -34,7 +34,7 @@ def time_choices(case: Case, device: torch.device, rounds: int) -> dict[str, flo
     calls = [_call(case, device, seed) for seed in range(copies)]
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     estimate = partial(_cuda_choice.nanoseconds, processors=processors)
-    choices = sorted(candidates(describe(calls[0])), key=estimate)[:_CONTENDERS]
+    choices = sorted(candidates(describe(calls[0]), processors), key=estimate)[:_CONTENDERS]
 
     def steps(choice: Choice) -> list[partial[None]]:
         launch = _cuda.bind(calls[0], choice)

@@ -9,6 +9,19 @@ __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
+// A value on which all lanes of a warp agree, in a form that shows the compiler so. If all branches
+// around a loop are by such values, its addresses stay in the warp's scalar registers.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  static_assert(sizeof(T) % 4 == 0);
+  uint32_t words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / 4; ++i) words[i] = __shfl_sync(kAllLanes, words[i], 0);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 // Lane 4g + t of a warp has row g and part t in a product.
 __device__ __forceinline__ int lane_row() { return threadIdx.x % kWarpSize / 4; }
 __device__ __forceinline__ int lane_part() { return threadIdx.x % 4; }

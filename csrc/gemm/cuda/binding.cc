@@ -104,7 +104,7 @@ Problem describe(std::array<int, 4> sizes, MatrixLayout a, MatrixLayout b, Matri
   p.row_bias = p.column_bias = vector(bias);
   p.activation = Activation(activation);
   p.splits = splits, p.split_mode = SplitMode(split_mode);
-  p.tile_m = tiling[0], p.tile_n = tiling[1], p.shares_a = tiling[3] > 1;
+  p.tile_m = tiling[0], p.tile_n = tiling[1], p.cluster_m = tiling[2], p.cluster_n = tiling[3];
   return p;
 }
 

@@ -89,8 +89,8 @@ class Hopper {
   __device__ __forceinline__ static void run(const Params& params) {
     __shared__ uint64_t words[sizeof(Barriers) / 8];  // CUTLASS's barriers cannot be constructed
     Barriers& barriers = *reinterpret_cast<Barriers*>(words);
-    const int group = __shfl_sync(kAllLanes, warpgroup_index(), 0);
-    const bool loads = __shfl_sync(kAllLanes, warp_index(), 0) == 0;
+    const int group = uniform(warpgroup_index());
+    const bool loads = uniform(warp_index()) == 0;
     release_successor();
     if (threadIdx.x == 0) {
       Mainloop::prefetch_tma_descriptors(params.mainloop);
@@ -136,7 +136,7 @@ class Hopper {
 
   // A cluster is a worker, and its blocks lie side by side in the unit.
   __device__ static Units units_of(const Params& params) {
-    return {params.problem, params.schedule, static_cast<int>(blockIdx.x / D::kClusterM)};
+    return {params.schedule, static_cast<int>(blockIdx.x / D::kClusterM)};
   }
   __device__ static int tile_m(const Unit& unit) {
     return unit.tile_m * D::kClusterM + blockIdx.x % D::kClusterM;
@@ -151,7 +151,7 @@ class Hopper {
     Units units = units_of(params);
     for (Unit unit; units.next(unit); place.advance(unit.steps())) {
       const auto tile = cute::make_coord(tile_m(unit), tile_n(unit), cute::_, unit.batch);
-      const auto step = cute::make_coord_iterator(unit.first_step, params.schedule.steps);
+      const auto step = cute::make_coord_iterator(unit.first_step, params.schedule.steps.divisor);
       mainloop.load(params.mainloop, ring, place, sources, tile, step, unit.steps(), lane_index(),
                     rank(), operands());
     }
@@ -193,7 +193,7 @@ class Hopper {
     if constexpr (kIsFp8<typename D::B>) {
       using Loop = Promoted<Mainloop, kTileWarps / 4>;
       auto sums = cute::partition_fragment_C(typename Loop::Mma{}, cute::take<0, 2>(Tile{}));
-      const int group = __shfl_sync(kAllLanes, thread / kWarpgroupSize, 0);
+      const int group = uniform(thread / kWarpgroupSize);
       Loop::multiply(sums, ring, place, steps, group, operands());
       hand_over();
       return sums;

@@ -1,9 +1,10 @@
 // The product of a linear layer, with both operands contiguous along K. Its tile is chosen at run
-// time, so that the number of tiles suits the GPU: 64 or 128 rows, and a multiple of 16 columns.
+// time, so that the number of tiles suits the GPU: one to four strips of 64 rows, and a multiple of
+// 8 columns.
 //
-// Blocks stay resident, in pairs that share one operand and take turns to fetch it for both. A warp
-// loads each operand (loader.cuh) into a ring (ring.cuh), and a warpgroup multiplies each 64 rows
-// (products.cuh).
+// Blocks stay resident, in clusters that share operands. A warp loads each operand (loader.cuh)
+// into a ring (ring.cuh), and two warpgroups multiply (products.cuh). Every branch around their
+// loops is by a `uniform` value: one that is not makes the fp8 loop 10% slower.
 #pragma once
 
 #include "csrc/gemm/cuda/linear/loader.cuh"
@@ -21,30 +22,45 @@ struct Params {
   Ending ending;
 };
 
+// Ends a warpgroup's strips of a unit, one after the other.
+template <class Sum, int kSums>
+__device__ __forceinline__ void finish_strips(const Params& params, const Unit& unit, int group,
+                                              Outbox& outbox, Sum (&sums)[kSums]) {
+  const Tile& tile = params.tile;
+  const int block = tile.place_down() + tile.place_across() * tile.down;
+#pragma unroll 1
+  for (int strip = group;; strip += kMostGroups) {
+    const int warp = 4 * (block * tile.strips + strip) + warp_index() % 4;
+    if (take_turn<Sum, kSums>(params.schedule, unit, warp, tile.warps_of_strips(), sums,
+                              tile.columns / 2)) {
+      const MatrixCorner corner = {unit.out_batch, unit.tile_m * tile.rows() + strip * kStripRows,
+                                   unit.tile_n * tile.columns};
+      finish_slabs<2 * kSums>(params.problem, params.ending, outbox, corner, tile.columns,
+                              [&](int i) { return sums[i]; });
+    }
+    if (strip + kMostGroups >= tile.strips) return;
+    unrolled<kSums / 2>([&](int i) { sums[i] = sums[kSums / 2 + i]; });
+  }
+}
+
 template <class T, class Sum>
 __device__ __forceinline__ void multiply(const Params& params, Shared& shared, int group) {
-  constexpr int kMostColumns = Products<T, Sum>::kMostColumns;
   const Problem& p = params.problem;
   const Tile& tile = params.tile;
   Products<T, Sum> products(tile, shared.stages, group);
   Outbox outbox(params.ending.outlet,
                 first_panel().below(tile.ring_rows() + group * tile.places * kSlabSide));
+  await_first_job(tile);
   for (uint32_t n = 0;; ++n) {
     const Job& job = shared.jobs[n % Shared::kJobs];
-    Sum sums[kMostColumns / 2] = {};
-    products.await_unit();
-    products.run(sums, min(tile.columns, p.n - job.unit.tile_n * tile.columns), job.unit.steps());
-
-    const Unit unit = job.unit;
-    const int warps = 4 * tile.groups, warp = rank() * warps + warp_index() - 4;
-    if (take_turn<Sum, kMostColumns / 2>(params.schedule, unit, warp, kPair * warps, sums,
-                                         tile.columns / 2)) {
-      const MatrixCorner corner = {unit.out_batch, unit.tile_m * tile.rows() + 64 * group,
-                                   unit.tile_n * tile.columns};
-      finish_slabs<kMostColumns>(p, params.ending, outbox, corner, tile.columns,
-                                 [&](int i) { return sums[i]; });
-    }
-    if (job.is_last) break;
+    typename Products<T, Sum>::Sums sums = {};
+    products.run(sums, uniform(min(tile.rows(), p.m - job.unit.tile_m * tile.rows())),
+                 uniform(min(tile.columns, p.n - job.unit.tile_n * tile.columns)),
+                 uniform(job.unit.steps()));
+    const Job ended = uniform(job);
+    finish_strips(params, ended.unit, group, outbox, sums);
+    if (ended.is_last) break;
+    products.await_step();
   }
   outbox.clear();
 }
@@ -53,11 +69,13 @@ template <class T, class Sum>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     linear_kernel(const __grid_constant__ Params params) {
   __shared__ Shared shared;
-  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+  const int warp = uniform(warp_index());
   release_successor();
-  if (warp == 2 && lane_index() < params.tile.stages) shared.stages[lane_index()].landed.init(2);
-  if (warp == 3 && lane_index() < params.tile.stages) {
-    shared.stages[lane_index()].used.init(kPair * 4 * params.tile.groups);
+  if (warp == 2 && is_elected()) {
+    unrolled<kMostStages>([&](int i) { shared.stages[i].landed.init(2); });
+  } else if (warp == 3 && is_elected()) {
+    const int readers = params.tile.cluster() * 4 * params.tile.groups();
+    unrolled<kMostStages>([&](int i) { shared.stages[i].used.init(readers); });
   }
   cluster_announce_barriers();
 
@@ -77,13 +95,13 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   }
 }
 
-// An outbox holds a whole tile if that leaves enough stages, and otherwise half.
+// An outbox holds a whole strip if that leaves enough stages, and otherwise half.
 inline Tile tile_of(const Problem& p) {
   constexpr int kBytes = 226 * 1024, kEnoughStages = 4;
-  Tile tile = {p.tile_m / 64,       p.tile_n,      p.shares_a,
-               p.tile_m + p.tile_n, kEnoughStages, ceil_div(p.tile_n, kSlabSide)};
+  Tile tile = {p.tile_m / kStripRows, p.tile_n,      p.cluster_m,
+               p.cluster_n,           kEnoughStages, ceil_div(p.tile_n, kSlabSide)};
   if (tile.shared_bytes() > kBytes) tile.places = ceil_div(tile.places, 2);
-  tile.stages += (kBytes - tile.shared_bytes()) / (tile.stage_rows * Panel::kRowBytes);
+  tile.stages += (kBytes - tile.shared_bytes()) / (tile.stage_rows() * Panel::kRowBytes);
   tile.stages = std::min(tile.stages, kMostStages);
   return tile;
 }
@@ -114,15 +132,14 @@ class Linear : public Launcher {
 
  private:
   Footprint footprint() const {
-    const int across = tile_.shares_a ? linear::kPair : 1;
-    return {linear::kPair / across * tile_.rows(), across * tile_.columns, D::kTileK,
-            linear::kPair * 4 * tile_.groups, sizeof(Sum)};
+    return {tile_.down * tile_.rows(), tile_.across * tile_.columns, D::kTileK,
+            tile_.warps_of_strips(), sizeof(Sum)};
   }
 
   Kernel<linear::Params> kernel(int workers) const {
     return {linear::linear_kernel<typename D::A, Sum>,
-            {int64_t{workers} * linear::kPair, (1 + tile_.groups) * kWarpgroupSize,
-             tile_.shared_bytes(), linear::kPair},
+            {int64_t{workers} * tile_.down, (1 + tile_.groups()) * kWarpgroupSize,
+             tile_.shared_bytes(), tile_.down, tile_.across},
             device_};
   }
 

@@ -68,10 +68,10 @@ class MultistageDesign {
   static Params describe(const Problem& p, const Schedule& schedule, int) { return {p, schedule}; }
 
   __device__ __forceinline__ static void run(const Problem& p, const Schedule& schedule) {
-    const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+    const int warp = uniform(warp_index());
     release_successor();
     wait_for_predecessor();
-    Units units(p, schedule, blockIdx.x);
+    Units units(schedule, blockIdx.x);
     for (Unit unit; units.next(unit); __syncthreads()) {
       Sums sums;
       multiply(sums, p, unit, warp);

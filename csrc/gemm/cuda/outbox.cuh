@@ -1,7 +1,7 @@
 // A warpgroup's way to write 16-bit results without waiting for them: through shared memory, from
 // where the copy engine takes whole lines while the warpgroup goes on.
 //
-// Results go in slabs of 64 x 64. A tile's last slab may be narrower, by a multiple of 16 columns.
+// Results go in slabs of 64 x 64. A tile's last slab may be narrower, by a multiple of 8 columns.
 #pragma once
 
 #include "csrc/common/cuda/tma.cuh"
@@ -26,7 +26,7 @@ struct Outlet {
     Matrix out = p.out;
     if (is_turned) std::swap(out.row_stride, out.column_stride);
     if (!places || bytes_of(out.type) != 2 || !out.has_rows_aligned_to(16) || length % 8 ||
-        tile_columns % 16 || out.row_stride < length ||
+        tile_columns % 8 || out.row_stride < length ||
         std::max(out.row_stride, out.batch_stride) >= kLongestStride) {
       return {};
     }

@@ -55,8 +55,7 @@ struct Problem {
   SplitMode split_mode;
 
   // For a kernel that takes its tile at run time.
-  int tile_m, tile_n;
-  bool shares_a;  // a cluster's blocks lie side by side
+  int tile_m, tile_n, cluster_m, cluster_n;
 };
 
 // One kernel, ready for problems that differ only in their addresses, alpha and beta.

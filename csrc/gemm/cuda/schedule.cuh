@@ -7,6 +7,8 @@
 // and hands them on. A run waits only for a worker with a lower number, which started no later.
 #pragma once
 
+#include <cutlass/fast_math.h>
+
 #include <algorithm>
 
 #include "csrc/common/cuda/launch.h"
@@ -22,11 +24,27 @@ struct Footprint {
   int sum_bytes;  // of a `Widened` sum
 };
 
+// Steps, cut into parts as evenly as can be.
+struct Cut {
+  int least, longer;  // the steps of a part, and how many parts have one more
+
+  static Cut of(int steps, int parts) { return {steps / parts, steps % parts}; }
+  __device__ int start(int part) const { return part * least + min(part, longer); }
+};
+
+// A block's first load waits for its first unit, so the host prepares every division.
 struct Schedule {
-  int tiles_m, tiles_n;
-  int band;   // tiles go down this many rows before they go right, to share operands in the L2
-  int steps;  // along K
-  int splits, whole_units, streamed_tiles, workers;
+  using Divisor = cutlass::FastDivmod;
+
+  // Tiles go down the rows of a band before they go right, to share operands in the L2.
+  Divisor batch_tiles, band_tiles, band_rows, last_band_rows;
+  int whole_bands;
+
+  Divisor steps, splits;  // along K
+  Cut runs;               // of a tile, by split
+  Cut streams;            // of the streamed tiles, by worker
+  int batches_per_run;    // that lie between the results of a parallel split
+  int whole_units, streamed_tiles, workers;
   int chained_tiles;  // the last so many
   int* turns;         // for each of their warps, the step that its sums have reached
   void* partials;
@@ -38,24 +56,28 @@ class Planner {
   // `resident` workers fit on the GPU at once.
   Planner(const Problem& p, Footprint tile, int resident) : tile_(tile) {
     constexpr int kBandRows = 2048, kFewestStreamedSteps = 4;
-    Schedule& s = schedule_;
-    s.tiles_m = ceil_div(p.m, tile.m), s.tiles_n = ceil_div(p.n, tile.n);
-    s.band = std::clamp(kBandRows / tile.m, 1, s.tiles_m);
-    s.steps = ceil_div(p.k, tile.k);
-    s.splits = p.splits;
-    const int64_t tiles = int64_t{p.batches} * s.tiles_m * s.tiles_n;
-    if (tiles * s.splits > INT32_MAX / 2) throw std::length_error("tilewright: too many tiles");
+    const int down = ceil_div(p.m, tile.m), across = ceil_div(p.n, tile.n);
+    const int band = std::clamp(kBandRows / tile.m, 1, down), steps = ceil_div(p.k, tile.k);
+    const int64_t tiles = int64_t{p.batches} * down * across;
+    if (tiles * p.splits > INT32_MAX / 2) throw std::length_error("tilewright: too many tiles");
 
-    const bool can_count = s.steps <= INT32_MAX / (2 * resident);  // the streamed steps
+    Schedule& s = schedule_;
+    s.batch_tiles = down * across, s.band_tiles = band * across;
+    s.band_rows = band, s.last_band_rows = std::max(down % band, 1), s.whole_bands = down / band;
+    s.steps = steps, s.splits = p.splits, s.runs = Cut::of(steps, p.splits);
+    s.batches_per_run = p.split_mode == SplitMode::kParallel ? p.batches : 0;
+
+    const bool can_count = steps <= INT32_MAX / (2 * resident);  // the streamed steps
     if (p.split_mode == SplitMode::kStreamK && tiles % resident && can_count) {
       s.chained_tiles = s.streamed_tiles = std::min<int64_t>(tiles, resident + tiles % resident);
       s.whole_units = tiles - s.streamed_tiles;
       s.workers = s.whole_units
                       ? resident
-                      : std::clamp<int64_t>(tiles * s.steps / kFewestStreamedSteps, 1, resident);
+                      : std::clamp<int64_t>(tiles * steps / kFewestStreamedSteps, 1, resident);
+      s.streams = Cut::of(s.streamed_tiles * steps, s.workers);
     } else {
-      s.chained_tiles = p.split_mode == SplitMode::kSerial && s.splits > 1 ? tiles : 0;
-      s.whole_units = tiles * s.splits;
+      s.chained_tiles = p.split_mode == SplitMode::kSerial && p.splits > 1 ? tiles : 0;
+      s.whole_units = tiles * p.splits;
       s.workers = s.chained_tiles ? s.whole_units : std::min(resident, s.whole_units);
     }
   }
@@ -85,23 +107,6 @@ class Planner {
   Schedule schedule_ = {};
 };
 
-// Of numbers that are not negative. Most divisors here are 1, and a division takes a hundred
-// clocks.
-__device__ __forceinline__ int quotient(uint32_t value, uint32_t divisor) {
-  return divisor == 1 ? value : value < divisor ? 0 : value / divisor;
-}
-
-// Part number `part` of `total` steps, cut as evenly as can be.
-struct Share {
-  int first, end;
-};
-
-__device__ __forceinline__ Share share_of(int total, int parts, int part) {
-  const int least = quotient(total, parts), longer = total - least * parts;
-  const int first = part * least + min(part, longer);
-  return {first, first + least + (part < longer)};
-}
-
 struct Unit {
   int batch, out_batch, tile_m, tile_n;
   int first_step, end_step;
@@ -113,31 +118,28 @@ struct Unit {
 // The units of one worker.
 class Units {
  public:
-  __device__ Units(const Problem& p, const Schedule& s, int worker) : p_(p), s_(s), whole_(worker) {
-    if (!s.streamed_tiles) return;
-    const Share share = share_of(s.streamed_tiles * s.steps, s.workers, worker);
-    first_ = share.first, end_ = share.end;
-  }
+  __device__ Units(const Schedule& s, int worker)
+      : s_(s), whole_(worker), first_(s.streams.start(worker)), end_(s.streams.start(worker + 1)) {}
 
   __device__ bool is_done() const { return whole_ >= s_.whole_units && first_ == end_; }
 
   // Returns whether there was another.
   __device__ bool next(Unit& unit) {
     if (whole_ < s_.whole_units) {
-      const int tile = quotient(whole_, s_.splits), part = whole_ - tile * s_.splits;
-      const Share share = share_of(s_.steps, s_.splits, part);
+      int part;
+      const int tile = s_.splits.divmod(part, whole_);
       locate(unit, tile);
-      unit.first_step = share.first, unit.end_step = share.end;
+      unit.first_step = s_.runs.start(part), unit.end_step = s_.runs.start(part + 1);
       unit.chain = s_.chained_tiles && !s_.streamed_tiles ? tile : -1;
-      if (p_.split_mode == SplitMode::kParallel) unit.out_batch += part * p_.batches;
+      unit.out_batch += part * s_.batches_per_run;
       whole_ += s_.workers;
       return true;
     }
     if (first_ == end_) return false;
 
     // Backwards, so that the run for which the next worker waits comes first.
-    unit.chain = quotient(end_ - 1, s_.steps);
-    const int tile_start = unit.chain * s_.steps;
+    unit.chain = s_.steps.div(end_ - 1);
+    const int tile_start = unit.chain * s_.steps.divisor;
     locate(unit, s_.whole_units + unit.chain);
     unit.end_step = end_ - tile_start;
     end_ = max(first_, tile_start);
@@ -147,23 +149,22 @@ class Units {
 
  private:
   __device__ void locate(Unit& unit, int tile) const {
-    const int per_batch = s_.tiles_m * s_.tiles_n;
-    unit.out_batch = unit.batch = quotient(tile, per_batch);
-    const int index = tile - unit.batch * per_batch;
-    const int top = quotient(index, s_.band * s_.tiles_n) * s_.band;
-    const int rows = min(s_.band, s_.tiles_m - top), in_band = index - top * s_.tiles_n;
-    unit.tile_n = quotient(in_band, rows), unit.tile_m = top + in_band - unit.tile_n * rows;
+    int in_batch, in_band, row;
+    unit.out_batch = unit.batch = s_.batch_tiles.divmod(in_batch, tile);
+    const int band = s_.band_tiles.divmod(in_band, in_batch);
+    const Schedule::Divisor rows = band < s_.whole_bands ? s_.band_rows : s_.last_band_rows;
+    unit.tile_n = rows.divmod(row, in_band);
+    unit.tile_m = band * s_.band_rows.divisor + row;
   }
 
-  const Problem& p_;
   const Schedule& s_;
   int whole_;
-  int first_ = 0, end_ = 0;  // of the streamed steps that are left
+  int first_, end_;  // of the streamed steps that are left
 };
 
 // Takes a warp's turn in its tile's chain, and returns whether the sums are now complete. The warp
 // is number `warp` of the footprint's `warps`. Of the `kCount` values of `sums`, the first `count`
-// are in use: all, or a multiple of 8.
+// are in use: all, or a multiple of 4.
 template <class Sum, int kCount, class Sums>
 __device__ __forceinline__ bool take_turn(const Schedule& s, const Unit& unit, int warp, int warps,
                                           Sums& sums, int count = kCount) {
@@ -176,17 +177,17 @@ __device__ __forceinline__ bool take_turn(const Schedule& s, const Unit& unit, i
     int reached;
     do {
       asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(reached) : "l"(s.turns + slot) : "memory");
-    } while (reached != unit.first_step);
+    } while (__any_sync(kAllLanes, reached != unit.first_step));
     unrolled<kCount>([&](int i) {
       if (i % 32 == 0) __syncwarp();  // more loads in flight would spill registers
-      if (i / 8 * 8 < count)
+      if (i / 4 * 4 < count)
         sums[i] = Sum(plus(__ldcg(partials + i * kWarpSize), Partial(sums[i])));
     });
   }
-  if (unit.end_step == s.steps) return true;
+  if (unit.end_step == s.steps.divisor) return true;
 
   unrolled<kCount>([&](int i) {
-    if (i / 8 * 8 < count) __stcg(partials + i * kWarpSize, Partial(sums[i]));
+    if (i / 4 * 4 < count) __stcg(partials + i * kWarpSize, Partial(sums[i]));
   });
   __threadfence();
   __syncwarp();

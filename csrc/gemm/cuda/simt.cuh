@@ -94,7 +94,7 @@ class SimtDesign {
   __device__ __forceinline__ static void run(const Problem& p, const Schedule& schedule) {
     release_successor();
     wait_for_predecessor();
-    Units units(p, schedule, blockIdx.x);
+    Units units(schedule, blockIdx.x);
     for (Unit unit; units.next(unit); __syncthreads()) {
       Sum sums[kRows * kColumns] = {};
       multiply(sums, p, unit);

@@ -18,6 +18,7 @@ namespace tilewright::gemm {
 
 struct SkinnyParams {
   Problem problem;
+  Cut runs;
   CUtensorMap a_map, b_map;
 };
 
@@ -50,12 +51,11 @@ class SkinnyBlock {
       : params_(params), p_(params.problem), stages_(stages), part_(blockIdx.x % p_.splits) {
     const int tile = blockIdx.x / p_.splits, down = ceil_div(p_.m, kM), across = ceil_div(p_.n, kN);
     row_ = tile % down * kM, column_ = tile / down % across * kN, batch_ = tile / down / across;
-    const Share share = share_of(ceil_div(p_.k, kK), p_.splits, part_);
-    first_step_ = share.first, steps_ = share.end - share.first;
+    first_step_ = params.runs.start(part_), steps_ = params.runs.start(part_ + 1) - first_step_;
   }
 
   __device__ __forceinline__ void run() const {
-    const bool loads = __shfl_sync(kAllLanes, warp_index(), 0) == kMultiplyingWarps;
+    const bool loads = uniform(warp_index()) == kMultiplyingWarps;
     if (threadIdx.x < kStages) {
       stages_[threadIdx.x].landed.init(1);
       stages_[threadIdx.x].used.init(kMultiplyingWarps);
@@ -118,7 +118,7 @@ class SkinnyBlock {
   __device__ __forceinline__ void multiply(Sums& sums) const {
     using cute::_;
     Mma mma;
-    const auto own = mma.get_slice(__shfl_sync(kAllLanes, warpgroup_index(), 0) * kWarpgroupSize);
+    const auto own = mma.get_slice(uniform(warpgroup_index()) * kWarpgroupSize);
     const auto wide = own.make_fragment_A(own.partition_A(panels<kN>(b_panel(0))));
     const auto narrow = own.make_fragment_B(own.partition_B(panels<kM>(a_panel(0))));
     Sums short_sums;
@@ -127,7 +127,7 @@ class SkinnyBlock {
     cute::warpgroup_fence_operand(target);
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const int index = __shfl_sync(kAllLanes, step % kStages, 0);
+      const int index = uniform(step % kStages);
       stages_[index].landed.wait(step / kStages);
       begin_products();
 #pragma unroll
@@ -210,7 +210,8 @@ class Skinny : public Launcher {
   void launch(const Problem& p, void*, uintptr_t stream) const override {
     const DriverContext context(device_);
     // The copy engine is slow to fill rows with zeros, and nothing reads the sums of absent rows.
-    kernel_.launch({p, map(p, p.a, p.m, std::min(D::kTileM, p.m)), map(p, p.b, p.n, D::kTileN)},
+    kernel_.launch({p, Cut::of(ceil_div(p.k, D::kTileK), p.splits),
+                    map(p, p.a, p.m, std::min(D::kTileM, p.m)), map(p, p.b, p.n, D::kTileN)},
                    stream);
   }
 

@@ -36,20 +36,27 @@ __device__ __forceinline__ void finish_slabs(const Problem& p, const Ending& end
   if (corner.row >= p.m || corner.column >= p.n) return;
   const int row = corner.row + warp_index() % 4 * 16, end = corner.column + columns;
 
-  // The loop stays rolled, or its code would outgrow the instruction cache.
+  const auto sum_at = [&](int slab, int i, int j) {
+    const int index = slab * kSlabSide / 2 + j / 2 * 4 + 2 * i + j % 2;
+    return index < kMostColumns / 2 ? sum(index) : 0;
+  };
+
+  // For all but the bare sums. It stays rolled, or its code would outgrow the instruction cache.
   const auto for_each_slab = [&](auto zero, auto visit) {
+    using Sum = decltype(sum(0));
     using Value = decltype(zero);
 #pragma unroll 1
     for (int column = corner.column; column < min(end, p.n); column += kSlabSide) {
-      Value values[2][16];
+      Sum sums[2][16];
       unrolled<kSlabs>([&](int slab) {
         if (slab && column != corner.column + slab * kSlabSide) return;
-        for_each(values, [&](Value& value, int i, int j) {
-          const int index = slab * kSlabSide / 2 + j / 2 * 4 + 2 * i + j % 2;
-          value = index < kMostColumns / 2 ? Value(sum(index)) : zero;
+        for_each(sums, [&](Sum& value, int i, int j) {
+          value = sum_at(slab, i, j);
           pin(value);  // which makes this a branch, and not 32 selections
         });
       });
+      Value values[2][16];
+      for_each(values, [&](Value& value, int i, int j) { value = Value(sums[i][j]); });
       visit(values, column);
     }
   };
@@ -58,7 +65,15 @@ __device__ __forceinline__ void finish_slabs(const Problem& p, const Ending& end
   };
 
   if (ending.outlet.places) outbox.clear();
-  if (ending.kind == Ending::Kind::kBare) return for_each_slab(0.0f, send);
+  if (ending.kind == Ending::Kind::kBare) {
+    return unrolled<kSlabs>([&](int slab) {
+      const int column = corner.column + slab * kSlabSide;
+      if (column >= min(end, p.n)) return;
+      float values[2][16];
+      for_each(values, [&](float& value, int i, int j) { value = float(sum_at(slab, i, j)); });
+      send(values, column);
+    });
+  }
   if (ending.kind == Ending::Kind::kVectorsAndActivation) {
     HeldVectors<kSlabs> vectors(p, row, corner.column);
     return with_activation<float>(p.activation, [&](auto function) {

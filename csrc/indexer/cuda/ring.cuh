@@ -41,9 +41,6 @@ __device__ __forceinline__ void fence_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// The same in every lane, in a way that the compiler can see, and will not work out again.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 // A warp's place in the endless sequence of stages.
 class Cursor {
  public:

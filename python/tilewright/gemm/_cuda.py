@@ -35,7 +35,7 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     if config is not None and problem.k and _cuda_config.pins_a_kernel(config):
         return bind(call, _split(_cuda_config.resolve(config, problem, processors), config))
 
-    choices = list(candidates(problem))
+    choices = list(candidates(problem, processors))
     if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
         choices = [_split(c, config) for c in choices if _cuda_config.matches(config, c.kernel)]
     if not choices:

@@ -5,11 +5,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright._runtime import modes
-from tilewright.gemm._cuda_kernels import PREBUILT, Kernel
+from tilewright.gemm._cuda_kernels import FP8, PREBUILT, Kernel
 from tilewright.gemm._cuda_problem import Problem
 
 _CLUSTER_SPLITS = range(1, 9)
 _FEWEST_STEPS_OF_A_PART = 4
+# A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
+_SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
+
+LINEAR_ROWS = (64, 128, 256)
+LINEAR_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_MOST_WAVES_OF_LARGE_CLUSTERS = 2
+_WIDTHS_OF_A_KIND = 8
 
 
 class Tiling(NamedTuple):
@@ -19,6 +26,11 @@ class Tiling(NamedTuple):
     columns: int
     down: int
     across: int
+
+    def clusters(self, problem: Problem) -> tuple[int, int]:
+        """How many cover one matrix of the result, along each side."""
+        rows, columns = self.rows * self.down, self.columns * self.across
+        return -(-problem.m // rows), -(-problem.n // columns)
 
 
 class Choice(NamedTuple):
@@ -42,8 +54,13 @@ class Choice(NamedTuple):
         return f"{self.kernel.name}{side} {'x'.join(map(str, self.tiling))} / {self.splits}"
 
 
-def candidates(problem: Problem) -> Iterator[Choice]:
-    """Every way for a prebuilt tensor-core kernel to serve the problem.
+def resident_clusters(blocks: int, processors: int) -> int:
+    """How many clusters run at once, with one block on each SM."""
+    return max(int(processors * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(blocks, 1)) // blocks, 1)
+
+
+def candidates(problem: Problem, processors: int) -> Iterator[Choice]:
+    """The ways for a prebuilt tensor-core kernel to serve the problem that may be the fastest.
 
     Without a split, all add a value's products in the same order, and so give the same bits.
     """
@@ -55,13 +72,13 @@ def candidates(problem: Problem) -> Iterator[Choice]:
         operands = side.operands
         for kernel in PREBUILT:
             if kernel.operands == operands and kernel.schedule != "simt":
-                yield from _variants(Choice(kernel, side))
+                yield from _variants(Choice(kernel, side), processors)
 
 
-def _variants(choice: Choice) -> Iterator[Choice]:
+def _variants(choice: Choice, processors: int) -> Iterator[Choice]:
     schedule, p = choice.kernel.schedule, choice.problem
     if schedule == "linear":
-        yield from (choice._replace(own_tiling=tiling) for tiling in linear_tilings(p.n))
+        yield from (choice._replace(own_tiling=tiling) for tiling in _tilings(p, processors))
     elif schedule != "skinny":
         yield choice
     elif p.m <= p.n:  # it streams b, which must be the larger operand
@@ -69,8 +86,24 @@ def _variants(choice: Choice) -> Iterator[Choice]:
         yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n == 1 or n <= most)
 
 
-def linear_tilings(n: int) -> Iterator[Tiling]:
-    """Of the widths that cut `n` columns into as many tiles, only the narrowest."""
-    widths = {-(-n // width): width for width in range(256, 0, -16)}.values()
-    for rows, columns, pair in itertools.product((64, 128), widths, ((2, 1), (1, 2))):
-        yield Tiling(rows, columns, *pair)
+def linear_widths(rows: int, type_name: str) -> range:
+    """Those for which a linear kernel has the registers, the widest first."""
+    if rows > 128:
+        return range(128, 63, -8)
+    return range(208 if type_name in FP8 else 256, 0, -8)
+
+
+def _tilings(p: Problem, processors: int) -> Iterator[Tiling]:
+    """Of the widths that take as many waves, only the narrowest."""
+    for rows, (down, across) in itertools.product(LINEAR_ROWS, LINEAR_CLUSTERS):
+        if rows > 64 and rows // 2 >= p.m:
+            continue
+        high = p.batches * -(-p.m // (rows * down))
+        room = resident_clusters(down * across, processors)
+        widths = {
+            -(high * (-p.n // (width * across)) // room): width
+            for width in linear_widths(rows, p.a.type)
+        }
+        for waves, width in itertools.islice(widths.items(), _WIDTHS_OF_A_KIND):
+            if down * across <= 2 or waves <= _MOST_WAVES_OF_LARGE_CLUSTERS:
+                yield Tiling(rows, width, down, across)

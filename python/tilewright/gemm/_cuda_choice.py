@@ -5,7 +5,7 @@ import json
 import math
 from pathlib import Path
 
-from tilewright.gemm._cuda_candidates import Choice
+from tilewright.gemm._cuda_candidates import Choice, resident_clusters
 from tilewright.gemm._cuda_kernels import FP8, TYPES
 from tilewright.gemm._cuda_problem import Problem
 
@@ -14,38 +14,40 @@ TABLE = Path(__file__).with_name("_cuda_table.json")
 
 # The model is fitted to an H200. A step is 128 bytes of K, and takes as long in any type.
 # Rates per nanosecond:
-_MEMORY_BYTES = 3800
-_OUTPUTS_PER_STEP_OF_AN_SM = 48.5
-_BYTES_INTO_AN_SM = 120
-_WEIGHT_BYTES_INTO_AN_SM = 72  # that it asks for itself, and that no other has brought to the L2
-_BYTES_INTO_A_SKINNY_BLOCK = 82
+_MEMORY_BYTES = 4200
+_OUTPUTS_PER_STEP_OF_AN_SM = 46
+_BYTES_INTO_AN_SM = 128
+_WEIGHT_BYTES_INTO_AN_SM = 56  # that it asks for itself, and that no other has brought to the L2
+_BYTES_INTO_A_SKINNY_BLOCK = 60
 # Nanoseconds:
-_START, _START_OF_A_SKINNY_KERNEL = 3600, 3300
-_SHORTEST_STEP = 138
-_FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.85  # which has no other to hide its additions behind
-_ENDING_OF_A_COLUMN = 3.2
-_PART_OF_A_SPLIT = 200
-_LATER_SKINNY_WAVE = 2000  # if an SM has room for one block alone
-_OUTPUT_THROUGH_SHARED_MEMORY = 0.6  # as those of a skinny kernel go
+_START, _START_OF_A_SKINNY_KERNEL = 2100, 2650
+_START_OF_A_CLUSTER = 500
+_SHORTEST_STEP = 117
+_ROW_FROM_THE_L2 = 0.03  # for its energy, which a long kernel pays for with a slower clock
+_FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.57  # which has no other to hide its additions behind
+_ENDING, _ENDING_OF_A_COLUMN = 830, 1.6
+_PART_OF_A_SPLIT = 300
+_LATER_SKINNY_WAVE = 2200  # if an SM has room for one block alone
+_OUTPUT_THROUGH_SHARED_MEMORY = 0.45  # as those of a skinny kernel go
 _SCATTERED_OUTPUT = 0.002  # written value by value
-# Memory is this much slower when several clusters ask for the same weights.
-_COST_OF_ASKING_TWICE = 1.2
-# A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
-_SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
+# Factors:
+_COST_OF_ASKING_TWICE = 1.3  # to memory, when several clusters ask for the same weights
+_COST_OF_TWO_STRIPS = 1.03  # against one of twice the width, which fp8 has no registers for
+_POWER_OF_IDLENESS = 0.13  # tensor cores that are busy for a share s of the time cost s ** this
 
 
 def nanoseconds(choice: Choice, processors: int) -> float:
     """An estimate, good only for comparing the choices for one problem."""
-    p, (rows, columns, down, across) = choice.problem, choice.tiling
-    clusters_down, clusters_across = -(-p.m // (rows * down)), -(-p.n // (columns * across))
+    p, tiling = choice.problem, choice.tiling
+    clusters_down, clusters_across = tiling.clusters(p)
     units = p.batches * clusters_down * clusters_across
     if choice.kernel.schedule == "skinny":  # a split's parts make a cluster
-        usable = processors * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(choice.splits, 1)
-        start, working = _skinny(choice, math.ceil(units / max(usable // choice.splits, 1)))
+        waves = math.ceil(units / resident_clusters(choice.splits, processors))
+        start, working = _skinny(choice, waves)
     else:
-        waves = units * choice.splits / max(processors // (down * across), 1)
+        load = units * choice.splits / resident_clusters(tiling.down * tiling.across, processors)
         is_even = choice.split_mode == "stream_k"
-        start, working = _tiled(choice, waves if is_even else math.ceil(waves))
+        start, working = _tiled(choice, load if is_even else math.ceil(load), processors)
 
     moved = p.batches * ((p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type])
     if (clusters_across if p.m > p.n else clusters_down) > 1:  # the weights are the larger operand
@@ -65,18 +67,28 @@ def _skinny(choice: Choice, waves: int) -> tuple[float, float]:
     return start, waves * (-(-choice.steps // choice.splits) * step + staging)
 
 
-def _tiled(choice: Choice, waves: float) -> tuple[float, float]:
+def _tiled(choice: Choice, waves: float, processors: int) -> tuple[float, float]:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
-    weight_rows = rows / across if p.m > p.n else columns / down
-    step = _slowest(
-        rows * columns / _OUTPUTS_PER_STEP_OF_AN_SM,
-        (min(rows, p.m) + min(columns, p.n)) * 128 / _BYTES_INTO_AN_SM,
-        weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
+    a_rows, b_rows = min(rows, p.m), min(columns, p.n)
+    own_a_rows, own_b_rows = a_rows / across, b_rows / down
+    outputs = rows * _paid_columns(columns, p)
+    busy = p.batches * p.m * p.n * choice.splits / (waves * processors * outputs)
+    products = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
+    step = (own_a_rows + own_b_rows) * _ROW_FROM_THE_L2 + _slowest(
+        products * _COST_OF_TWO_STRIPS if rows > 128 and p.a.type not in FP8 else products,
+        (a_rows + b_rows) * 128 / _BYTES_INTO_AN_SM,
+        (own_a_rows if p.m > p.n else own_b_rows) * 128 / _WEIGHT_BYTES_INTO_AN_SM,
         columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP if rows == 64 and p.a.type in FP8 else 0,
         _SHORTEST_STEP,
     )
-    ending = (128 + columns) * _ENDING_OF_A_COLUMN
-    return _START, waves * (-(-choice.steps // choice.splits) * step + ending)
+    ending = _ENDING + -(-rows // 128) * columns * _ENDING_OF_A_COLUMN
+    start = _START + _START_OF_A_CLUSTER * (down * across > 1)
+    return start, waves * (-(-choice.steps // choice.splits) * step + ending)
+
+
+def _paid_columns(columns: int, p: Problem) -> float:
+    """Integers have only every other width, and a narrow product waits for its 64 rows of a."""
+    return max(columns + columns % 16 * (p.sums == "i32"), (64 + columns) / 2)
 
 
 def _slowest(*times: float) -> float:

@@ -32,7 +32,7 @@ def matches(config: GemmConfig, kernel: Kernel) -> bool:
 
 def resolve(config: GemmConfig, problem: Problem, processors: int) -> Choice:
     """Raises `ValueError` if no kernel fits both the config and the operands."""
-    prebuilt = [c for c in candidates(problem) if matches(config, c.kernel)]
+    prebuilt = [c for c in candidates(problem, processors) if matches(config, c.kernel)]
     if prebuilt := [choice for choice in prebuilt if choice.problem == problem]:
         return prebuilt[0] if modes.batch_invariant else _cuda_choice.fastest(prebuilt, processors)
     reasons = {}

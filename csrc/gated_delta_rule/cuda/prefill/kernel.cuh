@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     finds_map = Unit(p, __clusterIdx().x).finds_map(p);
   }
 
-  const int role = __shfl_sync(kAllLanes, warpgroup_index(), 0);
+  const int role = uniform(warpgroup_index());
   if (!kHasHelper && __any_sync(kAllLanes, finds_map)) {
     find_map<T>(p, stages, role);
   } else {

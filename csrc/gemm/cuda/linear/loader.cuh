@@ -1,8 +1,6 @@
 // The warp that brings one operand of a linear kernel. It runs ahead into the next unit.
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
-
 #include "csrc/gemm/cuda/linear/ring.cuh"
 
 namespace tilewright::gemm::linear {
@@ -11,8 +9,6 @@ namespace tilewright::gemm::linear {
 // of absent rows, so a short last tile has a map of its own.
 struct Source {
   CUtensorMap whole, last;
-  int rows, tile_rows;
-  bool has_batches;
 
   static Source of(const Problem& p, const Matrix& matrix, int rows, int tile_rows) {
     const auto map = [&](int box) {
@@ -21,8 +17,31 @@ struct Source {
                           {matrix.batch_stride ? p.batches : 1, rows, p.k}, matrix.batch_stride,
                           matrix.row_stride, box);
     };
-    return {map(tile_rows), map(rows % tile_rows), rows, tile_rows, matrix.batch_stride != 0};
+    return {map(tile_rows), map(rows % tile_rows)};
   }
+};
+
+// The blocks of a cluster that need the same rows of an operand. They take turns to fetch a step
+// for all.
+class Sharers {
+ public:
+  __device__ Sharers(const Tile& tile, bool of_a)
+      : count_(of_a ? tile.across : tile.down),
+        wait_(of_a ? tile.place_across() : tile.place_down()) {
+    const int first = of_a ? tile.place_down() : tile.place_across() * tile.down;
+    const int gap = of_a ? tile.down : 1;
+    unrolled<4>([&](int i) { blocks_ |= uint32_t{i < count_} << first + i * gap; });
+  }
+
+  __device__ bool is_alone() const { return count_ == 1; }
+  __device__ bool has_turn() const { return wait_ == 0; }
+  __device__ uint32_t blocks() const { return blocks_; }
+  __device__ void advance() { wait_ = (wait_ ? wait_ : count_) - 1; }
+
+ private:
+  const int count_;
+  int wait_;  // the steps until this block's turn
+  uint32_t blocks_ = 0;
 };
 
 // A step is `kDepth` values of K.
@@ -38,34 +57,36 @@ class Loader {
         source_(source),
         takes_a_(takes_a),
         shared_(shared),
-        cursor_(tile, shared.stages) {}
+        first_{uniform(first_panel().below(takes_a ? 0 : tile.rows()).address)},
+        cursor_(tile, shared.stages),
+        sharers_(tile, takes_a) {}
 
   // It finds its first unit while the cluster's barriers are made, and the kernel ahead ends.
   __device__ __forceinline__ void run(const Schedule& schedule) {
-    Units units(p_, schedule, blockIdx.x / kPair);
+    Units units(schedule, tile_.worker());
+    const int tile_rows = takes_a_ ? tile_.rows() : tile_.columns;
+    const bool has_batches = takes_a_ ? p_.a.batch_stride : p_.b.batch_stride;
     uint32_t n = 0;
     do {
       const Unit unit = take(units);
-      const int row = (takes_a_ ? unit.tile_m : unit.tile_n) * source_.tile_rows;
-      const int rows = min(max(source_.rows - row, 0), source_.tile_rows);
-      const Run run = {rows == source_.tile_rows ? source_.whole : source_.last, rows,
-                       source_.has_batches ? unit.batch : 0, row};
+      const int row = (takes_a_ ? unit.tile_m : unit.tile_n) * tile_rows;
+      const int rows = min(max((takes_a_ ? p_.m : p_.n) - row, 0), tile_rows);
+      const Run run = {rows == tile_rows ? source_.whole : source_.last, rows,
+                       has_batches ? unit.batch : 0, row};
+      if (takes_a_ && is_elected()) shared_.jobs[n % Shared::kJobs] = {unit, units.is_done()};
       if (n == 0) {
-        if (rows && cute::elect_one_sync()) prefetch(run, unit);
+        if (takes_a_) announce_first_job(tile_);
+        if (rows && is_elected()) prefetch(run, unit);
         cluster_await_barriers();
         wait_for_predecessor();
       }
-      if (cute::elect_one_sync()) {  // always the same lane
-        if (takes_a_) shared_.jobs[n % Shared::kJobs] = {unit, units.is_done()};
-        load(run, unit);
-        if (takes_a_ && units.is_done()) await_readers();
-      }
-      __syncwarp();
+      load(run, unit);
       if (!takes_a_) {
-        prefetch_vectors(p_, unit.tile_m * tile_.rows() + 4 * lane_index(), row + 8 * lane_index());
+        prefetch_vectors(p_, unit.tile_m * tile_.rows() + 8 * lane_index(), row + 8 * lane_index());
       }
       ++n;
     } while (!units.is_done());
+    if (takes_a_) await_readers();
   }
 
  private:
@@ -81,8 +102,8 @@ class Loader {
   __device__ __forceinline__ Unit take(Units& units) const {
     Unit unit = {};
     units.next(unit);
-    if (tile_.shares_a) unit.tile_n = unit.tile_n * kPair + rank();
-    if (!tile_.shares_a) unit.tile_m = unit.tile_m * kPair + rank();
+    unit.tile_m = unit.tile_m * tile_.down + tile_.place_down();
+    unit.tile_n = unit.tile_n * tile_.across + tile_.place_across();
     return unit;
   }
 
@@ -95,23 +116,34 @@ class Loader {
     }
   }
 
+  // A small tile's steps go no faster than this loop, so its choices are made outside it.
   __device__ __forceinline__ void load(const Run& run, const Unit& unit) {
-    const Panel first = first_panel().below(takes_a_ ? 0 : tile_.rows());
+    if (!run.rows) return for_each_step(run, unit, [](Panel, MatrixCorner, Barrier&) {});
+    if (sharers_.is_alone()) {
+      return for_each_step(run, unit, [&](Panel panel, MatrixCorner at, Barrier& landed) {
+        copy_panel(panel, run.map, at, landed);
+      });
+    }
+    for_each_step(run, unit, [&](Panel panel, MatrixCorner at, Barrier& landed) {
+      if (sharers_.has_turn()) broadcast_panel(panel, run.map, at, landed, sharers_.blocks());
+    });
+  }
+
+  template <class Fetch>
+  __device__ __forceinline__ void for_each_step(const Run& run, const Unit& unit, Fetch fetch) {
 #pragma unroll 1
-    for (int step = unit.first_step; step < unit.end_step; ++step, cursor_.advance()) {
+    for (int step = unit.first_step; step < unit.end_step; ++step) {
       Stage& stage = cursor_.stage();
-      const Panel panel = first.below(cursor_.first_row());
       stage.used.wait(cursor_.turn() - 1);
-      stage.landed.arrive_expecting(run.rows * Panel::kRowBytes);
-      if (takes_a_ != tile_.shares_a) {
-        if (run.rows) copy_panel(panel, run.map, run.at(step), stage.landed);
-      } else if ((step & 1) == rank()) {
-        broadcast_panel(panel, run.map, run.at(step), stage.landed, 0b11);
+      if (is_elected()) {
+        stage.landed.arrive_expecting(run.rows * Panel::kRowBytes);
+        fetch(first_.below(cursor_.first_row()), run.at(step), stage.landed);
       }
+      cursor_.advance(), sharers_.advance();
     }
   }
 
-  // The block may not end while the other's warps can still arrive on its barriers.
+  // The block may not end while the others' warps can still arrive on its barriers.
   __device__ __forceinline__ void await_readers() {
 #pragma unroll 1
     for (int i = 0; i < tile_.stages; ++i, cursor_.advance()) {
@@ -124,7 +156,9 @@ class Loader {
   const Source& source_;
   const bool takes_a_;
   Shared& shared_;
+  const Panel first_;
   Cursor cursor_;
+  Sharers sharers_;
 };
 
 }  // namespace tilewright::gemm::linear

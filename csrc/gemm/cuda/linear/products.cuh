@@ -1,5 +1,5 @@
-// A warpgroup's products over one unit. There is a loop for each width of a tile, and all leave
-// their sums in the same registers.
+// A warpgroup's products over one unit, for one strip of the tile or two. There is a loop for each
+// width, and all leave their sums in the same registers.
 //
 // Every array of sums starts as zeros and is pinned before a product, even one that overwrites it.
 // Otherwise ptxas keeps it alive across all the loops, and spills or serialises the products.
@@ -16,161 +16,190 @@ namespace tilewright::gemm::linear {
 template <class T, class Sum>
 class Products {
  public:
-  static constexpr int kMostColumns = 256;
-  using Sums = Sum[kMostColumns / 2];
+  // A second strip's sums start half-way.
+  static constexpr int kSums = 128;
+  using Sums = Sum[kSums];
 
   __device__ Products(const Tile& tile, Stage* stages, int group)
-      : tile_(tile), cursor_(tile, stages), group_(group), first_(first_panel()) {}
+      : tile_(tile),
+        cursor_(tile, stages),
+        group_(group),
+        first_a_(operand_at(group * kStripRows)),
+        first_b_(operand_at(tile.rows())) {}
 
-  __device__ void await_unit() const { cursor_.stage().landed.wait(cursor_.turn()); }
+  __device__ void await_step() const { cursor_.stage().landed.wait(cursor_.turn()); }
 
-  // `sums` start as zeros. Only the first `columns` columns are wanted.
-  template <int kLeast = 16, int kMost = kMostColumns>
-  __device__ __forceinline__ void run(Sums& sums, int columns, int steps) {
-    if constexpr (kLeast < kMost) {
-      constexpr int kMiddle = (kLeast + kMost) / 32 * 16;
-      if (columns <= kMiddle) return run<kLeast, kMiddle>(sums, columns, steps);
-      run<kMiddle + 16, kMost>(sums, columns, steps);
-    } else if constexpr (!kIsFp8<T>) {
-      add_directly<kMost>(sums, steps);
-    } else if constexpr (kMost > 128) {
-      add_by_halves<kMost>(sums, steps);
-    } else {
-      add_by_steps<kMost>(sums, steps);
-    }
+  // `sums` start as zeros. `rows` and `columns` are those of the
+  // tile that lie within the result.
+  __device__ __forceinline__ void run(Sums& sums, int rows, int columns, int steps) {
+    if (rows > (group_ + kMostGroups) * kStripRows) return run<2, 64, kSums>(sums, columns, steps);
+    run<1, kGrain, kIsFp8<T> ? kMostPromotedColumns : 2 * kSums>(sums, columns, steps);
   }
 
  private:
-  // In a wide tile, the second warpgroup holds back its last steps until the first is done. Each
-  // then multiplies during some of the other's epilogue.
-  static constexpr int kLag = 2;
-
-  __device__ __forceinline__ void meet() const {
-    if (group_) asm volatile("bar.sync 4, %0;" ::"n"(2 * kWarpgroupSize) : "memory");
-    if (!group_) asm volatile("bar.arrive 4, %0;" ::"n"(2 * kWarpgroupSize) : "memory");
-  }
-
-  template <int kColumns>
-  __device__ __forceinline__ void add_directly(Sums& sums, int steps) {
-    const bool staggers = kColumns > 128 && tile_.groups == 2 && steps > tile_.stages;
-    const int meets_at = !staggers ? 0 : group_ ? kLag : 1;
-    unrolled<kColumns / 2>([&](int i) { pin(sums[i]); });
-    Stage* last = start_next<kColumns>(sums, true);
-#pragma unroll 1
-    for (int left = steps - 1; left > 0; --left) {
-      if (kColumns > 128 && left == meets_at) meet();
-      Stage* stage = start_next<kColumns>(sums, true);
-      await_products<1>();
-      release(last);
-      last = stage;
-    }
-    await_products();
-    unrolled<kColumns / 2>([&](int i) { pin(sums[i]); });
-    release(last);
-  }
-
-  // fp8 sums must leave the tensor cores' short accumulator after every step. One step's are added
-  // while the next step's are made. ptxas lets no product run on from one turn of a loop into the
-  // next, so a turn takes several steps.
-  template <int kColumns>
-  __device__ __forceinline__ void add_by_steps(Sums& sums, int steps) {
-    constexpr int kTurn = 4;
-    Sum parts[2][kColumns / 2] = {};
-    const auto take = [&](auto count) {
-      Stage* stage = start_next<kColumns>(parts[0], false);
-      unrolled<decltype(count)::value>([&](int i) {
-        Stage* const ended = stage;
-        if (i + 1 < decltype(count)::value) {
-          stage = start_next<kColumns>(parts[(i + 1) % 2], false);
-          await_products<1>();
-        } else {
-          await_products();
-        }
-        release(ended);
-        add(sums, parts[i % 2]);
-      });
-    };
-#pragma unroll 1
-    for (; steps >= kTurn; steps -= kTurn) take(cute::Int<kTurn>{});
-#pragma unroll 1
-    for (; steps > 0; --steps) take(cute::Int<1>{});
-  }
-
-  // The same with half a step's columns at a time, for a tile that has no registers for more. The
-  // widest have them for one half alone, and rely on the other warpgroup to fill their pauses.
-  template <int kColumns>
-  __device__ __forceinline__ void add_by_halves(Sums& sums, int steps) {
-    constexpr int kHalf = kColumns / 2, kParts = kColumns > 192 ? 1 : 2;
-    Sum parts[kParts][kHalf / 2] = {};
-#pragma unroll 1
-    for (; steps > 0; --steps) {
-      const Step step = next();
-      const auto start_half = [&](int i) {
-        start<kHalf>(parts[i % kParts], step.a, step.b.advanced(i * kHalf * Panel::kRowBytes),
-                     false);
-      };
-      start_half(0);
-      if (kParts == 2) start_half(1);
-      await_products<kParts - 1>();
-      add(sums, parts[0]);
-      if (kParts == 1) start_half(1);
-      await_products();
-      release(step.stage);
-      add(sums + kHalf / 2, parts[kParts - 1]);
-    }
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ static void add(Sum* sums, Sum (&part)[kCount]) {
-    unrolled<kCount>([&](int i) { pin(part[i]); });
-    unrolled<kCount>([&](int i) { sums[i] += part[i]; });
-    unrolled<kCount>([&](int i) { pin(sums[i]); });
-  }
+  static constexpr int kGrain = std::is_integral_v<Sum> ? 16 : 8;  // of wgmma's widths
+  static constexpr int kMostPromotedColumns = 208;                 // for which there are registers
 
   struct Step {
     Stage* stage;
     Operand<false> a, b;
   };
 
-  // Waits for the next step's operands.
-  __device__ __forceinline__ Step next() {
-    const auto operand = [&](int row) {
-      Operand<false> first =
-          columns_of(first_.below(row), 0).advanced(cursor_.first_row() * Panel::kRowBytes);
-      // This shows the compiler that all lanes agree, which spares it 40 instructions a step.
-      first.descriptor =
-          first.descriptor >> 32 << 32 | __shfl_sync(kAllLanes, uint32_t(first.descriptor), 0);
-      return first;
+  template <int kStrips, int kLeast, int kMost>
+  __device__ __forceinline__ void run(Sums& sums, int columns, int steps) {
+    if constexpr (kLeast < kMost) {
+      constexpr int kMiddle = (kLeast + kMost) / (2 * kGrain) * kGrain;
+      if (columns <= kMiddle) return run<kStrips, kLeast, kMiddle>(sums, columns, steps);
+      run<kStrips, kMiddle + kGrain, kMost>(sums, columns, steps);
+    } else if constexpr (kIsFp8<T> && kStrips == 1 && kMost <= 128) {
+      add_overlapping<kMost>(sums, steps);
+    } else if constexpr (kIsFp8<T>) {
+      add_alternating<kStrips, kMost>(sums, steps);
+    } else {
+      add_directly<kStrips, kMost>(sums, steps);
+    }
+  }
+
+  template <int kStrips, int kColumns>
+  __device__ __forceinline__ void add_directly(Sums& sums, int steps) {
+    Sum second[kColumns / 2] = {};
+    const auto pin_sums = [&] {
+      unrolled<kStrips>([&](int strip) { pin_all<kColumns>(strip ? second : sums); });
     };
-    const Step step = {&cursor_.stage(), operand(64 * group_), operand(tile_.rows())};
-    step.stage->landed.wait(cursor_.turn());
+    const auto start_step = [&] {
+      await_step();
+      const Step step = take();
+      begin_products();
+      unrolled<kStrips>([&](int i) { multiply<kColumns>(i ? second : sums, step, i, true); });
+      commit_products();
+      return step.stage;
+    };
+    const int meets_at = tile_.strips == 2 && steps > tile_.stages ? 1 + group_ : 0;
+    pin_sums();
+    Stage* last = start_step();
+#pragma unroll 1
+    for (int left = steps - 1; left > 0; --left) {
+      if (kColumns > 128 && left == meets_at) meet();
+      Stage* stage = start_step();
+      await_products<1>();
+      release(last);
+      last = stage;
+    }
+    await_products();
+    pin_sums();
+    release(last);
+    if constexpr (kStrips == 2) {
+      // If it sees a mere copy, ptxas tries to share the registers, fails, and serialises.
+      const Sum nothing = uniform(Sum(-0.0f));
+      unrolled<kColumns / 2>([&](int i) { sums[kSums / 2 + i] = plus(second[i], nothing); });
+    }
+  }
+
+  // fp8 sums must leave the tensor cores' short accumulator after every step. Here one step's are
+  // added while the next step's are made. ptxas lets no product run on from one turn of a loop into
+  // the next, so a turn takes several steps.
+  template <int kColumns>
+  __device__ __forceinline__ void add_overlapping(Sums& sums, int steps) {
+    constexpr int kTurn = 4;
+    Sum parts[2][kColumns / 2] = {};
+    const auto start_step = [&](Sum* part) {
+      await_step();
+      const Step step = take();
+      start_part<kColumns>(part, step, 0);
+      return step.stage;
+    };
+    const auto turn = [&](auto count) {
+      Stage* stage = start_step(parts[0]);
+      unrolled<decltype(count)::value>([&](int i) {
+        Stage* const ended = stage;
+        if (i + 1 < decltype(count)::value) {
+          stage = start_step(parts[(i + 1) % 2]);
+          await_products<1>();
+        } else {
+          await_products();
+        }
+        release(ended);
+        add_part<kColumns>(sums, parts[i % 2]);
+      });
+    };
+#pragma unroll 1
+    for (; steps >= kTurn; steps -= kTurn) turn(cute::Int<kTurn>{});
+#pragma unroll 1
+    for (; steps > 0; --steps) turn(cute::Int<1>{});
+  }
+
+  // A larger tile has registers for one part alone, so one warpgroup adds while the other
+  // multiplies. That leaves time for nothing else: each waits for the next step while its own
+  // products run.
+  template <int kStrips, int kColumns>
+  __device__ __forceinline__ void add_alternating(Sums& sums, int steps) {
+    Sum part[kColumns / 2] = {};
+    await_step();
+#pragma unroll 1
+    for (int left = steps; left > 0; --left) {
+      const Step step = take();
+      unrolled<kStrips>([&](int strip) {
+        const bool is_last = strip + 1 == kStrips;
+        start_part<kColumns>(part, step, strip);
+        if (is_last && left > 1) await_step();
+        await_products();
+        if (is_last) release(step.stage);
+        add_part<kColumns>(sums + strip * kSums / 2, part);
+      });
+    }
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ static void start_part(Sum* part, const Step& step, int strip) {
+    pin_all<kColumns>(part);
+    begin_products();
+    multiply<kColumns>(part, step, strip, false);
+    commit_products();
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ static void add_part(Sum* sums, Sum* part) {
+    pin_all<kColumns>(part);
+    unrolled<kColumns / 2>([&](int i) { sums[i] += part[i]; });
+    pin_all<kColumns>(sums);
+  }
+
+  // In a wide tile, the second warpgroup holds back its last two steps until the first is done.
+  // Each then multiplies during some of the other's epilogue.
+  __device__ __forceinline__ void meet() const {
+    if (group_) asm volatile("bar.sync 4, %0;" ::"n"(2 * kWarpgroupSize) : "memory");
+    if (!group_) asm volatile("bar.arrive 4, %0;" ::"n"(2 * kWarpgroupSize) : "memory");
+  }
+
+  __device__ static Operand<false> operand_at(int row) {
+    return Operand<false>(uniform(first_panel().below(row).address), 0);
+  }
+
+  __device__ __forceinline__ Step take() {
+    const int bytes = cursor_.first_row() * Panel::kRowBytes;
+    const Step step = {&cursor_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes)};
     cursor_.advance();
     return step;
   }
 
-  template <int kColumns, int kCount>
-  __device__ __forceinline__ Stage* start_next(Sum (&target)[kCount], bool adds) {
-    const Step step = next();
-    start<kColumns>(target, step.a, step.b, adds);
-    return step.stage;
+  template <int kColumns>
+  __device__ __forceinline__ static void pin_all(Sum* sums) {
+    unrolled<kColumns / 2>([&](int i) { pin(sums[i]); });
   }
 
-  template <int kColumns, int kCount>
-  __device__ __forceinline__ static void start(Sum (&target)[kCount], Operand<false> a,
-                                               Operand<false> b, bool adds) {
-    if (!adds) unrolled<kColumns / 2>([&](int i) { pin(target[i]); });
-    begin_products();
+  template <int kColumns>
+  __device__ __forceinline__ static void multiply(Sum* target, const Step& step, int strip,
+                                                  bool adds) {
+    const Operand<false> a = step.a.advanced(strip * kMostGroups * kStripRows * Panel::kRowBytes);
     unrolled<4>([&](int k) {
-      multiply(target, a.advanced(32 * k), b.advanced(32 * k), adds || k,
-               std::make_index_sequence<kColumns / 2>{});
+      issue(target, a.advanced(32 * k), step.b.advanced(32 * k), adds || k,
+            std::make_index_sequence<kColumns / 2>{});
     });
-    commit_products();
   }
 
-  template <int kCount, size_t... kIndices>
-  __device__ __forceinline__ static void multiply(Sum (&target)[kCount], Operand<false> a,
-                                                  Operand<false> b, bool adds,
-                                                  std::index_sequence<kIndices...>) {
+  template <size_t... kIndices>
+  __device__ __forceinline__ static void issue(Sum* target, Operand<false> a, Operand<false> b,
+                                               bool adds, std::index_sequence<kIndices...>) {
     using Shape =
         cute::Shape<cute::_64, cute::Int<2 * sizeof...(kIndices)>, cute::Int<32 / sizeof(T)>>;
     using Mma = decltype(cute::GMMA::ss_op_selector<T, T, Sum, Shape>());
@@ -179,14 +208,14 @@ class Products {
              adds ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
   }
 
-  __device__ __forceinline__ static void release(Stage* stage) {
-    if (lane_index() < kPair) stage->used.arrive_in(lane_index());
+  __device__ __forceinline__ void release(Stage* stage) const {
+    if (lane_index() < tile_.cluster()) stage->used.arrive_in(lane_index());
   }
 
   const Tile& tile_;
   Cursor cursor_;
   const int group_;
-  const Panel first_;
+  const Operand<false> first_a_, first_b_;
 };
 
 }  // namespace tilewright::gemm::linear

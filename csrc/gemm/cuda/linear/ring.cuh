@@ -6,30 +6,38 @@
 
 namespace tilewright::gemm::linear {
 
-constexpr int kPair = 2;  // blocks in a cluster
-constexpr int kMostStages = 12;
-
-__device__ __forceinline__ int rank() { return blockIdx.x % kPair; }
+constexpr int kStripRows = 64;
+constexpr int kMostGroups = 2;  // of warpgroups that multiply: they take a tile's strips in turn
+constexpr int kMostStages = 16;
 
 // A block's tile, and how it spends its shared memory.
 struct Tile {
-  int groups;      // warpgroups that multiply, 1 or 2: each has 64 rows
-  int columns;     // a multiple of 16
-  bool shares_a;   // with the other block of its pair, which otherwise has the same rows of b
-  int stage_rows;  // of a, then of b
+  int strips;
+  int columns;       // a multiple of 8
+  int down, across;  // the blocks of a cluster: 1, 2 or 4 each way
   int stages;
   int places;  // in each outbox
 
-  __host__ __device__ int rows() const { return 64 * groups; }
-  __host__ __device__ int ring_rows() const { return stages * stage_rows; }
+  __host__ __device__ int rows() const { return strips * kStripRows; }
+  __host__ __device__ int groups() const { return std::min(strips, +kMostGroups); }
+  __host__ __device__ int cluster() const { return down * across; }
+  __host__ __device__ int warps_of_strips() const { return 4 * strips * cluster(); }
+  __host__ __device__ int stage_rows() const { return rows() + columns; }  // of a, then of b
+  __host__ __device__ int ring_rows() const { return stages * stage_rows(); }
+
+  // Of this block. The grid is one cluster high, and CUDA's own answers take a division each.
+  __device__ int worker() const { return blockIdx.x >> down / 2; }
+  __device__ int place_down() const { return blockIdx.x & down - 1; }
+  __device__ int place_across() const { return blockIdx.y; }
+
   int shared_bytes() const {
-    return ring_rows() * Panel::kRowBytes + groups * places * kSlabBytes + Panel::kAlignment;
+    return ring_rows() * Panel::kRowBytes + groups() * places * kSlabBytes + Panel::kAlignment;
   }
 };
 
 struct Stage {
   Barrier landed;  // in this block
-  Barrier used;    // by the warps of both blocks
+  Barrier used;    // by the warps of the whole cluster
 };
 
 // What the loader of a tells the warpgroups with a unit's first step, which spares them the
@@ -39,6 +47,14 @@ struct Job {
   bool is_last;
 };
 
+// The first job comes ahead of its step, so that the warpgroups find their loop meanwhile.
+__device__ __forceinline__ void announce_first_job(const Tile& tile) {
+  asm volatile("bar.arrive 5, %0;" ::"r"(kWarpSize + tile.groups() * kWarpgroupSize) : "memory");
+}
+__device__ __forceinline__ void await_first_job(const Tile& tile) {
+  asm volatile("bar.sync 5, %0;" ::"r"(kWarpSize + tile.groups() * kWarpgroupSize) : "memory");
+}
+
 struct Shared {
   static constexpr int kJobs = kMostStages + 4;  // more than a loader can be ahead
 
@@ -46,23 +62,26 @@ struct Shared {
   Job jobs[kJobs];
 };
 
-// A place in the ring. The loader and each warpgroup have one of their own.
+// A place in the ring. Each loader and each warpgroup has one of its own.
 class Cursor {
  public:
-  __device__ Cursor(const Tile& tile, Stage* stages) : tile_(tile), stages_(stages) {}
+  __device__ Cursor(const Tile& tile, Stage* stages)
+      : tile_(tile),
+        stages_(static_cast<Stage*>(__cvta_shared_to_generic(uniform(shared_address(stages))))) {}
 
   __device__ Stage& stage() const { return stages_[index_]; }
-  __device__ int first_row() const { return index_ * tile_.stage_rows; }
+  __device__ int first_row() const { return first_row_; }
   __device__ int turn() const { return turn_; }
 
   __device__ void advance() {
-    if (++index_ == tile_.stages) index_ = 0, ++turn_;
+    first_row_ += tile_.stage_rows();
+    if (++index_ == tile_.stages) index_ = 0, first_row_ = 0, ++turn_;
   }
 
  private:
   const Tile& tile_;
   Stage* const stages_;
-  int index_ = 0, turn_ = 0;
+  int index_ = 0, first_row_ = 0, turn_ = 0;
 };
 
 }  // namespace tilewright::gemm::linear
