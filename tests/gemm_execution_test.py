@@ -1,5 +1,7 @@
 """GEMM gives the same bits however it is run, and does no hidden work."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from tests import harness
 from tests.gemm_support import kernels_only, make_step, on_gpu, result
 from tests.harness import settings
 from tilewright import GemmConfig
+from tilewright._runtime import allocation
 
 TINY = fused(Case(3, 16, 32))
 CALLS = {
@@ -118,6 +121,16 @@ def test_a_graph_owns_the_result_that_it_allocates(call, backend, device):
     graph.replay()
     assert len({tensor.data_ptr() for tensor in (*earlier, captured)}) == 4
     harness.assert_same_bits([*earlier[1:], captured], earlier[:1] * 3)
+
+
+@pytest.mark.gpu
+def test_a_result_lies_on_its_operands_gpu_whichever_is_current(device, monkeypatch):
+    monkeypatch.setattr(allocation, "_empty_on_current_gpu", mock.Mock(side_effect=AssertionError))
+    like = torch.empty(3, 5, dtype=FP16, device=device).T
+    with mock.patch.object(torch._C, "_cuda_getDevice", return_value=like.get_device() + 1):
+        allocate = allocation.allocator_like(like)
+    new = allocate()
+    assert (new.device, new.dtype, new.shape, new.stride()) == (like.device, FP16, (5, 3), (1, 5))
 
 
 @pytest.mark.gpu

@@ -6,13 +6,16 @@ result. The reader may always give up, and leave the call to Python.
 
 import itertools
 import re
+import weakref
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 import tilewright
+from tests import harness
 from tilewright._runtime import dispatch, native
 from tilewright.gemm import api
 
@@ -160,3 +163,25 @@ def test_a_known_signature_lets_no_bad_call_through(allocations):
         for _ in range(2):
             with pytest.raises((TypeError, ValueError, RuntimeError), match=f"^gemm: .*{named}"):
                 tilewright.gemm(**{"a": a, "b": a} | arguments)
+
+
+def test_each_mode_has_its_own_launch_which_keeps_no_tensor(allocations):
+    a = torch.ones(4, 4)
+    out = tilewright.gemm(a, a)
+    with harness.batch_invariant():
+        tilewright.gemm(a, a)
+    assert allocations.call_count == len(api.GEMM._launches) == 2
+
+    allocations.reset_mock()
+    references = weakref.ref(a), weakref.ref(out)
+    del a, out
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_fake_results_are_not_remembered_and_get_no_real_launch(allocations):
+    a = torch.ones(4, 4)
+    for _ in range(2):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            assert isinstance(tilewright.gemm(a, a), FakeTensor)
+        assert tilewright.gemm(a, a).equal(a @ a)
+    assert allocations.call_count == 3

@@ -23,6 +23,8 @@ Call = TypeVar("Call", bound=tuple[Any, ...])
 
 _library = torch.library.Library("tilewright", "DEF")
 _log = logging.getLogger("tilewright")
+# How many are active. Under one such as `FakeTensorMode`, a new tensor may be no real one.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 class Op(Generic[Call]):
@@ -85,9 +87,10 @@ class Op(Generic[Call]):
         `allocate` may decide only by the signature and `dtype`. It is slow beside a launch, so it
         is asked once, and later calls get a tensor of the same layout.
         """
-        signature = None if is_compiling() else self._read(fields, torch.is_grad_enabled())
+        is_plain = not (is_compiling() or _dispatch_modes() or self._check_indices)
+        signature = self._read(fields, torch.is_grad_enabled()) if is_plain else None
+        key = (backend, modes.batch_invariant, dtype, signature)
         if signature is not None:
-            key = (backend, modes.batch_invariant, dtype, signature)
             try:
                 repeat: Callable[[list[Any]], Tensor] = self._launches[key]
             except (KeyError, TypeError):  # the latter for an unhashable argument, refused below
@@ -97,18 +100,15 @@ class Op(Generic[Call]):
         place = self._fields.index("out")
         fields[place] = out = allocate(self._call_type(*fields), dtype)
         call = self._call_type(*fields)
-        self(call, backend)
-        if signature is not None and self._check_indices is None:
-            self._remember(key, _on_new(self._launch_of(call, backend), call, place))
+        if signature is None:
+            self(call, backend)
+        else:
+            launch = self._prepare(call, backend)
+            self._remember(key, _on_new(launch, call, place))
+            launch(call)
         return out
 
     def _run(self, call: Call, backend: str | None = None) -> None:
-        launch = self._launch_of(call, backend)
-        if modes.check_indices and self._check_indices and not _capturing():
-            self._check_indices(Checker(self.name), call)
-        launch(call)
-
-    def _launch_of(self, call: Call, backend: str | None) -> Launch[Call]:
         grad_enabled = torch.is_grad_enabled()
         try:
             signature = self._read(call, grad_enabled) or tuple(_signature(call))
@@ -120,7 +120,9 @@ class Op(Generic[Call]):
         if launch is None:
             launch = self._prepare(call, backend)
             self._remember(key, launch)
-        return launch
+        if modes.check_indices and self._check_indices and not _capturing():
+            self._check_indices(Checker(self.name), call)
+        launch(call)
 
     def _remember(self, key: Hashable, launch: Callable[[Any], Any]) -> None:
         if len(self._launches) >= _MOST_SIGNATURES:
