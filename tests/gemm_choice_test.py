@@ -44,13 +44,13 @@ def test_wide_results_are_written_along_their_lines(layouts):
     assert chosen(case).problem.out.column_stride == 1
 
 
-def test_results_that_no_outbox_can_turn_are_not_transposed(monkeypatch):
-    problem = cuda_problem(Case(777, 6144, 4096))
-    parallel = [c._replace(splits=2, split_mode="parallel") for c in candidates(problem)]
-    assert not _cuda_choice.fastest(parallel, PROCESSORS).problem.is_transposed
-
-    ragged = problem._replace(n=4100, out=problem.out._replace(row_stride=4160))
-    assert not _cuda_choice.fastest(list(candidates(ragged)), PROCESSORS).problem.is_transposed
+def test_transposing_costs_more_where_no_outbox_can_turn_the_results(monkeypatch):
+    estimate = partial(_cuda_choice.nanoseconds, processors=PROCESSORS)
+    problem = cuda_problem(Case(777, 4104, 4096))
+    linear = [choice for choice in candidates(problem) if choice.kernel.schedule == "linear"]
+    turned = next(choice for choice in linear if choice.problem.is_transposed)._replace(splits=2)
+    ragged = turned._replace(problem=problem._replace(n=4100).transposed())
+    assert estimate(ragged) > estimate(turned) < estimate(turned._replace(split_mode="parallel"))
 
     wide = cuda_problem(Case(256, 4096, 4096, out=FP32))
     turned = next(choice for choice in candidates(wide) if choice.problem.is_transposed)

@@ -148,6 +148,22 @@ def test_every_linear_tile_is_right_over_several_waves(kernel, epilogue, choose,
     support.assert_near_oracle(first, inputs)
 
 
+@pytest.mark.parametrize("rows", LINEAR_ROWS)
+@pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
+def test_a_tile_with_no_loop_is_refused(kernel, rows, choose, backend, device):
+    choose(kernel, tiling=Tiling(rows, max(linear_widths(rows, kernel.operands.a)) + 8, 1, 1))
+    with pytest.raises(ValueError, match="no loop for this tile"):
+        support.result(make_inputs(case_of(kernel), device), backend)
+
+
+@pytest.mark.parametrize("tiling", SWEPT_TILINGS[3:], ids=str)
+@pytest.mark.parametrize("kernel", LINEAR[::2], ids=lambda kernel: kernel.name)
+def test_stream_k_after_whole_tiles(kernel, tiling, choose, backend, device):
+    choose(kernel, tiling=tiling)
+    case = fused(replace(case_of(kernel), m=2712, n=4104, k=1168))
+    support.assert_case(case, backend, device, config=GemmConfig(split_k_mode="stream_k"))
+
+
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
 @pytest.mark.parametrize("vectors", [["bias"], ["scale_a"], ["scale_b", "bias"], []], ids=str)
 @pytest.mark.parametrize("out", [BF16, FP16], ids=str)

@@ -30,6 +30,14 @@ __device__ __forceinline__ uint32_t address_in(int block, const void* pointer) {
   return address_in(block, shared_address(pointer));
 }
 
+// `threads` of the block meet at one of its 16 barriers. Those that only reach it go straight on.
+__device__ __forceinline__ void reach_meeting(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void await_meeting(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Every thread of the cluster meets here, and sees the others' earlier accesses.
 __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");

@@ -1,10 +1,10 @@
 // The product of a linear layer, with both operands contiguous along K. Its tile is chosen at run
-// time, so that the number of tiles suits the GPU: one to four strips of 64 rows, and a multiple of
-// 8 columns.
+// time, so that the number of tiles suits the GPU: 1, 2 or 4 strips of 64 rows, and a multiple of 8
+// columns.
 //
 // Blocks stay resident, in clusters that share operands. A warp loads each operand (loader.cuh)
-// into a ring (ring.cuh), and two warpgroups multiply (products.cuh). Every branch around their
-// loops is by a `uniform` value: one that is not makes the fp8 loop 10% slower.
+// into a ring (ring.cuh), and up to two warpgroups multiply (products.cuh). Every branch around
+// their loops is by a `uniform` value: one that is not makes the fp8 loop 8% slower.
 #pragma once
 
 #include "csrc/gemm/cuda/linear/loader.cuh"
@@ -50,7 +50,7 @@ __device__ __forceinline__ void multiply(const Params& params, Shared& shared, i
   Products<T, Sum> products(tile, shared.stages, group);
   Outbox outbox(params.ending.outlet,
                 first_panel().below(tile.ring_rows() + group * tile.places * kSlabSide));
-  await_first_job(tile);
+  await_meeting(kFirstJob, kWarpSize + tile.multiplying_threads());
   for (uint32_t n = 0;; ++n) {
     const Job& job = shared.jobs[n % Shared::kJobs];
     typename Products<T, Sum>::Sums sums = {};
@@ -96,10 +96,12 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 }
 
 // An outbox holds a whole strip if that leaves enough stages, and otherwise half.
-inline Tile tile_of(const Problem& p) {
+template <class Multiplier>
+Tile tile_of(const Problem& p) {
   constexpr int kBytes = 226 * 1024, kEnoughStages = 4;
   Tile tile = {p.tile_m / kStripRows, p.tile_n,      p.cluster_m,
                p.cluster_n,           kEnoughStages, ceil_div(p.tile_n, kSlabSide)};
+  if (!Multiplier::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
   if (tile.shared_bytes() > kBytes) tile.places = ceil_div(tile.places, 2);
   tile.stages += (kBytes - tile.shared_bytes()) / (tile.stage_rows() * Panel::kRowBytes);
   tile.stages = std::min(tile.stages, kMostStages);
@@ -116,7 +118,7 @@ class Linear : public Launcher {
  public:
   Linear(const Problem& p, int device)
       : device_(device),
-        tile_(linear::tile_of(p)),
+        tile_(linear::tile_of<linear::Products<typename D::A, Sum>>(p)),
         planner_(p, footprint(), kernel(1).resident_clusters()),
         kernel_(kernel(planner_.workers())) {}
 
@@ -138,7 +140,7 @@ class Linear : public Launcher {
 
   Kernel<linear::Params> kernel(int workers) const {
     return {linear::linear_kernel<typename D::A, Sum>,
-            {int64_t{workers} * tile_.down, (1 + tile_.groups()) * kWarpgroupSize,
+            {int64_t{workers} * tile_.down, kWarpgroupSize + tile_.multiplying_threads(),
              tile_.shared_bytes(), tile_.down, tile_.across},
             device_};
   }

@@ -14,11 +14,9 @@ enum Meeting { kBarriersReady = 1 + kTeams, kKeysFinished };
 constexpr int kMeetingThreads = (kLoaderWarp + 1) * kWarpSize;
 
 __device__ __forceinline__ void announce(Meeting meeting) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(int{meeting}), "n"(kMeetingThreads) : "memory");
+  reach_meeting(meeting, kMeetingThreads);
 }
-__device__ __forceinline__ void await(Meeting meeting) {
-  asm volatile("bar.sync %0, %1;" ::"r"(int{meeting}), "n"(kMeetingThreads) : "memory");
-}
+__device__ __forceinline__ void await(Meeting meeting) { await_meeting(meeting, kMeetingThreads); }
 
 static_assert(kKeyPanelRows <= kRingRows);
 

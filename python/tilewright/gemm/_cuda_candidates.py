@@ -1,6 +1,7 @@
 """The ways in which the prebuilt CUDA kernels can serve a problem."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -94,16 +95,15 @@ def linear_widths(rows: int, type_name: str) -> range:
 
 
 def _tilings(p: Problem, processors: int) -> Iterator[Tiling]:
-    """Of the widths that take as many waves, only the narrowest."""
+    """For each height and cluster, the narrowest tile for each of the fewest numbers of waves."""
     for rows, (down, across) in itertools.product(LINEAR_ROWS, LINEAR_CLUSTERS):
         if rows > 64 and rows // 2 >= p.m:
             continue
-        high = p.batches * -(-p.m // (rows * down))
+        high = p.batches * math.ceil(p.m / (rows * down))
         room = resident_clusters(down * across, processors)
-        widths = {
-            -(high * (-p.n // (width * across)) // room): width
-            for width in linear_widths(rows, p.a.type)
-        }
-        for waves, width in itertools.islice(widths.items(), _WIDTHS_OF_A_KIND):
+        narrowest = {}
+        for width in linear_widths(rows, p.a.type):
+            narrowest[math.ceil(high * math.ceil(p.n / (width * across)) / room)] = width
+        for waves, width in itertools.islice(narrowest.items(), _WIDTHS_OF_A_KIND):
             if down * across <= 2 or waves <= _MOST_WAVES_OF_LARGE_CLUSTERS:
                 yield Tiling(rows, width, down, across)

@@ -32,7 +32,7 @@ class Kernel(NamedTuple):
     schedule: str  # one of GemmConfig's, or "linear" or "skinny"
     operands: Operands
     sums: str
-    # A linear kernel chooses these three at run time, and is named for its largest tile's.
+    # A linear kernel chooses these three at run time, and is named for a large tile's.
     tile: tuple[int, ...]
     stages: int
     cluster: tuple[int, ...] = (1, 1)
@@ -82,7 +82,7 @@ def _prebuilt() -> Iterator[Kernel]:
         linear, depth = Operands(name, name), 128 // TYPES[name]
         for rows, stages in (16, 8), (32, 8), (64, 6), (128, 8):
             yield Kernel("skinny", linear, sums, (rows, 64, depth), stages)
-        yield Kernel("linear", linear, sums, (128, 256, depth), 4, (2, 1))
+        yield Kernel("linear", linear, sums, (256, 128, depth), 4, (2, 1))
         if TYPES[name] == 2:
             plain = linear._replace(b_is_deep=False)
             yield Kernel("cooperative", plain, sums, (128, 256, depth), 4, (2, 1))

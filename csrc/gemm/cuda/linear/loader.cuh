@@ -30,7 +30,7 @@ class Sharers {
         wait_(of_a ? tile.place_across() : tile.place_down()) {
     const int first = of_a ? tile.place_down() : tile.place_across() * tile.down;
     const int gap = of_a ? tile.down : 1;
-    unrolled<4>([&](int i) { blocks_ |= uint32_t{i < count_} << first + i * gap; });
+    unrolled<4>([&](int i) { blocks_ |= uint32_t{i < count_} << (first + i * gap); });
   }
 
   __device__ bool is_alone() const { return count_ == 1; }
@@ -75,7 +75,7 @@ class Loader {
                        has_batches ? unit.batch : 0, row};
       if (takes_a_ && is_elected()) shared_.jobs[n % Shared::kJobs] = {unit, units.is_done()};
       if (n == 0) {
-        if (takes_a_) announce_first_job(tile_);
+        if (takes_a_) reach_meeting(kFirstJob, kWarpSize + tile_.multiplying_threads());
         if (rows && is_elected()) prefetch(run, unit);
         cluster_await_barriers();
         wait_for_predecessor();

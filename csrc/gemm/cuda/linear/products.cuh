@@ -20,6 +20,11 @@ class Products {
   static constexpr int kSums = 128;
   using Sums = Sum[kSums];
 
+  static bool has_loop_for(const Tile& tile) {
+    if (tile.strips <= kMostGroups) return tile.columns <= kMostOfOneStrip;
+    return kLeastOfTwoStrips <= tile.columns && tile.columns <= kSums;
+  }
+
   __device__ Products(const Tile& tile, Stage* stages, int group)
       : tile_(tile),
         cursor_(tile, stages),
@@ -29,16 +34,18 @@ class Products {
 
   __device__ void await_step() const { cursor_.stage().landed.wait(cursor_.turn()); }
 
-  // `sums` start as zeros. `rows` and `columns` are those of the
-  // tile that lie within the result.
+  // `sums` start as zeros. Only `rows` and `columns` of the tile lie within the result.
   __device__ __forceinline__ void run(Sums& sums, int rows, int columns, int steps) {
-    if (rows > (group_ + kMostGroups) * kStripRows) return run<2, 64, kSums>(sums, columns, steps);
-    run<1, kGrain, kIsFp8<T> ? kMostPromotedColumns : 2 * kSums>(sums, columns, steps);
+    if (rows > (group_ + kMostGroups) * kStripRows)
+      return run<2, kLeastOfTwoStrips, kSums>(sums, columns, steps);
+    run<1, kGrain, kMostOfOneStrip>(sums, columns, steps);
   }
 
  private:
-  static constexpr int kGrain = std::is_integral_v<Sum> ? 16 : 8;  // of wgmma's widths
-  static constexpr int kMostPromotedColumns = 208;                 // for which there are registers
+  // wgmma's widths go in these steps.
+  static constexpr int kGrain = std::is_integral_v<Sum> ? 16 : 8;
+  static constexpr int kLeastOfTwoStrips = 64;
+  static constexpr int kMostOfOneStrip = kIsFp8<T> ? 208 : 2 * kSums;  // fp8 needs room for a part
 
   struct Step {
     Stage* stage;
@@ -74,7 +81,7 @@ class Products {
       commit_products();
       return step.stage;
     };
-    const int meets_at = tile_.strips == 2 && steps > tile_.stages ? 1 + group_ : 0;
+    const int meets_at = tile_.strips == 2 && steps > tile_.stages ? (group_ ? kLag : 1) : 0;
     pin_sums();
     Stage* last = start_step();
 #pragma unroll 1
@@ -164,11 +171,13 @@ class Products {
     pin_all<kColumns>(sums);
   }
 
-  // In a wide tile, the second warpgroup holds back its last two steps until the first is done.
-  // Each then multiplies during some of the other's epilogue.
+  // In a wide tile, the second warpgroup holds back its last steps until the first is done. Each
+  // then multiplies during some of the other's epilogue.
+  static constexpr int kLag = 2;
+
   __device__ __forceinline__ void meet() const {
-    if (group_) asm volatile("bar.sync 4, %0;" ::"n"(2 * kWarpgroupSize) : "memory");
-    if (!group_) asm volatile("bar.arrive 4, %0;" ::"n"(2 * kWarpgroupSize) : "memory");
+    group_ ? await_meeting(kLastSteps, 2 * kWarpgroupSize)
+           : reach_meeting(kLastSteps, 2 * kWarpgroupSize);
   }
 
   __device__ static Operand<false> operand_at(int row) {

@@ -20,14 +20,15 @@ struct Tile {
 
   __host__ __device__ int rows() const { return strips * kStripRows; }
   __host__ __device__ int groups() const { return std::min(strips, +kMostGroups); }
+  __host__ __device__ int multiplying_threads() const { return groups() * kWarpgroupSize; }
   __host__ __device__ int cluster() const { return down * across; }
   __host__ __device__ int warps_of_strips() const { return 4 * strips * cluster(); }
   __host__ __device__ int stage_rows() const { return rows() + columns; }  // of a, then of b
   __host__ __device__ int ring_rows() const { return stages * stage_rows(); }
 
   // Of this block. The grid is one cluster high, and CUDA's own answers take a division each.
-  __device__ int worker() const { return blockIdx.x >> down / 2; }
-  __device__ int place_down() const { return blockIdx.x & down - 1; }
+  __device__ int worker() const { return blockIdx.x >> (down / 2); }  // log2, of 1, 2 or 4
+  __device__ int place_down() const { return blockIdx.x & (down - 1); }
   __device__ int place_across() const { return blockIdx.y; }
 
   int shared_bytes() const {
@@ -47,13 +48,11 @@ struct Job {
   bool is_last;
 };
 
-// The first job comes ahead of its step, so that the warpgroups find their loop meanwhile.
-__device__ __forceinline__ void announce_first_job(const Tile& tile) {
-  asm volatile("bar.arrive 5, %0;" ::"r"(kWarpSize + tile.groups() * kWarpgroupSize) : "memory");
-}
-__device__ __forceinline__ void await_first_job(const Tile& tile) {
-  asm volatile("bar.sync 5, %0;" ::"r"(kWarpSize + tile.groups() * kWarpgroupSize) : "memory");
-}
+// Barriers beyond those of `warpgroup_sync`.
+enum Meeting {
+  kLastSteps = 4,  // of a wide tile
+  kFirstJob,  // which comes ahead of its step, so that the warpgroups find their loop meanwhile
+};
 
 struct Shared {
   static constexpr int kJobs = kMostStages + 4;  // more than a loader can be ahead
