@@ -221,6 +221,7 @@ CALLS = {
 def test_work_goes_to_the_current_stream_with_no_sync(step, device, call):
     inputs = CALLS[call](device, 0)
     harness.assert_follows_stream(step, inputs)
+    harness.assert_runs_in_a_new_thread(step, inputs)
     harness.assert_never_syncs(step, inputs)
 
 

@@ -127,7 +127,10 @@ def test_a_graph_owns_the_result_that_it_allocates(call, backend, device):
 def test_a_result_lies_on_its_operands_gpu_whichever_is_current(device, monkeypatch):
     monkeypatch.setattr(allocation, "_empty_on_current_gpu", mock.Mock(side_effect=AssertionError))
     like = torch.empty(3, 5, dtype=FP16, device=device).T
-    with mock.patch.object(torch._C, "_cuda_getDevice", return_value=like.get_device() + 1):
+    with (
+        mock.patch.object(torch.cuda, "device_count", return_value=like.get_device() + 2),
+        mock.patch.object(torch._C, "_cuda_getDevice", return_value=like.get_device() + 1),
+    ):
         allocate = allocation.allocator_like(like)
     new = allocate()
     assert (new.device, new.dtype, new.shape, new.stride()) == (like.device, FP16, (5, 3), (1, 5))
@@ -139,6 +142,7 @@ def test_a_result_lies_on_its_operands_gpu_whichever_is_current(device, monkeypa
 def test_no_sync_and_the_current_stream(call, backend, device):
     harness.assert_never_syncs(make_step(backend), call_inputs(call, device))
     harness.assert_follows_stream(make_step(backend), call_inputs(call, device))
+    harness.assert_runs_in_a_new_thread(make_step(backend), call_inputs(call, device))
 
 
 @pytest.mark.gpu
@@ -193,9 +197,9 @@ def test_no_product_of_torchs_runs(backend, device):
     inputs = [call_inputs(call, device) for call in ("decode", "prefill", "unaligned")]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for one in inputs:
-            tilewright.gemm(**one | {"out": None}, backend=backend)
+            tilewright.gemm(**one | {"out": None}, backend=backend).neg()
     names = {event.name for event in profile.events()}
-    assert "aten::empty" in names
+    assert "aten::neg" in names  # so the profiler does see torch's ops
     assert not [name for name in names if name.startswith("aten::") and "mm" in name]
 
 

@@ -138,13 +138,16 @@ def test_the_pair_compiles_whole(dynamic, backend, device):
 @pytest.mark.gpu
 def test_the_prolog_follows_the_stream(backend, device):
     inputs = make_inputs(Case(), device)
-    harness.assert_follows_stream(packed_step(inputs, backend), inputs)
+    step = packed_step(inputs, backend)
+    harness.assert_follows_stream(step, inputs)
+    harness.assert_runs_in_a_new_thread(step, inputs)
 
 
 @pytest.mark.gpu
 @on_topk_backends
 def test_the_topk_follows_the_stream(backend, device):
     harness.assert_follows_stream(topk_step(backend), make_search(Search(), device))
+    harness.assert_runs_in_a_new_thread(topk_step(backend), make_search(Search(), device))
 
 
 def deepseek_prolog(tokens, backend, device):

@@ -578,6 +578,7 @@ def test_a_graph_captured_on_padding_replays_on_new_contents(step, device, case)
 def test_work_goes_to_the_current_stream_with_no_sync_and_no_scratch(step, device, case):
     inputs = make_inputs(case, device)
     harness.assert_follows_stream(step, inputs)
+    harness.assert_runs_in_a_new_thread(step, inputs)
     harness.assert_never_syncs(step, inputs)
     assert harness.scratch_bytes(step, inputs) == 0
 

@@ -19,6 +19,7 @@ from tests.harness.execution import (
     assert_never_syncs,
     assert_refused,
     assert_repeatable,
+    assert_runs_in_a_new_thread,
     outcome,
     scratch_bytes,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "assert_opcheck",
     "assert_refused",
     "assert_repeatable",
+    "assert_runs_in_a_new_thread",
     "assert_same_bits",
     "assert_within",
     "batch_invariant",

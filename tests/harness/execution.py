@@ -1,5 +1,7 @@
 """A step gives the same outcome however it is run: again, from a graph, or on another stream."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -58,6 +60,14 @@ def assert_follows_stream(step, inputs):
         _overwrite(late, inputs)
         result = _run(step, late)
     torch.cuda.synchronize()
+    assert_same_bits(result, expected)
+
+
+def assert_runs_in_a_new_thread(step, inputs):
+    """Such a thread has no CUDA context yet, which the driver's own functions need."""
+    expected = outcome(step, inputs)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(_run, step, copied(inputs)).result()
     assert_same_bits(result, expected)
 
 

@@ -1,38 +1,12 @@
-// Host side of a kernel launch: errors, the device, clusters and programmatic dependent launch.
+// Host side of a kernel launch: clusters and programmatic dependent launch.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <cstddef>
 #include <cstdint>
 #include <stdexcept>
-#include <string>
+
+#include "csrc/common/cuda/driver.h"
 
 namespace tilewright {
-
-inline void check(cudaError_t status, const char* what) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // so that a later call does not report it again
-  throw std::runtime_error(std::string("tilewright: ") + what + ": " + cudaGetErrorString(status));
-}
-
-// Makes a device current for one scope.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "reading the current device");
-    if (previous_ != device_) check(cudaSetDevice(device_), "selecting the device");
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-
- private:
-  int device_;
-  int previous_ = 0;
-};
 
 // A kernel that takes one `Params` by value, with its launch shape on one device.
 //
@@ -55,6 +29,7 @@ class Kernel {
       : function_(reinterpret_cast<const void*>(function)), shape_(shape), device_(device) {
     if (shape.blocks > INT32_MAX) throw std::length_error("tilewright: the grid is too large");
     const DeviceGuard guard(device);
+    check(cudaGetKernel(&kernel_, function_), "finding a kernel");
     if (shape.shared_bytes > 0) allow_all_shared_memory();
     if (shape.cluster > kPortableCluster) {
       check(cudaFuncSetAttribute(function_, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
@@ -62,17 +37,19 @@ class Kernel {
     }
   }
 
+  // Through the driver, which is a tenth faster than through the runtime.
   void launch(const Params& params, uintptr_t stream) const {
-    cudaLaunchAttribute attributes[2] = {};
-    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1] = cluster_attribute();
-    cudaLaunchConfig_t config = configure(attributes, is_clustered() ? 2 : 1);
-    config.stream = reinterpret_cast<cudaStream_t>(stream);
+    static const auto launch_kernel = TILEWRIGHT_DRIVER(cuLaunchKernelEx);
+    CUlaunchAttribute attributes[2] = {{}, cluster_attribute()};
+    attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[0].value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchConfig config = configure(attributes, is_clustered() ? 2 : 1);
+    config.hStream = reinterpret_cast<CUstream>(stream);
 
     const DeviceGuard guard(device_);
     void* arguments[] = {const_cast<Params*>(&params)};
-    check(cudaLaunchKernelExC(&config, function_, arguments), "launching a kernel");
+    check(launch_kernel(&config, reinterpret_cast<CUfunction>(kernel_), arguments, nullptr),
+          "launching a kernel");
   }
 
   // How many clusters, or lone blocks, the device can run at once.
@@ -80,9 +57,12 @@ class Kernel {
     const DeviceGuard guard(device_);
     int count = 0, processors = 1;
     if (is_clustered()) {
-      cudaLaunchAttribute cluster = cluster_attribute();
-      const cudaLaunchConfig_t config = configure(&cluster, 1);
-      check(cudaOccupancyMaxActiveClusters(&count, function_, &config), "counting clusters");
+      CUlaunchAttribute cluster = cluster_attribute();
+      const CUlaunchConfig config = configure(&cluster, 1);
+      CUfunction loaded;
+      check(cudaGetFuncBySymbol(&loaded, function_), "loading a kernel");
+      check(TILEWRIGHT_DRIVER(cuOccupancyMaxActiveClusters)(&count, loaded, &config),
+            "counting clusters");
     } else {
       check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function_, shape_.threads,
                                                           shape_.shared_bytes),
@@ -99,20 +79,19 @@ class Kernel {
 
   bool is_clustered() const { return shape_.cluster * shape_.layers > 1; }
 
-  cudaLaunchAttribute cluster_attribute() const {
-    cudaLaunchAttribute attribute = {};
-    attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {unsigned(shape_.cluster), unsigned(shape_.layers), 1};
+  CUlaunchAttribute cluster_attribute() const {
+    CUlaunchAttribute attribute = {};
+    attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attribute.value.clusterDim = {unsigned(shape_.cluster), unsigned(shape_.layers), 1};
     return attribute;
   }
 
-  cudaLaunchConfig_t configure(cudaLaunchAttribute* attributes, int count) const {
-    cudaLaunchConfig_t config = {};
-    config.gridDim = dim3(shape_.blocks, shape_.layers);
-    config.blockDim = dim3(shape_.threads);
-    config.dynamicSmemBytes = shape_.shared_bytes;
-    config.attrs = attributes;
-    config.numAttrs = count;
+  CUlaunchConfig configure(CUlaunchAttribute* attributes, int count) const {
+    CUlaunchConfig config = {};
+    config.gridDimX = shape_.blocks, config.gridDimY = shape_.layers, config.gridDimZ = 1;
+    config.blockDimX = shape_.threads, config.blockDimY = config.blockDimZ = 1;
+    config.sharedMemBytes = shape_.shared_bytes;
+    config.attrs = attributes, config.numAttrs = count;
     return config;
   }
 
@@ -129,6 +108,7 @@ class Kernel {
   }
 
   const void* function_;
+  cudaKernel_t kernel_;
   Shape shape_;
   int device_;
 };

@@ -1,25 +1,9 @@
-// Describes a tensor to the copy engine (TMA). The driver is reached through the runtime, so that
-// an extension loads on a machine with no driver.
+// Describes a tensor to the copy engine (TMA). Its device must be current: see `DeviceGuard`.
 #pragma once
-
-#include <cuda.h>
 
 #include "csrc/common/cuda/launch.h"
 
 namespace tilewright {
-
-// Makes a device current for the driver's own functions, which a new thread has no context for.
-class DriverContext {
- public:
-  explicit DriverContext(int device) : guard_(device) {
-    thread_local bool has_context = false;
-    if (!has_context) check(cudaSetDevice(device), "selecting the device");
-    has_context = true;
-  }
-
- private:
-  DeviceGuard guard_;
-};
 
 // The last axis is contiguous, and strides count values. A copy moves `box` values along each axis,
 // at most 128 bytes along the last. What lies outside arrives as zeros, and is not written.
@@ -27,13 +11,7 @@ template <int kRank>
 CUtensorMap map_tensor(const void* data, int value_bytes, const int64_t (&sizes)[kRank],
                        const int64_t (&strides)[kRank], const uint32_t (&box)[kRank],
                        CUtensorMapL2promotion fetch) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "finding the driver's tensor maps");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = TILEWRIGHT_DRIVER(cuTensorMapEncodeTiled);
 
   cuuint64_t extents[kRank], steps[kRank];
   cuuint32_t box_extents[kRank], ones[kRank];
@@ -46,14 +24,10 @@ CUtensorMap map_tensor(const void* data, int value_bytes, const int64_t (&sizes)
   const auto type =
       value_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, type, kRank, const_cast<void*>(data), extents, steps + 1, box_extents, ones,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, fetch,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("tilewright: describing a tensor: driver error " +
-                             std::to_string(status));
-  }
+  check(encode(&map, type, kRank, const_cast<void*>(data), extents, steps + 1, box_extents, ones,
+               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, fetch,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing a tensor");
   return map;
 }
 

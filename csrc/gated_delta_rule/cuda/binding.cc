@@ -104,7 +104,7 @@ class Prefill {
 
  private:
   void describe_to_copy_engine(PrefillParams& p, void* maps) const {
-    const DriverContext context(device_);
+    const DeviceGuard guard(device_);
     const auto map_tokens = [&](const View& view, int heads) {
       return map_panels(view.data, {p.batches, p.tokens, heads, kDim}, view.strides, kChunk);
     };

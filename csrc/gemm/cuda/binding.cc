@@ -124,7 +124,7 @@ PYBIND11_MODULE(_gemm_cuda, module) {
            py::arg("make_launcher"), py::kw_only(), py::arg("sums"), py::arg("transposed"),
            py::arg("device"), py::arg("stream"))
       .def_property_readonly("scratch_bytes", &Gemm::scratch_bytes)
-      .def("run", &Gemm::run);
+      .def("run", &Gemm::run, py::arg("call"), py::arg("scratch") = py::none());
 }
 
 }  // namespace tilewright::gemm

@@ -78,7 +78,7 @@ class Hopper {
   }
 
   static Params describe(const Problem& p, const Schedule& schedule, int device) {
-    const DriverContext context(device);
+    const DeviceGuard guard(device);
     const typename Mainloop::Arguments operands = {
         static_cast<const typename D::A*>(p.a.data), strides<D::kAIsDeep>(p.a),
         static_cast<const typename D::B*>(p.b.data), strides<D::kBIsDeep>(p.b)};

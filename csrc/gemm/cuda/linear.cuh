@@ -125,7 +125,7 @@ class Linear : public Launcher {
   int64_t scratch_bytes() const override { return planner_.scratch_bytes(); }
 
   void launch(const Problem& p, void* scratch, uintptr_t stream) const override {
-    const DriverContext context(device_);
+    const DeviceGuard guard(device_);
     kernel_.launch(
         {tile_, planner_.start(scratch, device_, stream), p, Source::of(p, p.a, p.m, tile_.rows()),
          Source::of(p, p.b, p.n, tile_.columns), Ending::of(p, tile_.columns, tile_.places)},

@@ -208,7 +208,7 @@ class Skinny : public Launcher {
                 device) {}
 
   void launch(const Problem& p, void*, uintptr_t stream) const override {
-    const DriverContext context(device_);
+    const DeviceGuard guard(device_);
     // The copy engine is slow to fill rows with zeros, and nothing reads the sums of absent rows.
     kernel_.launch({p, Cut::of(ceil_div(p.k, D::kTileK), p.splits),
                     map(p, p.a, p.m, std::min(D::kTileM, p.m)), map(p, p.b, p.n, D::kTileN)},

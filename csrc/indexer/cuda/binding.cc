@@ -116,7 +116,7 @@ class Launch {
   void run(py::handle call, py::handle sums) const {
     ProjectParams project = project_;
     EncodeParams encode = encode_;
-    const DriverContext context(device_);
+    const DeviceGuard guard(device_);
     encode.keys.sums = project.sums = address_of<float>(sums);
     locate_weights(project, encode, call);
     locate_inputs(project, encode, Call(call));

@@ -17,5 +17,7 @@ def allocator_like(tensor: Tensor) -> Callable[[], Tensor]:
     if not tensor.is_cuda or _empty_on_current_gpu is None:
         return anywhere
     quickly = partial(_empty_on_current_gpu, shape, strides, dtype)
+    if torch.cuda.device_count() == 1:
+        return quickly
     own_gpu, current_gpu = tensor.get_device(), torch._C._cuda_getDevice
     return lambda: quickly() if current_gpu() == own_gpu else anywhere()

@@ -1,5 +1,6 @@
 """GEMM on Hopper: chooses a kernel of csrc/gemm/cuda, and describes the call to it."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -75,12 +76,10 @@ def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
         device=device,
         stream=stream_reader(device),
     )
-    run, scratch_bytes = prepared.run, prepared.scratch_bytes
-
-    def launch(call: GemmCall) -> None:
-        run(call, call.out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None)
-
-    return launch
+    run: Callable[..., None] = prepared.run
+    if not (scratch_bytes := prepared.scratch_bytes):
+        return run
+    return lambda call: run(call, call.out.new_empty(scratch_bytes, dtype=torch.uint8))
 
 
 def _split(choice: Choice, config: GemmConfig) -> Choice:
