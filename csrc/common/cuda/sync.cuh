@@ -43,10 +43,15 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// Lets the copy engine see this thread's `Barrier::init`, sooner than `fence_async_proxy` would.
+__device__ __forceinline__ void fence_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 // The two halves of a meeting that orders only `Barrier::init`, and so needs no memory fence.
 __device__ __forceinline__ void cluster_announce_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
-                   : "memory");
+  fence_barriers();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 __device__ __forceinline__ void cluster_await_barriers() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");

@@ -36,11 +36,6 @@ struct Ring {
   }
 };
 
-// Lets the copy engine see this thread's `Barrier::init`, sooner than `fence_async_proxy` would.
-__device__ __forceinline__ void fence_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
 // A warp's place in the endless sequence of stages.
 class Cursor {
  public:
