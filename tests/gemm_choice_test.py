@@ -44,7 +44,7 @@ def test_wide_results_are_written_along_their_lines(layouts):
     assert chosen(case).problem.out.column_stride == 1
 
 
-def test_transposing_costs_more_where_no_outbox_can_turn_the_results(monkeypatch):
+def test_transposing_costs_more_where_no_outbox_can_turn_the_results():
     estimate = partial(_cuda_choice.nanoseconds, processors=PROCESSORS)
     problem = cuda_problem(Case(777, 4104, 4096))
     linear = [choice for choice in candidates(problem) if choice.kernel.schedule == "linear"]
@@ -52,6 +52,8 @@ def test_transposing_costs_more_where_no_outbox_can_turn_the_results(monkeypatch
     ragged = turned._replace(problem=problem._replace(n=4100).transposed())
     assert estimate(ragged) > estimate(turned) < estimate(turned._replace(split_mode="parallel"))
 
+
+def test_the_table_cannot_transpose_wide_results(monkeypatch):
     wide = cuda_problem(Case(256, 4096, 4096, out=FP32))
     turned = next(choice for choice in candidates(wide) if choice.problem.is_transposed)
     table = {"x": {_cuda_choice.key_of(wide): turned.label}}
@@ -63,8 +65,8 @@ def test_transposing_costs_more_where_no_outbox_can_turn_the_results(monkeypatch
 @pytest.mark.parametrize("m", [65, 192, 257, 384, 777, 1025, 4097])
 def test_odd_row_counts_get_tiles_that_fill_their_waves(m):
     choice = chosen(Case(m, 6144, 4096))
-    p, (rows, columns, down, across) = choice.problem, choice.tiling
-    blocks = -(-p.m // (rows * down)) * -(-p.n // (columns * across)) * down * across
+    (high, wide), (*_, down, across) = choice.tiling.clusters(choice.problem), choice.tiling
+    blocks = high * wide * down * across
     assert blocks * choice.splits / PROCESSORS / -(-blocks * choice.splits // PROCESSORS) > 0.7
 
 
