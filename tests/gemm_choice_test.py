@@ -84,6 +84,11 @@ def test_every_linear_tile_is_one_that_the_kernel_has(m, n, dtype):
         assert {down, across} <= {1, 2, 4}
 
 
+def test_fp8_tiles_leave_registers_for_a_partial_sum():
+    choices = candidates(cuda_problem(Case(8192, 8192, 256, E4M3)))
+    assert max(c.tiling.columns for c in choices if c.kernel.schedule == "linear") == 208
+
+
 @pytest.mark.parametrize("shape", [(512, 4096, 14336), (128, 8192, 8192), (1024, 2048, 4096)])
 def test_no_choice_counts_on_sms_that_large_clusters_leave_unused(shape):
     choice = chosen(Case(*shape))
