@@ -19,6 +19,8 @@ Each family's `kernels/<op>/cases.py` names its cases, and `python -m tools.benc
 
 A case may be several calls, such as the four projections of one layer. The product arrives as an
 argument, so that nothing under `kernels/` imports it.
+
+For `--sweep`, `kernels/<op>/sweep.py` has a `SWEEP` of the same form, named by `point`.
 """
 
 from collections.abc import Callable, Sequence
@@ -79,5 +81,19 @@ class Workload:
     dtype: torch.dtype = torch.bfloat16
     """The type of the operands that `flops` counts, which sets the peak rate."""
 
+    bytes_held: float = 0
+    """The memory of one set of inputs, where that may be far more than `bytes_moved`."""
+
 
 Benchmarks = dict[str, Callable[[torch.device], Workload]]
+
+
+def point(series: str, tokens: int) -> str:
+    """The name of a sweep's case. The cases of a series differ in their tokens alone."""
+    return f"{series}/t{tokens}"
+
+
+def series_and_count(name: str) -> tuple[str, int]:
+    """The inverse of `point`."""
+    series, _, tokens = name.rpartition("/t")
+    return series, int(tokens)

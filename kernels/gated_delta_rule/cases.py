@@ -26,7 +26,7 @@ ROUNDING_TOLERANCE = {_BF16: 4e-3, _FP16: 6e-4, _FP32: 5e-5}
 # One token's output, or one head's state, may be off by this many times as much.
 ROW_FACTOR = 3
 
-_MOST_DRAWN_ON_CPU = 1 << 22  # smaller cases hold the same data on every device
+_MOST_DRAWN_ON_CPU = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,15 @@ def decoding(batch: int, tokens: int = 1, **fields: Any) -> Case:
     return Case((tokens,) * batch, packed=False, decode=True, **fields)
 
 
-def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
-    """Signed data, with q, k and v as slices of one tensor. A pool has two rows to spare."""
+def make_inputs(case: Case, device: torch.device, seed: int = 0, portable: bool = True) -> Inputs:
+    """Signed data, with q, k and v as slices of one tensor. A pool has two rows to spare.
+
+    If `portable`, a small case is drawn on the CPU, which is slow, to be the same on every device.
+    """
     sequences, heads = len(case.lengths), case.value_heads
     tokens = (1, sum(case.lengths)) if case.packed else (sequences, max(case.lengths, default=1))
     small = (math.prod(tokens) + sequences * case.key_dim) * heads * 128 <= _MOST_DRAWN_ON_CPU
-    generator = torch.Generator("cpu" if small else device).manual_seed(seed)
+    generator = torch.Generator("cpu" if portable and small else device).manual_seed(seed)
 
     def draw(sampler: Any, *shape: int) -> Tensor:
         return sampler(*shape, generator=generator, device=generator.device).to(device)
@@ -174,7 +177,7 @@ def _expected(inputs: Inputs) -> Outputs:
     return reference.gated_delta_rule(**for_reference(inputs), rule=reference.chunk_by_chunk)
 
 
-def _workload(case: Case, device: torch.device) -> Workload:
+def workload(case: Case, device: torch.device) -> Workload:
     tokens, heads, size = sum(case.lengths), case.value_heads, case.key_dim * case.value_dim
     per_token = 4 * (case.heads * case.key_dim + heads * case.value_dim) + 8 * heads
     # Three products with the state, and in prefill the causal halves of four within a chunk.
@@ -182,7 +185,7 @@ def _workload(case: Case, device: torch.device) -> Workload:
     return Workload(
         bytes_moved=tokens * per_token + 8 * len(case.lengths) * heads * size,
         flops=tokens * heads * (6 * size + within_chunk),
-        inputs=partial(make_inputs, case, device),
+        inputs=partial(make_inputs, case, device, portable=False),
         ours=_ours,
         plain=_plain,
         expected=_expected,
@@ -192,7 +195,8 @@ def _workload(case: Case, device: torch.device) -> Workload:
 
 _QWEN3_NEXT: dict[str, Any] = {"heads": 16, "value_heads": 32, "decay": 1.0}
 _ONE_OF_FOUR_GPUS: dict[str, Any] = {"heads": 4, "value_heads": 8}
-_DECODE: dict[str, Any] = _QWEN3_NEXT | RAW | {"v_first": True, "narrow": ("g", "beta")}
+ENGINE_DECODE: dict[str, Any] = RAW | {"v_first": True, "narrow": ("g", "beta")}
+_DECODE = _QWEN3_NEXT | ENGINE_DECODE
 
 BENCHMARK_CASES = {
     "prefill_1x2048_h32": Case((2048,), **_QWEN3_NEXT),
@@ -208,4 +212,4 @@ BENCHMARK_CASES = {
     "decode_b16_h32": decoding(16, **_DECODE),
     "decode_b128_h32": decoding(128, **_DECODE),
 }
-BENCHMARKS: Benchmarks = {name: partial(_workload, case) for name, case in BENCHMARK_CASES.items()}
+BENCHMARKS: Benchmarks = {name: partial(workload, case) for name, case in BENCHMARK_CASES.items()}

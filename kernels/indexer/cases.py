@@ -39,9 +39,9 @@ def deepseek_search(sequences: int, new: int, context: int) -> Search:
     return Search(((new, context),) * sequences, top_k=2048, heads=64, page=128)
 
 
-def _prolog(tokens: int, device: torch.device) -> Workload:
-    case = replace(DEEPSEEK, tokens=tokens, blocks=512)
-    n, d = case.heads, case.head_dim
+def prolog_workload(case: Case, device: torch.device) -> Workload:
+    case = replace(case, blocks=512)
+    tokens, n, d = case.tokens, case.heads, case.head_dim
 
     def inputs() -> Inputs:
         made = make_inputs(case, device)
@@ -73,8 +73,9 @@ def _missed(got: Outputs, expected: Outputs) -> float:
     return 1 - gate.recall(got, expected)
 
 
-def _topk(sequences: int, new: int, context: int, device: torch.device) -> Workload:
-    search = deepseek_search(sequences, new, context)
+def topk_workload(search: Search, device: torch.device) -> Workload:
+    """For sequences that are all alike."""
+    sequences, (new, context) = len(search.sequences), search.sequences[0]
     n, d = search.heads, search.head_dim
     every = 1 + new // 256  # the oracle is slow; the queries that it skips count for nothing
     return Workload(
@@ -90,6 +91,14 @@ def _topk(sequences: int, new: int, context: int, device: torch.device) -> Workl
         error=_missed,
         tolerance=1e-4,
     )
+
+
+def _prolog(tokens: int, device: torch.device) -> Workload:
+    return prolog_workload(replace(DEEPSEEK, tokens=tokens), device)
+
+
+def _topk(sequences: int, new: int, context: int, device: torch.device) -> Workload:
+    return topk_workload(deepseek_search(sequences, new, context), device)
 
 
 BENCHMARKS: Benchmarks = {

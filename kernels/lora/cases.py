@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kernels.lora import reference
+from kernels.models import LLAMA_3_8B, Model
 from kernels.workload import Benchmarks, Step, Workload
 
 
@@ -118,8 +119,13 @@ def expand_error(
     return reference.expand(error, [part.abs() for part in b], added, ids, offset, True, ranks)
 
 
-# The depth and the slices of the qkv, output, gate-up and down projections.
-LLAMA_3_8B = ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,)))
+class Batch(NamedTuple):
+    """Who a benchmark's tokens belong to."""
+
+    ids: Tensor  # on the host
+    slots: int
+    prefill: bool  # what an engine would tell the kernels that ask for its phase
+    ranks: tuple[int, ...] | None = None  # each slot's true rank
 
 
 class Layer(NamedTuple):
@@ -127,27 +133,37 @@ class Layer(NamedTuple):
 
     case: Case  # of the first projection; the others differ in depth and widths alone
     ids: Tensor
+    prefill: bool
+    ranks: Tensor | None  # the weights past them are zero
     projections: list[dict[str, Any]]
 
 
-def _llama_layer(
-    sequences: int, length: int, adapters: int, rank: int, device: torch.device
-) -> Workload:
-    """The four adapted projections of one layer, with every adapter equally busy."""
-    cases = [Case(sequences, length, adapters, rank, *shape) for shape in LLAMA_3_8B]
-    tokens = sequences * length
-    weights = sum(rank * (case.depth + width) for case in cases for width in case.widths)
-    activations = sum(case.depth + 2 * sum(case.widths) for case in cases)
-    shuffled = torch.randperm(sequences, generator=torch.Generator().manual_seed(0))
-    host_ids = (shuffled % adapters).int().repeat_interleave(length)
+def _make_layer(cases: Sequence[Case], batch: Batch, device: torch.device) -> Layer:
+    projections, ranks = [random_operands(case, device) for case in cases], None
+    if batch.ranks:
+        ranks = torch.tensor(batch.ranks, dtype=torch.int32, device=device)
+        padding = torch.arange(cases[0].rank, device=device) >= ranks[:, None]
+        for projection in projections:
+            for down, up in zip(projection["a"], projection["b"], strict=True):
+                down.masked_fill_(padding[:, :, None], 0)
+                up.masked_fill_(padding[:, None, :], 0)
+    return Layer(cases[0], batch.ids.to(device, torch.int32), batch.prefill, ranks, projections)
 
-    def inputs() -> Layer:
-        return Layer(cases[0], host_ids.to(device), [random_operands(one, device) for one in cases])
+
+def workload(model: Model, rank: int, batch: Batch, device: torch.device) -> Workload:
+    """The four adapted projections of one layer."""
+    tokens, adapters = len(batch.ids), batch.slots
+    cases = [Case(tokens, 1, adapters, rank, *shape) for shape in model.projections.values()]
+    counts = batch.ids[batch.ids >= 0].bincount(minlength=adapters)
+    ranks = torch.tensor(batch.ranks or (rank,) * adapters)
+    weights = sum(case.depth + width for case in cases for width in case.widths)  # for each rank
+    read, written = sum(case.depth for case in cases), sum(sum(case.widths) for case in cases)
+    moved = int(ranks[counts > 0].sum()) * weights + int(counts.sum()) * (read + 2 * written)
 
     def ours(tilewright: ModuleType, layer: Layer, backend: str | None) -> Step:
         plan = tilewright.LoraPlan(adapters, tokens, device)
         plan.update(layer.ids)
-        apply = partial(tilewright.lora_apply, plan=plan, backend=backend)
+        apply = partial(tilewright.lora_apply, plan=plan, ranks=layer.ranks, backend=backend)
         calls = [partial(apply, **projection) for projection in layer.projections]
         outputs = [projection["y"] for projection in layer.projections]
 
@@ -159,7 +175,7 @@ def _llama_layer(
         return step
 
     def plain(layer: Layer) -> Step:
-        groups = [(host_ids == slot).nonzero()[:, 0].to(device) for slot in range(adapters)]
+        groups = [(batch.ids == slot).nonzero()[:, 0].to(device) for slot in range(adapters)]
 
         def project(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor) -> Tensor:
             for slot, rows in enumerate(groups):
@@ -171,14 +187,24 @@ def _llama_layer(
         return lambda: [project(**projection) for projection in layer.projections]
 
     return Workload(
-        bytes_moved=2 * (adapters * weights + tokens * activations),
-        flops=2 * tokens * weights,
-        inputs=inputs,
+        bytes_moved=2 * moved,
+        bytes_held=2 * (adapters * rank * weights + tokens * (read + written)),
+        flops=2 * int(counts @ ranks) * weights,
+        inputs=partial(_make_layer, cases, batch, device),
         ours=ours,
         plain=plain,
         expected=lambda layer: [reference.apply(**one, ids=layer.ids) for one in layer.projections],
         tolerance=5e-3,
     )
+
+
+def _llama_layer(
+    sequences: int, length: int, adapters: int, rank: int, device: torch.device
+) -> Workload:
+    """With every adapter equally busy."""
+    shuffled = torch.randperm(sequences, generator=torch.Generator().manual_seed(0))
+    ids = (shuffled % adapters).repeat_interleave(length)
+    return workload(LLAMA_3_8B, rank, Batch(ids, adapters, prefill=length > 1), device)
 
 
 BENCHMARKS: Benchmarks = {

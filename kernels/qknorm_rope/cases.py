@@ -247,7 +247,7 @@ def _expected(inputs: Inputs) -> Outputs:
     return q, k, write(inputs["k_cache"], k), write(inputs["v_cache"], inputs["v"])
 
 
-def _workload(case: Case, device: torch.device) -> Workload:
+def workload(case: Case, device: torch.device) -> Workload:
     case = replace(case, max_position=131072)
     heads = case.q_heads + case.k_heads
     heads_moved = 2 * heads + (3 * case.k_heads if case.cache_dtype else 0)
@@ -273,4 +273,4 @@ _BENCHMARK_CASES = {
     "qwen3_store_t128": Case(128, 32, 8, cache_dtype=torch.bfloat16),
     "qwen3_store_t8192": Case(8192, 32, 8, cache_dtype=torch.bfloat16),
 }
-BENCHMARKS: Benchmarks = {name: partial(_workload, case) for name, case in _BENCHMARK_CASES.items()}
+BENCHMARKS: Benchmarks = {name: partial(workload, case) for name, case in _BENCHMARK_CASES.items()}

@@ -12,7 +12,7 @@ from kernels.workload import Step
 
 
 def vllm(layers: Sequence[Layer]) -> list[Step]:
-    """With its default tiles, and a grid for the adapters in use alone."""
+    """With its default tiles, and a grid for the adapters in use alone. It takes no true ranks."""
     from vllm.lora.ops.triton_ops.lora_expand_op import lora_expand
     from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
     from vllm.lora.ops.triton_ops.lora_shrink_op import lora_shrink
@@ -42,19 +42,19 @@ def sglang(layers: Sequence[Layer]) -> list[Step]:
     from sglang.srt.lora.utils import Phase
     from sglang.srt.lora.workspace import LoraWorkspace
 
-    case, ids = layers[0].case, layers[0].ids
+    case, ids, ranks = layers[0].case, layers[0].ids, layers[0].ranks
     runner = DenseLoraRunner(LoraWorkspace(), max_loras=case.adapters, device=ids.device)
     runner.begin_batch(
         token_slots=ids,
-        lora_ranks=ids.new_full((case.adapters,), case.rank),
+        lora_ranks=ids.new_full((case.adapters,), case.rank) if ranks is None else ranks,
         scalings=ids.new_ones(case.adapters, dtype=torch.float32),
         num_tokens=case.tokens,
-        phase=Phase.PREFILL if case.length > 1 else Phase.DECODE,
+        phase=Phase.PREFILL if layers[0].prefill else Phase.DECODE,
         graph_mode=True,
     )
 
     def projection(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor) -> Callable[[], Tensor]:
-        down, up = torch.cat(a, dim=1), torch.cat(b, dim=1)  # it keeps the slices in one tensor
+        down, up = stacked(a, ranks), torch.cat(b, dim=1)  # it keeps the slices in one tensor
         edges = tuple(accumulate((part.shape[1] for part in b), initial=0))
         sizes = case.rank, x.shape[1], y.shape[1]
         plan = runner.plan_for(DenseLoraKind.LINEAR, *sizes, num_tokens=case.tokens)
@@ -66,6 +66,16 @@ def sglang(layers: Sequence[Layer]) -> list[Step]:
         return project
 
     return [_in_a_row([projection(**one) for one in layer.projections]) for layer in layers]
+
+
+def stacked(a: Sequence[Tensor], ranks: Tensor | None) -> Tensor:
+    """The slices' rows in one tensor. A slot of true rank r has slice s from row s * r on."""
+    padded = torch.cat(list(a), dim=1)
+    if ranks is None:
+        return padded
+    slots, rows = (torch.arange(size, device=ranks.device) for size in padded.shape[:2])
+    sources = rows // ranks[:, None] * a[0].shape[1] + rows % ranks[:, None]
+    return padded[slots[:, None], sources.clamp_max(len(rows) - 1)]  # the last row is padding
 
 
 def _in_a_row(projections: Sequence[Callable[[], Tensor]]) -> Step:
