@@ -4,7 +4,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ Steps = Sequence[Callable[[], object]]
 _BURSTS = 10
 _CALLS_PER_BURST = 100  # too few to fill the driver's queue, which would make the host wait
 _GPU_US_PER_BURST = 5000
+_MOST_IDLE_BYTES = 8 << 30  # in torch's cache
 
 
 class Timing(NamedTuple):
@@ -82,17 +83,30 @@ def _call_each(steps: Steps) -> None:
 
 
 def _capture(steps: Steps) -> torch.cuda.CUDAGraph | None:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    """Without `torch.cuda.graph`, which empties torch's cache each time, at a cost of its own."""
+    graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # around the capture too: a failed one leaves its stream set
+    with torch.cuda.stream(_capture_stream()):
         _call_each(steps)  # compiles, and gives this stream its workspaces
         waits = _waits_for_gpu(steps[0])
         torch.cuda.synchronize()
         if waits:
             return None
-        with torch.cuda.graph(graph, stream=stream):
+        # Dead graphs' memory stays in the cache, and a capture that runs short cannot free it.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_IDLE_BYTES:
+            torch.cuda.empty_cache()
+        graph.capture_begin()
+        try:
             _call_each(steps)
+        finally:
+            graph.capture_end()
     return graph
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for all graphs, since memory that is cached for one stream serves no other."""
+    return torch.cuda.Stream()
 
 
 def _waits_for_gpu(step: Callable[[], object]) -> bool:
