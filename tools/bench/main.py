@@ -1,11 +1,12 @@
 """Check and time ops at their named cases, against the floor, plain PyTorch and other libraries."""
 
 import argparse
-import importlib
+import importlib.util
 import math
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -21,6 +22,9 @@ from tools.bench.floor import Floor
 from tools.bench.measure import Options, measure
 from tools.bench.results import Results, load
 
+_ROUNDS, _ROUNDS_IN_A_SWEEP = 15, 5
+_SECONDS_BETWEEN_SAVES_OF_A_SWEEP = 2  # to save all its rows takes longer than to time one
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
@@ -31,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cases = {
         f"{op}/{name}": make
         for op in args.ops or _ops()
-        for name, make in _benchmarks(op).items()
+        for name, make in _benchmarks(op, args.sweep).items()
         if args.match in name and not any(text in name for text in args.skip)
     }
     if not cases:
@@ -53,12 +57,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(report.markdown(results))
     elif args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, and torch finds no GPU")
+    elif args.invariant and modes.batch_invariant:
+        parser.error("--invariant compares the two modes, so unset TILEWRIGHT_BATCH_INVARIANT")
     else:
         results = _run(cases, args, f"{parser.prog} {shlex.join(argv)}".strip())
     if args.out and results.rows:
         written = report.write(args.out, results)
         print("Wrote", *written)
-        if args.out / report.CHART not in written:
+        if not results.sweep and args.out / report.CHART not in written:
             print("There is no chart: it needs matplotlib, and a rival's time.")
     wanted = len(results.rows if args.redraw else cases)
     return int(sum(row.right for row in results.rows) < wanted)
@@ -77,26 +83,33 @@ def _run(cases: Benchmarks, args: argparse.Namespace, command: str) -> Results:
         commands=[command],
         versions={"tilewright": tilewright.__version__} | rivals.versions(present),
         left_out=left_out,
+        sweep=args.sweep,
         rows=[],
     )
     options = Options(
         device=device,
         backend=args.backend,
         floor=floor,
-        rounds=args.rounds,
-        plain=args.plain,
+        rounds=args.rounds or (_ROUNDS_IN_A_SWEEP if args.sweep else _ROUNDS),
+        plain=args.plain and not args.sweep,
         rivals=present,
+        invariant=args.invariant,
+        sweep=args.sweep,
     )
-    print(report.heading(results, args.plain), flush=True)
+    shown = report.columns(plain=options.plain, invariant=args.invariant, sweep=args.sweep)
+    print(report.heading(results, shown), flush=True)
+    next_save = -math.inf
     for name, make in cases.items():
         try:
             results.rows.append(measure(name, make(device), options))
         except (ValueError, torch.OutOfMemoryError) as error:
             print(f"{name} did not run: {error}", file=sys.stderr)
             continue
-        print(report.line(results.rows[-1], args.plain), flush=True)
-        if args.out:
+        print(report.line(results.rows[-1], shown), flush=True)
+        if args.out and time.monotonic() >= next_save:
             report.save_progress(args.out, results)
+            if args.sweep:
+                next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES_OF_A_SWEEP
     print(report.ending(results), flush=True)
     return results
 
@@ -124,6 +137,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     add = parser.add_argument
     add("ops", nargs="*", help=f"any of {', '.join(_ops())}; default: all")
+    add("--sweep", action="store_true", help="take the ops' sweeps in place of their named cases")
+    add("--invariant", action="store_true", help="time ours in batch-invariant mode too")
     add("--match", default="", help="only the cases with this in their name")
     add("--skip", nargs="+", default=[], metavar="TEXT", help="no case with this in its name")
     add("--list", action="store_true", help="name the cases and stop")
@@ -131,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-plain", dest="plain", action="store_false", help="leave out plain PyTorch")
     add("--backend", choices=BACKENDS, help="force one of our back ends")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--rounds", type=_positive(int), default=15, help="timings per median; default: 15")
+    add("--rounds", type=_positive(int), help="timings per median; default: 15, or 5 in a sweep")
     add("--bandwidth", type=_positive(float), help="the floor's GB/s; default: measured")
     add("--tflops", type=_positive(float), help="the floor's bf16 TFLOP/s; default: measured")
     add("--out", type=_as_typed, help="a folder for the table, the JSON and the chart")
@@ -158,5 +173,8 @@ def _ops() -> list[str]:
     return sorted({file.parent.name for file in files})
 
 
-def _benchmarks(op: str) -> Benchmarks:
-    return getattr(importlib.import_module(f"kernels.{op}.cases"), "BENCHMARKS", {})
+def _benchmarks(op: str, sweep: bool) -> Benchmarks:
+    file, table = ("sweep", "SWEEP") if sweep else ("cases", "BENCHMARKS")
+    if importlib.util.find_spec(module := f"kernels.{op}.{file}") is None:
+        return {}
+    return getattr(importlib.import_module(module), table, {})

@@ -15,7 +15,7 @@ class Figure:
 
     us: float  # per step
     in_graph: bool
-    error: float | None  # None: not finite
+    error: float | None  # None: not finite, or not checked
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,13 @@ class Row:
     op: str | None  # None: the case has no rivals
     floor_us: float
     ours: Figure
-    right: bool
+    right: bool  # no check of ours failed
     python_us: float | None  # per call of ours, and only on a GPU
     plain: Figure | None
     rivals: dict[str, Figure]  # those that are right
     failures: dict[str, str]  # why each of the others has no figure
+    checked: bool = True
+    invariant: Figure | None = None  # ours in batch-invariant mode
 
     @property
     def fastest_rival(self) -> str | None:
@@ -39,6 +41,11 @@ class Row:
         """The fastest rival's time over ours, if ours is right."""
         rival = self.fastest_rival
         return self.rivals[rival].us / self.ours.us if rival and self.right else None
+
+    @property
+    def invariant_cost(self) -> float | None:
+        """Our time in batch-invariant mode over our usual time, if both results are right."""
+        return self.invariant.us / self.ours.us if self.invariant and self.right else None
 
 
 class Standing(NamedTuple):
@@ -67,12 +74,14 @@ class Results:
     commands: list[str]
     versions: dict[str, str]
     left_out: dict[str, str]  # rivals that took no part, and why
+    sweep: bool = False
     rows: list[Row]
 
     @property
     def setting(self) -> str:
         mode = ", batch invariant" if self.batch_invariant else ""
-        return f"{self.device}, {self.backend} back end{mode}"
+        method = ", in a sweep" if self.sweep else ""
+        return f"{self.device}, {self.backend} back end{mode}{method}"
 
     def standings(self) -> list[Standing]:
         """Of the ops that have any speed-up."""
@@ -112,7 +121,8 @@ def load(paths: Sequence[Path]) -> Results:
 def _read(path: Path) -> Results:
     def row(fields: dict[str, Any]) -> Row:
         fields["ours"] = Figure(**fields["ours"])
-        fields["plain"] = fields["plain"] and Figure(**fields["plain"])
+        for name in ("plain", "invariant"):
+            fields[name] = Figure(**fields[name]) if fields.get(name) else None
         fields["rivals"] = {name: Figure(**one) for name, one in fields["rivals"].items()}
         return Row(**fields)
 

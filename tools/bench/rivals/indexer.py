@@ -1,7 +1,8 @@
 """`torch.compile` of the plain formulas, specialised for each shape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -9,8 +10,11 @@ from kernels.indexer import plain
 from kernels.indexer.inputs import Inputs, Search
 from kernels.workload import Step
 
-# With `fullgraph`, what cannot be compiled raises, and is never timed as eager code.
-_compile = partial(torch.compile, dynamic=False, fullgraph=True)
+
+def _compile(formula: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """With `fullgraph`, what cannot be compiled raises, and is never timed as eager code."""
+    torch._dynamo.config.recompile_limit = 64  # a sweep has more shapes than the default allows
+    return torch.compile(formula, dynamic=False, fullgraph=True, **options)
 
 
 def compiled_prolog(sets: Sequence[Inputs]) -> list[Step]:
