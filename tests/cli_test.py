@@ -19,7 +19,6 @@ from tilewright._runtime.backend import Declined
 NOT_OPS = {"set_batch_invariant", "warmup"}
 OPS = {name for name in tilewright.__all__ if inspect.isfunction(getattr(tilewright, name))}
 OPS -= NOT_OPS
-CUDA_OPS = OPS - {"indexer_topk"}
 
 
 def as_a_user(*arguments):
@@ -50,8 +49,7 @@ def test_info_gives_each_back_end_a_verdict():
     assert tilewright.__version__ in facts
     assert {section.split()[0] for section in sections} == OPS
     for section in sections:
-        has_cuda = section.split()[0] in CUDA_OPS
-        assert ("cuda    no: it needs an NVIDIA GPU" in section) == has_cuda
+        assert "cuda    no: it needs an NVIDIA GPU" in section
         assert "triton  no: triton is not installed" in section
         assert "torch   yes, the default" in section
 
@@ -62,9 +60,9 @@ def test_every_back_end_serves_the_gpu(capsys):
     output = capsys.readouterr().out
     assert torch.cuda.get_device_name() in output
     portable = {(op, backend, "ok") for op in OPS for backend in ("triton", "torch")}
-    assert set(demo_rows(output)) == portable | {(op, "cuda", "ok") for op in CUDA_OPS}
+    assert set(demo_rows(output)) == portable | {(op, "cuda", "ok") for op in OPS}
     assert main(["info"]) == 0
-    assert capsys.readouterr().out.count("cuda    yes, the default") == len(CUDA_OPS)
+    assert capsys.readouterr().out.count("cuda    yes, the default") == len(OPS)
 
 
 @pytest.mark.parametrize("make", list(samples.makers()))

@@ -13,7 +13,7 @@ import tilewright
 from kernels.indexer import cases
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests.indexer_support import pack, some_tokens, topk_step
-from tilewright.indexer import _config
+from tilewright.indexer import _config, _scratch
 
 CPU = torch.device("cpu")
 SM_REGISTERS, SM_SHARED_BYTES, RESERVED_BYTES = 1 << 16, 228 << 10, 1 << 10
@@ -114,7 +114,7 @@ def test_warmup_reaches_every_variant(prolog, sm90):
     assert {kernel.hash for kernel in sm90} == warm
 
 
-@pytest.mark.parametrize("keys", [655360, _config.MOST_KEYS])
+@pytest.mark.parametrize("keys", [655360, _scratch.MOST_KEYS])
 def test_scratch_stays_under_256_mib(keys, sm90):
     inputs = make_search(cases.deepseek_search(1, 300, 512), CPU)
     inputs["block_table"] = inputs["block_table"][:, :1].expand(-1, keys // 128)

@@ -1,4 +1,4 @@
-"""What nvcc made of the prolog's CUDA kernels, and the plans that they get, with no GPU at hand."""
+"""What nvcc made of the indexer's CUDA kernels, and the plans that they get, with no GPU."""
 
 import re
 import subprocess
@@ -8,7 +8,7 @@ import torch
 import triton
 
 from tilewright._runtime import native
-from tilewright.indexer import _cuda_plan
+from tilewright.indexer import _cuda_plan, _cuda_topk, _scratch
 from tilewright.indexer._cuda_plan import Work
 
 
@@ -18,7 +18,7 @@ def dump(option):
 
 
 def test_no_kernel_spills():
-    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 6
+    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 11
 
 
 @pytest.mark.parametrize("hidden", [8, 7168, 1 << 14])
@@ -35,6 +35,16 @@ def test_plans_fit_the_kernels(hidden, processors):
             assert queries.early_blocks > 0 or queries.head_start == 0
             assert queries.rows <= min(tokens, 64)
             assert queries.double_units <= -(-tokens // queries.rows) // 2 * work.heads
+
+
+@pytest.mark.parametrize("room", [0, 1, 4097, 655360, _scratch.MOST_KEYS])
+@pytest.mark.parametrize("processors", [2, 132])
+def test_the_topks_plans_fit_the_kernels_and_the_scratch(room, processors):
+    for tokens, sequences in ((1, 1), (7, 0), (133, 200), (4097, 2), (1 << 30, 1)):
+        plan = _cuda_topk.choose(tokens, sequences, 64, room, processors)
+        assert 0 < plan.rows <= tokens and 4 * plan.rows * (plan.pitch + 1) <= _scratch.BYTES
+        assert plan.pitch >= max(room, 1) and plan.pitch % 128 == 0
+        assert 0 < plan.parts <= 16 * processors
 
 
 def test_the_signature_reader_tells_layouts_apart():

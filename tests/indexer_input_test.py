@@ -209,7 +209,7 @@ def test_a_back_end_that_does_not_exist(device):
         with pytest.raises(ValueError, match="backend must be None or one of"):
             call(backend="fast")
     with pytest.raises(ValueError, match="cannot serve this call: indexer_topk has only"):
-        calls[-1](backend="cuda")
+        calls[-1](backend="ascend")
 
 
 def test_a_back_end_may_pack_its_own_layout_or_decline(device, monkeypatch):

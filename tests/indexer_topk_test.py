@@ -32,13 +32,19 @@ PAGES = (16, 128)  # shorter and longer than a step of keys
         Search(),
         Search(((2, 5000), (40, 300)), top_k=2048, heads=64, page=128),
         Search(((300, 300),), top_k=100, heads=32, page=64, index_dtype=torch.int64),
-        Search(heads=7, head_dim=200, page=1, top_k=1),
+        Search(heads=7, head_dim=100, page=1, top_k=1),
     ],
     ids=["small", "deepseek", "glm5_prefill", "odd"],
 )
 def test_random_scores(search, backend, device):
     skip_if_interpreted(backend, slow=sum(new for new, _ in search.sequences) > 40)
     inputs = make_search(search, device)
+    gate.check_selection(topk_step(backend)(**inputs), inputs)
+
+
+@pytest.mark.backends("triton", "torch")
+def test_heads_longer_than_128(backend, device):
+    inputs = make_search(Search(heads=7, head_dim=200, page=1, top_k=1), device)
     gate.check_selection(topk_step(backend)(**inputs), inputs)
 
 

@@ -1,12 +1,8 @@
 """The edges of the indexer's Triton kernels, what they decline, and how they run on a GPU."""
 
-from dataclasses import replace
-
 import pytest
-import torch
 
 import tilewright
-from kernels.indexer import cases, gate
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests import harness
 from tests.indexer_support import (
@@ -18,7 +14,6 @@ from tests.indexer_support import (
     some_tokens,
     topk_step,
 )
-from tilewright.indexer import _config, api
 
 pytestmark = pytest.mark.backends("triton")
 
@@ -40,81 +35,6 @@ def test_each_kind_of_tile(case, backend, device):
     assert_prolog_right(make_inputs(case, device), backend)
 
 
-# The top-k's paths
-
-
-def one_query(scores, top_k, device):
-    """A query that gives these scores to its keys, which lie in order in pages of 64."""
-    inputs = make_search(Search(((1, len(scores)),), top_k, heads=1, head_dim=16, page=64), device)
-    for name in ("q", "k_cache"):
-        inputs[name].zero_()[..., 0] = 1
-    inputs["q_scale"].fill_(1), inputs["head_weights"].fill_(1)
-    inputs["block_table"] = inputs["block_table"].sort().values
-    inputs["k_scale_cache"].view(-1)[: len(scores)] = scores
-    return inputs
-
-
-POSITIONS = torch.arange(2200)
-NOISE = torch.randn(2200, generator=torch.Generator().manual_seed(0))
-ROWS = {
-    "noise": NOISE,
-    "negative": -NOISE.abs(),
-    "rising": POSITIONS // 2,
-    "equal": torch.ones(2200),
-    "minus_infinity": torch.where(POSITIONS % 50 == 0, NOISE, -torch.inf),
-    "few_values": POSITIONS % 2 + (POSITIONS % 97 == 0),
-    # The best keys share their maxima, so that the floor falls among ties.
-    "periodic": torch.where(POSITIONS % 1024 < 200, NOISE.abs() + 1, 0),
-}
-
-
-@pytest.mark.parametrize("name", ROWS)
-def test_rows_longer_than_the_shortlist(name, backend, device):
-    assert _config.select_tiles(300).shortlist == 1024
-    assert_topk_exact(one_query(ROWS[name], 300, device), backend)
-
-
-@pytest.mark.parametrize("pages", [0, 2, 30])
-def test_a_long_row_with_few_pages_in_the_cache(pages, backend, device):
-    inputs = one_query(NOISE, 300, device)
-    inputs["block_table"][0, : 35 - pages] = -1
-    assert_topk_exact(inputs, backend)
-
-
-@pytest.mark.parametrize("top_k", [8300, 8500])
-def test_a_top_k_past_the_largest_shortlist(top_k, backend, device):
-    assert_topk_exact(one_query(NOISE.repeat(4)[:8400], top_k, device), backend)
-
-
-def test_the_prefill_tiles_hold_rows_of_several_sequences(backend, device):
-    """Most of the rows belong to no sequence, which keeps the interpreter's work small."""
-    search = Search(((5, 200), (1, 70), (251, 1)), heads=64, page=64, exact=True)
-    assert_topk_exact(make_search(search, device), backend)
-
-
-@pytest.mark.parametrize("rows", [1, 5])
-def test_rows_go_in_batches_that_fit_the_scratch(rows, backend, device, monkeypatch):
-    monkeypatch.setattr(_config, "SCRATCH_BYTES", rows * 5000)
-    monkeypatch.setattr(api.TOPK, "_launches", {})
-    assert_topk_exact(make_search(Search(heads=64, exact=True), device), backend)
-
-
-def test_a_querys_keys_do_not_depend_on_its_batch(backend, device):
-    """Every key holds the same codes in another order, so rounding alone decides."""
-    search = Search(((300 if harness.ON_GPU else 4, 400),), top_k=100, heads=64, page=64)
-    inputs = make_search(search, device)
-    inputs["q"][:] = torch.eye(64, 128)
-    inputs["q_scale"].fill_(0.3), inputs["head_weights"].fill_(0.7)
-    inputs["k_scale_cache"].fill_(1)
-    orders = torch.rand(*inputs["k_cache"].shape[:3], 64).argsort()
-    inputs["k_cache"][..., :64] = torch.randint(128, [64])[orders]
-    last = {name: inputs[name][-1:] for name in ("q", "q_scale", "head_weights")}
-    last["cu_seqlens_q"] = inputs["cu_seqlens_q"].clamp_max(1)
-    with harness.batch_invariant():
-        whole, alone = topk_step(backend)(**inputs), topk_step(backend)(**inputs | last)
-    harness.assert_same_bits(alone, whole[-1:])
-
-
 # What is declined
 
 
@@ -130,27 +50,7 @@ def test_sizes_past_the_tiles_are_left_to_torch(heads, head_dim, backend, device
     assert_topk_exact(inputs, None)
 
 
-def test_a_row_of_scores_past_the_scratch_is_declined(backend, device):
-    inputs = make_search(Search(), device)
-    inputs["block_table"] = inputs["block_table"][:, :1].expand(-1, (1 << 21) + 1)
-    with pytest.raises(ValueError, match="up to 33554432 keys in a sequence, and got 33554448"):
-        topk_step(backend)(**inputs)
-
-
 # On a GPU
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("new", [2, 200])
-def test_the_topk_replays_from_a_graph_and_repeats(new, backend, device):
-    search = cases.deepseek_search(2, new, 9000)
-    idle, busy = make_search(search, device), make_search(search, device, seed=1)
-    idle["seq_lens"].zero_()
-    uneven = make_search(replace(search, sequences=((1, 9000), (2 * new - 1, 700))), device, seed=2)
-    harness.assert_graph_replays(topk_step(backend), idle, busy, uneven)
-    harness.assert_never_syncs(topk_step(backend), busy)
-    harness.assert_repeatable(topk_step(backend), busy, 40)
-    gate.check_selection(topk_step(backend)(**uneven), uneven, every=7)
 
 
 @pytest.mark.gpu

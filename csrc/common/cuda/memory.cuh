@@ -1,4 +1,4 @@
-// Global memory: vector and strided accesses to 16-bit values, and prefetches.
+// Global memory: vector and strided accesses to 16-bit values, indices, and prefetches.
 #pragma once
 
 #include <cstdint>
@@ -65,6 +65,12 @@ __device__ __forceinline__ void store_strided(uint16_t* target, int64_t stride, 
   for (int i = 0; i < kCount; ++i) {
     if (i < count) target[i * stride] = values.pairs[i / 2] >> (i % 2 * 16);
   }
+}
+
+// Entry `at` of an array of int32 or int64.
+__device__ __forceinline__ int64_t read_index(const void* indices, int64_t at, bool is_int64) {
+  return is_int64 ? __ldcg(static_cast<const int64_t*>(indices) + at)
+                  : __ldcg(static_cast<const int*>(indices) + at);
 }
 
 // Asks the L2 for `bytes` (a multiple of 16) from a 16-byte boundary. The L2 is coherent, so this

@@ -10,6 +10,11 @@ constexpr int kWarpgroupSize = 4 * kWarpSize;
 
 __device__ __forceinline__ int warpgroup_index() { return threadIdx.x / kWarpgroupSize; }
 
+__device__ __forceinline__ int thread_in_group() { return threadIdx.x % kWarpgroupSize; }
+
+// The same in every lane, in a way that the compiler can see.
+__device__ __forceinline__ int warp_in_group() { return uniform(warp_index() % 4); }
+
 // Keeps the compiler from moving what writes or reads a value across this point.
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -1,6 +1,7 @@
 // The small inputs that prefill and decode read alike: indices and gates.
 #pragma once
 
+#include "csrc/common/cuda/memory.cuh"
 #include "csrc/common/cuda/numeric.cuh"
 #include "csrc/gated_delta_rule/cuda/params.h"
 
@@ -9,9 +10,7 @@ namespace tilewright::gated_delta_rule {
 constexpr float kNormEpsilon = 1e-6f;
 
 __device__ __forceinline__ int64_t read_index(const View& view, int index) {
-  const int64_t at = index * view.strides[0];
-  return view.is_wide ? __ldcg(static_cast<const int64_t*>(view.data) + at)
-                      : __ldcg(static_cast<const int*>(view.data) + at);
+  return tilewright::read_index(view.data, index * view.strides[0], view.is_wide);
 }
 
 // The row of `state` that a sequence owns, or -1 if it is padding.

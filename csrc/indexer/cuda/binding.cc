@@ -17,12 +17,20 @@ namespace py = pybind11;
 // The tensors of `pack` in _layout.py.
 enum Packed { kKeyWeights, kQueryWeights, kColumnScales, kLayerNorm, kHadamards };
 
-int size_of(py::object tensor, int axis) { return tensor.attr("size")(axis).cast<int>(); }
+template <class Size = int>
+Size size_of(py::object tensor, int axis) {
+  return tensor.attr("size")(axis).cast<Size>();
+}
 
 template <class T>
 void describe(Strided<T>& target, py::object tensor, std::initializer_list<int> axes) {
   int64_t* stride = target.strides;
   for (int axis : axes) *stride++ = tensor.attr("stride")(axis).cast<int64_t>();
+}
+
+void describe(Indices& target, py::object tensor, std::initializer_list<int> axes) {
+  describe<const void>(target, tensor, axes);
+  target.is_int64 = tensor.attr("itemsize").cast<int>() == 8;
 }
 
 // All of a tensor map but the address. The tensor's last axis makes the columns.
@@ -67,7 +75,6 @@ FinishParams describe_finish(py::handle call) {
   FinishParams p = {};
   p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
   p.mixes = !call.attr("hadamard_k").is_none();
-  p.slots_are_int64 = call.attr("slots").attr("itemsize").cast<int>() == 8;
   const int page = size_of(call.attr("k_cache"), 1);
   p.page = std::max(page, 1), p.cache_slots = size_of(call.attr("k_cache"), 0) * page;
   describe(p.cos, call.attr("cos"), {0});
@@ -95,9 +102,9 @@ EncodeParams describe_encode(py::handle call, py::handle plan, const FinishParam
   return p;
 }
 
-class Launch {
+class Prolog {
  public:
-  Launch(py::handle call, const ProjectParams& project, const EncodeParams& encode, int device,
+  Prolog(py::handle call, const ProjectParams& project, const EncodeParams& encode, int device,
          py::object stream)
       : project_(project),
         encode_(encode),
@@ -177,23 +184,113 @@ class Launch {
   CurrentStream stream_;
 };
 
-py::cpp_function prepare(py::handle call, py::handle plan, float head_weight_factor,
-                         bool cache_is_aligned, int device, py::object stream) {
+py::cpp_function prepare_prolog(py::handle call, py::handle plan, float head_weight_factor,
+                                bool cache_is_aligned, int device, py::object stream) {
   const ProjectParams project = describe_project(call, plan.attr("keys"));
   FinishParams keys = describe_finish(call);
   keys.parts = project.plan.parts;
   keys.head_weight_factor = head_weight_factor, keys.cache_is_aligned = cache_is_aligned;
   const EncodeParams encode = describe_encode(call, plan.attr("queries"), keys);
-  const auto launch = std::make_shared<Launch>(call, project, encode, device, stream);
+  const auto launch = std::make_shared<Prolog>(call, project, encode, device, stream);
   return py::cpp_function([launch](py::handle call, py::handle sums) { launch->run(call, sums); });
+}
+
+// From here on, `call` is a `TopK` of _calls.py.
+TopKParams describe_topk(py::handle call, py::handle plan) {
+  const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
+  TopKParams p = {};
+  p.plan = {field("rows"), field("pitch"), field("teams"), field("parts"), field("least_stages")};
+  p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
+  p.q.length = p.keys.length = size_of(call.attr("q"), 2);
+  p.blocks = size_of<int64_t>(call.attr("k_cache"), 0);
+  p.sequences = size_of(call.attr("block_table"), 0), p.top_k = size_of(call.attr("indices"), 1);
+  p.room = field("room");
+  p.page = p.room ? size_of(call.attr("k_cache"), 1) : 1;
+  describe(p.q, call.attr("q"), {0, 1, 2});
+  describe(p.q_scale, call.attr("q_scale"), {0, 1});
+  describe(p.head_weights, call.attr("head_weights"), {0, 1});
+  describe(p.keys, call.attr("k_cache"), {0, 1, 3});
+  describe(p.key_scales, call.attr("k_scale_cache"), {0, 1});
+  describe(p.table, call.attr("block_table"), {0, 1});
+  describe(p.lengths, call.attr("seq_lens"), {0});
+  describe(p.bounds, call.attr("cu_seqlens_q"), {0});
+  describe(p.indices, call.attr("indices"), {0, 1});
+  return p;
+}
+
+// The queries go in batches that share one scratch tensor.
+class TopK {
+ public:
+  TopK(const TopKParams& params, int device, py::object stream)
+      : params_(params),
+        whole_(batch_of(params.plan.rows, device)),
+        last_(batch_of((params.tokens - 1) % params.plan.rows + 1, device)),
+        stream_(stream) {}
+
+  void run(py::handle call, py::handle scratch) const {
+    TopKParams p = params_;
+    locate(p, Call(call));
+    p.merits = address_of<Merit>(scratch);
+    p.visible = reinterpret_cast<int*>(p.merits + p.plan.rows * p.plan.pitch);
+    const uintptr_t stream = stream_();
+    for (; p.first_token < p.tokens; p.first_token += p.rows) {
+      const Batch& batch = p.tokens - p.first_token > whole_.rows ? whole_ : last_;
+      p.rows = batch.rows;
+      batch.score.launch(p, stream);
+      batch.select.launch(p, stream);
+    }
+  }
+
+ private:
+  struct Batch {
+    int rows;
+    Kernel<TopKParams> score, select;
+  };
+
+  Batch batch_of(int rows, int device) const {
+    TopKParams p = params_;
+    p.rows = rows;
+    return {rows, score_kernel(p, device), select_kernel(p, device)};
+  }
+
+  static void locate(TopKParams& p, Call call) {
+    static const Name q("q"), q_scale("q_scale"), head_weights("head_weights"), k_cache("k_cache"),
+        k_scale_cache("k_scale_cache"), block_table("block_table"), seq_lens("seq_lens"),
+        cu_seqlens_q("cu_seqlens_q"), indices("indices");
+    p.q.data = call.address<int8_t>(q);
+    p.q_scale.data = call.address<uint16_t>(q_scale);
+    p.head_weights.data = call.address<uint16_t>(head_weights);
+    p.keys.data = call.address<int8_t>(k_cache);
+    p.key_scales.data = call.address<uint16_t>(k_scale_cache);
+    p.table.data = call.address(block_table);
+    p.lengths.data = call.address(seq_lens);
+    p.bounds.data = call.address(cu_seqlens_q);
+    p.indices.data = call.address<int>(indices);
+  }
+
+  TopKParams params_;
+  Batch whole_, last_;
+  CurrentStream stream_;
+};
+
+py::cpp_function prepare_topk(py::handle call, py::handle plan, bool q_in_vectors,
+                              bool keys_in_vectors, int device, py::object stream) {
+  TopKParams p = describe_topk(call, plan);
+  p.q.in_vectors = q_in_vectors, p.keys.in_vectors = keys_in_vectors;
+  const auto launch = std::make_shared<TopK>(p, device, stream);
+  return py::cpp_function(
+      [launch](py::handle call, py::handle scratch) { launch->run(call, scratch); });
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_indexer_cuda, module) {
   define_signature_reader(module);
-  module.def("prepare", &prepare, py::arg("call"), py::arg("plan"), py::kw_only(),
+  module.def("prepare_prolog", &prepare_prolog, py::arg("call"), py::arg("plan"), py::kw_only(),
              py::arg("head_weight_factor"), py::arg("cache_is_aligned"), py::arg("device"),
+             py::arg("stream"));
+  module.def("prepare_topk", &prepare_topk, py::arg("call"), py::arg("plan"), py::kw_only(),
+             py::arg("q_in_vectors"), py::arg("keys_in_vectors"), py::arg("device"),
              py::arg("stream"));
 }
 

@@ -1,10 +1,10 @@
-// The second kernel: makes the queries (queries.cuh), and finishes the keys and head weights from
-// the first kernel's sums (keys.cuh).
+// The second kernel: makes the queries (prolog/queries.cuh), and finishes the keys and head weights
+// from the first kernel's sums (prolog/keys.cuh).
 //
 // It starts beside the first kernel, which by then has waited for all earlier work in the stream.
 // So only the keys wait, and they make the end of this kernel imply the end of that one.
-#include "csrc/indexer/cuda/keys.cuh"
-#include "csrc/indexer/cuda/queries.cuh"
+#include "csrc/indexer/cuda/prolog/keys.cuh"
+#include "csrc/indexer/cuda/prolog/queries.cuh"
 
 namespace tilewright::indexer {
 namespace {

@@ -1,4 +1,4 @@
-// What the indexer's two kernels are told. docs/indexer.md says how they divide the prolog.
+// What the indexer's kernels are told. docs/indexer.md says how two of them divide each op.
 #pragma once
 
 #include "csrc/common/cuda/tensor_map.h"
@@ -25,7 +25,7 @@ struct QueryPlan {
   int blocks, early_blocks, head_start, rows, double_units;
 };
 
-// The stages of a ring (ring.cuh), in rows of 128 bytes.
+// The stages of a ring (prolog/ring.cuh), in rows of 128 bytes.
 struct RingShape {
   int stages, token_rows, stage_rows;
 };
@@ -35,6 +35,10 @@ template <class T>
 struct Strided {
   T* data;
   int64_t strides[3];
+};
+
+struct Indices : Strided<const void> {
+  bool is_int64;
 };
 
 struct Span {
@@ -57,8 +61,8 @@ struct FinishParams {
   const float* sums;
   const float* layer_norm;  // gamma, then beta
   Strided<const uint16_t> cos, sin;
-  Strided<const void> slots;
-  bool mixes, slots_are_int64, cache_is_aligned;
+  Indices slots;
+  bool mixes, cache_is_aligned;
   float eps, head_weight_factor;
   int cache_slots, page;
   Strided<int8_t> k_cache;
@@ -89,5 +93,39 @@ inline CUtensorMap map_hadamard(const void* transposed) {
 // Each also sets `ring`, from the rest of `p`.
 Kernel<ProjectParams> project_kernel(ProjectParams& p, int device);
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes, int device);
+
+constexpr int kStageKeys = 128;
+constexpr int kTeamColumns = 128;  // queries times heads, that a warpgroup scores
+
+// A score as a number whose order is the contract's, with `kNoKey` below them all.
+using Merit = uint32_t;
+constexpr Merit kNoKey = 0;
+
+// The fields of `Plan` in _cuda_topk.py.
+struct TopKPlan {
+  int rows, pitch, teams, parts, least_stages;
+};
+
+// Rows of `length` codes, which lie along the last stride.
+struct Codes : Strided<const int8_t> {
+  int length;
+  bool in_vectors;  // of 16 bytes, whole and aligned
+};
+
+struct TopKParams {
+  TopKPlan plan;
+  Codes q, keys;
+  Strided<const uint16_t> q_scale, head_weights, key_scales;
+  Indices table, lengths, bounds;
+  Strided<int> indices;
+  int64_t blocks;
+  int tokens, heads, sequences, page, room, top_k;
+  int first_token, rows;  // of this batch
+  Merit* merits;          // [rows, pitch]
+  int* visible;           // how many keys each row sees
+};
+
+Kernel<TopKParams> score_kernel(const TopKParams& p, int device);
+Kernel<TopKParams> select_kernel(const TopKParams& p, int device);
 
 }  // namespace tilewright::indexer

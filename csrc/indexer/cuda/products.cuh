@@ -16,14 +16,15 @@ using IntegerAccumulator = Accumulator<128, int>;
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
-// sum += left[64, 32] * right[128, 32]^T, in int8.
+// sum = left[64, 32] * right[128, 32]^T in int8, plus sum if `add`.
 __device__ __forceinline__ void multiply(IntegerAccumulator& sum, Operand<false> left,
-                                         Operand<false> right) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8"
-               " {" TILEWRIGHT_NAMES_128 "}, %64, %65, 1;"
+                                         Operand<false> right, bool add = true) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %64, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8"
+               " {" TILEWRIGHT_NAMES_128 "}, %65, %66, add; }"
                : TILEWRIGHT_INTEGER_QUADS(0), TILEWRIGHT_INTEGER_QUADS(4),
                  TILEWRIGHT_INTEGER_QUADS(8), TILEWRIGHT_INTEGER_QUADS(12)
-               : "l"(left.descriptor), "l"(right.descriptor));
+               : "r"(int{add}), "l"(left.descriptor), "l"(right.descriptor));
 }
 
 // sum = left[64, 16] * right[192, 16]^T in bf16, plus sum if `add`.

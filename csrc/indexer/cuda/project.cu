@@ -6,7 +6,7 @@
 // of all the runs then gives the bits that a part for each run does.
 #include "csrc/common/cuda/memory.cuh"
 #include "csrc/indexer/cuda/products.cuh"
-#include "csrc/indexer/cuda/ring.cuh"
+#include "csrc/indexer/cuda/prolog/ring.cuh"
 
 namespace tilewright::indexer {
 namespace {

@@ -8,8 +8,7 @@ namespace tilewright::qknorm_rope {
 // The index of a token, as it lies in memory.
 __device__ __forceinline__ int64_t read_index(const Indices& indices, int token, int row = 0) {
   const int64_t at = token * indices.stride + row * indices.row_stride;
-  return indices.is_int64 ? __ldcg(static_cast<const int64_t*>(indices.data) + at)
-                          : __ldcg(static_cast<const int*>(indices.data) + at);
+  return tilewright::read_index(indices.data, at, indices.is_int64);
 }
 
 __device__ __forceinline__ bool is_padding(const Indices& indices, int64_t index) {

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 PROLOG_BACKENDS = ("cuda", "triton", "ascend", "torch")
-TOPK_BACKENDS = ("triton", "torch")
+TOPK_BACKENDS = ("cuda", "triton", "torch")
 
 
 class Plain(NamedTuple):

@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 MOST_HEADS = 128
 MOST_HEAD_DIM = 256
-SCRATCH_BYTES = 192 << 20  # of the top-k
-MOST_KEYS = 1 << 25  # in a row of the block table: one query's scores must fit the scratch
 
 
 class Gpu(NamedTuple):

@@ -14,7 +14,7 @@ from triton import cdiv, knobs
 from tilewright._runtime import modes
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
 from tilewright._runtime.triton_support import on_device, require_triton
-from tilewright.indexer import _config, _layout
+from tilewright.indexer import _config, _layout, _scratch
 from tilewright.indexer._calls import Plain, Prolog, TopK, head_weight_factor
 from tilewright.indexer._triton_prolog import encode_heads, project_hidden
 from tilewright.indexer._triton_score import score_keys
@@ -107,9 +107,8 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
 def indexer_topk(call: TopK) -> Launch[TopK]:
     device, tokens = call.q.device, len(call.q)
     sizes = _served_sizes(device, *call.q.shape[1:])
-    (blocks, page), (sequences, pages) = call.k_cache.shape[:2], call.block_table.shape
-    if (room := pages * page) > _config.MOST_KEYS:
-        raise Declined(f"it needs up to {_config.MOST_KEYS} keys in a sequence, and got {room}")
+    (blocks, page), sequences = call.k_cache.shape[:2], len(call.block_table)
+    room = _scratch.served_room(call)
     if call.indices.numel() == 0:
         return do_nothing
     if 0 in (blocks, room, sequences):
@@ -162,7 +161,7 @@ def _choose_no_keys(call: TopK) -> None:
 
 def _rows_at_once(tokens: int, queries: int, row_bytes: int) -> int:
     """Batches of equal size that fit the scratch memory, in whole tiles of queries if one fits."""
-    fitting = _config.SCRATCH_BYTES // row_bytes
+    fitting = _scratch.BYTES // row_bytes
     unit = queries if fitting >= queries else 1
     units = cdiv(tokens, unit)
     return int(min(cdiv(units, cdiv(units, fitting // unit)) * unit, tokens))

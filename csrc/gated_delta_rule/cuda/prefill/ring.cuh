@@ -128,9 +128,6 @@ constexpr int kStates = kOutputs ? 1 : 2;
 template <bool kOutputs>
 constexpr int kSolutionParts = kOutputs ? 2 : 1;
 
-// The same in every lane, in a way that the compiler can see.
-__device__ __forceinline__ int warp_in_group() { return uniform(warp_index() % 4); }
-
 __device__ __forceinline__ float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

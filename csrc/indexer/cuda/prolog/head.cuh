@@ -2,9 +2,9 @@
 #pragma once
 
 #include "csrc/common/cuda/memory.cuh"
-#include "csrc/indexer/cuda/pairs.cuh"
 #include "csrc/indexer/cuda/products.cuh"
-#include "csrc/indexer/cuda/ring.cuh"
+#include "csrc/indexer/cuda/prolog/pairs.cuh"
+#include "csrc/indexer/cuda/prolog/ring.cuh"
 
 namespace tilewright::indexer {
 

@@ -5,8 +5,8 @@
 // while the other multiplies.
 #pragma once
 
-#include "csrc/indexer/cuda/head.cuh"
-#include "csrc/indexer/cuda/schedule.cuh"
+#include "csrc/indexer/cuda/prolog/head.cuh"
+#include "csrc/indexer/cuda/prolog/schedule.cuh"
 
 namespace tilewright::indexer {
 

@@ -1,7 +1,7 @@
 // Which queries a block of the second kernel makes. _cuda_plan.py chooses the numbers.
 #pragma once
 
-#include "csrc/indexer/cuda/ring.cuh"
+#include "csrc/indexer/cuda/prolog/ring.cuh"
 
 namespace tilewright::indexer {
 

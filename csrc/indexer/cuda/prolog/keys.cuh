@@ -4,7 +4,8 @@
 // Hadamard matrix.
 #pragma once
 
-#include "csrc/indexer/cuda/head.cuh"
+#include "csrc/common/cuda/memory.cuh"
+#include "csrc/indexer/cuda/prolog/head.cuh"
 
 namespace tilewright::indexer {
 
@@ -127,9 +128,7 @@ class KeyTeam {
   }
 
   __device__ int64_t slot_of(int token) const {
-    const int64_t at = token * p_.slots.strides[0];
-    return p_.slots_are_int64 ? static_cast<const int64_t*>(p_.slots.data)[at]
-                              : static_cast<const int32_t*>(p_.slots.data)[at];
+    return read_index(p_.slots.data, token * p_.slots.strides[0], p_.slots.is_int64);
   }
 
   // The first part's, which becomes the total.

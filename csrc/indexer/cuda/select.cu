@@ -1,0 +1,241 @@
+// The top-k's second kernel: the exact selection, by one block for each row of merits.
+//
+// A histogram of the merits' next 12 bits narrows down the bin that holds the last key to be
+// chosen. As soon as the keys in and above that bin fit in shared memory, which nearly always is
+// after one pass, a second pass lists them there, and the narrowing goes on in the list. A last
+// pass writes the chosen keys. They stay in the order of their positions, so nothing is sorted.
+#include "csrc/common/cuda/mma.cuh"
+#include "csrc/common/cuda/sync.cuh"
+#include "csrc/indexer/cuda/params.h"
+
+namespace tilewright::indexer {
+namespace topk {
+
+constexpr int kSelectThreads = kWarpSize * kWarpSize;
+constexpr int kDigitBits = 12, kBins = 1 << kDigitBits;
+constexpr int kShortlist = 8192;
+constexpr int kVectors = 4;  // of four merits, that a thread takes at once
+constexpr int kWarpKeys = kWarpSize * 4 * kVectors, kBlockKeys = kSelectThreads * 4 * kVectors;
+static_assert(kBins == 4 * kSelectThreads);
+
+// The merits from `floor` up to `floor + 2^bits`, and how many keys lie within and above them.
+struct Bin {
+  Merit floor;
+  int bits, within, above;
+};
+
+struct SelectMemory {
+  alignas(16) int counts[kBins];
+  alignas(16) Merit listed_merits[kShortlist];
+  int listed_positions[kShortlist];
+  int warp_totals[2][kWarpSize];
+  Bin narrower;
+};
+
+// The row or the list. Whole vectors of it can be read.
+struct Keys {
+  const Merit* merits;
+  int length;
+};
+
+// A thread's merits among `kBlockKeys`. Vector j of a warp's lanes is its j-th run of 128 keys.
+struct Share {
+  Merit merits[kVectors][4];
+
+  __device__ Share(Keys keys, int first) {
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) {
+      const int index = index_of(first, j);
+      uint4 four = {};
+      if (index < keys.length) four = *reinterpret_cast<const uint4*>(keys.merits + index);
+      merits[j][0] = four.x, merits[j][1] = four.y, merits[j][2] = four.z, merits[j][3] = four.w;
+    }
+  }
+
+  // Whatever lies past the end counts as no key.
+  __device__ void trim(Keys keys, int first) {
+#pragma unroll
+    for (int i = 0; i < 4 * kVectors; ++i) {
+      if (index_of(first, i / 4) + i % 4 >= keys.length) merits[i / 4][i % 4] = kNoKey;
+    }
+  }
+
+  // A bit for each of 16 neighbouring keys, the thread's own in the order of the threads.
+  template <class Test>
+  __device__ uint32_t marks(Test test) const {
+    uint32_t strided = 0, marks = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kVectors; ++i) strided |= test(merits[i / 4][i % 4]) << i;
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) {
+      const uint32_t theirs = __shfl_sync(kAllLanes, strided, lane_index() % 8 * 4 + j);
+      marks |= (theirs >> lane_index() / 8 * 4 & 0xf) << 4 * j;
+    }
+    return marks;
+  }
+
+  __device__ static int index_of(int first, int vector) {
+    return first + warp_index() * kWarpKeys + (vector * kWarpSize + lane_index()) * 4;
+  }
+};
+
+// Calls `visit` with each of the thread's shares and its first index, while the next is being read.
+template <class Visit>
+__device__ __forceinline__ void for_each_share(Keys keys, Visit visit) {
+  Share next(keys, 0);
+#pragma unroll 1
+  for (int first = 0; first < keys.length; first += kBlockKeys) {
+    Share share = next;
+    next = Share(keys, first + kBlockKeys);
+    if (first + (warp_index() + 1) * kWarpKeys > keys.length) share.trim(keys, first);
+    visit(share, first);
+  }
+}
+
+class Selection {
+ public:
+  __device__ Selection(SelectMemory& memory, int wanted) : memory_(memory), wanted_(wanted) {
+    own_counts() = {};
+    __syncthreads();
+  }
+
+  // Calls `write` with the place and the position of each chosen key, and returns their count.
+  template <class Write>
+  __device__ int run(Keys keys, Write write) {
+    Bin bin = {0, 32, keys.length, 0};
+    bool is_listed = false;
+#pragma unroll 1
+    while (bin.bits > 0 && bin.above + bin.within > wanted_) {
+      if (!is_listed && bin.above + bin.within <= kShortlist) {
+        keys = list(keys, bin);
+        is_listed = true;
+        if (keys.length <= wanted_) break;  // the rest were no keys
+      }
+      bin = narrow(keys, bin);
+    }
+    const int ties = bin.bits == 0 ? wanted_ - bin.above : keys.length;
+    return filter(keys, bin.floor, ties, [&](int place, int index) {
+      write(place, is_listed ? memory_.listed_positions[index] : index);
+    });
+  }
+
+ private:
+  struct Sums {
+    int before, total;
+  };
+
+  __device__ static int running_sum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int earlier = __shfl_up_sync(kAllLanes, value, distance);
+      if (lane_index() >= distance) value += earlier;
+    }
+    return value;
+  }
+
+  // Over the block's threads.
+  __device__ Sums scan(int value) {
+    int* const totals = memory_.warp_totals[scans_++ % 2];
+    const int through = running_sum(value);
+    if (lane_index() == kWarpSize - 1) totals[warp_index()] = through;
+    __syncthreads();
+    const int total = totals[lane_index()];
+    return {through - value + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? total : 0),
+            __reduce_add_sync(kAllLanes, total)};
+  }
+
+  // The first thread has the highest bins.
+  __device__ static int first_own_bin() { return kBins - 4 - 4 * threadIdx.x; }
+  __device__ int4& own_counts() const {
+    return *reinterpret_cast<int4*>(memory_.counts + first_own_bin());
+  }
+
+  __device__ Bin narrow(Keys keys, Bin bin) {
+    const int bits = max(bin.bits - kDigitBits, 0);
+    const uint32_t digits = 1 << (bin.bits - bits);
+    for_each_share(keys, [&](const Share& share, int first) {
+#pragma unroll
+      for (int j = 0; j < kVectors; ++j) {
+        if (Share::index_of(first, j) >= keys.length) break;
+#pragma unroll
+        for (const Merit merit : share.merits[j]) {
+          const uint32_t digit = (merit - bin.floor) >> bits;
+          if (digit < digits) atomicAdd(memory_.counts + digit, 1);
+        }
+      }
+    });
+    __syncthreads();
+    const int4 own = own_counts();
+    own_counts() = {};
+    const int counts[] = {own.x, own.y, own.z, own.w};
+    int above = bin.above + scan(own.x + own.y + own.z + own.w).before;
+#pragma unroll
+    for (int i = 3; i >= 0; above += counts[i--]) {
+      if (above < wanted_ && wanted_ <= above + counts[i])
+        memory_.narrower = {bin.floor + (Merit(first_own_bin() + i) << bits), bits, counts[i],
+                            above};
+    }
+    __syncthreads();
+    return memory_.narrower;
+  }
+
+  __device__ Keys list(Keys keys, Bin bin) {
+    const int length = filter(keys, bin.floor, keys.length, [&](int place, int index) {
+      memory_.listed_positions[place] = index;
+      memory_.listed_merits[place] = keys.merits[index];
+    });
+    __syncthreads();
+    return {memory_.listed_merits, length};
+  }
+
+  // Calls `take` with a place and the index of each key above `floor`, and of the first `ties` at
+  // it. Returns how many those are.
+  template <class Take>
+  __device__ int filter(Keys keys, Merit floor, int ties, Take take) {
+    const Merit least = max(floor, kNoKey + 1);
+    const bool limits_ties = ties < keys.length && floor != kNoKey;
+    int taken = 0;
+    for_each_share(keys, [&](const Share& share, int first) {
+      uint32_t marks = share.marks([&](Merit merit) { return merit >= least; });
+      if (limits_ties) {
+        uint32_t tied = share.marks([&](Merit merit) { return merit == least; });
+        const Sums sums = scan(__popc(tied));
+        for (int left = ties - sums.before; tied && left > 0; --left) tied &= tied - 1;
+        marks &= ~tied;
+        ties -= sums.total;
+      }
+      const Sums sums = scan(__popc(marks));
+      for (int place = taken + sums.before; marks; marks &= marks - 1)
+        take(place++, first + 4 * kVectors * threadIdx.x + __ffs(marks) - 1);
+      taken += sums.total;
+    });
+    return taken;
+  }
+
+  SelectMemory& memory_;
+  const int wanted_;
+  uint32_t scans_ = 0;
+};
+
+__global__ void __launch_bounds__(kSelectThreads, 1) select(const __grid_constant__ TopKParams p) {
+  extern __shared__ SelectMemory select_memory[];
+  release_successor();
+  Selection selection(*select_memory, p.top_k);
+  int* const result = p.indices.data + (int64_t{p.first_token} + blockIdx.x) * p.indices.strides[0];
+  const auto write = [&](int place, int position) {
+    result[place * p.indices.strides[1]] = position;
+  };
+  wait_for_predecessor();
+  const Keys row = {p.merits + int64_t{p.plan.pitch} * blockIdx.x, __ldcg(p.visible + blockIdx.x)};
+  for (int place = selection.run(row, write) + threadIdx.x; place < p.top_k;
+       place += kSelectThreads)
+    write(place, -1);
+}
+
+}  // namespace topk
+
+Kernel<TopKParams> select_kernel(const TopKParams& p, int device) {
+  return {topk::select, {p.rows, topk::kSelectThreads, sizeof(topk::SelectMemory)}, device};
+}
+
+}  // namespace tilewright::indexer

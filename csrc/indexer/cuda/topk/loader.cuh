@@ -1,0 +1,75 @@
+// A loader is the warp that owns one stage of the ring, and so brings every fourth 128 keys.
+// It finds each key by itself, so pages may have any size.
+#pragma once
+
+#include "csrc/indexer/cuda/topk/tile.cuh"
+
+namespace tilewright::indexer::topk {
+
+template <class C>
+class Loader {
+  static constexpr int kOwnKeys = kStageKeys / kWarpSize;
+  using Notes = KeyNote[kOwnKeys];
+
+ public:
+  __device__ Loader(const Tile<C>& tile, Stage* stages)
+      : p_(tile.p), tile_(tile), index_(warp_in_group()), stage_(stages[index_]) {}
+
+  __device__ void run() {
+    int stages_before = 0, uses = 0;
+    tile_.for_each_run([&](const Run& run) {
+      int number = run.begin + ((index_ - stages_before) & (kStages - 1));
+      stages_before += run.end - run.begin;
+      look_up(run, number);
+#pragma unroll 1
+      for (; number < run.end; number += kStages, ++uses) {
+        if (uses) stage_.emptied.wait(uses - 1);
+        Notes notes;
+        start_copies(notes);
+        look_up(run, number + kStages);
+#pragma unroll
+        for (int i = 0; i < kOwnKeys; ++i) stage_.notes[i * kWarpSize + lane_index()] = notes[i];
+        await_copies<0>();
+        fence_async_proxy();
+        stage_.filled.arrive();
+      }
+    });
+  }
+
+ private:
+  using Run = typename Tile<C>::Run;
+
+  // Places past the sequence's end repeat its last key.
+  __device__ void look_up(const Run& run, int number) {
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) {
+      const uint32_t key = min(number * kStageKeys + i * kWarpSize + lane_index(), run.length - 1);
+      blocks_[i] = tile_.at(p_.table, run.sequence, key / p_.page);
+      rows_[i] = key % p_.page;
+    }
+  }
+
+  __device__ void start_copies(Notes& notes) const {
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) {
+      const bool is_present = static_cast<uint64_t>(blocks_[i]) < p_.blocks;
+      const auto place = [&](const auto& cache) {
+        return cache.data + blocks_[i] * cache.strides[0] + rows_[i] * cache.strides[1];
+      };
+      notes[i] = {is_present ? __ldcg(place(p_.key_scales)) : uint16_t{}, is_present ? ~0u : 0};
+      copy_rows(keys_panel(index_).below(i * kWarpSize), is_present ? place(p_.keys) : nullptr,
+                p_.keys);
+    }
+    commit_copies();
+  }
+
+  const TopKParams& p_;
+  const Tile<C>& tile_;
+  const int index_;
+  Stage& stage_;
+  // Where the lane's keys of the next stage lie.
+  int64_t blocks_[kOwnKeys];
+  int rows_[kOwnKeys];
+};
+
+}  // namespace tilewright::indexer::topk

@@ -1,0 +1,82 @@
+"""The indexer's top-k on Hopper: plans a call for score.cu and select.cu in csrc/indexer/cuda."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from tilewright._runtime import native
+from tilewright._runtime.backend import (
+    Declined,
+    Launch,
+    do_nothing,
+    in_vectors,
+    require_hopper,
+    stream_reader,
+)
+from tilewright.indexer import _scratch
+from tilewright.indexer._calls import TopK
+
+_MOST_HEADS, _MOST_HEAD_DIM, _MOST_COUNT = 64, 128, 1 << 30
+_STAGE_KEYS, _TEAM_COLUMNS = 128, 128
+_MOST_ROWS = 1 << 16
+_START_IN_STAGES = 3  # the time that a block takes to find its queries and its first keys
+_MOST_WAVES = 8
+
+
+class Plan(NamedTuple):
+    rows: int  # in a batch
+    room: int  # the most keys that a sequence can have
+    pitch: int  # of the rows of merits
+    teams: int  # in a scoring block
+    parts: int  # into which a tile's keys are cut
+    least_stages: int  # in a part
+
+
+def indexer_topk(call: TopK) -> Launch[TopK]:
+    require_hopper(call.q.device)
+    (tokens, heads, head_dim), device = call.q.shape, call.q.device
+    if heads > _MOST_HEADS or head_dim > _MOST_HEAD_DIM:
+        needed = f"up to {_MOST_HEADS} heads of up to {_MOST_HEAD_DIM} values"
+        raise Declined(f"it needs {needed}, and got {heads} of {head_dim}")
+    sequences, room = len(call.block_table), _scratch.served_room(call)
+    if (largest := max(tokens, sequences, call.top_k)) > _MOST_COUNT:
+        raise Declined(f"it counts up to {_MOST_COUNT}, and needs {largest}")
+    if not call.indices.numel():
+        return do_nothing
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    plan = choose(tokens, sequences, heads, room, processors)
+    run = native.load("indexer").prepare_topk(
+        call,
+        plan,
+        q_in_vectors=bool(call.q.numel()) and in_vectors([call.q], 16),
+        keys_in_vectors=bool(call.k_cache.numel()) and in_vectors([call.k_cache[:, :, 0]], 16),
+        device=device.index,
+        stream=stream_reader(device.index),
+    )
+    scratch = plan.rows * (plan.pitch + 1)
+    return lambda call: run(call, call.indices.new_empty(scratch))
+
+
+def choose(tokens: int, sequences: int, heads: int, room: int, processors: int) -> Plan:
+    """The lengths are on the device, so this takes each to be `room`. No choice changes a bit."""
+    stages = max(math.ceil(room / _STAGE_KEYS), 1)
+    team_queries = _TEAM_COLUMNS // (32 if heads <= 32 else 64)
+    # Teams share their keys, which pays once a sequence has queries for more than one.
+    teams = 3 if tokens > team_queries * sequences else 1
+    resident = processors * (2 if teams == 1 else 1)
+
+    rows = min(_scratch.BYTES // (4 * (stages * _STAGE_KEYS + 1)), _MOST_ROWS)
+    if tokens > rows > processors:
+        rows -= rows % processors  # a block selects each
+    rows = min(rows, tokens)
+    tiles = math.ceil(rows / (teams * team_queries))
+
+    def duration(parts: int) -> float:
+        """Unequal lengths leave the SMs idle for some part of a block's time."""
+        waves = math.ceil(tiles * parts / resident) + 0.25
+        return waves * (math.ceil(stages / parts) + _START_IN_STAGES)
+
+    most_parts = max(min(stages // _START_IN_STAGES, _MOST_WAVES * resident // tiles), 1)
+    parts = min(range(1, most_parts + 1), key=duration)
+    return Plan(rows, room, stages * _STAGE_KEYS, teams, parts, _START_IN_STAGES)
