@@ -73,11 +73,11 @@ def test_the_prefill_tiles_hold_rows_of_several_sequences(heads, backend, device
 @pytest.mark.gpu
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("new", [1, 40])
-@pytest.mark.parametrize("heads", [20, 50])
-def test_blocks_that_take_many_keys_of_unequal_sequences(heads, new, backend, device):
+@pytest.mark.parametrize(("heads", "page"), [(20, 48), (50, 7), (64, 256)])
+def test_blocks_that_take_many_keys_of_unequal_sequences(heads, page, new, backend, device):
     sequences = ((new, 9000), *[(1, 700), (2, 1300), (1, 129)] * 40)
     assert_topk_exact(
-        make_search(Search(sequences, 100, heads, page=48, exact=True), device), backend
+        make_search(Search(sequences, 100, heads, page=page, exact=True), device), backend
     )
 
 

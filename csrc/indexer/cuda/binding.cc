@@ -199,7 +199,8 @@ py::cpp_function prepare_prolog(py::handle call, py::handle plan, float head_wei
 TopKParams describe_topk(py::handle call, py::handle plan) {
   const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
   TopKParams p = {};
-  p.plan = {field("rows"), field("pitch"), field("teams"), field("parts"), field("least_stages")};
+  p.plan = {field("rows"),         field("pitch"),          field("teams"),       field("parts"),
+            field("least_stages"), field("select_threads"), field("keys_in_copy")};
   p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
   p.q.length = p.keys.length = size_of(call.attr("q"), 2);
   p.blocks = size_of<int64_t>(call.attr("k_cache"), 0);
@@ -225,11 +226,17 @@ class TopK {
       : params_(params),
         whole_(batch_of(params.plan.rows, device)),
         last_(batch_of((params.tokens - 1) % params.plan.rows + 1, device)),
+        device_(device),
         stream_(stream) {}
 
   void run(py::handle call, py::handle scratch) const {
     TopKParams p = params_;
     locate(p, Call(call));
+    const DeviceGuard guard(device_);
+    if (p.plan.keys_in_copy) {
+      p.key_map = map_matrices(p.keys.data, 1, {p.blocks, p.page, p.keys.length}, p.keys.strides[0],
+                               p.keys.strides[1], p.plan.keys_in_copy);
+    }
     p.merits = address_of<Merit>(scratch);
     p.visible = reinterpret_cast<int*>(p.merits + p.plan.rows * p.plan.pitch);
     const uintptr_t stream = stream_();
@@ -270,6 +277,7 @@ class TopK {
 
   TopKParams params_;
   Batch whole_, last_;
+  int device_;
   CurrentStream stream_;
 };
 

@@ -103,7 +103,7 @@ constexpr Merit kNoKey = 0;
 
 // The fields of `Plan` in _cuda_topk.py.
 struct TopKPlan {
-  int rows, pitch, teams, parts, least_stages;
+  int rows, pitch, teams, parts, least_stages, select_threads, keys_in_copy;
 };
 
 // Rows of `length` codes, which lie along the last stride.
@@ -113,6 +113,7 @@ struct Codes : Strided<const int8_t> {
 };
 
 struct TopKParams {
+  CUtensorMap key_map;
   TopKPlan plan;
   Codes q, keys;
   Strided<const uint16_t> q_scale, head_weights, key_scales;

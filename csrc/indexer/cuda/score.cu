@@ -23,7 +23,9 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
     stages[threadIdx.x].filled.init(kWarpSize);
     stages[threadIdx.x].emptied.init(C::kTeams * kWarpgroupSize);
   }
+  if (threadIdx.x == kWarpSize && p.plan.keys_in_copy) prefetch_map(p.key_map);
   if (threadIdx.x < C::kQueries) owners[threadIdx.x] = {};
+  fence_barriers();
   __syncthreads();
 
   const Tile<C> tile(p, owners);

@@ -1,9 +1,11 @@
 // The top-k's second kernel: the exact selection, by one block for each row of merits.
 //
-// A histogram of the merits' next 12 bits narrows down the bin that holds the last key to be
+// A histogram of the merits' next 11 or 12 bits narrows down the bin that holds the last key to be
 // chosen. As soon as the keys in and above that bin fit in shared memory, which nearly always is
 // after one pass, a second pass lists them there, and the narrowing goes on in the list. A last
 // pass writes the chosen keys. They stay in the order of their positions, so nothing is sorted.
+#include <optional>
+
 #include "csrc/common/cuda/mma.cuh"
 #include "csrc/common/cuda/sync.cuh"
 #include "csrc/indexer/cuda/params.h"
@@ -11,12 +13,13 @@
 namespace tilewright::indexer {
 namespace topk {
 
-constexpr int kSelectThreads = kWarpSize * kWarpSize;
-constexpr int kDigitBits = 12, kBins = 1 << kDigitBits;
+constexpr int kMostThreads = kWarpSize * kWarpSize;
 constexpr int kShortlist = 8192;
 constexpr int kVectors = 4;  // of four merits, that a thread takes at once
-constexpr int kWarpKeys = kWarpSize * 4 * kVectors, kBlockKeys = kSelectThreads * 4 * kVectors;
-static_assert(kBins == 4 * kSelectThreads);
+constexpr int kWarpKeys = kWarpSize * 4 * kVectors;
+
+// The keys that a block takes at once.
+__device__ __forceinline__ int round_keys() { return blockDim.x * 4 * kVectors; }
 
 // The merits from `floor` up to `floor + 2^bits`, and how many keys lie within and above them.
 struct Bin {
@@ -25,7 +28,7 @@ struct Bin {
 };
 
 struct SelectMemory {
-  alignas(16) int counts[kBins];
+  int4 counts[kMostThreads];  // four bins for each thread
   alignas(16) Merit listed_merits[kShortlist];
   int listed_positions[kShortlist];
   int warp_totals[2][kWarpSize];
@@ -36,9 +39,12 @@ struct SelectMemory {
 struct Keys {
   const Merit* merits;
   int length;
+
+  // Whether this warp has any keys in the round that starts at `first`.
+  __device__ bool reach_warp(int first) const { return first + warp_index() * kWarpKeys < length; }
 };
 
-// A thread's merits among `kBlockKeys`. Vector j of a warp's lanes is its j-th run of 128 keys.
+// A thread's merits in a round. Vector j of a warp's lanes is its j-th run of 128 keys.
 struct Share {
   Merit merits[kVectors][4];
 
@@ -65,7 +71,9 @@ struct Share {
   __device__ uint32_t marks(Test test) const {
     uint32_t strided = 0, marks = 0;
 #pragma unroll
-    for (int i = 0; i < 4 * kVectors; ++i) strided |= test(merits[i / 4][i % 4]) << i;
+    for (int i = 0; i < 4 * kVectors; ++i) {
+      if (test(merits[i / 4][i % 4])) strided |= 1 << i;
+    }
 #pragma unroll
     for (int j = 0; j < kVectors; ++j) {
       const uint32_t theirs = __shfl_sync(kAllLanes, strided, lane_index() % 8 * 4 + j);
@@ -84,10 +92,10 @@ template <class Visit>
 __device__ __forceinline__ void for_each_share(Keys keys, Visit visit) {
   Share next(keys, 0);
 #pragma unroll 1
-  for (int first = 0; first < keys.length; first += kBlockKeys) {
+  for (int first = 0; first < keys.length; first += round_keys()) {
     Share share = next;
-    next = Share(keys, first + kBlockKeys);
-    if (first + (warp_index() + 1) * kWarpKeys > keys.length) share.trim(keys, first);
+    if (keys.reach_warp(first + round_keys())) next = Share(keys, first + round_keys());
+    if (keys.reach_warp(first) && !keys.reach_warp(first + kWarpKeys)) share.trim(keys, first);
     visit(share, first);
   }
 }
@@ -139,41 +147,48 @@ class Selection {
     const int through = running_sum(value);
     if (lane_index() == kWarpSize - 1) totals[warp_index()] = through;
     __syncthreads();
-    const int total = totals[lane_index()];
+    const int total = lane_index() < blockDim.x / kWarpSize ? totals[lane_index()] : 0;
     return {through - value + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? total : 0),
             __reduce_add_sync(kAllLanes, total)};
   }
 
   // The first thread has the highest bins.
-  __device__ static int first_own_bin() { return kBins - 4 - 4 * threadIdx.x; }
-  __device__ int4& own_counts() const {
-    return *reinterpret_cast<int4*>(memory_.counts + first_own_bin());
-  }
+  __device__ static int own_place() { return blockDim.x - 1 - threadIdx.x; }
+  __device__ int4& own_counts() const { return memory_.counts[own_place()]; }
 
-  __device__ Bin narrow(Keys keys, Bin bin) {
-    const int bits = max(bin.bits - kDigitBits, 0);
-    const uint32_t digits = 1 << (bin.bits - bits);
+  // Counts each key for which `digit_of` gives a digit.
+  template <class Digit>
+  __device__ void count(Keys keys, Digit digit_of) const {
     for_each_share(keys, [&](const Share& share, int first) {
+      if (!keys.reach_warp(first)) return;
 #pragma unroll
-      for (int j = 0; j < kVectors; ++j) {
-        if (Share::index_of(first, j) >= keys.length) break;
-#pragma unroll
-        for (const Merit merit : share.merits[j]) {
-          const uint32_t digit = (merit - bin.floor) >> bits;
-          if (digit < digits) atomicAdd(memory_.counts + digit, 1);
-        }
+      for (int i = 0; i < 4 * kVectors; ++i) {
+        if (const std::optional<uint32_t> digit = digit_of(share.merits[i / 4][i % 4]))
+          atomicAdd(&memory_.counts->x + *digit, 1);
       }
     });
     __syncthreads();
+  }
+
+  __device__ Bin narrow(Keys keys, Bin bin) {
+    const int bits = max(bin.bits - (31 - __clz(4 * blockDim.x)), 0);
+    if (bin.bits == 32) {  // the longest pass, in half the instructions
+      count(keys, [&](Merit merit) { return merit >> bits; });
+    } else {
+      count(keys, [&](Merit merit) {
+        const Merit height = merit - bin.floor;
+        return height < 1u << bin.bits ? std::optional(height >> bits) : std::nullopt;
+      });
+    }
     const int4 own = own_counts();
     own_counts() = {};
     const int counts[] = {own.x, own.y, own.z, own.w};
     int above = bin.above + scan(own.x + own.y + own.z + own.w).before;
 #pragma unroll
     for (int i = 3; i >= 0; above += counts[i--]) {
+      const Merit digit = 4 * own_place() + i;
       if (above < wanted_ && wanted_ <= above + counts[i])
-        memory_.narrower = {bin.floor + (Merit(first_own_bin() + i) << bits), bits, counts[i],
-                            above};
+        memory_.narrower = {bin.floor + (digit << bits), bits, counts[i], above};
     }
     __syncthreads();
     return memory_.narrower;
@@ -196,9 +211,10 @@ class Selection {
     const bool limits_ties = ties < keys.length && floor != kNoKey;
     int taken = 0;
     for_each_share(keys, [&](const Share& share, int first) {
-      uint32_t marks = share.marks([&](Merit merit) { return merit >= least; });
+      const auto mark = [&](auto test) { return keys.reach_warp(first) ? share.marks(test) : 0; };
+      uint32_t marks = mark([&](Merit merit) { return merit >= least; });
       if (limits_ties) {
-        uint32_t tied = share.marks([&](Merit merit) { return merit == least; });
+        uint32_t tied = mark([&](Merit merit) { return merit == least; });
         const Sums sums = scan(__popc(tied));
         for (int left = ties - sums.before; tied && left > 0; --left) tied &= tied - 1;
         marks &= ~tied;
@@ -217,7 +233,7 @@ class Selection {
   uint32_t scans_ = 0;
 };
 
-__global__ void __launch_bounds__(kSelectThreads, 1) select(const __grid_constant__ TopKParams p) {
+__global__ void __launch_bounds__(kMostThreads) select(const __grid_constant__ TopKParams p) {
   extern __shared__ SelectMemory select_memory[];
   release_successor();
   Selection selection(*select_memory, p.top_k);
@@ -227,15 +243,14 @@ __global__ void __launch_bounds__(kSelectThreads, 1) select(const __grid_constan
   };
   wait_for_predecessor();
   const Keys row = {p.merits + int64_t{p.plan.pitch} * blockIdx.x, __ldcg(p.visible + blockIdx.x)};
-  for (int place = selection.run(row, write) + threadIdx.x; place < p.top_k;
-       place += kSelectThreads)
+  for (int place = selection.run(row, write) + threadIdx.x; place < p.top_k; place += blockDim.x)
     write(place, -1);
 }
 
 }  // namespace topk
 
 Kernel<TopKParams> select_kernel(const TopKParams& p, int device) {
-  return {topk::select, {p.rows, topk::kSelectThreads, sizeof(topk::SelectMemory)}, device};
+  return {topk::select, {p.rows, p.plan.select_threads, sizeof(topk::SelectMemory)}, device};
 }
 
 }  // namespace tilewright::indexer

@@ -68,3 +68,9 @@ def in_vectors(tensors: Iterable[torch.Tensor], width: int) -> bool:
         return tensor.data_ptr() % 16 == 0 and step == 1 and not any(size % width for size in sizes)
 
     return all(map(whole, tensors))
+
+
+def copy_engine_follows(tensor: torch.Tensor) -> bool:
+    """Whether a tensor map can hold its strides."""
+    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return all(0 < step * tensor.element_size() < 1 << 40 for step in steps)

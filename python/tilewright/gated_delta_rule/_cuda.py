@@ -9,6 +9,7 @@ from tilewright._runtime import modes, native
 from tilewright._runtime.backend import (
     Declined,
     Launch,
+    copy_engine_follows,
     do_nothing,
     in_vectors,
     require_hopper,
@@ -31,7 +32,7 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
     if not heads or not call.q.shape[0]:
         return do_nothing
     for tensor in (call.q, call.k, call.v, call.o):
-        if tensor.numel() and not _copy_engine_follows(tensor):
+        if tensor.numel() and not copy_engine_follows(tensor):
             raise Declined(f"the copy engine cannot follow the strides {list(tensor.stride())}")
     schedule = _config.choose(
         call.q.shape[0] * call.q.shape[1],
@@ -81,16 +82,11 @@ def _require_served(call: Chunk | Recurrent) -> None:
         raise Declined(f"it takes up to {_MOST_TOKENS} tokens, and {_MOST_HEADS} states of a head")
 
 
-def _copy_engine_follows(tensor: Tensor) -> bool:
-    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-    return all(0 < step * tensor.element_size() < 1 << 40 for step in steps)
-
-
 def _can_map(states: Tensor | None) -> bool:
     """Whether the copy engine moves these states, which is faster than value by value."""
     if states is None or states.dtype != torch.float32 or not states.numel():
         return False
-    return in_vectors([states], 4) and _copy_engine_follows(states)
+    return in_vectors([states], 4) and copy_engine_follows(states)
 
 
 def _target(call: Chunk | Recurrent) -> dict[str, object]:

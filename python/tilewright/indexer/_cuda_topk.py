@@ -4,11 +4,13 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilewright._runtime import native
 from tilewright._runtime.backend import (
     Declined,
     Launch,
+    copy_engine_follows,
     do_nothing,
     in_vectors,
     require_hopper,
@@ -22,6 +24,7 @@ _STAGE_KEYS, _TEAM_COLUMNS = 128, 128
 _MOST_ROWS = 1 << 16
 _START_IN_STAGES = 3  # the time that a block takes to find its queries and its first keys
 _MOST_WAVES = 8
+_LONGEST_SHORT_ROW = 1 << 15
 
 
 class Plan(NamedTuple):
@@ -31,6 +34,8 @@ class Plan(NamedTuple):
     teams: int  # in a scoring block
     parts: int  # into which a tile's keys are cut
     least_stages: int  # in a part
+    select_threads: int
+    keys_in_copy: int = 0  # by the copy engine, or 0 if each goes by itself
 
 
 def indexer_topk(call: TopK) -> Launch[TopK]:
@@ -46,16 +51,24 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
         return do_nothing
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     plan = choose(tokens, sequences, heads, room, processors)
+    keys = call.k_cache[:, :, 0]
     run = native.load("indexer").prepare_topk(
         call,
-        plan,
-        q_in_vectors=bool(call.q.numel()) and in_vectors([call.q], 16),
-        keys_in_vectors=bool(call.k_cache.numel()) and in_vectors([call.k_cache[:, :, 0]], 16),
+        plan._replace(keys_in_copy=_keys_in_copy(keys)),
+        q_in_vectors=in_vectors([call.q], 16) and bool(call.q.numel()),
+        keys_in_vectors=in_vectors([keys], 16) and bool(keys.numel()),
         device=device.index,
         stream=stream_reader(device.index),
     )
     scratch = plan.rows * (plan.pitch + 1)
     return lambda call: run(call, call.indices.new_empty(scratch))
+
+
+def _keys_in_copy(keys: Tensor) -> int:
+    """A copy stays within a page and a stage, and fills whole groups of eight rows."""
+    count = math.gcd(keys.shape[1], _STAGE_KEYS)
+    fits = 0 < keys.numel() and len(keys) <= _MOST_COUNT and copy_engine_follows(keys)
+    return count if count >= 8 and fits and in_vectors([keys], 16) else 0
 
 
 def choose(tokens: int, sequences: int, heads: int, room: int, processors: int) -> Plan:
@@ -79,4 +92,6 @@ def choose(tokens: int, sequences: int, heads: int, room: int, processors: int) 
 
     most_parts = max(min(stages // _START_IN_STAGES, _MOST_WAVES * resident // tiles), 1)
     parts = min(range(1, most_parts + 1), key=duration)
-    return Plan(rows, room, stages * _STAGE_KEYS, teams, parts, _START_IN_STAGES)
+    # Two small blocks hide each other's barriers, and one large one keeps more loads in flight.
+    threads = 512 if rows > processors and room <= _LONGEST_SHORT_ROW else 1024
+    return Plan(rows, room, stages * _STAGE_KEYS, teams, parts, _START_IN_STAGES, threads)

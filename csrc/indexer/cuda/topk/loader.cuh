@@ -1,7 +1,8 @@
 // A loader is the warp that owns one stage of the ring, and so brings every fourth 128 keys.
-// It finds each key by itself, so pages may have any size.
+// The copy engine moves them if it can. Otherwise each goes by itself, so pages may have any size.
 #pragma once
 
+#include "csrc/common/cuda/tma.cuh"
 #include "csrc/indexer/cuda/topk/tile.cuh"
 
 namespace tilewright::indexer::topk {
@@ -29,9 +30,8 @@ class Loader {
         look_up(run, number + kStages);
 #pragma unroll
         for (int i = 0; i < kOwnKeys; ++i) stage_.notes[i * kWarpSize + lane_index()] = notes[i];
-        await_copies<0>();
-        fence_async_proxy();
-        stage_.filled.arrive();
+        if (!p_.plan.keys_in_copy) await_copies<0>(), fence_async_proxy();
+        stage_.filled.arrive_expecting(p_.plan.keys_in_copy ? kOwnKeys * Panel::kRowBytes : 0);
       }
     });
   }
@@ -57,8 +57,13 @@ class Loader {
         return cache.data + blocks_[i] * cache.strides[0] + rows_[i] * cache.strides[1];
       };
       notes[i] = {is_present ? __ldcg(place(p_.key_scales)) : uint16_t{}, is_present ? ~0u : 0};
-      copy_rows(keys_panel(index_).below(i * kWarpSize), is_present ? place(p_.keys) : nullptr,
-                p_.keys);
+      const Panel panel = keys_panel(index_).below(i * kWarpSize);
+      if (!p_.plan.keys_in_copy) {
+        copy_rows(panel, is_present ? place(p_.keys) : nullptr, p_.keys);
+      } else if (((i * kWarpSize + lane_index()) & (p_.plan.keys_in_copy - 1)) == 0) {
+        const MatrixCorner corner = {is_present ? int(blocks_[i]) : 0, rows_[i], 0};
+        copy_panel(panel.below(lane_index()), p_.key_map, corner, stage_.filled);
+      }
     }
     commit_copies();
   }
