@@ -38,9 +38,13 @@ __device__ __forceinline__ void await_meeting(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Every thread of the cluster meets here, and sees the others' earlier accesses.
+// Every thread of the cluster meets here, and sees what the others wrote to their shared memory. A
+// plain arrival would also wait for the thread's writes to global memory.
 __device__ __forceinline__ void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+          : "memory");
 }
 
 // Lets the copy engine see this thread's `Barrier::init`, sooner than `fence_async_proxy` would.

@@ -61,7 +61,7 @@ class SkinnyBlock {
       stages_[threadIdx.x].used.init(kMultiplyingWarps);
       fence_async_proxy();
     }
-    if (loads && cute::elect_one_sync()) {
+    if (loads && is_elected()) {
       prefetch_map(params_.a_map);
       for (int step = 0; step < min(kStages, steps_); ++step) {
         prefetch_panel(params_.b_map, corner(p_.b, column_, step));
@@ -75,7 +75,7 @@ class SkinnyBlock {
       prefetch_vectors(p_, row_ + threadIdx.x % kM, column_ + threadIdx.x % kN);
       multiply(sums);
     } else {
-      if (cute::elect_one_sync()) load();
+      if (is_elected()) load();
       __syncwarp();
     }
     __syncthreads();
