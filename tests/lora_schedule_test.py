@@ -84,8 +84,9 @@ def test_idle_slots_do_not_decide_the_kernel():
 
 
 def test_one_token_takes_one_lean_launch():
-    (step,) = choose(Work(1, 128, 28672, 8192, 64, 1))
-    assert step.is_lean
+    work = Work(1, 128, 28672, 8192, 64, 1)
+    (step,) = choose(work)
+    assert step.is_lean(work)
 
 
 # For each case, batches that between them open every gate: the tokens of each adapter in use.

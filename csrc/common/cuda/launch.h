@@ -23,6 +23,9 @@ class Kernel {
     int shared_bytes = 0;
     int cluster = 1;
     int layers = 1;  // the extent along y of the grid, and of each cluster
+    // Whether clusters go to the least busy group of SMs, even if their blocks must then share SMs.
+    // Otherwise a kernel that starts beside another can crowd onto half of the groups.
+    bool balances = false;
   };
 
   Kernel(Function function, Shape shape, int device)
@@ -40,10 +43,13 @@ class Kernel {
   // Through the driver, which is a tenth faster than through the runtime.
   void launch(const Params& params, uintptr_t stream) const {
     static const auto launch_kernel = TILEWRIGHT_DRIVER(cuLaunchKernelEx);
-    CUlaunchAttribute attributes[2] = {{}, cluster_attribute()};
+    CUlaunchAttribute attributes[3] = {{}, cluster_attribute(), {}};
     attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[0].value.programmaticStreamSerializationAllowed = 1;
-    CUlaunchConfig config = configure(attributes, is_clustered() ? 2 : 1);
+    attributes[2].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE;
+    attributes[2].value.clusterSchedulingPolicyPreference =
+        CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING;
+    CUlaunchConfig config = configure(attributes, is_clustered() ? 2 + shape_.balances : 1);
     config.hStream = reinterpret_cast<CUstream>(stream);
 
     const DeviceGuard guard(device_);

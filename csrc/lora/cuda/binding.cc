@@ -117,7 +117,8 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("blocks", &Params::blocks)
       .def_readwrite("blocks_per_tile", &Params::blocks_per_tile)
       .def_readwrite("useful_blocks", &Params::useful_blocks)
-      .def_readwrite("prefetch_bytes", &Params::prefetch_bytes)
+      .def_readwrite("prefetches", &Params::prefetches)
+      .def_readwrite("balances", &Params::balances)
       .def_readwrite("narrow", &Params::narrow)
       .def_readwrite("spans_per_block", &Params::spans_per_block);
 

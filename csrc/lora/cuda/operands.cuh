@@ -9,6 +9,10 @@
 
 namespace tilewright::lora {
 
+__device__ __forceinline__ float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
 enum class TileSize { kSmall, kLarge };
 
 // How many tiles this launch takes, from the first on: none if its gate is shut. Only a lone shrink
@@ -42,10 +46,6 @@ struct Tile {
   __device__ Tile(const Params& p, uint32_t place, uint32_t blocks) : block(place % blocks) {
     const int4 record = __ldcg(p.tiles + place / blocks);
     adapter = record.x, start = record.y, count = record.z;
-  }
-
-  __device__ bool has_work(const Params& p) const {
-    return count > 0 && (adapter >= 0 || p.stages == Stages::kShrink);
   }
 
   __device__ int token(const Params& p, int row) const { return __ldcg(p.order + start + row); }

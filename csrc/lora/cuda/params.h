@@ -70,14 +70,16 @@ struct Params {
   int blocks;   // the most that decode keeps busy by adding clusters, or that a prefill expand has
   int blocks_per_tile;  // in decode, each cluster repeats the shrink, and all split the columns
   int useful_blocks;    // a decode tile with so many gains nothing from more
-  int prefetch_bytes;   // what a decode block asks of the L2 while the kernel ahead still runs
+  bool prefetches;      // whether decode warps ask the L2 for their first loads before they wait
+  bool balances;        // see `Kernel::Shape`
   bool narrow;          // whether a prefill shrink gives each 64 ranks a cluster of their own
   int spans_per_block;  // of a prefill expand
   Slice slices[kMaxSlices];
 };
 
 // All but kDecodeStrided need rows that are contiguous, and start and end on vector boundaries.
-// kDecodeLean has no gate, `SumOrder` or added clusters: each would show in the shortest calls.
+// kDecodeLean runs both stages in one pass, with no gate, `SumOrder` or added clusters: even code
+// that is skipped shows in the shortest calls.
 enum class Variant { kDecodeLean, kDecode, kDecodeStrided, kPrefillShrink, kPrefillExpand };
 
 // The prefill variants set `params.blocks_per_tile`. The decode ones fit `params.blocks` to the

@@ -11,12 +11,12 @@ from tilewright.lora._table import TILE_SIZES, most_tiles
 
 _SMALL, _LARGE = TILE_SIZES
 _UNLIMITED = 2**31 - 1
-_PREFETCH_BYTES = 50_000  # it helps only the lightest tiles
 
 # A block reads A at about 40 KB a microsecond. These are how much of it a larger cluster must take
 # off each block, to pay for itself and for a launch of its own.
 _WORTH_A_CLUSTER = 32_000
 _WORTH_A_LAUNCH = 100_000
+_WORTH_PREFETCHING = 256  # tiles times ranks: beside a heavier call, a prefetch only slows it
 _WORTH_DEALING = 120_000  # a block with less of B than this needs no help from idle clusters
 
 
@@ -71,13 +71,16 @@ class Decode(NamedTuple):
     blocks: int
     blocks_per_tile: int
     useful_blocks: int
-    prefetch_bytes: int
+    prefetches: bool
+    balances: bool
 
-    @property
-    def is_lean(self) -> bool:
-        """Whether nothing is left for the device to decide, and the order is free."""
+    def is_lean(self, work: Work) -> bool:
+        """Whether it runs both stages in one pass, in any order, with nothing left to decide."""
         return (
-            self.gate == NEVER_DENSE
+            work.depth is not None
+            and work.columns > 0
+            and work.rank <= 64
+            and self.gate == NEVER_DENSE
             and not self.sum_order.chains
             and self.useful_blocks <= self.blocks_per_tile
         )
@@ -142,8 +145,10 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
         share = max(min(_power_of_two_below(blocks // min(tiles, gate.most)), useful), cluster)
         if (share >= 16 and gate == NEVER_DENSE) or work.b_bytes // share <= _WORTH_DEALING:
             useful = share
-        prefetch = _PREFETCH_BYTES if work.tokens <= work.adapters and work.rank <= 16 else 0
-        return Decode(gate, order, cluster, blocks, share, useful, prefetch)
+        likely = min(tiles, gate.most)
+        prefetches = likely * work.rank <= _WORTH_PREFETCHING and not work.mixed_ranks
+        balances = cluster <= 4 and 2 * likely * share > processors
+        return Decode(gate, order, cluster, blocks, share, useful, prefetches, balances)
 
     budget = max(processors // tiles, 1)  # blocks for a tile, at one to an SM
     # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.

@@ -93,10 +93,10 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
     vectorised = _is_vectorised(call, rank)
     columns = sum(part.columns for part in slices)
     depth = None if isinstance(call, Expand) else params.depth
+    mixed_ranks = call.ranks is not None
+    work = _config.Work(call.tokens, _groups(call), depth, columns, rank, len(slices), mixed_ranks)
     steps = _config.choose(
-        _config.Work(
-            call.tokens, _groups(call), depth, columns, rank, len(slices), call.ranks is not None
-        ),
+        work,
         vectorised=vectorised and (isinstance(call, Shrink) or in_vectors(call.b, 8)),
         processors=torch.cuda.get_device_properties(call.table.device).multi_processor_count,
         batch_invariant=modes.batch_invariant,
@@ -113,20 +113,20 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
         tile = _DECODE_TILE if isinstance(step, _config.Decode) else _PREFILL_TILE
         _describe_step(extension, params, step)
         tiles = min(most_tiles(tile, call.tokens, _groups(call)), step.gate.most)
-        variant = _variant(extension.Variant, step, vectorised)
+        variant = _variant(extension.Variant, step, work, vectorised)
         kernels.add(params, variant, tiles, layout.tiles(tile), layout.order)
     has_scratch = isinstance(call, Apply) and isinstance(steps[-1], _config.PrefillExpand)
     return _bind(call, kernels.run, (len(slices), call.tokens, rank) if has_scratch else None)
 
 
-def _variant(variants: Any, step: _config.Step, vectorised: bool) -> Any:
+def _variant(variants: Any, step: _config.Step, work: _config.Work, vectorised: bool) -> Any:
     if isinstance(step, _config.PrefillShrink):
         return variants.PREFILL_SHRINK
     if isinstance(step, _config.PrefillExpand):
         return variants.PREFILL_EXPAND
     if not vectorised:
         return variants.DECODE_STRIDED
-    return variants.DECODE_LEAN if step.is_lean else variants.DECODE
+    return variants.DECODE_LEAN if step.is_lean(work) else variants.DECODE
 
 
 def _groups(call: _Call) -> int:

@@ -12,7 +12,7 @@ namespace tilewright::lora::decode {
 // A slice of rank 0 has nothing to add, so it has spans only when it is to be overwritten.
 template <class C>
 __device__ int count_spans(const Work<C>& tile, int slice) {
-  const bool needed = tile.ranks[slice] > 0 || !tile.p.accumulate;
+  const bool needed = tile.ranks[slice] > 0 || !tile.accumulates();
   return needed ? ceil_div(tile.p.slices[slice].columns, C::kSpan) : 0;
 }
 
@@ -21,12 +21,11 @@ __device__ Range span_range(const Work<C>& tile) {
   int spans = 0;
 #pragma unroll
   for (int s = 0; s < kMaxSlices; ++s) spans += count_spans(tile, s);
-  const int length = ceil_div(spans, tile.blocks());
+  const int length = share_of(spans, tile.blocks());
   return {tile.block * length, min((tile.block + 1) * length, spans)};
 }
 
-// One warp's span: `aim` finds its addresses, `load` starts its reads, and `finish` multiplies and
-// writes.
+// One warp's span: `load` starts its reads, and `finish` multiplies and writes.
 template <class C>
 class Span {
   using T = typename C::T;
@@ -39,24 +38,9 @@ class Span {
  public:
   __device__ explicit Span(const Work<C>& tile) : tile_(tile) {}
 
-  __device__ void aim(int index) {
-    slice_ = 0;
-#pragma unroll
-    for (int s = 0; s < kMaxSlices - 1; ++s) {
-      const int spans = count_spans(tile_, s);
-      if (slice_ == s && index >= spans) ++slice_, index -= spans;
-    }
-    const int column = index * C::kSpan;
-    const Slice& slice = tile_.p.slices[slice_];
-    left_ = slice.columns - column;
-    b_row_ = tile_.b_row(slice_, column + b_column());
-    const int64_t offset = slice.y_offset + (column + lane_part() * 8) * y_stride();
-#pragma unroll
-    for (int j = 0; j < 2; ++j) y_rows_[j] = tile_.y_row(j * 8 + lane_row()) + offset;
-  }
-
-  __device__ void load() {
-    const int end = tile_.p.accumulate ? left_ - lane_part() * 8 : 0;
+  __device__ void load(int index) {
+    aim(index);
+    const int end = tile_.accumulates() ? left_ - lane_part() * 8 : 0;
 #pragma unroll
     for (int i = 0; i < C::kExpandBatch; ++i) {
       load_weights(b_[i], i, 0);
@@ -77,7 +61,7 @@ class Span {
       Sums sums;
       start_from_y(sums, i);
       multiply(sums, b_[i], 0);
-      if constexpr (C::kRankStep == 64) {
+      if constexpr (C::kRankStep == 64 && !C::kLean) {
 #pragma unroll 1
         for (int rank = C::kRankStep; rank < true_rank; rank += C::kRankStep) {
           load_weights(b_[i], i, rank);
@@ -97,12 +81,29 @@ class Span {
   }
   __device__ int64_t y_stride() const { return C::kVectorised ? 1 : tile_.p.y_strides.column; }
 
+  __device__ void aim(int index) {
+    slice_ = 0;
+#pragma unroll
+    for (int s = 0; s < kMaxSlices - 1; ++s) {
+      const int spans = count_spans(tile_, s);
+      if (slice_ == s && index >= spans) ++slice_, index -= spans;
+    }
+    const int column = index * C::kSpan;
+    const Slice& slice = tile_.p.slices[slice_];
+    left_ = slice.columns - column;
+    b_row_ = tile_.b_row(slice_, column + b_column());
+    const int64_t offset = slice.y_offset + (column + lane_part() * 8) * y_stride();
+#pragma unroll
+    for (int j = 0; j < 2; ++j) y_rows_[j] = tile_.y_row(j * 8 + lane_row()) + offset;
+  }
+
   __device__ void load_weights(Weights& b, int step, int first_rank) const {
     const Strides& strides = tile_.p.slices[slice_].b_strides;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int row = step * kStep + 2 * j;
-      const int end = row < left_ - b_column() ? tile_.ranks[slice_] : 0;
+      const bool exists = (C::kVectorised ? step * kStep : row) < left_ - b_column();
+      const int end = exists ? tile_.ranks[slice_] : 0;
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         b[group][j] = load_part<C, kVector>(b_row_ + row * strides.row, strides.column,

@@ -15,20 +15,16 @@
 
 #include "csrc/lora/cuda/decode/expand.cuh"
 #include "csrc/lora/cuda/decode/hidden.cuh"
-#include "csrc/lora/cuda/decode/prefetch.cuh"
 #include "csrc/lora/cuda/decode/shrink.cuh"
 
 namespace tilewright::lora::decode {
 
 template <class C>
 __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
-  const Params& p = tile.p;
-  const Range spans = p.stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
-  int index = spans.begin + warp_index();
-  Span<C> span(tile);
-  span.aim(index);
-
-  const int passes = p.stages == Stages::kExpand ? 0 : ceil_div(count_groups(tile), kWarps);
+  const Stages stages = tile.stages();
+  const Range spans = stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
+  const int groups = stages == Stages::kExpand ? 0 : count_groups(tile);
+  const int passes = C::kLean ? groups > 0 : ceil_div(groups, kWarps);
   ShrinkPass<C> shrink(tile, inbox);
   for (int pass = 0; pass < passes; ++pass) {
     shrink.multiply_and_scatter(pass);
@@ -39,17 +35,18 @@ __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
 
   // The first span's loads fly during the last reduction.
   wait_for_predecessor();
-  if (index < spans.end) span.load();
+  int index = spans.begin + warp_index();
+  Span<C> span(tile);
+  if (index < spans.end) span.load(index);
   if (passes) shrink.reduce();
-  if (p.stages == Stages::kShrink) clear_unused_hidden(tile);
-  if (p.stages == Stages::kExpand) load_hidden(tile);
+  if (stages == Stages::kShrink) clear_unused_hidden(tile);
+  if (stages == Stages::kExpand) load_hidden(tile);
 
   while (index < spans.end) {
     span.finish();
     index += kWarps;
     if (index >= spans.end) break;
-    span.aim(index);
-    span.load();
+    span.load(index);
   }
 }
 
@@ -74,10 +71,10 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   const int blocks = C::kLean ? p.blocks_per_tile : deal_blocks(p, tiles);
   if (!C::kLean && blockIdx.x >= tiles * blocks) return outlast_predecessor();
   const Tile record(p, blockIdx.x, blocks);
-  if (C::kLean && !record.has_work(p)) return outlast_predecessor();
+  if (C::kLean && (record.count == 0 || record.adapter < 0)) return outlast_predecessor();
   if (!C::kLean && threadIdx.x == 0) shared.blocks = blocks;
 
-  const bool shrinks = p.stages != Stages::kExpand;
+  const bool shrinks = C::kLean || p.stages != Stages::kExpand;
   if (shrinks) {
     if (threadIdx.x == 0) {
       shared.partials_in.init(1);
@@ -85,18 +82,14 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
     }
     cluster_announce_barriers();
   }
-  Work<C> tile = {record, p, shared, hidden, Ranks(p, record.adapter)};
   if (threadIdx.x < kTokens)
-    shared.tokens[threadIdx.x] = tile.token(p, min(threadIdx.x, tile.count - 1));
+    shared.tokens[threadIdx.x] = record.token(p, min(threadIdx.x, record.count - 1));
   __syncthreads();
-  if (C::kVectorised && shrinks && p.prefetch_bytes) prefetch_a(tile);
   if (shrinks) cluster_await_barriers();
 
   // Each stage waits just before its first load, so that its addresses are ready by then.
-  if (p.ranks) {
-    wait_for_predecessor();
-    tile.ranks = Ranks(p, tile.adapter);  // the early reading only guided the prefetch
-  }
+  if (p.ranks) wait_for_predecessor();
+  const Work<C> tile = {record, p, shared, hidden, Ranks(p, record.adapter)};
   shrink_and_expand(tile, inbox);
 }
 
@@ -115,7 +108,7 @@ Kernel<Params> configure(Params& p, int64_t tiles, int device) {
   p.blocks = std::min<int64_t>(p.blocks, tiles * p.blocks_per_tile);
   prefer_l1<C>(device);
   return {decode_kernel<C>,
-          {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster},
+          {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster, 1, p.balances},
           device};
 }
 

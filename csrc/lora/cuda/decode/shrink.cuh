@@ -1,35 +1,21 @@
 // hidden = scale * x A^T for one tile, by one cluster.
 //
 // Each block takes a run of the depth. Its warps take one group of ranks each, and where there are
-// fewer groups than warps, several "ways" share a group and alternate steps. The partial sums then
-// make two hops through distributed shared memory, in quads of four ranks:
+// fewer groups than warps, several "ways" share a group, with a part of the run each (batch.cuh).
+// The partial sums then make two hops through distributed shared memory, in quads of four ranks:
 //
 //   scatter   every warp sends each quad to the block that owns it      barrier: partials_in
 //   reduce    the owner adds them in a fixed order, and sends the
 //             rounded sum to all blocks                                 barrier: hidden_in
 //
-// More than eight groups take several passes. Under a `SumOrder`, each way takes one chain instead.
+// More than eight groups take several passes.
 #pragma once
 
+#include "csrc/lora/cuda/decode/batch.cuh"
 #include "csrc/lora/cuda/decode/hidden.cuh"
 #include "csrc/lora/cuda/decode/tile.cuh"
 
 namespace tilewright::lora::decode {
-
-// What each block of a cluster takes of `total`. Clusters are powers of two.
-__device__ __forceinline__ int share_of(int total, int cluster) {
-  return (total + cluster - 1) >> (31 - __clz(cluster));
-}
-
-// The run of the depth that this block multiplies.
-template <class C>
-__device__ Range depth_range(const Work<C>& tile) {
-  const SumOrder& order = tile.p.sum_order;
-  const int length = tile.is_ordered() ? share_of(order.chains, tile.p.cluster) * order.chain_depth
-                                       : round_up(share_of(tile.p.depth, tile.p.cluster), kStep);
-  const int begin = min(tile.block_in_cluster() * length, tile.p.depth);
-  return {begin, min(begin + length, tile.p.depth)};
-}
 
 template <class C>
 __device__ int count_groups(const Work<C>& tile) {
@@ -43,6 +29,7 @@ template <class C>
 class ShrinkPass {
   using T = typename C::T;
   static constexpr int kHalves = C::kGroup / 16;  // a half is 16 ranks: a quad for each lane part
+  using Sums = typename Batch<C>::Sums;
 
  public:
   __device__ ShrinkPass(const Work<C>& tile, float4* inbox) : tile_(tile), inbox_(inbox) {}
@@ -54,39 +41,58 @@ class ShrinkPass {
                                : small_quotient(kWarps, groups_);
     quads_ = groups_ * kHalves * tile_.count * 4;
     share_ = share_of(quads_, tile_.p.cluster);
-    if (threadIdx.x == 0) {
-      tile_.shared.partials_in.arrive_expecting(owned() * senders() * sizeof(float4));
-      if (tile_.p.stages == Stages::kBoth) {
-        tile_.shared.hidden_in.arrive_expecting(quads_ * sizeof(uint2));
-      }
-    }
     const int way = small_quotient(warp_index(), groups_), group = warp_index() - way * groups_;
     if (way >= ways_) return wait_for_predecessor();
-    float sums[2 * kHalves][4] = {};
-    multiply(sums, locate(group * kHalves), way);
+
+    const Walk<C> walk(tile_, way, ways_);
+    const Place place = locate(group * kHalves);
+    Batch<C> batch(tile_, place.slice, place.rank, walk.range);
+    if (C::kVectorised && tile_.p.prefetches) batch.prefetch();
+    wait_for_predecessor();
+    const float scale = scale_of(tile_.p, tile_.adapter);
+    batch.load();
+    if (threadIdx.x == 0) announce(scale);
+    Sums sums = {};
+#pragma unroll 1
+    for (int k = walk.range.begin; k + walk.jump(k) < walk.range.end; k += walk.jump(k)) {
+      batch.add_to(sums);
+      batch.advance(walk.jump(k));
+      batch.load();
+    }
+    batch.add_to(sums);
     scatter(sums, group, way);
   }
 
   // Afterwards this pass's part of the intermediate is in every block, or in the caller's `hidden`.
+  //
+  // A team of lanes adds up one quad, and each member takes a bundle. The last warps go first,
+  // since the first are the likeliest to be starting an expand.
   __device__ void reduce() const {
-    const Params& p = tile_.p;
-    const float scale = scale_of(p, tile_.adapter);
-    tile_.shared.partials_in.wait(pass_);
-    // A team of lanes adds up one quad: each member takes a bundle.
-    const int team_bits = 31 - __clz(tile_.is_ordered() ? order().bundles : min(senders(), 8));
+    const int most = owned() <= kWarps ? kWarpSize : 8;
+    const int team_bits = 31 - __clz(tile_.is_ordered() ? order().bundles : min(senders(), most));
     const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
     const int lanes_needed = round_up(owned() << team_bits, kWarpSize);
-    for (int lane = threadIdx.x; lane < lanes_needed; lane += kThreads) {
-      const int slot = lane >> team_bits;
-      const float4 sum = add_partials(min(slot, owned() - 1), member, team);
-      if (slot < owned()) publish(first_owned() + slot, sum, scale, member, team);
+#pragma unroll 1
+    for (int lane = threadIdx.x ^ (kThreads - kWarpSize); lane < lanes_needed; lane += kThreads) {
+      const int slot = min(lane >> team_bits, owned() - 1);
+      const Quad quad = describe(first_owned() + slot);
+      tile_.shared.partials_in.wait(pass_);
+      const float4 sum = add_partials(slot, member, team);
+      if (slot == lane >> team_bits) publish(quad, sum, member, team);
     }
-    if (p.stages == Stages::kBoth) tile_.shared.hidden_in.wait(pass_);
+    if (tile_.stages() == Stages::kBoth) tile_.shared.hidden_in.wait(pass_);
   }
 
  private:
   struct Place {
     int slice, rank;
+  };
+
+  struct Quad {
+    int token;
+    Place place;
+    int true_ranks;  // from its first on
+    uint16_t* hidden;
   };
 
   __device__ const SumOrder& order() const { return tile_.p.sum_order; }
@@ -110,53 +116,15 @@ class ShrinkPass {
     return place;
   }
 
-  __device__ void multiply(float (&sums)[2 * kHalves][4], Place place, int way) const {
-    const Params& p = tile_.p;
-    // Ranks are dealt to the products so that a lane ends up with four consecutive ones.
-    const uint16_t* a_rows[2 * kHalves];
-#pragma unroll
-    for (int j = 0; j < 2 * kHalves; ++j) {
-      const int rank = place.rank + j / 2 * 16 + lane_row() / 2 * 4 + j % 2 * 2 + lane_row() % 2;
-      a_rows[j] = tile_.a_row(place.slice, min(rank, tile_.ranks[place.slice] - 1));
-    }
-    const int64_t a_stride = p.slices[place.slice].a_strides.column;
-    const uint16_t* const x_rows[2] = {tile_.x_row(lane_row()), tile_.x_row(8 + lane_row())};
-    Range range = depth_range(tile_);
-    range.begin += way * (tile_.is_ordered() ? order().chain_depth : kStep);
-    if (tile_.is_ordered()) range.end = min(range.end, range.begin + order().chain_depth);
-    const int stride = tile_.is_ordered() ? kStep : ways_ * kStep;
-
-    wait_for_predecessor();
-#pragma unroll 1
-    for (int k = range.begin; k < range.end; k += C::kShrinkBatch * stride) {
-      Packed<8> a[C::kShrinkBatch][2 * kHalves], x[C::kShrinkBatch][2];
-#pragma unroll
-      for (int i = 0; i < C::kShrinkBatch; ++i) {
-        const int first = k + i * stride + lane_part() * 8;
-#pragma unroll
-        for (int j = 0; j < 2 * kHalves; ++j) {
-          a[i][j] = load_part<C, 8>(a_rows[j], a_stride, first, range.end);
-        }
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          x[i][j] =
-              load_part<C, 8, Reuse::kByBlock>(x_rows[j], p.x_strides.column, first, range.end);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < C::kShrinkBatch; ++i) {
-#pragma unroll
-        for (int pair = 0; pair < 4; pair += 2) {
-#pragma unroll
-          for (int j = 0; j < 2 * kHalves; ++j) {
-            mma<T>(sums[j], x[i][0].pairs + pair, x[i][1].pairs + pair, a[i][j].pairs + pair);
-          }
-        }
-      }
-    }
+  __device__ void announce(float scale) const {
+    const int bytes = owned() * senders() * sizeof(float4);
+    if (tile_.stages() == Stages::kBoth)
+      tile_.shared.hidden_in.arrive_expecting(quads_ * sizeof(uint2));
+    tile_.shared.scale = scale;
+    tile_.shared.partials_in.arrive_expecting(bytes);
   }
 
-  __device__ void scatter(const float (&sums)[2 * kHalves][4], int group, int way) const {
+  __device__ void scatter(const Sums& sums, int group, int way) const {
     const int sender = tile_.block_in_cluster() * ways_ + way;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
@@ -177,43 +145,50 @@ class ShrinkPass {
   // Every member of the team returns the same bits.
   __device__ float4 add_partials(int slot, int member, int team) const {
     float4 sum = {};
-#pragma unroll 4
-    for (int sender = member; sender < senders(); sender += team) {
-      const float4 part = *inbox_at(sender, slot);
-      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+#pragma unroll 1
+    for (int first = member; first < senders(); first += 4 * team) {
+      float4 parts[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (first + i * team < senders()) parts[i] = *inbox_at(first + i * team, slot);
+      }
+      sum = sum + parts[0] + parts[1] + parts[2] + parts[3];
     }
+#pragma unroll 1
     for (int distance = 1; distance < team; distance *= 2) {
-      sum.x += __shfl_xor_sync(kAllLanes, sum.x, distance);
-      sum.y += __shfl_xor_sync(kAllLanes, sum.y, distance);
-      sum.z += __shfl_xor_sync(kAllLanes, sum.z, distance);
-      sum.w += __shfl_xor_sync(kAllLanes, sum.w, distance);
+      const auto other = [&](float own) { return __shfl_xor_sync(kAllLanes, own, distance); };
+      sum = sum + float4{other(sum.x), other(sum.y), other(sum.z), other(sum.w)};
     }
     return sum;
   }
 
-  __device__ void publish(int quad, float4 sum, float scale, int member, int team) const {
+  __device__ Quad describe(int number) const {
+    const int half = small_quotient(number / 4, tile_.count),
+              token = number / 4 - half * tile_.count;
+    Place place = locate(half);
+    place.rank += number % 4 * 4;
+    return {token, place, tile_.ranks[place.slice] - place.rank,
+            tile_.hidden_at(token, place.slice, place.rank)};
+  }
+
+  __device__ void publish(const Quad& quad, float4 sum, int member, int team) const {
     const Params& p = tile_.p;
-    const int half = small_quotient(quad / 4, tile_.count), token = quad / 4 - half * tile_.count;
-    const Place place = locate(half);
-    const int rank = place.rank + quad % 4 * 4;
     float values[4] = {sum.x, sum.y, sum.z, sum.w};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      values[i] = rank + i < tile_.ranks[place.slice] ? values[i] * scale : 0.0f;
-    }
+    for (int i = 0; i < 4; ++i)
+      values[i] = i < quad.true_ranks ? values[i] * tile_.shared.scale : 0.0f;
 
-    if (p.stages == Stages::kBoth) {
+    if (tile_.stages() == Stages::kBoth) {
       const uint2 rounded = {pack<T>(values[0], values[1]), pack<T>(values[2], values[3])};
-      uint16_t* target = tile_.hidden_at(token, place.slice, rank);
-      for (int block = member; block < p.cluster; block += team) {
-        send(block, target, rounded, tile_.shared.hidden_in);
-      }
+#pragma unroll 1
+      for (int block = member; block < p.cluster; block += team)
+        send(block, quad.hidden, rounded, tile_.shared.hidden_in);
     } else if (member == 0) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (rank + i < tile_.ranks[place.slice]) {
-          write_hidden<T>(p, tile_.shared.tokens[token], place.slice, rank + i, values[i]);
-        }
+        if (i < quad.true_ranks)
+          write_hidden<T>(p, tile_.shared.tokens[quad.token], quad.place.slice, quad.place.rank + i,
+                          values[i]);
       }
     }
   }

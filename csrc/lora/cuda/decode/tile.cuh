@@ -49,11 +49,17 @@ struct Range {
   int begin, end;
 };
 
+// What each of `takers`, a power of two, gets of `total`.
+__device__ __forceinline__ int share_of(int total, int takers) {
+  return (total + takers - 1) >> (31 - __clz(takers));
+}
+
 // Rows past the tile's last token repeat it, so that loads need no bounds.
 struct SharedState {
   Barrier partials_in, hidden_in;
   int tokens[kTokens];
-  int blocks;  // that the tile has
+  int blocks;   // that the tile has
+  float scale;  // read from memory in the reduction, it would wait behind the expand's first loads
 };
 
 template <class C>
@@ -64,6 +70,8 @@ struct Work : Tile {
   Ranks ranks;
 
   __device__ int blocks() const { return C::kLean ? p.blocks_per_tile : shared.blocks; }
+  __device__ Stages stages() const { return C::kLean ? Stages::kBoth : p.stages; }
+  __device__ bool accumulates() const { return C::kLean || p.accumulate; }
   __device__ bool is_ordered() const { return !C::kLean && p.sum_order.chains; }
   __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
 

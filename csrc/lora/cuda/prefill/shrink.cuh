@@ -47,9 +47,10 @@ class Shrink {
   static constexpr int kBlocksPerSm = kPanels <= 2 ? 2 : 1;
   static constexpr int kSharedBytes = kStages * kStageRows * Panel::kRowBytes + Panel::kAlignment;
 
-  __device__ Shrink(const Params& p, const Tile& tile)
+  __device__ Shrink(const Params& p, const Tile& tile, const int* tokens)
       : p_(p),
         tile_(tile),
+        tokens_(tokens),
         split_(tile.block % p.cluster),
         first_rank_(tile.block / p.cluster * kRanks) {}
 
@@ -59,10 +60,11 @@ class Shrink {
     release_successor();  // only now, so that the expand that follows may read y and B at once
     const Ranks ranks(p_, tile_.adapter);
     find_a_rows(ranks);
+    const float scale = tile_.adapter >= 0 ? scale_of(p_, tile_.adapter) : 0.0f;
     if (tile_.adapter >= 0) multiply();
     share_sums();
     cluster_sync();
-    add_and_write(ranks);
+    add_and_write(ranks, scale);
     cluster_sync();  // no block may end while another still reads its sums
   }
 
@@ -80,7 +82,7 @@ class Shrink {
 #pragma unroll
     for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
       const int row = i * kRowsAtOnce + threadIdx.x / 8;
-      rows_[i] = row < tile_.count ? p_.x + tile_.token(p_, row) * p_.x_strides.row : nullptr;
+      rows_[i] = row < tile_.count ? p_.x + tokens_[row] * p_.x_strides.row : nullptr;
     }
   }
 
@@ -169,36 +171,45 @@ class Shrink {
     }
   }
 
-  // The sum of `kCount` blocks' quads as a balanced tree. Blocks past the cluster count as zeros.
-  template <int kCount>
-  __device__ float4 add_bundles(int first, int quad) const {
-    if constexpr (kCount == 1) {
-      return first < p_.cluster ? read_from(first, shared_quad(quad)) : float4{};
-    } else {
-      const float4 low = add_bundles<kCount / 2>(first, quad);
-      const float4 high = add_bundles<kCount / 2>(first + kCount / 2, quad);
-      return {low.x + high.x, low.y + high.y, low.z + high.z, low.w + high.w};
+  // Each block takes a run of the quads. It reads eight parts at once, which are those of one quad
+  // or of several, and adds each quad's as a balanced tree.
+  __device__ void add_and_write(const Ranks& ranks, float scale) const {
+    if (own_row() >= tile_.count) return;
+    const int bits = 31 - __clz(p_.cluster);
+#pragma unroll 1
+    for (int round = split_ * kPanels; round < (split_ + 1) * kPanels; ++round) {
+      const auto quad = [&](int part) { return (kMaxCluster * round + part) >> bits; };
+      if (locate(8 * quad(0)).slice >= p_.slice_count) break;
+      float4 parts[kMaxCluster];
+#pragma unroll
+      for (int i = 0; i < kMaxCluster; ++i)
+        parts[i] = read_from(i & (p_.cluster - 1), shared_quad(quad(i)));
+#pragma unroll
+      for (int gap = 1; gap < kMaxCluster; gap *= 2) {
+#pragma unroll
+        for (int i = 0; i < kMaxCluster; i += 2 * gap) {
+          if (gap < p_.cluster) parts[i] = parts[i] + parts[i + gap];
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kMaxCluster; ++i) {
+        if ((i & (p_.cluster - 1)) == 0) write_quad(locate(8 * quad(i)), parts[i], ranks, scale);
+      }
     }
   }
 
-  __device__ void add_and_write(const Ranks& ranks) const {
-    const int row = warp_index() * 16 + lane_row();
-    if (row >= tile_.count) return;
-    const int upper = tile_.token(p_, row),
-              lower = row + 8 < tile_.count ? tile_.token(p_, row + 8) : -1;
-    const float scale = tile_.adapter >= 0 ? scale_of(p_, tile_.adapter) : 0.0f;
-#pragma unroll 2
-    for (int quad = split_; quad < 8 * kPanels; quad += p_.cluster) {
-      const Place place = locate(8 * quad);
-      if (place.slice >= p_.slice_count) break;
-      const float4 sum = add_bundles<kMaxCluster>(0, quad);
-      const int rank = place.rank + 2 * lane_part(), left = ranks[place.slice] - rank;
-      const auto scaled = [&](float low, float high) {
-        return float2{left > 0 ? low * scale : 0.0f, left > 1 ? high * scale : 0.0f};
-      };
-      write_pair(upper, place.slice, rank, scaled(sum.x, sum.y));
-      if (lower >= 0) write_pair(lower, place.slice, rank, scaled(sum.z, sum.w));
-    }
+  // The upper of the lane's two.
+  __device__ static int own_row() { return warp_index() * 16 + lane_row(); }
+
+  __device__ void write_quad(Place place, float4 sum, const Ranks& ranks, float scale) const {
+    if (place.slice >= p_.slice_count) return;
+    const int rank = place.rank + 2 * lane_part(), left = ranks[place.slice] - rank;
+    const auto write = [&](int row, float low, float high) {
+      const float2 scaled = {left > 0 ? low * scale : 0.0f, left > 1 ? high * scale : 0.0f};
+      if (row < tile_.count) write_pair(tokens_[row], place.slice, rank, scaled);
+    };
+    write(own_row(), sum.x, sum.y);
+    write(own_row() + 8, sum.z, sum.w);
   }
 
   __device__ void write_pair(int token, int slice, int rank, float2 values) const {
@@ -213,6 +224,7 @@ class Shrink {
 
   const Params& p_;
   const Tile& tile_;
+  const int* const tokens_;
   const int split_, first_rank_;
   const uint16_t* rows_[kStageRows / kRowsAtOnce];  // of x, then of A; null if not to be loaded
   Accumulator<64> sums_[kPanels] = {};
@@ -223,9 +235,11 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
     shrink_kernel(const __grid_constant__ Params p) {
   const int tiles = count_tiles(p, TileSize::kLarge);
   const Tile tile(p, blockIdx.x, p.blocks_per_tile);
-  if (blockIdx.x < tiles * p.blocks_per_tile) return S(p, tile).run();
-  release_successor();
-  outlast_predecessor();
+  if (blockIdx.x >= tiles * p.blocks_per_tile) return release_successor(), outlast_predecessor();
+  __shared__ int tokens[kTokens];
+  if (threadIdx.x < tile.count) tokens[threadIdx.x] = tile.token(p, threadIdx.x);
+  __syncthreads();
+  S(p, tile, tokens).run();
 }
 
 template <class T, int kPanels, bool kOrdered>
