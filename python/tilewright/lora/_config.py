@@ -11,13 +11,16 @@ from tilewright.lora._table import TILE_SIZES, most_tiles
 
 _SMALL, _LARGE = TILE_SIZES
 _UNLIMITED = 2**31 - 1
+_CLUSTERS = (2, 4, 8, 16)
+_LARGEST_BALANCED = 4  # larger clusters leave SMs over, and are slower if their blocks share SMs
 
 # A block reads A at about 40 KB a microsecond. These are how much of it a larger cluster must take
 # off each block, to pay for itself and for a launch of its own.
 _WORTH_A_CLUSTER = 32_000
 _WORTH_A_LAUNCH = 100_000
+_WORTH_DEALING = 60_000  # a block with less of B than this needs no help from idle clusters
+_LEAST_WEIGHTS = 24_000  # of a block, once the blocks take over half of the SMs
 _WORTH_PREFETCHING = 256  # tiles times ranks: beside a heavier call, a prefetch only slows it
-_WORTH_DEALING = 120_000  # a block with less of B than this needs no help from idle clusters
 
 
 class Work(NamedTuple):
@@ -138,40 +141,45 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
         # There are at most as many large tiles as adapters, plus an eighth of the small ones.
         gate = gate._replace(most=min(32 * sparse // (32 - gate.slope), _UNLIMITED))
 
-    def step(gate: Gate, cluster: int, blocks: int = processors) -> Decode:
+    def step(gate: Gate, cluster: int) -> Decode:
         order = _invariant_order(work) if batch_invariant else SumOrder()
+        likely = min(tiles, gate.most)
+        # A second block on each SM repeats the shrink, and pays by a faster expand.
+        crowds = cluster <= _LARGEST_BALANCED and work.b_bytes >= work.a_bytes
+        blocks = 2 * processors if crowds else processors
         columns_at_once = cluster * (1024 if work.rank <= 16 else 512)
         useful = _power_of_two_below(2 * max(cluster * -(-work.columns // columns_at_once), 1) - 1)
-        share = max(min(_power_of_two_below(blocks // min(tiles, gate.most)), useful), cluster)
+        share = max(min(_power_of_two_below(blocks // likely), useful), cluster)
         if (share >= 16 and gate == NEVER_DENSE) or work.b_bytes // share <= _WORTH_DEALING:
             useful = share
-        likely = min(tiles, gate.most)
         prefetches = likely * work.rank <= _WORTH_PREFETCHING and not work.mixed_ranks
-        balances = cluster <= 4 and 2 * likely * share > processors
+        balances = cluster <= _LARGEST_BALANCED and 2 * likely * share > processors
         return Decode(gate, order, cluster, blocks, share, useful, prefetches, balances)
 
-    budget = max(processors // tiles, 1)  # blocks for a tile, at one to an SM
-    # Narrow rows of B need two blocks to an SM, and only small clusters pack that tightly.
-    crowded = work.rank <= 16 and 2 <= budget <= 4 and work.b_bytes >= 3 * work.a_bytes
-    blocks = 2 * processors if crowded else processors
     if work.depth is None:
-        return [step(gate, 1, blocks)]
+        return [step(gate, 1)]
     if batch_invariant:
         return [step(gate, _invariant_cluster(work))]
-    if work.mixed_ranks and work.a_bytes >= 4 * _WORTH_A_LAUNCH and budget < 8:
-        budget = max(2 * processors // tiles, 1)  # tiles of low rank soon make room
 
-    # A block's eight warps should have 64 columns of a group of ranks each, at the least.
-    largest = min(work.depth * work.rank_groups // 512, 16)
-    first = 2 if crowded else max(_power_of_two_below(min(largest, budget)), 2)
-    steps = [step(gate, first, blocks)]
-    for cluster in [size for size in (4, 8, 16) if first < size <= largest]:
-        last, most = steps[-1], max(_resident_blocks(processors) // cluster, 1)
-        saved = work.a_bytes // last.cluster - work.a_bytes // cluster
+    def saved(smaller: int, larger: int) -> int:
+        return work.a_bytes // smaller - work.a_bytes // larger
+
+    def suits(cluster: int) -> bool:
+        """The likely tiles must fit the GPU at once, though those of low rank soon make room."""
+        room = _resident_blocks(processors, cluster)
+        if work.mixed_ranks and work.a_bytes >= 4 * _WORTH_A_LAUNCH and cluster <= 8:
+            room = 2 * processors
+        is_busy = work.a_bytes + work.b_bytes >= cluster * _LEAST_WEIGHTS
+        return tiles * cluster <= (room if is_busy else processors // 2)
+
+    first = max(size for size in _CLUSTERS if size == 2 or suits(size))
+    steps = [step(gate, first)]
+    for cluster in [size for size in _CLUSTERS if size > first]:
+        last, most = steps[-1], max(_resident_blocks(processors, cluster) // cluster, 1)
         if most >= min(last.gate.most, most_tiles(_SMALL, work.tokens, work.adapters)):
-            if saved >= _WORTH_A_CLUSTER and not crowded:  # any plan fits the GPU at once
+            if saved(last.cluster, cluster) >= _WORTH_A_CLUSTER:  # any plan fits the GPU at once
                 steps[-1] = step(last.gate, cluster)
-        elif saved >= _WORTH_A_LAUNCH * (1 + crowded) and len(steps) < 3:
+        elif saved(last.cluster, cluster) >= _WORTH_A_LAUNCH and len(steps) < 3:
             steps[-1] = last._replace(gate=last.gate._replace(least=most + 1))
             steps.append(step(gate._replace(most=most), cluster))
     return steps
@@ -206,7 +214,7 @@ def _prefill(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> 
 
 def _shrink(work: Work, gate: Gate, tiles: int, processors: int) -> PrefillShrink:
     """Few tiles are spread by their depth and their ranks. Many read x only once."""
-    budget = _resident_blocks(processors) // (tiles * work.rank_panels)
+    budget = _resident_blocks(processors, 8) // (tiles * work.rank_panels)
     wanted = max(budget, 2 if tiles < 2 * processors else 1)
     cluster = _power_of_two_below(min(wanted, 8, (work.depth or 0) // 256))
     return PrefillShrink(gate, SumOrder(), cluster, narrow=budget >= 2)
@@ -228,9 +236,9 @@ def _invariant_order(work: Work) -> SumOrder:
     return SumOrder(chains, 64 * max(-(-depth // (64 * chains)), 1), bundles)
 
 
-def _resident_blocks(processors: int) -> int:
+def _resident_blocks(processors: int, cluster: int) -> int:
     """At two to an SM, less those that whole clusters leave over."""
-    return 7 * processors // 4
+    return 2 * processors if cluster <= _LARGEST_BALANCED else 7 * processors // 4
 
 
 def _power_of_two_below(value: int) -> int:
