@@ -38,6 +38,16 @@ struct Accumulator {
   }
 };
 
+// The warp's 16 x 16 block `block`, in 16 bits.
+template <class T, int kColumns>
+__device__ __forceinline__ Fragment rounded(const Accumulator<kColumns>& sum, int block) {
+  Fragment fragment;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    fragment.pairs[i] = pack<T>(sum.pair(block, i)[0], sum.pair(block, i)[1]);
+  return fragment;
+}
+
 // An operand in shared memory, 16 deep. It is `kTransposed` if the depth runs down its rows.
 template <bool kTransposed>
 struct Operand {

@@ -1,4 +1,4 @@
-// A chunk's gates, and the factors that follow from them. One warp finds them, two tokens a lane.
+// A chunk's gates, and their running sum. One warp finds them, two tokens a lane.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
@@ -35,7 +35,6 @@ class ChunkGates {
       if (lane_index() >= distance) sum += earlier;
     }
     decays_[0] = sum - steps[1], decays_[1] = sum;
-    total_ = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
   }
 
   // As if q and k needed no norm.
@@ -43,20 +42,16 @@ class ChunkGates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 2 * lane_index() + i;
-      const float so_far = exp2_fast(decays_[i]);
       stage.decay[token] = stage.key_decay[token] = decays_[i];
       stage.beta[token] = betas_[i];
       stage.key_gain[token] = -betas_[i];
       stage.query_gain[token] = scale;
-      stage.factors.key_reads[token] = -so_far;
-      stage.factors.query_reads[token] = so_far * scale;
-      stage.factors.key_writes[token] = exp2_fast(total_ - decays_[i]);
+      stage.key_norm[token] = 1.0f;
     }
-    if (lane_index() == 0) stage.factors.chunk_decay = exp2_fast(total_);
   }
 
  private:
-  float decays_[2], betas_[2], total_;
+  float decays_[2], betas_[2];
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

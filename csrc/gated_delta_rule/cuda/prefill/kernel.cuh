@@ -12,7 +12,7 @@
 // A block that finds the map of a piece (pieces.cuh) has a second state in the scorer's place.
 //
 // Where the GPU has room for three blocks to a unit, each pair has one unit and a helper, which
-// solves and scores every chunk and has a second solver in the state's place. The pair then runs
+// solves and scores every chunk, with two solvers and two scorers. The pair then runs
 // only its states, and the bits are the same.
 #pragma once
 
@@ -23,7 +23,8 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-constexpr int kThreads = 4 * kWarpgroupSize;
+template <bool kHasHelper>
+constexpr int kThreads = (4 + kHasHelper) * kWarpgroupSize;
 
 template <class Blocks, bool kOutputs>
 __device__ __forceinline__ void set_up(Stage* stages) {
@@ -38,7 +39,7 @@ __device__ __forceinline__ void set_up(Stage* stages) {
     stage.released.init(kStates<kOutputs> * 4 * kPair);
   }
   // Solutions are triangular, and their zeros are never written again.
-  for (int at = 16 * threadIdx.x; at < kSolutionPanels * kPanelBytes; at += 16 * kThreads)
+  for (int at = 16 * threadIdx.x; at < kSolutionPanels * kPanelBytes; at += 16 * blockDim.x)
     store_shared(SolutionPanels(0).first.address + at, {});
   fence_async_proxy();
   __syncthreads();
@@ -49,25 +50,19 @@ __device__ __forceinline__ void set_up(Stage* stages) {
 template <class T, bool kHasHelper>
 __device__ __forceinline__ void find_outputs(const PrefillParams& p, Stage* stages, int role) {
   using Blocks = Team<kHasHelper>;
-  const bool solves = Blocks::is_helper() || !kHasHelper;
   set_up<Blocks, true>(stages);
   wait_for_predecessor();
   if (role == 0) {
-    lower_registers<72>();
+    lower_registers<kHasHelper ? 64 : 72>();
     Loader<T, Blocks, true>(p, stages).run();
-  } else if (role == 1) {
-    lower_registers<104>();
-    if (solves)
-      Solver<T, Blocks, true, Finds::kScores>(p, stages).run(own_block() % kPair,
-                                                             Blocks::is_helper() ? 1 : 2);
-  } else if (role == 2 || Blocks::is_helper()) {
-    lower_registers<112>();
-    if (solves)
-      Solver<T, Blocks, true, Finds::kInverse>(p, stages).run(
-          Blocks::is_helper() ? role - 2 : own_block(), 2);
-  } else {
-    raise_registers<224>();
+  } else if (role == 3 && !Blocks::is_helper()) {
+    raise_registers<232>();
     State<T, Blocks, true>(p, stages).run();
+  } else if (kHasHelper && !Blocks::is_helper()) {
+    lower_registers<24>();
+  } else {
+    kHasHelper ? raise_registers<104>() : lower_registers<104>();
+    Solver<T, Blocks, true>(p, stages, role % 2).run(kHasHelper ? (role - 1) / 2 : own_block());
   }
 }
 
@@ -80,7 +75,7 @@ __device__ __forceinline__ void find_map(const PrefillParams& p, Stage* stages, 
     Loader<T, Blocks, false>(p, stages).run();
   } else if (role == 1) {
     lower_registers<112>();
-    Solver<T, Blocks, false, Finds::kInverse>(p, stages).run(own_block(), 2);
+    Solver<T, Blocks, false>(p, stages).run(own_block());
   } else {
     raise_registers<168>();
     State<T, Blocks, false>(p, stages, role == 3).run();
@@ -89,7 +84,7 @@ __device__ __forceinline__ void find_map(const PrefillParams& p, Stage* stages, 
 
 // Before the join, each cluster has one unit.
 template <class T, bool kHasHelper>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads<kHasHelper>, 1)
     prefill_kernel(const __grid_constant__ PrefillParams p) {
   __shared__ Stage stages[kStages];
   release_successor();
@@ -119,8 +114,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T>
 PrefillKernels kernels() {
-  return {{prefill_kernel<T, false>, kThreads, kSharedBytes},
-          {prefill_kernel<T, true>, kThreads, kSharedBytes},
+  return {{prefill_kernel<T, false>, kThreads<false>, kSharedBytes},
+          {prefill_kernel<T, true>, kThreads<true>, kSharedBytes},
           {join_kernel, kJoinWarps * kWarpSize, 0}};
 }
 

@@ -92,10 +92,7 @@ class Loader {
     await_stage();
     if (is_whole && !is_early && is_elected()) copy_keys(keys, stage_.landed);
     if (!is_whole) store_outputs(), load_tail(keys, values, chunk.tokens);
-    if (solves_) {
-      if (uses_) stage_.released.wait(uses_ - 1);  // the last factors have been sent
-      gates.write(stage_, p_.scale);
-    }
+    if (solves_) gates.write(stage_, p_.scale);
     if (is_elected()) stage_.chunk = chunk, stage_.route = route;
     stage_.landed.arrive_expecting(is_whole && is_elected() ? kKeyBytes : 0);
 

@@ -4,8 +4,8 @@
 // solved in the helper, or with none in block n % 2, which sends the solution to the others. A
 // stage's barriers, in order:
 //
-//   landed     its loader has brought q and k, and written `chunk`, `route` and the factors
-//   normed     the factors have the norms of q and k, if they need any; only where it is solved
+//   landed     its loader has brought q and k, and written `chunk`, `route` and the gates
+//   normed     the gates have the norms of q and k, if they need any; only where it is solved
 //   ready      v is there too, and so is the solution: W, P and the factors
 //   drained    this block's state is done with all that, and has left the outputs where v was
 //   released   both blocks' states are, so the solution's panels are free; only where it was solved
@@ -69,6 +69,7 @@ struct Stage {
   StateRoute route;
   PerToken decay, beta;  // G in base 2, and beta
   PerToken key_decay;    // G - log n, in base 2
+  PerToken key_norm;     // n
   PerToken key_gain;     // -beta n
   PerToken query_gain;   // m
   StateFactors factors;

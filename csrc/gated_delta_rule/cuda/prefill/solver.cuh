@@ -9,6 +9,9 @@
 // Both are upper triangular. Warp w holds rows 16w to 16w + 15. It computes rubbish for the blocks
 // left of the diagonal, since a branch would keep the blocks' latencies from overlapping, but moves
 // none of it: shared memory's bandwidth is scarce, and the panels have zeros there.
+//
+// The two run the same instructions wherever they can. An SM's cache holds about 2,000, and the
+// loops of all four warpgroups must fit in it together.
 #pragma once
 
 #include "csrc/common/cuda/tma.cuh"
@@ -16,24 +19,19 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-enum class Finds { kInverse, kScores };
-
-template <class T, class Blocks, bool kOutputs, Finds kFinds>
+template <class T, class Blocks, bool kOutputs>
 class Solver {
-  static constexpr bool kInverts = kFinds == Finds::kInverse;
-  // The scorer needs the keys' norms, so it sees all the factors, and the solver never waits for
-  // it.
-  static constexpr bool kSendsFactors = !kInverts || !kOutputs;
   using Products = Accumulator<kChunk>;
   using Row = Fragment[kBlocks];
 
  public:
-  __device__ Solver(const PrefillParams& p, Stage* stages)
-      : p_(p), stages_(stages), warp_(warp_in_group()) {}
+  __device__ Solver(const PrefillParams& p, Stage* stages, bool scores = false)
+      : p_(p), stages_(stages), warp_(warp_in_group()), scores_(kOutputs && scores) {}
 
-  __device__ void run(uint32_t first, uint32_t step) {
+  // Takes every second chunk.
+  __device__ void run(uint32_t first) {
 #pragma unroll 1
-    for (uint32_t n = first;; n += step) {
+    for (uint32_t n = first;; n += 2) {
       Stage& stage = stages_[n % kStages];
       stage.landed.wait(n / kStages);
       const Chunk chunk = stage.chunk;
@@ -50,8 +48,14 @@ class Solver {
 
  private:
   // The columns of the products come from these.
-  __device__ static Panel operand(StagePanels panels) {
-    return kInverts ? panels.k(0) : panels.q(0);
+  __device__ Panel operand(StagePanels panels) const { return scores_ ? panels.q(0) : panels.k(0); }
+
+  // The scorer needs the keys' norms, so it sees all that the factors need, and the solver never
+  // waits for it.
+  __device__ bool sends_factors() const { return scores_ || !kOutputs; }
+
+  __device__ PerToken& gains_of(Stage& stage) const {
+    return scores_ ? stage.query_gain : stage.key_gain;
   }
 
   __device__ void solve(Stage& stage, uint32_t n) const {
@@ -65,23 +69,31 @@ class Solver {
                columns_of(operand(panels), step % 4).advanced(half), step > 0);
     }
     commit_products();
-    if (p_.normalises) apply_norms(stage, n);
+    const float query_length = p_.normalises && scores_ ? squared_length(panels.q(0)) : 0.0f;
+    await_products();
+    products.pin();
+    if (p_.normalises) apply_norms(stage, n, scores_ ? query_length : diagonal(products));
     Products weights;
     find_weights(weights, stage);
-    weights.pin();
-    await_products();
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i)
+      products.quads[i / 4][i % 4] *= weights.quads[i / 4][i % 4];
     products.pin();
 
     Row row;
-    weigh(row, products, weights);
-    if constexpr (kInverts) {
+    if (scores_) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) row[block] = rounded<T>(products, block);
+    } else {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        store_matrices(block_of(Blocks::scratch(n), warp_, block), row[block], block >= warp_);
+        store_matrices(block_of(Blocks::scratch(n), warp_, block), rounded<fp16>(products, block),
+                       block >= warp_);
       const int token = 16 * warp_ + lane_row();
       invert<T>(row, Blocks::scratch(n), warp_, {stage.beta[token], stage.beta[token + 8]});
     }
     await_readers(n);
+    if (sends_factors()) write_factors(stage, n);
     publish(row, stage, n);
   }
 
@@ -91,9 +103,12 @@ class Solver {
     if (last >= 0) stages_[uint32_t(last) % kStages].released.wait(uint32_t(last) / kStages);
   }
 
+  // The token whose norm this lane finds.
+  __device__ int own_token() const { return 16 * warp_ + lane_index() % 16; }
+
   // Two lanes share a row.
-  __device__ static float inverse_norm(Panel first_half, int row) {
-    const int half = lane_index() / 16;
+  __device__ float squared_length(Panel first_half) const {
+    const int row = own_token(), half = lane_index() / 16;
     float even = 0.0f, odd = 0.0f;
 #pragma unroll 4
     for (int vector = 0; vector < 8; ++vector) {
@@ -105,31 +120,37 @@ class Solver {
       }
     }
     const float sum = even + odd;
-    return rsqrtf(sum + __shfl_xor_sync(kAllLanes, sum, 16) + kNormEpsilon);
+    return sum + __shfl_xor_sync(kAllLanes, sum, 16);
   }
 
-  // The solver takes the keys. The scorer takes the queries, but not a helper's, which has every
-  // chunk to score. Norms go into the factors, so k and q stay as they are.
-  __device__ void apply_norms(Stage& stage, uint32_t n) const {
-    constexpr bool kTakesQueries = kOutputs && kInverts == Blocks::kIsHelped;
-    const StagePanels panels(n % kStages);
-    const int token = 16 * warp_ + lane_index() % 16;
-    const float key_norm = kInverts ? inverse_norm(panels.k(0), token) : 1.0f;
-    const float query_norm = kTakesQueries ? inverse_norm(panels.q(0), token) : 1.0f;
-    if (n >= kStages) stage.ready.wait(n / kStages - 1);
-    if (n >= kStages && !Blocks::is_helper()) stage.drained.wait(n / kStages - 1);
-    if (kInverts && lane_index() < 16) {
-      stage.key_decay[token] -= __log2f(key_norm);
-      stage.key_gain[token] *= key_norm;
-      stage.factors.key_reads[token] *= key_norm;
-      stage.factors.key_writes[token] *= key_norm;
+  // The product of the lane's token with itself.
+  __device__ float diagonal(const Products& products) const {
+    float halves[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float own = 0.0f;
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const float* pair = products.pair(block, 3 * half);
+        if (block == warp_) own = lane_row() % 2 ? pair[1] : pair[0];
+      }
+      halves[half] = __shfl_sync(kAllLanes, own, lane_index() % 8 * 4 + lane_index() % 8 / 2);
     }
-    if (kTakesQueries && lane_index() < 16) {
-      stage.query_gain[token] *= query_norm;
-      stage.factors.query_reads[token] *= query_norm;
+    return lane_index() % 16 < 8 ? halves[0] : halves[1];
+  }
+
+  // The solver takes the keys, and the scorer the queries. Norms go into the gates, so k and q stay
+  // as they are.
+  __device__ void apply_norms(Stage& stage, uint32_t n, float squared_length) const {
+    const int token = own_token();
+    const float norm = rsqrtf(squared_length + kNormEpsilon);
+    if (n >= kStages) stage.ready.wait(n / kStages - 1);
+    if (lane_index() < 16) {
+      gains_of(stage)[token] *= norm;
+      if (!scores_) stage.key_decay[token] -= __log2f(norm), stage.key_norm[token] = norm;
     }
     stage.normed.arrive();
-    if constexpr (kSendsFactors) {
+    if (sends_factors()) {
       stage.normed.wait(n / kStages);
     } else {
       warpgroup_sync();
@@ -145,14 +166,14 @@ class Solver {
     for (int block = 0; block < kBlocks; ++block) {
       if (block < warp_) continue;
       decays[block] = stage.decay.of_block(block);
-      gains[block] = (kInverts ? stage.key_gain : stage.query_gain).of_block(block);
+      gains[block] = gains_of(stage).of_block(block);
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int past_diagonal = i == 2 ? 0 : 8 * (i / 2 - i % 2) + 2 * lane_part() - lane_row();
-        const bool crossed = !kInverts && block == warp_;
+        const bool crossed = kOutputs && block == warp_;
         const float2 decay = decays[block].of_pair(i), gain = gains[block].of_pair(i);
         const float low = crossed && past_diagonal < 0 ? -INFINITY : decay.x;
         const float high = crossed && past_diagonal < -1 ? -INFINITY : decay.y;
@@ -162,38 +183,36 @@ class Solver {
     }
   }
 
-  __device__ static void weigh(Row& row, const Products& products, const Products& weights) {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float *x = products.pair(block, i), *weight = weights.pair(block, i);
-        row[block].pairs[i] =
-            pack<std::conditional_t<kInverts, fp16, T>>(weight[0] * x[0], weight[1] * x[1]);
-      }
-    }
+  // The last warps have the least to publish.
+  __device__ void write_factors(Stage& stage, uint32_t n) const {
+    if (warp_ < 2) return;
+    const int token = thread_in_group() - kChunk;
+    const float decay = stage.decay[token], total = stage.decay[kChunk - 1];
+    const float so_far = exp2_fast(decay), norm = stage.key_norm[token];
+    const float query_gain = stage.query_gain[token];
+    if (n >= kStages && !Blocks::is_helper()) stage.drained.wait(n / kStages - 1);
+    stage.factors.key_reads[token] = -so_far * norm;
+    stage.factors.query_reads[token] = so_far * query_gain;
+    stage.factors.key_writes[token] = exp2_fast(total - decay) * norm;
+    if (token == kChunk - 1) stage.factors.chunk_decay = so_far;
   }
 
   __device__ void publish(const Row& row, Stage& stage, uint32_t n) const {
     const SolutionPanels solution = Blocks::solution(n);
-    const Panel result = kInverts ? solution.w() : solution.p();
+    const Panel result = scores_ ? solution.p() : solution.w();
+    store_matrices(block_of(result, warp_, scores_ ? 0 : warp_), row[0], !scores_ || warp_ == 0);
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      if (kInverts && block == 0) {
-        store_matrices(block_of(result, warp_, warp_), row[0]);
-      } else {
-        store_matrices(block_of(result, warp_, block), row[block], block >= warp_ + kInverts);
-      }
-    }
+    for (int block = 1; block < kBlocks; ++block)
+      store_matrices(block_of(result, warp_, block), row[block], block >= warp_ + !scores_);
     fence_async_proxy();
     stage.ready.arrive();
     warpgroup_sync();
-    if (warp_ != (kInverts ? 3 : 2) || !is_elected()) return;
+    if (warp_ != (scores_ ? 2 : 3) || !is_elected()) return;
 #pragma unroll
     for (int other = 0; other < kPair; ++other) {
       if (other == own_block()) continue;
       mirror(other, result.address, kPanelBytes, stage.ready);
-      if (kSendsFactors)
+      if (sends_factors())
         mirror(other, shared_address(&stage.factors), sizeof(StateFactors), stage.ready);
     }
   }
@@ -201,6 +220,7 @@ class Solver {
   const PrefillParams& p_;
   Stage* const stages_;
   const int warp_;
+  const bool scores_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

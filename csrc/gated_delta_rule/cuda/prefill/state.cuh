@@ -129,7 +129,7 @@ class State {
 
   __device__ void start_recall(Tokens& recalled, Fragment (&state)[kDim / 16], StagePanels from) {
 #pragma unroll
-    for (int block = 0; block < kDim / 16; ++block) state[block] = rounded(state_, block);
+    for (int block = 0; block < kDim / 16; ++block) state[block] = rounded<T>(state_, block);
     read_with(recalled, state, from.k(0));
   }
 
@@ -173,11 +173,11 @@ class State {
     scale_columns(scaled, key_writes_);
     Fragments plain, decayed;
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) decayed[block] = rounded(scaled, block);
+    for (int block = 0; block < kBlocks; ++block) decayed[block] = rounded<T>(scaled, block);
     multiply(state_, decayed, panels().k(0), true);
     if constexpr (kOutputs) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) plain[block] = rounded(writes, block);
+      for (int block = 0; block < kBlocks; ++block) plain[block] = rounded<T>(writes, block);
       multiply(outputs, plain, Blocks::solution(n_).p(), true);
     }
   }
@@ -186,7 +186,7 @@ class State {
     outputs.pin();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
-      store_matrices<true>(values_of(panels().v(), block), rounded(outputs, block));
+      store_matrices<true>(values_of(panels().v(), block), rounded<T>(outputs, block));
   }
 
   // What a lane names to move 16 tokens of the warp's columns of v or o, transposed.
@@ -194,15 +194,6 @@ class State {
     const int lane = lane_index();
     return Panel{0}.vector(lane / 16 * 8 + lane % 8, warp_index() % 4 * 2 + lane / 8 % 2) +
            panel.below(16 * block).address;
-  }
-
-  template <int kWidth>
-  __device__ static Fragment rounded(const Accumulator<kWidth>& sum, int block) {
-    Fragment fragment;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      fragment.pairs[i] = pack<T>(sum.pair(block, i)[0], sum.pair(block, i)[1]);
-    return fragment;
   }
 
   __device__ static void read(Factors& factors, const PerToken& from) {

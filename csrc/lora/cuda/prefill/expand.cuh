@@ -185,13 +185,8 @@ class Expand {
 
   __device__ static void replace_y(const Accumulator<64>& sum, int half) {
 #pragma unroll
-    for (int block = 0; block < 4; ++block) {
-      Fragment y;
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        y.pairs[i] = pack<T>(sum.pair(block, i)[0], sum.pair(block, i)[1]);
-      store_matrices(y_block(half, block), y);
-    }
+    for (int block = 0; block < 4; ++block)
+      store_matrices(y_block(half, block), rounded<T>(sum, block));
     __syncwarp();
   }
 
