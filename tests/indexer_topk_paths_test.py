@@ -9,7 +9,7 @@ from kernels.indexer import cases, gate
 from kernels.indexer.inputs import Search, make_search
 from tests import harness
 from tests.indexer_support import assert_topk_exact, on_gpu_backends, topk_step
-from tilewright.indexer import _config, _scratch, api
+from tilewright.indexer import _config, _cuda_topk, _scratch, api
 
 pytestmark = on_gpu_backends
 
@@ -62,7 +62,6 @@ def test_a_top_k_past_the_largest_shortlist(top_k, backend, device):
     assert_topk_exact(one_query(NOISE.repeat(4)[:8400], top_k, device), backend)
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("heads", [32, 64])
 def test_the_prefill_tiles_hold_rows_of_several_sequences(heads, backend, device):
     """Most of the rows belong to no sequence, which keeps the interpreter's work small."""
@@ -71,7 +70,6 @@ def test_the_prefill_tiles_hold_rows_of_several_sequences(heads, backend, device
 
 
 @pytest.mark.gpu
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("new", [1, 40])
 @pytest.mark.parametrize(("heads", "page"), [(20, 48), (50, 7), (64, 256)])
 def test_blocks_that_take_many_keys_of_unequal_sequences(heads, page, new, backend, device):
@@ -79,6 +77,17 @@ def test_blocks_that_take_many_keys_of_unequal_sequences(heads, page, new, backe
     assert_topk_exact(
         make_search(Search(sequences, 100, heads, page=page, exact=True), device), backend
     )
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("new", "page"), [(1, 7), (7, 64)])
+def test_few_blocks_go_round_their_rings(new, page, backend, device, monkeypatch):
+    choose = _cuda_topk.choose
+    monkeypatch.setattr(_cuda_topk, "choose", lambda *sizes: choose(*sizes[:-1], processors=1))
+    monkeypatch.setattr(api.TOPK, "_launches", {})
+    search = Search(((new, 8400), (1, 700)), 100, heads=50, head_dim=16, page=page, exact=True)
+    assert_topk_exact(make_search(search, device), backend)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
