@@ -73,7 +73,7 @@ class Outbox {
   }
 
  private:
-  __device__ static bool leads() { return threadIdx.x % kWarpgroupSize == 0; }
+  __device__ static bool leads() { return thread_in_group() == 0; }
 
   template <class T>
   __device__ __forceinline__ static void round(Fragment (&blocks)[4],

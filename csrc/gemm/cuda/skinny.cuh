@@ -11,6 +11,7 @@
 
 #include "csrc/common/cuda/tma.cuh"
 #include "csrc/common/cuda/wgmma.cuh"
+#include "csrc/gemm/cuda/operand_map.h"
 #include "csrc/gemm/cuda/schedule.cuh"
 #include "csrc/gemm/cuda/types.cuh"
 
@@ -204,14 +205,15 @@ class Skinny : public Launcher {
  public:
   Skinny(const Problem& p, int device)
       : device_(device),
+        runs_(Cut::of(ceil_div(p.k, D::kTileK), p.splits)),
         kernel_(skinny_kernel<D>, {blocks(p), Block::kThreads, Block::kSharedBytes, p.splits},
                 device) {}
 
   void launch(const Problem& p, void*, uintptr_t stream) const override {
     const DeviceGuard guard(device_);
     // The copy engine is slow to fill rows with zeros, and nothing reads the sums of absent rows.
-    kernel_.launch({p, Cut::of(ceil_div(p.k, D::kTileK), p.splits),
-                    map(p, p.a, p.m, std::min(D::kTileM, p.m)), map(p, p.b, p.n, D::kTileN)},
+    kernel_.launch({p, runs_, map_operand(p, p.a, p.m, std::min(D::kTileM, p.m)),
+                    map_operand(p, p.b, p.n, D::kTileN)},
                    stream);
   }
 
@@ -220,13 +222,8 @@ class Skinny : public Launcher {
     return int64_t{p.batches} * ceil_div(p.m, D::kTileM) * ceil_div(p.n, D::kTileN) * p.splits;
   }
 
-  static CUtensorMap map(const Problem& p, const Matrix& matrix, int rows, int tile_rows) {
-    return map_matrices(matrix.data, sizeof(typename D::A),
-                        {matrix.batch_stride ? p.batches : 1, rows, p.k}, matrix.batch_stride,
-                        matrix.row_stride, tile_rows);
-  }
-
   int device_;
+  Cut runs_;
   Kernel<SkinnyParams> kernel_;
 };
 

@@ -14,24 +14,25 @@ TABLE = Path(__file__).with_name("_cuda_table.json")
 
 # The model is fitted to an H200. A step is 128 bytes of K, and takes as long in any type.
 # Rates per nanosecond:
-_MEMORY_BYTES = 4200
+_MEMORY_BYTES = 4500
 _OUTPUTS_PER_STEP_OF_AN_SM = 46
-_BYTES_INTO_AN_SM = 128
-_WEIGHT_BYTES_INTO_AN_SM = 56  # that it asks for itself, and that no other has brought to the L2
-_BYTES_INTO_A_SKINNY_BLOCK = 68
+_BYTES_INTO_AN_SM = 133
+_WEIGHT_BYTES_INTO_AN_SM = 54  # that it asks for itself, and that no other has brought to the L2
+_BYTES_INTO_A_SKINNY_BLOCK, _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK = 76, 48
 # Nanoseconds:
-_START, _START_OF_A_SKINNY_KERNEL = 2100, 2300
-_START_OF_A_CLUSTER = 500
-_SHORTEST_STEP = 117
+_START, _START_OF_A_SKINNY_KERNEL = 1640, 1410
+_START_OF_A_CLUSTER = 460
+_SHORTEST_STEP = 95
 _ROW_FROM_THE_L2 = 0.08  # for its energy, which a long kernel pays for with a slower clock
 _FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.57  # which has no other to hide its additions behind
+_FP8_ROW_OF_A_SKINNY_BLOCK = 2.5
 _ENDING, _ENDING_OF_A_COLUMN = 830, 1.6
-_PART_OF_A_SPLIT = 400
+_PART_OF_A_SPLIT = 255
 _LATER_SKINNY_WAVE = 2200  # if an SM has room for one block alone
-_OUTPUT_THROUGH_SHARED_MEMORY = 0.45  # as those of a skinny kernel go
+_OUTPUT_THROUGH_SHARED_MEMORY = 0.64  # as those of a skinny kernel go
 _SCATTERED_OUTPUT = 0.002  # written value by value
 # Factors:
-_COST_OF_ASKING_TWICE = 1.3  # to memory, when several clusters ask for the same weights
+_COST_OF_ASKING_TWICE = 1.47  # to memory, when several clusters ask for the same weights
 _COST_OF_TWO_STRIPS = 1.03  # against one of twice the width, which fp8 has no registers for
 _POWER_OF_IDLENESS = 0.13  # tensor cores that are busy for a share s of the time cost s ** this
 
@@ -58,11 +59,16 @@ def nanoseconds(choice: Choice, processors: int) -> float:
 
 def _skinny(choice: Choice, waves: int) -> tuple[float, float]:
     """The time that nothing hides, and the time that the SMs work."""
-    rows, columns = min(choice.tiling.rows, choice.problem.m), choice.tiling.columns
-    step = (rows + columns) * 128 / _BYTES_INTO_A_SKINNY_BLOCK
+    p, (tile_rows, columns, *_) = choice.problem, choice.tiling
+    rows = min(tile_rows, p.m)
+    step = _slowest(
+        (rows + columns) * 128 / _BYTES_INTO_A_SKINNY_BLOCK,
+        columns * 128 / _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK,
+        _SHORTEST_STEP + tile_rows * _FP8_ROW_OF_A_SKINNY_BLOCK * (p.a.type in FP8),
+    )
     staging = rows * columns * _OUTPUT_THROUGH_SHARED_MEMORY / choice.splits
     start = _START_OF_A_SKINNY_KERNEL + _PART_OF_A_SPLIT * choice.splits
-    if choice.tiling.rows > 64:
+    if tile_rows > 64:
         start += (waves - 1) * _LATER_SKINNY_WAVE
     return start, waves * (-(-choice.steps // choice.splits) * step + staging)
 

@@ -13,6 +13,8 @@ TYPES = {"f64": 8, "f32": 4, "bf16": 2, "f16": 2, "e4m3": 1, "e5m2": 1, "i8": 1,
 FP8 = ("e4m3", "e5m2")
 HOPPER = ("cooperative", "pingpong")
 SHARDS = 8  # the prebuilt kernels share this many sources, as each parses CUTLASS anew
+# Rows, columns and stages. The wide ones serve a narrow N with a long K.
+_SKINNY_SHAPES = (16, 64, 8), (32, 64, 8), (64, 64, 6), (128, 64, 8), (96, 128, 7), (128, 128, 6)
 
 
 class Operands(NamedTuple):
@@ -80,8 +82,8 @@ def _needs_rare_wgmma(kernel: Kernel) -> bool:
 def _prebuilt() -> Iterator[Kernel]:
     for name, sums in ("bf16", "f32"), ("f16", "f32"), ("e4m3", "f32"), ("i8", "i32"):
         linear, depth = Operands(name, name), 128 // TYPES[name]
-        for rows, stages in (16, 8), (32, 8), (64, 6), (128, 8):
-            yield Kernel("skinny", linear, sums, (rows, 64, depth), stages)
+        for *tile, stages in _SKINNY_SHAPES:
+            yield Kernel("skinny", linear, sums, (*tile, depth), stages)
         yield Kernel("linear", linear, sums, (256, 128, depth), 4, (2, 1))
         if TYPES[name] == 2:
             plain = linear._replace(b_is_deep=False)

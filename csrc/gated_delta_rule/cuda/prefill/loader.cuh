@@ -193,7 +193,7 @@ class Loader {
   // All four loaders together write zeros to some rows of the outputs.
   __device__ void clear(int batch, int begin, int end, int head, int column) const {
 #pragma unroll 1
-    for (int token = begin + threadIdx.x % kWarpgroupSize / 8; token < end; token += 16) {
+    for (int token = begin + thread_in_group() / 8; token < end; token += 16) {
       store_vector(output_vector(batch, token, head, column), {});
     }
   }

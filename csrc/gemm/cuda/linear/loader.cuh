@@ -2,6 +2,7 @@
 #pragma once
 
 #include "csrc/gemm/cuda/linear/ring.cuh"
+#include "csrc/gemm/cuda/operand_map.h"
 
 namespace tilewright::gemm::linear {
 
@@ -12,10 +13,7 @@ struct Source {
 
   static Source of(const Problem& p, const Matrix& matrix, int rows, int tile_rows) {
     const auto map = [&](int box) {
-      if (!box || box > rows) return CUtensorMap{};
-      return map_matrices(matrix.data, bytes_of(matrix.type),
-                          {matrix.batch_stride ? p.batches : 1, rows, p.k}, matrix.batch_stride,
-                          matrix.row_stride, box);
+      return box && box <= rows ? map_operand(p, matrix, rows, box) : CUtensorMap{};
     };
     return {map(tile_rows), map(rows % tile_rows)};
   }

@@ -27,7 +27,7 @@ constexpr int kKeyPanelRows = kSumPanelRows + 2 * kHeadDim;
 
 __device__ __forceinline__ Panel key_hadamard() { return first_panel().below(kSumPanelRows); }
 
-__device__ __forceinline__ int team_thread() { return threadIdx.x % kWarpgroupSize; }
+__device__ __forceinline__ int team_thread() { return thread_in_group(); }
 
 class LayerNorm {
  public:

@@ -118,7 +118,7 @@ class QueryTeam {
   // The scaled product of the block's `n`-th unit.
   template <int kSlabs>
   __device__ void project(int n, Unit unit, Head (&heads)[kSlabs]) {
-    const int column = threadIdx.x % kWarpgroupSize;
+    const int column = thread_in_group();
     const float column_scale = p_.column_scales[unit.head * kHeadDim + column];
     float token_scales[kSlabs][2];
 #pragma unroll
