@@ -67,7 +67,7 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
 def _keys_in_copy(keys: Tensor) -> int:
     """A copy stays within a page and a stage, and fills whole groups of eight rows."""
     count = math.gcd(keys.shape[1], _STAGE_KEYS)
-    fits = 0 < keys.numel() and len(keys) <= _MOST_COUNT and copy_engine_follows(keys)
+    fits = keys.numel() > 0 and len(keys) <= _MOST_COUNT and copy_engine_follows(keys)
     return count if count >= 8 and fits and in_vectors([keys], 16) else 0
 
 
