@@ -12,8 +12,8 @@
 // A block that finds the map of a piece (pieces.cuh) has a second state in the scorer's place.
 //
 // Where the GPU has room for three blocks to a unit, each pair has one unit and a helper, which
-// solves and scores every chunk, with two solvers and two scorers. The pair then runs
-// only its states, and the bits are the same.
+// solves and scores every chunk. Blocks then have five warpgroups, so that the helper can run two
+// solvers and two scorers. The pair runs only its states, and the bits are the same.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/prefill/join.cuh"

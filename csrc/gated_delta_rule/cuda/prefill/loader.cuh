@@ -40,6 +40,7 @@ class Loader {
     store_outputs();
     if (is_elected()) await_store_sources<0>(), stage_.chunk.is_end = true;
     stage_.landed.arrive();
+    if (uses_ && solves_) stage_.released.wait(uses_ - 1);  // the other blocks' last arrivals
     if (kOutputs && p_.bounds.data && !p_.order.data && !p_.is_before_join)
       clear_outside_sequences();
   }

@@ -107,8 +107,6 @@ constexpr int kSharedBytes =
 // How the blocks of a cluster share the solving.
 template <bool kHasHelper>
 struct Team {
-  static constexpr bool kIsHelped = kHasHelper;
-
   // Chunks take the places for solutions in turn. A helper sends twice as much, so it needs a lead.
   static constexpr int kSolutions = kHasHelper ? kMostSolutions : kPair;
 
@@ -123,7 +121,8 @@ struct Team {
   }
 };
 
-// Beside the loaders and the solver, a block has a scorer and a state, or two states.
+// A block that finds outputs has one state, and needs W and P. One that finds a map has two
+// states, and needs W alone.
 template <bool kOutputs>
 constexpr int kStates = kOutputs ? 1 : 2;
 template <bool kOutputs>
