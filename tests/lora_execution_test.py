@@ -1,5 +1,7 @@
 """The LoRA ops give the same bits however they are run, and do no hidden work."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -108,7 +110,16 @@ def test_no_sync_and_the_current_stream(op, backend, device):
     inputs = mixed_inputs(BATCHES["decode"], device)
     harness.assert_never_syncs(make_step(op, backend, inputs), inputs)
     harness.assert_follows_stream(make_step(op, backend, inputs), inputs)
-    harness.assert_runs_in_a_new_thread(make_step(op, backend, inputs), inputs)
+
+
+@pytest.mark.gpu
+@each_op
+@kernels_only
+def test_an_op_may_be_a_threads_first_call(op, backend, device):
+    inputs = mixed_inputs(BATCHES["decode"], device)
+    plan = lora.make_plan(inputs)
+    plan.update(inputs["ids"])
+    harness.assert_runs_in_a_new_thread(partial(lora.call, op, backend, plan), inputs)
 
 
 @pytest.mark.gpu

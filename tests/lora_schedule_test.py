@@ -89,6 +89,22 @@ def test_one_token_takes_one_lean_launch():
     assert step.is_lean(work)
 
 
+@pytest.mark.parametrize(
+    ("work", "batch_invariant"),
+    [
+        pytest.param(Work(1, 128, None, 8192, 64, 1), False, id="no shrink"),
+        pytest.param(Work(1, 128, 28672, 0, 64, 1), False, id="no expand"),
+        pytest.param(Work(1, 128, 28672, 8192, 128, 1), False, id="a large rank"),
+        pytest.param(Work(1, 128, 28672, 8192, 64, 1), True, id="a fixed order"),
+        pytest.param(Work(2048, 128, 4096, 6144, 64, 3), False, id="a gate"),
+    ],
+)
+def test_the_lean_kernel_gets_no_work_that_it_lacks_the_code_for(work, batch_invariant):
+    steps = choose(work, batch_invariant=batch_invariant)
+    leanness = {step.is_lean(work) for step in steps if isinstance(step, Decode)}
+    assert leanness == {False}
+
+
 # For each case, batches that between them open every gate: the tokens of each adapter in use.
 GATED = {
     Case(1100, 1, 80, 64, 8192, (512, 264, 8)): [

@@ -68,8 +68,7 @@ class ShrinkPass {
   // A team of lanes adds up one quad, and each member takes a bundle. The last warps go first,
   // since the first are the likeliest to be starting an expand.
   __device__ void reduce() const {
-    const int most = owned() <= kWarps ? kWarpSize : 8;
-    const int team_bits = 31 - __clz(tile_.is_ordered() ? order().bundles : min(senders(), most));
+    const int team_bits = 31 - __clz(tile_.is_ordered() ? order().bundles : min(senders(), 8));
     const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
     const int lanes_needed = round_up(owned() << team_bits, kWarpSize);
 #pragma unroll 1
