@@ -50,6 +50,23 @@ def test_rows_longer_than_the_shortlist(name, backend, device):
             assert_topk_exact(one_query(ROWS[name].repeat(17)[3:], top_k, device), backend)
 
 
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("name", ROWS)
+def test_such_rows_in_the_small_selecting_block(name, backend, device, monkeypatch):
+    choose = _cuda_topk.choose
+    monkeypatch.setattr(_cuda_topk, "choose", lambda *s: choose(*s)._replace(select_threads=512))
+    monkeypatch.setattr(api.TOPK, "_launches", {})
+    for top_k in (300, 9001):
+        assert_topk_exact(one_query(ROWS[name].repeat(14)[3:], top_k, device), backend)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_cache_that_repeats_its_codes_by_a_stride_of_zero(dim, backend, device):
+    inputs = make_search(Search(page=64, exact=True), device)
+    inputs["k_cache"] = inputs["k_cache"].narrow(dim, 0, 1).expand_as(inputs["k_cache"])
+    assert_topk_exact(inputs, backend)
+
+
 @pytest.mark.parametrize("pages", [0, 2, 30])
 def test_a_long_row_with_few_pages_in_the_cache(pages, backend, device):
     inputs = one_query(NOISE.repeat(17 if harness.ON_GPU else 1), 300, device)

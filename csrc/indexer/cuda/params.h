@@ -101,7 +101,7 @@ constexpr int kTeamColumns = 128;  // queries times heads, that a warpgroup scor
 using Merit = uint32_t;
 constexpr Merit kNoKey = 0;
 
-// The fields of `Plan` in _cuda_topk.py.
+// `Plan` in _cuda_topk.py explains these.
 struct TopKPlan {
   int rows, pitch, teams, parts, least_stages, select_threads, keys_in_copy;
 };

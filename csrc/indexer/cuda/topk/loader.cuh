@@ -39,7 +39,7 @@ class Loader {
  private:
   using Run = typename Tile<C>::Run;
 
-  // Places past the sequence's end repeat its last key.
+  // Places past the sequence's end look up its last key, so that the table is read in bounds.
   __device__ void look_up(const Run& run, int number) {
 #pragma unroll
     for (int i = 0; i < kOwnKeys; ++i) {

@@ -121,7 +121,8 @@ class Team {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float term = __int_as_float(max(products.quads[quad][i], 0));
-          rows[i / 2] = fmaf(term, i % 2 ? weights_[quad].y : weights_[quad].x, rows[i / 2]);
+          const float weight = i % 2 ? weights_[quad].y : weights_[quad].x;
+          rows[i / 2] = __fmaf_ieee_rn(term, weight, rows[i / 2]);  // no flag flushes `term`
         }
       }
       of_own_key[query] = add_across(1, rows[0], rows[1]);
