@@ -22,6 +22,17 @@ __device__ __forceinline__ T uniform(T value) {
   return value;
 }
 
+// The sum over this lane and those below it.
+template <class T>
+__device__ __forceinline__ T running_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
 // Lane 4g + t of a warp has row g and part t in a product.
 __device__ __forceinline__ int lane_row() { return threadIdx.x % kWarpSize / 4; }
 __device__ __forceinline__ int lane_part() { return threadIdx.x % 4; }

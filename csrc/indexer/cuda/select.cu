@@ -132,15 +132,6 @@ class Selection {
     int before, total;
   };
 
-  __device__ static int running_sum(int value) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, value, distance);
-      if (lane_index() >= distance) value += earlier;
-    }
-    return value;
-  }
-
   // Over the block's threads.
   __device__ Sums scan(int value) {
     int* const totals = memory_.warp_totals[scans_++ % 2];

@@ -28,12 +28,7 @@ class ChunkGates {
       steps[i] = first + i >= tokens ? 0.0f : step < kLowest ? kLowest : step;
       betas_[i] = first + i >= tokens ? 0.0f : gates[i].beta(p);
     }
-    float sum = steps[0] + steps[1];
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
-      if (lane_index() >= distance) sum += earlier;
-    }
+    const float sum = running_sum(steps[0] + steps[1]);
     decays_[0] = sum - steps[1], decays_[1] = sum;
   }
 
