@@ -110,6 +110,7 @@ def test_no_sync_and_the_current_stream(op, backend, device):
     inputs = mixed_inputs(BATCHES["decode"], device)
     harness.assert_never_syncs(make_step(op, backend, inputs), inputs)
     harness.assert_follows_stream(make_step(op, backend, inputs), inputs)
+    harness.assert_runs_in_a_new_thread(make_step(op, backend, inputs), inputs)
 
 
 @pytest.mark.gpu
