@@ -73,12 +73,7 @@ __device__ __forceinline__ int64_t read_index(const void* indices, int64_t at, b
                   : __ldcg(static_cast<const int*>(indices) + at);
 }
 
-// Asks the L2 for `bytes` (a multiple of 16) from a 16-byte boundary. The L2 is coherent, so this
-// is safe even while an earlier kernel still writes them.
-__device__ __forceinline__ void prefetch(const void* source, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
+// The L2 is coherent, so this is safe even while an earlier kernel still writes the line.
 __device__ __forceinline__ void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }

@@ -27,8 +27,6 @@ constexpr int kKeyPanelRows = kSumPanelRows + 2 * kHeadDim;
 
 __device__ __forceinline__ Panel key_hadamard() { return first_panel().below(kSumPanelRows); }
 
-__device__ __forceinline__ int team_thread() { return thread_in_group(); }
-
 class LayerNorm {
  public:
   __device__ explicit LayerNorm(const float* factors) {
@@ -139,7 +137,7 @@ class KeyTeam {
   __device__ void load_sums(int first, int tokens, int pass) const {
     if (pass) fence_async_proxy(), warpgroup_sync();
     wait_for_predecessor();
-    if (team_thread() == 0) {
+    if (thread_in_group() == 0) {
       const int bytes = tokens * p_.parts * sizeof(SumRow);
       landed_.arrive_expecting(bytes);
       copy_bytes(address_, p_.sums + int64_t{first} * p_.parts * kSumColumns, bytes, landed_);
@@ -151,7 +149,7 @@ class KeyTeam {
   __device__ void add_parts(int tokens) const {
     constexpr int kVectors = kSumColumns / 4;
 #pragma unroll 1
-    for (unsigned item = team_thread(); item < tokens * kVectors; item += kWarpgroupSize) {
+    for (unsigned item = thread_in_group(); item < tokens * kVectors; item += kWarpgroupSize) {
       float4* parts = &sums(item / kVectors)[item % kVectors];
       float4 total = *parts;
 #pragma unroll 4
@@ -185,12 +183,13 @@ class KeyTeam {
   }
 
   __device__ void store_head_weights(int first, int tokens) const {
-    const int head = team_thread() % kMostHeads;
+    const int head = thread_in_group() % kMostHeads;
     if (head >= p_.heads) return;
     const int column = kHeadDim + head / 16 * 16 + head % 8 / 2 * 4 + head % 16 / 8 * 2 + head % 2;
     const auto& [weights, strides] = p_.head_weights;
 #pragma unroll 2
-    for (int row = team_thread() / kMostHeads; row < tokens; row += kWarpgroupSize / kMostHeads) {
+    for (int row = thread_in_group() / kMostHeads; row < tokens;
+         row += kWarpgroupSize / kMostHeads) {
       const float sum = reinterpret_cast<const float*>(sums(row))[column];
       const float weight = unpack<bf16>(pack<bf16>(sum, 0)).x * p_.head_weight_factor;
       weights[(first + row) * strides[0] + head * strides[1]] = pack<fp16>(weight, 0);
