@@ -52,11 +52,12 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     plan = choose(tokens, sequences, heads, room, processors)
     keys = call.k_cache[:, :, 0]
+    keys_in_vectors = _has_vectors(keys)
     run = native.load("indexer").prepare_topk(
         call,
-        plan._replace(keys_in_copy=_keys_in_copy(keys)),
-        q_in_vectors=in_vectors([call.q], 16) and bool(call.q.numel()),
-        keys_in_vectors=in_vectors([keys], 16) and bool(keys.numel()),
+        plan._replace(keys_in_copy=_keys_in_copy(keys) if keys_in_vectors else 0),
+        q_in_vectors=_has_vectors(call.q),
+        keys_in_vectors=keys_in_vectors,
         device=device.index,
         stream=stream_reader(device.index),
     )
@@ -64,11 +65,15 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
     return lambda call: run(call, call.indices.new_empty(scratch))
 
 
+def _has_vectors(codes: Tensor) -> bool:
+    return codes.numel() > 0 and in_vectors([codes], 16)
+
+
 def _keys_in_copy(keys: Tensor) -> int:
     """A copy stays within a page and a stage, and fills whole groups of eight rows."""
     count = math.gcd(keys.shape[1], _STAGE_KEYS)
-    fits = keys.numel() > 0 and len(keys) <= _MOST_COUNT and copy_engine_follows(keys)
-    return count if count >= 8 and fits and in_vectors([keys], 16) else 0
+    fits = len(keys) <= _MOST_COUNT and copy_engine_follows(keys)
+    return count if count >= 8 and fits else 0
 
 
 def choose(tokens: int, sequences: int, heads: int, room: int, processors: int) -> Plan:
