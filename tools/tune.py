@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from kernels.gemm.cases import BF16, E4M3, FP16, INT8, Case, make_inputs
+from kernels.models import LLAMA_3_8B
 from tilewright._runtime.backend import Declined
 from tilewright.gemm import _cuda, _cuda_choice, _cuda_library
 from tilewright.gemm._calls import GemmCall
@@ -20,8 +21,7 @@ from tools.bench.timing import time_in_turn
 
 _TYPES = {"bf16": BF16, "fp16": FP16, "fp8": E4M3, "int8": INT8}
 _ROWS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
-# N x K of the projections of Llama-3-8B.
-_WEIGHTS = ["6144x4096", "4096x4096", "28672x4096", "4096x14336"]
+_WEIGHTS = [(sum(widths), depth) for depth, widths in LLAMA_3_8B.projections.values()]  # N and K
 
 _CONTENDERS = 12  # the model's best
 _LEAST_GAIN = 1.04  # smaller ones are noise
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.tune", description=__doc__)
     parser.add_argument("--types", nargs="+", choices=_TYPES, default=list(_TYPES))
     parser.add_argument("--rows", nargs="+", type=int, default=_ROWS, metavar="M")
-    parser.add_argument("--weights", nargs="+", type=_pair, default=list(map(_pair, _WEIGHTS)))
+    parser.add_argument("--weights", nargs="+", type=_pair, default=_WEIGHTS)
     parser.add_argument("--rounds", type=int, default=7, help="timings per median")
     parser.add_argument("--table", type=Path, default=_cuda_choice.TABLE.resolve())
     args = parser.parse_args(argv)

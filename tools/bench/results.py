@@ -83,11 +83,17 @@ class Results:
         method = ", in a sweep" if self.sweep else ""
         return f"{self.device}, {self.backend} back end{mode}{method}"
 
+    def by_op(self) -> dict[str, list[Row]]:
+        """Cases that are in no contest go under their family's name."""
+        groups: dict[str, list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault(row.op or row.case.partition("/")[0], []).append(row)
+        return groups
+
     def standings(self) -> list[Standing]:
         """Of the ops that have any speed-up."""
         found = []
-        for op in dict.fromkeys(row.op for row in self.rows if row.op):
-            rows = [row for row in self.rows if row.op == op]
+        for op, rows in self.by_op().items():
             if speedups := {row.case: row.speedup for row in rows if row.speedup}:
                 found.append(Standing(op, rows, speedups))
         return found

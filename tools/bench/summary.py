@@ -31,7 +31,7 @@ def standings(results: Results) -> list[str]:
 
 def invariant_costs(results: Results) -> list[str]:
     lines = []
-    for op, rows in _by_op(results).items():
+    for op, rows in results.by_op().items():
         if costs := {row.case: row.invariant_cost for row in rows if row.invariant_cost}:
             mean, case = (
                 statistics.geometric_mean(costs.values()),
@@ -47,7 +47,7 @@ def weak_points(results: Results) -> list[str]:
     """Of a sweep: how many each op has, and then each of them."""
     table = [f"| Op | Points | Unchecked | Under {_SLOW}x | Cliffs |", "|---|--:|--:|--:|--:|"]
     notes = []
-    for op, rows in _by_op(results).items():
+    for op, rows in results.by_op().items():
         slow = [row for row in rows if row.speedup and row.speedup < _SLOW]
         cliffs, unchecked = _cliffs(rows), sum(not row.checked for row in rows)
         table.append(f"| {op} | {len(rows)} | {unchecked} | {len(slow)} | {len(cliffs)} |")
@@ -71,14 +71,6 @@ def _cliffs(rows: Sequence[Row]) -> list[Cliff]:
         if (ratio := row.ours.us / fastest.ours.us) > _CLIFF:
             found.append(Cliff(row.case, fastest.case, ratio))
     return found
-
-
-def _by_op(results: Results) -> dict[str, list[Row]]:
-    """Cases that are in no contest go under their family's name."""
-    groups: dict[str, list[Row]] = {}
-    for row in results.rows:
-        groups.setdefault(row.op or row.case.partition("/")[0], []).append(row)
-    return groups
 
 
 def _short(case: str) -> str:
