@@ -97,6 +97,7 @@ def test_one_token_takes_one_lean_launch():
         pytest.param(Work(1, 128, 28672, 8192, 128, 1), False, id="a large rank"),
         pytest.param(Work(1, 128, 28672, 8192, 64, 1), True, id="a fixed order"),
         pytest.param(Work(2048, 128, 4096, 6144, 64, 3), False, id="a gate"),
+        pytest.param(Work(2048, 32, 1024, 1024, 64, 1), False, id="a gate alone"),
     ],
 )
 def test_the_lean_kernel_gets_no_work_that_it_lacks_the_code_for(work, batch_invariant):
