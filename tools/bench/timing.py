@@ -43,10 +43,12 @@ def time_in_turn(contenders: Sequence[Steps], device: torch.device, rounds: int)
 
 def time_runs(runs: Sequence[Run], device: torch.device, rounds: int) -> list[Timing]:
     """Each run's median time per step. They take turns, so all meet the same clock speeds."""
-    clock = _host_microseconds if device.type == "cpu" else _ColdGpuClock(device)
-    times = [[clock(run) / len(run.steps) for run in runs] for _ in range(rounds)]
-    medians = map(statistics.median, zip(*times, strict=True))
-    return [Timing(us, run.graph is not None) for us, run in zip(medians, runs, strict=True)]
+    turns = [*runs] * rounds
+    times = [*map(_host_microseconds, turns)] if device.type == "cpu" else _cold_gpu(turns, device)
+    return [
+        Timing(statistics.median(times[i :: len(runs)]) / len(run.steps), run.graph is not None)
+        for i, run in enumerate(runs)
+    ]
 
 
 def python_microseconds(step: Callable[[], object], calls: int, step_us: float) -> float:
@@ -126,21 +128,18 @@ def _host_microseconds(run: Callable[[], None]) -> float:
     return 1e6 * (time.perf_counter() - start)
 
 
-class _ColdGpuClock:
-    """Empties the L2 first, by reading: writes would leave dirty lines for the run to pay for.
+def _cold_gpu(runs: Sequence[Run], device: torch.device) -> list[float]:
+    """Microseconds. Reads empty the L2 first: writes would leave dirty lines for a run to pay for.
 
-    That also keeps the GPU busy while the host launches the graph.
+    The host waits only at the end, so it gets ahead of the GPU, and its stalls are not timed.
     """
-
-    def __init__(self, device: torch.device) -> None:
-        size = 8 * torch.cuda.get_device_properties(device).L2_cache_size
-        self._filler = torch.zeros(size // 4, dtype=torch.float32, device=device)
-
-    def __call__(self, run: Callable[[], None]) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self._filler.sum()
+    size = 8 * torch.cuda.get_device_properties(device).L2_cache_size
+    filler = torch.zeros(size // 4, dtype=torch.float32, device=device)
+    spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in runs]
+    for run, (start, end) in zip(runs, spans, strict=True):
+        filler.sum()
         start.record()
         run()
         end.record()
-        end.synchronize()
-        return 1e3 * float(start.elapsed_time(end))
+    torch.cuda.synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in spans]
