@@ -30,6 +30,7 @@ class SkinnyBlock {
   static constexpr int kM = D::kTileM, kN = D::kTileN, kK = D::kTileK, kStages = D::kStages;
   static_assert(std::is_same_v<T, typename D::B> && kK * sizeof(T) == Panel::kRowBytes);
 
+  static constexpr int kEarlySteps = 4;  // more would only hold up the copy engine
   static constexpr int kMultiplyingWarps = kN / 16;
   static constexpr int kStageBytes = (kM + kN) * Panel::kRowBytes;
   static constexpr int kSumStride = kN + 4;  // free of bank conflicts
@@ -64,7 +65,7 @@ class SkinnyBlock {
     }
     if (loads && is_elected()) {
       prefetch_map(params_.a_map);
-      for (int step = 0; step < min(kStages, steps_); ++step) {
+      for (int step = 0; step < min(kEarlySteps, steps_); ++step) {
         prefetch_panel(params_.b_map, corner(p_.b, column_, step));
       }
     }
