@@ -132,10 +132,15 @@ def test_linear_kernels_in_both_sweeps(kernel, tiling, transposed, choose, backe
     testbed.run([p._replace(config=unpinned(p.config)) for p in sweeps], backend, device)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(2712, 2056, 1168), (2712, 2056, 4240), (648, 776, 4240)],
+    ids=["several waves", "a deep ring", "one wave"],
+)
 @pytest.mark.parametrize("epilogue", ["bare", "vectors", "all"])
 @pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
-def test_every_linear_tile_is_right_over_several_waves(kernel, epilogue, choose, backend, device):
-    case = replace(case_of(kernel), m=2712, n=2056, k=1168, out=BF16)
+def test_every_linear_tile_is_right(kernel, epilogue, shape, choose, backend, device):
+    case = replace(case_of(kernel), **dict(zip("mnk", shape, strict=True)), out=BF16)
     inputs = make_inputs(case if epilogue == "bare" else fused(case), device)
     if epilogue == "vectors":
         inputs |= {"c": None, "alpha": 1.0, "beta": 0.0}

@@ -5,6 +5,10 @@
 // Blocks stay resident, in clusters that share operands. A warp loads each operand (loader.cuh)
 // into a ring (ring.cuh), and up to two warpgroups multiply (products.cuh). Every branch around
 // their loops is by a `uniform` value: one that is not makes the fp8 loop 8% slower.
+//
+// A launch fetches about the first 64 KiB of a kernel's code ahead, and each jump beyond that may
+// wait for memory. ptxas puts an `else` before its `if`, so the branches here are written to bring
+// the loader first, and the bare ending straight after the loops.
 #pragma once
 
 #include "csrc/gemm/cuda/linear/loader.cuh"
@@ -30,13 +34,17 @@ __device__ __forceinline__ void finish_strips(const Params& params, const Unit& 
   const int block = tile.place_down() + tile.place_across() * tile.down;
 #pragma unroll 1
   for (int strip = group;; strip += kMostGroups) {
-    const int warp = 4 * (block * tile.strips + strip) + warp_index() % 4;
-    if (take_turn<Sum, kSums>(params.schedule, unit, warp, tile.warps_of_strips(), sums,
-                              tile.columns / 2)) {
-      const MatrixCorner corner = {unit.out_batch, unit.tile_m * tile.rows() + strip * kStripRows,
-                                   unit.tile_n * tile.columns};
-      finish_slabs<2 * kSums>(params.problem, params.ending, outbox, corner, tile.columns,
-                              [&](int i) { return sums[i]; });
+    const MatrixCorner corner = {unit.out_batch, unit.tile_m * tile.rows() + strip * kStripRows,
+                                 unit.tile_n * tile.columns};
+    const auto sum = [&](int i) { return sums[i]; };
+    if (params.ending.kind > Ending::Kind::kBare || params.schedule.chained_tiles > 0) {
+      const int warp = 4 * (block * tile.strips + strip) + warp_index() % 4;
+      if (take_turn<Sum, kSums>(params.schedule, unit, warp, tile.warps_of_strips(), sums,
+                                tile.columns / 2)) {
+        finish_slabs<2 * kSums>(params.problem, params.ending, outbox, corner, tile.columns, sum);
+      }
+    } else {
+      finish_bare_slabs<2 * kSums>(params.problem, outbox, corner, tile.columns, sum);
     }
     if (strip + kMostGroups >= tile.strips) return;
     unrolled<kSums / 2>([&](int i) { sums[i] = sums[kSums / 2 + i]; });
@@ -47,17 +55,20 @@ template <class T, class Sum>
 __device__ __forceinline__ void multiply(const Params& params, Shared& shared, int group) {
   const Problem& p = params.problem;
   const Tile& tile = params.tile;
-  Products<T, Sum> products(tile, shared.stages, group);
+  Products<T, Sum> products(tile, shared, group);
   Outbox outbox(params.ending.outlet,
                 first_panel().below(tile.ring_rows() + group * tile.places * kSlabSide));
   await_meeting(kFirstJob, kWarpSize + tile.multiplying_threads());
   for (uint32_t n = 0;; ++n) {
     const Job& job = shared.jobs[n % Shared::kJobs];
-    typename Products<T, Sum>::Sums sums = {};
+    typename Products<T, Sum>::Sums sums;
     products.run(sums, uniform(min(tile.rows(), p.m - job.unit.tile_m * tile.rows())),
                  uniform(min(tile.columns, p.n - job.unit.tile_n * tile.columns)),
                  uniform(job.unit.steps()));
     const Job ended = uniform(job);
+    // No sooner, so that the next kernel finds most SMs free. Its blocks then go to them in order,
+    // and neighbours share their reads of the L2.
+    if (ended.is_last) release_successor();
     finish_strips(params, ended.unit, group, outbox, sums);
     if (ended.is_last) break;
     products.await_step();
@@ -70,7 +81,7 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     linear_kernel(const __grid_constant__ Params params) {
   __shared__ Shared shared;
   const int warp = uniform(warp_index());
-  release_successor();
+  if (threadIdx.x == 0) shared.zeros = {};
   if (warp == 2 && is_elected()) {
     unrolled<kMostStages>([&](int i) { shared.stages[i].landed.init(2); });
   } else if (warp == 3 && is_elected()) {
@@ -79,32 +90,33 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   }
   cluster_announce_barriers();
 
-  if (warp < 4) {
-    lower_registers<40>();
-    if (warp >= 2) return cluster_await_barriers();
-    Loader<Panel::kRowBytes / sizeof(T)>(params.problem, params.tile, warp ? params.b : params.a,
-                                         warp == 0, shared)
-        .run(params.schedule);
-  } else {
+  if (warp >= 4) {
     raise_registers<232>();
     if (threadIdx.x == kWarpgroupSize) params.ending.outlet.prefetch(params.tile.columns);
     __syncwarp();
     cluster_await_barriers();
     wait_for_predecessor();
     multiply<T, Sum>(params, shared, warp / 4 - 1);
+  } else {
+    lower_registers<40>();
+    if (warp >= 2) return cluster_await_barriers();
+    Loader<Panel::kRowBytes / sizeof(T)>(params.problem, params.tile, warp ? params.b : params.a,
+                                         warp == 0, shared)
+        .run(params.schedule);
   }
 }
 
-// An outbox holds a whole strip if that leaves enough stages, and otherwise half.
+// The outboxes hold whole strips if that leaves enough stages. Over many steps, a deeper ring hides
+// more of memory's latency than it adds to the ending.
 template <class Multiplier>
-Tile tile_of(const Problem& p) {
-  constexpr int kBytes = 226 * 1024, kEnoughStages = 4;
-  Tile tile = {p.tile_m / kStripRows, p.tile_n,      p.cluster_m,
-               p.cluster_n,           kEnoughStages, ceil_div(p.tile_n, kSlabSide)};
+Tile tile_of(const Problem& p, int steps) {
+  constexpr int kManySteps = 32;
+  Tile tile = {p.tile_m / kStripRows, p.tile_n, p.cluster_m, p.cluster_n};
   if (!Multiplier::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
-  if (tile.shared_bytes() > kBytes) tile.places = ceil_div(tile.places, 2);
-  tile.stages += (kBytes - tile.shared_bytes()) / (tile.stage_rows() * Panel::kRowBytes);
-  tile.stages = std::min(tile.stages, kMostStages);
+  const int enough = std::min(steps < kManySteps ? 4 : 8, tile.stages_beside(1));
+  tile.places = ceil_div(tile.columns, kSlabSide);
+  while (tile.stages_beside(tile.places) < enough) --tile.places;
+  tile.stages = tile.stages_beside(tile.places);
   return tile;
 }
 
@@ -118,7 +130,7 @@ class Linear : public Launcher {
  public:
   Linear(const Problem& p, int device)
       : device_(device),
-        tile_(linear::tile_of<linear::Products<typename D::A, Sum>>(p)),
+        tile_(linear::tile_of<linear::Products<typename D::A, Sum>>(p, p.k / D::kTileK)),
         planner_(p, footprint(), kernel(1).resident_clusters()),
         kernel_(kernel(planner_.workers())) {}
 
@@ -134,8 +146,12 @@ class Linear : public Launcher {
 
  private:
   Footprint footprint() const {
-    return {tile_.down * tile_.rows(), tile_.across * tile_.columns, D::kTileK,
-            tile_.warps_of_strips(), sizeof(Sum)};
+    return {tile_.down * tile_.rows(),
+            tile_.across * tile_.columns,
+            D::kTileK,
+            tile_.warps_of_strips(),
+            sizeof(Sum),
+            tile_.cluster() == 1};
   }
 
   Kernel<linear::Params> kernel(int workers) const {

@@ -22,6 +22,8 @@ struct Footprint {
   int m, n, k;
   int warps;      // that hold its sums
   int sum_bytes;  // of a `Widened` sum
+  // Whether workers that follow each other run in one group of SMs, which merges their reads.
+  bool has_neighbours = false;
 };
 
 // Steps, cut into parts as evenly as can be.
@@ -56,9 +58,11 @@ class Planner {
   // `resident` workers fit on the GPU at once.
   Planner(const Problem& p, Footprint tile, int resident) : tile_(tile) {
     constexpr int kBandRows = 2048, kFewestStreamedSteps = 4;
+    constexpr int kSquareSide = 4;  // of a group's 16 tiles
     const int down = ceil_div(p.m, tile.m), across = ceil_div(p.n, tile.n);
-    const int band = std::clamp(kBandRows / tile.m, 1, down), steps = ceil_div(p.k, tile.k);
     const int64_t tiles = int64_t{p.batches} * down * across;
+    const int tallest = tile.has_neighbours && tiles <= resident ? kSquareSide : kBandRows / tile.m;
+    const int band = std::clamp(tallest, 1, down), steps = ceil_div(p.k, tile.k);
     if (tiles * p.splits > INT32_MAX / 2) throw std::length_error("tilewright: too many tiles");
 
     Schedule& s = schedule_;

@@ -27,21 +27,43 @@ struct Ending {
   }
 };
 
-// Finishes 64 rows from `corner` on, and `columns` columns of at most `kMostColumns`. `sum(i)` is a
-// lane's i-th sum in the order of an `Accumulator`.
+// The sum in row `i` and column `j` of a lane's part of a slab. `sum(i)` is the lane's i-th sum in
+// the order of an `Accumulator`.
+template <int kMostColumns, class SumAt>
+__device__ __forceinline__ auto sum_in_slab(SumAt sum, int slab, int i, int j) {
+  const int index = slab * kSlabSide / 2 + j / 2 * 4 + 2 * i + j % 2;
+  return index < kMostColumns / 2 ? sum(index) : 0;
+}
+
+// `finish_slabs`, for a bare ending.
+template <int kMostColumns, class SumAt>
+__device__ __forceinline__ void finish_bare_slabs(const Problem& p, Outbox& outbox,
+                                                  MatrixCorner corner, int columns, SumAt sum) {
+  if (corner.row >= p.m) return;
+  const int end = corner.column + columns;
+  outbox.clear();
+#pragma unroll
+  for (int slab = 0; slab < ceil_div(kMostColumns, kSlabSide); ++slab, corner.column += kSlabSide) {
+    if (corner.column >= min(end, p.n)) return;
+    float values[2][16];
+    for_each(values, [&](float& value, int i, int j) {
+      value = float(sum_in_slab<kMostColumns>(sum, slab, i, j));
+    });
+    outbox.send(values, p.out.type, corner, end - corner.column < kSlabSide);
+  }
+}
+
+// Finishes 64 rows from `corner` on, and `columns` columns of at most `kMostColumns`.
 template <int kMostColumns, class SumAt>
 __device__ __forceinline__ void finish_slabs(const Problem& p, const Ending& ending, Outbox& outbox,
                                              MatrixCorner corner, int columns, SumAt sum) {
   constexpr int kSlabs = ceil_div(kMostColumns, kSlabSide);
+  if (ending.kind == Ending::Kind::kBare)
+    return finish_bare_slabs<kMostColumns>(p, outbox, corner, columns, sum);
   if (corner.row >= p.m || corner.column >= p.n) return;
   const int row = corner.row + warp_index() % 4 * 16, end = corner.column + columns;
 
-  const auto sum_at = [&](int slab, int i, int j) {
-    const int index = slab * kSlabSide / 2 + j / 2 * 4 + 2 * i + j % 2;
-    return index < kMostColumns / 2 ? sum(index) : 0;
-  };
-
-  // For all but the bare sums. It stays rolled, or its code would outgrow the instruction cache.
+  // It stays rolled, or its code would outgrow the instruction cache.
   const auto for_each_slab = [&](auto zero, auto visit) {
     using Sum = decltype(sum(0));
     using Value = decltype(zero);
@@ -51,7 +73,7 @@ __device__ __forceinline__ void finish_slabs(const Problem& p, const Ending& end
       unrolled<kSlabs>([&](int slab) {
         if (slab && column != corner.column + slab * kSlabSide) return;
         for_each(sums, [&](Sum& value, int i, int j) {
-          value = sum_at(slab, i, j);
+          value = sum_in_slab<kMostColumns>(sum, slab, i, j);
           pin(value);  // which makes this a branch, and not 32 selections
         });
       });
@@ -65,15 +87,6 @@ __device__ __forceinline__ void finish_slabs(const Problem& p, const Ending& end
   };
 
   if (ending.outlet.places) outbox.clear();
-  if (ending.kind == Ending::Kind::kBare) {
-    return unrolled<kSlabs>([&](int slab) {
-      const int column = corner.column + slab * kSlabSide;
-      if (column >= min(end, p.n)) return;
-      float values[2][16];
-      for_each(values, [&](float& value, int i, int j) { value = float(sum_at(slab, i, j)); });
-      send(values, column);
-    });
-  }
   if (ending.kind == Ending::Kind::kVectorsAndActivation) {
     HeldVectors<kSlabs> vectors(p, row, corner.column);
     return with_activation<float>(p.activation, [&](auto function) {

@@ -45,8 +45,6 @@ class Sharers {
 // A step is `kDepth` values of K.
 template <int kDepth>
 class Loader {
-  static constexpr int kEarlySteps = 4;
-
  public:
   __device__ Loader(const Problem& p, const Tile& tile, const Source& source, bool takes_a,
                     Shared& shared)
@@ -74,7 +72,10 @@ class Loader {
       if (takes_a_ && is_elected()) shared_.jobs[n % Shared::kJobs] = {unit, units.is_done()};
       if (n == 0) {
         if (takes_a_) reach_meeting(kFirstJob, kWarpSize + tile_.multiplying_threads());
-        if (rows && is_elected()) prefetch(run, unit);
+        if (rows && is_elected()) {  // more steps would only hold up the copy engine
+          prefetch_map(run.map);
+          prefetch_panel(run.map, run.at(unit.first_step));
+        }
         cluster_await_barriers();
         wait_for_predecessor();
       }
@@ -103,15 +104,6 @@ class Loader {
     unit.tile_m = unit.tile_m * tile_.down + tile_.place_down();
     unit.tile_n = unit.tile_n * tile_.across + tile_.place_across();
     return unit;
-  }
-
-  __device__ __forceinline__ void prefetch(const Run& run, const Unit& unit) const {
-    prefetch_map(run.map);
-    if (takes_a_ != (p_.m > p_.n)) return;  // the weights are the larger operand
-#pragma unroll 1
-    for (int i = 0; i < min(unit.steps(), kEarlySteps); ++i) {
-      prefetch_panel(run.map, run.at(unit.first_step + i));
-    }
   }
 
   // A small tile's steps go no faster than this loop, so its choices are made outside it.

@@ -25,17 +25,19 @@ class Products {
     return kLeastOfTwoStrips <= tile.columns && tile.columns <= kSums;
   }
 
-  __device__ Products(const Tile& tile, Stage* stages, int group)
+  __device__ Products(const Tile& tile, Shared& shared, int group)
       : tile_(tile),
-        cursor_(tile, stages),
+        cursor_(tile, shared.stages),
+        zeros_(shared_address(&shared.zeros)),
         group_(group),
         first_a_(operand_at(group * kStripRows)),
         first_b_(operand_at(tile.rows())) {}
 
   __device__ void await_step() const { cursor_.stage().landed.wait(cursor_.turn()); }
 
-  // `sums` start as zeros. Only `rows` and `columns` of the tile lie within the result.
+  // Only `rows` and `columns` of the tile lie within the result.
   __device__ __forceinline__ void run(Sums& sums, int rows, int columns, int steps) {
+    clear(sums);
     if (rows > (group_ + kMostGroups) * kStripRows)
       return run<2, kLeastOfTwoStrips, kSums>(sums, columns, steps);
     run<1, kGrain, kMostOfOneStrip>(sums, columns, steps);
@@ -50,14 +52,38 @@ class Products {
   struct Step {
     Stage* stage;
     Operand<false> a, b;
+
+    __device__ Step next(const Tile& tile) const {
+      const int bytes = tile.stage_rows() * Panel::kRowBytes;
+      return {stage + 1, a.advanced(bytes), b.advanced(bytes)};
+    }
   };
 
+  // ptxas would repeat zeros that it can see around every loop, which triples their code. fp8 must
+  // let it: its parts take the registers of the sums that a width leaves unused.
+  __device__ __forceinline__ void clear(Sums& sums) const {
+    unrolled<kSums / 4>([&](int i) {
+      Sum* four = sums + 4 * i;
+      if constexpr (kIsFp8<T>) {
+        unrolled<4>([&](int j) { four[j] = 0; });
+      } else if constexpr (std::is_integral_v<Sum>) {
+        asm volatile("ld.volatile.shared.v4.s32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+                     : "r"(zeros_));
+      } else {
+        asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
+                     : "r"(zeros_));
+      }
+    });
+  }
+
+  // A chain of tests lies in one place, where a tree would jump about the code.
   template <int kStrips, int kLeast, int kMost>
   __device__ __forceinline__ void run(Sums& sums, int columns, int steps) {
     if constexpr (kLeast < kMost) {
-      constexpr int kMiddle = (kLeast + kMost) / (2 * kGrain) * kGrain;
-      if (columns <= kMiddle) return run<kStrips, kLeast, kMiddle>(sums, columns, steps);
-      run<kStrips, kMiddle + kGrain, kMost>(sums, columns, steps);
+      if (columns > kMost - kGrain) return run<kStrips, kMost, kMost>(sums, columns, steps);
+      run<kStrips, kLeast, kMost - kGrain>(sums, columns, steps);
     } else if constexpr (kIsFp8<T> && kStrips == 1 && kMost <= 128) {
       add_overlapping<kMost>(sums, steps);
     } else if constexpr (kIsFp8<T>) {
@@ -67,31 +93,35 @@ class Products {
     }
   }
 
+  // A narrow tile's steps go no faster than the inner loop, so the ring turns outside it.
   template <int kStrips, int kColumns>
   __device__ __forceinline__ void add_directly(Sums& sums, int steps) {
     Sum second[kColumns / 2] = {};
     const auto pin_sums = [&] {
       unrolled<kStrips>([&](int strip) { pin_all<kColumns>(strip ? second : sums); });
     };
-    const auto start_step = [&] {
-      await_step();
-      const Step step = take();
-      begin_products();
-      unrolled<kStrips>([&](int i) { multiply<kColumns>(i ? second : sums, step, i, true); });
-      commit_products();
-      return step.stage;
-    };
     const int meets_at = tile_.strips == 2 && steps > tile_.stages ? (group_ ? kLag : 1) : 0;
+    Stage* last = &cursor_.stage();
+    int left = steps, blocks = 0;  // to tell of the last step: none, before the first
     pin_sums();
-    Stage* last = start_step();
 #pragma unroll 1
-    for (int left = steps - 1; left > 0; --left) {
-      if (kColumns > 128 && left == meets_at) meet();
-      Stage* stage = start_step();
-      await_products<1>();
-      release(last);
-      last = stage;
-    }
+    do {
+      const int turn = cursor_.turn(), count = min(left, cursor_.steps_left_in_turn());
+      const int after = left - count;
+      Step step = take(count);
+#pragma unroll 1
+      do {
+        if (kColumns > 128 && left == meets_at) meet();
+        step.stage->landed.wait(turn);
+        begin_products();
+        unrolled<kStrips>([&](int i) { multiply<kColumns>(i ? second : sums, step, i, true); });
+        commit_products();
+        await_products<1>();
+        release(last, blocks);
+        last = step.stage, blocks = tile_.cluster();
+        step = step.next(tile_);
+      } while (--left != after);
+    } while (left);
     await_products();
     pin_sums();
     release(last);
@@ -184,10 +214,11 @@ class Products {
     return Operand<false>(uniform(first_panel().below(row).address), 0);
   }
 
-  __device__ __forceinline__ Step take() {
+  // The first of so many `steps`.
+  __device__ __forceinline__ Step take(int steps = 1) {
     const int bytes = cursor_.first_row() * Panel::kRowBytes;
     const Step step = {&cursor_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes)};
-    cursor_.advance();
+    cursor_.advance(steps);
     return step;
   }
 
@@ -217,12 +248,14 @@ class Products {
              adds ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
   }
 
-  __device__ __forceinline__ void release(Stage* stage) const {
-    if (lane_index() < tile_.cluster()) stage->used.arrive_in(lane_index());
+  __device__ __forceinline__ void release(Stage* stage) const { release(stage, tile_.cluster()); }
+  __device__ __forceinline__ static void release(Stage* stage, int blocks) {
+    if (lane_index() < blocks) stage->used.arrive_in(lane_index());
   }
 
   const Tile& tile_;
   Cursor cursor_;
+  const uint32_t zeros_;
   const int group_;
   const Operand<false> first_a_, first_b_;
 };

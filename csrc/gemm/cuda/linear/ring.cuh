@@ -9,14 +9,15 @@ namespace tilewright::gemm::linear {
 constexpr int kStripRows = 64;
 constexpr int kMostGroups = 2;  // of warpgroups that multiply: they take a tile's strips in turn
 constexpr int kMostStages = 16;
+constexpr int kSharedBytes = 226 * 1024;
 
 // A block's tile, and how it spends its shared memory.
 struct Tile {
   int strips;
   int columns;       // a multiple of 8
   int down, across;  // the blocks of a cluster: 1, 2 or 4 each way
-  int stages;
-  int places;  // in each outbox
+  int stages = 0;
+  int places = 0;  // in each outbox
 
   __host__ __device__ int rows() const { return strips * kStripRows; }
   __host__ __device__ int groups() const { return std::min(strips, +kMostGroups); }
@@ -33,6 +34,12 @@ struct Tile {
 
   int shared_bytes() const {
     return ring_rows() * Panel::kRowBytes + groups() * places * kSlabBytes + Panel::kAlignment;
+  }
+
+  // How many fit beside outboxes of so many `slabs`.
+  int stages_beside(int slabs) const {
+    const int room = kSharedBytes - Panel::kAlignment - groups() * slabs * kSlabBytes;
+    return std::min(room / (stage_rows() * Panel::kRowBytes), +kMostStages);
   }
 };
 
@@ -59,6 +66,7 @@ struct Shared {
 
   Stage stages[kMostStages];
   Job jobs[kJobs];
+  float4 zeros;
 };
 
 // A place in the ring. Each loader and each warpgroup has one of its own.
@@ -71,10 +79,12 @@ class Cursor {
   __device__ Stage& stage() const { return stages_[index_]; }
   __device__ int first_row() const { return first_row_; }
   __device__ int turn() const { return turn_; }
+  __device__ int steps_left_in_turn() const { return tile_.stages - index_; }
 
-  __device__ void advance() {
-    first_row_ += tile_.stage_rows();
-    if (++index_ == tile_.stages) index_ = 0, first_row_ = 0, ++turn_;
+  // By at most the steps that are left in this turn.
+  __device__ void advance(int steps = 1) {
+    first_row_ += steps * tile_.stage_rows();
+    if ((index_ += steps) == tile_.stages) index_ = 0, first_row_ = 0, ++turn_;
   }
 
  private:
