@@ -24,7 +24,7 @@ _ROWS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 _WEIGHTS = [(sum(widths), depth) for depth, widths in LLAMA_3_8B.projections.values()]  # N and K
 
 _CONTENDERS = 12  # the model's best
-_LEAST_GAIN = 1.04  # smaller ones are noise
+_LEAST_GAIN = 1.03  # smaller ones are noise
 _COLD_BYTES = 200e6  # of weights in a graph, so that none is still in the L2
 
 
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--types", nargs="+", choices=_TYPES, default=list(_TYPES))
     parser.add_argument("--rows", nargs="+", type=int, default=_ROWS, metavar="M")
     parser.add_argument("--weights", nargs="+", type=_pair, default=_WEIGHTS)
-    parser.add_argument("--rounds", type=int, default=7, help="timings per median")
+    parser.add_argument("--rounds", type=int, default=11, help="timings per median")
     parser.add_argument("--table", type=Path, default=_cuda_choice.TABLE.resolve())
     args = parser.parse_args(argv)
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 from tilewright.gemm._cuda_candidates import Choice, resident_clusters
 from tilewright.gemm._cuda_kernels import FP8, TYPES
@@ -14,82 +15,110 @@ TABLE = Path(__file__).with_name("_cuda_table.json")
 
 # The model is fitted to an H200. A step is 128 bytes of K, and takes as long in any type.
 # Rates per nanosecond:
-_MEMORY_BYTES = 4500
+_MEMORY_BYTES = 4330
 _OUTPUTS_PER_STEP_OF_AN_SM = 46
-_BYTES_INTO_AN_SM = 133
-_WEIGHT_BYTES_INTO_AN_SM = 54  # that it asks for itself, and that no other has brought to the L2
-_BYTES_INTO_A_SKINNY_BLOCK, _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK = 76, 48
+_WEIGHT_BYTES_INTO_AN_SM = 63.2  # that it asks for itself, and that no other has brought to the L2
+_BYTES_INTO_A_SKINNY_BLOCK, _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK = 83.2, 41.9
+_L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 6180, 8610
 # Nanoseconds:
-_START, _START_OF_A_SKINNY_KERNEL = 1640, 1410
-_START_OF_A_CLUSTER = 460
-_SHORTEST_STEP = 95
-_ROW_FROM_THE_L2 = 0.08  # for its energy, which a long kernel pays for with a slower clock
-_FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.57  # which has no other to hide its additions behind
-_FP8_ROW_OF_A_SKINNY_BLOCK = 2.5
-_ENDING, _ENDING_OF_A_COLUMN = 830, 1.6
-_PART_OF_A_SPLIT = 255
+_START, _START_OF_A_SKINNY_KERNEL = 1670, 1230
+_START_OF_A_CLUSTER = {1: 0, 2: 538, 4: 630}  # by its blocks
+_SHORTEST_STEP, _SHORTEST_SKINNY_STEP = 82.4, 87.7
+_SHORTEST_TURN_OF_THE_RING = 1490  # in which a stage is asked for, lands and is used
+_ROW_FROM_THE_L2 = 0.0634  # for its energy, which a long kernel pays for with a slower clock
+_FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.79  # which has no other to hide its additions behind
+_FP8_ROW_OF_A_SKINNY_BLOCK = 2.73
+_ENDING, _ENDING_OF_A_COLUMN = 888, 1.69
+_PART_OF_A_SPLIT = 276
 _LATER_SKINNY_WAVE = 2200  # if an SM has room for one block alone
-_OUTPUT_THROUGH_SHARED_MEMORY = 0.64  # as those of a skinny kernel go
+_OUTPUT_THROUGH_SHARED_MEMORY = 1.12  # as those of a skinny kernel go
 _SCATTERED_OUTPUT = 0.002  # written value by value
 # Factors:
-_COST_OF_ASKING_TWICE = 1.47  # to memory, when several clusters ask for the same weights
+_COST_OF_ASKING_TWICE = 1.3  # to memory, when several clusters ask for the same weights
+_COST_OF_TOKENS = 0.0741  # to memory's stream, when the blocks read the smaller operand from the L2
+_COST_OF_UNSHARED_ROWS = 0.553  # in a cluster: the L2 merges some plain reads, and no multicasts
 _COST_OF_TWO_STRIPS = 1.03  # against one of twice the width, which fp8 has no registers for
-_POWER_OF_IDLENESS = 0.13  # tensor cores that are busy for a share s of the time cost s ** this
+_POWER_OF_IDLENESS = 0.137  # tensor cores that are busy for a share s of the time cost s ** this
+
+# As csrc/gemm/cuda lays out its work: `Tile` and `Planner`.
+_ROWS_IN_SHARED_MEMORY, _MOST_STAGES = 1800, 16
+_BAND_ROWS, _SQUARE_SIDE = 2048, 4
+
+
+class _Cost(NamedTuple):
+    start: float  # the time that nothing hides
+    working: float  # the time that the SMs work
+    token_bytes: float  # that they read of the smaller operand
 
 
 def nanoseconds(choice: Choice, processors: int) -> float:
     """An estimate, good only for comparing the choices for one problem."""
-    p, tiling = choice.problem, choice.tiling
-    clusters_down, clusters_across = tiling.clusters(p)
-    units = p.batches * clusters_down * clusters_across
-    if choice.kernel.schedule == "skinny":  # a split's parts make a cluster
-        waves = math.ceil(units / resident_clusters(choice.splits, processors))
-        start, working = _skinny(choice, waves)
-    else:
-        load = units * choice.splits / resident_clusters(tiling.down * tiling.across, processors)
-        is_even = choice.split_mode == "stream_k"
-        start, working = _tiled(choice, load if is_even else math.ceil(load), processors)
-
+    p = choice.problem
+    cost = (_skinny if choice.kernel.schedule == "skinny" else _tiled)(choice, processors)
     moved = p.batches * ((p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type])
+    clusters_down, clusters_across = choice.tiling.clusters(p)
     if (clusters_across if p.m > p.n else clusters_down) > 1:  # the weights are the larger operand
         moved = int(moved * _COST_OF_ASKING_TWICE)
-    time = start + _slowest(working, moved / _MEMORY_BYTES)
+    streaming = (moved + cost.token_bytes * _COST_OF_TOKENS) / _MEMORY_BYTES
+    time = cost.start + _slowest(cost.working, streaming)
     return time if _writes_lines(choice) else time + p.batches * p.m * p.n * _SCATTERED_OUTPUT
 
 
-def _skinny(choice: Choice, waves: int) -> tuple[float, float]:
-    """The time that nothing hides, and the time that the SMs work."""
+def _skinny(choice: Choice, processors: int) -> _Cost:
     p, (tile_rows, columns, *_) = choice.problem, choice.tiling
-    rows = min(tile_rows, p.m)
+    tiles, rows = p.batches * math.prod(choice.tiling.clusters(p)), min(tile_rows, p.m)
+    waves = math.ceil(tiles / resident_clusters(choice.splits, processors))  # a split is a cluster
+    steps = waves * -(-choice.steps // choice.splits)
     step = _slowest(
         (rows + columns) * 128 / _BYTES_INTO_A_SKINNY_BLOCK,
         columns * 128 / _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK,
-        _SHORTEST_STEP + tile_rows * _FP8_ROW_OF_A_SKINNY_BLOCK * (p.a.type in FP8),
+        _SHORTEST_SKINNY_STEP + tile_rows * _FP8_ROW_OF_A_SKINNY_BLOCK * (p.a.type in FP8),
     )
     staging = rows * columns * _OUTPUT_THROUGH_SHARED_MEMORY / choice.splits
     start = _START_OF_A_SKINNY_KERNEL + _PART_OF_A_SPLIT * choice.splits
     if tile_rows > 64:
         start += (waves - 1) * _LATER_SKINNY_WAVE
-    return start, waves * (-(-choice.steps // choice.splits) * step + staging)
+    blocks = min(tiles * choice.splits, processors)
+    return _Cost(start, steps * step + waves * staging, blocks * steps * rows * 128)
 
 
-def _tiled(choice: Choice, waves: float, processors: int) -> tuple[float, float]:
+def _tiled(choice: Choice, processors: int) -> _Cost:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
+    units = p.batches * math.prod(choice.tiling.clusters(p)) * choice.splits
+    room = resident_clusters(down * across, processors)
+    waves = units / room if choice.split_mode == "stream_k" else math.ceil(units / room)
+    blocks, steps = min(units, room) * down * across, waves * -(-choice.steps // choice.splits)
+
     a_rows, b_rows = min(rows, p.m), min(columns, p.n)
-    own_a_rows, own_b_rows = a_rows / across, b_rows / down
+    own_rows = a_rows / across, b_rows / down
+    weight_rows, token_rows = own_rows if p.m > p.n else reversed(own_rows)
+    stages = min((_ROWS_IN_SHARED_MEMORY - min(rows, 128)) // (rows + columns), _MOST_STAGES)
     outputs = rows * _paid_columns(columns, p)
     busy = p.batches * p.m * p.n * choice.splits / (waves * processors * outputs)
     products = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
-    step = (own_a_rows + own_b_rows) * _ROW_FROM_THE_L2 + _slowest(
+    step = sum(own_rows) * _ROW_FROM_THE_L2 + _slowest(
         products * _COST_OF_TWO_STRIPS if rows > 128 and p.a.type not in FP8 else products,
-        (a_rows + b_rows) * 128 / _BYTES_INTO_AN_SM,
-        (own_a_rows if p.m > p.n else own_b_rows) * 128 / _WEIGHT_BYTES_INTO_AN_SM,
+        _SHORTEST_TURN_OF_THE_RING / stages,
+        weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
+        blocks * _l2_step(choice, waves),
         columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP if rows == 64 and p.a.type in FP8 else 0,
         _SHORTEST_STEP,
     )
     ending = _ENDING + -(-rows // 128) * columns * _ENDING_OF_A_COLUMN
-    start = _START + _START_OF_A_CLUSTER * (down * across > 1)
-    return start, waves * (-(-choice.steps // choice.splits) * step + ending)
+    start = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
+    return _Cost(start, steps * step + waves * ending, blocks * steps * token_rows * 128)
+
+
+def _l2_step(choice: Choice, waves: float) -> float:
+    """The L2's time for one block's step. The lone blocks in a group of SMs read as one."""
+    p, (rows, columns, down, across) = choice.problem, choice.tiling
+    a_rows, b_rows = min(rows, p.m), min(columns, p.n)
+    if down * across == 1:
+        group = _SQUARE_SIDE**2
+        high = min(-(-p.m // rows), _SQUARE_SIDE if waves <= 1 else _BAND_ROWS // rows, group)
+        return (a_rows * high / group + b_rows / high) * 128 / _L2_BYTES_FOR_LONE_BLOCKS
+    a_share, b_share = (1 / n if n > 1 else _COST_OF_UNSHARED_ROWS for n in (across, down))
+    return (a_rows * a_share + b_rows * b_share) * 128 / _L2_BYTES_FOR_CLUSTERS
 
 
 def _paid_columns(columns: int, p: Problem) -> float:
