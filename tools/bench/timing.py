@@ -131,12 +131,14 @@ def _host_microseconds(run: Callable[[], None]) -> float:
 def _cold_gpu(runs: Sequence[Run], device: torch.device) -> list[float]:
     """Microseconds. Reads empty the L2 first: writes would leave dirty lines for a run to pay for.
 
-    The host waits only at the end, so it gets ahead of the GPU, and its stalls are not timed.
+    Among graphs the host never waits, so it gets ahead of the GPU, and its stalls are not timed.
     """
     size = 8 * torch.cuda.get_device_properties(device).L2_cache_size
     filler = torch.zeros(size // 4, dtype=torch.float32, device=device)
     spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in runs]
     for run, (start, end) in zip(runs, spans, strict=True):
+        if run.graph is None:  # or the queue would hide its Python
+            torch.cuda.synchronize()
         filler.sum()
         start.record()
         run()
