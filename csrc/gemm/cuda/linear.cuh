@@ -106,8 +106,8 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   }
 }
 
-// The outboxes hold whole strips if that leaves enough stages. Over many steps, a deeper ring hides
-// more of memory's latency than it adds to the ending.
+// The outboxes give up slabs, down to one, until the ring has enough stages. A unit of many `steps`
+// wants more: they hide more of memory's latency than a small outbox adds to the ending.
 template <class Multiplier>
 Tile tile_of(const Problem& p, int steps) {
   constexpr int kManySteps = 32;
@@ -130,7 +130,7 @@ class Linear : public Launcher {
  public:
   Linear(const Problem& p, int device)
       : device_(device),
-        tile_(linear::tile_of<linear::Products<typename D::A, Sum>>(p, p.k / D::kTileK)),
+        tile_(linear::tile_of<linear::Products<typename D::A, Sum>>(p, p.k / D::kTileK / p.splits)),
         planner_(p, footprint(), kernel(1).resident_clusters()),
         kernel_(kernel(planner_.workers())) {}
 

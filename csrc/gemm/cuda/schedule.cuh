@@ -61,8 +61,9 @@ class Planner {
     constexpr int kSquareSide = 4;  // of a group's 16 tiles
     const int down = ceil_div(p.m, tile.m), across = ceil_div(p.n, tile.n);
     const int64_t tiles = int64_t{p.batches} * down * across;
-    const int tallest = tile.has_neighbours && tiles <= resident ? kSquareSide : kBandRows / tile.m;
-    const int band = std::clamp(tallest, 1, down), steps = ceil_div(p.k, tile.k);
+    const bool in_squares = tile.has_neighbours && p.splits == 1 && tiles <= resident;
+    const int band = std::clamp(in_squares ? kSquareSide : kBandRows / tile.m, 1, down);
+    const int steps = ceil_div(p.k, tile.k);
     if (tiles * p.splits > INT32_MAX / 2) throw std::length_error("tilewright: too many tiles");
 
     Schedule& s = schedule_;

@@ -3,7 +3,7 @@
 // The operands change places: b's rows fill wgmma's 64, and the few rows of a are its narrow side.
 // The blocks of a cluster split K, so that all SMs read, and add their sums through each other's
 // shared memory, in order. Up to 64 rows the ring is small enough for two blocks on an SM, so the
-// next launch starts early, and has the L2 fetch its b while this one ends.
+// next launch starts early, and has the L2 fetch the start of its b while this one ends.
 #pragma once
 
 #include <cute/atom/mma_atom.hpp>

@@ -22,7 +22,7 @@ _BYTES_INTO_A_SKINNY_BLOCK, _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK = 83.2, 41.9
 _L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 6180, 8610
 # Nanoseconds:
 _START, _START_OF_A_SKINNY_KERNEL = 1670, 1230
-_START_OF_A_CLUSTER = {1: 0, 2: 538, 4: 630}  # by its blocks
+_START_OF_A_CLUSTER = {1: 0, 2: 538, 4: 630}  # by its blocks, or more
 _SHORTEST_STEP, _SHORTEST_SKINNY_STEP = 82.4, 87.7
 _SHORTEST_TURN_OF_THE_RING = 1490  # in which a stage is asked for, lands and is used
 _ROW_FROM_THE_L2 = 0.0634  # for its energy, which a long kernel pays for with a slower clock
@@ -40,7 +40,7 @@ _COST_OF_UNSHARED_ROWS = 0.553  # in a cluster: the L2 merges some plain reads, 
 _COST_OF_TWO_STRIPS = 1.03  # against one of twice the width, which fp8 has no registers for
 _POWER_OF_IDLENESS = 0.137  # tensor cores that are busy for a share s of the time cost s ** this
 
-# As csrc/gemm/cuda lays out its work: `Tile` and `Planner`.
+# Roughly as `Tile` and `Planner`, in csrc/gemm/cuda, lay out the work:
 _ROWS_IN_SHARED_MEMORY, _MOST_STAGES = 1800, 16
 _BAND_ROWS, _SQUARE_SIDE = 2048, 4
 
@@ -86,8 +86,10 @@ def _tiled(choice: Choice, processors: int) -> _Cost:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
     units = p.batches * math.prod(choice.tiling.clusters(p)) * choice.splits
     room = resident_clusters(down * across, processors)
-    waves = units / room if choice.split_mode == "stream_k" else math.ceil(units / room)
-    blocks, steps = min(units, room) * down * across, waves * -(-choice.steps // choice.splits)
+    is_even = choice.split_mode == "stream_k"
+    waves = units / room if is_even else math.ceil(units / room)
+    blocks = (room if is_even else min(units, room)) * down * across
+    steps = waves * -(-choice.steps // choice.splits)
 
     a_rows, b_rows = min(rows, p.m), min(columns, p.n)
     own_rows = a_rows / across, b_rows / down
@@ -115,7 +117,8 @@ def _l2_step(choice: Choice, waves: float) -> float:
     a_rows, b_rows = min(rows, p.m), min(columns, p.n)
     if down * across == 1:
         group = _SQUARE_SIDE**2
-        high = min(-(-p.m // rows), _SQUARE_SIDE if waves <= 1 else _BAND_ROWS // rows, group)
+        in_squares = choice.kernel.schedule == "linear" and choice.splits == 1 and waves <= 1
+        high = min(-(-p.m // rows), _SQUARE_SIDE if in_squares else _BAND_ROWS // rows, group)
         return (a_rows * high / group + b_rows / high) * 128 / _L2_BYTES_FOR_LONE_BLOCKS
     a_share, b_share = (1 / n if n > 1 else _COST_OF_UNSHARED_ROWS for n in (across, down))
     return (a_rows * a_share + b_rows * b_share) * 128 / _L2_BYTES_FOR_CLUSTERS

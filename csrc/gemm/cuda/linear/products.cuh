@@ -102,7 +102,8 @@ class Products {
     };
     const int meets_at = tile_.strips == 2 && steps > tile_.stages ? (group_ ? kLag : 1) : 0;
     Stage* last = &cursor_.stage();
-    int left = steps, blocks = 0;  // to tell of the last step: none, before the first
+    int blocks = 0;  // to tell that `last` is free: none before the first step
+    int left = steps;
     pin_sums();
 #pragma unroll 1
     do {
@@ -214,7 +215,7 @@ class Products {
     return Operand<false>(uniform(first_panel().below(row).address), 0);
   }
 
-  // The first of so many `steps`.
+  // The first of so many `steps`, which may not pass the ring's end.
   __device__ __forceinline__ Step take(int steps = 1) {
     const int bytes = cursor_.first_row() * Panel::kRowBytes;
     const Step step = {&cursor_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes)};
