@@ -15,30 +15,30 @@ TABLE = Path(__file__).with_name("_cuda_table.json")
 
 # The model is fitted to an H200. A step is 128 bytes of K, and takes as long in any type.
 # Rates per nanosecond:
-_MEMORY_BYTES = 4330
+_MEMORY_BYTES = 4470
 _OUTPUTS_PER_STEP_OF_AN_SM = 46
-_WEIGHT_BYTES_INTO_AN_SM = 63.2  # that it asks for itself, and that no other has brought to the L2
-_BYTES_INTO_A_SKINNY_BLOCK, _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK = 83.2, 41.9
-_L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 6180, 8610
+_WEIGHT_BYTES_INTO_AN_SM = 60.4  # that it asks for itself, and that no other has brought to the L2
+_BYTES_INTO_A_SKINNY_BLOCK, _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK = 82.5, 41.5
+_L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 5470, 8230
 # Nanoseconds:
-_START, _START_OF_A_SKINNY_KERNEL = 1670, 1230
-_START_OF_A_CLUSTER = {1: 0, 2: 538, 4: 630}  # by its blocks, or more
-_SHORTEST_STEP, _SHORTEST_SKINNY_STEP = 82.4, 87.7
-_SHORTEST_TURN_OF_THE_RING = 1490  # in which a stage is asked for, lands and is used
-_ROW_FROM_THE_L2 = 0.0634  # for its energy, which a long kernel pays for with a slower clock
-_FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.79  # which has no other to hide its additions behind
-_FP8_ROW_OF_A_SKINNY_BLOCK = 2.73
-_ENDING, _ENDING_OF_A_COLUMN = 888, 1.69
-_PART_OF_A_SPLIT = 276
+_START, _START_OF_A_SKINNY_KERNEL = 1520, 1120
+_START_OF_A_CLUSTER = {1: 0, 2: 542, 4: 630}  # by its blocks, or more
+_SHORTEST_STEP, _SHORTEST_SKINNY_STEP = 87.5, 81.3
+_SHORTEST_TURN_OF_THE_RING = 1520  # in which a stage is asked for, lands and is used
+_ROW_FROM_THE_L2 = 0.0543  # for its energy, which a long kernel pays for with a slower clock
+_FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.84  # which has no other to hide its additions behind
+_FP8_ROW_OF_A_SKINNY_BLOCK = 2.69
+_ENDING, _ENDING_OF_A_COLUMN = 979, 1.78
+_PART_OF_A_SPLIT = 296
 _LATER_SKINNY_WAVE = 2200  # if an SM has room for one block alone
-_OUTPUT_THROUGH_SHARED_MEMORY = 1.12  # as those of a skinny kernel go
+_OUTPUT_THROUGH_SHARED_MEMORY = 1.21  # as those of a skinny kernel go
 _SCATTERED_OUTPUT = 0.002  # written value by value
 # Factors:
-_COST_OF_ASKING_TWICE = 1.3  # to memory, when several clusters ask for the same weights
-_COST_OF_TOKENS = 0.0741  # to memory's stream, when the blocks read the smaller operand from the L2
-_COST_OF_UNSHARED_ROWS = 0.553  # in a cluster: the L2 merges some plain reads, and no multicasts
-_COST_OF_TWO_STRIPS = 1.03  # against one of twice the width, which fp8 has no registers for
-_POWER_OF_IDLENESS = 0.137  # tensor cores that are busy for a share s of the time cost s ** this
+_COST_OF_ASKING_TWICE = 1.36  # to memory, when several clusters ask for the same weights
+_COST_OF_TOKENS = 0.0908  # to memory's stream, when the blocks read the smaller operand from the L2
+_COST_OF_UNSHARED_ROWS = 0.577  # in a cluster: the L2 merges some plain reads, and no multicasts
+_COST_OF_TWO_STRIPS = 1.04  # against one of twice the width
+_POWER_OF_IDLENESS = 0.121  # tensor cores that are busy for a share s of the time cost s ** this
 
 # Roughly as `Tile` and `Planner`, in csrc/gemm/cuda, lay out the work:
 _ROWS_IN_SHARED_MEMORY, _MOST_STAGES = 1800, 16
@@ -99,7 +99,7 @@ def _tiled(choice: Choice, processors: int) -> _Cost:
     busy = p.batches * p.m * p.n * choice.splits / (waves * processors * outputs)
     products = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
     step = sum(own_rows) * _ROW_FROM_THE_L2 + _slowest(
-        products * _COST_OF_TWO_STRIPS if rows > 128 and p.a.type not in FP8 else products,
+        products * _COST_OF_TWO_STRIPS if rows > 128 else products,
         _SHORTEST_TURN_OF_THE_RING / stages,
         weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
         blocks * _l2_step(choice, waves),
