@@ -61,6 +61,7 @@ class Products {
 
   // ptxas would repeat zeros that it can see around every loop, which triples their code. fp8 must
   // let it: its parts take the registers of the sums that a width leaves unused.
+  // Each load has the sums' own type: after a copy from plain words, ptxas serialises the products.
   __device__ __forceinline__ void clear(Sums& sums) const {
     unrolled<kSums / 4>([&](int i) {
       Sum* four = sums + 4 * i;
