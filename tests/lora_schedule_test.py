@@ -74,6 +74,16 @@ def test_the_invariant_order_depends_only_on_the_weights(shape):
     assert order.chains * order.chain_depth >= max(shape[0] or 0, 1)
 
 
+@hypothesis.given(shapes, st.sampled_from([1, 33, 700]), st.sampled_from([1, 8, 128]))
+def test_an_invariant_cluster_has_warps_for_its_chains(shape, tokens, adapters):
+    work = Work(tokens, adapters, *shape)
+    for step in choose(work, batch_invariant=True):
+        if isinstance(step, Decode) and work.depth is not None:
+            ways, left = divmod(step.sum_order.chains, step.cluster)
+            assert left == 0
+            assert 1 <= ways * min(work.rank_groups, 8) <= 8
+
+
 def test_idle_slots_do_not_decide_the_kernel():
     def taken(tokens, sizes):
         return working(choose(Work(tokens, 128, 4096, 6144, 64, 3)), sizes)[0]
@@ -83,25 +93,27 @@ def test_idle_slots_do_not_decide_the_kernel():
     assert isinstance(taken(2048, [16] * 128), Decode)
 
 
-def test_one_token_takes_one_lean_launch():
-    work = Work(1, 128, 28672, 8192, 64, 1)
-    (step,) = choose(work)
+@pytest.mark.parametrize("invariant", [False, True])
+def test_one_token_takes_one_lean_launch_of_a_large_cluster(invariant):
+    work = Work(1, 128, 14336, 4096, 16, 1)
+    (step,) = choose(work, batch_invariant=invariant)
     assert step.is_lean(work)
+    assert step.cluster == 16
 
 
 @pytest.mark.parametrize(
-    ("work", "batch_invariant"),
+    "work",
     [
-        pytest.param(Work(1, 128, None, 8192, 64, 1), False, id="no shrink"),
-        pytest.param(Work(1, 128, 28672, 0, 64, 1), False, id="no expand"),
-        pytest.param(Work(1, 128, 28672, 8192, 128, 1), False, id="a large rank"),
-        pytest.param(Work(1, 128, 28672, 8192, 64, 1), True, id="a fixed order"),
-        pytest.param(Work(2048, 128, 4096, 6144, 64, 3), False, id="a gate"),
-        pytest.param(Work(2048, 32, 1024, 1024, 64, 1), False, id="a gate alone"),
+        pytest.param(Work(1, 128, None, 8192, 64, 1), id="no shrink"),
+        pytest.param(Work(1, 128, 28672, 0, 64, 1), id="no expand"),
+        pytest.param(Work(1, 128, 28672, 8192, 128, 1), id="a large rank"),
+        pytest.param(Work(2048, 128, 4096, 6144, 64, 3), id="a gate"),
+        pytest.param(Work(2048, 32, 1024, 1024, 64, 1), id="a gate alone"),
     ],
 )
-def test_the_lean_kernel_gets_no_work_that_it_lacks_the_code_for(work, batch_invariant):
-    steps = choose(work, batch_invariant=batch_invariant)
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_lean_kernel_gets_no_work_that_it_lacks_the_code_for(work, invariant):
+    steps = choose(work, batch_invariant=invariant)
     leanness = {step.is_lean(work) for step in steps if isinstance(step, Decode)}
     assert leanness == {False}
 
@@ -210,3 +222,32 @@ def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device,
             results.append(lora.result(op, backend, inputs))
             lora.assert_right(inputs, backend, ops=(op,))
     harness.assert_same_bits(*results)
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("op", ["shrink", "apply"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(40, 1, 4, 8, 2056, (264,)),
+        Case(40, 1, 4, 16, 4096, (136, 8), torch.float16),
+        Case(40, 1, 4, 16, 14336, (264,)),
+        Case(40, 1, 4, 24, 1024, (136, 8)),
+        Case(40, 1, 4, 64, 2048, (16_384,)),
+    ],
+    ids=str,
+)
+def test_every_cluster_gives_the_invariant_bits(case, op, backend, device, monkeypatch):
+    inputs, results = lora.mixed_inputs(case, device), []
+    shape = (case.depth, sum(case.widths), case.rank, len(case.widths))
+    clusters = _config._invariant_clusters(Work(case.tokens, case.adapters, *shape))
+    assert len(clusters) > 1
+    for cluster in clusters:
+        monkeypatch.setattr(_config, "_invariant_clusters", lambda _, only=(cluster,): only)
+        for one in (api.SHRINK, api.APPLY):
+            monkeypatch.setattr(one, "_launches", {})
+        with harness.batch_invariant():
+            results.append(lora.result(op, backend, inputs))
+            lora.assert_right(inputs, backend, ops=(op,))
+        harness.assert_same_bits(results[-1], results[0])

@@ -78,8 +78,8 @@ struct Params {
 };
 
 // All but kDecodeStrided need rows that are contiguous, and start and end on vector boundaries.
-// kDecodeLean runs both stages in one pass, with no gate, `SumOrder` or added clusters: even code
-// that is skipped shows in the shortest calls.
+// kDecodeLean runs both stages in one pass, with no gate or added clusters: even code that is
+// skipped shows in the shortest calls.
 enum class Variant { kDecodeLean, kDecode, kDecodeStrided, kPrefillShrink, kPrefillExpand };
 
 // The prefill variants set `params.blocks_per_tile`. The decode ones fit `params.blocks` to the

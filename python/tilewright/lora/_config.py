@@ -78,13 +78,12 @@ class Decode(NamedTuple):
     balances: bool
 
     def is_lean(self, work: Work) -> bool:
-        """Whether it runs both stages in one pass, in any order, with nothing left to decide."""
+        """Whether it runs both stages in one pass, with nothing left to decide."""
         return (
             work.depth is not None
             and work.columns > 0
             and work.rank <= 64
             and self.gate == NEVER_DENSE
-            and not self.sum_order.chains
             and self.useful_blocks <= self.blocks_per_tile
         )
 
@@ -124,7 +123,7 @@ def density_gate(work: Work, batch_invariant: bool) -> Gate:
     slope = 12 if work.rank <= 16 else 10 if work.rank <= 32 else 7
     bias = min(max(24_000_000 // max(work.a_bytes + work.b_bytes, 1), 8), 128)
     if batch_invariant:  # many small tiles are slow in large clusters
-        bias = min(bias, max(2 * bias // _invariant_cluster(work), 16))
+        bias = min(bias, max(2 * bias // _least_invariant_cluster(work), 16))
     if work.tokens // _SMALL < slope * work.tokens // (4 * _LARGE) + bias + 6:
         return NEVER_DENSE
     if work.tokens >= 2 * _LARGE * max(work.adapters, 8):
@@ -158,8 +157,7 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
 
     if work.depth is None:
         return [step(gate, 1)]
-    if batch_invariant:
-        return [step(gate, _invariant_cluster(work))]
+    clusters = _invariant_clusters(work) if batch_invariant else _CLUSTERS
 
     def saved(smaller: int, larger: int) -> int:
         return work.a_bytes // smaller - work.a_bytes // larger
@@ -172,9 +170,9 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
         is_busy = work.a_bytes + work.b_bytes >= cluster * _LEAST_WEIGHTS
         return tiles * cluster <= (room if is_busy else processors // 2)
 
-    first = max(size for size in _CLUSTERS if size == 2 or suits(size))
+    first = max(size for size in clusters if size == clusters[0] or suits(size))
     steps = [step(gate, first)]
-    for cluster in [size for size in _CLUSTERS if size > first]:
+    for cluster in [size for size in clusters if size > first]:
         last, most = steps[-1], max(_resident_blocks(processors, cluster) // cluster, 1)
         if most >= min(last.gate.most, most_tiles(_SMALL, work.tokens, work.adapters)):
             if saved(last.cluster, cluster) >= _WORTH_A_CLUSTER:  # any plan fits the GPU at once
@@ -220,16 +218,22 @@ def _shrink(work: Work, gate: Gate, tiles: int, processors: int) -> PrefillShrin
     return PrefillShrink(gate, SumOrder(), cluster, narrow=budget >= 2)
 
 
-def _invariant_cluster(work: Work) -> int:
-    """For every number of tiles: a large cluster suits few of them, and a small one many."""
+def _invariant_clusters(work: Work) -> tuple[int, ...]:
+    """Those that can follow the order: a warp takes one chain, and a block at least one."""
+    least, most = _least_invariant_cluster(work), _invariant_order(work).chains
+    return tuple(size for size in _CLUSTERS if least <= size <= most)
+
+
+def _least_invariant_cluster(work: Work) -> int:
+    """A small one suits many tiles, but leaves long chains and idle warps to the larger ones."""
     if work.a_bytes >= 1 << 20:
         return 16
     return 2 if work.a_bytes <= 112_000 else 4 if work.a_bytes <= 270_000 else 8
 
 
 def _invariant_order(work: Work) -> SumOrder:
-    """A chain for each way of a decode cluster. It depends on neither tokens nor adapters."""
-    depth, cluster = work.depth or 0, _invariant_cluster(work)
+    """A chain for each way of the least cluster. It depends on neither tokens nor adapters."""
+    depth, cluster = work.depth or 0, _least_invariant_cluster(work)
     ways = _power_of_two_below(min(8 // max(work.rank_groups, 1), depth // (64 * cluster)))
     chains = cluster * ways
     bundles = min(chains, 8 if work.rank_panels == 1 else 4, _power_of_two_below(depth // 256))

@@ -71,11 +71,16 @@ class Batch {
   // Asks the L2 for it. The lanes of a row take a step each.
   __device__ void prefetch() const {
     const int ahead = lane_part() * (kStep - 8);
-    if (lane_part() >= C::kShrinkBatch || ahead >= left_) return;
-#pragma unroll
-    for (const uint16_t* row : a_rows_) prefetch_line(row + ahead);
-#pragma unroll
-    for (const uint16_t* row : x_rows_) prefetch_line(row + ahead);
+    if (lane_part() < C::kShrinkBatch && ahead < left_) prefetch_rows(ahead);
+  }
+
+  // And for the batches that follow. The lanes of a row take a line each.
+  __device__ void prefetch_chain() const {
+    constexpr int kLine = 64, kMostAhead = 1024;
+    const int first = C::kShrinkBatch * kStep + lane_part() * (kLine - 8);
+#pragma unroll 1
+    for (int ahead = first; ahead < min(left_, kMostAhead); ahead += 4 * kLine)
+      prefetch_rows(ahead);
   }
 
   __device__ void load() {
@@ -113,6 +118,13 @@ class Batch {
   }
 
  private:
+  __device__ void prefetch_rows(int ahead) const {
+#pragma unroll
+    for (const uint16_t* row : a_rows_) prefetch_line(row + ahead);
+#pragma unroll
+    for (const uint16_t* row : x_rows_) prefetch_line(row + ahead);
+  }
+
   const int64_t a_stride_, x_stride_;
   const uint16_t *a_rows_[kProducts], *x_rows_[2];
   int left_;  // values from the lane's first to the end of the range

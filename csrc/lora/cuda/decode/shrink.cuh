@@ -47,7 +47,10 @@ class ShrinkPass {
     const Walk<C> walk(tile_, way, ways_);
     const Place place = locate(group * kHalves);
     Batch<C> batch(tile_, place.slice, place.rank, walk.range);
-    if (C::kVectorised && tile_.p.prefetches) batch.prefetch();
+    if (C::kVectorised && tile_.p.prefetches) {
+      batch.prefetch();
+      if (tile_.is_ordered()) batch.prefetch_chain();  // its length was set for the least cluster
+    }
     wait_for_predecessor();
     const float scale = scale_of(tile_.p, tile_.adapter);
     batch.load();

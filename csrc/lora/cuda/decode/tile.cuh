@@ -72,7 +72,7 @@ struct Work : Tile {
   __device__ int blocks() const { return C::kLean ? p.blocks_per_tile : shared.blocks; }
   __device__ Stages stages() const { return C::kLean ? Stages::kBoth : p.stages; }
   __device__ bool accumulates() const { return C::kLean || p.accumulate; }
-  __device__ bool is_ordered() const { return !C::kLean && p.sum_order.chains; }
+  __device__ bool is_ordered() const { return p.sum_order.chains; }
   __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
 
   __device__ uint16_t* hidden_at(int row, int slice, int rank) const {
