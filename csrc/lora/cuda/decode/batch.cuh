@@ -74,7 +74,7 @@ class Batch {
     if (lane_part() < C::kShrinkBatch && ahead < left_) prefetch_rows(ahead);
   }
 
-  // And for the batches that follow. The lanes of a row take a line each.
+  // And for what follows it, as far as `kMostAhead`. The lanes of a row take a line each.
   __device__ void prefetch_chain() const {
     constexpr int kLine = 64, kMostAhead = 1024;
     const int first = C::kShrinkBatch * kStep + lane_part() * (kLine - 8);

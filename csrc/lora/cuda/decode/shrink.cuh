@@ -49,7 +49,7 @@ class ShrinkPass {
     Batch<C> batch(tile_, place.slice, place.rank, walk.range);
     if (C::kVectorised && tile_.p.prefetches) {
       batch.prefetch();
-      if (tile_.is_ordered()) batch.prefetch_chain();  // its length was set for the least cluster
+      if (tile_.is_ordered()) batch.prefetch_chain();  // a fixed order can make it long
     }
     wait_for_predecessor();
     const float scale = scale_of(tile_.p, tile_.adapter);
