@@ -1,5 +1,7 @@
 """A CUDA call may launch several schedules. Whatever the plan, one of them does all the work."""
 
+import itertools
+
 import hypothesis
 import pytest
 import torch
@@ -227,6 +229,7 @@ def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device,
 @pytest.mark.gpu
 @on_cuda
 @pytest.mark.parametrize("op", ["shrink", "apply"])
+@pytest.mark.parametrize("options", [{}, {"ranks": None}], ids=["mixed ranks", "prefetched"])
 @pytest.mark.parametrize(
     "case",
     [
@@ -238,13 +241,14 @@ def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device,
     ],
     ids=str,
 )
-def test_every_cluster_gives_the_invariant_bits(case, op, backend, device, monkeypatch):
-    inputs, results = lora.mixed_inputs(case, device), []
+def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, device, monkeypatch):
+    inputs, results = lora.mixed_inputs(case, device, **options), []
     shape = (case.depth, sum(case.widths), case.rank, len(case.widths))
     clusters = _config._invariant_clusters(Work(case.tokens, case.adapters, *shape))
     assert len(clusters) > 1
-    for cluster in clusters:
+    for cluster, is_lean in itertools.product(clusters, [Decode.is_lean, lambda *_: False]):
         monkeypatch.setattr(_config, "_invariant_clusters", lambda _, only=(cluster,): only)
+        monkeypatch.setattr(Decode, "is_lean", is_lean)
         for one in (api.SHRINK, api.APPLY):
             monkeypatch.setattr(one, "_launches", {})
         with harness.batch_invariant():
