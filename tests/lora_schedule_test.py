@@ -95,6 +95,12 @@ def test_idle_slots_do_not_decide_the_kernel():
     assert isinstance(taken(2048, [16] * 128), Decode)
 
 
+def test_skewed_tokens_of_low_rank_take_a_larger_cluster():
+    steps = choose(Work(32, 32, 14336, 4096, 16, 1))
+    (even,), (skewed,) = working(steps, [1] * 32), working(steps, [20] + [1] * 12)
+    assert skewed.cluster > even.cluster
+
+
 @pytest.mark.parametrize("invariant", [False, True])
 def test_one_token_takes_one_lean_launch_of_a_large_cluster(invariant):
     work = Work(1, 128, 14336, 4096, 16, 1)
@@ -130,6 +136,7 @@ GATED = {
         [700, 1, 300],
     ],
     Case(1100, 1, 80, 64, 64, (16_384,)): [[1, 17], [3] * 20, [700, 1, 300]],
+    Case(64, 1, 64, 16, 8192, (264, 8, 8)): [[1, 17], [3] * 20, [1] * 64],
     Case(6200, 1, 2, 64, 2048, (264,)): [[130, 1], [3000, 3100]],
 }
 
@@ -255,3 +262,17 @@ def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, devi
             results.append(lora.result(op, backend, inputs))
             lora.assert_right(inputs, backend, ops=(op,))
         harness.assert_same_bits(results[-1], results[0])
+
+
+@pytest.mark.gpu
+@on_cuda
+def test_a_token_keeps_its_invariant_bits_when_its_batch_changes_the_cluster(backend, device):
+    case, kept = Case(24, 1, 24, 16, 8192, (264, 8, 8)), 3
+    steps = choose(Work(24, 24, case.depth, sum(case.widths), 16, 3), batch_invariant=True)
+    assert working(steps, [1] * kept) != working(steps, [1] * case.tokens)
+    ids = torch.arange(case.tokens)
+    full = lora.mixed_inputs(case, device, ids=ids, ranks=None)
+    sparse = {**full, "ids": lora.indices(ids.where(ids < kept, -1), device)}
+    with harness.batch_invariant():
+        results = [lora.result("apply", backend, inputs)[:kept] for inputs in (full, sparse)]
+    harness.assert_same_bits(*results)

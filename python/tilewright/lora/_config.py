@@ -14,10 +14,10 @@ _UNLIMITED = 2**31 - 1
 _CLUSTERS = (2, 4, 8, 16)
 _LARGEST_BALANCED = 4  # larger clusters leave SMs over, and are slower if their blocks share SMs
 
-# A block reads A at about 40 KB a microsecond. These are how much of it a larger cluster must take
-# off each block, to pay for itself and for a launch of its own.
+# A block reads A at about 40 KB a microsecond, and more slowly up to rank 16. These are how much of
+# it a larger cluster must take off each block, to pay for itself and for a launch of its own.
 _WORTH_A_CLUSTER = 32_000
-_WORTH_A_LAUNCH = 100_000
+_WORTH_A_LAUNCH, _WORTH_A_LAUNCH_AT_LOW_RANK = 100_000, 48_000
 _WORTH_DEALING = 60_000  # a block with less of B than this needs no help from idle clusters
 _LEAST_WEIGHTS = 24_000  # of a block, once the blocks take over half of the SMs
 _WORTH_PREFETCHING = 256  # tiles times ranks: beside a heavier call, a prefetch only slows it
@@ -172,12 +172,13 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
 
     first = max(size for size in clusters if size == clusters[0] or suits(size))
     steps = [step(gate, first)]
+    worth_a_launch = _WORTH_A_LAUNCH_AT_LOW_RANK if work.rank <= 16 else _WORTH_A_LAUNCH
     for cluster in [size for size in clusters if size > first]:
         last, most = steps[-1], max(_resident_blocks(processors, cluster) // cluster, 1)
         if most >= min(last.gate.most, most_tiles(_SMALL, work.tokens, work.adapters)):
             if saved(last.cluster, cluster) >= _WORTH_A_CLUSTER:  # any plan fits the GPU at once
                 steps[-1] = step(last.gate, cluster)
-        elif saved(last.cluster, cluster) >= _WORTH_A_LAUNCH and len(steps) < 3:
+        elif saved(last.cluster, cluster) >= worth_a_launch and len(steps) < 3:
             steps[-1] = last._replace(gate=last.gate._replace(least=most + 1))
             steps.append(step(gate._replace(most=most), cluster))
     return steps
