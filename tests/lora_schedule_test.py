@@ -32,6 +32,13 @@ def choose(work, *, processors=132, batch_invariant=False):
     )
 
 
+def work_of(case):
+    """What `lora_apply` has to do, given no `ranks`."""
+    return Work(
+        case.tokens, case.adapters, case.depth, sum(case.widths), case.rank, len(case.widths)
+    )
+
+
 def working(steps, sizes):
     """The steps whose gates are open, when the adapters in use have so many tokens each."""
     small, large = (sum(-(-size // tile) for size in sizes) for tile in TILE_SIZES)
@@ -148,8 +155,7 @@ def batch(case, sizes):
 
 @pytest.mark.parametrize("case", GATED, ids=str)
 def test_the_batches_open_every_gate(case):
-    shape = (case.depth, sum(case.widths), case.rank, len(case.widths))
-    steps = choose(Work(case.tokens, case.adapters, *shape))
+    steps = choose(work_of(case))
     assert len(steps) > 2
     assert {step for sizes in GATED[case] for step in working(steps, sizes)} == set(steps)
 
@@ -157,12 +163,11 @@ def test_the_batches_open_every_gate(case):
 @pytest.mark.parametrize("op", ["shrink", "expand"])
 def test_a_lone_op_changes_kernels_between_the_batches_of_a_case(op):
     def kinds(case, sizes):
-        shape = (case.rank, len(case.widths))
         if op == "shrink":  # it also clears the base model's rows
-            work = Work(case.tokens, case.adapters + 1, case.depth, 0, *shape)
+            work = work_of(case)._replace(adapters=case.adapters + 1, columns=0)
             sizes = [*sizes, case.tokens - sum(sizes)]
         else:
-            work = Work(case.tokens, case.adapters, None, sum(case.widths), *shape)
+            work = work_of(case)._replace(depth=None)
         return isinstance(working(choose(work), sizes)[0], Decode)
 
     assert any(len({kinds(case, sizes) for sizes in GATED[case]}) == 2 for case in GATED)
@@ -191,7 +196,7 @@ def test_one_graph_replays_every_schedule(case, op, backend, device):
 @pytest.mark.parametrize("sizes", [[], [1], [17, 3], [2] * 19, [1] * 33, [1] * 64], ids=len)
 def test_idle_clusters_join_the_tiles_that_exist(sizes, backend, device):
     case = Case(64, 1, 64, 16, 1024, (16_384, 8))
-    (step,) = choose(Work(case.tokens, case.adapters, 1024, sum(case.widths), 16, 2))
+    (step,) = choose(work_of(case))
     assert step.useful_blocks > 2 * step.blocks_per_tile
     lora.assert_right(lora.mixed_inputs(case, device, ids=batch(case, sizes)), backend)
 
@@ -200,7 +205,7 @@ def test_idle_clusters_join_the_tiles_that_exist(sizes, backend, device):
 @on_cuda
 def test_expand_blocks_take_several_turns(backend, device):
     case = Case(600, 1, 4, 64, 64, (32_000, 8))
-    *_, expand = choose(Work(case.tokens, case.adapters, 64, sum(case.widths), 64, 2))
+    *_, expand = choose(work_of(case))
     assert expand.blocks * expand.spans_per_block < 8 * (32_000 // 128)  # there are 8 tiles
     inputs = lora.mixed_inputs(case, device, ids=batch(case, [150] * 4))
     lora.assert_right(inputs, backend, ops=("apply",))
@@ -250,8 +255,7 @@ def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device,
 )
 def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, device, monkeypatch):
     inputs, results = lora.mixed_inputs(case, device, **options), []
-    shape = (case.depth, sum(case.widths), case.rank, len(case.widths))
-    clusters = _config._invariant_clusters(Work(case.tokens, case.adapters, *shape))
+    clusters = _config._invariant_clusters(work_of(case))
     assert len(clusters) > 1
     for cluster, is_lean in itertools.product(clusters, [Decode.is_lean, lambda *_: False]):
         monkeypatch.setattr(_config, "_invariant_clusters", lambda _, only=(cluster,): only)
@@ -268,7 +272,7 @@ def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, devi
 @on_cuda
 def test_a_token_keeps_its_invariant_bits_when_its_batch_changes_the_cluster(backend, device):
     case, kept = Case(24, 1, 24, 16, 8192, (264, 8, 8)), 3
-    steps = choose(Work(24, 24, case.depth, sum(case.widths), 16, 3), batch_invariant=True)
+    steps = choose(work_of(case), batch_invariant=True)
     assert working(steps, [1] * kept) != working(steps, [1] * case.tokens)
     ids = torch.arange(case.tokens)
     full = lora.mixed_inputs(case, device, ids=ids, ranks=None)
