@@ -19,6 +19,11 @@ INTERPRETING = bool(triton.knobs.runtime.interpret)
 _EMULATE_BF16 = tl.constexpr(INTERPRETING)
 _MOST_PROGRAMS = 2**31 - 1
 
+if INTERPRETING:
+    from tilewright._runtime.triton_interpreter import keep_masks_boolean
+
+    keep_masks_boolean()
+
 
 def require_triton(device: torch.device) -> None:
     """Decline a device that Triton kernels cannot run on."""
