@@ -17,7 +17,7 @@ import hypothesis
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.engines_support", "tests.harness")
 
 from tests.harness import settings  # noqa: E402
 

@@ -1,9 +1,18 @@
 """Fixtures of the suites that drive our ops through an engine. List it in `pytest_plugins`."""
 
+import ast
+import inspect
+import re
+import traceback
+
 import pytest
+import torch
 
 from tilewright._runtime import triton_support
 from tilewright._runtime.dispatch import Op
+
+# Where `accelerate` compares us with the engine, on modules of its own.
+_TRIALS = ("Patch.__init__", "require_compatible")
 
 
 @pytest.fixture
@@ -13,14 +22,53 @@ def interpreter_only_if_forced(request, monkeypatch):
         monkeypatch.setattr(triton_support, "INTERPRETING", False)
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The name and the arguments of each op that runs."""
+def _in_trial():
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_qualname in _TRIALS for frame, _ in frames)
+
+
+def record_calls(monkeypatch, only=None):
+    """A list that gets the name and the arguments of each op that runs outside a trial."""
     seen, run = [], Op._run
 
     def record(op, call, backend=None):
-        seen.append((op.name, call))
+        if only in (None, op.name) and not _in_trial():
+            seen.append((op.name, call))
         run(op, call, backend)
 
     monkeypatch.setattr(Op, "_run", record)
     return seen
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    return record_calls(monkeypatch)
+
+
+@pytest.fixture
+def rewrite(monkeypatch):
+    """Makes a future release: edits the source of a function of a module or of a class."""
+
+    def edit(owner, name, *replacements):
+        module = inspect.getmodule(owner)
+        tree = ast.parse(inspect.getsource(module))
+        if owner is not module:
+            tree = _definition(tree, owner.__name__)
+        source = ast.unparse(_definition(tree, name))
+        for pattern, replacement in replacements:
+            source, count = re.subn(pattern, replacement, source)
+            assert count, f"{name} has no {pattern}"
+        defined = {}
+        exec(compile(source, module.__file__, "exec"), vars(module), defined)
+        monkeypatch.setattr(owner, name, defined[name])
+
+    return edit
+
+
+def _definition(tree, name):
+    return next(node for node in tree.body if getattr(node, "name", None) == name)
+
+
+def random_states():
+    """Of the CPU's generator, and of each GPU's."""
+    return [state.tolist() for state in (torch.get_rng_state(), *torch.cuda.get_rng_state_all())]

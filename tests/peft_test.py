@@ -14,83 +14,32 @@ import tokenizers
 import torch
 import transformers
 from accelerate.hooks import attach_align_device_hook
-from peft import LoraConfig
 from peft.helpers import rescale_adapter_scale
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
-import tilewright
-from tilewright.integrations.peft import _linear, accelerate, restore
+from tests.engines_support import record_calls
+from tests.peft_support import (
+    ADAPTERS,
+    LAYERS,
+    LLAMA_8B,
+    NAMES,
+    PROJECTIONS,
+    TINY,
+    TOLERANCE,
+    VOCABULARY,
+    adapt,
+    assert_matches_peft,
+    llama,
+    logits,
+    lora,
+    prompts,
+    unaccelerated,
+    worst_row,
+)
+from tilewright.integrations.peft import accelerate, restore
 from tools.bench import peft_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys did not match")
-
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-ADAPTERS = {
-    "plain": {"r": 16, "lora_alpha": 32},
-    "rs": {"r": 4, "lora_alpha": 4, "use_rslora": True, "target_modules": ["q_proj", "v_proj"]},
-    "patterned": {"r": 8, "rank_pattern": {"up_proj": 33}, "alpha_pattern": {"o_proj": 24}},
-}
-NAMES = ["rs", "plain", "__base__", "patterned", "plain"]
-TINY = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4}
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
-VOCABULARY = 256
-LAYERS = 2
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2}
-
-
-def lora(**options):
-    """Random B as well as A: PEFT's default B is zero, which would hide any mistake."""
-    defaults = {"target_modules": PROJECTIONS, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
-    return LoraConfig(**defaults | options)
-
-
-def adapt(base, adapters=ADAPTERS, **shared):
-    (first, config), *rest = ((name, lora(**own | shared)) for name, own in adapters.items())
-    model = peft.get_peft_model(base, config, adapter_name=first)
-    for name, config in rest:
-        model.add_adapter(name, config)
-    return model.eval()
-
-
-def llama(device, dtype, sizes=TINY):
-    config = transformers.LlamaConfig(
-        **sizes,
-        num_key_value_heads=sizes["num_attention_heads"] // 4,
-        num_hidden_layers=LAYERS,
-        vocab_size=VOCABULARY,
-        pad_token_id=0,
-        eos_token_id=None,
-    )
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-
-
-def prompts(model, rows, length=7):
-    generator = torch.Generator().manual_seed(length)
-    return torch.randint(3, VOCABULARY, (rows, length), generator=generator).to(model.device)
-
-
-@torch.no_grad()
-def logits(model, names=NAMES, length=7, **options):
-    return model(prompts(model, len(names), length), adapter_names=names, **options).logits
-
-
-def worst_row(got, expected):
-    """The largest relative error of any row, so that one wrong adapter cannot hide among others."""
-    got, expected = got.double().flatten(1), expected.double().flatten(1)
-    return float(((got - expected).norm(dim=1) / expected.norm(dim=1)).max())
-
-
-def unaccelerated(model):
-    """A copy, so that whatever the accelerated model remembers is left in place."""
-    return restore(copy.deepcopy(model))
-
-
-def assert_matches_peft(model, names=NAMES, **options):
-    got, expected = logits(model, names, **options), logits(unaccelerated(model), names, **options)
-    assert got.dtype == expected.dtype
-    assert worst_row(got, expected) < TOLERANCE[got.dtype]
-    return got
 
 
 def assert_as_accurate_as_peft(model, names, lengths, backend=None):
@@ -122,25 +71,14 @@ def model(device, dtype):
     return model
 
 
-def record(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-
-    def recording(*args, **kwargs):
-        calls.append(args)
-        return original(*args, **kwargs)
-
-    monkeypatch.setattr(owner, name, recording)
-    return calls
-
-
 @pytest.fixture
 def applies(monkeypatch):
-    return record(monkeypatch, _linear, "lora_apply")
+    return record_calls(monkeypatch, "lora_apply")
 
 
 @pytest.fixture
 def updates(monkeypatch):
-    return record(monkeypatch, tilewright.LoraPlan, "update")
+    return record_calls(monkeypatch, "lora_plan_update")
 
 
 def test_every_layer_uses_our_kernel_and_one_plan(model, applies, updates):
@@ -281,7 +219,7 @@ def test_autocast(device, applies):
     model = accelerate(adapt(llama(device, torch.float32)))
     with torch.autocast(device.type, torch.float16):
         assert_matches_peft(model)
-    assert {call[0].dtype for call in applies} == {torch.float16}
+    assert {call.x.dtype for _, call in applies} == {torch.float16}
 
 
 def test_conv1d_layers_are_served(device, dtype, applies):
@@ -417,7 +355,7 @@ def test_accelerate_logs_what_it_replaced(model, caplog):
     assert "serves 14 linear layers, PEFT keeps 1 Embedding" in caplog.text
 
 
-def test_accelerate_refuses_what_it_does_not_know(model, monkeypatch):
+def test_accelerate_refuses_what_it_does_not_know(model):
     base = llama("cpu", torch.float32)
     with pytest.raises(TypeError, match=r"must be a peft\.PeftModel, got LlamaForCausalLM"):
         accelerate(base)
@@ -425,9 +363,6 @@ def test_accelerate_refuses_what_it_does_not_know(model, monkeypatch):
         accelerate(peft.get_peft_model(base, peft.IA3Config()))
     with pytest.raises(ValueError, match=r"backend must be .* got 'fast'"):
         accelerate(model, backend="fast")
-    monkeypatch.setattr(peft, "__version__", "0.9.0")
-    with pytest.raises(RuntimeError, match=r"peft must be version .* got 0\.9\.0"):
-        accelerate(model)
 
 
 def test_the_core_package_does_not_import_peft():

@@ -2,18 +2,41 @@
 
 import copy
 import functools
+import inspect
 import logging
 import pickle
 import re
-from collections import Counter
 
 import peft
 import pytest
 import torch
 import transformers
 from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
+from transformers.cache_utils import LinearAttentionLayer
 
 from tests import harness
+from tests.transformers_support import (
+    CACHE,
+    CHUNK,
+    COMMON,
+    FAMILIES,
+    HYBRID,
+    MROPE,
+    REAL_HEADS,
+    RECURRENT,
+    ROPE,
+    TOLERANCE,
+    assert_matches,
+    attention,
+    counts,
+    delta_net,
+    logits,
+    notes,
+    qwen,
+    tokens,
+    unsettle,
+    worst_token,
+)
 from tilewright._runtime.backend import in_vectors
 from tilewright.integrations import peft as peft_integration
 from tilewright.integrations.transformers import accelerate, restore
@@ -22,121 +45,10 @@ from tools.bench import transformers_step
 pytest_plugins = ["tests.engines_support"]
 pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
 
-VOCABULARY = 128
-COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "pad_token_id": 0,
-    "eos_token_id": None,
-    "initializer_range": 0.1,
-}
-# Every token takes every expert, so that no rounding can change its route.
-EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 24,
-}
-SHARED_EXPERT = {"shared_expert_intermediate_size": 32}
-PARTIAL_ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
-MROPE = {"rope_parameters": PARTIAL_ROPE | {"mrope_section": [3, 3, 2]}}
-FAMILIES = {
-    "qwen3": (transformers.Qwen3Config, {}),
-    "qwen3_moe": (transformers.Qwen3MoeConfig, EXPERTS),
-    "qwen3_next": (transformers.Qwen3NextConfig, HYBRID | EXPERTS | SHARED_EXPERT),
-    "qwen3_5": (transformers.Qwen3_5TextConfig, HYBRID | MROPE),
-    "qwen3_5_moe": (transformers.Qwen3_5MoeTextConfig, HYBRID | MROPE | EXPERTS | SHARED_EXPERT),
-}
-REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}
-ROPE, CHUNK, RECURRENT = "qknorm_rope", "chunk_gated_delta_rule", "recurrent_gated_delta_rule"
-
-
-@torch.no_grad()
-def unsettle(model):
-    """Fresh norms are all alike and fresh states forget at once, which would hide mistakes."""
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_norm.weight", "k_norm.weight")):
-            weight += 0.3 * torch.randn_like(weight)
-        elif name.endswith("A_log"):
-            weight.uniform_(-5, -1)
-        elif name.endswith(("dt_bias", "conv1d.weight")):
-            weight.normal_(std=0.5)
-    return model.eval()
-
-
-def qwen(family, device, dtype=torch.float16, attention="sdpa", **options):
-    kind, own = FAMILIES[family]
-    config = kind(**copy.deepcopy(COMMON | own | options))
-    build = {"attn_implementation": attention, "experts_implementation": "eager"}
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **build)
-    return unsettle(model).to(device)
-
-
-def tokens(model, rows, length):
-    generator = torch.Generator().manual_seed(length)
-    return torch.randint(1, VOCABULARY, (rows, length), generator=generator).to(model.device)
-
-
-@torch.no_grad()
-def logits(model, pieces=(9, 1, 1), padding=(0, 0), **options):
-    """Feeds left-padded rows in pieces through one cache. Returns the real tokens' logits."""
-    ids = tokens(model, len(padding), sum(pieces))
-    mask = torch.arange(sum(pieces)) >= torch.tensor(padding)[:, None]
-    mask = mask.to(model.device)
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    cache, outputs, done = options.pop("past_key_values", None), [], 0
-    for length in pieces:
-        span = slice(done, done + length)
-        done += length
-        if any(padding):
-            options |= {"attention_mask": mask[:, :done].long(), "position_ids": positions[:, span]}
-        output = model(ids[:, span], past_key_values=cache, use_cache=True, **options)
-        cache = output.past_key_values
-        outputs.append(output.logits)
-    return torch.cat(outputs, dim=1)[mask]
-
-
-def worst_token(got, expected):
-    """The largest relative error of any token, so that one wrong step cannot hide among others."""
-    got, expected = got.double(), expected.double()
-    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-
-
-def assert_matches(model, run=logits, backend=None):
-    expected = run(restore(model))
-    got = run(accelerate(model, backend=backend))
-    assert got.dtype == expected.dtype
-    assert worst_token(got, expected) < TOLERANCE[got.dtype]
-    return got
-
-
-def delta_net(model):
-    return model.model.layers[0].linear_attn
-
-
-def attention(model):
-    return model.model.layers[1].self_attn
-
-
-def notes(caplog):
-    return [message for message in caplog.messages if "left to transformers" in message]
-
 
 @pytest.fixture
 def model(device):
     return qwen("qwen3_5", device)
-
-
-def counts(calls):
-    return Counter(name for name, _ in calls)
 
 
 @pytest.mark.parametrize("padding", [(0, 0), (0, 66, 5)], ids=["dense", "left_padded"])
@@ -154,7 +66,7 @@ def test_in_fp32_the_delta_rule_is_ours_and_close(device, family, calls, caplog,
     assert_matches(model, lambda model: logits(model, [70] + [1] * 32, (0, 66, 5)))
     assert counts(calls) == {CHUNK: 1, RECURRENT: 32}
     (note,) = notes(caplog)
-    assert "Attention in torch.float32" in note
+    assert "Attention, as it runs in torch.float32" in note
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
@@ -205,7 +117,26 @@ def test_other_caches(model, kind):
         else:
             cache = transformers.DynamicCache(config=model.config)
             cache.layers[0].activate_past_recording()
-        return logits(model, padding=(0, 3), past_key_values=cache)
+        return logits(model, padding=(0, 3), cache=cache)
+
+    assert_matches(model, run)
+
+
+@pytest.mark.skipif(
+    "recurrent_states_to_keep"
+    not in inspect.signature(LinearAttentionLayer.activate_past_recording).parameters,
+    reason="this release cannot roll a delta net's state back",
+)
+def test_a_cache_may_be_rolled_back(model):
+    @torch.no_grad()
+    def run(model):
+        ids, cache = tokens(model, 2, 12), transformers.DynamicCache(config=model.config)
+        model(ids[:, :6], **{CACHE: cache})
+        cache.layers[0].activate_past_recording(3)
+        for guess in (ids[:, 6:7], ids[:, 7:10]):
+            model(guess, **{CACHE: cache})
+            cache.crop(-1)
+        return model(ids[:, 10:], **{CACHE: cache}).logits
 
     assert_matches(model, run)
 
@@ -215,7 +146,7 @@ def test_a_cache_may_pass_between_us_and_transformers(model):
     cache, got = transformers.DynamicCache(config=model.config), []
     for step, piece in enumerate(ids.split([6] + [1] * 4, dim=1)):
         with torch.no_grad():
-            got.append((accelerate, restore)[step % 2](model)(piece, past_key_values=cache).logits)
+            got.append((accelerate, restore)[step % 2](model)(piece, **{CACHE: cache}).logits)
     assert worst_token(torch.cat(got, dim=1).flatten(0, 1), expected) < TOLERANCE[model.dtype]
 
 
@@ -277,7 +208,7 @@ def test_a_compiled_model_has_our_ops_in_one_graph(device, family, calls):
     torch.compiler.reset()
     accelerate(model).compile(fullgraph=True, backend="aot_eager")
     cache = transformers.StaticCache(model.config, max_cache_len=8)
-    got = logits(model, (5, 1), past_key_values=cache)
+    got = logits(model, (5, 1), cache=cache)
     assert worst_token(got, expected) < TOLERANCE[got.dtype]
     assert counts(calls) == ({ROPE: 4} if family == "qwen3" else {ROPE: 2, CHUNK: 1, RECURRENT: 1})
 
@@ -369,15 +300,22 @@ def test_altered_attention_stays_with_transformers(model, change, calls, caplog)
     assert "Qwen3_5Attention" in note
 
 
-@pytest.mark.parametrize("part", ["", "q_norm"])
-def test_a_patched_class_keeps_its_forward(model, part, monkeypatch, calls, caplog):
-    kind = type(attention(model).get_submodule(part))
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_a_decorator_on_the_class_keeps_running(model, order, monkeypatch, calls, caplog):
+    kind, plain = type(attention(model)), logits(model)
     original = kind.forward
-    patch = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
-    monkeypatch.setattr(kind, "forward", patch)
-    assert_matches(model)
-    assert counts(calls) == {CHUNK: 1, RECURRENT: 2}
-    assert "Qwen3_5Attention" in notes(caplog)[0]
+
+    @functools.wraps(original)
+    def negated(*args, **kwargs):
+        return -original(*args, **kwargs)[0], None
+
+    if order == "after":
+        accelerate(model)
+    monkeypatch.setattr(kind, "forward", negated)
+    got = logits(accelerate(model) if order == "before" else model)
+    assert (counts(calls)[ROPE], len(notes(caplog))) == ((3, 0) if order == "before" else (0, 1))
+    assert worst_token(got, logits(restore(model))) < TOLERANCE[got.dtype]
+    assert worst_token(got, plain) > 0.2
 
 
 def test_oversized_heads_stay_with_transformers(device, calls, caplog):
@@ -386,18 +324,59 @@ def test_oversized_heads_stay_with_transformers(device, calls, caplog):
     assert len(notes(caplog)) == 2
 
 
-def test_packed_batches_stay_with_transformers(model, calls, caplog):
-    bounds = torch.tensor([0, 4, 9], dtype=torch.int32, device=model.device)
-    assert_matches(model, lambda model: logits(model, [9], [0], cu_seq_lens_q=bounds))
-    assert counts(calls) == {ROPE: 1}
-    assert "packed batches" in caplog.text
+def packed(ids, lengths):
+    """What transformers' flattening collator gives. Samples run on from row to row."""
+    bounds = torch.tensor([0, *lengths], device=ids.device).cumsum(0).int()
+    positions = torch.cat([torch.arange(length) for length in lengths]).to(ids.device)
+    return {"position_ids": positions.view_as(ids), "cu_seq_lens_q": bounds}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("rows", "lengths"), [(1, [5, 1, 2, 66]), (2, [4, 1, 3, 2, 6])])
+@pytest.mark.parametrize("bounds", ["given", "from_positions"])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "qwen3_5_moe"])
+def test_packed_samples_do_not_see_each_other(device, family, bounds, rows, lengths, calls, caplog):
+    model = qwen(family, device)
+    ids = tokens(model, rows, sum(lengths) // rows)
+    alone = [model(sample[None]).logits[0] for sample in ids.flatten().split(lengths)]
+    packing = packed(ids, lengths)
+    if bounds == "from_positions":
+        del packing["cu_seq_lens_q"]
+    got = accelerate(model)(ids, use_cache=False, **packing).logits
+    assert worst_token(got.flatten(0, 1), torch.cat(alone)) < TOLERANCE[got.dtype]
+    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+    assert not notes(caplog)
+
+
+@pytest.mark.parametrize("case", ["cache", "mask", "gradients", "restored"])
+def test_positions_that_restart_do_not_always_pack(model, case):
+    ids = tokens(model, 1, 9)
+    options = {"position_ids": packed(ids, [4, 5])["position_ids"], "use_cache": case == "cache"}
+    if case == "mask":
+        options["attention_mask"] = torch.ones_like(ids)
+    with torch.set_grad_enabled(case == "gradients"):
+        expected = model(ids, **options).logits.detach()
+        accelerate(accelerate(model))
+        got = (restore(model) if case == "restored" else model)(ids, **options).logits.detach()
+    assert worst_token(got, expected) < TOLERANCE[got.dtype]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("lengths", [[4, 5], [1, 2]])
+def test_packed_samples_stay_apart_in_a_delta_net_with_a_new_cache(model, lengths):
+    layer, cache = delta_net(model), transformers.DynamicCache(config=model.config)
+    x = torch.randn(1, sum(lengths), 64, device=model.device, dtype=model.dtype)
+    alone = torch.cat([layer(sample) for sample in x.split(lengths, dim=1)], dim=1)
+    accelerate(model)
+    got = layer(x, cache, cu_seq_lens_q=packed(x[..., 0], lengths)["cu_seq_lens_q"])
+    assert worst_token(got, alone) < TOLERANCE[got.dtype]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_autocast_is_served_if_it_changes_nothing(device, dtype, calls):
+def test_autocast(device, dtype, calls):
     with torch.autocast(device.type, torch.float16):
         assert_matches(qwen("qwen3_5", device, dtype))
-    assert counts(calls) == ({ROPE: 3, CHUNK: 1, RECURRENT: 2} if dtype == torch.float16 else {})
+    assert counts(calls) == ({ROPE: 3} if dtype == torch.float16 else {}) | {CHUNK: 1, RECURRENT: 2}
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -410,7 +389,7 @@ def test_the_hooks_of_a_device_map_keep_working(model, device, order, offload, c
     if order == "after_the_map":
         accelerate(model)
     assert worst_token(logits(model), expected) < TOLERANCE[expected.dtype]
-    assert len(calls) == (0 if offload else 6)
+    assert len(calls) == (3 if offload else 6)
     calls.clear()
     assert torch.equal(logits(restore(model)), expected)
     assert not calls
@@ -458,14 +437,11 @@ def test_accelerate_logs_what_it_replaced(model, caplog):
     ]
 
 
-def test_accelerate_refuses_what_it_does_not_know(model, monkeypatch, calls):
+def test_accelerate_refuses_what_it_does_not_know(model, calls):
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         accelerate("Qwen/Qwen3-8B")
     with pytest.raises(ValueError, match=r"backend must be .* got 'fast'"):
         accelerate(model, backend="fast")
-    monkeypatch.setattr("tilewright.integrations.transformers.transformers.__version__", "5.1.7")
-    with pytest.raises(RuntimeError, match=r"transformers must be version .* got 5\.1\.7"):
-        accelerate(model)
     logits(model)
     assert not calls
 

@@ -49,8 +49,10 @@ def _qwen3_next(width: int, layers: int, device: torch.device) -> Any:
 @torch.no_grad()
 def _steps(model: Any, prompt: Tensor, batch: Tensor, repeats: int) -> list[ModelTiming]:
     prefill = _time(lambda: model(prompt, use_cache=True, logits_to_keep=64), repeats)
-    cache = model(batch, use_cache=True, logits_to_keep=1).past_key_values
-    return [prefill, _time(lambda: model(batch[:, :1], past_key_values=cache), repeats)]
+    # Beside the logits there is only the cache, under the name by which this release takes it.
+    cache = dict(model(batch, use_cache=True, logits_to_keep=1))
+    del cache["logits"]
+    return [prefill, _time(lambda: model(batch[:, :1], **cache), repeats)]
 
 
 def main(argv: list[str] | None = None) -> None:

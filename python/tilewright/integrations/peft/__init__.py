@@ -7,13 +7,11 @@ import peft
 
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import require_backend
-from tilewright.integrations._checks import require_release
-from tilewright.integrations.peft._router import Router
+from tilewright.integrations._compatibility import Incompatible, Notes
+from tilewright.integrations.peft._router import HOOKS, Router
+from tilewright.integrations.peft._trial import require_compatible
 
 __all__ = ["accelerate", "restore"]
-
-_RELEASES = ("0.21",)
-_PATCHED = "_enable_peft_forward_hooks"
 
 _log = logging.getLogger("tilewright.peft")
 
@@ -25,22 +23,28 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
 
     Patches `model` in place and returns it. Its modules and weights stay as they are, and adapters
     may come, go and change afterwards. `backend` is passed on to the kernels.
+    If this release of PEFT computes a mixed batch differently, it keeps them, with a warning.
     """
-    require_release("accelerate", "peft", peft.__version__, _RELEASES)
     check = Checker("accelerate")
     tuner = _tuner(check, model)
     require_backend(check, backend)
-    router = Router(tuner, backend)
-    vars(tuner)[_PATCHED] = router
-    _log.info("replaced LoraModel.%s on this model: %s", _PATCHED, router.describe())
+    notes = Notes("PEFT")
+    try:
+        require_compatible()
+    except Incompatible as difference:
+        notes.add(f"every mixed batch, as {difference}")
+        return restore(model)
+    router = Router(model, backend, notes.add)
+    vars(tuner)[HOOKS] = router
+    _log.info("replaced LoraModel.%s on this model: %s", HOOKS, router.describe())
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, free the memory that it held, and return `model`."""
     tuner = _tuner(Checker("restore"), model)
-    if isinstance(vars(tuner).get(_PATCHED), Router):
-        del vars(tuner)[_PATCHED]
+    if isinstance(vars(tuner).get(HOOKS), Router):
+        del vars(tuner)[HOOKS]
     return model
 
 

@@ -1,13 +1,13 @@
 """The mixed-batch forward of one linear layer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear
-from peft.tuners.lora.layer import VARIANT_KWARG_KEYS
+from peft.tuners.lora import layer as lora_layer
 from torch import Tensor, nn
 
+from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.peft._batch import BASE, Batch
 from tilewright.integrations.peft._stacks import Adapters, Stacks
 from tilewright.lora._validate import MAX_RANK
@@ -23,9 +23,7 @@ class MixedForward:
     adapters. Adapters that are more than `scale * B @ A` go through PEFT, beside the ones we serve.
     """
 
-    def __init__(
-        self, layer: Linear, batch: Batch, stacks: Stacks, leave_to_peft: Callable[[str], None]
-    ) -> None:
+    def __init__(self, layer: Linear, batch: Batch, stacks: Stacks, leave_to_peft: Decline) -> None:
         self._layer = layer
         self._batch = batch
         self._stacks = stacks
@@ -36,17 +34,12 @@ class MixedForward:
 
     def __call__(self, x: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any) -> Tensor:
         layer, batch, stacks = self._layer, self._batch, self._stacks
-        if adapter_names is not batch.names or not self._can_serve(x):
+        if adapter_names is not batch.names or not self._can_serve(x, args, kwargs):
             return self._peft(x, *args, adapter_names=adapter_names, **kwargs)
         if self._ours is None:
             self._ours, self._theirs = self._divide()
 
-        if self._theirs:
-            y = self._peft(x, *args, adapter_names=self._theirs, **kwargs)
-        else:
-            for key in VARIANT_KWARG_KEYS:
-                kwargs.pop(key, None)
-            y = layer.base_layer(x, *args, **kwargs)
+        y = self._peft(x, adapter_names=self._theirs) if self._theirs else layer.base_layer(x)
         if not self._ours.slots:
             return y
 
@@ -72,8 +65,13 @@ class MixedForward:
     def _peft(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return Linear._mixed_batch_forward(self._layer, x, *args, **kwargs)
 
-    def _can_serve(self, x: Tensor) -> bool:
+    def _can_serve(self, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if torch.compiler.is_compiling():
+            return False
+        unset = lora_layer.VARIANT_KWARG_KEYS  # PEFT passes these in every call, as None
+        given = [name for name, value in kwargs.items() if value is not None or name not in unset]
+        if given or args:
+            self._leave_to_peft(f"layers that are given {', '.join(given) or 'more arguments'}")
             return False
         if type(x) is not Tensor or x.dim() < 2 or x.dtype not in _DTYPES:
             self._leave_to_peft(f"inputs that are a {x.dim()}-D {type(x).__name__} of {x.dtype}")

@@ -4,7 +4,6 @@ PEFT does that by walking every module of every adapter three times a call. This
 adapters' own modules, and is cheap enough to repeat, so nothing about the model is remembered.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -12,28 +11,36 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft import LoraModel
+from peft import LoraModel, PeftModel
 from peft.tuners.lora import Linear, LoraLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.utils import other
 from torch import nn
 
+from tilewright.integrations._compatibility import Decline, mentioned_names
 from tilewright.integrations.peft._batch import BASE, Batch
 from tilewright.integrations.peft._linear import MixedForward
 from tilewright.integrations.peft._stacks import Stacks
 
 _Patch = tuple[object, str, object]  # an owner, the name of an attribute, and its value
 
-_log = logging.getLogger("tilewright.peft")
+HOOKS = "_enable_peft_forward_hooks"
+_SERVED = {"adapter_names", "num_beams"}
 
 
 class Router:
-    """Stands in for `LoraModel._enable_peft_forward_hooks`, which wraps forward and generate."""
+    """Stands in for `LoraModel._enable_peft_forward_hooks`, which wraps forward and generate.
 
-    def __init__(self, tuner: LoraModel, backend: str | None) -> None:
-        self._tuner = tuner
+    Like that, it sees all of the model's arguments. A call with one that PEFT heeds, and we do not,
+    goes to PEFT.
+    """
+
+    def __init__(self, model: PeftModel, backend: str | None, leave_to_peft: Decline) -> None:
+        self._tuner = model.base_model
         self._backend = backend
+        self._leave_to_peft = leave_to_peft
+        heeded = mentioned_names(getattr(LoraModel, HOOKS)) | model.special_peft_forward_args
+        self._unknown = heeded - _SERVED
         self._stacks: dict[nn.Module, Stacks] = {}
-        self._noted: set[str] = set()
         self._busy = False
 
     def describe(self) -> str:
@@ -43,12 +50,18 @@ class Router:
         served = f"lora_apply serves {len(modules) - others.total()} linear layers"
         return served + "".join(f", PEFT keeps {count} {kind}" for kind, count in others.items())
 
+    def has_served(self) -> bool:
+        return any(stacks.filled for stacks in self._stacks.values())
+
     def __call__(self, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
         names = kwargs.get("adapter_names")
         if isinstance(names, list | tuple) and not torch.compiler.is_compiling():
             modules = _adapted(self._tuner)
-            if kwargs.get("alora_offsets") is not None:
-                self._leave_to_peft("calls that name an aLoRA adapter")
+            unknown = [
+                name for name in kwargs if name in self._unknown and kwargs[name] is not None
+            ]
+            if unknown:
+                self._leave_to_peft(f"calls with {', '.join(unknown)}")
             elif not (self._busy or self._tuner.training) and _all_exist(names, modules):
                 return self._route(modules, names, kwargs.get("num_beams"))
         # PEFT serves the rest, or refuses it in its own words.
@@ -83,11 +96,6 @@ class Router:
         encoder = model.get_encoder() if hasattr(model, "get_encoder") else model
         return [] if encoder is model or encoder is None else _adapted(encoder)
 
-    def _leave_to_peft(self, what: str) -> None:
-        if what not in self._noted:
-            self._noted.add(what)
-            _log.warning("left to PEFT: %s", what)
-
 
 @contextmanager
 def _patched(patches: list[_Patch]) -> Iterator[None]:
@@ -117,7 +125,7 @@ def _adapted(root: nn.Module) -> list[nn.Module]:
             found[module] = None
             pending.append(module.base_layer)
         else:
-            if isinstance(module, AuxiliaryTrainingWrapper):
+            if isinstance(module, other.AuxiliaryTrainingWrapper):
                 found[module] = None
             pending += module._modules.values()
     return list(found)

@@ -36,6 +36,10 @@ class Stacks:
         self._b_slots: list[Tensor] = []
         self._dense = True
 
+    @property
+    def filled(self) -> bool:
+        return self._layout is not None
+
     def fill(self, adapters: Adapters, slots: int, like: Tensor) -> None:
         """Copy `adapters` in, at the dtype and device of `like`. Other slots get rank 0."""
         weights = adapters.a + adapters.b

@@ -1,34 +1,38 @@
-"""Run transformers' Qwen models on our kernels. docs/engines.md says what is served."""
+"""Run transformers' Qwen models on our kernels. docs/transformers.md says what is served."""
 
 import logging
 from collections import Counter
+from collections.abc import Container
 from typing import TypeVar
 
-import transformers
 from torch import nn
 
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import require_backend
-from tilewright.integrations._checks import require_release
-from tilewright.integrations.transformers._attention import Attention, GatedAttention
-from tilewright.integrations.transformers._delta_net import FusedDeltaNet, SplitDeltaNet
-from tilewright.integrations.transformers._forward import Forward, Notes, install, uninstall
+from tilewright.integrations._compatibility import Notes
+from tilewright.integrations.transformers._attention import (
+    Attention,
+    MropeAttention,
+    ZeroCenteredAttention,
+)
+from tilewright.integrations.transformers._delta_net import DeltaNet
+from tilewright.integrations.transformers._packing import unwatch_positions, watch_positions
+from tilewright.integrations.transformers._patch import Patch, install, replaced, uninstall
 
 __all__ = ["accelerate", "restore"]
 
-_RELEASES = ("5.17",)
-
 # By name, so that no model is imported for our sake. A subclass, or remote code, may do anything.
-_FORWARDS: dict[str, type[Forward]] = {
+_PATCHES: dict[str, type[Patch]] = {
     "Qwen3Attention": Attention,
     "Qwen3MoeAttention": Attention,
-    "Qwen3NextAttention": GatedAttention,
-    "Qwen3NextGatedDeltaNet": FusedDeltaNet,
-    "Qwen3_5Attention": GatedAttention,
-    "Qwen3_5GatedDeltaNet": SplitDeltaNet,
-    "Qwen3_5MoeAttention": GatedAttention,
-    "Qwen3_5MoeGatedDeltaNet": SplitDeltaNet,
+    "Qwen3NextAttention": ZeroCenteredAttention,
+    "Qwen3NextGatedDeltaNet": DeltaNet,
+    "Qwen3_5Attention": MropeAttention,
+    "Qwen3_5GatedDeltaNet": DeltaNet,
+    "Qwen3_5MoeAttention": MropeAttention,
+    "Qwen3_5MoeGatedDeltaNet": DeltaNet,
 }
+_HYBRID_MODELS = ("Qwen3NextModel", "Qwen3_5TextModel", "Qwen3_5MoeTextModel")
 
 _log = logging.getLogger("tilewright.transformers")
 
@@ -40,36 +44,55 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
 
     Patches the layers of `model`, which may be a `PeftModel`, in place and returns it. Its modules
     and weights stay as they are, and so do other models. `backend` is passed on to the kernels.
+    A layer that this release of transformers computes differently is left alone, with a warning.
     """
-    require_release("accelerate", "transformers", transformers.__version__, _RELEASES)
     check = Checker("accelerate")
-    layers = _layers(check, model)
+    _require_module(check, model)
     require_backend(check, backend)
-    notes, replaced = Notes(), Counter[str]()
+    layers = _named(restore(model), _PATCHES)
+    notes, served = Notes("transformers"), Counter[str]()
+    patches: dict[type, Patch] = {}
     for layer in layers:
-        name = type(layer).__name__
-        if name not in _FORWARDS or not type(layer).__module__.startswith("transformers.models."):
-            continue
-        if install(_FORWARDS[name](layer, backend, notes)):
-            replaced[name] += 1
-        else:
+        kind, name = type(layer), type(layer).__name__
+        if replaced(layer):
             notes.add(f"{name} layers whose forward something else has replaced")
-    if replaced:
-        counts = ", ".join(f"{count} {name}" for name, count in replaced.items())
+            continue
+        if kind not in patches:
+            patches[kind] = _PATCHES[name](kind, getattr(layer, "config", None), backend, notes)
+        if patches[kind].compatible:
+            install(patches[kind], layer)
+            served[name] += 1
+    if any(_PATCHES[name] is DeltaNet for name in served):
+        for hybrid in _named(model, _HYBRID_MODELS):
+            watch_positions(hybrid)
+    if served:
+        counts = ", ".join(f"{count} {name}" for name, count in served.items())
         _log.info("replaced the forward of %s", counts)
-    else:
+    if not layers:
         _log.warning("replaced nothing: %s has no layer that we serve", type(model).__name__)
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, and return `model`."""
-    for layer in _layers(Checker("restore"), model):
+    _require_module(Checker("restore"), model)
+    for layer in _named(model, _PATCHES):
         uninstall(layer)
+    for hybrid in _named(model, _HYBRID_MODELS):
+        unwatch_positions(hybrid)
     return model
 
 
-def _layers(check: Checker, model: object) -> list[nn.Module]:
+def _require_module(check: Checker, model: object) -> None:
     if not isinstance(model, nn.Module):
         check.wrong_type("model", "a torch.nn.Module", type(model).__name__)
-    return list(model.modules())
+
+
+def _named(model: nn.Module, names: Container[str]) -> list[nn.Module]:
+    """The modules whose classes are transformers' own, and have one of these names."""
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__ in names
+        and type(module).__module__.startswith("transformers.models.")
+    ]

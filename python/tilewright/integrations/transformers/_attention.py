@@ -1,107 +1,104 @@
-"""An attention layer whose two norms and rotation are one call of `qknorm_rope`."""
+"""Attention layers, whose `q_norm` and `k_norm` wait for the rotation and are fused with it."""
 
-import sys
+import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
-from tilewright._runtime.checks import HALF_DTYPES
-from tilewright.integrations.transformers._forward import Forward, Notes, hooked, readable
-from tilewright.qknorm_rope._validate import MAX_HEAD_DIM
-from tilewright.qknorm_rope.api import qknorm_rope
+from tilewright.integrations._compatibility import (
+    Decline,
+    mentioned_names,
+    named_parameters,
+    refuse,
+    require_close,
+)
+from tilewright.integrations.transformers._patch import Patch
+from tilewright.integrations.transformers._rebind import rebind
+from tilewright.integrations.transformers._rotation import DeferredNorm, NormStyle, Rotation
 
+_ROTATE = "apply_rotary_pos_emb"
+_DEFERRED = {"q_norm": "_deferred_q_norm", "k_norm": "_deferred_k_norm"}
 
-class Attention(Forward):
-    """Qwen3's. The projections, the cache and the attention itself stay transformers'."""
-
-    _eps_name = "variance_epsilon"
-    _weight_offset = 0.0
-
-    def __init__(self, layer: Any, backend: str | None, notes: Notes) -> None:
-        super().__init__(layer, backend, notes)
-        modeling = sys.modules[type(layer).__module__]
-        self._eager = modeling.eager_attention_forward
-        self._implementations = modeling.ALL_ATTENTION_FUNCTIONS
-        self._norm_type = getattr(modeling, type(layer).__name__.replace("Attention", "RMSNorm"))
-
-    def obstacle(self, x: Tensor, *args: Any, **kwargs: Any) -> str | None:
-        layer = self.layer
-        q_norm, k_norm = norms = layer.q_norm, layer.k_norm
-        if x.dtype not in HALF_DTYPES:
-            return f"in {x.dtype}, as qknorm_rope takes bf16 and fp16"
-        if layer.head_dim % 2 or layer.head_dim > MAX_HEAD_DIM:
-            return f"with heads of {layer.head_dim}"
-        if any(type(norm) is not self._norm_type or hooked(norm) for norm in norms):
-            return "with a wrapped or hooked q_norm or k_norm"
-        if getattr(q_norm, self._eps_name) != getattr(k_norm, self._eps_name):
-            return "with different epsilons for q and k"
-        if not readable((q_norm.weight, k_norm.weight), x):
-            return "with offloaded, sharded or differently typed norms"
-        if layer.q_proj._forward_hooks or layer.k_proj._forward_hooks:
-            return "with a hook on q_proj or k_proj, whose outputs we would overwrite"
-        return None
-
-    def run(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        layer = self.layer
-        q = layer.q_proj(x).unflatten(2, (-1, layer.head_dim))
-        heads, weights = self._attend(q, x, *args, sliding_window=layer.sliding_window, **kwargs)
-        return layer.o_proj(heads.flatten(2).contiguous()), weights
-
-    def _attend(
-        self,
-        q: Tensor,
-        x: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: Tensor | None,
-        past_key_values: Any = None,
-        **options: Any,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Takes raw queries [B, T, heads, D], and returns the outputs in that shape."""
-        layer = self.layer
-        k, v = (f(x).unflatten(2, (-1, layer.head_dim)) for f in (layer.k_proj, layer.v_proj))
-        q, k = self._rotated(q, k, *position_embeddings)
-        q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
-        if past_key_values is not None:
-            k, v = past_key_values.update(k, v, layer.layer_idx)
-        attend = self._implementations.get_interface(layer.config._attn_implementation, self._eager)
-        dropout = layer.attention_dropout if layer.training else 0.0
-        options |= {"dropout": dropout, "scaling": layer.scaling}
-        return attend(layer, q, k, v, attention_mask, **options)
-
-    def _rotated(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """The table is the model's own angles for these tokens, so every kind of RoPE is served."""
-        q_norm, k_norm = self.layer.q_norm, self.layer.k_norm
-        batch, length = q.shape[:2]
-        pairs = cos.shape[-1] // 2  # transformers repeats each angle
-        table = torch.cat(
-            [part[..., :pairs].expand(batch, length, pairs) for part in (cos, sin)], 2
-        )
-        q, k = q.flatten(0, 1), k.flatten(0, 1)
-        qknorm_rope(
-            q,
-            k,
-            q_norm.weight,
-            k_norm.weight,
-            table.flatten(0, 1),
-            torch.arange(batch * length, device=q.device),
-            is_neox=True,
-            eps=getattr(q_norm, self._eps_name),
-            weight_offset=self._weight_offset,
-            round_norm=True,
-            backend=self.backend,
-        )
-        return q.unflatten(0, (batch, length)), k.unflatten(0, (batch, length))
+# Those known not to act between the norms and the rotation. The trial cannot vouch for others.
+_KNOWN_ARGUMENTS = {
+    "hidden_states",
+    "position_embeddings",
+    "attention_mask",
+    "past_key_values",
+    "cache",
+}
+_TRIAL_CONFIG = {
+    "hidden_size": 16,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 0.2,  # large enough to show
+    "_attn_implementation": "eager",
+}
+_TRIAL_TOKENS = (2, 6)
 
 
-class GatedAttention(Attention):
-    """Qwen3-Next's and Qwen3.5's, where a gate for its output lies after each query head."""
+class Attention(Patch):
+    """Qwen3's and Qwen3-MoE's."""
 
-    _eps_name = "eps"
-    _weight_offset = 1.0
+    _style = NormStyle("variance_epsilon", weight_offset=0.0)
+    _rotary_suffix = "RotaryEmbedding"
+    _position_axes: tuple[int, ...] = ()
 
-    def run(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        layer = self.layer
-        both = layer.q_proj(x).unflatten(2, (-1, 2, layer.head_dim))
-        heads, weights = self._attend(both[..., 0, :], x, *args, **kwargs)
-        return layer.o_proj((heads * both[..., 1, :].sigmoid()).flatten(2).contiguous()), weights
+    def _prepare(self) -> None:
+        twin, inputs = self._small_twin()
+        self._norm_type = type(twin.q_norm)
+        self._parameters = named_parameters(self.original)[1:]
+        self._unknown = sorted(mentioned_names(self.original) - _KNOWN_ARGUMENTS)
+        self._forward = self._fused(self.backend, self.decline)
+
+        vars(twin).update(self.attributes(twin))
+        ours = self._fused("torch", refuse)(twin, **inputs)[0]
+        require_close("its output", ours, self.original(twin, **inputs)[0])
+
+    def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        for name, value in (*zip(self._parameters, args, strict=False), *kwargs.items()):
+            if value is not None and name in self._unknown:
+                self.decline(f"it is given {name}, an argument that we do not know")
+                return self.original(layer, *args, **kwargs)
+        return self._forward(layer, *args, **kwargs)
+
+    def attributes(self, layer: nn.Module) -> dict[str, object]:
+        return {
+            _DEFERRED["q_norm"]: partial(DeferredNorm, layer, "q_norm", "q_proj"),
+            _DEFERRED["k_norm"]: partial(DeferredNorm, layer, "k_norm", "k_proj"),
+        }
+
+    def _fused(self, backend: str | None, decline: Decline) -> Callable[..., Any]:
+        rotation = Rotation(self.lookup(_ROTATE), self._norm_type, self._style, backend, decline)
+        return rebind(self.original, {_ROTATE: rotation}, _DEFERRED)
+
+    def _small_twin(self) -> tuple[Any, dict[str, Any]]:
+        """A narrow fp16 layer with the model's heads and RoPE, and the arguments of a call."""
+        config = copy.deepcopy(self.config)
+        for name, value in _TRIAL_CONFIG.items():
+            setattr(config, name, value)
+        twin = self.kind(config, 0).half().eval()
+        for norm in (twin.q_norm, twin.k_norm):
+            norm.weight += 0.3 * torch.randn_like(norm.weight)
+
+        x = torch.randn(*_TRIAL_TOKENS, config.hidden_size, dtype=torch.float16)
+        positions = torch.randint(64, (*self._position_axes, *_TRIAL_TOKENS))
+        rotary = self.lookup(self.kind.__name__.replace("Attention", self._rotary_suffix))
+        angles = rotary(config)(x, positions)
+        return twin, {"hidden_states": x, "position_embeddings": angles, "attention_mask": None}
+
+
+class ZeroCenteredAttention(Attention):
+    """Qwen3-Next's, whose norms multiply by one plus their weight."""
+
+    _style = NormStyle("eps", weight_offset=1.0)
+
+
+class MropeAttention(ZeroCenteredAttention):
+    """Qwen3.5's and Qwen3.5-MoE's, where a token has three positions."""
+
+    _rotary_suffix = "TextRotaryEmbedding"
+    _position_axes = (3,)

@@ -1,0 +1,79 @@
+"""Finds the samples that are packed into a row, and keeps them apart in the short convolution."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+_OVERRULE_POSITIONS = ("attention_mask", "cache", "past_key_values", "cu_seq_lens_q")
+
+
+def watch_positions(model: nn.Module) -> None:
+    """A delta net is not given the positions, so its model must turn them into bounds."""
+    model.register_forward_pre_hook(_add_bounds, with_kwargs=True)
+
+
+def unwatch_positions(model: nn.Module) -> None:
+    for key, hook in list(model._forward_pre_hooks.items()):
+        if hook is _add_bounds:
+            del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+
+
+def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """With no mask and no cache, attention starts a sample wherever the positions jump."""
+    positions, use_cache = kwargs.get("position_ids"), kwargs.get("use_cache")
+    if positions is None or (model.config.use_cache if use_cache is None else use_cache):
+        return None
+    if len(args) > 1 or any(kwargs.get(name) is not None for name in _OVERRULE_POSITIONS):
+        return None
+    if torch.compiler.is_compiling() or _capturing(positions) or _needs_gradients(model):
+        return None
+    if positions.dim() == 3 and len(positions) == 4:  # those of the text, then three for RoPE
+        positions = positions[0]
+    if positions.dim() != 2:
+        return None
+    breaks = positions.diff(dim=1) != 1
+    if not breaks.any():
+        return None
+
+    inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    batch = next(len(tensor) for tensor in inputs if tensor is not None)
+    starts = pad(breaks.expand(batch, -1), (1, 0), value=True).flatten()
+    bounds = pad(starts, (0, 1), value=True).nonzero().flatten().int()
+    return args, kwargs | {"cu_seq_lens_q": bounds}
+
+
+def _capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _needs_gradients(model: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
+
+
+def sample_indices(bounds: Tensor, batch: int, length: int) -> Tensor:
+    """Each token's sample [B, T], from bounds that run on from row to row. There is no sync."""
+    tokens = torch.arange(batch * length, device=bounds.device, dtype=bounds.dtype)
+    return torch.searchsorted(bounds, tokens, right=True).view(batch, length) - 1
+
+
+def convolve_apart(
+    convolve: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    *args: Any,
+    seq_idx: Tensor,
+    cu_seq_lens_q: Tensor,
+    **kwargs: Any,
+) -> Tensor:
+    """`convolve` of `x` [B, channels, T], with a window of zeros put before each later sample."""
+    batch, channels, length = x.shape
+    gap = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
+    # What a cache puts before a row belongs to its first sample.
+    gaps = pad(seq_idx - seq_idx[:, :1], (length - seq_idx.shape[1], 0))
+    places = torch.arange(length, device=x.device) + gap * gaps
+    places = places.unsqueeze(1).expand_as(x)
+    spread = x.new_zeros(batch, channels, length + gap * len(cu_seq_lens_q)).scatter(2, places, x)
+    return convolve(spread, weight, *args, **kwargs).gather(2, places)

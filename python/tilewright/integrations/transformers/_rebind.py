@@ -1,0 +1,56 @@
+"""Copies a function of transformers, so that a few names in it mean something of ours.
+
+transformers has no registry for the functions that a layer calls, short of kernels on the Hub, and
+to set them in its modules would change every model in the process.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from tilewright.integrations._compatibility import Incompatible
+
+
+def rebind(
+    function: Any, functions: Mapping[str, object], attributes: Mapping[str, str] | None = None
+) -> Callable[..., Any]:
+    """`function` with its decorators, calling these `functions` in place of its module's.
+
+    Where it reads an attribute that is a key of `attributes`, the copy reads the other name.
+    """
+    if hasattr(function, "__wrapped__"):
+        inner, cells = function.__wrapped__, function.__closure__ or ()
+        if not any(cell.cell_contents is inner for cell in cells):
+            raise Incompatible(f"{function.__name__} has a decorator that we cannot see through")
+        copy = CellType(rebind(inner, functions, attributes))
+        closure = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
+        return _like(function, function.__code__, function.__globals__, closure)
+
+    code, attributes = function.__code__, attributes or {}
+    missing = [name for name in (*functions, *attributes) if name not in code.co_names]
+    if missing:
+        raise Incompatible(f"{function.__name__} does not use {' or '.join(missing)}")
+    code = code.replace(co_names=tuple(attributes.get(name, name) for name in code.co_names))
+    namespace = {**function.__globals__, **functions}
+    del namespace["__name__"]  # or torch.compile would look the names up in that module
+    return _like(function, code, namespace, function.__closure__)
+
+
+def reference(function: Any) -> Any:
+    """The plain PyTorch behind a function that transformers may hand to a package or to the Hub."""
+    if isinstance(function, nn.Module):  # as the package `kernels` wraps it
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    return inspect.unwrap(function, stop=_is_foreign)
+
+
+def _is_foreign(function: Any) -> bool:
+    return not function.__globals__["__name__"].startswith("transformers.")
+
+
+def _like(function: Any, code: Any, namespace: dict[str, Any], closure: Any) -> FunctionType:
+    copy = FunctionType(code, namespace, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,0 +1,120 @@
+"""An attention layer's two norms and its rotation, as one call of `qknorm_rope`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tilewright._runtime.checks import HALF_DTYPES
+from tilewright.integrations._compatibility import Decline
+from tilewright.integrations.transformers._patch import common_obstacle, replaced
+from tilewright.qknorm_rope._validate import MAX_HEAD_DIM
+from tilewright.qknorm_rope.api import qknorm_rope
+
+
+class NormStyle(NamedTuple):
+    eps_name: str
+    weight_offset: float
+
+
+class DeferredNorm:
+    """Stands for `norm(heads)` on its way to the rotation. Nothing else can take it."""
+
+    def __init__(self, layer: nn.Module, norm: str, projection: str, heads: Tensor) -> None:
+        self.norm: Any = getattr(layer, norm)
+        self.projection = getattr(layer, projection)
+        self.heads = heads  # [B, T, heads, D]
+        self.transposes: list[tuple[int, int]] = []
+
+    def transpose(self, first: int, second: int) -> "DeferredNorm":
+        self.transposes.append((first, second))
+        return self
+
+    def compute(self) -> Tensor:
+        heads = self.norm(self.heads)
+        for axes in self.transposes:
+            heads = heads.transpose(*axes)
+        return heads
+
+
+class Rotation:
+    """Stands in for `apply_rotary_pos_emb`, and hands that the calls which we cannot serve."""
+
+    def __init__(
+        self,
+        original: Callable[..., Any],
+        norm_type: type,
+        style: NormStyle,
+        backend: str | None,
+        decline: Decline,
+    ) -> None:
+        self._original = original
+        self._norm_type = norm_type
+        self._style = style
+        self._backend = backend
+        self._decline = decline
+
+    def __call__(
+        self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if args or kwargs:
+            obstacle: str | None = f"its rotation is given {', '.join(kwargs) or 'more arguments'}"
+        else:
+            obstacle = self._module_obstacle(q, k) or self._tensor_obstacle(q, k, cos, sin)
+        if obstacle:
+            self._decline(obstacle)
+            return self._original(q.compute(), k.compute(), cos, sin, *args, **kwargs)
+
+        # The table is the model's own angles for these tokens, so every kind of RoPE is served.
+        batch, length = q.heads.shape[:2]
+        pairs = cos.shape[-1] // 2  # transformers repeats each angle
+        halves = [part[..., :pairs].expand(batch, length, pairs) for part in (cos, sin)]
+        queries, keys = q.heads.flatten(0, 1), k.heads.flatten(0, 1)
+        qknorm_rope(
+            queries,
+            keys,
+            q.norm.weight,
+            k.norm.weight,
+            torch.cat(halves, dim=2).flatten(0, 1),
+            torch.arange(batch * length, device=queries.device),
+            is_neox=True,
+            eps=self._eps(q),
+            weight_offset=self._style.weight_offset,
+            round_norm=True,
+            backend=self._backend,
+        )
+        queries, keys = (heads.unflatten(0, (batch, length)) for heads in (queries, keys))
+        return queries.transpose(1, 2), keys.transpose(1, 2)
+
+    def _eps(self, deferred: DeferredNorm) -> float:
+        return getattr(deferred.norm, self._style.eps_name)
+
+    def _module_obstacle(self, q: DeferredNorm, k: DeferredNorm) -> str | None:
+        if any(_hooked(norm) or type(norm) is not self._norm_type for norm in (q.norm, k.norm)):
+            return "its q_norm or k_norm is wrapped or hooked"
+        if self._eps(q) != self._eps(k):
+            return "q and k have different epsilons"
+        if q.projection._forward_hooks or k.projection._forward_hooks:
+            return "q_proj or k_proj has a hook, whose outputs we would overwrite"
+        return None
+
+    def _tensor_obstacle(
+        self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor
+    ) -> str | None:
+        dtype, head_dim = q.heads.dtype, q.heads.shape[-1]
+        weights = (q.norm.weight, k.norm.weight)
+        if not q.transposes == k.transposes == [(1, 2)]:
+            return "it lays out its heads in another way"
+        if dtype not in HALF_DTYPES:
+            return f"it runs in {dtype}, and qknorm_rope takes bf16 and fp16"
+        if cos.dtype != dtype or any(w.dtype not in (dtype, torch.float32) for w in weights):
+            return "it mixes dtypes, as under autocast to another dtype than its own"
+        if head_dim % 2 or head_dim > MAX_HEAD_DIM:
+            return f"it has heads of {head_dim}"
+        return common_obstacle(q.heads, k.heads, cos, sin, *weights)
+
+
+def _hooked(module: nn.Module) -> bool:
+    """Whether to skip the module would be to skip someone's code."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or replaced(module)
