@@ -2,10 +2,10 @@ workspace(name = "tilewright")
 
 load("//third_party:pins.bzl", "CUTLASS", "PTO", "PYTHON", "SIMULATOR_COMPILER")
 load("//tools/repositories:ascend.bzl", "cann", "simulator_compiler")
+load("//tools/repositories:environment.bzl", "environment")
 load("//tools/repositories:families.bzl", "families")
 load("//tools/repositories:hardware.bzl", "hardware")
 load("//tools/repositories:toolchain.bzl", "toolchain")
-load("//tools/repositories:vllm.bzl", "vllm")
 load("//tools/repositories:wheel_headers.bzl", "wheel_headers")
 
 families(name = "families")
@@ -40,10 +40,20 @@ simulator_compiler(
 
 cann(name = "cann")
 
-vllm(
-    name = "vllm",
+[
+    environment(
+        name = name,
+        packages = PYTHON,
+        requirements = "//third_party/%s:requirements.txt" % name,
+    )
+    for name in ("newest", "vllm", "vllm_newest")
+]
+
+environment(
+    name = "oldest",
+    overlay = True,
     packages = PYTHON,
-    requirements = "//third_party/vllm:requirements.txt",
+    requirements = "//third_party/oldest:requirements.txt",
 )
 
 new_local_repository(

@@ -1,7 +1,8 @@
 """Turns the files named *_test.py into targets, one for each kind of hardware."""
 
-load("//tools/rules:ascend.bzl", "NEEDS_NPU", "NEEDS_SIMULATOR")
+load("//tools/rules:ascend.bzl", "NEEDS_NPU")
 load("//tools/rules:python.bzl", "pytest_test")
+load("//tools/rules:toolchain.bzl", "NEEDS_DOWNLOADS")
 
 _COMMON = [":harness", "//:pyproject.toml", "//python:tilewright"]
 
@@ -14,7 +15,7 @@ _CANN_SETTINGS = [
     "LD_LIBRARY_PATH",
 ]
 
-def cpu_test(name, deps = [], env = {}, **attributes):
+def cpu_test(name, deps = [], env = {}, tags = ["cpu"], **attributes):
     """Runs on any machine, and never sees its GPU."""
     pytest_test(
         name = name,
@@ -22,8 +23,19 @@ def cpu_test(name, deps = [], env = {}, **attributes):
         device = "cpu",
         # Bazel runs one test on each core.
         env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | env,
-        tags = ["cpu"],
+        tags = tags,
         deps = _COMMON + deps,
+        **attributes
+    )
+
+def _cpu_and_newest_tests(name, **attributes):
+    """<name>_cpu on the toolchain, and <name>_newest on the newest torch and engines."""
+    cpu_test(name + "_cpu", **attributes)
+    cpu_test(
+        name + "_newest",
+        python = "@newest//:python",
+        tags = ["newest"],
+        target_compatible_with = NEEDS_DOWNLOADS,
         **attributes
     )
 
@@ -57,7 +69,7 @@ def ascend_tests(name):
     cpu_test(
         name + "_ascend_sim",
         args = ["--backend-tests-only"],
-        target_compatible_with = NEEDS_SIMULATOR,
+        target_compatible_with = NEEDS_DOWNLOADS,
         deps = [family + ":ascend_sim"],
         **shared
     )
@@ -74,11 +86,11 @@ def ascend_tests(name):
     )
 
 def family_tests(name):
-    """<name>_cpu, <name>_gpu and <name>_compile, which compiles for a GPU without using one."""
+    """<name>_cpu, _newest, _gpu and _compile, which compiles for a GPU without using one."""
     family = "//kernels/" + name
     running, compiling = _suites(name)
     if running:
-        cpu_test(name + "_cpu", srcs = running, family = family)
+        _cpu_and_newest_tests(name, srcs = running, family = family)
         gpu_test(name + "_gpu", srcs = running, family = family, deps = [family + ":cuda"])
     if compiling:
         cpu_test(name + "_compile", srcs = compiling, family = family, deps = [family + ":cuda"])
@@ -96,22 +108,35 @@ _NETWORK_SETTINGS = [
     "https_proxy",
 ]
 
-def general_tests(name, deps = [], env = {}):
-    """<name>_cpu and <name>_gpu, for a suite that may use every family."""
-    srcs = [name + "_test.py"]
-    deps = deps + ["//:examples", "//csrc", "//tools:bench_sources"]
-    cpu_test(name + "_cpu", srcs = srcs, deps = deps, env = env, env_inherit = _NETWORK_SETTINGS)
-    gpu_test(name + "_gpu", srcs = srcs, deps = deps + ["//kernels:extensions"], env = env)
+_EVERY_FAMILY = ["//:examples", "//csrc", "//tools:bench_sources"]
 
-def vllm_test(name, srcs, deps):
+def general_tests(name, srcs, deps = [], env = {}):
+    """<name>_cpu, <name>_newest and <name>_gpu, for suites that may use every family."""
+    shared = {"env": env, "srcs": srcs}
+    deps = deps + _EVERY_FAMILY
+    _cpu_and_newest_tests(name, deps = deps, env_inherit = _NETWORK_SETTINGS, **shared)
+    gpu_test(name + "_gpu", deps = deps + ["//kernels:extensions"], **shared)
+
+def oldest_test(name, srcs):
+    """<name>_oldest, on the oldest transformers and PEFT. Wildcards leave it out."""
+    cpu_test(
+        name + "_oldest",
+        srcs = srcs,
+        env_inherit = _NETWORK_SETTINGS,
+        python = "@oldest//:python",
+        tags = ["manual"],
+        deps = _EVERY_FAMILY,
+    )
+
+def vllm_test(name, python):
     """Runs on vLLM's own Python and torch. Wildcards and suites leave it out, and fetch nothing."""
     pytest_test(
         name = name,
-        timeout = "long",
-        srcs = srcs,
+        timeout = "eternal",
+        srcs = native.glob(["vllm_wheel*_test.py"]),
         device = "cpu",
         env = {"OMP_NUM_THREADS": "1"},
-        python = "@vllm//:python",
+        python = python,
         tags = ["manual"],
-        deps = _COMMON + deps,
+        deps = _COMMON + ["//:project", "//kernels", "//tools:bench_sources"],
     )

@@ -5,14 +5,9 @@ The rule for CANN follows Huawei's documentation, and has never been run with CA
 
 load("@toolchain//:defs.bzl", "TOOLCHAIN")
 load(":cuda.bzl", "HeadersInfo")
+load(":toolchain.bzl", "NEEDS_DOWNLOADS")
 
 NEEDS_NPU = ["//tools/platforms:ascend_910b"]
-
-# The simulator's compiler is a download, so --config=host skips whatever needs it.
-NEEDS_SIMULATOR = select({
-    "//tools/platforms:host_toolchain": ["//tools/platforms:pinned_toolchain"],
-    "//conditions:default": [],
-})
 
 def _run(ctx, verb, compiler, arguments, inputs, name):
     output = ctx.actions.declare_file(name)
@@ -95,7 +90,7 @@ def ascend_targets(family):
         flags = "//csrc:common/ascend/simulator.flags",
         # The process may have loaded older runtimes, and a libgcc before 13 has no bf16.
         linkopts = ["-pthread", "-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL"],
-        target_compatible_with = NEEDS_SIMULATOR,
+        target_compatible_with = NEEDS_DOWNLOADS,
         type_check_flags = "//csrc:common/ascend/type_check.flags",
         visibility = ["//tests:__pkg__"],
     )
