@@ -162,7 +162,7 @@ RELEASES = {
         "given gain",
     ),
     "the_rule_normalises_by_default": (
-        [rule(THEIR_CHUNK, ("l2norm_in_kernel: bool=False", "l2norm_in_kernel=True"))],
+        [rule(THEIR_CHUNK, ("l2norm_in_kernel(: bool)?=False", "l2norm_in_kernel=True"))],
         [CHUNK, RECURRENT],
         "by default differs",
     ),

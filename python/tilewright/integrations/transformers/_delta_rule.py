@@ -111,7 +111,9 @@ def require_same_rule(original: Any, caller: Callable[..., Any], tokens: int) ->
     for part, (got, expected) in zip(("output", "state"), results, strict=True):
         assert got is not None
         require_close(f"the {part} of {name}", got, expected)
-    require_close(f"the output of {name} by default", ours(*inputs)[0], theirs(*inputs)[0])
+    bare = {"initial_state": None, "output_final_state": False}
+    got, expected = ours(*inputs, **bare)[0], theirs(*inputs, **bare)[0]
+    require_close(f"the output of {name} by default", got, expected)
 
 
 def _obstacle(given: dict[str, Any]) -> str | None:
