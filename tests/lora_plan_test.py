@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tilewright
 from tests import harness
-from tilewright.lora._table import TILE_FIELDS, TILE_SIZES, Layout, most_tiles
+from tilewright.lora._table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, most_tiles
 
 STALE = 77
 
@@ -18,29 +18,26 @@ def sorter(request):
     return request.param
 
 
-def expected_table(ids, max_loras, max_tokens):
-    layout, table = Layout(max_loras, max_tokens), [STALE] * Layout(max_loras, max_tokens).length
+def expected_parts(ids, max_loras, max_tokens):
+    """The values that an update must leave, by where they start."""
+    layout = Layout(max_loras, max_tokens)
     ids = [adapter if 0 <= adapter < max_loras else -1 for adapter in ids]
     groups = {adapter: [] for adapter in sorted(set(ids), key=lambda one: (one < 0, one))}
     for token, adapter in enumerate(ids):
         groups[adapter].append(token)
-    parts = {layout.ids: ids, layout.order: [t for group in groups.values() for t in group]}
-    for size in TILE_SIZES:
+    parts = [(TOKENS_FIELD, [len(ids)]), (layout.ids, ids)]
+    parts.append((layout.order, [token for group in groups.values() for token in group]))
+    groups.pop(-1, None)
+    for field, size in enumerate(TILE_SIZES):
         records, start = [], 0
         for adapter, group in groups.items():
             for first in range(0, len(group), size):
-                records += [adapter, start + first, min(size, len(group) - first), 0]
+                records += [adapter, start + first, min(size, len(group) - first), group[first]]
             start += len(group)
-        unused = most_tiles(size, len(ids), max_loras + 1) - len(records) // TILE_FIELDS
-        assert unused >= 0
-        parts[layout.tiles(size)] = records + [-1, 0, 0, 0] * unused
-        adapters = records[::TILE_FIELDS]
-        if ids:  # an update of no tokens writes nothing
-            parts[layout.counts(size)] = [len(adapters) - adapters.count(-1), len(adapters)]
-    table = torch.tensor(table, dtype=torch.int32)
-    for start, values in parts.items():
-        table[start : start + len(values)] = torch.tensor(values, dtype=torch.int32)
-    return table
+        tiles = len(records) // TILE_FIELDS
+        assert tiles <= most_tiles(size, len(ids), max_loras)
+        parts += [(field, [tiles]), (layout.tiles(size), records)]
+    return parts
 
 
 def assert_sorts(ids, max_loras, sorter, spare_tokens=5):
@@ -50,8 +47,9 @@ def assert_sorts(ids, max_loras, sorter, spare_tokens=5):
     )
     plan._table = guards.place(plan._table.fill_(STALE), written=True)
     plan.update(ids, backend=sorter)
-    expected = expected_table(ids.tolist(), max_loras, plan.max_tokens)
-    harness.assert_same_bits(plan._table.cpu(), expected)
+    table = plan._table.tolist()
+    for start, values in expected_parts(ids.tolist(), max_loras, plan.max_tokens):
+        assert table[start : start + len(values)] == values
     guards.assert_intact()
 
 
@@ -130,6 +128,7 @@ def test_an_update_never_syncs_and_replays(sorter, device):
     plan = tilewright.LoraPlan(8, 300, device)
 
     def step(ids):
+        plan._table.zero_()
         plan.update(ids, backend=sorter)
         return plan._table.clone()
 

@@ -15,30 +15,38 @@ namespace {
 
 namespace py = pybind11;
 
+// Where the parts of the plan's table start, in elements.
+struct Layout {
+  int64_t small_tiles, large_tiles, ids, order;
+};
+
 // The kernels of one call, in order.
 class Launch {
  public:
-  Launch(std::vector<Slice> slices, bool is_bf16, int device)
-      : slices_(std::move(slices)), select_(is_bf16 ? bf16_kernel : fp16_kernel), device_(device) {
+  Launch(std::vector<Slice> slices, Layout layout, bool is_bf16, int device)
+      : slices_(std::move(slices)),
+        layout_(layout),
+        select_(is_bf16 ? bf16_kernel : fp16_kernel),
+        device_(device) {
     if (slices_.size() > kMaxSlices) throw std::length_error("tilewright: too many slices");
   }
 
-  // `tiles_start` and `order_start` count elements of the plan's table.
-  void add(Params params, Variant variant, int64_t tiles, int64_t tiles_start,
-           int64_t order_start) {
+  void add(Params params, Variant variant, int64_t tiles) {
     std::copy(slices_.begin(), slices_.end(), params.slices);
     params.slice_count = static_cast<int>(slices_.size());
     const Kernel<Params> kernel = select_(params, variant, tiles, device_);
-    steps_.push_back({params, kernel, tiles_start, order_start});
+    steps_.push_back({params, kernel});
   }
 
   // An address that the stages do not use is 0, and such a list is empty.
   void run(uintptr_t stream, uintptr_t table, uintptr_t x, const py::list& a, uintptr_t hidden,
            const py::list& b, uintptr_t y, float scale, uintptr_t scales, uintptr_t ranks) const {
-    for (auto [p, kernel, tiles_start, order_start] : steps_) {
-      p.counts = pointer<int4>(table);
-      p.tiles = pointer<int4>(table + tiles_start * sizeof(int));
-      p.order = pointer<int>(table) + order_start;
+    for (auto [p, kernel] : steps_) {
+      p.header = pointer<int4>(table);
+      p.tiles[kSmallTile] = pointer<int4>(table + layout_.small_tiles * sizeof(int));
+      p.tiles[kLargeTile] = pointer<int4>(table + layout_.large_tiles * sizeof(int));
+      p.ids = pointer<int>(table) + layout_.ids;
+      p.order = pointer<int>(table) + layout_.order;
       p.x = pointer<uint16_t>(x);
       p.hidden = pointer<void>(hidden);
       p.y = pointer<uint16_t>(y);
@@ -57,10 +65,10 @@ class Launch {
   struct Step {
     Params params;
     Kernel<Params> kernel;
-    int64_t tiles_start, order_start;
   };
 
   std::vector<Slice> slices_;
+  Layout layout_;
   decltype(&bf16_kernel) select_;
   int device_;
   std::vector<Step> steps_;
@@ -81,10 +89,14 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .value("DECODE", Variant::kDecode)
       .value("DECODE_STRIDED", Variant::kDecodeStrided)
       .value("PREFILL_SHRINK", Variant::kPrefillShrink)
-      .value("PREFILL_EXPAND", Variant::kPrefillExpand);
+      .value("PREFILL_EXPAND", Variant::kPrefillExpand)
+      .value("CLEAR_PADDING", Variant::kClearPadding);
 
   py::class_<Strides>(module, "Strides", py::module_local())
       .def(py::init<int64_t, int64_t, int64_t>());
+
+  py::class_<Layout>(module, "Layout", py::module_local())
+      .def(py::init<int64_t, int64_t, int64_t, int64_t>());
 
   py::class_<Gate>(module, "Gate", py::module_local()).def(py::init<int, int, int, int>());
 
@@ -105,6 +117,7 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("ranks_slice_stride", &Params::ranks_slice_stride)
       .def_readwrite("ranks_adapter_stride", &Params::ranks_adapter_stride)
       .def_readwrite("scales_stride", &Params::scales_stride)
+      .def_readwrite("tokens", &Params::tokens)
       .def_readwrite("depth", &Params::depth)
       .def_readwrite("rank", &Params::rank)
       .def_readwrite("stages", &Params::stages)
@@ -123,8 +136,8 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("spans_per_block", &Params::spans_per_block);
 
   py::class_<Launch>(module, "Launch", py::module_local())
-      .def(py::init<std::vector<Slice>, bool, int>(), py::arg("slices"), py::kw_only(),
-           py::arg("is_bf16"), py::arg("device"))
+      .def(py::init<std::vector<Slice>, Layout, bool, int>(), py::arg("slices"), py::arg("layout"),
+           py::kw_only(), py::arg("is_bf16"), py::arg("device"))
       .def("add", &Launch::add)
       .def("run", &Launch::run);
 }

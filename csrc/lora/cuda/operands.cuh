@@ -1,34 +1,13 @@
-// Where every LoRA kernel finds its tile, its adapter's weights and the caller's `hidden`.
+// Where every LoRA kernel finds its adapter's weights and the caller's `hidden`.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
-#include "csrc/common/cuda/mma.cuh"
 #include "csrc/common/cuda/numeric.cuh"
-#include "csrc/common/cuda/sync.cuh"
-#include "csrc/lora/cuda/params.h"
+#include "csrc/lora/cuda/plan.cuh"
 
 namespace tilewright::lora {
 
 __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
-
-enum class TileSize { kSmall, kLarge };
-
-// How many tiles this launch takes, from the first on: none if its gate is shut. Only a lone shrink
-// has work on the base model's tokens: it clears their rows.
-//
-// The plan may be read before `wait_for_predecessor`, since an update ends with a launch that
-// writes none of it.
-__device__ __forceinline__ int count_tiles(const Params& p, TileSize size) {
-  const int4 counts = __ldcg(p.counts);
-  const bool with_base = p.stages == Stages::kShrink;
-  const int small = with_base ? counts.y : counts.x, large = with_base ? counts.w : counts.z;
-  const bool dense = 4 * (int64_t{small} - p.gate.bias) >= int64_t{p.gate.slope} * large;
-  const int tiles = dense ? large : small;
-  const bool open =
-      dense == (size == TileSize::kLarge) && tiles >= p.gate.least && tiles <= p.gate.most;
-  return open ? tiles : 0;
 }
 
 // For a block that may not have waited. A successor relies on this kernel ending after the one
@@ -37,27 +16,13 @@ __device__ __forceinline__ void outlast_predecessor() {
   if (blockIdx.x == 0) wait_for_predecessor();
 }
 
-// A tile's record in the plan.
-struct Tile {
-  int adapter, start, count;
-  int block;  // among the tile's blocks
-
-  // That of the launch's block number `place`, when each tile has `blocks`.
-  __device__ Tile(const Params& p, uint32_t place, uint32_t blocks) : block(place % blocks) {
-    const int4 record = __ldcg(p.tiles + place / blocks);
-    adapter = record.x, start = record.y, count = record.z;
-  }
-
-  __device__ int token(const Params& p, int row) const { return __ldcg(p.order + start + row); }
-};
-
 // An adapter's true rank in each slice, 16 bits apiece so that indexing needs no memory.
 class Ranks {
  public:
   __device__ Ranks(const Params& p, int adapter) {
 #pragma unroll
     for (int s = 0; s < kMaxSlices; ++s) {
-      int rank = s < p.slice_count && adapter >= 0 ? p.rank : 0;
+      int rank = s < p.slice_count ? p.rank : 0;
       if (p.ranks && rank) {
         const volatile int* entry =
             p.ranks + s * p.ranks_slice_stride + adapter * p.ranks_adapter_stride;

@@ -9,6 +9,8 @@ namespace tilewright::lora {
 
 constexpr int kMaxSlices = 4;
 
+enum TileSize { kSmallTile, kLargeTile, kTileSizes };
+
 // What the whole call does, which may take a prefill shrink and a prefill expand.
 enum class Stages { kShrink, kExpand, kBoth };
 
@@ -48,10 +50,10 @@ struct SumOrder {
 };
 
 struct Params {
-  // Three parts of the plan, as lora/_table.py describes it.
-  const int4* counts;
-  const int4* tiles;
-  const int* order;
+  // The parts of the plan, as lora/_table.py describes it.
+  const int4* header;
+  const int4* tiles[kTileSizes];
+  const int *ids, *order;
   const uint16_t* x;
   uint16_t* y;
   void* hidden;
@@ -60,7 +62,7 @@ struct Params {
   Strides x_strides, y_strides, hidden_strides;
   int64_t ranks_slice_stride, ranks_adapter_stride, scales_stride;
   float scale;
-  int depth, rank, slice_count;
+  int tokens, depth, rank, slice_count;
   Stages stages;
   bool accumulate, hidden_is_fp32;
   bool hidden_in_vectors;  // 16-bit, and in rows of whole aligned vectors
@@ -77,10 +79,17 @@ struct Params {
   Slice slices[kMaxSlices];
 };
 
-// All but kDecodeStrided need rows that are contiguous, and start and end on vector boundaries.
+// All but kDecodeStrided and kClearPadding need contiguous rows of whole aligned vectors.
 // kDecodeLean runs both stages in one pass, with no gate or added clusters: even code that is
 // skipped shows in the shortest calls.
-enum class Variant { kDecodeLean, kDecode, kDecodeStrided, kPrefillShrink, kPrefillExpand };
+enum class Variant {
+  kDecodeLean,
+  kDecode,
+  kDecodeStrided,
+  kPrefillShrink,
+  kPrefillExpand,
+  kClearPadding
+};
 
 // The prefill variants set `params.blocks_per_tile`. The decode ones fit `params.blocks` to the
 // grid.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "csrc/lora/cuda/decode/kernel.cuh"
+#include "csrc/lora/cuda/padding.cuh"
 #include "csrc/lora/cuda/prefill/expand.cuh"
 #include "csrc/lora/cuda/prefill/shrink.cuh"
 
@@ -9,6 +10,7 @@ namespace tilewright::lora {
 
 template <class T>
 Kernel<Params> select_kernel(Params& p, Variant variant, int64_t tiles, int device) {
+  if (variant == Variant::kClearPadding) return padding::select<T>(p, device);
   if (variant == Variant::kPrefillShrink) return prefill::select_shrink<T>(p, tiles, device);
   if (variant == Variant::kPrefillExpand) return prefill::select_expand<T>(p, tiles, device);
   if (variant == Variant::kDecodeLean)

@@ -1,8 +1,9 @@
 """The arguments of the LoRA ops as back ends get them, in the order of the registered ops.
 
 Weights are [L, R, K] and [L, N, R], or have an axis of one after L: index their strides from the
-end. `table`, `max_loras`, `max_tokens` and `tokens` are the plan's. `scales`, when given, holds a
-scale per adapter and stands in for `scale`.
+end. `table`, `max_loras` and `max_tokens` are the plan's. `tokens` is the call's, and by the time
+that it runs the table may hold more or fewer. `scales`, when given, holds a scale per adapter and
+stands in for `scale`.
 """
 
 from collections.abc import Sequence

@@ -87,36 +87,45 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
     extension = native.load("lora")
     if call.table.data_ptr() % 16:
         raise Declined("it needs a plan whose table is aligned to 16 bytes")
-    if not call.tokens or not _groups(call):
+    if not call.tokens:
         return do_nothing
     params, slices = _describe(extension, call, rank)
+    kernels = extension.Launch(
+        slices,
+        extension.Layout(*Layout(call.max_loras, call.max_tokens).starts),
+        is_bf16=(call.y if isinstance(call, Expand) else call.x).dtype == torch.bfloat16,
+        device=call.table.device.index,
+    )
     vectorised = _is_vectorised(call, rank)
     columns = sum(part.columns for part in slices)
     depth = None if isinstance(call, Expand) else params.depth
     mixed_ranks = call.ranks is not None
-    work = _config.Work(call.tokens, _groups(call), depth, columns, rank, len(slices), mixed_ranks)
+    work = _config.Work(call.tokens, call.max_loras, depth, columns, rank, len(slices), mixed_ranks)
+    steps = _choose_steps(call, work, vectorised) if call.max_loras else []
+    for step in steps:
+        tile = _DECODE_TILE if isinstance(step, _config.Decode) else _PREFILL_TILE
+        _describe_step(extension, params, step)
+        tiles = min(most_tiles(tile, call.tokens, call.max_loras), step.gate.most)
+        kernels.add(params, _variant(extension.Variant, step, work, vectorised), tiles)
+    if isinstance(call, Shrink):
+        kernels.add(params, extension.Variant.CLEAR_PADDING, 0)
+    has_scratch = isinstance(call, Apply) and any(map(_is_prefill_expand, steps))
+    return _bind(call, kernels.run, (len(slices), call.tokens, rank) if has_scratch else None)
+
+
+def _choose_steps(call: _Call, work: _config.Work, vectorised: bool) -> list[_config.Step]:
+    expands = not isinstance(call, Shrink)
     steps = _config.choose(
         work,
         vectorised=vectorised and (isinstance(call, Shrink) or in_vectors(call.b, 8)),
         processors=torch.cuda.get_device_properties(call.table.device).multi_processor_count,
         batch_invariant=modes.batch_invariant,
     )
-    if isinstance(call, Shrink):
-        steps = [step for step in steps if not isinstance(step, _config.PrefillExpand)]
-    kernels = extension.Launch(
-        slices,
-        is_bf16=(call.y if isinstance(call, Expand) else call.x).dtype == torch.bfloat16,
-        device=call.table.device.index,
-    )
-    layout = Layout(call.max_loras, call.max_tokens)
-    for step in steps:
-        tile = _DECODE_TILE if isinstance(step, _config.Decode) else _PREFILL_TILE
-        _describe_step(extension, params, step)
-        tiles = min(most_tiles(tile, call.tokens, _groups(call)), step.gate.most)
-        variant = _variant(extension.Variant, step, work, vectorised)
-        kernels.add(params, variant, tiles, layout.tiles(tile), layout.order)
-    has_scratch = isinstance(call, Apply) and isinstance(steps[-1], _config.PrefillExpand)
-    return _bind(call, kernels.run, (len(slices), call.tokens, rank) if has_scratch else None)
+    return [step for step in steps if expands or not _is_prefill_expand(step)]
+
+
+def _is_prefill_expand(step: _config.Step) -> bool:
+    return isinstance(step, _config.PrefillExpand)
 
 
 def _variant(variants: Any, step: _config.Step, work: _config.Work, vectorised: bool) -> Any:
@@ -127,11 +136,6 @@ def _variant(variants: Any, step: _config.Step, work: _config.Work, vectorised: 
     if not vectorised:
         return variants.DECODE_STRIDED
     return variants.DECODE_LEAN if step.is_lean(work) else variants.DECODE
-
-
-def _groups(call: _Call) -> int:
-    """The groups of tokens that have work: a lone shrink also clears the base model's rows."""
-    return call.max_loras + isinstance(call, Shrink)
 
 
 def _bind(call: _Call, run: Callable[..., None], scratch: tuple[int, ...] | None) -> Launch[_Call]:
@@ -176,7 +180,7 @@ def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
         return extension.Strides(tensor.stride(0), tensor.stride(-2), tensor.stride(-1))
 
     params = extension.Params()
-    params.rank = rank
+    params.tokens, params.rank = call.tokens, rank
     params.accumulate = not isinstance(call, Expand) or call.accumulate
     slices = [extension.Slice() for _ in (call.b if isinstance(call, Expand) else call.a)]
     if isinstance(call, Apply):

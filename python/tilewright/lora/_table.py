@@ -1,15 +1,15 @@
 """The layout of a plan's table: one int32 tensor that every back end reads.
 
-counts  for each size in TILE_SIZES, how many tiles have an adapter, and how many there are in all
-tiles   for each size in TILE_SIZES, records of (adapter, start, count, 0)
+header  for each size in TILE_SIZES, how many tiles there are; the update's tokens; a spare word
+tiles   for each size in TILE_SIZES, records of (adapter, start, count, first token)
 ids     [max_tokens]  each token's adapter, with -1 for every kind of padding
 order   [max_tokens]  the tokens, sorted stably by adapter, base-model tokens last
 
-The kernels take the counts from the first four words.
-
 A tile is `order[start : start + count]`: up to `size` tokens of one adapter. Tiles follow `order`,
-so those of the base model, whose adapter is -1, come last. After them, up to
-`most_tiles(size, tokens, max_loras + 1)`, records are (-1, 0, 0, 0).
+and the base model has none. What lies past the header's counts is left over from earlier updates.
+
+A call may have other tokens than the update, as when a CUDA graph replays it. It serves those that
+both have. A tile's tokens ascend, so that is the start of each tile whose first token it has.
 
 The CUDA kernels read the table before the kernel just ahead of them in the stream has ended, so an
 update ends with an ordinary launch that writes none of it.
@@ -19,6 +19,8 @@ from typing import NamedTuple
 
 TILE_SIZES = (16, 128)
 TILE_FIELDS = 4
+TOKENS_FIELD = len(TILE_SIZES)  # of the header
+_HEADER_FIELDS = 4
 
 
 def most_tiles(size: int, tokens: int, groups: int) -> int:
@@ -32,12 +34,9 @@ class Layout(NamedTuple):
     max_loras: int
     max_tokens: int
 
-    def counts(self, size: int) -> int:
-        return 2 * TILE_SIZES.index(size)
-
     def tiles(self, size: int) -> int:
         earlier = sum(self._tiles_length(smaller) for smaller in TILE_SIZES if smaller < size)
-        return 2 * len(TILE_SIZES) + earlier
+        return _HEADER_FIELDS + earlier
 
     @property
     def ids(self) -> int:
@@ -48,8 +47,13 @@ class Layout(NamedTuple):
         return self.ids + self.max_tokens
 
     @property
+    def starts(self) -> tuple[int, ...]:
+        """Of each part after the header, in order."""
+        return *map(self.tiles, TILE_SIZES), self.ids, self.order
+
+    @property
     def length(self) -> int:
         return self.order + self.max_tokens
 
     def _tiles_length(self, size: int) -> int:
-        return TILE_FIELDS * most_tiles(size, self.max_tokens, self.max_loras + 1)
+        return TILE_FIELDS * most_tiles(size, self.max_tokens, self.max_loras)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from tilewright._runtime.backend import Launch, do_nothing
 from tilewright.lora._calls import Apply, Expand, Shrink, Update
-from tilewright.lora._table import TILE_FIELDS, TILE_SIZES, Layout, most_tiles
+from tilewright.lora._table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, most_tiles
 
 
 def lora_plan_update(call: Update) -> Launch[Update]:
-    return _update if call.ids.numel() else do_nothing
+    return _update
 
 
 def lora_shrink(call: Shrink) -> Launch[Shrink]:
@@ -40,18 +40,16 @@ def _update(call: Update) -> None:
     places = torch.arange(tokens, device=ids.device)
     before = places - torch.searchsorted(groups, groups)  # tokens of the same group
     remaining = torch.searchsorted(groups, groups, right=True) - places
-    for size in TILE_SIZES:
-        tiles = most_tiles(size, tokens, call.max_loras + 1)
-        opened = (before % size == 0).cumsum(0)
-        starts = torch.searchsorted(opened, places[:tiles], right=True)
-        used = starts < tokens
-        starts = starts * used
-        adapters = torch.where(used, ids[order[starts]], -1)
-        counts = remaining[starts].clamp(max=size) * used
-        records = torch.stack([adapters.long(), starts, counts, torch.zeros_like(starts)], dim=1)
-        call.table.narrow(0, layout.tiles(size), TILE_FIELDS * tiles).copy_(records.flatten())
-        totals = torch.stack([(adapters >= 0).sum(), used.sum()])
-        call.table.narrow(0, layout.counts(size), 2).copy_(totals)
+    for field, size in enumerate(TILE_SIZES):
+        tiles = most_tiles(size, tokens, call.max_loras)
+        opens = (before % size == 0) & (groups < call.max_loras)
+        starts = torch.searchsorted(opens.cumsum(0), places[:tiles], right=True)
+        starts = starts.clamp(max=tokens - 1)  # past the last tile, any record will do
+        fields = [groups[starts].long(), starts, remaining[starts].clamp(max=size), order[starts]]
+        records = call.table.narrow(0, layout.tiles(size), TILE_FIELDS * tiles)
+        records.copy_(torch.stack(fields, dim=1).flatten())
+        call.table[field].copy_(opens.sum())
+    call.table[TOKENS_FIELD].fill_(tokens)
     call.table[:1].neg()  # the launch that `_table.py` asks for
 
 
@@ -94,7 +92,8 @@ def _groups(
 ) -> Iterator[tuple[int, Tensor, list[int]]]:
     """Each adapter in use, with its rows and its true rank in each slice."""
     layout = Layout(call.max_loras, call.max_tokens)
-    order = call.table.narrow(0, layout.order, call.tokens).long()
+    order = call.table.narrow(0, layout.order, int(call.table[TOKENS_FIELD])).long()
+    order = order[order < call.tokens]
     ids = call.table.narrow(0, layout.ids, call.tokens)
     adapters, counts = ids[order].unique_consecutive(return_counts=True)
     ranks = None if call.ranks is None else call.ranks.cpu().clamp(0, rank).expand(slices, -1)

@@ -37,16 +37,10 @@ _Call = Shrink | Expand | Apply
 def lora_plan_update(call: Update) -> Launch[Update]:
     require_triton(call.table.device)
     tokens, layout = call.ids.shape[0], Layout(call.max_loras, call.max_tokens)
-    if tokens == 0:
-        return do_nothing
-    step = _triton_plan.PLACED_AT_ONCE.value
-    span = step * cdiv(tokens, step * _MOST_SORTERS)
-    run, settle = _triton_plan.sort_tokens[(cdiv(tokens, span),)], _triton_plan.settle[(1,)]
-    fixed = (
-        *(call.ids.stride(0), tokens, call.max_loras, span),
-        *(*map(layout.tiles, TILE_SIZES), layout.ids, layout.order),
-        *(most_tiles(size, tokens, call.max_loras + 1) for size in TILE_SIZES),
-    )
+    step, some = _triton_plan.PLACED_AT_ONCE.value, max(tokens, 1)  # a program writes the header
+    span = step * cdiv(some, step * _MOST_SORTERS)
+    run, settle = _triton_plan.sort_tokens[(cdiv(some, span),)], _triton_plan.settle[(1,)]
+    fixed = (call.ids.stride(0), tokens, call.max_loras, span, *layout.starts)
 
     def launch(call: Update) -> None:
         run(call.ids, call.table, *fixed, num_warps=_triton_plan.WARPS, num_stages=1)
@@ -60,19 +54,22 @@ def lora_shrink(call: Shrink) -> Launch[Shrink]:
     size = call.hidden.numel()
     if size == 0:
         return do_nothing
+    if call.max_loras == 0:
+        return _write_zeros
     shape, shrink = _prepare_shrink(call)
     add = kernels.add_partials[_grid(cdiv(size, _SUMS_PER_PROGRAM))]
-    fixed = (shape[0], size, *shape[2:], *call.hidden.stride(), _SUMS_PER_PROGRAM)
+    ids_start = Layout(call.max_loras, call.max_tokens).ids
+    fixed = (ids_start, shape[0], size, *shape[2:], *call.hidden.stride(), _SUMS_PER_PROGRAM)
 
     def launch(call: Shrink) -> None:
-        add(shrink(call), call.hidden, *fixed)
+        add(shrink(call), call.hidden, call.table, *fixed)
 
     return on_device(call.x.device, launch)
 
 
 def lora_expand(call: Expand) -> Launch[Expand]:
     _require_served(call.y)
-    if call.tokens == 0:
+    if call.tokens == 0 or call.max_loras == 0:
         return do_nothing
     expand = _prepare_expand(call, call.hidden[None], accumulate=call.accumulate)
     return on_device(call.y.device, lambda call: expand(call, call.hidden))
@@ -88,6 +85,10 @@ def lora_apply(call: Apply) -> Launch[Apply]:
     return on_device(call.x.device, lambda call: expand(call, shrink(call)))
 
 
+def _write_zeros(call: Shrink) -> None:
+    call.hidden.zero_()
+
+
 class _Tiling(NamedTuple):
     tokens: int
     tiles: int
@@ -97,7 +98,7 @@ def _choose_tiling(call: _Call, *, aligned: bool) -> _Tiling:
     """Large tiles use other tensor-core instructions, so batch invariance keeps to small ones."""
     crowded = next_power_of_2(call.tokens) >= _TOKENS_FOR_LARGE_TILES * call.max_loras
     size = TILE_SIZES[crowded and aligned and not modes.batch_invariant]
-    return _Tiling(size, most_tiles(size, call.tokens, call.max_loras + 1))
+    return _Tiling(size, most_tiles(size, call.tokens, call.max_loras))
 
 
 def _choose_parts(call: Shrink | Apply, programs: int) -> int:
@@ -187,7 +188,7 @@ def _shared_layout(call: _Call, tiling: _Tiling, first_slice: int, rank: int) ->
     """The arguments of both kernels from `tiles_start` to `ranks_adapter`."""
     layout = Layout(call.max_loras, call.max_tokens)
     ranks = (0, 0, 0) if call.ranks is None else (1, *(0, *call.ranks.stride())[-2:])
-    return layout.tiles(tiling.tokens), layout.order, first_slice, rank, *ranks
+    return layout.tiles(tiling.tokens), layout.order, call.tokens, first_slice, rank, *ranks
 
 
 def _slice_groups(strides: Sequence[Any]) -> Iterator[list[int]]:

@@ -15,10 +15,13 @@ import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import aligned, dot, kernel, multiple_of, round_to, widen
-from tilewright.lora._table import TILE_FIELDS
+from tilewright.lora._table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD
 
 SLICES = 3
 _FIELDS = tl.constexpr(TILE_FIELDS)
+_TOKENS_FIELD = tl.constexpr(TOKENS_FIELD)
+_SMALL = tl.constexpr(TILE_SIZES[0])
+_SEARCHED_AT_ONCE = tl.constexpr(128)
 
 
 @kernel
@@ -34,6 +37,7 @@ def shrink(
     scale: tl.float32,
     tiles_start: tl.int64,
     order_start: tl.int64,
+    tokens: tl.int32,
     first_slice: tl.int32,
     max_rank: tl.int32,
     has_ranks: tl.int32,
@@ -56,19 +60,19 @@ def shrink(
     DEPTH: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):
-    """Fill `partials` [parts, S, T, R], with zeros for the base model and past true ranks."""
+    """Fill the tiles' rows of `partials` [parts, S, T, R], with zeros past true ranks."""
     program, rank_block = _divmod(tl.program_id(0), tl.cdiv(max_rank, RANKS))
     program, own_slice = _divmod(program, slices)
     tile, part = _divmod(program, parts)
-    adapter, start, count = _read_tile(table + tiles_start, tile)
+    adapter, start, count = _read_tile(table, tiles_start, tile, tokens, TOKENS)
     if count == 0:
         return
 
-    token, present = _read_tokens(table + order_start + start, count, TOKENS)
+    token, present = _read_tokens(table + order_start + start, count, tokens, TOKENS)
     slice_ = (first_slice + own_slice).to(tl.int64)
     ranks += slice_ * ranks_slice + adapter * ranks_adapter
-    true_rank = _read_rank(ranks, has_ranks, adapter, max_rank)
-    scale = tl.load(scales + adapter * scales_adapter, (has_scales != 0) & (adapter >= 0), scale)
+    true_rank = _read_rank(ranks, has_ranks != 0, max_rank)
+    scale = tl.load(scales + adapter * scales_adapter, has_scales != 0, scale)
     rank = rank_block * RANKS + tl.arange(0, RANKS)
     used = rank < true_rank
 
@@ -93,6 +97,8 @@ def shrink(
 def add_partials(
     partials,
     hidden,
+    table,
+    ids_start: tl.int64,
     parts: tl.int32,
     size: tl.int64,
     tokens: tl.int32,
@@ -102,11 +108,13 @@ def add_partials(
     hidden_rank: tl.int64,
     BLOCK: tl.constexpr,
 ):
-    """Put the sum of `partials` [parts, size] in `hidden`."""
+    """Put the sum of `partials` [parts, size] in `hidden`, or zeros for a token in no tile."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = _sum_parts(partials + index, index < size, parts, size, False)
     row, rank = _divmod(index, max_rank)
     slice_, token = _divmod(row, tokens)
+    planned = (index < size) & (token < tl.load(table + _TOKENS_FIELD))
+    live = tl.load(table + ids_start + token, planned, -1) >= 0
+    total = _sum_parts(partials + index, live, parts, size, False)
     hidden += slice_ * hidden_slice + token * hidden_token + rank * hidden_rank
     tl.store(hidden, round_to(total, hidden.dtype.element_ty), index < size)
 
@@ -122,6 +130,7 @@ def expand(
     ranks,
     tiles_start: tl.int64,
     order_start: tl.int64,
+    tokens: tl.int32,
     first_slice: tl.int32,
     max_rank: tl.int32,
     has_ranks: tl.int32,
@@ -156,13 +165,13 @@ def expand(
     tile, block = _divmod(tl.program_id(0), end1 + tl.cdiv(width2, COLUMNS))
     own_slice = (block >= end0).to(tl.int32) + (block >= end1).to(tl.int32)
     slice_ = (first_slice + own_slice).to(tl.int64)
-    adapter, start, count = _read_tile(table + tiles_start, tile)
+    adapter, start, count = _read_tile(table, tiles_start, tile, tokens, TOKENS)
     ranks += slice_ * ranks_slice + adapter * ranks_adapter
-    true_rank = _read_rank(ranks, has_ranks, adapter, max_rank)
-    if (adapter < 0) | ((true_rank == 0) & (accumulate != 0)):
+    true_rank = _read_rank(ranks, (has_ranks != 0) & (count != 0), max_rank)
+    if (count == 0) | ((true_rank == 0) & (accumulate != 0)):
         return
 
-    token, present = _read_tokens(table + order_start + start, count, TOKENS)
+    token, present = _read_tokens(table + order_start + start, count, tokens, TOKENS)
     column = (block - _pick(own_slice, 0, end0, end1)) * COLUMNS + tl.arange(0, COLUMNS)
     in_slice = column < multiple_of(_pick(own_slice, width0, width1, width2), VECTOR)
     offset = offset.to(tl.int64) + _pick(own_slice, 0, width0, width0 + width1)
@@ -198,24 +207,48 @@ def _pick(index, first, second, third):
 
 
 @triton.jit
-def _read_tile(records, tile):
-    """A tile's adapter, start and count."""
+def _read_tile(table, tiles_start, tile, tokens, TOKENS: tl.constexpr):
+    """The adapter, start and count of the call's tile of that number. Past the last, count is 0."""
+    records = table + tiles_start
+    total = tl.load(table + (0 if TOKENS == _SMALL else 1))
+    adapter, start, count = _read_record(records, tile)  # does not wait for the header
+    if tl.load(table + _TOKENS_FIELD) > tokens:
+        tile = _find_tile(records, total, tile, tokens)
+        adapter, start, count = _read_record(records, tl.where(tile < total, tile, 0))
+    return adapter, start, tl.where(tile < total, count, 0)
+
+
+@triton.jit
+def _read_record(records, tile):
     record = records + tile.to(tl.int64) * _FIELDS
     return tl.load(record).to(tl.int64), tl.load(record + 1), tl.load(record + 2)
 
 
 @triton.jit
-def _read_tokens(order, count, TOKENS: tl.constexpr):
-    """The token in each row of a tile, and whether there is one."""
-    row = tl.arange(0, TOKENS)
-    return tl.load(order + row, row < count, 0).to(tl.int64), row < count
+def _find_tile(records, total, wanted, tokens):
+    """Where number `wanted` is, among the tiles that start below `tokens`. `total` if nowhere."""
+    found, served = 0, 0
+    for first in range(0, total, _SEARCHED_AT_ONCE):
+        tile = first + tl.arange(0, _SEARCHED_AT_ONCE)
+        first_token = tl.load(records + tile.to(tl.int64) * _FIELDS + 3, tile < total, tokens)
+        is_served = (first_token < tokens).to(tl.int32)
+        is_earlier = (served + tl.cumsum(is_served, axis=0) <= wanted) & (tile < total)
+        found += tl.sum(is_earlier.to(tl.int32), axis=0)
+        served += tl.sum(is_served, axis=0)
+    return found
 
 
 @triton.jit
-def _read_rank(entry, has_ranks, adapter, max_rank):
-    """An adapter's true rank, which is 0 for the base model."""
-    rank = tl.load(entry, (has_ranks != 0) & (adapter >= 0), max_rank)
-    return tl.where(adapter >= 0, tl.minimum(tl.maximum(rank, 0), max_rank), 0)
+def _read_tokens(order, count, tokens, TOKENS: tl.constexpr):
+    """The token in each row of a tile, and whether it is one of the call's."""
+    row = tl.arange(0, TOKENS)
+    token = tl.load(order + row, row < count, tokens)
+    return token.to(tl.int64), token < tokens
+
+
+@triton.jit
+def _read_rank(entry, is_given, max_rank):
+    return tl.minimum(tl.maximum(tl.load(entry, is_given, max_rank), 0), max_rank)
 
 
 @triton.jit

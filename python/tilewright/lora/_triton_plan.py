@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import kernel
-from tilewright.lora._table import TILE_FIELDS, TILE_SIZES
+from tilewright.lora._table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD
 
 WARPS = 8
 PLACED_AT_ONCE = tl.constexpr(64)
@@ -19,6 +19,7 @@ _WINDOW = tl.constexpr(256)
 _NO_GROUP = tl.constexpr(2**31 - 1)
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
+_TOKENS_FIELD = tl.constexpr(TOKENS_FIELD)
 _SMALL, _LARGE = map(tl.constexpr, TILE_SIZES)
 
 
@@ -40,8 +41,6 @@ def sort_tokens(
     large_start: tl.int64,
     ids_start: tl.int64,
     order_start: tl.int64,
-    most_small: tl.int32,
-    most_large: tl.int32,
 ):
     """`x_start` is where part x of the table starts. Small and large are the two sizes of tile."""
     batch = (ids, ids_stride, max_loras)
@@ -51,15 +50,14 @@ def sort_tokens(
 
     lowest = 0  # the window's first group
     earlier_tokens, earlier_small, earlier_large = 0, 0, 0  # what the windows before it hold
-    base_tokens = 0
     while lowest != _NO_GROUP:
         seen, next_before = _count(batch, 0, begin, lowest)
         unseen, next_after = _count(batch, begin, tokens, lowest)
         sizes = seen + unseen
-        base_tokens += tl.sum(tl.where(tl.arange(0, _WINDOW) == max_loras - lowest, sizes, 0))
+        tiled = tl.where(tl.arange(0, _WINDOW) == max_loras - lowest, 0, sizes)
         starts, earlier_tokens = _lay_out(sizes, earlier_tokens)
-        first_small, earlier_small = _lay_out(tl.cdiv(sizes, _SMALL), earlier_small)
-        first_large, earlier_large = _lay_out(tl.cdiv(sizes, _LARGE), earlier_large)
+        first_small, earlier_small = _lay_out(tl.cdiv(tiled, _SMALL), earlier_small)
+        first_large, earlier_large = _lay_out(tl.cdiv(tiled, _LARGE), earlier_large)
 
         for first in range(begin, end, PLACED_AT_ONCE):
             token = first + lane
@@ -73,18 +71,18 @@ def sort_tokens(
             tl.store(table + ids_start + token, adapter, inside)
             tl.store(table + order_start + start, token, inside)
 
-            rest = (adapter, start, tl.gather(sizes, slot, 0) - place)
-            _open_tiles(table + small_start, first_small, slot, place, rest, inside, _SMALL)
-            _open_tiles(table + large_start, first_large, slot, place, rest, inside, _LARGE)
+            rest = (adapter, start, tl.gather(sizes, slot, 0) - place, token)
+            live = inside & (adapter >= 0)
+            _open_tiles(table + small_start, first_small, slot, place, rest, live, _SMALL)
+            _open_tiles(table + large_start, first_large, slot, place, rest, live, _LARGE)
             if first + PLACED_AT_ONCE < end:
                 seen += _count(batch, first, first + PLACED_AT_ONCE, lowest)[0]
         lowest = tl.minimum(next_before, next_after)
 
-    _clear_tiles(table + small_start, earlier_small, most_small)
-    _clear_tiles(table + large_start, earlier_large, most_large)
     if tl.program_id(0) == 0:
-        _write_counts(table, earlier_small, tl.cdiv(base_tokens, _SMALL))
-        _write_counts(table + 2, earlier_large, tl.cdiv(base_tokens, _LARGE))
+        tl.store(table, earlier_small)
+        tl.store(table + 1, earlier_large)
+        tl.store(table + _TOKENS_FIELD, tokens)
 
 
 @triton.jit
@@ -123,31 +121,12 @@ def _lay_out(lengths, start):
 
 
 @triton.jit
-def _open_tiles(records, first_tiles, slot, place, rest, inside, SIZE: tl.constexpr):
+def _open_tiles(records, first_tiles, slot, place, rest, live, SIZE: tl.constexpr):
     """Every SIZE-th token of a group records a tile of the `rest` of the group, itself included."""
-    adapter, start, count = rest
+    adapter, start, count, token = rest
     tile = tl.gather(first_tiles, slot, 0) + place // SIZE
-    _record(records, tile, adapter, start, tl.minimum(count, SIZE), inside & (place % SIZE == 0))
-
-
-@triton.jit
-def _clear_tiles(records, begin, end):
-    step = tl.num_programs(0) * PLACED_AT_ONCE
-    for first in range(begin + tl.program_id(0) * PLACED_AT_ONCE, end, step):
-        tile = first + tl.arange(0, PLACED_AT_ONCE)
-        _record(records, tile, -1, 0, 0, tile < end)
-
-
-@triton.jit
-def _write_counts(counts, tiles, base_tiles):
-    tl.store(counts, tiles - base_tiles)
-    tl.store(counts + 1, tiles)
-
-
-@triton.jit
-def _record(records, tile, adapter, start, count, mask):
-    record = records + tile.to(tl.int64) * _FIELDS
-    tl.store(record, adapter, mask)
-    tl.store(record + 1, start, mask)
-    tl.store(record + 2, count, mask)
-    tl.store(record + 3, 0, mask)
+    record, opens = records + tile.to(tl.int64) * _FIELDS, live & (place % SIZE == 0)
+    tl.store(record, adapter, opens)
+    tl.store(record + 1, start, opens)
+    tl.store(record + 2, tl.minimum(count, SIZE), opens)
+    tl.store(record + 3, token, opens)

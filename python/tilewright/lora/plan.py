@@ -23,7 +23,8 @@ UPDATE = Op(
 class LoraPlan:
     """Which adapter each token takes. Update it once per step, and pass it to every layer.
 
-    Its memory never moves, so a captured CUDA graph sees later updates of the same length.
+    Its memory never moves, so a captured CUDA graph sees later updates. One of another length
+    serves the tokens that both have, and the graph's others are padding.
     """
 
     def __init__(self, max_loras: int, max_tokens: int, device: torch.device | str | int) -> None:

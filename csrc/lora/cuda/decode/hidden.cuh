@@ -5,7 +5,7 @@
 
 namespace tilewright::lora::decode {
 
-// Zeros from each slice's true rank on, which is 0 for the base model.
+// Zeros from each slice's true rank on.
 template <class C>
 __device__ void clear_unused_hidden(const Work<C>& tile) {
   const Params& p = tile.p;

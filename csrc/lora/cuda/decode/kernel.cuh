@@ -67,11 +67,12 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 
   release_successor();
   // A short call cannot hide its start behind the kernel ahead, so every instruction here shows.
-  const int tiles = C::kLean ? 0 : count_tiles(p, TileSize::kSmall);
+  const Plan plan(p);
+  const int tiles = C::kLean ? 0 : plan.count_tiles(kSmallTile);
   const int blocks = C::kLean ? p.blocks_per_tile : deal_blocks(p, tiles);
   if (!C::kLean && blockIdx.x >= tiles * blocks) return outlast_predecessor();
-  const Tile record(p, blockIdx.x, blocks);
-  if (C::kLean && (record.count == 0 || record.adapter < 0)) return outlast_predecessor();
+  Tile record = plan.tile(kSmallTile, blockIdx.x, blocks);
+  if (C::kLean && record.count == 0) return outlast_predecessor();
   if (!C::kLean && threadIdx.x == 0) shared.blocks = blocks;
 
   const bool shrinks = C::kLean || p.stages != Stages::kExpand;
@@ -82,9 +83,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
     }
     cluster_announce_barriers();
   }
-  if (threadIdx.x < kTokens)
-    shared.tokens[threadIdx.x] = record.token(p, min(threadIdx.x, record.count - 1));
-  __syncthreads();
+  record.share_tokens(p, shared.tokens);
   if (shrinks) cluster_await_barriers();
 
   // Each stage waits just before its first load, so that its addresses are ready by then.

@@ -54,7 +54,6 @@ __device__ __forceinline__ int share_of(int total, int takers) {
   return (total + takers - 1) >> (31 - __clz(takers));
 }
 
-// Rows past the tile's last token repeat it, so that loads need no bounds.
 struct SharedState {
   Barrier partials_in, hidden_in;
   int tokens[kTokens];

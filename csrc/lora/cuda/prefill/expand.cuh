@@ -200,19 +200,17 @@ class Expand {
 template <class E>
 __global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_constant__ Params p) {
   __shared__ int tokens[kTokens];
-  const uint32_t turns = count_tiles(p, TileSize::kLarge) * p.blocks_per_tile;
+  const uint32_t turns = Plan(p).count_tiles(kLargeTile) * p.blocks_per_tile;
   uint32_t turn = blockIdx.x;
 #pragma unroll 1
   do {
-    const Tile tile(p, turn, p.blocks_per_tile);
+    Tile tile = Plan(p).tile(kLargeTile, turn, p.blocks_per_tile);
     // With no work, the kernel holds its successor back until the decode kernel ahead has ended.
     // Otherwise that successor's blocks would crowd onto the first SMs to come free.
     if (turn >= turns) break;
     release_successor();
-    const int token = threadIdx.x < tile.count ? tile.token(p, threadIdx.x) : 0;
     __syncthreads();  // the last turn has read its tokens
-    if (threadIdx.x < tile.count) tokens[threadIdx.x] = token;
-    __syncthreads();
+    tile.share_tokens(p, tokens);
     // After its own shrink, everything but the intermediate is ready at the start.
     if (p.stages == Stages::kExpand) wait_for_predecessor();
     E(p, tile, tokens).run(Ranks(p, tile.adapter));

@@ -60,8 +60,8 @@ class Shrink {
     release_successor();  // only now, so that the expand that follows may read y and B at once
     const Ranks ranks(p_, tile_.adapter);
     find_a_rows(ranks);
-    const float scale = tile_.adapter >= 0 ? scale_of(p_, tile_.adapter) : 0.0f;
-    if (tile_.adapter >= 0) multiply();
+    const float scale = scale_of(p_, tile_.adapter);
+    multiply();
     share_sums();
     cluster_sync();
     add_and_write(ranks, scale);
@@ -233,12 +233,12 @@ class Shrink {
 template <class S>
 __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
     shrink_kernel(const __grid_constant__ Params p) {
-  const int tiles = count_tiles(p, TileSize::kLarge);
-  const Tile tile(p, blockIdx.x, p.blocks_per_tile);
+  const Plan plan(p);
+  const int tiles = plan.count_tiles(kLargeTile);
+  Tile tile = plan.tile(kLargeTile, blockIdx.x, p.blocks_per_tile);
   if (blockIdx.x >= tiles * p.blocks_per_tile) return release_successor(), outlast_predecessor();
   __shared__ int tokens[kTokens];
-  if (threadIdx.x < tile.count) tokens[threadIdx.x] = tile.token(p, threadIdx.x);
-  __syncthreads();
+  tile.share_tokens(p, tokens);
   S(p, tile, tokens).run();
 }
 
