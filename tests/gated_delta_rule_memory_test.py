@@ -1,5 +1,7 @@
 """What the gated delta rule reads and writes: padding, empty input, views and large offsets."""
 
+import copy
+
 import pytest
 import torch
 
@@ -58,6 +60,20 @@ def test_only_the_rows_of_live_indices_change(step, device, path):
 def test_indices_out_of_range_are_padding(step, device, path, dtype, indices):
     inputs = with_final(make(path, device, **SHORT))
     check_guarded(step, inputs | {"state_indices": torch.tensor(indices, dtype=dtype).to(device)})
+
+
+@both_ops
+@pytest.mark.parametrize("null", [0, 3])
+def test_the_null_index_is_padding_however_often_it_comes(step, device, path, null):
+    inputs = with_final(make(path, device, **SHORT))
+    inputs["state_indices"].copy_(torch.tensor([-1, 2, -1]))
+    check(step, copy.deepcopy(inputs))
+    expected = harness.outcome(step, inputs)
+    nulls = {"state_indices": torch.tensor([null, 2, null], device=device), "null_index": null}
+    with harness.check_indices():
+        got = harness.outcome(step, inputs | nulls)
+    for name in ("returned", state_name(inputs)):
+        harness.assert_same_bits(got[name], expected[name])
 
 
 @both_ops

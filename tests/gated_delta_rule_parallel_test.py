@@ -5,9 +5,11 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
+import torch.distributed as dist
 
 from kernels.gated_delta_rule.cases import PATHS, Case
 from tests import harness
@@ -18,6 +20,7 @@ from tests.gated_delta_rule_support import (
     assert_right,
     make,
     oracle,
+    run,
     with_padding,
 )
 from tilewright.gated_delta_rule import _context_parallel
@@ -110,6 +113,21 @@ def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(device):
         torch.set_float32_matmul_precision(previous)
     for result in chained:
         harness.assert_same_bits(result, states)
+
+
+def test_the_null_index_names_a_row_of_the_pool_and_not_a_sequence(device, monkeypatch):
+    """Two ranks with the same pieces."""
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(dist, "get_rank", lambda group: 1)
+    monkeypatch.setattr(dist, "all_gather", lambda maps, own, group: [m.copy_(own) for m in maps])
+    step = partial(run, "torch", group=dist.ProcessGroup(0, 2))
+    inputs = make(ENGINE, device, lengths=(5, 3))
+    padded, nulled = (
+        harness.outcome(step, inputs | {"state_indices": rows.to(device), "null_index": null})
+        for rows, null in ((torch.tensor([2, -1]), -1), (torch.tensor([2, 0]), 0))
+    )
+    assert padded["returned"][0].any()
+    harness.assert_same_bits(nulled["returned"], padded["returned"])
 
 
 def test_every_rank_matches_the_whole_call(backend, device, tmp_path):

@@ -158,6 +158,7 @@ PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
       .def_readwrite("heads", &Params::heads)
       .def_readwrite("sequences", &Params::sequences)
       .def_readwrite("state_rows", &Params::state_rows)
+      .def_readwrite("null_index", &Params::null_index)
       .def_readwrite("normalises", &Params::normalises)
       .def_readwrite("beta_is_logit", &Params::beta_is_logit);
 

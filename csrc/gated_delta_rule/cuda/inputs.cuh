@@ -17,7 +17,7 @@ __device__ __forceinline__ int64_t read_index(const View& view, int index) {
 __device__ __forceinline__ int state_row(const Params& p, int sequence) {
   if (!p.state_indices.data) return sequence;
   const int64_t row = read_index(p.state_indices, sequence);
-  return static_cast<uint64_t>(row) < p.state_rows ? row : -1;
+  return static_cast<uint64_t>(row) < p.state_rows && row != p.null_index ? row : -1;
 }
 
 __device__ __forceinline__ int64_t offset_of(const View& view, int batch, int token, int head) {

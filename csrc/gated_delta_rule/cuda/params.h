@@ -26,7 +26,7 @@ struct Params {
   View state, final_state;  // [row, head, K, V]
   View state_indices, bounds, order;
   float scale;
-  int batches, tokens, key_heads, heads, sequences, state_rows;
+  int batches, tokens, key_heads, heads, sequences, state_rows, null_index;
   bool normalises, beta_is_logit;
 };
 

@@ -34,8 +34,9 @@ States
 
     A recurrent call always writes `state` back, with or without indices, rounding once at the end.
 
-    An index that is -1 or otherwise out of range makes its sequence padding: it gets zeros in `o`
-    and in `final_state`, its inputs have no effect, and no row of the pool is read or written.
+    An index that is `null_index`, -1 or otherwise out of range makes its sequence padding: it gets
+    zeros in `o` and in `final_state`, its inputs have no effect, and no row of the pool is read or
+    written.
 
 Aliasing
     `o` may be the very same view as `v`, so a back end must be done with a value of `v` before it
@@ -63,6 +64,7 @@ class Chunk(NamedTuple):
     use_beta_sigmoid_in_kernel: bool
     state_v_first: bool
     state_indices: Tensor | None
+    null_index: int
     initial_state: Tensor | None
     pool: Tensor | None
     final_state: Tensor | None
@@ -94,6 +96,7 @@ class Recurrent(NamedTuple):
     use_beta_sigmoid_in_kernel: bool
     state_v_first: bool
     state_indices: Tensor | None
+    null_index: int
     state: Tensor
 
     @property

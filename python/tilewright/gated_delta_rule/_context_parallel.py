@@ -78,7 +78,12 @@ def correct(op: Op[Chunk], call: Chunk, incoming: Tensor, backend: str | None) -
     """
     rows = torch.arange(call.sequences, device=incoming.device).where(_states.live(call), -1)
     from_incoming = call._replace(
-        state_v_first=False, state_indices=rows, initial_state=None, pool=incoming, final_state=None
+        state_v_first=False,
+        state_indices=rows,
+        null_index=-1,
+        initial_state=None,
+        pool=incoming,
+        final_state=None,
     )
     op(from_incoming, backend)
 

@@ -105,6 +105,7 @@ def _describe(extension: Any, call: Chunk | Recurrent, views: tuple[str, ...]) -
     params.batches, params.tokens, params.key_heads, _ = call.q.shape
     params.heads, params.sequences = call.v.shape[2], call.sequences
     params.state_rows = 0 if call.state is None else call.state.shape[0]
+    params.null_index = call.null_index
     params.normalises = call.use_qk_l2norm_in_kernel
     params.beta_is_logit = call.use_beta_sigmoid_in_kernel
     return params

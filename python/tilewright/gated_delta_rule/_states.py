@@ -11,7 +11,7 @@ def live(call: Chunk | Recurrent) -> Tensor:
     if call.state_indices is None or call.state is None:
         return call.q.new_ones(call.sequences, dtype=torch.bool)
     indices = call.state_indices.long()
-    return (indices >= 0) & (indices < len(call.state))
+    return (indices >= 0) & (indices < len(call.state)) & (indices != call.null_index)
 
 
 def key_first(call: Chunk | Recurrent, states: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
         *(tokens, heads, heads // call.q.shape[2], key_dim, value_dim),
         *(stride for x in (call.q, call.k, call.v, call.o) for stride in x.stride()),
         *(len(states), *states.stride()),
-        *_layout(call.state_indices, 1),
+        *(*_layout(call.state_indices, 1), call.null_index),
         *_gate_layout(call),
         *(_keys(key_dim), _VALUES, _vector_axis(states)),
     )
@@ -75,7 +75,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         *(0 if call.state is None else len(call.state), keys, values),
         *_state_layout(call, call.state),
         *_state_layout(call, call.final_state),
-        *_layout(call.state_indices, 1),
+        *(*_layout(call.state_indices, 1), call.null_index),
         *_layout(call.order, 1)[:1],
         *(_keys(keys), _VALUES),
     )

@@ -57,6 +57,7 @@ def decode(
     states_value: tl.int64,
     indices_size: tl.int32,
     indices_step: tl.int64,
+    null_index: tl.int32,
     g_size: tl.int32,
     g_batch: tl.int64,
     g_token: tl.int64,
@@ -80,7 +81,7 @@ def decode(
     blocks = (value_dim + (VALUES - 1)) // VALUES
     head = (tl.program_id(0) // blocks % heads).to(tl.int64)
     batch = (tl.program_id(0) // blocks // heads).to(tl.int64)
-    row, live = state_row(batch, indices, indices_size, indices_step, state_rows)
+    row, live = state_row(batch, indices, indices_size, indices_step, null_index, state_rows)
 
     key = tl.arange(0, KEYS).to(tl.int64)
     value = (tl.program_id(0) % blocks * VALUES + tl.arange(0, VALUES)).to(tl.int64)

@@ -57,12 +57,12 @@ def store_state(address, size, rows, value, value_step, state, mask):
 
 
 @triton.jit
-def state_row(sequence, indices, indices_size, indices_step, rows):
+def state_row(sequence, indices, indices_size, indices_step, null_index, rows):
     """A sequence's row among the states, and whether it is live."""
     row, live = sequence, sequence >= 0
     if indices_size != 0:
         row = load_index(indices, indices_size, sequence * indices_step)
-        live = (row >= 0) & (row < rows)
+        live = (row >= 0) & (row < rows) & (row != null_index)
     return row, live
 
 

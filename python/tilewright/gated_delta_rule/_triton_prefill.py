@@ -193,6 +193,7 @@ def scan_chunks(
     final_value: tl.int64,
     indices_size: tl.int32,
     indices_step: tl.int64,
+    null_index: tl.int32,
     order_size: tl.int32,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
@@ -215,7 +216,7 @@ def scan_chunks(
         first, end = _packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
     row, live = sequence, sequence < sequences
     if live:
-        row, live = state_row(sequence, indices, indices_size, indices_step, state_rows)
+        row, live = state_row(sequence, indices, indices_size, indices_step, null_index, state_rows)
 
     rows, key = tl.arange(0, CHUNK), tl.arange(0, KEYS)
     value = tl.program_id(0) % blocks * VALUES + tl.arange(0, VALUES)

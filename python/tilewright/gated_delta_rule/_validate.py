@@ -8,6 +8,7 @@ from tilewright.gated_delta_rule._calls import Chunk, Recurrent
 from tilewright.gated_delta_rule._tables import most_chunks
 
 MAX_HEAD_DIM = 256
+_LARGEST_INDEX = 2**31 - 1
 _STATE_DTYPES = (torch.float32, torch.bfloat16)
 
 
@@ -58,7 +59,8 @@ def recurrent(check: Checker, call: Recurrent) -> None:
 
 def state_indices(check: Checker, call: Chunk | Recurrent) -> None:
     if call.state_indices is not None and call.state is not None:
-        check.indices("state_indices", call.state_indices, call.state.shape[0], distinct=True)
+        indices = call.state_indices.masked_fill(call.state_indices == call.null_index, -1)
+        check.indices("state_indices", indices, call.state.shape[0], distinct=True)
 
 
 def _tokens(check: Checker, call: Chunk | Recurrent) -> None:
@@ -68,6 +70,7 @@ def _tokens(check: Checker, call: Chunk | Recurrent) -> None:
     check.tensor("beta", call.beta, call.v.shape[:3], same_or_fp32)
     check.tensor("out", call.o, call.v.shape, [call.q.dtype], written=True)
     check.number("scale", call.scale)
+    check.integer("null_index", call.null_index, least=-1, most=_LARGEST_INDEX)
     if call.A_log is not None or call.dt_bias is not None:
         for name, other in (("A_log", "dt_bias"), ("dt_bias", "A_log")):
             if getattr(call, name) is None:

@@ -19,7 +19,7 @@ _BACKENDS = ("cuda", "triton", "ascend", "torch")
 _SHARED = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) o, float scale, "
     "Tensor? A_log, Tensor? dt_bias, bool use_qk_l2norm_in_kernel, "
-    "bool use_beta_sigmoid_in_kernel, bool state_v_first, Tensor? state_indices"
+    "bool use_beta_sigmoid_in_kernel, bool state_v_first, Tensor? state_indices, int null_index"
 )
 
 CHUNK = Op(
@@ -58,6 +58,7 @@ def chunk_gated_delta_rule(
     plan: GatedDeltaPlan | None = None,
     state_v_first: bool = False,
     state_indices: Tensor | None = None,
+    null_index: int = -1,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
@@ -94,6 +95,7 @@ def chunk_gated_delta_rule(
         use_beta_sigmoid_in_kernel,
         state_v_first,
         state_indices,
+        null_index,
         initial_state if state_indices is None else None,
         None if state_indices is None else initial_state,
         final_state,
@@ -116,6 +118,7 @@ def recurrent_gated_delta_rule(
     *,
     scale: float | None = None,
     state_indices: Tensor | None = None,
+    null_index: int = -1,
     state_v_first: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     A_log: Tensor | None = None,
@@ -126,7 +129,8 @@ def recurrent_gated_delta_rule(
 ) -> Tensor:
     """Decode: the rule of `chunk_gated_delta_rule` for a few tokens, updating `state` in place.
 
-    Sequence b owns row b of `state`, or row `state_indices[b]`. An index of -1 gives zeros.
+    Sequence b owns row b of `state`, or row `state_indices[b]`. An index of -1 or `null_index`
+    gives zeros.
     """
     o, scale = _output_and_scale(RECURRENT.name, q, k, v, out, scale)
     call = Recurrent(
@@ -143,6 +147,7 @@ def recurrent_gated_delta_rule(
         use_beta_sigmoid_in_kernel,
         state_v_first,
         state_indices,
+        null_index,
         state,
     )
     RECURRENT(call, backend)
