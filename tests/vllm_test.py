@@ -1,23 +1,28 @@
 """The parts of the vLLM integration that need no vLLM, against our oracles.
 
-vllm_wheel_test.py runs them inside vLLM itself.
+The vllm_wheel suites run them inside vLLM itself.
 """
 
 import subprocess
 import sys
+from dataclasses import dataclass
+from enum import Enum
+from itertools import accumulate
 from types import SimpleNamespace
 
+import hypothesis
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from kernels.gated_delta_rule.reference import gated_delta_rule
 from kernels.lora import reference
 from kernels.workload import relative_error
 from tests import harness
 from tilewright.integrations.vllm import LoRAKernelMeta, lora_expand, lora_shrink
-from tilewright.integrations.vllm._delta_rule import Prefill
-from tilewright.integrations.vllm._punica import Punica
-from tilewright.integrations.vllm._ranks import ranks_of, track
+from tilewright.integrations.vllm._delta_net.prefill import Prefill
+from tilewright.integrations.vllm._lora.punica import Punica
+from tilewright.integrations.vllm._lora.ranks import ranks_of, track
 
 pytest_plugins = ["tests.engines_support"]
 pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
@@ -28,22 +33,43 @@ IDS = [2, -1, 0, 2, 1, 0, -1]
 NAN = float("nan")
 
 
+Part = Enum("Part", ["LANGUAGE", "TOWER"])
+
+
+@dataclass
+class Mapping:
+    index_mapping: list
+    prompt_mapping: list
+    is_prefill: bool
+    type: Part
+
+
 class PlatformWrapper:
     """What `Punica` asks of the class that it is mixed into. Adapter i + 1 lies in slot i."""
 
     def __init__(self, max_num_batched_tokens, max_batches, device, **kwargs):
-        self.device, self.served = device, []
+        memory = torch.zeros(3, max_num_batched_tokens, dtype=torch.int64, device=device)
+        self._token_lora_indices, self._sampler_indices, self._embeddings_indices = memory
+        self.indices_len, self.served, self.looked_up, self.sorted = [0] * 4, [], [], []
+        self.token_mapping_meta = SimpleNamespace(prepare_tensors=self.sorted.append)
 
     def update_metadata(self, mapping):
-        self.token_lora_indices, self.sampler_indices = (
-            torch.tensor(ids, dtype=torch.int64, device=self.device) - 1
-            for ids in (mapping.index_mapping, mapping.prompt_mapping)
-        )
+        self.looked_up.append(len(mapping.index_mapping))
+        for place, memory, slots in [
+            (0, self._token_lora_indices, [one - 1 for one in mapping.index_mapping]),
+            (1, self._sampler_indices, [one - 1 for one in mapping.prompt_mapping]),
+            (3, self._embeddings_indices, [100 * one for one in mapping.index_mapping]),
+        ]:
+            values = torch.tensor(slots, dtype=torch.int64, pin_memory=harness.ON_GPU)
+            memory[: len(slots)].copy_(values, non_blocking=True)
+            self.indices_len[place] = len(slots)
+        self.token_mapping_meta.prepare_tensors(self.token_lora_indices)
 
-    def add_lora_logits(self, *args):
+    token_lora_indices = property(lambda self: self._token_lora_indices[: self.indices_len[0]])
+    sampler_indices = property(lambda self: self._sampler_indices[: self.indices_len[1]])
+
+    def add_shrink(self, *args):
         self.served.append(args)
-
-    add_shrink = add_lora_logits
 
 
 def make_wrapper(device, backend=None):
@@ -51,9 +77,9 @@ def make_wrapper(device, backend=None):
     return kind(MAX_TOKENS, 8, device, lora_config=SimpleNamespace(max_loras=SLOTS))
 
 
-def assign(wrapper, tokens, samples=()):
+def assign(wrapper, tokens, samples=(), part=Part.LANGUAGE):
     ids = ([slot + 1 for slot in slots] for slots in (tokens, samples))
-    wrapper.update_metadata(SimpleNamespace(index_mapping=next(ids), prompt_mapping=next(ids)))
+    wrapper.update_metadata(Mapping(*ids, True, part))
 
 
 def operands(device, rows, widths=WIDTHS):
@@ -161,10 +187,18 @@ def test_each_method_of_the_wrapper(device, backend, calls):
     assert calls[-1][0] == "lora_apply"
 
 
+def test_no_method_takes_an_argument_that_it_would_ignore(device):
+    wrapper = make_wrapper(device)
+    x, a, b, y = operands(device, 4)
+    with pytest.raises(TypeError, match="row_scales"):
+        wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS, row_scales=x[:, 0])
+    with pytest.raises(ValueError, match=r"output_slices must be the widths of b, \[48, 16, 16\]"):
+        wrapper.add_lora_linear(y, x, a, b, 1.0, (40, 24, 16))
+
+
 def test_a_step_with_no_adapter_launches_nothing(device, calls):
     wrapper = make_wrapper(device)
     x, a, b, y = operands(device, 4)
-    wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)  # as in a profiling run, before any mapping
     assign(wrapper, [0, 1, 2, 0], [0])
     assign(wrapper, [-1] * 4)
     wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
@@ -172,14 +206,36 @@ def test_a_step_with_no_adapter_launches_nothing(device, calls):
     assert {name for name, _ in calls} == {"lora_plan_update"}
 
 
-def test_logits_of_another_dtype_go_to_the_platform(device, caplog):
+@pytest.mark.parametrize("mapped", [False, True], ids=["before any mapping", "with no adapter"])
+def test_a_tower_always_launches_so_that_its_one_graph_holds_the_kernels(device, mapped, calls):
     wrapper = make_wrapper(device)
+    x, a, b, start = operands(device, 4)
+    if mapped:
+        assign(wrapper, [-1] * 4, part=Part.TOWER)
+    wrapper.add_lora_linear(y := start.clone(), x, a, b, 1.0, WIDTHS)
+    assert calls[-1][0] == "lora_apply"
+    assert torch.equal(y, start)
+
+
+def test_vllm_neither_sorts_nor_looks_up_each_token_unless_its_kernels_need_it(device):
+    alone, shared = make_wrapper(device), make_wrapper(device)
+    shared.share_with_vllm()
+    for wrapper in (alone, shared):
+        assign(wrapper, IDS * 9, IDS)
+    assert (alone.looked_up, len(alone.sorted)) == ([SLOTS + 1], 0)
+    assert (shared.looked_up, len(shared.sorted)) == ([9 * len(IDS)], 1)
+    assert alone.indices_len == shared.indices_len
+    for name in ("_token_lora_indices", "_sampler_indices", "_embeddings_indices"):
+        assert torch.equal(getattr(alone, name), getattr(shared, name))
+
+
+def test_fp32_logits_keep_their_own_precision(device, backend):
+    wrapper, ids = make_wrapper(device, backend), torch.tensor(IDS, device=device)
     assign(wrapper, IDS, IDS)
-    x, (a,), (b,), y = operands(device, len(IDS), [32])
-    for _ in range(2):
-        wrapper.add_lora_logits(y.float(), x, a, b, 1.0)
-    assert len(wrapper.served) == 2
-    assert caplog.messages == ["left to vLLM: add_lora_logits on torch.float32 with torch.float16"]
+    x, a, b, y = operands(device, len(IDS), [32])
+    start = 1000 + torch.rand(y.shape, device=device)  # fp16 would keep none of the fraction
+    wrapper.add_lora_logits(logits := start.clone(), x, a[0], b[0], 1.0)
+    assert_rows(logits - start, reference.apply(x, a, b, torch.zeros_like(y), ids), ids)
 
 
 def tracked_layer(b):
@@ -247,22 +303,26 @@ def test_a_head_with_more_labels_than_any_rank_stays_with_vllm(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("mapped", [False, True], ids=["before any mapping", "after one"])
 @pytest.mark.parametrize("rows", [32, MAX_TOKENS])
-def test_a_graph_replays_after_shorter_mappings(device, backend, rows):
+def test_a_graph_replays_after_shorter_and_longer_mappings(device, backend, rows, mapped):
     wrapper = make_wrapper(device, backend)
     x, a, b, start = operands(device, rows)
-    y, hidden = start.clone(), torch.empty(len(a), rows, RANK, device=device)
+    guards = harness.Guards()
+    y = guards.place(start, written=True)
+    hidden = guards.place(torch.empty(len(a), rows, RANK, device=device), written=True)
 
     def step():
         wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
         wrapper.add_shrink(hidden, x, a, 1.0)
 
-    assign(wrapper, [token % SLOTS for token in range(rows)])
+    if mapped:
+        assign(wrapper, [token % SLOTS for token in range(rows)])
     step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    for slots in (IDS, [1] * (rows - 1), [-1] * 3, [0]):
+    for slots in (IDS, [1] * (rows - 1), [-1] * 3, [0], IDS * (MAX_TOKENS // len(IDS))):
         assign(wrapper, slots)
         y.copy_(start)
         hidden.fill_(NAN)
@@ -270,6 +330,19 @@ def test_a_graph_replays_after_shorter_mappings(device, backend, rows):
         ids = padded(slots, rows, device)
         assert_rows(y, reference.apply(x, a, b, start, ids), ids)
         assert_rows(hidden, reference.shrink(x, a, ids), ids)
+        guards.assert_intact()
+
+
+@pytest.mark.gpu
+def test_a_step_of_the_wrapper_never_syncs(device):
+    wrapper = make_wrapper(device)
+    x, a, b, y = operands(device, len(IDS))
+
+    def step(y):
+        assign(wrapper, IDS, IDS)
+        wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
+
+    harness.assert_never_syncs(step, {"y": y})
 
 
 @pytest.mark.gpu
@@ -287,26 +360,60 @@ def test_preparing_and_calling_never_sync(device, backend):
     harness.assert_never_syncs(step, inputs)
 
 
-@pytest.mark.parametrize("state_dtype", [torch.float32, torch.float16])
-def test_the_delta_rule_takes_and_gives_v_first_states(device, backend, state_dtype):
+def assert_prefills(prompts, backend, device):
+    """Each prompt is its length, its checkpoint's offset, and whether it resumes."""
     key_dim, value_dim = (128, 128) if harness.ON_GPU else (16, 24)
-    bounds, op = [0, 66, 69], Prefill()
-    op.backend = backend
-    q, k = torch.randn(2, 1, 69, 1, key_dim, device=device).half()
-    v = torch.randn(1, 69, 2, value_dim, device=device).half()
-    g, beta = torch.rand(2, 1, 69, 2, device=device)
-    inputs = (q, k, v, -g / 50, beta)
-    state = torch.randn(2, 2, value_dim, key_dim, device=device).to(state_dtype)
-    buffer = torch.zeros(80, 2, value_dim, device=device).half()
+    bounds = [0, *accumulate(length for length, _, _ in prompts)]
+    tokens, rows = bounds[-1] + 3, torch.randperm(len(prompts), device=device).int() + 1
+    q, k = torch.randn(2, tokens, 1, key_dim, device=device).half()
+    g, beta = torch.rand(2, tokens, 2, device=device)
+    inputs = [q, k, torch.randn(tokens, 2, value_dim, device=device).half(), -g / 50, beta]
+    resumes = torch.tensor([resumes for _, _, resumes in prompts], device=device)
+    start = torch.randn(len(prompts) + 1, 2, value_dim, key_dim, device=device)
+    start[rows[~resumes]] = NAN
 
-    cu_seqlens = torch.tensor(bounds, dtype=torch.int32, device=device)
-    o, final = op.forward(*inputs, state, True, cu_seqlens, core_attn_out=buffer)
-    expected_o, expected_final = gated_delta_rule(
-        *inputs, state.mT, bounds=bounds, use_qk_l2norm_in_kernel=True
+    pool, out, saved = start.clone(), torch.full_like(inputs[2], NAN), []
+    cuts = [(length, offset) for length, offset, _ in prompts]
+    prefill = Prefill(torch.tensor(bounds, device=device), rows, resumes, cuts)
+    options = {"state_v_first": True, "use_qk_l2norm_in_kernel": True, "null_index": 0}
+    prefill.run(inputs, pool, out, options | {"backend": backend}, lambda: saved.append(pool + 0))
+
+    def expected(begin, count, row):
+        own = (tensor[None, begin : begin + count] for tensor in inputs)
+        state = start[row][None].nan_to_num().mT
+        o, state = gated_delta_rule(*own, state, use_qk_l2norm_in_kernel=True)
+        return o[0], state[0].mT
+
+    (checkpoints,) = saved
+    for begin, (length, offset, _), row in zip(bounds, prompts, rows, strict=False):
+        o, state = expected(begin, length, row)
+        assert relative_error([out[begin : begin + length], pool[row]], [o, state]) < 3e-3
+        if offset:
+            assert relative_error(checkpoints[row], expected(begin, offset, row)[1]) < 3e-3
+    assert not out[bounds[-1] :].any()
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        pytest.param([(66, 0, True), (3, 0, False)], id="no checkpoint"),
+        pytest.param([(70, 64, False)], id="one tail"),
+        pytest.param([(64, 64, True)], id="at the end"),
+        pytest.param([(65, 64, True), (2, 0, False), (130, 64, False), (5, 0, True)], id="tails"),
+    ],
+)
+def test_a_prefill_passes_through_its_checkpoints(device, backend, prompts):
+    assert_prefills(prompts, backend, device)
+
+
+@hypothesis.given(
+    st.lists(
+        st.tuples(st.integers(0, 2), st.integers(1, 70), st.booleans()), min_size=1, max_size=4
     )
-    assert relative_error([o, final], [expected_o, expected_final.mT]) < 3e-3
-    assert torch.equal(buffer[:69], o[0])
-    assert not buffer[69:].any()
+)
+def test_any_prompts_and_checkpoints(device, drawn):
+    prompts = [(64 * blocks + tail, 64 * blocks, resumes) for blocks, tail, resumes in drawn]
+    assert_prefills(prompts, None, device)
 
 
 def test_it_imports_without_vllm_and_is_inert_by_default(monkeypatch):

@@ -1,110 +1,53 @@
-"""The plug-in inside the real vLLM, on its CPU platform. vLLM's Triton kernels are interpreted."""
+"""The plug-in's loading and its LoRA, inside the real vLLM."""
 
+import inspect
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
-from inspect import signature
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-if find_spec("vllm") is None:
-    pytest.skip("needs vLLM, which //tests:vllm_wheel provides", allow_module_level=True)
+from tests.vllm_wheel_support import DTYPE, load_model
 
-# vLLM reads these as it is imported. With no visible device it still loads its Triton kernels.
-os.environ |= {
-    "CUDA_VISIBLE_DEVICES": "",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_PLUGINS": "tilewright",
-    "VLLM_TARGET_DEVICE": "cpu",
-}
-
-import transformers
+# isort: split
 import vllm
-from vllm import distributed, envs, plugins
-from vllm.config import LoRAConfig, VllmConfig, set_current_vllm_config
+from vllm import envs, plugins
+from vllm.config import LoRAConfig
 from vllm.lora import layers as lora_layers
 from vllm.lora.ops import triton_ops
 from vllm.lora.punica_wrapper import get_punica_wrapper
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
-from vllm.model_executor.custom_op import CustomOp, op_registry_oot
+from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
 from vllm.platforms import current_platform
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from kernels.gated_delta_rule.reference import gated_delta_rule
 from kernels.workload import relative_error
 from tilewright._runtime import modes
 from tilewright.integrations import vllm as integration
-from tilewright.integrations.vllm._punica import Punica
+from tilewright.integrations.vllm._lora import layers
+from tilewright.integrations.vllm._lora import wrapper as our_wrapper
+from tilewright.integrations.vllm._lora.punica import Punica
 
-pytest_plugins = ["tests.engines_support"]
+pytest_plugins = ["tests.engines_support", "tests.vllm_wheel_support"]
 pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced", "engine")
 
-DTYPE, WIDTH, VOCABULARY, MAX_RANK, MAX_TOKENS = torch.float16, 64, 128, 16, 32
+WIDTH, VOCABULARY, MAX_RANK, MAX_TOKENS = 64, 128, 16, 32
 ID_OF_SLOT = [7, None, 3, 9]
 RANK_OF_SLOT = {0: 16, 2: 5, 3: 8}
 TOKEN_IDS = (3, 3, 0, 7, 9, 9, 0, 3)
 SAMPLE_IDS = (3, 0, 7, 9)
 
 
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    """vLLM's configuration for a small Qwen3-Next, and a process group of one."""
-    folder = tmp_path_factory.mktemp("engine")
-    config = VllmConfig()
-    config.model_config = SimpleNamespace(
-        hf_text_config=transformers.Qwen3NextConfig(), dtype=DTYPE, head_dtype=DTYPE, is_moe=False
-    )
-    with set_current_vllm_config(config), torch.no_grad():
-        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-        distributed.initialize_model_parallel()
-        yield config
-        distributed.destroy_model_parallel()
-        distributed.destroy_distributed_environment()
-
-
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """A folder into which pip has installed this project, with its entry point."""
-    site = tmp_path_factory.mktemp("site")
-    options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", f"--target={site}"]
-    project = Path(__file__).parents[1]
-    subprocess.check_call([sys.executable, "-m", "pip", "install", *options, project])
-    return site
-
-
-@pytest.fixture
-def load_plugins(installed, monkeypatch):
-    """Runs vLLM's loader as a new process would, with these variables."""
-
-    def load(**variables):
-        monkeypatch.setattr(plugins, "plugins_loaded", False)
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        plugins.load_general_plugins()
-
-    monkeypatch.delenv("TILEWRIGHT_VLLM", raising=False)
-    monkeypatch.syspath_prepend(installed)
-    yield load
-    integration.unregister()
-
-
-@pytest.fixture
-def plugin(load_plugins):
-    load_plugins(TILEWRIGHT_VLLM="1")
+class OnGpuWrapper(Punica, PunicaWrapperGPU):
+    pass
 
 
 def lora_config(**options):
@@ -121,7 +64,7 @@ def assign(wrapper, tokens=TOKEN_IDS, is_prefill=True):
 
 
 def patchable():
-    owners = (current_platform, CustomOp, lora_layers.BaseLayerWithLoRA)
+    owners = (current_platform, PluggableLayer, lora_layers.BaseLayerWithLoRA, WorkerWrapperBase)
     return [*(dict(vars(owner)) for owner in owners), dict(op_registry_oot), envs.compile_factors()]
 
 
@@ -145,40 +88,95 @@ def test_loading_twice_is_undone_at_once(load_plugins):
     integration.unregister()
     assert patchable() == before
     assert type(make_wrapper()) is PunicaWrapperCPU
-    assert type(gdn.ChunkGatedDeltaRule()) is gdn.ChunkGatedDeltaRule
 
 
 def test_a_new_process_imports_no_layer_until_vllm_does(installed):
-    code = f"""
-import sys
-from vllm.config.logging import LoggingConfig
-from vllm.logger import configure_logging
+    """As under `vllm.LLM`, the plug-in is loaded before vLLM has set its logging up."""
+    code = """
+import sys, types, torch
 from vllm.plugins import load_general_plugins
-configure_logging(LoggingConfig())
 load_general_plugins()
 assert not [name for name in sys.modules if "lora.layers" in name or "mamba.gdn" in name]
-import {gdn.__name__}
+import vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn
 from vllm.model_executor.custom_op import op_registry_oot
 print(sys.modules["tilewright"].__file__, *op_registry_oot.values())
+
+from vllm.config import VllmConfig
+from vllm.logger import configure_logging
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+wrapper = WorkerWrapperBase()
+wrapper.vllm_config = VllmConfig()
+configure_logging(wrapper.vllm_config.logging_config)
+wrapper.worker = types.SimpleNamespace(load_model=lambda: None, get_model=torch.nn.Identity)
+wrapper.load_model()
 """
     variables = os.environ | {"PYTHONPATH": str(installed), "TILEWRIGHT_VLLM": "1"}
     output = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
-    assert "tilewright replaced the punica wrapper and ChunkGatedDeltaRule" in output
     assert str(installed) in output
-    assert "TilewrightChunkGatedDeltaRule" in output
+    assert "TilewrightQwenGatedDeltaNetAttention" in output
+    assert output.count("runs nothing in this model") == 1
 
 
-def test_speculative_decoding_keeps_vllms_wrapper(plugin, monkeypatch):
-    assert isinstance(make_wrapper(), Punica)
+def test_speculative_decoding_is_served(plugin, monkeypatch):
     monkeypatch.setattr(vllm.config.get_current_vllm_config(), "speculative_config", object())
-    assert not isinstance(make_wrapper(), Punica)
+    assert isinstance(make_wrapper(), Punica)
 
 
-def test_another_release_is_refused(load_plugins, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.3.3")
-    with pytest.raises(RuntimeError, match=r"vllm must be version 0\.33\.x, got 0\.3\.3"):
-        load_plugins(TILEWRIGHT_VLLM="1")
-    assert type(make_wrapper()) is PunicaWrapperCPU
+def test_a_release_is_not_judged_by_its_number(load_plugins, monkeypatch, log):
+    monkeypatch.setattr(vllm, "__version__", "7.0.0")
+    load_plugins(TILEWRIGHT_VLLM="1")
+    assert isinstance(make_wrapper(), Punica)
+    assert not log("WARNING")
+
+
+def a_new_argument(monkeypatch):
+    original = PunicaWrapperCPU.add_lora_logits
+
+    def add_lora_logits(self, y, x, lora_a_stacked, lora_b_stacked, scale, rows=None, **kwargs):
+        original(self, y, x, lora_a_stacked, lora_b_stacked, scale)
+
+    monkeypatch.setattr(PunicaWrapperCPU, "add_lora_logits", add_lora_logits)
+    return "add_lora_logits takes (y, x, lora_a_stacked, lora_b_stacked, scale, rows)"
+
+
+def a_new_keyword_for_kwargs(monkeypatch):
+    source = inspect.getsource
+    monkeypatch.setattr(inspect, "getsource", lambda x: source(x).replace("add_input=", "gated="))
+    monkeypatch.setattr(layers, "_calls", layers._calls.__wrapped__)
+    return "passes gated to add_expand"
+
+
+def other_arithmetic(monkeypatch):
+    original = PunicaWrapperCPU._apply_shrink
+    halved = lambda self, y, x, a, scale: original(self, y, x, a, scale / 2)  # noqa: E731
+    monkeypatch.setattr(PunicaWrapperCPU, "_apply_shrink", halved)
+    return "add_shrink differs from ours by 100%"
+
+
+def a_lost_attribute(monkeypatch):
+    monkeypatch.delattr(PunicaWrapperCPU.__base__, "sampler_indices")
+    return "sampler_indices"
+
+
+@pytest.mark.parametrize(
+    "change", [a_new_argument, a_new_keyword_for_kwargs, other_arithmetic, a_lost_attribute]
+)
+def test_a_release_that_differs_keeps_its_own_wrapper(plugin, change, monkeypatch, log):
+    difference = change(monkeypatch)
+    wrappers = [make_wrapper(), make_wrapper()]
+    assert {type(wrapper) for wrapper in wrappers} == {PunicaWrapperCPU}
+    (warning,) = log("WARNING")
+    assert difference in warning
+    load_model(linear_layer("row", wrappers[0]))
+    (line,) = log("INFO")
+    assert "runs nothing in this model. Left to vLLM: LoRA in 1 layer (" in line
+    assert difference in line
+
+
+def test_the_trial_passes_against_the_gpu_wrapper_too(monkeypatch):
+    monkeypatch.setattr(our_wrapper, "_Replaced", PunicaWrapperGPU)
+    monkeypatch.setattr(our_wrapper, "TilewrightPunicaWrapper", OnGpuWrapper)
+    our_wrapper.require_compatible(torch.device("cpu"))
 
 
 def test_batch_invariance_follows_vllms(load_plugins):
@@ -247,7 +245,9 @@ def assert_same_rows(got, expected, ids, bare):
 @pytest.mark.parametrize("name", LINEAR)
 def test_linear_layers_match_the_cpu_wrapper(plugin, name, is_prefill, calls):
     x, outputs = torch.randn(len(TOKEN_IDS), WIDTH).to(DTYPE), []
-    for wrapper in (make_wrapper(), make_wrapper(PunicaWrapperCPU)):
+    wrappers = make_wrapper(), make_wrapper(PunicaWrapperCPU)
+    calls.clear()
+    for wrapper in wrappers:
         layer = linear_layer(name, wrapper)
         assign(wrapper, is_prefill=is_prefill)
         outputs.append(layer(x)[0])
@@ -277,7 +277,7 @@ def test_embeddings_match_the_cpu_wrapper(plugin, calls):
         assign(wrapper)
         outputs.append(layer(tokens))
     assert_same_rows(*outputs, TOKEN_IDS, base(tokens))
-    assert [call.ranks.tolist() for op, call in calls if op == "lora_expand"] == [[[16, 16, 5, 8]]]
+    assert dict(calls)["lora_expand"].ranks.tolist() == [[16, 16, 5, 8]]
 
 
 @pytest.mark.parametrize("head_dtype", [DTYPE, torch.float32])
@@ -296,22 +296,38 @@ def test_logits_match_the_cpu_wrapper(plugin, engine, head_dtype, monkeypatch, c
         outputs.append(layer(head, x))
     assert outputs[0].dtype == head_dtype
     assert_same_rows(*outputs, SAMPLE_IDS, base(head, x))
-    assert ("lora_apply" in dict(calls)) == (head_dtype == DTYPE)
+    assert calls[-1][0] == ("lora_apply" if head_dtype == DTYPE else "lora_expand")
 
 
-def test_on_top_of_the_gpu_wrapper_a_padded_batch_matches_it(plugin):
-    """Ours must also keep the metadata that vLLM's MoE kernels read."""
-    ours = type("Ours", (Punica, PunicaWrapperGPU), {})
-    wrappers = make_wrapper(ours), make_wrapper(PunicaWrapperGPU)
-    x, outputs = torch.randn(len(TOKEN_IDS) + 4, WIDTH).to(DTYPE), []
-    for wrapper in wrappers:
-        layer = linear_layer("qkv", wrapper)
+@pytest.mark.parametrize("rows", [3, len(TOKEN_IDS) + 4], ids=["a drafter's", "padded"])
+def test_on_top_of_the_gpu_wrapper_dense_layers_skip_its_sort(plugin, rows, monkeypatch):
+    make_wrapper()
+    x = torch.randn(rows, WIDTH).to(DTYPE)
+    ids, outputs = (*TOKEN_IDS, 0, 0, 0, 0)[:rows], []
+    for kind, mapped in ((PunicaWrapperGPU, ids), (OnGpuWrapper, TOKEN_IDS)):
+        layer = linear_layer("qkv", wrapper := make_wrapper(kind))
         assign(wrapper, (7,) * MAX_TOKENS)
-        assign(wrapper)
+        assign(wrapper, mapped)
         outputs.append(layer(x)[0])
-    assert_same_rows(*outputs, (*TOKEN_IDS, 0, 0, 0, 0), layer.base_layer(x)[0])
+        monkeypatch.setattr(triton_ops.LoRAKernelMeta, "prepare_tensors", None)  # it syncs
+    assert_same_rows(*outputs[::-1], ids, layer.base_layer(x)[0])
+
+
+@pytest.mark.parametrize("kind", ["FusedMoEWithLoRA", "ClassificationHeadWithLoRA"])
+def test_a_layer_that_needs_vllms_kernels_gets_their_metadata(plugin, kind, log):
+    make_wrapper()
+    wrappers = make_wrapper(OnGpuWrapper), make_wrapper(PunicaWrapperGPU)
+    other = object.__new__(getattr(lora_layers, kind))
+    torch.nn.Module.__init__(other)
+    setattr(other, "w2_lora_b_stacked" if "MoE" in kind else "lora_b_stacked", ())
+    other.punica_wrapper = wrappers[0]
+    for wrapper in wrappers:
+        assign(wrapper)
     metadata = [wrapper.token_mapping_meta.meta_args(len(TOKEN_IDS), False) for wrapper in wrappers]
     torch.testing.assert_close(*metadata)
+    load_model(linear_layer("row", wrappers[0]), linear_layer("qkv", wrappers[0]), other)
+    (line,) = log("INFO")
+    assert f"runs LoRA in 2 layers. Left to vLLM: the LoRA of {kind} in 1 layer (" in line
 
 
 def test_a_layer_traced_once_serves_later_steps(plugin, calls):
@@ -348,68 +364,3 @@ def test_the_same_calls_work_with_either_import():
         kernels.lora_expand(hidden, b[::-1], replaced, *arguments)  # vLLM keeps one offset for b
         results.append([hidden, added, replaced])
     assert relative_error(*results) < 2e-3
-
-
-def delta_rule_inputs(tokens):
-    q, k = torch.nn.functional.normalize(torch.randn(2, 1, tokens, 1, 32), dim=-1).to(DTYPE)
-    g, beta = torch.rand(2, 1, tokens, 2)
-    return {
-        "q": q,
-        "k": k,
-        "v": torch.randn(1, tokens, 2, 64).to(DTYPE),
-        "g": -g / 50,
-        "beta": beta,
-    }
-
-
-def test_the_delta_rule_op_is_ours_and_is_called_like_vllms(load_plugins, calls):
-    """vLLM's prefill kernels do not run in the interpreter, so the oracle stands in for them."""
-
-    def parameters(method):
-        return [(each.name, each.default) for each in signature(method).parameters.values()]
-
-    theirs = gdn.ChunkGatedDeltaRule()
-    load_plugins(TILEWRIGHT_VLLM="1")
-    ours = gdn.ChunkGatedDeltaRule()
-    assert parameters(ours.forward) == parameters(theirs.forward_cuda)
-    assert ours.gdn_prefill_backend == theirs.gdn_prefill_backend
-
-    inputs, state, bounds = delta_rule_inputs(75), torch.randn(2, 2, 64, 32), [0, 70, 75]
-    got = ours(
-        **inputs,
-        initial_state=state,
-        output_final_state=True,
-        cu_seqlens=torch.tensor(bounds, dtype=torch.int32),
-        use_qk_l2norm_in_kernel=False,
-    )
-    expected = gated_delta_rule(**inputs, state=state, bounds=bounds, state_v_first=True)
-    assert relative_error(got, expected) < 2e-3
-    assert [op for op, _ in calls] == ["chunk_gated_delta_rule"]
-
-
-def test_vllms_decode_continues_from_our_prefill(plugin):
-    """State 0 is its padding, so the sequence lives in state 1."""
-    inputs = delta_rule_inputs(10)
-    A_log, dt_bias = torch.full([2], -3.0), torch.randn(2)
-    decay, beta = torch.randn(2, 1, 10, 2)
-    inputs |= {"g": -A_log.exp() * torch.nn.functional.softplus(decay + dt_bias)}
-    inputs |= {"beta": beta.sigmoid()}
-    prompt = {name: value[:, :9] for name, value in inputs.items()}
-    pool = torch.zeros(2, 2, 64, 32)
-    _, pool[1:] = gdn.ChunkGatedDeltaRule()(
-        **prompt, initial_state=pool[1:], output_final_state=True
-    )
-    o, _ = gdn.fused_sigmoid_gating_delta_rule_update(
-        **{name: inputs[name][:, 9:] for name in "qkv"},
-        A_log=A_log,
-        dt_bias=dt_bias,
-        a=decay[0, 9:],
-        b=beta[0, 9:],
-        initial_state=pool,
-        inplace_final_state=True,
-        cu_seqlens=torch.tensor([0, 1], dtype=torch.int32),
-        ssm_state_indices=torch.tensor([1], dtype=torch.int32),
-        use_qk_l2norm_in_kernel=True,
-    )
-    expected_o, expected_state = gated_delta_rule(**inputs, use_qk_l2norm_in_kernel=True)
-    assert relative_error([o, pool[1:]], [expected_o[:, 9:], expected_state.mT]) < 3e-3

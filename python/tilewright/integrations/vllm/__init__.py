@@ -4,7 +4,7 @@ Importing this does not need vLLM.
 """
 
 from tilewright._runtime import modes
-from tilewright.integrations.vllm._kernels import LoRAKernelMeta, lora_expand, lora_shrink
+from tilewright.integrations.vllm._lora.kernels import LoRAKernelMeta, lora_expand, lora_shrink
 
 __all__ = ["LoRAKernelMeta", "lora_expand", "lora_shrink", "register", "unregister"]
 

@@ -1,47 +1,43 @@
 """All that the plug-in changes in vLLM, each change with its undoing.
 
 This runs in every process of a server, before workers are forked or given their device. vLLM's
-delta rule initialises CUDA when it is imported, so we import no layer until vLLM itself does.
+delta net initialises CUDA when it is imported, so we import no layer until vLLM itself does.
 """
 
-import logging
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import vllm
+import torch
 from vllm import envs
-from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.custom_op import CustomOp, op_registry_oot
+from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 
 import tilewright
 from tilewright._runtime import modes
-from tilewright.integrations._checks import require_release
-from tilewright.integrations.vllm._delta_rule import Prefill
-from tilewright.integrations.vllm._punica import Punica
-from tilewright.integrations.vllm._ranks import track
+from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations.vllm import _report
+from tilewright.integrations.vllm._delta_net import layer as delta_net
+from tilewright.integrations.vllm._lora.punica import Punica
+from tilewright.integrations.vllm._summary import summarise
+from tilewright.integrations.vllm._trial import descendants
 
-_RELEASES = ("0.33",)
-_WRAPPER = "tilewright.integrations.vllm._wrapper.TilewrightPunicaWrapper"
-_DELTA_RULE = "ChunkGatedDeltaRule"
-_DELTA_RULE_HOME = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+_WRAPPER = "tilewright.integrations.vllm._lora.wrapper.TilewrightPunicaWrapper"
+_DELTA_NET = "QwenGatedDeltaNetAttention"
 
-_log = logging.getLogger("vllm.tilewright")  # vLLM shows only its own loggers
 _undo = ExitStack()
 _patched: set[str] = set()
 
 
 def install() -> None:
-    require_release("TILEWRIGHT_VLLM", "vllm", vllm.__version__, _RELEASES)
     if _patched:
         return
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
-        _log.warning("tilewright replaced nothing on %s", type(current_platform).__name__)
+        _report.warn_once("everything", f"its platform is {type(current_platform).__name__}")
         return
     _patch(current_platform, "get_punica_wrapper", _get_punica_wrapper)
-    _patch(CustomOp, "__init_subclass__", classmethod(_on_new_op))
-    for op in CustomOp.__subclasses__():
-        _replace_if_delta_rule(op)
+    _report.obstacle_to("the delta net", _watch_for_delta_net)
+    _report.obstacle_to("the summary of a loaded model", _summarise_after_loading)
 
     # These variables key vLLM's cache of compiled models, which must not mix its kernels and ours.
     envs.environment_variables["TILEWRIGHT_VLLM"] = lambda: tilewright.__version__
@@ -49,12 +45,12 @@ def install() -> None:
     if envs.VLLM_BATCH_INVARIANT:
         _undo.callback(tilewright.set_batch_invariant, modes.batch_invariant)
         tilewright.set_batch_invariant(True)
-    _log.info("tilewright replaced the punica wrapper and %s", _DELTA_RULE)
 
 
 def uninstall() -> None:
     _undo.close()
     _patched.clear()
+    _report.differences.clear()
 
 
 def _patch(owner: object, name: str, value: object) -> None:
@@ -67,45 +63,66 @@ def _patch(owner: object, name: str, value: object) -> None:
 
 
 def _get_punica_wrapper() -> str:
-    """Also has layers report their ranks from the moment that they are given our wrapper."""
-    from vllm.lora import layers
-    from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
-
-    # A drafter may share a LoRA layer with its target, and replay small graphs under the target's
-    # longer mapping. Our kernels would then write past the rows that were captured.
-    config = get_current_vllm_config_or_none()
-    if config is not None and config.speculative_config is not None:
-        _log.warning("left to vLLM: LoRA under speculative decoding")
-        return type(current_platform).get_punica_wrapper()
-
-    if "set_mapping" not in _patched:
-        original = layers.BaseLayerWithLoRA.set_mapping
-        dense = (
-            BaseLinearLayerWithLoRA,
-            layers.LogitsProcessorWithLoRA,
-            layers.VocabParallelEmbeddingWithLoRA,
-        )
-
-        def set_mapping(layer: Any, punica_wrapper: Any) -> None:
-            original(layer, punica_wrapper)
-            known = isinstance(layer, dense) and hasattr(layer, "lora_b_stacked")
-            if known and isinstance(punica_wrapper, Punica):
-                track(layer)
-
-        _patch(layers.BaseLayerWithLoRA, "set_mapping", set_mapping)
-    return _WRAPPER
+    if "__setattr__" in _patched or not _report.obstacle_to("LoRA", _take_over_lora):
+        return _WRAPPER
+    return type(current_platform).get_punica_wrapper()
 
 
-def _on_new_op(op: Any, /, **options: Any) -> None:
-    super(CustomOp, op).__init_subclass__(**options)
-    _replace_if_delta_rule(op)
+def _take_over_lora() -> None:
+    """Also watches for layers being given our wrapper, which not all do in `set_mapping`."""
+    from vllm.lora.layers import BaseLayerWithLoRA
+
+    from tilewright.integrations.vllm._lora import layers, wrapper
+
+    device = torch.empty(0, device=current_platform.device_type).device
+    wrapper.require_compatible(device)
+    original = BaseLayerWithLoRA.__setattr__
+
+    def set_attribute(layer: Any, name: str, value: object) -> None:
+        original(layer, name, value)
+        if name == "punica_wrapper" and isinstance(value, Punica):
+            layers.adopt(layer)
+
+    _patch(BaseLayerWithLoRA, "__setattr__", set_attribute)
 
 
-def _replace_if_delta_rule(op: Any) -> None:
-    if (op.__module__, op.__name__) != (_DELTA_RULE_HOME, _DELTA_RULE):
-        return
-    if _DELTA_RULE in op_registry_oot:
-        _log.warning("left to another plug-in: %s", _DELTA_RULE)
-        return
-    op.register_oot(type(f"Tilewright{_DELTA_RULE}", (Prefill, op), {}))
-    _undo.callback(op_registry_oot.pop, _DELTA_RULE)
+def _watch_for_delta_net() -> None:
+    """Registers our subclass as soon as vLLM has defined its own."""
+    from vllm.model_executor.custom_op import PluggableLayer
+
+    def consider(layer: Any) -> None:
+        if layer.__name__ == _DELTA_NET:
+            _report.obstacle_to("the delta net", partial(_replace_delta_net, layer))
+
+    def on_new_layer(layer: Any, /, **options: Any) -> None:
+        super(PluggableLayer, layer).__init_subclass__(**options)
+        consider(layer)
+
+    _patch(PluggableLayer, "__init_subclass__", classmethod(on_new_layer))
+    for layer in list(descendants(PluggableLayer)):
+        consider(layer)
+
+
+def _replace_delta_net(layer: Any) -> None:
+    from vllm.model_executor.custom_op import op_registry_oot
+
+    if _DELTA_NET in op_registry_oot:
+        raise Incompatible(f"another plug-in has replaced {_DELTA_NET}")
+    layer.register_oot(delta_net.subclass(layer))
+    _undo.callback(op_registry_oot.pop, _DELTA_NET)
+
+
+def _summarise_after_loading() -> None:
+    """Every executor loads its model through this class, which passes the call to its worker."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    original = vars(WorkerWrapperBase).get("load_model")
+
+    def load_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        load = partial(original, wrapper) if original else wrapper.worker.load_model
+        result = load(*args, **kwargs)
+        with set_current_vllm_config(wrapper.vllm_config):
+            _report.log.info("%s", summarise(wrapper.worker.get_model()))
+        return result
+
+    _patch(WorkerWrapperBase, "load_model", load_model)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import require_backend
-from tilewright.integrations.vllm._routing import Routing
+from tilewright.integrations.vllm._lora.routing import Routing
 
 
 class LoRAKernelMeta:

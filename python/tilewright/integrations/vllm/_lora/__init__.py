@@ -1,0 +1,1 @@
+"""LoRA: a punica wrapper on our kernels."""

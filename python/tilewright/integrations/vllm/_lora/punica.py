@@ -1,0 +1,170 @@
+"""The methods of a punica wrapper that we serve. This needs no vLLM until it is mixed into one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilewright._runtime.checks import Checker
+from tilewright.integrations.vllm._lora.ranks import ranks_of
+from tilewright.integrations.vllm._lora.routing import Routing
+from tilewright.integrations.vllm._transfer import to_device
+from tilewright.lora._validate import MAX_RANK
+
+if TYPE_CHECKING:
+    _PlatformWrapper = Any
+else:
+    _PlatformWrapper = object
+
+_Weights = Sequence[Tensor]
+
+# The wrapper's tensors that have a value for each token, by their place in its `indices_len`.
+PER_TOKEN = {0: "_token_lora_indices", 3: "_embeddings_indices"}
+_SORTS = ("token_mapping_meta", "prompt_mapping_meta")
+
+
+class _SkippedSort:
+    """Stands in for vLLM's sort of the tokens, which syncs. It has no results to go stale."""
+
+    def prepare_tensors(self, token_lora_mapping: Tensor) -> None:
+        pass
+
+
+class Punica(_PlatformWrapper):  # type: ignore[misc]
+    """Goes ahead of the platform's own wrapper among the bases of a class.
+
+    Names and order of arguments are vLLM's. Its layers spell `add_inputs` as `add_input` too.
+    """
+
+    backend: str | None = None
+
+    def __init__(
+        self,
+        max_num_batched_tokens: int,
+        max_batches: int,
+        device: torch.device | str,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(max_num_batched_tokens, max_batches, device, **kwargs)
+        sizes = (kwargs["lora_config"].max_loras, max_num_batched_tokens)
+        self._by_token = Routing(*sizes, device, self.backend)
+        self._by_sample = Routing(*sizes, device, self.backend)
+        self._shared = False
+        self._sorts = {name: getattr(self, name) for name in _SORTS if hasattr(self, name)}
+        vars(self).update(dict.fromkeys(self._sorts, _SkippedSort()))
+
+    def share_with_vllm(self) -> None:
+        """From the next update on, also prepare all that vLLM's own kernels need."""
+        self._shared = True
+        vars(self).update(self._sorts)
+
+    def update_metadata(self, mapping: Any, *args: Any, **kwargs: Any) -> None:
+        # An id names an adapter and not its slot. They start at 1.
+        ids, places = np.unique(np.array(mapping.index_mapping, np.int64), return_inverse=True)
+        if self._shared:
+            super().update_metadata(mapping, *args, **kwargs)
+        else:
+            # vLLM looks tokens up one by one in Python, so it gets a single token of each adapter.
+            brief = replace(mapping, index_mapping=ids.tolist(), is_prefill=False)
+            super().update_metadata(brief, *args, **kwargs)
+            self._spread(to_device(places, self._token_lora_indices.device))
+        # Only the language model has other graphs for steps with no adapter.
+        idle = mapping.type.name == "LANGUAGE" and not (ids > 0).any()
+        self._by_token.update(self.token_lora_indices, idle=idle)
+        self._by_sample.update(self.sampler_indices, idle=idle)
+
+    def _spread(self, places: Tensor) -> None:
+        """Give each token the values that vLLM has found for its adapter."""
+        for place, name in PER_TOKEN.items():
+            values = getattr(self, name)
+            values[: len(places)] = values.index_select(0, places)
+            self.indices_len[place] = len(places)
+
+    def add_shrink(self, y: Tensor, x: Tensor, lora_a_stacked: _Weights, scale: float) -> None:
+        if lora_a_stacked[0].shape[-2] > MAX_RANK:  # a token classifier's labels come as a rank
+            super().add_shrink(y, x, lora_a_stacked, scale)
+        else:
+            self._by_token.shrink(_rows(x), lora_a_stacked, y, scale)
+
+    def add_expand(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_b_stacked: _Weights,
+        output_slices: tuple[int, ...],
+        offset_start: int = 0,
+        add_inputs: bool = True,
+        *,
+        add_input: bool = True,
+    ) -> None:
+        _require_widths("add_expand", lora_b_stacked, output_slices)
+        accumulate = add_inputs and add_input
+        _expand(self._by_token, x, lora_b_stacked, _rows(y), offset_start, accumulate)
+
+    def add_lora_embedding(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_b_stacked: Tensor,
+        add_inputs: bool = True,
+        *,
+        add_input: bool = True,
+    ) -> None:
+        _expand(self._by_token, x[None], [lora_b_stacked], y, 0, add_inputs and add_input)
+
+    def add_lora_linear(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: _Weights,
+        lora_b_stacked: _Weights,
+        scale: float,
+        output_slices: tuple[int, ...],
+        *,
+        add_inputs: bool = True,
+    ) -> None:
+        _require_widths("add_lora_linear", lora_b_stacked, output_slices)
+        _apply(self._by_token, x, lora_a_stacked, lora_b_stacked, y, scale, add_inputs)
+
+    def add_lora_logits(
+        self, y: Tensor, x: Tensor, lora_a_stacked: Tensor, lora_b_stacked: Tensor, scale: float
+    ) -> None:
+        _apply(self._by_sample, x, [lora_a_stacked], [lora_b_stacked], y, scale, True)
+
+
+def _apply(
+    routing: Routing, x: Tensor, a: _Weights, b: _Weights, y: Tensor, scale: float, accumulate: bool
+) -> None:
+    x, y = _rows(x).to(a[0].dtype), _rows(y)
+    if accumulate and y.dtype == x.dtype:
+        routing.apply(x, a, b, y, scale, ranks_of(b))
+    else:
+        hidden = x.new_empty(len(a), x.shape[0], a[0].shape[-2], dtype=torch.float32)
+        routing.shrink(x, a, hidden, scale)
+        _expand(routing, hidden, b, y, 0, accumulate)
+
+
+def _expand(
+    routing: Routing, hidden: Tensor, b: _Weights, y: Tensor, offset: int, accumulate: bool
+) -> None:
+    if y.dtype == b[0].dtype:
+        routing.expand(hidden, b, y, offset, accumulate, ranks_of(b))
+        return
+    # As with fp32 logits: only the update passes through the adapters' dtype.
+    y = y[:, offset : offset + sum(weights.shape[-2] for weights in b)]
+    update = torch.zeros_like(y, dtype=b[0].dtype) if accumulate else y.to(b[0].dtype)
+    routing.expand(hidden, b, update, 0, accumulate, ranks_of(b))
+    (y.add_ if accumulate else y.copy_)(update)
+
+
+def _require_widths(method: str, b: _Weights, output_slices: Sequence[int]) -> None:
+    widths = [weights.shape[-2] for weights in b]
+    if widths != list(output_slices):
+        Checker(method).wrong_value("output_slices", f"the widths of b, {widths}", output_slices)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.view(-1, tensor.shape[-1])

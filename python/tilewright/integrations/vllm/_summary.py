@@ -1,0 +1,50 @@
+"""The line that says which of a loaded model's layers run on our kernels."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+import tilewright
+from tilewright.integrations.vllm import _report
+from tilewright.integrations.vllm._delta_net.layer import DeltaNet
+from tilewright.integrations.vllm._lora.punica import Punica
+
+_Part = tuple[str, str | None]  # what it is, and why it stays with vLLM if it does
+
+
+def summarise(model: nn.Module) -> str:
+    ours, theirs = [], []
+    parts = Counter(part for module in model.modules() for part in _parts(module))
+    for (what, why), count in parts.items():
+        counted = f"{what} in {count} layer{'s' * (count > 1)}"
+        if why:
+            theirs.append(f"{counted} ({why})")
+        else:
+            ours.append(counted)
+    served = " and ".join(ours) or "nothing in this model"
+    left = "; ".join([*theirs, "all else, for which the plug-in has no kernels"])
+    return f"tilewright {tilewright.__version__} runs {served}. Left to vLLM: {left}."
+
+
+def _parts(module: Any) -> Iterator[_Part]:
+    if wrapper := vars(module).get("punica_wrapper"):
+        yield _lora(module, wrapper)
+    if isinstance(module, DeltaNet):
+        yield "the delta rule's prefill and decode", module.obstacle
+        if module.num_spec and not module.obstacle:
+            yield "the delta rule's steps with draft tokens", "we keep no state for each draft"
+    elif any(kind.__name__ == "GatedDeltaNetAttention" for kind in type(module).__mro__):
+        unknown = f"{type(module).__name__} is not a layer that we replace"
+        yield "the delta rule", _report.differences.get("the delta net", unknown)
+
+
+def _lora(layer: Any, wrapper: object) -> _Part:
+    if not isinstance(wrapper, Punica):
+        return "LoRA", _report.differences.get("LoRA", f"it has a {type(wrapper).__name__}")
+    from tilewright.integrations.vllm._lora.layers import is_served
+
+    if is_served(layer):
+        return "LoRA", None
+    return f"the LoRA of {type(layer).__name__}", "it may call kernels that only vLLM has"
