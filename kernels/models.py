@@ -36,6 +36,7 @@ class Model(NamedTuple):
 
 LLAMA_3_8B = Model(hidden=4096, q_heads=32, kv_heads=8, intermediate=14336)
 LLAMA_3_70B = Model(hidden=8192, q_heads=64, kv_heads=8, intermediate=28672)
+QWEN_3_5_4B = Model(hidden=2560, q_heads=16, kv_heads=4, intermediate=9216, head_dim=256)
 
 # What the sweeps of several families share, by the names that their cases carry.
 SWEPT = {

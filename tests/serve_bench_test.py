@@ -1,0 +1,124 @@
+"""The serving benchmark, with PEFT standing in for vLLM."""
+
+import argparse
+from concurrent.futures import Future
+
+import peft
+import pytest
+import torch
+import transformers
+
+from tools.serve_bench import main, model, workload
+from tools.serve_bench.measure import Wrong
+from tools.serve_bench.workload import Answer, adapter_folder
+
+TINY = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_attention_heads": 4}
+TINY |= {"num_key_value_heads": 2, "vocab_size": workload.LEAST_VOCABULARY}
+TINY |= {"initializer_range": 0.15}  # logits as widely spread as those of the full sizes
+TINY_DELTA_NET = {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
+
+
+class PeftEngine:
+    """Answers from the files that vLLM would load. Its clock gives each token a millisecond."""
+
+    fault = None
+
+    def __init__(self, folder, *, plugin):
+        self.plugin, self.timed = plugin, 0
+
+    def start(self, folder, options):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.adapters = options.get("max_loras", 0)
+        for adapter in range(1, self.adapters + 1):
+            path, name = adapter_folder(folder, adapter), str(adapter)
+            if adapter == 1:
+                self.model = peft.PeftModel.from_pretrained(self.model, path, name)
+            else:
+                self.model.load_adapter(path, name)
+        started = Future()
+        started.set_result(None)
+        return started
+
+    def answer(self, requests):
+        return list(map(self._answer, requests))
+
+    @torch.no_grad()
+    def _answer(self, request):
+        adapter = 1 if self.plugin and self.fault == "adapter" else request.adapter
+        names = {"adapter_names": [str(adapter or "__base__")]} if self.adapters else {}
+        answer = Answer([], [])
+        for _ in range(2):
+            text = torch.tensor([request.prompt + answer.tokens])
+            logprobs = self.model(text, **names).logits[0, -1].log_softmax(-1)
+            token = 7 if self.plugin and self.fault == "token" else int(logprobs.argmax())
+            answer.tokens.append(token)
+            answer.logprobs.append(float(logprobs[token]))
+        return answer
+
+    def seconds(self, requests):
+        assert self.fault in (None, "kernels"), "a wrong engine was timed"
+        tokens = sum(len(request.prompt) + request.new_tokens - 1 for request in requests)
+        return tokens / (2000 if self.plugin else 1000)
+
+    def kernels(self, requests):
+        phases = ["prefill"] if self.fault == "kernels" else ["prefill", "decode"]
+        return {f"{'tilewright' if self.plugin else 'vllm'}::{phase}" for phase in phases}
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, device):
+    def run(name, adapters, layers=1, **sizes):
+        preset = model.PRESETS[name]
+        monkeypatch.setitem(
+            model.PRESETS, name, preset._replace(config=preset.config | TINY | sizes)
+        )
+        given = {"layers": layers, "adapters": adapters, "rank": 8, "rounds": 1, "option": []}
+        return main.run(argparse.Namespace(model=name, out=tmp_path, **given), device)
+
+    monkeypatch.setattr(main, "Engine", PeftEngine)
+    monkeypatch.setattr(workload, "_CHECKED_PROMPTS", (1, 5, 20, 70))
+    return run
+
+
+def test_right_engines_are_timed_beside_the_floor(run):
+    rows = run("llama3-8b", adapters=2)
+    assert list(rows) == [main.FLOOR, main.OFF, main.ON]
+    assert all(row.max_error < 1e-3 for row in rows.values())
+    assert rows[main.OFF][:2] == pytest.approx((1000, 1000))
+    assert "| on / off | 2.00x | 2.00x |" in main.table(rows)
+
+
+def test_a_model_with_no_adapters_is_its_own_floor(run):
+    rows = run("qwen3.5-4b", adapters=None, layers=4, **TINY_DELTA_NET)
+    assert list(rows) == [main.OFF, main.ON]
+    assert rows[main.ON].max_error < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("adapter", "plug-in on: log-probabilities are off"),
+        ("token", "plug-in on: log-probabilities are off"),
+        ("kernels", "plug-in on: none of tilewright's CUDA kernels ran in its decode"),
+    ],
+)
+def test_a_wrong_engine_gets_no_figure(run, monkeypatch, fault, message):
+    monkeypatch.setattr(PeftEngine, "fault", fault)
+    with pytest.raises(Wrong, match=message):
+        run("llama3-8b", adapters=2)
+
+
+@pytest.mark.parametrize("bad", [["--rounds=0"], ["--adapters=-1"], ["--option=enforce_eager"]])
+def test_bad_options_are_refused(bad, capsys):
+    with pytest.raises(SystemExit):
+        main.main(["llama3-8b", *bad])
+    assert bad[0].partition("=")[0] in capsys.readouterr().err
+
+
+def test_it_says_when_there_is_no_vllm(monkeypatch):
+    monkeypatch.setattr(main, "find_spec", lambda name: None)
+    with pytest.raises(SystemExit, match="has no vLLM"):
+        main.main(["llama3-8b"])

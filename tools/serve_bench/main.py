@@ -1,0 +1,151 @@
+"""Tokens a second in the installed vLLM, with tilewright's plug-in off and on."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tools.serve_bench import workload
+from tools.serve_bench.engine import Engine
+from tools.serve_bench.measure import Contender, Row, Wrong, measure
+
+_MODELS = ("llama3-8b", "qwen3.5-4b")
+FLOOR, OFF, ON = "no adapters", "plug-in off", "plug-in on"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    if not find_spec("vllm"):
+        sys.exit(f"serve_bench: {sys.executable} has no vLLM. Run this with a Python that has")
+    if not torch.cuda.is_available():
+        sys.exit("serve_bench: it needs a GPU, and torch finds none")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    try:
+        rows = run(arguments, torch.device("cuda"))
+    except Wrong as fault:
+        sys.exit(f"serve_bench: {fault}. The engines' logs are in {arguments.out}")
+    versions = ", ".join(f"{name} {version(name)}" for name in ("vllm", "torch", "triton"))
+    setting = f"{arguments.model} on {torch.cuda.get_device_name()}, with {versions}"
+    print(setting, "", table(rows), sep="\n")
+    given = {name: getattr(arguments, name) for name in ("layers", "adapters", "rank", "option")}
+    results = {"setting": setting, **given, "rows": {k: row._asdict() for k, row in rows.items()}}
+    (arguments.out / "serve.json").write_text(json.dumps(results, indent=1))
+    return 0
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
+    from tools.serve_bench.model import PRESETS, RandomModel  # needs vLLM's transformers
+
+    preset = PRESETS[arguments.model]
+    if arguments.adapters is None:
+        arguments.adapters = preset.adapters
+    sides = {FLOOR: 0} if arguments.adapters else {}
+    sides |= dict.fromkeys((OFF, ON), arguments.adapters)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        contenders = {}
+        for name, adapters in sides.items():
+            own = folder / name.replace(" ", "_")
+            own.mkdir()
+            (own / "log").touch()
+            stack.callback(shutil.copy, own / "log", arguments.out / f"{own.name}.log")
+            engine = stack.enter_context(closing(Engine(own, plugin=name == ON)))
+            contenders[name] = Contender(engine, workload.Workload(adapters), name == ON)
+
+        _say("Writing the model")
+        config = preset.config | {"num_hidden_layers": arguments.layers}
+        model = RandomModel(config, arguments.adapters, arguments.rank, device)
+        model.save(folder / "model")
+        model.offload()
+
+        _say("Starting the engines, which takes minutes")
+        starts = {}
+        for name, adapters in sides.items():
+            options = _options(preset.cache_gib, adapters, arguments.rank) | dict(arguments.option)
+            starts[name] = contenders[name].engine.start(folder / "model", options)
+        for name, start in starts.items():
+            if error := start.exception():
+                raise Wrong(f"{name}: the engine did not start: {error}")
+
+        _say("Checking and timing")
+        return measure(contenders, model, arguments.rounds)
+
+
+def _options(cache_gib: int, adapters: int, rank: int) -> dict[str, Any]:
+    """vLLM's defaults, but that the engines share the GPU and capture only the graphs they use."""
+    lora = {"enable_lora": True, "max_loras": adapters, "max_lora_rank": rank}
+    return {
+        "skip_tokenizer_init": True,
+        "kv_cache_memory_bytes": cache_gib << 30,
+        "gpu_memory_utilization": 0.02,  # only has to be free, since the cache's size is given
+        "max_num_seqs": workload.DECODE_SEQUENCES,
+        "max_num_batched_tokens": 8192,  # as under `vllm serve`
+        **(lora if adapters else {}),
+    }
+
+
+def table(rows: dict[str, Row]) -> str:
+    lines = [
+        "| Engine | Prefill, tokens/s | Decode, tokens/s | Mean error | Worst error |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for name, (prefill, decode, mean, worst) in rows.items():
+        lines.append(f"| {name} | {prefill:,.0f} | {decode:,.0f} | {mean:.3f} | {worst:.3f} |")
+    on, off = rows[ON], rows[OFF]
+    lines.append(
+        f"| on / off | {on.prefill / off.prefill:.2f}x | {on.decode / off.decode:.2f}x | | |"
+    )
+    return "\n".join(lines)
+
+
+def _say(progress: str) -> None:
+    print(progress, file=sys.stderr, flush=True)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="serve_bench", description=__doc__)
+    add = parser.add_argument
+    add("model", choices=_MODELS, help="its sizes, with random weights")
+    add("--layers", type=_positive, default=32)
+    add("--adapters", type=_natural, help="by default 16 for Llama, and none for Qwen")
+    add("--rank", type=int, choices=(8, 16, 32, 64, 128, 256), default=16)
+    add("--rounds", type=_positive, default=5, help="timings for each median")
+    add(
+        "--option",
+        type=_option,
+        action="append",
+        default=[],
+        metavar="NAME=JSON",
+        help="for vllm.LLM",
+    )
+    add("--out", type=Path, default=Path("results"), help="for serve.json and the engines' logs")
+    return parser.parse_args(argv)
+
+
+def _natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not a count")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not _natural(text):
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text} is not NAME=JSON") from None

@@ -1,0 +1,70 @@
+"""Checks the engines against the reference, and only then times them."""
+
+import statistics
+from typing import TYPE_CHECKING, NamedTuple
+
+from tools.serve_bench import workload
+from tools.serve_bench.engine import Engine
+from tools.serve_bench.workload import Workload
+
+if TYPE_CHECKING:
+    from tools.serve_bench.model import RandomModel
+
+# In log-probability. bf16 costs about a third of these, and a wrong adapter several times as much.
+_MAX_MEAN_ERROR, _MAX_ERROR = 0.2, 1.5
+
+
+class Wrong(Exception):
+    """An engine failed its check."""
+
+
+class Contender(NamedTuple):
+    engine: Engine
+    workload: Workload
+    plugin: bool
+
+
+class Row(NamedTuple):
+    prefill: float  # tokens a second
+    decode: float
+    mean_error: float
+    max_error: float
+
+
+def measure(contenders: dict[str, Contender], model: "RandomModel", rounds: int) -> dict[str, Row]:
+    """Raises `Wrong`. The engines take turns, and a first round only warms them up."""
+    errors = {name: _check(name, one, model) for name, one in contenders.items()}
+    turns = [[_time(one) for one in contenders.values()] for _ in range(1 + rounds)][1:]
+    rows = {}
+    for (name, one), times in zip(contenders.items(), zip(*turns, strict=True), strict=True):
+        _check_kernels(name, one)  # last, since the profiler leaves a process slower
+        prefill, step = map(statistics.median, zip(*times, strict=True))
+        rates = workload.PREFILL_TOKENS / prefill, workload.DECODE_SEQUENCES / step
+        rows[name] = Row(*rates, *errors[name])
+    return rows
+
+
+def _check(name: str, contender: Contender, model: "RandomModel") -> tuple[float, float]:
+    batches = contender.workload.checks()
+    answers = [answer for batch in batches for answer in contender.engine.answer(batch)]
+    errors = model.errors([request for batch in batches for request in batch], answers)
+    mean, worst = float(errors.mean()), float(errors.max())
+    if not (mean <= _MAX_MEAN_ERROR and worst <= _MAX_ERROR):
+        raise Wrong(f"{name}: log-probabilities are off by {mean:.2f}, and {worst:.2f} at worst")
+    return mean, worst
+
+
+def _check_kernels(name: str, contender: Contender) -> None:
+    engine, load = contender.engine, contender.workload
+    for phase, requests in (("prefill", load.prefill()), ("decode", load.decode(4))):
+        ours = [kernel for kernel in engine.kernels(requests) if "tilewright" in kernel]
+        if any(phase in kernel for kernel in ours) != contender.plugin:
+            ran = "none" if contender.plugin else "some"
+            raise Wrong(f"{name}: {ran} of tilewright's CUDA kernels ran in its {phase}")
+
+
+def _time(contender: Contender) -> tuple[float, float]:
+    """The seconds of a prefill, and of a decode step."""
+    engine, load = contender.engine, contender.workload
+    short, long = (engine.seconds(load.decode(4 + steps)) for steps in (0, workload.DECODE_STEPS))
+    return engine.seconds(load.prefill()), (long - short) / workload.DECODE_STEPS
