@@ -12,7 +12,7 @@ from tilewright.lora.api import lora_apply, lora_expand, lora_shrink
 from tilewright.lora.plan import LoraPlan
 from tilewright.qknorm_rope.api import qknorm_rope, qknorm_rope_store
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GatedDeltaPlan",

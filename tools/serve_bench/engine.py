@@ -47,7 +47,8 @@ class Profiled:
     """vLLM mixes this into its worker."""
 
     def start_listing_kernels(self) -> None:
-        self._listing = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        on_gpu = [torch.profiler.ProfilerActivity.CUDA]
+        self._listing: Any = torch.profiler.profile(activities=on_gpu)
         self._listing.start()
 
     def list_kernels(self) -> list[str]:

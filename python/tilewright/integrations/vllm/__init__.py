@@ -1,4 +1,4 @@
-"""Our plug-in for vLLM, and LoRA kernels in its calling convention. See docs/engines.md.
+"""Our plug-in for vLLM, and LoRA kernels in its calling convention. See docs/vllm.md.
 
 Importing this does not need vLLM.
 """

@@ -11,7 +11,7 @@ from tilewright.integrations._compatibility import Incompatible
 _TOLERANCE = 3e-2
 
 
-def descendants(kind: type) -> Iterator[type]:
+def descendants(kind: type[object]) -> Iterator[type]:
     for child in kind.__subclasses__():
         yield child
         yield from descendants(child)

@@ -74,7 +74,7 @@ def _is_served(step: Any) -> bool:
     """A field that we do not know may ask for anything, so it must be unset."""
     if step.num_spec_decodes or not (step.num_prefills or step.num_decodes):
         return False
-    for name, default in _unknown_fields(type(step)):
+    for name, default in _unknown_fields(step.__class__):
         value = getattr(step, name)
         if value is not default and (isinstance(value, Tensor) or value):
             _report.warn_once("steps of the delta net", f"their metadata sets {name}")

@@ -43,14 +43,14 @@ def require_same_results(layer: Any, original: Callable[..., None], backend: str
         ours, theirs = _stand_in(layer), _stand_in(layer)
         tokens, their_tokens = (sum(r.tokens for r in rs) for rs in (our_requests, their_requests))
         normal = Normal(device, layer.conv1d.weight.dtype)
-        inputs = [normal(tokens, width) for width in (len(layer.conv1d.weight), heads, heads)]
+        qkv, beta, g = (normal(tokens, n) for n in (len(layer.conv1d.weight), heads, heads))
         again = slice(tokens - _CUT.tokens, their_tokens - _CUT.tokens)
-        their_inputs = [torch.cat([tensor, tensor[again]]) for tensor in inputs]
+        their_inputs = [torch.cat([tensor, tensor[again]]) for tensor in (qkv, beta, g)]
         out, their_out = (
             normal(count, heads, layer.head_v_dim) for count in (tokens, their_tokens)
         )
 
-        Core(ours, describe_step(our_requests, device), backend).run(*inputs, out=out)
+        Core(ours, describe_step(our_requests, device), backend).run(qkv, beta, g, out)
         steps = {layer.prefix: describe_step(their_requests, device)}
         with override_forward_context(ForwardContext({}, steps, {})):
             original(theirs, *their_inputs, their_out)

@@ -54,12 +54,14 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         self._by_sample = Routing(*sizes, device, self.backend)
         self._shared = False
         self._sorts = {name: getattr(self, name) for name in _SORTS if hasattr(self, name)}
-        vars(self).update(dict.fromkeys(self._sorts, _SkippedSort()))
+        for name in self._sorts:
+            setattr(self, name, _SkippedSort())
 
     def share_with_vllm(self) -> None:
         """From the next update on, also prepare all that vLLM's own kernels need."""
         self._shared = True
-        vars(self).update(self._sorts)
+        for name, sort in self._sorts.items():
+            setattr(self, name, sort)
 
     def update_metadata(self, mapping: Any, *args: Any, **kwargs: Any) -> None:
         # An id names an adapter and not its slot. They start at 1.
