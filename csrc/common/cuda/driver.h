@@ -8,11 +8,29 @@
 #include <stdexcept>
 #include <string>
 
+#include "csrc/common/cuda/refusals.h"
+
 namespace tilewright {
+
+inline Unavailable old_driver() {
+  const auto release = [](int version) {
+    return "CUDA " + std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+  };
+  int driver = 0;  // which it stays if there is none
+  cudaDriverGetVersion(&driver);
+  return Unavailable(
+      "its kernels need a driver for " + release(CUDART_VERSION) + ", and this machine has " +
+      (driver ? "one for " + release(driver) : "none") +
+      "; update the NVIDIA driver, or install tilewright from source and run "
+      "`python -m tilewright build` with CUDA_HOME set to a toolkit that the driver supports");
+}
 
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that a later call does not report it again
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorCallRequiresNewerDriver) {
+    throw old_driver();
+  }
   throw std::runtime_error(std::string("tilewright: ") + what + ": " + cudaGetErrorString(status));
 }
 

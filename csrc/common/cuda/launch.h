@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <stdexcept>
+#include <string>
 
 #include "csrc/common/cuda/driver.h"
 
@@ -28,16 +28,18 @@ class Kernel {
     bool balances = false;
   };
 
+  // Throws `DoesNotFit` if the device, or its MIG slice, cannot hold even one of its clusters.
   Kernel(Function function, Shape shape, int device)
       : function_(reinterpret_cast<const void*>(function)), shape_(shape), device_(device) {
-    if (shape.blocks > INT32_MAX) throw std::length_error("tilewright: the grid is too large");
+    if (shape.blocks > INT32_MAX) throw DoesNotFit("it needs more blocks than a grid holds");
     const DeviceGuard guard(device);
     check(cudaGetKernel(&kernel_, function_), "finding a kernel");
     if (shape.shared_bytes > 0) allow_all_shared_memory();
-    if (shape.cluster > kPortableCluster) {
+    if (cluster_blocks() > kPortableCluster) {
       check(cudaFuncSetAttribute(function_, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
             "allowing a large cluster");
     }
+    if (is_clustered()) resident_clusters();
   }
 
   // Through the driver, which is a tenth faster than through the runtime.
@@ -58,32 +60,45 @@ class Kernel {
           "launching a kernel");
   }
 
-  // How many clusters, or lone blocks, the device can run at once.
+  // How many clusters, or lone blocks, the device can run at once. Throws `DoesNotFit` for none.
   int resident_clusters() const {
     const DeviceGuard guard(device_);
-    int count = 0, processors = 1;
-    if (is_clustered()) {
-      CUlaunchAttribute cluster = cluster_attribute();
-      const CUlaunchConfig config = configure(&cluster, 1);
-      CUfunction loaded;
-      check(cudaGetFuncBySymbol(&loaded, function_), "loading a kernel");
-      check(TILEWRIGHT_DRIVER(cuOccupancyMaxActiveClusters)(&count, loaded, &config),
-            "counting clusters");
-    } else {
-      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function_, shape_.threads,
-                                                          shape_.shared_bytes),
-            "counting blocks");
-      check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device_),
-            "counting processors");
-    }
-    if (!count) throw std::length_error("tilewright: the kernel does not fit on this GPU");
-    return count * processors;
+    if (const int count = is_clustered() ? count_clusters() : count_blocks()) return count;
+    const std::string blocks =
+        is_clustered() ? "a cluster of " + std::to_string(cluster_blocks()) + " blocks" : "a block";
+    throw DoesNotFit("cuda:" + std::to_string(device_) + " cannot hold " + blocks + " with " +
+                     std::to_string(shape_.shared_bytes) + " bytes of shared memory");
   }
 
  private:
   static constexpr int kPortableCluster = 8;
 
-  bool is_clustered() const { return shape_.cluster * shape_.layers > 1; }
+  int cluster_blocks() const { return shape_.cluster * shape_.layers; }
+  bool is_clustered() const { return cluster_blocks() > 1; }
+
+  int count_clusters() const {
+    static const auto count_active = TILEWRIGHT_DRIVER(cuOccupancyMaxActiveClusters);
+    CUlaunchAttribute cluster = cluster_attribute();
+    CUlaunchConfig config = configure(&cluster, 1);
+    config.gridDimX = shape_.cluster;  // the count is the same for any grid that is not empty
+    CUfunction loaded;
+    check(cudaGetFuncBySymbol(&loaded, function_), "loading a kernel");
+    int count = 0;
+    const CUresult status = count_active(&count, loaded, &config);
+    if (status == CUDA_ERROR_INVALID_CLUSTER_SIZE) return 0;
+    check(status, "counting clusters");
+    return count;
+  }
+
+  int count_blocks() const {
+    int count = 0, processors = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function_, shape_.threads,
+                                                        shape_.shared_bytes),
+          "counting blocks");
+    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device_),
+          "counting processors");
+    return count * processors;
+  }
 
   CUlaunchAttribute cluster_attribute() const {
     CUlaunchAttribute attribute = {};

@@ -111,6 +111,7 @@ Problem describe(std::array<int, 4> sizes, MatrixLayout a, MatrixLayout b, Matri
 }  // namespace
 
 PYBIND11_MODULE(_gemm_cuda, module) {
+  translate_refusals();
   define_signature_reader(module);
 
   py::class_<Problem>(module, "Problem", py::module_local())

@@ -64,7 +64,7 @@ class Planner {
     const bool in_squares = tile.has_neighbours && p.splits == 1 && tiles <= resident;
     const int band = std::clamp(in_squares ? kSquareSide : kBandRows / tile.m, 1, down);
     const int steps = ceil_div(p.k, tile.k);
-    if (tiles * p.splits > INT32_MAX / 2) throw std::length_error("tilewright: too many tiles");
+    if (tiles * p.splits > INT32_MAX / 2) throw DoesNotFit("it needs too many tiles");
 
     Schedule& s = schedule_;
     s.batch_tiles = down * across, s.band_tiles = band * across;

@@ -293,6 +293,7 @@ py::cpp_function prepare_topk(py::handle call, py::handle plan, bool q_in_vector
 }  // namespace
 
 PYBIND11_MODULE(_indexer_cuda, module) {
+  translate_refusals();
   define_signature_reader(module);
   module.def("prepare_prolog", &prepare_prolog, py::arg("call"), py::arg("plan"), py::kw_only(),
              py::arg("head_weight_factor"), py::arg("cache_is_aligned"), py::arg("device"),

@@ -74,6 +74,7 @@ py::cpp_function prepare(Params params, bool is_bf16, bool vectorised, bool stor
 }  // namespace
 
 PYBIND11_MODULE(_qknorm_rope_cuda, module) {
+  translate_refusals();
   define_signature_reader(module);
 
   py::enum_<Format>(module, "Format", py::module_local())

@@ -21,6 +21,20 @@ class Declined(Exception):
     """A back end cannot serve a call. The message says why."""
 
 
+class Unavailable(Declined):
+    """This machine has the hardware, but lacks something that the user can mend.
+
+    The message gives the reason, and the command that mends it.
+    """
+
+
+class DoesNotFit(Declined):
+    """The device, or its MIG slice, cannot hold a launch of this shape. A smaller one may do.
+
+    An extension raises it when it prepares a kernel: see csrc/common/cuda/launch.h.
+    """
+
+
 class Reluctant(Declined):
     """A back end leaves a call to the next one. If it is forced, `prepare` gives its launch."""
 
