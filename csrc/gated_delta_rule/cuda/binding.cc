@@ -86,13 +86,15 @@ class Prefill {
   }
 
   void run(py::handle chunk, py::handle maps) const {
-    static const Name final_state("final_state"), bounds("cu_seqlens"), order("order");
+    static const Name final_state("final_state"), bounds("cu_seqlens"), order("order"),
+        sequence_count("sequence_count");
     PrefillParams p = params_;
     const Call call(chunk);
     locate(p, call);
     p.final_state.data = call.address(final_state);
     p.bounds.data = call.address(bounds);
-    p.order.data = call.address(order);
+    p.order = call.address<int>(order);
+    p.sequence_count = call.address<int>(sequence_count);
     describe_to_copy_engine(p, address_of(maps));
 
     const uintptr_t stream = stream_();
@@ -151,7 +153,6 @@ PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
       .def_readwrite("final_state", &Params::final_state)
       .def_readwrite("state_indices", &Params::state_indices)
       .def_readwrite("cu_seqlens", &Params::bounds)
-      .def_readwrite("order", &Params::order)
       .def_readwrite("batches", &Params::batches)
       .def_readwrite("tokens", &Params::tokens)
       .def_readwrite("key_heads", &Params::key_heads)

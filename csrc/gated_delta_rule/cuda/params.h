@@ -24,7 +24,7 @@ struct Params {
   View g, beta;             // [batch, token, head]
   View a_log, dt_bias;      // [head]
   View state, final_state;  // [row, head, K, V]
-  View state_indices, bounds, order;
+  View state_indices, bounds;
   float scale;
   int batches, tokens, key_heads, heads, sequences, state_rows, null_index;
   bool normalises, beta_is_logit;
@@ -44,6 +44,10 @@ enum StateKind { kGiven, kFinal, kMaps, kNoState };
 struct PrefillParams : Params {
   CUtensorMap q_map, k_map, v_map, o_map;
   StateTensor states[kNoState];
+
+  // The plan's, or null. In a replay, its last update may have had more sequences than the call, or
+  // fewer.
+  const int *order, *sequence_count;
 
   // A sequence of more than `cut_above` tokens is cut into pieces of `piece_tokens`: see
   // pieces.cuh.

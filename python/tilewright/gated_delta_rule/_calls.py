@@ -21,10 +21,14 @@ Sequences
     An empty sequence keeps its state: its `final_state` is its initial state, or zeros.
 
 The plan
-    `order`, `chunk_offsets` and `chunk_indices` come together, and only from a plan: see
-    `_tables.py`. `cu_seqlens` is then the plan's, and runs from 0 to T without decreasing. All four
-    are contiguous int32. Their shapes follow from T and N, and a launch must decide by nothing
-    more, so that a captured graph replays after an update that keeps T and N.
+    `order`, `chunk_offsets`, `chunk_indices` and `sequence_count` come together, and only from a
+    plan: see `_tables.py`. `cu_seqlens` is then the plan's, and rises from 0. All five are
+    contiguous int32. Their shapes follow from T and N, and a launch must decide by nothing more.
+
+    In a replay they hold the start of the tables of another update, whose own count of sequences is
+    in `sequence_count` [1]. So bounds may end before T or after it, and sequences from that count
+    on are empty padding. If the count exceeds N, `order` is of no use, and `chunk_indices` may name
+    sequences from N on.
 
 States
     A chunk call has at most one of `initial_state`, which is only read, and `pool`, which comes
@@ -72,6 +76,7 @@ class Chunk(NamedTuple):
     order: Tensor | None
     chunk_offsets: Tensor | None
     chunk_indices: Tensor | None
+    sequence_count: Tensor | None
 
     @property
     def state(self) -> Tensor | None:

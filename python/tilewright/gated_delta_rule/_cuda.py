@@ -23,7 +23,7 @@ _DIM = 128
 _MOST_TOKENS = 1 << 29
 _MOST_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
 _VIEWS = ("q", "k", "v", "o", "g", "beta", "A_log", "dt_bias", "state", "state_indices")
-_PREFILL_VIEWS = (*_VIEWS, "final_state", "cu_seqlens", "order")
+_PREFILL_VIEWS = (*_VIEWS, "final_state", "cu_seqlens")
 
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:

@@ -8,10 +8,13 @@ from tilewright.gated_delta_rule._calls import Chunk, Recurrent
 
 def live(call: Chunk | Recurrent) -> Tensor:
     """[N]: whether each sequence is real, and not padding."""
-    if call.state_indices is None or call.state is None:
-        return call.q.new_ones(call.sequences, dtype=torch.bool)
-    indices = call.state_indices.long()
-    return (indices >= 0) & (indices < len(call.state)) & (indices != call.null_index)
+    is_live = call.q.new_ones(call.sequences, dtype=torch.bool)
+    if isinstance(call, Chunk) and call.sequence_count is not None:
+        is_live &= torch.arange(call.sequences, device=is_live.device) < call.sequence_count
+    if call.state_indices is not None and call.state is not None:
+        indices = call.state_indices.long()
+        is_live &= (indices >= 0) & (indices < len(call.state)) & (indices != call.null_index)
+    return is_live
 
 
 def key_first(call: Chunk | Recurrent, states: Tensor) -> Tensor:
@@ -26,10 +29,9 @@ def read(call: Chunk | Recurrent) -> Tensor:
     if call.state is None or len(call.state) == 0:
         return states
     source = key_first(call, call.state)
-    if call.state_indices is None:
-        return states.copy_(source)
-    states.copy_(source[call.state_indices.clamp(0, len(source) - 1)])
-    return states.masked_fill_(~live(call)[:, None, None, None], 0)
+    if call.state_indices is not None:
+        source = source[call.state_indices.clamp(0, len(source) - 1)]
+    return states.copy_(source).masked_fill_(~live(call)[:, None, None, None], 0)
 
 
 def write(call: Chunk | Recurrent, states: Tensor) -> None:

@@ -60,10 +60,10 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
     (batches, tokens, heads, values), keys = call.v.shape, call.q.shape[3]
     key_dim, value_dim, sequences = _round_up(keys), _round_up(values), call.sequences
     copy_q, copy_k, copy_v, copy_o = (not in_vectors([x], _VECTOR) for x in (*call[:3], call.o))
-    packed, planned = call.cu_seqlens is not None, call.order is not None
+    packed = call.cu_seqlens is not None
 
     slots = tokens // CHUNK + sequences if packed else batches * triton.cdiv(tokens, CHUNK)
-    spans = sequences + 2 * (packed and not planned)
+    spans = sequences + 2 * packed
     prepare = prepare_chunks[triton_support.grid(slots * heads)]
     scan = scan_chunks[triton_support.grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
     sizes = (
@@ -76,7 +76,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         *_state_layout(call, call.state),
         *_state_layout(call, call.final_state),
         *(*_layout(call.state_indices, 1), call.null_index),
-        *_layout(call.order, 1)[:1],
+        int(call.sequence_count is not None),
         *(_keys(keys), _VALUES),
     )
     options = {"num_stages": _scan_stages(call), "num_warps": _scan_warps(keys)}
@@ -93,7 +93,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
             layout = *sizes, *_row_strides(q, k, v), *for_prepare
             prepare(q, k, v, records, factors, *inputs, *layout, num_stages=1)
         states = _addresses(call.state, call.final_state, call.state_indices)
-        tables = _addresses(call.order, call.cu_seqlens)
+        tables = _addresses(call.order, call.sequence_count, call.cu_seqlens)
         layout = *sizes, *_row_strides(q, o), *for_scan
         scale = float(call.scale)
         scan(q, o, records, factors, scale, *states, *tables, *layout, **options)

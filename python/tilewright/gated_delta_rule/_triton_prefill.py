@@ -162,6 +162,7 @@ def scan_chunks(
     final: tl.int64,
     indices: tl.int64,
     order: tl.int64,
+    sequence_count: tl.int64,
     bounds: tl.int64,
     batches: tl.int64,
     tokens: tl.int64,
@@ -194,7 +195,7 @@ def scan_chunks(
     indices_size: tl.int32,
     indices_step: tl.int64,
     null_index: tl.int32,
-    order_size: tl.int32,
+    planned: tl.int32,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ):
@@ -207,14 +208,18 @@ def scan_chunks(
     blocks = (value_dim + (VALUES - 1)) // VALUES
     head = (tl.program_id(0) // blocks % heads).to(tl.int64)
     sequence = (tl.program_id(0) // blocks // heads).to(tl.int64)
-    if order_size != 0:
-        sequence = load_index(order, order_size, sequence)
+    served = sequences.to(tl.int64)
+    if (planned != 0) & (sequence < sequences):
+        count = tl.load(sequence_count.to(tl.pointer_type(tl.int32)))
+        ordered = tl.load(order.to(tl.pointer_type(tl.int32)) + sequence)
+        sequence = tl.where(count <= sequences, ordered, sequence)
+        served = tl.minimum(served, count)
     if bounds_size == 0:
         batch, first, end = sequence, sequence * 0, tokens.to(tl.int64)
     else:
         batch = sequence * 0
         first, end = _packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
-    row, live = sequence, sequence < sequences
+    row, live = sequence, sequence < served
     if live:
         row, live = state_row(sequence, indices, indices_size, indices_step, null_index, state_rows)
 

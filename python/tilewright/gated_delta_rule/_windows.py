@@ -64,6 +64,7 @@ def _chunks(call: Chunk) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if offsets is None or indices is None:
         offsets, indices = cut(bounds, batch * length)
     owners, places = indices.long().unbind(1)
+    owners = owners.where(owners < call.sequences, -1)
     real = F.pad(_states.live(call), (0, 1))[owners]
     tokens = (bounds[owners] + CHUNK * places)[:, None] + torch.arange(CHUNK, device=device)
     present = real[:, None] & (tokens < bounds[owners + 1, None])

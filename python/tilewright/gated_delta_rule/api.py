@@ -9,7 +9,6 @@ from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
 from tilewright.gated_delta_rule import _context_parallel, _validate
 from tilewright.gated_delta_rule._calls import Chunk, Recurrent
-from tilewright.gated_delta_rule._tables import Tables
 from tilewright.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
@@ -26,7 +25,8 @@ CHUNK = Op(
     "chunk_gated_delta_rule",
     Chunk,
     f"{_SHARED}, Tensor? initial_state, Tensor(b!)? pool, Tensor(c!)? final_state, "
-    "Tensor? cu_seqlens, Tensor? order, Tensor? chunk_offsets, Tensor? chunk_indices",
+    "Tensor? cu_seqlens, Tensor? order, Tensor? chunk_offsets, Tensor? chunk_indices, "
+    "Tensor? sequence_count",
     package="tilewright.gated_delta_rule",
     backends=_BACKENDS,
     validate=_validate.chunk,
@@ -76,7 +76,7 @@ def chunk_gated_delta_rule(
     own consecutive piece of every sequence.
     """
     o, scale = _output_and_scale(CHUNK.name, q, k, v, out, scale)
-    packing = (cu_seqlens, None, None, None) if plan is None else _tables(plan, q.shape[1])
+    packing = (cu_seqlens, None, None, None, None) if plan is None else _packing(plan, q.shape[1])
     final_state = None
     if output_final_state is not False:
         Checker(CHUNK.name).flag("output_final_state", output_final_state)
@@ -168,13 +168,13 @@ def _output_and_scale(
     return out, float(scale) if type(scale) is int else scale
 
 
-def _tables(plan: GatedDeltaPlan, tokens: int) -> Tables:
+def _packing(plan: GatedDeltaPlan, tokens: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     if not isinstance(plan, GatedDeltaPlan):
         Checker(CHUNK.name).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
     if tokens != plan.tokens:
         expected = f"{plan.tokens}, as in the plan's last update"
         Checker(CHUNK.name).wrong_value("the tokens of q", expected, tokens)
-    return plan.tables
+    return *plan.tables, plan.sequence_count
 
 
 def _new_states(q: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool) -> Tensor:

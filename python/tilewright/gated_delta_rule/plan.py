@@ -16,12 +16,14 @@ class GatedDeltaPlan:
     """Where each sequence and chunk starts. Update it once per step, and pass it to every layer.
 
     `tables` is on the device, and `host_tables` is its copy on the host. The device's memory never
-    moves, so a captured CUDA graph sees later updates with as many tokens and sequences.
+    moves, so a captured CUDA graph sees later updates. It serves the tokens and sequences that both
+    it and the update have, and its others are padding.
     """
 
     tokens: int
     tables: Tables
     host_tables: Tables
+    sequence_count: Tensor  # int32 [1] on the device, for a replay to read
 
     def __init__(
         self, max_sequences: int, max_tokens: int, device: torch.device | str | int
@@ -31,9 +33,10 @@ class GatedDeltaPlan:
         check.integer("max_tokens", max_tokens, least=0, most=_MOST)
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
-        length = sum(_lengths(max_tokens, max_sequences))
+        self._lengths = _lengths(max_tokens, max_sequences)
         with torch.inference_mode(False):  # so that it can be updated in either mode
-            self._memory = torch.zeros(length, dtype=torch.int32, device=device)
+            self._memory = torch.zeros(sum(self._lengths), dtype=torch.int32, device=device)
+        self.sequence_count = self._memory[-1:]
         self.update([0])
 
     @classmethod
@@ -49,33 +52,48 @@ class GatedDeltaPlan:
     def update(self, cu_seqlens_host: Sequence[int]) -> None:
         """Take the bounds of the sequences, from 0 to the token count.
 
-        It queues one copy on the current stream and does not sync. Call it outside a CUDA graph.
+        It queues one copy on the current stream and does not sync. A CUDA graph cannot capture it.
         """
         check = Checker("GatedDeltaPlan.update")
+        if _is_capturing(self._memory):
+            check.wrong_value("the call", "outside the capture of a CUDA graph", "one inside it")
         _check_bounds(check, cu_seqlens_host)
         tokens, sequences = cu_seqlens_host[-1], len(cu_seqlens_host) - 1
         check.integer("the number of sequences", sequences, least=0, most=self.max_sequences)
         check.integer("the number of tokens", tokens, least=0, most=self.max_tokens)
 
-        bounds = torch.tensor(cu_seqlens_host, dtype=torch.int32, device="cpu")
+        # Tables are filled to their ends, as if with empty sequences: a replay may read that far.
+        bounds = torch.full([self.max_sequences + 1], tokens, dtype=torch.int32, device="cpu")
+        bounds[: sequences + 1] = bounds.new_tensor(cu_seqlens_host)
         order = bounds.diff().argsort(descending=True, stable=True).int()
-        offsets, indices = cut(bounds, tokens)
-        host = torch.cat([bounds, order, offsets, indices.flatten()])
+        offsets, indices = cut(bounds, self.max_tokens)
+        host = torch.cat(
+            [bounds, order, offsets, indices.flatten(), bounds.new_tensor([sequences])]
+        )
         if self._memory.is_cuda:  # a new buffer each time: the last copy may not have run yet
             host = host.pin_memory()
-        memory = self._memory[: len(host)].copy_(host, non_blocking=True)
+        self._memory.copy_(host, non_blocking=True)
         self.tokens = tokens
-        self.tables = _split(memory, tokens, sequences)
-        self.host_tables = _split(host, tokens, sequences)
+        self.tables = self._tables_in(self._memory, sequences)
+        self.host_tables = self._tables_in(host, sequences)
+
+    def _tables_in(self, memory: Tensor, sequences: int) -> Tables:
+        """Each starts at the same place after every update."""
+        pairs = zip(memory.split(self._lengths), _lengths(self.tokens, sequences), strict=True)
+        bounds, order, offsets, indices, _ = (table[:length] for table, length in pairs)
+        return Tables(bounds, order, offsets, indices.view(-1, 2))
 
 
 def _lengths(tokens: int, sequences: int) -> list[int]:
-    return [sequences + 1, sequences, sequences + 1, 2 * most_chunks(tokens, sequences)]
+    """Those of the tables, and of the count of sequences."""
+    return [sequences + 1, sequences, sequences + 1, 2 * most_chunks(tokens, sequences), 1]
 
 
-def _split(memory: Tensor, tokens: int, sequences: int) -> Tables:
-    bounds, order, offsets, indices = memory.split(_lengths(tokens, sequences))
-    return Tables(bounds, order, offsets, indices.view(-1, 2))
+def _is_capturing(memory: Tensor) -> bool:
+    if not memory.is_cuda:
+        return False
+    with torch.cuda.device(memory.device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _check_bounds(check: Checker, bounds: Sequence[int]) -> None:

@@ -36,13 +36,12 @@ class Loader {
       const Unit unit(p_, number);
       if (unit.exists) chunks_before += walk(unit, (warp_ - chunks_before) & 3);
     }
+    if (kOutputs && p_.bounds.data && !p_.is_before_join) clear_outside_sequences();
     await_stage();
     store_outputs();
     if (is_elected()) await_store_sources<0>(), stage_.chunk.is_end = true;
     stage_.landed.arrive();
     if (uses_ && solves_) stage_.released.wait(uses_ - 1);  // the other blocks' last arrivals
-    if (kOutputs && p_.bounds.data && !p_.order.data && !p_.is_before_join)
-      clear_outside_sequences();
   }
 
  private:

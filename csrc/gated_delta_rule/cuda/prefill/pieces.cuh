@@ -22,16 +22,29 @@ __device__ __forceinline__ int bound(const Params& p, int index) {
   return min(max(read_index(p.bounds, index), int64_t{0}), int64_t{p.tokens});
 }
 
+__device__ __forceinline__ int planned_sequences(const PrefillParams& p) {
+  return p.sequence_count ? __ldcg(p.sequence_count) : p.sequences;
+}
+
+// Longest first, unless the plan's order is among more sequences than the call has.
+__device__ __forceinline__ int sequence_at(const PrefillParams& p, int place) {
+  if (!p.order || p.sequences == 1) return place;
+  const int ordered = __ldcg(p.order + place);
+  return planned_sequences(p) <= p.sequences ? ordered : place;
+}
+
 struct Sequence {
   int index, batch = 0, begin = 0, end, row;
 
-  __device__ Sequence(const Params& p, int n) : index(n), end(p.tokens) {
+  __device__ Sequence(const PrefillParams& p, int n) : index(n), end(p.tokens) {
+    const int planned = planned_sequences(p);
     if (p.bounds.data) {
       begin = bound(p, n), end = max(bound(p, n + 1), begin);
     } else {
       batch = n;
     }
     row = state_row(p, n);
+    if (n >= planned) row = -1;
   }
 
   __device__ bool is_cut(const PrefillParams& p) const {

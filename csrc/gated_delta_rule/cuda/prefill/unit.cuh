@@ -51,9 +51,7 @@ struct Unit {
       exists = cut.token != kNoCut;
       if (exists) start_at(p, cut.sequence, cut.token - (p.is_before_join ? p.piece_tokens : 0));
     } else {
-      const int place = piece - p.cuts;
-      const Sequence sequence(p,
-                              p.order.data && p.sequences > 1 ? read_index(p.order, place) : place);
+      const Sequence sequence(p, sequence_at(p, piece - p.cuts));
       exists = !sequence.is_cut(p);
       if (exists) start_at(p, sequence, sequence.begin);
     }
