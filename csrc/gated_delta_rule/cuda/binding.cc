@@ -78,11 +78,15 @@ class Prefill {
           configure(k.pairs, heads * cuts, kPair),
           configure(k.join, kJoinBlocksPerHead * heads * std::min(cuts, params.sequences), 1)};
     }
+    kernels_.push_back(configure(k.pairs, clusters, kPair));
+
     // Where the GPU has room, each pair gets a third block to solve for it.
-    const auto helped = configure(k.helped_pairs, clusters, kPair + 1);
-    const bool has_room = !cuts && clusters >= params.sequences * params.heads &&
-                          clusters <= helped.resident_clusters();
-    kernels_.push_back(has_room ? helped : configure(k.pairs, clusters, kPair));
+    if (cuts || clusters < params.sequences * params.heads) return;
+    try {
+      const auto helped = configure(k.helped_pairs, clusters, kPair + 1);
+      if (clusters <= helped.resident_clusters()) kernels_.back() = helped;
+    } catch (const DoesNotFit&) {  // a MIG slice may hold pairs and nothing larger
+    }
   }
 
   void run(py::handle chunk, py::handle maps) const {
@@ -130,6 +134,7 @@ class Prefill {
 }  // namespace
 
 PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
+  translate_refusals();
   define_signature_reader(module);
 
   py::class_<View>(module, "View", py::module_local())
