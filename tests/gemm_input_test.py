@@ -56,7 +56,7 @@ BAD_INTEGERS = [
     ("b", lambda b: b.to(E4M3), TypeError, "b must be .* got torch.float8_e4m3fn"),
     ("alpha", lambda _: 0.5, ValueError, "alpha must be a whole number .* got 0.5"),
     ("alpha", lambda _: 2**31, ValueError, "alpha must be a whole number that fits an int32"),
-    ("beta", lambda _: torch.nan, ValueError, "beta must be a whole number .* got nan"),
+    ("beta", lambda _: torch.nan, ValueError, "beta must be .*, got nan"),
     ("scale_a", lambda _: torch.ones(1), ValueError, "scale_a must be "),
     ("bias", lambda x: x.float(), TypeError, "bias must be torch.int32, got torch.float32"),
     ("activation", lambda _: "relu", ValueError, "activation must be None with an integer output"),
@@ -67,7 +67,7 @@ BAD_OUTPUTS = [
     (lambda x: x["out"][None], ValueError, r"out must be of shape \[8, 8\], got \[1, 8, 8\]"),
     (lambda x: x["out"][0].expand(8, 8), ValueError, "out must be a view whose elements do not"),
     (lambda x: x["out"].to(E4M3), TypeError, r"the dtype of out\) must be .*float8_e4m3fn"),
-    (lambda x: x["a"], ValueError, "out must be a tensor other than a and b, got a"),
+    (lambda x: x["a"], ValueError, "out must be apart from a in memory"),
 ]
 
 

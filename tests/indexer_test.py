@@ -204,6 +204,12 @@ def test_eps_decides_small_keys_alone(size, backend, device):
     assert_prolog_right(inputs, backend)
 
 
+def test_a_key_of_zeros_needs_no_eps(backend, device):
+    inputs = make_inputs(Case(), device)
+    inputs["x"].zero_()
+    harness.assert_same_bits(run_prolog(inputs | {"eps": 0}, backend), run_prolog(inputs, backend))
+
+
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_padded_token_of_nan_touches_no_other(poison, backend, device):
     inputs = make_inputs(Case(), device)

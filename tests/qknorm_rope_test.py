@@ -236,6 +236,15 @@ def test_the_benchmarks_compute_what_they_claim(backend, device, name):
         assert workload.error(run(), expected) <= workload.tolerance
 
 
+@pytest.mark.parametrize("eps", [0, 0.0, 1e-50])
+def test_a_head_of_zeros_stays_zeros_with_no_eps(step, device, eps):
+    inputs = make_inputs(replace(ROTATE, tokens=2), device)
+    inputs["q"][:, 0] = inputs["k"][:, 0] = 0
+    expected = harness.outcome(step, inputs | {"eps": 1e-30})
+    assert not expected["q"][:, 0].any()
+    harness.assert_same_bits(harness.outcome(step, inputs | {"eps": eps}), expected)
+
+
 # Conventions
 
 
@@ -689,6 +698,10 @@ BAD_INPUTS = [
     ("slots", lambda x: x.short(), TypeError, "slots must be .*, got torch.int16"),
     ("slots", lambda x: x[1:], ValueError, r"slots must be of shape \[5\], got \[4\]"),
     ("k_scale", lambda x: "1", TypeError, "k_scale must be a float, got '1'"),
+    ("k_scale", lambda x: 0.0, ValueError, "k_scale must be positive"),
+    ("k_scale", lambda x: 1e-50, ValueError, "k_scale must be positive"),
+    ("v_scale", lambda x: -1, ValueError, "v_scale must be positive"),
+    ("v_scale", lambda x: float("nan"), ValueError, "v_scale must be finite"),
     ("v_scale", lambda x: torch.ones(2), ValueError, r"v_scale must be of shape \[1\], got \[2\]"),
     ("v_scale", lambda x: torch.ones(1).half(), TypeError, "v_scale must be torch.float32"),
 ]

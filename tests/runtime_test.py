@@ -12,8 +12,8 @@ import torch
 
 import tilewright
 from tests import harness
-from tilewright._runtime import dispatch, modes
-from tilewright._runtime.backend import Declined, require_hopper
+from tilewright._runtime import dispatch, modes, selection
+from tilewright._runtime.backend import Declined, Unavailable, require_hopper
 from tilewright._runtime.checks import Checker
 
 
@@ -43,18 +43,18 @@ ADD = dispatch.Op(
 @pytest.fixture
 def toy(monkeypatch):
     """Back ends decline if they are in `declining`, and otherwise add their names to `prepared`."""
-    state = SimpleNamespace(declining=set(), prepared=[])
+    state = SimpleNamespace(declining=set(), refusal=Declined, prepared=[])
     for name in ADD.backends:
 
         def toy_add(call, name=name):
             if name in state.declining:
-                raise Declined(f"{name} is busy")
+                raise state.refusal(f"{name} is busy")
             state.prepared.append(name)
             return lambda call: call.out.add_(call.amount * call.times)
 
         monkeypatch.setitem(sys.modules, f"toy._{name}", SimpleNamespace(toy_add=toy_add))
     monkeypatch.setattr(ADD, "_launches", {})
-    monkeypatch.setattr(ADD, "_logged", set())
+    selection.warn_once.cache_clear()
     return state
 
 
@@ -98,6 +98,16 @@ def test_falling_back_to_torch_off_the_cpu_is_logged_once(where, warnings, toy, 
     assert ["cuda is busy" in message for message in caplog.messages] == [True] * warnings
 
 
+@pytest.mark.parametrize("refusal", [Declined, Unavailable])
+def test_a_slow_path_that_can_be_mended_is_logged_once(refusal, toy, caplog):
+    toy.declining, toy.refusal = {"cuda"}, refusal
+    with caplog.at_level(logging.WARNING, "tilewright"):
+        for size in (1, 2):
+            add(torch.zeros(size))
+    line = "toy_add runs on triton, since its cuda back end is unavailable: cuda is busy"
+    assert caplog.messages == [line] * (refusal is Unavailable)
+
+
 def test_new_addresses_and_floats_keep_the_signature(toy):
     first, second = add(amount=1.0), add(amount=2.5)
     assert (first[0], second[0], len(toy.prepared)) == (1, 2.5, 1)
@@ -135,12 +145,14 @@ def test_the_batch_invariant_mode_is_in_the_signature(toy):
         ({"times": True}, TypeError, "times must be an int, got True"),
         ({"times": 1.0}, TypeError, "times must be an int, got 1.0"),
         ({"times": {}}, TypeError, "times must be an int, got {}"),
+        ({"amount": float("nan")}, ValueError, "amount must be finite in fp32, got nan"),
+        ({"amount": 1e39}, ValueError, "amount must be finite in fp32, got 1e"),
         ({"backend": ["cuda"]}, ValueError, "backend must be None or one of"),
         ({"out": torch.zeros(4).to_sparse()}, TypeError, "out must be a dense tensor"),
         ({"out": torch.zeros(4, dtype=torch.int32)}, TypeError, "out must be torch.float32"),
         ({"out": torch.zeros(4, requires_grad=True)}, ValueError, "out must be detached"),
     ],
-    ids=["bool", "float", "unhashable", "backend", "sparse", "dtype", "grad"],
+    ids=["bool", "float", "unhashable", "nan", "huge", "backend", "sparse", "dtype", "grad"],
 )
 def test_a_good_call_does_not_let_a_bad_one_through(change, error, message, toy):
     add()

@@ -5,6 +5,7 @@ result. The reader may always give up, and leave the call to Python.
 """
 
 import itertools
+import math
 import re
 import weakref
 from unittest import mock
@@ -16,10 +17,14 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 
 import tilewright
 from tests import harness
-from tilewright._runtime import dispatch, native
+from tilewright._runtime import native
+from tilewright._runtime.signature import LEAST_NORMAL, MOST_FINITE, signature_of
 from tilewright.gemm import api
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of experimental kinds of tensor
+
+_EDGES = (0.0, LEAST_NORMAL, 1.0, MOST_FINITE, math.inf)
+_FLOATS = [math.nextafter(edge, way) for edge in _EDGES for way in (0, edge, math.inf)]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +64,7 @@ def scalars():
         None,
         False,
         True,
-        1.0,
+        *(sign * size for sign in (1, -1) for size in _FLOATS),
         "",
         "a",
         "b",
@@ -71,18 +76,26 @@ def scalars():
     ]
 
 
+def neighbours():
+    """Three tensors in one buffer: apart, touching, overlapping and interleaved."""
+    memory = torch.zeros(256, dtype=torch.int16)
+    for strides in ([1], [4]):
+        for starts in itertools.product(range(0, 96, 8), repeat=3):
+            yield [memory.as_strided([16], strides, start) for start in starts]
+
+
 def sequences():
     x = torch.zeros(1)
     return [[], [[]], [[], []], [[[]]], [0], [0, 0], [[0], 0], [[0, 0]], [None], [x], [x, x], x]
 
 
 @pytest.mark.parametrize("grad_enabled", [False, True])
-@pytest.mark.parametrize("values", [views, dtypes, devices, scalars, sequences])
+@pytest.mark.parametrize("values", [views, neighbours, dtypes, devices, scalars, sequences])
 def test_equal_keys_mean_equal_signatures(values, grad_enabled, read):
     signatures = {}
     for value in values():
         if (key := read((value,), grad_enabled)) is not None:
-            signature = dispatch._signature([value])
+            signature = signature_of([value])
             assert signatures.setdefault(key, signature) == signature
     assert signatures
 
@@ -98,6 +111,12 @@ def test_addresses_contents_and_floats_keep_the_key(read):
     first = (torch.zeros(2, 8), [torch.zeros(3)], 1.0)
     second = (torch.ones(4, 8)[2:], (torch.nn.Parameter(torch.ones(3)),), 2.0)
     assert read(first, False) == read(second, False) is not None
+
+
+def test_the_slices_of_every_fused_tensor_have_one_key(read):
+    first, second = (torch.zeros(4, 48).split(16, dim=1) for _ in range(2))
+    assert read(first, False) == read(second, False)
+    assert read(first, False) != read((first[0], first[0], first[2]), False)
 
 
 def test_a_tensor_is_read_afresh(read):
@@ -141,8 +160,8 @@ def test_a_known_signature_gets_a_new_result_of_the_remembered_layout(shape, all
     lefts = [torch.randint(-4, 5, shape).float() for _ in range(3)]
     b = torch.randint(-4, 5, (8, 5)).float()
     for dtype in (None, torch.bfloat16, None):
-        results = [tilewright.gemm(a, b, alpha=i, out_dtype=dtype) for i, a in enumerate(lefts)]
-        for i, (a, got) in enumerate(zip(lefts, results, strict=True)):
+        results = [tilewright.gemm(a, b, alpha=i, out_dtype=dtype) for i, a in enumerate(lefts, 1)]
+        for i, (a, got) in enumerate(zip(lefts, results, strict=True), 1):
             torch.testing.assert_close(got, (i * a @ b).to(dtype), rtol=0, atol=0)
             assert got.is_contiguous()
     assert allocations.call_count == 2

@@ -1,12 +1,18 @@
-// A call's signature, read several times faster than `_runtime/dispatch.py` can in Python.
+// A call's signature, read several times faster than `_runtime/signature.py` can in Python.
 //
 // Tensors are inspected through DLPack's C exchange table, a stable ABI that needs no libtorch.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <string>
+#include <tuple>
+#include <vector>
 
 #include "csrc/common/cuda/call.h"
 
@@ -19,7 +25,8 @@ struct Tensor {
   uintptr_t data;
   int32_t device_kind, device_index;
   int32_t rank;
-  uint32_t dtype;
+  uint8_t dtype_kind, bits;
+  uint16_t lanes;
   const int64_t *sizes, *strides;
   uint64_t byte_offset;
 };
@@ -51,15 +58,21 @@ class SignatureReader {
       PyErr_Clear();
       return pybind11::none();
     }
+    append_distances(words);
     return pybind11::bytes(words.bytes);
   }
 
  private:
+  struct Extent {
+    int64_t start, bytes, place;
+  };
+
   // Seven bits to a byte, with the eighth set where more follow: a short key is quick to hash.
   struct Words {
     std::string bytes;
+    std::vector<Extent> extents;  // of the tensors so far, but for empty ones
 
-    Words() { bytes.reserve(512); }
+    Words() { bytes.reserve(512), extents.reserve(32); }
     void add(std::initializer_list<int64_t> words) {
       for (uint64_t word : words) {
         for (; word > 127; word >>= 7) bytes.push_back(static_cast<char>(word | 128));
@@ -68,7 +81,17 @@ class SignatureReader {
     }
   };
 
-  enum Tag : int64_t { kNone, kFloat, kFalse, kTrue, kInt, kString, kSequence, kTensor };
+  enum Tag : int64_t {
+    kNone,
+    kFloat,
+    kRareFloat,
+    kFalse,
+    kTrue,
+    kInt,
+    kString,
+    kSequence,
+    kTensor
+  };
 
   bool append_all(Words& words, PyObject* sequence, bool grad_enabled) const {
     const Py_ssize_t length = PySequence_Fast_GET_SIZE(sequence);
@@ -100,11 +123,20 @@ class SignatureReader {
     } else if (PyBool_Check(value)) {
       words.add({value == Py_True ? kTrue : kFalse});
     } else if (PyFloat_CheckExact(value)) {
-      words.add({kFloat});
+      append_float(words, PyFloat_AS_DOUBLE(value));
     } else {
       return false;
     }
     return true;
+  }
+
+  static void append_float(Words& words, double value) {
+    if (FLT_MIN <= std::abs(value) && std::abs(value) <= FLT_MAX) {
+      return words.add({kFloat, value > 0});
+    }
+    int64_t bits;
+    std::memcpy(&bits, &value, sizeof(bits));
+    words.add({kRareFloat, bits});
   }
 
   static bool append_string(Words& words, PyObject* value) {
@@ -119,12 +151,36 @@ class SignatureReader {
   bool append_tensor(Words& words, PyObject* value) const {
     dlpack::Tensor tensor;
     if (exchange_->view(value, &tensor)) return false;
-    const int64_t misalignment = (tensor.data + tensor.byte_offset) % 16;
-    words.add({kTensor, tensor.device_kind, tensor.device_index, tensor.dtype, misalignment,
-               tensor.rank});
-    for (int axis = 0; axis < tensor.rank; ++axis)
+    const int64_t start = tensor.data + tensor.byte_offset;
+    words.add({kTensor, tensor.device_kind, tensor.device_index, tensor.dtype_kind, tensor.bits,
+               tensor.lanes, start % 16, tensor.rank});
+    int64_t last = 0;
+    bool is_empty = false;
+    for (int axis = 0; axis < tensor.rank; ++axis) {
       words.add({tensor.sizes[axis], tensor.strides[axis]});
+      last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
+      is_empty |= tensor.sizes[axis] == 0;
+    }
+    const int64_t bytes = (last + 1) * ((tensor.bits * tensor.lanes + 7) / 8);
+    if (!is_empty) words.extents.push_back({start, bytes, int64_t(words.extents.size())});
     return true;
+  }
+
+  // For each tensor that starts within the reach of lower ones, how far it is from their first.
+  static void append_distances(Words& words) {
+    std::sort(words.extents.begin(), words.extents.end(), [](const Extent& a, const Extent& b) {
+      return std::tie(a.start, a.bytes, a.place) < std::tie(b.start, b.bytes, b.place);
+    });
+    Extent first{};
+    int64_t reach = 0;
+    for (const Extent& extent : words.extents) {
+      if (extent.start >= reach) {
+        first = extent;
+      } else {
+        words.add({extent.place, first.place, extent.start - first.start});
+      }
+      reach = std::max(reach, extent.start + extent.bytes);
+    }
   }
 
   static bool requires_grad(PyObject* tensor) {

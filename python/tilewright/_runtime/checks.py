@@ -1,13 +1,23 @@
 """Argument checks whose messages name the op, the argument, what was expected and what came."""
 
+import sys
 from collections.abc import Collection, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.overlap import has_address, overlap, overlaps_itself, same_view
+from tilewright._runtime.signature import LEAST_NORMAL, MOST_FINITE
+
 INDEX_DTYPES = (torch.int32, torch.int64)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+class _Argument(NamedTuple):
+    name: str
+    tensor: Tensor
+    written: bool
 
 
 class Checker:
@@ -16,6 +26,7 @@ class Checker:
     def __init__(self, op: str) -> None:
         self._op = op
         self._first: tuple[str, torch.device] | None = None
+        self._in_memory: list[_Argument] = []
 
     def wrong_value(self, name: str, expected: str, got: object) -> NoReturn:
         raise ValueError(f"{self._op}: {name} must be {expected}, got {got}")
@@ -31,8 +42,13 @@ class Checker:
         dtypes: Collection[torch.dtype],
         *,
         written: bool = False,
+        may_be: str | None = None,
     ) -> None:
-        """In `shape`, a number is a required size and a string names a free one."""
+        """In `shape`, a number is a required size and a string names a free one.
+
+        What is `written` must overlap nothing. `may_be` names an earlier argument of which this
+        one may be the very same view.
+        """
         if not isinstance(value, Tensor):
             self.wrong_type(name, "a tensor", type(value).__name__)
         if value.layout != torch.strided:
@@ -50,9 +66,22 @@ class Checker:
         if value.requires_grad and torch.is_grad_enabled():
             expected = "detached or used under torch.no_grad(), as this op is for inference"
             self.wrong_value(name, expected, "a tensor that requires grad")
-        if written and _overlaps_itself(value):
-            got = f"shape {list(value.shape)} with strides {list(value.stride())}"
-            self.wrong_value(name, "a view whose elements do not share memory", got)
+        if has_address(value):
+            self._memory(_Argument(name, value, written), may_be)
+
+    def _memory(self, new: _Argument, may_be: str | None) -> None:
+        if new.written and overlaps_itself(new.tensor):
+            got = f"shape {list(new.tensor.shape)} with strides {list(new.tensor.stride())}"
+            self.wrong_value(new.name, "a view whose elements do not share memory", got)
+        for old in self._in_memory:
+            if not (new.written or old.written) or not overlap(new.tensor, old.tensor):
+                continue
+            if old.name != may_be or not same_view(new.tensor, old.tensor):
+                written, other = (new.name, old.name) if new.written else (old.name, new.name)
+                exception = " (or the very same view)" * (old.name == may_be)
+                expected = f"apart from {other} in memory{exception}, as it is written"
+                self.wrong_value(written, expected, "a view that overlaps it")
+        self._in_memory.append(new)
 
     def integer(self, name: str, value: object, *, least: int, most: int | None = None) -> None:
         if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
@@ -61,9 +90,26 @@ class Checker:
             expected = f"at least {least}" if most is None else f"from {least} to {most}"
             self.wrong_value(name, expected, value)
 
-    def number(self, name: str, value: object) -> None:
+    def number(self, name: str, value: object, *, wide: bool = False) -> None:
+        """Finite in fp32, or in fp64 if `wide`.
+
+        A signature holds little of a float, so no check may tell two normal fp32 numbers of one
+        sign apart.
+        """
         if isinstance(value, bool) or not isinstance(value, int | float | torch.SymFloat):
             self.wrong_type(name, "a float", repr(value))
+        if _is_known(value) and not abs(value) <= (sys.float_info.max if wide else MOST_FINITE):
+            self.wrong_value(name, f"finite in {'fp64' if wide else 'fp32'}", value)
+
+    def epsilon(self, name: str, value: float) -> None:
+        self.number(name, value)
+        if _is_known(value) and value < 0:
+            self.wrong_value(name, "at least 0", value)
+
+    def divisor(self, name: str, value: float) -> None:
+        self.number(name, value)
+        if _is_known(value) and value < LEAST_NORMAL:
+            self.wrong_value(name, f"positive, and at least {LEAST_NORMAL:.3g}", value)
 
     def flag(self, name: str, value: object) -> None:
         if not isinstance(value, bool):
@@ -82,10 +128,11 @@ class Checker:
                 self.wrong_value(name, "free of repeats", f"{int(repeated[0])} more than once")
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    """Whether two elements surely share an address: a broadcast, or more elements than room."""
-    if tensor.numel() == 0:
-        return False
-    steps = [pair for pair in zip(tensor.shape, tensor.stride(), strict=True) if pair[0] > 1]
-    room = 1 + sum((size - 1) * stride for size, stride in steps)
-    return any(stride == 0 for _, stride in steps) or room < tensor.numel()
+def nonzero_eps(eps: float) -> float:
+    """An eps that fp32 holds as 0 would turn a row of zeros into NaN. A bad one passes through."""
+    return LEAST_NORMAL if type(eps) in (float, int) and 0 <= eps < LEAST_NORMAL else eps
+
+
+def _is_known(number: object) -> TypeGuard[float]:
+    """A traced number is checked when its call runs."""
+    return not torch.compiler.is_dynamo_compiling() and isinstance(number, int | float)

@@ -1,9 +1,9 @@
 """Routes a call to a back end, deciding once per signature, and registers it with torch."""
 
 import importlib
-import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -13,8 +13,10 @@ from torch.compiler import is_compiling
 
 from tilewright._runtime import modes, native
 from tilewright._runtime.allocation import allocator_like
-from tilewright._runtime.backend import Declined, Launch, Reluctant, automatic, do_nothing
+from tilewright._runtime.backend import Declined, Launch, Reluctant, do_nothing
 from tilewright._runtime.checks import Checker
+from tilewright._runtime.selection import first_to_serve
+from tilewright._runtime.signature import is_wrapper, signature_of
 
 BACKENDS = ("cuda", "triton", "ascend", "torch")
 _MOST_SIGNATURES = 1 << 14
@@ -22,7 +24,6 @@ _MOST_SIGNATURES = 1 << 14
 Call = TypeVar("Call", bound=tuple[Any, ...])
 
 _library = torch.library.Library("tilewright", "DEF")
-_log = logging.getLogger("tilewright")
 # How many are active. Under one such as `FakeTensorMode`, a new tensor may be no real one.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -53,7 +54,6 @@ class Op(Generic[Call]):
         self._check_indices = check_indices
         self._launches: dict[Hashable, Callable[[Any], Any]] = {}
         self._call_type, self._fields = call_type, list(call_type.__annotations__)
-        self._logged: set[str] = set()
         self._read: native.SignatureReader = native.read_no_signature
 
         size = len(self._fields)
@@ -68,6 +68,8 @@ class Op(Generic[Call]):
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"tilewright::{name}", trace, lib=_library)
         self._registered = getattr(torch.ops.tilewright, name).default
+        parameters = enumerate(self._registered._schema.arguments)
+        self._written = [place for place, parameter in parameters if parameter.is_write]
 
     def __call__(self, call: Call, backend: str | None) -> None:
         if is_compiling():
@@ -111,14 +113,14 @@ class Op(Generic[Call]):
     def _run(self, call: Call, backend: str | None = None) -> None:
         grad_enabled = torch.is_grad_enabled()
         try:
-            signature = self._read(call, grad_enabled) or tuple(_signature(call))
+            signature = self._read(call, grad_enabled) or signature_of(call)
             key = (backend, modes.batch_invariant, grad_enabled, signature)
             launch = self._launches.get(key)
         except (TypeError, RuntimeError):  # an unhashable argument, or a tensor with no strides
             self._validate_all(call, backend)
             raise
         if launch is None:
-            launch = self._prepare(call, backend)
+            launch = _seen_by_autograd(self._prepare(call, backend), call, self._written)
             self._remember(key, launch)
         if modes.check_indices and self._check_indices and not _capturing():
             self._check_indices(Checker(self.name), call)
@@ -136,26 +138,18 @@ class Op(Generic[Call]):
 
     def _prepare(self, call: Call, backend: str | None) -> Launch[Call]:
         self._validate_all(call, backend)
-        reasons = []
         device = next(_tensors(call)).device
-        for name in [backend] if backend else automatic(self.backends, device):
-            try:
-                launch = self._prepare_on(name, call, forced=backend is not None)
-            except Declined as reason:
-                reasons.append(f"the {name} back end cannot serve this call: {reason}")
-                continue
-            if name == "cuda" and launch is not do_nothing:
-                self._read = native.signature_reader(self._package.rpartition(".")[2])
-            if name == "torch" and reasons and device.type != "cpu":
-                self._log_once(f"{self.name} falls back to torch: {'; '.join(reasons)}")
-            return launch
-        raise ValueError(f"{self.name}: {'; '.join(reasons)}")
+        attempt = partial(self._prepare_on, call=call, forced=backend is not None)
+        name, launch = first_to_serve(self.name, self.backends, backend, device, attempt)
+        if name == "cuda" and launch is not do_nothing:
+            self._read = native.signature_reader(self._package.rpartition(".")[2])
+        return launch
 
     def _prepare_on(self, backend: str, call: Call, *, forced: bool) -> Launch[Call]:
         """One back end's launch for a valid call. Raises `Declined` if it has none."""
         if backend not in self.backends:
             raise Declined(f"{self.name} has only {', '.join(self.backends)}")
-        wrappers = [type(tensor).__name__ for tensor in _tensors(call) if _is_wrapper(tensor)]
+        wrappers = [type(tensor).__name__ for tensor in _tensors(call) if is_wrapper(tensor)]
         if wrappers and backend != "torch":
             raise Declined(f"it needs plain tensors, and one is of type {wrappers[0]}")
         module = import_backend(self._package, backend)
@@ -167,10 +161,18 @@ class Op(Generic[Call]):
             launch = reluctance.prepare()
         return launch
 
-    def _log_once(self, message: str) -> None:
-        if message not in self._logged:
-            self._logged.add(message)
-            _log.warning(message)
+
+def _seen_by_autograd(launch: Launch[Call], call: Call, written: Sequence[int]) -> Launch[Call]:
+    """Kernels write through addresses, which would not tell a backward pass of the change."""
+    first, *others = (place for place in written if call[place] is not None)
+    tensors = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+    increment_versions = torch._C._increment_version
+
+    def launch_and_count(call: Call) -> None:
+        launch(call)
+        increment_versions(tensors(call))
+
+    return launch_and_count
 
 
 def _on_new(launch: Launch[Call], call: Call, place: int) -> Callable[[list[Any]], Tensor]:
@@ -198,43 +200,12 @@ def import_backend(package: str, backend: str) -> ModuleType:
         raise Declined(f"{error.name} is not installed") from error
 
 
-def _signature(values: Iterable[Any]) -> list[object]:
-    """All that validation and back ends may decide by. Flat, because this is the hot path."""
-    key: list[object] = []
-    for value in values:
-        kind = type(value)
-        if kind is float or value is None:
-            key.append(kind)
-        elif kind is int or kind is bool:
-            key += (kind, value)
-        elif kind is list or kind is tuple:
-            key.append(len(value))
-            key += _signature(value)
-        elif isinstance(value, Tensor):
-            key += (
-                value.shape,
-                value.stride(),
-                value.dtype,
-                value.device,
-                value.requires_grad,
-                None if _is_wrapper(value) else value.data_ptr() & 15,
-            )
-        else:
-            key += (kind, value)
-    return key
-
-
 def _tensors(call: Iterable[Any]) -> Iterator[Tensor]:
     for value in call:
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, list | tuple):
             yield from _tensors(value)
-
-
-def _is_wrapper(tensor: Tensor) -> bool:
-    """Whether a subclass, such as DTensor, runs the tensor's ops. Its address may well be 0."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _capturing() -> bool:

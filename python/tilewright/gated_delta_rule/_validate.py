@@ -68,7 +68,7 @@ def _tokens(check: Checker, call: Chunk | Recurrent) -> None:
     same_or_fp32 = (call.q.dtype, torch.float32)
     check.tensor("g", call.g, call.v.shape[:3], same_or_fp32)
     check.tensor("beta", call.beta, call.v.shape[:3], same_or_fp32)
-    check.tensor("out", call.o, call.v.shape, [call.q.dtype], written=True)
+    check.tensor("out", call.o, call.v.shape, [call.q.dtype], written=True, may_be="v")
     check.number("scale", call.scale)
     check.integer("null_index", call.null_index, least=-1, most=_LARGEST_INDEX)
     if call.A_log is not None or call.dt_bias is not None:

@@ -16,9 +16,10 @@ def gemm(check: Checker, call: GemmCall) -> None:
         out_dtype(check, call.out.dtype, call.a, call.b)
     check.tensor("out", call.out, shape, _types.outputs(call.a.dtype, call.b.dtype), written=True)
     if call.c is not None:
-        check.tensor("c", call.c, shape, [call.out.dtype])
-    check.number("alpha", call.alpha)
-    check.number("beta", call.beta)
+        check.tensor("c", call.c, shape, [call.out.dtype], may_be="out")
+    wide = torch.float64 in (call.a.dtype, call.b.dtype)
+    check.number("alpha", call.alpha, wide=wide)
+    check.number("beta", call.beta, wide=wide)
     check.flag("allow_tf32", call.allow_tf32)
     _epilogue(check, call)
     _config(check, call)

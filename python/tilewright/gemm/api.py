@@ -22,7 +22,7 @@ GEMM = Op(
     validate=_validate.gemm,
 )
 
-# For what a call's signature cannot show: the values of floats, and which tensors are the same.
+# For what the op's own checks cannot see: arguments that are not passed on, and floats' values.
 _check = Checker("gemm")
 
 
@@ -56,8 +56,8 @@ def gemm(
     their fractions, for speed. `config` pins a CUDA kernel.
     """
     if type(alpha) is not float or type(beta) is not float:
-        _check.number("alpha", alpha)
-        _check.number("beta", beta)
+        _check.number("alpha", alpha, wide=True)
+        _check.number("beta", beta, wide=True)
         alpha, beta = float(alpha), float(beta)
     if beta == 0:
         c = None
@@ -68,7 +68,7 @@ def gemm(
     if config is not None and not isinstance(config, GemmConfig):
         _check.wrong_type("config", "a GemmConfig or None", type(config).__name__)
     if out is not None:
-        _check_out(out, out_dtype, a, b)
+        _check_out(out, out_dtype)
     if alpha != 1 or beta != 0:
         _check_factors(alpha, beta, out_dtype if out is None else out.dtype, a, b)
     fields: list[Any] = [
@@ -110,13 +110,11 @@ def _allocate(call: GemmCall, dtype: torch.dtype | None) -> Tensor:
     raise failure
 
 
-def _check_out(out: Tensor, dtype: torch.dtype | None, a: Tensor, b: Tensor) -> None:
+def _check_out(out: Tensor, dtype: torch.dtype | None) -> None:
     if not isinstance(out, Tensor):
         _check.wrong_type("out", "a tensor", type(out).__name__)
     if dtype is not None and dtype != out.dtype:
         _check.wrong_type("out_dtype", f"None or {out.dtype}, the dtype of out", repr(dtype))
-    if out is a or out is b:
-        _check.wrong_value("out", "a tensor other than a and b", "a" if out is a else "b")
 
 
 def _check_factors(

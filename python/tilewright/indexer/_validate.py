@@ -41,7 +41,7 @@ def prolog(check: Checker, call: Prolog) -> None:
     check.tensor("out[0]", call.q, [tokens, heads, head_dim], _INT8, written=True)
     check.tensor("out[1]", call.q_scale, [tokens, heads, 1], _FP16, written=True)
     check.tensor("out[2]", call.head_weights, [tokens, heads], _FP16, written=True)
-    check.number("eps", call.eps)
+    check.epsilon("eps", call.eps)
     check.flag("is_neox", call.is_neox)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewright._runtime.checks import Checker
+from tilewright._runtime.checks import Checker, nonzero_eps
 from tilewright._runtime.dispatch import Op
 from tilewright.indexer import _validate
 from tilewright.indexer._calls import PROLOG_BACKENDS, TOPK_BACKENDS, Prolog, TopK
@@ -63,7 +63,7 @@ def indexer_prolog(
     q, q_scale, head_weights = _new_queries(x, w) if out is None else _three(out)
     inputs = (x, q_norm, q_norm_scale, cos, sin, slots)
     written = (k_cache, k_scale_cache, q, q_scale, head_weights)
-    arguments = (*inputs, *written, eps, is_neox, *w.plain, w.layout, w.packed)
+    arguments = (*inputs, *written, nonzero_eps(eps), is_neox, *w.plain, w.layout, w.packed)
     PROLOG(Prolog(*arguments), backend)
     return q, q_scale, head_weights
 

@@ -1,13 +1,14 @@
 """One layer's weights, laid out once for the back end that will read them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tilewright._runtime.backend import Declined, automatic
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import import_backend, require_backend
+from tilewright._runtime.selection import first_to_serve
 from tilewright.indexer import _validate
 from tilewright.indexer._calls import PROLOG_BACKENDS, Plain
 
@@ -50,13 +51,8 @@ class IndexerWeights:
         given = Plain(w_qb, w_qb_scale, wk, w_proj, ln_gamma, ln_beta, hadamard_q, hadamard_k)
         _validate.weights(check, given)
         plain = Plain._make(map(_compact_copy, given))
-        reasons = []
-        for name in [backend] if backend else automatic(PROLOG_BACKENDS, wk.device):
-            try:
-                return cls(plain, name, _pack_for(name, plain))
-            except Declined as reason:
-                reasons.append(f"the {name} back end cannot serve this call: {reason}")
-        raise ValueError(f"{_NAME}: {'; '.join(reasons)}")
+        attempt = partial(_pack_for, plain=plain)
+        return cls(plain, *first_to_serve(_NAME, PROLOG_BACKENDS, backend, wk.device, attempt))
 
     def __repr__(self) -> str:
         w = self.plain

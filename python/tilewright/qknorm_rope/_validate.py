@@ -21,7 +21,7 @@ def rotate(check: Checker, call: Rotate | Store) -> None:
     check.tensor("k_weight", call.k_weight, [head_dim], same_or_fp32)
     check.tensor("cos_sin_cache", call.cos_sin_cache, ["positions", "rope_dim"], same_or_fp32)
     check.flag("is_neox", call.is_neox)
-    check.number("eps", call.eps)
+    check.epsilon("eps", call.eps)
     check.number("weight_offset", call.weight_offset)
     check.flag("round_norm", call.round_norm)
     _rope_dim(check, call)
@@ -91,9 +91,9 @@ def _scale(
     if cache != _FP8:
         got = number if tensor is None else "a tensor"
         check.wrong_value(name, f"None with a {cache} cache, as only fp8 is scaled", got)
-    if tensor is None:
-        check.number(name, number)
-    elif number is None:
-        check.tensor(name, tensor, [1] * tensor.dim(), [torch.float32])
-    else:
+    if number is not None and tensor is not None:
         check.wrong_value(name, "a float or a tensor", "both")
+    if number is not None:
+        check.divisor(name, number)
+    if tensor is not None:
+        check.tensor(name, tensor, [1] * tensor.dim(), [torch.float32])

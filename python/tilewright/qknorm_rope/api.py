@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from tilewright._runtime.checks import nonzero_eps
 from tilewright._runtime.dispatch import Op
 from tilewright.qknorm_rope import _validate
 from tilewright.qknorm_rope._calls import Rotate, Store
@@ -69,7 +70,7 @@ def qknorm_rope(
         cos_sin_cache,
         positions,
         is_neox,
-        eps,
+        nonzero_eps(eps),
         rope_dim,
         weight_offset,
         round_norm,
@@ -116,7 +117,7 @@ def qknorm_rope_store(
         cos_sin_cache,
         positions,
         is_neox,
-        eps,
+        nonzero_eps(eps),
         rope_dim,
         weight_offset,
         round_norm,
