@@ -10,7 +10,7 @@ from kernels.lora.cases import Case
 from tests import harness
 from tests import lora_support as lora
 from tests.harness import settings
-from tests.lora_support import make_step, mixed_inputs, result
+from tests.lora_support import make_step, mixed_inputs, result, some_tokens
 
 TINY = Case(3, 1, 1, 16, 32, (8, 16))
 BATCHES = {
@@ -33,11 +33,6 @@ def test_repeats_give_the_same_bits(op, case, backend, device):
     inputs, name = mixed_inputs(case, device), lora.output_name(op)
     step = make_step(op, backend, inputs)
     harness.assert_repeatable(lambda out: step(**{**inputs, name: out}), {"out": inputs[name]})
-
-
-def some_tokens(inputs, rows):
-    picked = {name: inputs[name][rows] for name in ("x", "y", "ids")}
-    return {**inputs, **picked, "hidden": inputs["hidden"][:, rows].contiguous()}
 
 
 @each_op

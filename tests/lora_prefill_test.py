@@ -3,6 +3,7 @@
 import pytest
 
 from tests.lora_chain_test import *  # noqa: F403
+from tests.lora_range_test import *  # noqa: F403
 from tests.lora_test import *  # noqa: F403
 from tilewright.lora import _config, api
 

@@ -61,6 +61,11 @@ def poisoned(inputs):
     }
 
 
+def some_tokens(inputs, rows):
+    picked = {name: inputs[name][rows] for name in ("x", "y", "ids")}
+    return {**inputs, **picked, "hidden": inputs["hidden"][:, rows].contiguous()}
+
+
 def make_plan(inputs, spare_tokens=3):
     tokens, device = len(inputs["ids"]), inputs["ids"].device
     return tilewright.LoraPlan(len(inputs["a"][0]), tokens + spare_tokens, device)
@@ -130,7 +135,11 @@ def _expected_y(inputs, hidden, hidden_error, rows, accumulate):
     """Some rows of y, and a bound on their error."""
     operands = (inputs["b"], inputs["y"][rows], inputs["ids"][rows], inputs["offset"])
     exact = reference.expand(hidden[:, rows], *operands, accumulate, inputs["ranks"])
-    error = cases.expand_error(hidden[:, rows], hidden_error[:, rows], *operands, inputs["ranks"])
+    hidden, hidden_error = hidden[:, rows], hidden_error[:, rows]
+    hidden_error = cases.rounding_error(
+        hidden, hidden_error, inputs["y"].dtype, range_of=inputs["hidden"].dtype
+    )
+    error = cases.expand_error(hidden, hidden_error, *operands, inputs["ranks"])
     return exact, cases.rounding_error(exact, error, inputs["y"].dtype)
 
 

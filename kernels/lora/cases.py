@@ -90,10 +90,15 @@ def random_operands(case: Case, device: torch.device) -> dict[str, Any]:
 SUM_ERROR = 2.0**-17
 
 
-def rounding_error(exact: Tensor, error: Tensor | float, dtype: torch.dtype) -> Tensor:
-    """How far from `exact` a value within `error` of it can be once rounded to `dtype`."""
-    limits = torch.finfo(dtype)
-    return error + (exact.abs() + error).clamp(min=limits.smallest_normal) * (limits.eps / 2)
+def rounding_error(
+    exact: Tensor, error: Tensor | float, dtype: torch.dtype, range_of: torch.dtype | None = None
+) -> Tensor:
+    """How far from `exact` a value within `error` of it can be once rounded to `dtype`.
+
+    With `range_of`, it takes only its precision from `dtype`.
+    """
+    least = torch.finfo(range_of or dtype).smallest_normal
+    return error + (exact.abs() + error).clamp(min=least) * (torch.finfo(dtype).eps / 2)
 
 
 def shrink_error(
@@ -113,8 +118,8 @@ def expand_error(
     offset: int,
     ranks: Tensor | None,
 ) -> Tensor:
-    """A bound on the error of each element of y, before it is rounded."""
-    error = rounding_error(hidden, hidden_error, y.dtype) + SUM_ERROR * hidden.abs()
+    """A bound on the error of each element of y before it is rounded, from that of hidden after."""
+    error = hidden_error + SUM_ERROR * hidden.abs()
     added = torch.finfo(torch.float32).eps * y.double().abs().nan_to_num(0, 0)
     return reference.expand(error, [part.abs() for part in b], added, ids, offset, True, ranks)
 

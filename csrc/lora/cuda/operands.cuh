@@ -1,7 +1,7 @@
 // Where every LoRA kernel finds its adapter's weights and the caller's `hidden`.
 #pragma once
 
-#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/lora/cuda/intermediate.cuh"
 #include "csrc/lora/cuda/plan.cuh"
 
 namespace tilewright::lora {
@@ -15,6 +15,9 @@ __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
 __device__ __forceinline__ void outlast_predecessor() {
   if (blockIdx.x == 0) wait_for_predecessor();
 }
+
+// Ranks go in groups, of which a lane's vector of B is a quarter. `rank` is the largest.
+constexpr int rank_group(int rank) { return rank <= 16 ? 16 : 32; }
 
 // An adapter's true rank in each slice, 16 bits apiece so that indexing needs no memory.
 class Ranks {
@@ -70,21 +73,36 @@ __device__ __forceinline__ void write_hidden(const Params& p, int token, int sli
   }
 }
 
-// The first `count` of eight ranks from `offset`, rounded to T. The rest are zeros.
+// Ranks in a 16-byte vector of the intermediate.
 template <class T>
-__device__ __forceinline__ Packed<8> read_hidden(const Params& p, int64_t offset, int count) {
+constexpr int kRanksPerVector = 16 / sizeof(Intermediate<T>);
+
+// Such a vector, from the first `count` ranks at `offset`. The rest are zeros.
+template <class T>
+__device__ __forceinline__ auto read_hidden(const Params& p, int64_t offset, int count) {
   const int64_t stride = p.hidden_strides.column;
-  if (!p.hidden_is_fp32) {
-    return load_strided<8>(static_cast<const uint16_t*>(p.hidden) + offset, stride, count);
-  }
-  const float* source = static_cast<const float*>(p.hidden) + offset;
-  Packed<8> values;
+  if constexpr (kExpandsInTf32<T>) {
+    const auto read = [&](const auto* hidden) {
+      float values[4];
 #pragma unroll
-  for (int i = 0; i < 8; i += 2) {
-    values.pairs[i / 2] = pack<T>(i < count ? source[i * stride] : 0.0f,
-                                  i + 1 < count ? source[(i + 1) * stride] : 0.0f);
+      for (int i = 0; i < 4; ++i) values[i] = i < count ? float(hidden[offset + i * stride]) : 0.0f;
+      return to_intermediate<T>(values);
+    };
+    return p.hidden_is_fp32 ? read(static_cast<const float*>(p.hidden))
+                            : read(static_cast<const T*>(p.hidden));
+  } else {
+    if (!p.hidden_is_fp32) {
+      return load_strided<8>(static_cast<const uint16_t*>(p.hidden) + offset, stride, count);
+    }
+    const float* source = static_cast<const float*>(p.hidden) + offset;
+    Packed<8> values;
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      values.pairs[i / 2] = pack<T>(i < count ? source[i * stride] : 0.0f,
+                                    i + 1 < count ? source[(i + 1) * stride] : 0.0f);
+    }
+    return values;
   }
-  return values;
 }
 
 }  // namespace tilewright::lora

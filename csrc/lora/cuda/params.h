@@ -65,7 +65,7 @@ struct Params {
   int tokens, depth, rank, slice_count;
   Stages stages;
   bool accumulate, hidden_is_fp32;
-  bool hidden_in_vectors;  // 16-bit, and in rows of whole aligned vectors
+  bool hidden_in_vectors;  // of the `Intermediate` type, and in rows of whole aligned vectors
   Gate gate;
   SumOrder sum_order;
   int cluster;  // blocks that split a tile's depth; in decode 2, 4, 8 or 16, or 1 with no shrink

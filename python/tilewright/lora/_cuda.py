@@ -27,6 +27,8 @@ _DECODE_TILE, _PREFILL_TILE = TILE_SIZES
 _MOST_SLICES = 4
 _MOST_RANKS = 1024  # of all the slices in a launch: their intermediate must fit in shared memory
 _LONGEST_ROW = 1 << 30  # positions within a row are 32-bit
+# csrc/lora/cuda/intermediate.cuh says why.
+_INTERMEDIATE_DTYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}
 
 
 def lora_shrink(call: Shrink) -> Launch[Shrink]:
@@ -93,7 +95,7 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
     kernels = extension.Launch(
         slices,
         extension.Layout(*Layout(call.max_loras, call.max_tokens).starts),
-        is_bf16=(call.y if isinstance(call, Expand) else call.x).dtype == torch.bfloat16,
+        is_bf16=_dtype(call) == torch.bfloat16,
         device=call.table.device.index,
     )
     vectorised = _is_vectorised(call, rank)
@@ -111,6 +113,10 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
         kernels.add(params, extension.Variant.CLEAR_PADDING, 0)
     has_scratch = isinstance(call, Apply) and any(map(_is_prefill_expand, steps))
     return _bind(call, kernels.run, (len(slices), call.tokens, rank) if has_scratch else None)
+
+
+def _dtype(call: _Call) -> torch.dtype:
+    return (call.y if isinstance(call, Expand) else call.x).dtype
 
 
 def _choose_steps(call: _Call, work: _config.Work, vectorised: bool) -> list[_config.Step]:
@@ -141,11 +147,11 @@ def _variant(variants: Any, step: _config.Step, work: _config.Work, vectorised: 
 def _bind(call: _Call, run: Callable[..., None], scratch: tuple[int, ...] | None) -> Launch[_Call]:
     """`scratch` is the shape of the intermediate, if it must pass through memory of our own."""
     shrinks, expands = not isinstance(call, Expand), not isinstance(call, Shrink)
-    device = call.table.device.index
+    device, dtype = call.table.device.index, _INTERMEDIATE_DTYPES[_dtype(call)]
 
     def launch(call: Any) -> None:
         if shrinks and expands:
-            hidden = call.x.new_empty(scratch) if scratch else None
+            hidden = call.x.new_empty(scratch, dtype=dtype) if scratch else None
         else:
             hidden = call.hidden
         run(
@@ -183,16 +189,20 @@ def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
     params.tokens, params.rank = call.tokens, rank
     params.accumulate = not isinstance(call, Expand) or call.accumulate
     slices = [extension.Slice() for _ in (call.b if isinstance(call, Expand) else call.a)]
+    intermediate = _INTERMEDIATE_DTYPES[_dtype(call)]
     if isinstance(call, Apply):
         params.stages = extension.Stages.BOTH
         params.hidden_strides = extension.Strides(call.tokens * rank, rank, 1)
+        params.hidden_is_fp32 = intermediate == torch.float32
         params.hidden_in_vectors = True
     else:
         lone = extension.Stages.SHRINK if isinstance(call, Shrink) else extension.Stages.EXPAND
         params.stages = lone
         params.hidden_strides = strides(call.hidden)
         params.hidden_is_fp32 = call.hidden.dtype == torch.float32
-        params.hidden_in_vectors = not params.hidden_is_fp32 and in_vectors([call.hidden], 8)
+        params.hidden_in_vectors = call.hidden.dtype == intermediate and in_vectors(
+            [call.hidden], 8
+        )
     if not isinstance(call, Expand):
         params.depth = call.x.shape[1]
         params.x_strides = strides(call.x)

@@ -191,9 +191,27 @@ def expand(
         weights = _load(b_rows, in_slice, rank, loaded, b_rank, ALIGNED)
         mask = present[:, None] & loaded[None, :]
         summed = _sum_parts(inputs, mask, parts, hidden_part, ALIGNED)
-        rounded = round_to(tl.where(used, summed, 0.0), weights.dtype)
-        total = dot(rounded, tl.where(used, weights, tl.zeros_like(weights)).T, total)
+        weights = tl.where(used, weights, tl.zeros_like(weights))
+        total = _add_update(tl.where(used, summed, 0.0), weights, total)
     tl.store(outputs, round_to(widen(before) + total, before.dtype), written)
+
+
+@triton.jit
+def _add_update(hidden, weights, total):
+    """`total + hidden @ weights.T`, with `hidden` in the weights' precision and fp32's range."""
+    if weights.dtype == tl.float16:
+        total = dot(_round_to_tf32(hidden), widen(weights).T, total)
+    else:
+        total = dot(round_to(hidden, weights.dtype), weights.T, total)
+    return total
+
+
+@triton.jit
+def _round_to_tf32(value):
+    """To nearest, ties to even. The tensor cores would truncate."""
+    bits = value.to(tl.int32, bitcast=True)
+    bits = (bits + 0xFFF + ((bits >> 13) & 1)) & -0x2000
+    return tl.where(value == value, bits.to(tl.float32, bitcast=True), value)
 
 
 @triton.jit

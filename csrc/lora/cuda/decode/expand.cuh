@@ -70,6 +70,7 @@ class Span {
         }
       }
       store(sums, i);
+      if constexpr (kExpandsInTf32<T>) __syncwarp();  // or ptxas interleaves the steps, and spills
     }
   }
 
@@ -144,16 +145,31 @@ class Span {
     for (int group = 0; group < kGroups; ++group) {
       if (group > 0 && first_rank + group * C::kGroup >= tile_.ranks[slice_]) break;
       const int rank = rank_of(first_rank, group);
-      const Vector upper = *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row(), slice_, rank));
-      const Vector lower =
-          *reinterpret_cast<Vector*>(tile_.hidden_at(lane_row() + 8, slice_, rank));
+      multiply_group(sums, tile_.hidden_at(lane_row(), slice_, rank),
+                     tile_.hidden_at(lane_row() + 8, slice_, rank), b[group]);
+    }
+  }
+
+  __device__ static void multiply_group(Sums& sums, const bf16* upper_row, const bf16* lower_row,
+                                        const Vector (&b)[4]) {
+    const Vector upper = *reinterpret_cast<const Vector*>(upper_row);
+    const Vector lower = *reinterpret_cast<const Vector*>(lower_row);
 #pragma unroll
-      for (int pair = 0; pair < kVector / 2; pair += 2) {
+    for (int pair = 0; pair < kVector / 2; pair += 2) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          mma<T>(sums[j], upper.pairs + pair, lower.pairs + pair, b[group][j].pairs + pair);
-        }
-      }
+      for (int j = 0; j < 4; ++j)
+        mma<T>(sums[j], upper.pairs + pair, lower.pairs + pair, b[j].pairs + pair);
+    }
+  }
+
+  __device__ static void multiply_group(Sums& sums, const float* upper_row, const float* lower_row,
+                                        const Vector (&b)[4]) {
+#pragma unroll
+    for (int i = 0; i < kVector / 4; ++i) {
+      const float4 upper = reinterpret_cast<const float4*>(upper_row)[i];
+      const float4 lower = reinterpret_cast<const float4*>(lower_row)[i];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) mma_tf32(sums[j], upper, lower, b[j].pairs + 2 * i);
     }
   }
 

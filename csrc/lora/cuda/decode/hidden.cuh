@@ -23,13 +23,14 @@ __device__ void clear_unused_hidden(const Work<C>& tile) {
 template <class C>
 __device__ void load_hidden(const Work<C>& tile) {
   const Params& p = tile.p;
-  const int vectors = round_up(max(p.rank, 1), C::kGroup) / 8;
+  constexpr int kRanks = kRanksPerVector<typename C::T>;
+  const int vectors = round_up(max(p.rank, 1), C::kGroup) / kRanks;
   for (int i = threadIdx.x; i < p.slice_count * tile.count * vectors; i += kThreads) {
-    const int rank = i % vectors * 8, row = i / vectors % tile.count,
+    const int rank = i % vectors * kRanks, row = i / vectors % tile.count,
               slice = i / vectors / tile.count;
     const int64_t offset = hidden_offset(p, tile.shared.tokens[row], slice, rank);
-    *reinterpret_cast<Packed<8>*>(tile.hidden_at(row, slice, rank)) =
-        read_hidden<typename C::T>(p, offset, tile.ranks[slice] - rank);
+    auto vector = read_hidden<typename C::T>(p, offset, tile.ranks[slice] - rank);
+    *reinterpret_cast<decltype(vector)*>(tile.hidden_at(row, slice, rank)) = vector;
   }
   __syncthreads();
 }

@@ -62,8 +62,8 @@ template <class C>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Params p) {
   __shared__ SharedState shared;
   extern __shared__ float4 dynamic_shared[];
-  uint16_t* hidden = reinterpret_cast<uint16_t*>(dynamic_shared);
-  float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / 8;
+  auto* hidden = reinterpret_cast<typename C::Hidden*>(dynamic_shared);
+  float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / kRanksPerVector<typename C::T>;
 
   release_successor();
   // A short call cannot hide its start behind the kernel ahead, so every instruction here shows.

@@ -94,7 +94,7 @@ class ShrinkPass {
     int token;
     Place place;
     int true_ranks;  // from its first on
-    uint16_t* hidden;
+    IntermediateQuad<T>* hidden;
   };
 
   __device__ const SumOrder& order() const { return tile_.p.sum_order; }
@@ -121,7 +121,7 @@ class ShrinkPass {
   __device__ void announce(float scale) const {
     const int bytes = owned() * senders() * sizeof(float4);
     if (tile_.stages() == Stages::kBoth)
-      tile_.shared.hidden_in.arrive_expecting(quads_ * sizeof(uint2));
+      tile_.shared.hidden_in.arrive_expecting(quads_ * sizeof(IntermediateQuad<T>));
     tile_.shared.scale = scale;
     tile_.shared.partials_in.arrive_expecting(bytes);
   }
@@ -169,8 +169,9 @@ class ShrinkPass {
               token = number / 4 - half * tile_.count;
     Place place = locate(half);
     place.rank += number % 4 * 4;
-    return {token, place, tile_.ranks[place.slice] - place.rank,
-            tile_.hidden_at(token, place.slice, place.rank)};
+    return {
+        token, place, tile_.ranks[place.slice] - place.rank,
+        reinterpret_cast<IntermediateQuad<T>*>(tile_.hidden_at(token, place.slice, place.rank))};
   }
 
   __device__ void publish(const Quad& quad, float4 sum, int member, int team) const {
@@ -181,7 +182,7 @@ class ShrinkPass {
       values[i] = i < quad.true_ranks ? values[i] * tile_.shared.scale : 0.0f;
 
     if (tile_.stages() == Stages::kBoth) {
-      const uint2 rounded = {pack<T>(values[0], values[1]), pack<T>(values[2], values[3])};
+      const IntermediateQuad<T> rounded = to_intermediate<T>(values);
 #pragma unroll 1
       for (int block = member; block < p.cluster; block += team)
         send(block, quad.hidden, rounded, tile_.shared.hidden_in);

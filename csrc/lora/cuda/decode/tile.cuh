@@ -16,21 +16,22 @@ constexpr int kStep = 32;
 template <class T_, int kRankStep_, Variant kVariant>
 struct Config {
   using T = T_;
+  using Hidden = Intermediate<T>;
   static constexpr int kRankStep = kRankStep_;  // ranks of B that a warp loads at once: 16, 32, 64
   static constexpr bool kVectorised = kVariant != Variant::kDecodeStrided;
   static constexpr bool kLean = kVariant == Variant::kDecodeLean;
 
-  // Ranks go in groups. A warp shrinks one group, and a lane's vector of B is a quarter of one.
-  static constexpr int kGroup = kRankStep == 16 ? 16 : 32;
+  static constexpr int kGroup = rank_group(kRankStep);  // a warp shrinks one
 
   // Steps whose loads a warp has in flight together: as many as 128 registers hold.
   static constexpr int kShrinkBatch = !kVectorised ? 1 : kGroup == 16 ? 4 : 3;
   static constexpr int kExpandBatch = !kVectorised ? 1 : kRankStep == 16 ? 4 : 2;
   static constexpr int kSpan = kExpandBatch * kStep;
 
-  // Elements between rows of the intermediate. The extra group spreads rows over the banks.
+  // Elements between rows of the intermediate. The padding spreads rows over the banks.
   __host__ __device__ static int hidden_pitch(const Params& p) {
-    return round_up(p.slice_count * round_up(p.rank, kGroup), 64) + kGroup;
+    constexpr int kPadding = kExpandsInTf32<T> && kGroup == 32 ? 4 : kGroup;
+    return round_up(p.slice_count * round_up(p.rank, kGroup), 64) + kPadding;
   }
 
   // Every warp of the cluster sends an equal share of its sums, rounded up and padded by one.
@@ -41,7 +42,8 @@ struct Config {
   static constexpr int kSharedPercent = kRankStep == 64 ? 40 : 25;
 
   static int shared_bytes(const Params& p) {
-    return kTokens * hidden_pitch(p) * 2 + (p.stages == Stages::kExpand ? 0 : kInboxQuads * 16);
+    const int inbox = p.stages == Stages::kExpand ? 0 : kInboxQuads * sizeof(float4);
+    return kTokens * hidden_pitch(p) * sizeof(Hidden) + inbox;
   }
 };
 
@@ -65,7 +67,7 @@ template <class C>
 struct Work : Tile {
   const Params& p;
   SharedState& shared;
-  uint16_t* hidden;  // [kTokens, hidden_pitch] in shared memory, slices side by side
+  typename C::Hidden* hidden;  // [kTokens, hidden_pitch] in shared memory, slices side by side
   Ranks ranks;
 
   __device__ int blocks() const { return C::kLean ? p.blocks_per_tile : shared.blocks; }
@@ -74,7 +76,7 @@ struct Work : Tile {
   __device__ bool is_ordered() const { return p.sum_order.chains; }
   __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
 
-  __device__ uint16_t* hidden_at(int row, int slice, int rank) const {
+  __device__ typename C::Hidden* hidden_at(int row, int slice, int rank) const {
     return hidden + row * C::hidden_pitch(p) + slice * round_up(p.rank, C::kGroup) + rank;
   }
 

@@ -2,21 +2,26 @@
 //
 // The columns of all slices are cut into spans of 128, and a block takes a short run of them. It
 // copies a span of y and B into shared memory, multiplies, adds in place and writes y back in whole
-// lines. Nothing is double-buffered: three blocks share an SM, and cover each other's waits. The
-// grid is capped, so that tiles which do not exist cost little, and a block may take several turns.
+// lines. Nothing is double-buffered: two or three blocks share an SM, and cover each other's waits.
+// The grid is capped, so that tiles which do not exist cost little, and a block may take several
+// turns.
 #pragma once
 
-#include "csrc/lora/cuda/prefill/tile.cuh"
+#include "csrc/lora/cuda/prefill/bf16_operands.cuh"
+#include "csrc/lora/cuda/prefill/tf32_operands.cuh"
 
 namespace tilewright::lora::prefill {
 
-constexpr int kSpan = 128;
-
-// `kArranged` gives each product the ranks that it has in decode, where they go in groups of 32.
-template <class T, bool kArranged>
+// `Operands` holds `hidden` and B, in the first `kSharedRows` of shared memory, and multiplies
+// them.
+template <class Operands>
 class Expand {
+  using T = typename Operands::T;
+
  public:
-  static constexpr int kSharedBytes = (3 * kTokens + kSpan) * Panel::kRowBytes + Panel::kAlignment;
+  static constexpr int kBlocksPerSm = Operands::kBlocksPerSm;
+  static constexpr int kSharedBytes =
+      (Operands::kSharedRows + 2 * kTokens) * Panel::kRowBytes + Panel::kAlignment;
 
   __device__ Expand(const Params& p, const Tile& tile, const int* tokens)
       : p_(p), tile_(tile), tokens_(tokens) {}
@@ -37,7 +42,7 @@ class Expand {
 #pragma unroll 1
         for (int first_rank = 0; first_rank < rank; first_rank += Panel::kColumns) {
           if (first_rank > 0) load_operands(first_rank, rank, half);
-          multiply(sum, half, min(rank - first_rank, Panel::kColumns));
+          operands_.multiply(sum, tile_, half, min(rank - first_rank, Panel::kColumns));
         }
         replace_y(sum, half);
       }
@@ -46,13 +51,9 @@ class Expand {
   }
 
  private:
-  __device__ static Panel hidden_panel() { return first_panel(); }
-  __device__ static Panel b_panel() { return first_panel().below(kTokens); }
   __device__ static uint32_t y_vector(int row, int index) {
-    return first_panel().below(kTokens + kSpan + index / 8 * kTokens).vector(row, index % 8);
+    return first_panel().below(Operands::kSharedRows + index / 8 * kTokens).vector(row, index % 8);
   }
-
-  __device__ static int padded(int ranks) { return kArranged ? round_up(ranks, 32) : ranks; }
 
   __device__ const Slice& slice() const { return p_.slices[slice_]; }
 
@@ -91,39 +92,13 @@ class Expand {
     __syncwarp();
   }
 
-  // Calls `load(row, vector, first rank, ranks)` for the vectors of `rows` rows that `ranks` need.
-  template <class Load>
-  __device__ static void for_each_vector(int rows, int ranks, Load load) {
-    const int bits = ranks > 32           ? 3
-                     : padded(ranks) > 16 ? 2
-                                          : 1,
-              index = threadIdx.x & ((1 << bits) - 1);
-    const int count = min(max(ranks - 8 * index, 0), 8);
-#pragma unroll 1
-    for (int row = threadIdx.x >> bits; row < rows; row += kThreads >> bits) {
-      load(row, index, count ? 8 * index : 0, count);
-    }
-  }
-
   // Whatever lies past the true rank arrives as zeros.
   __device__ void load_b(int first_rank, int ranks, int first_row, int rows) const {
     const uint16_t* b = b_row(p_, tile_.adapter, slice_, column_ + first_row) + first_rank;
-    const Panel panel = b_panel().below(first_row);
     rows = min(rows, slice().columns - column_ - first_row);
-    for_each_vector(rows, ranks, [&](int row, int index, int rank, int count) {
-      copy_async(panel.vector(row, index), b + row * slice().b_strides.row + rank, 2 * count);
-    });
-  }
-
-  __device__ void load_hidden(int first_rank, int ranks) const {
-    for_each_vector(tile_.count, ranks, [&](int row, int index, int rank, int count) {
-      const uint32_t target = hidden_panel().vector(row, index);
-      const int64_t offset = hidden_offset(p_, tokens_[row], slice_, first_rank + rank);
-      if (p_.hidden_in_vectors) {
-        copy_async(target, static_cast<const uint16_t*>(p_.hidden) + offset, 2 * count);
-      } else {
-        store_shared(target, read_hidden<T>(p_, offset, count));
-      }
+    for_each_vector<Operands>(rows, ranks, [&](int row, int index, int rank, int count) {
+      copy_async(Operands::b_vector(first_row, row, index), b + row * slice().b_strides.row + rank,
+                 2 * count);
     });
   }
 
@@ -136,31 +111,12 @@ class Expand {
     load_b(first_rank, ranks, 64 * half, whole ? kSpan : 64);
     wait_for_predecessor();
     const bool new_hidden = !whole || slice_ != hidden_slice_;
-    if (new_hidden) load_hidden(first_rank, ranks);
+    if (new_hidden) operands_.load_hidden(p_, tile_, tokens_, slice_, first_rank, ranks);
     hidden_slice_ = slice_;
     commit_copies();
     await_copies<0>();
-    if constexpr (kArranged) {
-      __syncthreads();
-      arrange_as_in_decode<32>(new_hidden ? hidden_panel() : b_panel(),
-                               new_hidden ? kTokens + kSpan : kSpan);
-    }
-    fence_async_proxy();
+    operands_.publish(new_hidden);
     __syncthreads();
-  }
-
-  __device__ static void multiply(Accumulator<64>& sum, int half, int ranks) {
-    const Panel hidden = hidden_panel().below(warpgroup_index() * 64),
-                b = b_panel().below(64 * half);
-#pragma unroll 1
-    for (int k = 0; k * 16 < padded(ranks); ++k) {
-      sum.pin();
-      begin_products();
-      wgmma<T>(sum, columns_of(hidden, k), columns_of(b, k));
-      commit_products();
-      await_products();
-      sum.pin();
-    }
   }
 
   // The row that this lane names, of the warp's 16 x 16 block `block` of a half of y.
@@ -194,11 +150,13 @@ class Expand {
   const Tile& tile_;
   const int* const tokens_;
   int slice_, column_;
-  int hidden_slice_ = -1;  // the slice whose intermediate is in shared memory
+  Operands operands_;
+  int hidden_slice_ = -1;  // the slice whose intermediate they hold
 };
 
 template <class E>
-__global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, E::kBlocksPerSm)
+    expand_kernel(const __grid_constant__ Params p) {
   __shared__ int tokens[kTokens];
   const uint32_t turns = Plan(p).count_tiles(kLargeTile) * p.blocks_per_tile;
   uint32_t turn = blockIdx.x;
@@ -219,6 +177,12 @@ __global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_consta
   outlast_predecessor();
 }
 
+template <class Operands>
+Kernel<Params> configure_expand(int64_t blocks, int device) {
+  using E = Expand<Operands>;
+  return {expand_kernel<E>, {blocks, kThreads, E::kSharedBytes}, device};
+}
+
 template <class T>
 Kernel<Params> select_expand(Params& p, int64_t tiles, int device) {
   int spans = 0;
@@ -226,10 +190,16 @@ Kernel<Params> select_expand(Params& p, int64_t tiles, int device) {
   p.blocks_per_tile = std::max(ceil_div(spans, p.spans_per_block), 1);
   const int64_t turns = tiles * p.blocks_per_tile;
   if (turns > INT32_MAX) throw std::length_error("tilewright: the grid is too large");
-  const bool arranged = p.sum_order.chains && p.rank > 16;
-  return {arranged ? expand_kernel<Expand<T, true>> : expand_kernel<Expand<T, false>>,
-          {std::min<int64_t>(turns, p.blocks), kThreads, Expand<T, false>::kSharedBytes},
-          device};
+  const int64_t blocks = std::min<int64_t>(turns, p.blocks);
+  if constexpr (kExpandsInTf32<T>) {
+    if (p.rank <= 16) return configure_expand<Tf32Operands<16>>(blocks, device);
+    if (p.rank <= 32) return configure_expand<Tf32Operands<32>>(blocks, device);
+    return configure_expand<Tf32Operands<64>>(blocks, device);
+  } else {
+    if (p.sum_order.chains && p.rank > 16)
+      return configure_expand<Bf16Operands<true>>(blocks, device);
+    return configure_expand<Bf16Operands<false>>(blocks, device);
+  }
 }
 
 }  // namespace tilewright::lora::prefill

@@ -214,8 +214,13 @@ class Shrink {
 
   __device__ void write_pair(int token, int slice, int rank, float2 values) const {
     if (p_.hidden_in_vectors) {
-      uint16_t* target = static_cast<uint16_t*>(p_.hidden) + hidden_offset(p_, token, slice, rank);
-      if (rank < p_.rank) *reinterpret_cast<uint32_t*>(target) = pack<T>(values.x, values.y);
+      auto* target =
+          static_cast<Intermediate<T>*>(p_.hidden) + hidden_offset(p_, token, slice, rank);
+      if constexpr (kExpandsInTf32<T>) {
+        if (rank < p_.rank) *reinterpret_cast<float2*>(target) = values;  // the expand rounds them
+      } else {
+        if (rank < p_.rank) *reinterpret_cast<uint32_t*>(target) = pack<T>(values.x, values.y);
+      }
       return;
     }
     if (rank < p_.rank) write_hidden<T>(p_, token, slice, rank, values.x);

@@ -14,6 +14,20 @@ namespace tilewright::lora::prefill {
 
 constexpr int kTokens = 128;
 constexpr int kThreads = 2 * kWarpgroupSize;
+constexpr int kSpan = 128;  // the columns of y that an expand holds at once
+
+// Calls `load(row, vector, first rank, ranks)` for the 16-bit vectors of `rows` rows that a product
+// of `ranks` reads.
+template <class Operands, class Load>
+__device__ __forceinline__ void for_each_vector(int rows, int ranks, Load load) {
+  const int bits = ranks > 32 ? 3 : Operands::padded(ranks) > 16 ? 2 : 1;
+  const int index = threadIdx.x & ((1 << bits) - 1);
+  const int count = min(max(ranks - 8 * index, 0), 8);
+#pragma unroll 1
+  for (int row = threadIdx.x >> bits; row < rows; row += kThreads >> bits) {
+    load(row, index, count ? 8 * index : 0, count);
+  }
+}
 
 // A decode product takes four values from each of four vectors, where a wgmma takes two whole
 // vectors. Transposing the pairs of every four vectors gives the wgmma the same values. Each thread
