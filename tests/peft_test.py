@@ -92,6 +92,43 @@ def test_every_back_end_serves_fp32_adapters_on_a_half_model(device, backend):
     assert_matches_peft(model)
 
 
+@pytest.mark.parametrize(
+    ("outlier", "a_size", "b_size", "alpha"),
+    [
+        pytest.param(30_000, 1, 2**-8, 64, id="outlier activation"),
+        pytest.param(30_000, 1, 2**-26, 2**12, id="B below fp16"),
+        pytest.param(1, 2**-26, 2**8, 2**20, id="A below fp16"),
+        pytest.param(1, 2**18, 2**-12, 2**-4, id="A above fp16"),
+        pytest.param(1, 2**-12, 2**18, 2**-4, id="B above fp16"),
+    ],
+)
+@torch.no_grad()
+def test_an_fp32_adapter_keeps_its_range_on_an_fp16_model(
+    outlier, a_size, b_size, alpha, device, backend, applies
+):
+    base = torch.nn.Sequential(torch.nn.Linear(64, 40, bias=False)).to(device, torch.float16)
+    base[0].weight.zero_()
+    adapters = {"extreme": {"r": 16, "lora_alpha": alpha}, "usual": {"r": 4, "lora_alpha": 1}}
+    model = adapt(base, adapters, target_modules=["0"], task_type=None, use_rslora=True)
+    down, up = (part["extreme"].weight for part in (base[0].lora_A, base[0].lora_B))
+    x, names = torch.randn(3, 5, 64, device=device).half(), ["usual", "extreme", "extreme"]
+    x[1, 2, 7] = outlier
+    accelerate(model, backend=backend)
+    for b_factor in (1, 2**-3):  # the second fills the stacks that the first allocated
+        down.normal_(std=a_size), up.normal_(std=b_size * b_factor)
+        exact = unaccelerated(model).double()(x.double(), adapter_names=names).flatten(0, 1)
+        assert unaccelerated(model)(x, adapter_names=names).isfinite().all()
+        got = model(x, adapter_names=names).flatten(0, 1)
+        assert worst_row(got, exact) < 2 * torch.finfo(torch.float16).eps
+    assert len(applies) == 2
+
+
+def test_a_fresh_adapter_with_a_zero_b_changes_nothing(device, backend):
+    model = adapt(llama(device, torch.float16), {"fresh": {"init_lora_weights": True}})
+    accelerate(model, backend=backend)
+    assert torch.equal(logits(model, ["fresh"]), logits(model, ["__base__"]))
+
+
 def test_batches_may_change_from_call_to_call(model):
     for names in (["rs"], ["plain", "rs"], ["rs", "patterned"], ["__base__"] * 2, tuple(NAMES)):
         for length in (1, 19):

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 _RANK_MULTIPLE = 8  # keeps the rows of b on 16-byte boundaries
+_FP16_PEAK = 2.0**14  # the largest power of two whose double fits fp16
+_LEAST_PEAK = 2.0**-36  # keeps the product of two units and a scale within fp32
+_EXPONENT_BITS = 0x7F800000
 
 
 class Adapters(NamedTuple):
@@ -44,18 +47,30 @@ class Stacks:
         """Copy `adapters` in, at the dtype and device of `like`. Other slots get rank 0."""
         weights = adapters.a + adapters.b
         shapes = [weight.shape for weight in weights]
-        layout = (slots, like.dtype, like.device, adapters.slots, adapters.scales, shapes)
+        narrows = like.dtype == torch.float16 and any(w.dtype != like.dtype for w in weights)
+        layout = (slots, like.dtype, like.device, adapters.slots, adapters.scales, shapes, narrows)
         if layout != self._layout:
             self._layout = None
             with torch.inference_mode(False):  # so that later calls may be in either mode
                 self._allocate(adapters, slots, like.dtype, like.device)
             self._layout = layout
+        if narrows:
+            weights = self._fit_to_fp16(weights)
         # A list is copied in one launch only if every destination is dense.
         if self._dense:
             torch._foreach_copy_(self._a_slots + self._b_slots, weights)
         else:
-            torch._foreach_copy_(self._a_slots, adapters.a)
-            torch._foreach_copy_(self._b_slots, adapters.b)
+            torch._foreach_copy_(self._a_slots, weights[: len(adapters.a)])
+            torch._foreach_copy_(self._b_slots, weights[len(adapters.a) :])
+
+    def _fit_to_fp16(self, weights: list[Tensor]) -> list[Tensor]:
+        """Move each matrix to the top of fp16's range by a power of two, which `scales` undoes."""
+        weights = [weight.to(self.a.device, torch.float32) for weight in weights]
+        peaks = torch.stack(torch._foreach_norm(weights, torch.inf)).clamp_(min=_LEAST_PEAK)
+        units = (peaks.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) / _FP16_PEAK
+        a_units, b_units = units.chunk(2)
+        self.scales.index_copy_(0, self._slots, self._own_scales * a_units * b_units)
+        return list(torch._foreach_div(weights, units.unbind()))
 
     def _allocate(
         self, adapters: Adapters, slots: int, dtype: torch.dtype, device: torch.device
@@ -69,6 +84,8 @@ class Stacks:
         self.b = torch.empty(slots, width, rank, dtype=dtype, device=device)
         self.ranks = _upload(ranks, torch.int32, device)
         self.scales = _upload(scales, torch.float32, device)
+        self._slots = _upload(adapters.slots, torch.int64, device)
+        self._own_scales = _upload(adapters.scales, torch.float32, device)
         self._a_slots = [self.a[slot, : ranks[slot]] for slot in adapters.slots]
         self._b_slots = [self.b[slot, :, : ranks[slot]] for slot in adapters.slots]
         self._dense = all(b.is_contiguous() for b in self._b_slots)
