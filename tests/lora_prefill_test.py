@@ -4,8 +4,9 @@ import pytest
 
 from tests.lora_chain_test import *  # noqa: F403
 from tests.lora_range_test import *  # noqa: F403
+from tests.lora_support import forget_signatures
 from tests.lora_test import *  # noqa: F403
-from tilewright.lora import _config, api
+from tilewright.lora import _config
 
 pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
@@ -13,5 +14,4 @@ pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 @pytest.fixture(autouse=True)
 def _every_batch_is_prefill(monkeypatch):
     monkeypatch.setattr(_config, "density_gate", lambda *_: _config.ALWAYS_DENSE)
-    for op in (api.SHRINK, api.EXPAND, api.APPLY):
-        monkeypatch.setattr(op, "_launches", {})
+    forget_signatures(monkeypatch)

@@ -6,30 +6,22 @@ import hypothesis
 import pytest
 import torch
 from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
 
 from kernels.lora.cases import Case
 from tests import harness
 from tests import lora_support as lora
-from tilewright.lora import _config, api
+from tilewright.lora import _config
 from tilewright.lora._config import Decode, PrefillExpand, PrefillShrink, Work
 from tilewright.lora._table import TILE_SIZES
 
 on_cuda = pytest.mark.backends("cuda")
 each_op = pytest.mark.parametrize("op", ["shrink", "expand", "apply"])
 
-# Depth, columns, rank and slices.
-shapes = st.tuples(
-    st.sampled_from([None, 8, 1024, 4096, 28672]),
-    st.sampled_from([8, 1280, 28672]),
-    st.sampled_from([8, 16, 32, 64, 256]),
-    st.integers(1, 4),
-)
-
 
 def choose(work, *, processors=132, batch_invariant=False):
-    return _config.choose(
-        work, vectorised=True, processors=processors, batch_invariant=batch_invariant
-    )
+    device = _config.Device(processors)
+    return _config.choose(work, device, vectorised=True, batch_invariant=batch_invariant)
 
 
 def work_of(case):
@@ -53,7 +45,7 @@ def working(steps, sizes):
 
 @hypothesis.settings(max_examples=300)
 @hypothesis.given(
-    shapes,
+    lora.shapes,
     st.lists(st.tuples(st.integers(1, 64), st.integers(1, 20) | st.integers(1, 700)), min_size=1),
     st.sampled_from([0, 1, 100]),
     st.sampled_from([0, 500, 20_000]),
@@ -72,7 +64,7 @@ def test_one_schedule_takes_any_plan(shape, runs, idle_slots, base_tokens, proce
             assert step.blocks_per_tile.bit_count() == step.useful_blocks.bit_count() == 1
 
 
-@hypothesis.given(shapes)
+@hypothesis.given(lora.shapes)
 def test_the_invariant_order_depends_only_on_the_weights(shape):
     (order,) = {
         step.sum_order
@@ -83,7 +75,7 @@ def test_the_invariant_order_depends_only_on_the_weights(shape):
     assert order.chains * order.chain_depth >= max(shape[0] or 0, 1)
 
 
-@hypothesis.given(shapes, st.sampled_from([1, 33, 700]), st.sampled_from([1, 8, 128]))
+@hypothesis.given(lora.shapes, st.sampled_from([1, 33, 700]), st.sampled_from([1, 8, 128]))
 def test_an_invariant_cluster_has_warps_for_its_chains(shape, tokens, adapters):
     work = Work(tokens, adapters, *shape)
     for step in choose(work, batch_invariant=True):
@@ -163,11 +155,7 @@ def test_the_batches_open_every_gate(case):
 @pytest.mark.parametrize("op", ["shrink", "expand"])
 def test_a_lone_op_changes_kernels_between_the_batches_of_a_case(op):
     def kinds(case, sizes):
-        if op == "shrink":  # it also clears the base model's rows
-            work = work_of(case)._replace(adapters=case.adapters + 1, columns=0)
-            sizes = [*sizes, case.tokens - sum(sizes)]
-        else:
-            work = work_of(case)._replace(depth=None)
+        work = work_of(case)._replace(**{"columns": 0} if op == "shrink" else {"depth": None})
         return isinstance(working(choose(work), sizes)[0], Decode)
 
     assert any(len({kinds(case, sizes) for sizes in GATED[case]}) == 2 for case in GATED)
@@ -223,6 +211,7 @@ def test_expand_blocks_take_several_turns(backend, device):
         Case(300, 1, 4, 24, 1024, (136, 8)),
         Case(300, 1, 4, 64, 14336, (264,), torch.float16),
         Case(300, 1, 4, 136, 2048, (136, 264, 8)),
+        *(Case(300, 1, 4, rank, 1024, (136, 8), torch.float16) for rank in (8, 24, 136)),
     ],
     ids=str,
 )
@@ -230,8 +219,7 @@ def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device,
     inputs, results = lora.mixed_inputs(case, device), []
     for gate in (_config.NEVER_DENSE, _config.ALWAYS_DENSE):
         monkeypatch.setattr(_config, "density_gate", lambda *_, gate=gate: gate)
-        for one in (api.SHRINK, api.EXPAND, api.APPLY):
-            monkeypatch.setattr(one, "_launches", {})
+        lora.forget_signatures(monkeypatch)
         with harness.batch_invariant():
             results.append(lora.result(op, backend, inputs))
             lora.assert_right(inputs, backend, ops=(op,))
@@ -260,23 +248,54 @@ def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, devi
     for cluster, is_lean in itertools.product(clusters, [Decode.is_lean, lambda *_: False]):
         monkeypatch.setattr(_config, "_invariant_clusters", lambda _, only=(cluster,): only)
         monkeypatch.setattr(Decode, "is_lean", is_lean)
-        for one in (api.SHRINK, api.APPLY):
-            monkeypatch.setattr(one, "_launches", {})
+        lora.forget_signatures(monkeypatch)
         with harness.batch_invariant():
             results.append(lora.result(op, backend, inputs))
             lora.assert_right(inputs, backend, ops=(op,))
         harness.assert_same_bits(results[-1], results[0])
 
 
+RECLUSTERED, KEPT = Case(24, 1, 24, 16, 8192, (264, 8, 8)), 3
+
+
+def full_and_sparse(device):
+    """Two batches that share their first `KEPT` tokens, and take clusters of different sizes."""
+    ids = torch.arange(RECLUSTERED.tokens)
+    full = lora.mixed_inputs(RECLUSTERED, torch.device("cpu"), ids=ids, ranks=None)
+    sparse = {**full, "ids": lora.indices(ids.where(ids < KEPT, -1), "cpu")}
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (full, sparse))
+
+
 @pytest.mark.gpu
 @on_cuda
-def test_a_token_keeps_its_invariant_bits_when_its_batch_changes_the_cluster(backend, device):
-    case, kept = Case(24, 1, 24, 16, 8192, (264, 8, 8)), 3
-    steps = choose(work_of(case), batch_invariant=True)
-    assert working(steps, [1] * kept) != working(steps, [1] * case.tokens)
-    ids = torch.arange(case.tokens)
-    full = lora.mixed_inputs(case, device, ids=ids, ranks=None)
-    sparse = {**full, "ids": lora.indices(ids.where(ids < kept, -1), device)}
+@pytest.mark.parametrize("op", ["shrink", "apply"])
+def test_a_token_keeps_its_invariant_bits_when_its_batch_changes_the_cluster(op, backend, device):
+    """Only the shrink's fp32 shows the order of the sums: `apply` rounds the difference away."""
     with harness.batch_invariant():
-        results = [lora.result("apply", backend, inputs)[:kept] for inputs in (full, sparse)]
-    harness.assert_same_bits(*results)
+        results = [lora.result(op, backend, inputs) for inputs in full_and_sparse(device)]
+    harness.assert_same_bits(*(result[..., :KEPT, :] for result in results))
+
+
+@pytest.mark.parametrize("columns", [0, sum(RECLUSTERED.widths)], ids=["shrink", "apply"])
+def test_those_batches_take_different_clusters(columns):
+    steps = choose(work_of(RECLUSTERED)._replace(columns=columns), batch_invariant=True)
+    clusters = [working(steps, [1] * tokens)[0].cluster for tokens in (RECLUSTERED.tokens, KEPT)]
+    assert clusters == [8, 16]
+
+
+@pytest.mark.parametrize("change", [{"chains": 32}, {"bundles": 4}, {"bundles": 1}], ids=str)
+def test_those_batches_tell_one_order_of_sums_from_another(change):
+    """A cluster of 16 that took its fastest order would have 32 chains."""
+    inputs, _ = full_and_sparse("cpu")
+    x, a = inputs["x"][:KEPT].double(), torch.cat(inputs["a"], dim=1)[:KEPT].double()
+    terms = x[:, None] * a
+
+    def hidden(order):
+        chains = terms.unflatten(-1, (order.chains, -1)).sum(-1).float()
+        sums = sum(chains.split(order.bundles, dim=-1))
+        while sums.shape[-1] > 1:
+            sums = sums[..., 0::2] + sums[..., 1::2]
+        return sums[..., 0] * inputs["scale"][:KEPT, None]
+
+    order = _config._invariant_order(work_of(RECLUSTERED))
+    assert (hidden(order) != hidden(order._replace(**change))).float().mean() > 0.25

@@ -1,16 +1,26 @@
 """What the LoRA suites share: one set of inputs that serves every op, and the oracle's verdict."""
 
 import torch
+from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 import tilewright
 from kernels.lora import cases, reference
 from tests import harness
+from tilewright.lora import api
 
 # "overwrite" is lora_expand with accumulate=False.
 OPS = ("shrink", "expand", "overwrite", "apply")
 NAN = float("nan")
 _MOST_JUDGED_AT_ONCE = 1 << 24  # elements of y: the oracle holds several fp64 copies
+
+# Depth, columns, rank and slices.
+shapes = st.tuples(
+    st.sampled_from([None, 8, 1024, 4096, 28672]),
+    st.sampled_from([8, 1280, 28672]),
+    st.sampled_from([8, 16, 32, 64, 256]),
+    st.integers(1, 4),
+)
 
 
 def make_inputs(case, device, *, ids=None, hidden_dtype=torch.float32, offset=0, **options):
@@ -95,6 +105,12 @@ def make_step(op, backend, inputs):
         call(op, backend, plan, **inputs)
 
     return step
+
+
+def forget_signatures(monkeypatch):
+    """Every call is prepared afresh, and the test's own launches do not outlive it."""
+    for op in (api.SHRINK, api.EXPAND, api.APPLY):
+        monkeypatch.setattr(op, "_launches", {})
 
 
 def output_name(op):

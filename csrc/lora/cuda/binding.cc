@@ -31,6 +31,7 @@ class Launch {
     if (slices_.size() > kMaxSlices) throw std::length_error("tilewright: too many slices");
   }
 
+  // Throws `DoesNotFit` if the device cannot hold the kernel.
   void add(Params params, Variant variant, int64_t tiles) {
     std::copy(slices_.begin(), slices_.end(), params.slices);
     params.slice_count = static_cast<int>(slices_.size());
@@ -77,6 +78,7 @@ class Launch {
 }  // namespace
 
 PYBIND11_MODULE(_lora_cuda, module) {
+  translate_refusals();
   define_signature_reader(module);
 
   py::enum_<Stages>(module, "Stages", py::module_local())

@@ -7,6 +7,7 @@ among them on the device.
 
 from typing import NamedTuple
 
+from tilewright._runtime.backend import DoesNotFit
 from tilewright.lora._table import TILE_SIZES, most_tiles
 
 _SMALL, _LARGE = TILE_SIZES
@@ -107,14 +108,40 @@ Step = Decode | PrefillShrink | PrefillExpand
 NEVER_DENSE, ALWAYS_DENSE = Gate(0, _UNLIMITED), Gate(0, 0)
 
 
-def choose(work: Work, *, vectorised: bool, processors: int, batch_invariant: bool) -> list[Step]:
-    """The launches of a call, in order. Any one plan opens the gates of one schedule among them."""
-    gate = density_gate(work, batch_invariant) if vectorised else NEVER_DENSE
+class Device(NamedTuple):
+    """A GPU or a MIG slice. It is taken to hold each kernel's largest cluster until it refuses."""
+
+    processors: int
+    max_decode_cluster: int = _CLUSTERS[-1]
+    max_prefill_cluster: int = 8
+
+    def refusing(self, step: Step) -> "Device":
+        if isinstance(step, Decode):
+            return self._replace(max_decode_cluster=step.cluster // 2)
+        cluster = step.cluster if isinstance(step, PrefillShrink) else 1
+        return self._replace(max_prefill_cluster=cluster // 2)
+
+
+def choose(work: Work, device: Device, *, vectorised: bool, batch_invariant: bool) -> list[Step]:
+    """The launches of a call, in order. Any one plan opens the gates of one schedule among them.
+
+    If the device holds only one kind of kernel, that takes every batch. So `DoesNotFit` is raised
+    for all batches or for none, and a token's bits never come from two back ends.
+    """
+    decodes = bool(_decode_clusters(work, device, batch_invariant))
+    least = _invariant_order(work).bundles if batch_invariant else 1
+    prefills = vectorised and least <= device.max_prefill_cluster
+    if decodes and prefills:
+        gate = density_gate(work, batch_invariant)
+    elif decodes or prefills:
+        gate = NEVER_DENSE if decodes else ALWAYS_DENSE
+    else:
+        raise DoesNotFit("the device cannot hold the clusters of any of its schedules")
     steps: list[Step] = []
     if gate != ALWAYS_DENSE:
-        steps += _decode(work, gate, processors, batch_invariant)
+        steps += _decode(work, gate, device, batch_invariant)
     if gate != NEVER_DENSE:
-        steps += _prefill(work, gate, processors, batch_invariant)
+        steps += _prefill(work, gate, device, batch_invariant)
     return steps
 
 
@@ -131,8 +158,16 @@ def density_gate(work: Work, batch_invariant: bool) -> Gate:
     return Gate(slope, bias)
 
 
-def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> list[Decode]:
+def _decode_clusters(work: Work, device: Device, batch_invariant: bool) -> list[int]:
+    sizes = _invariant_clusters(work) if batch_invariant else _CLUSTERS
+    if work.depth is None:
+        sizes = (1,)
+    return [size for size in sizes if size <= device.max_decode_cluster]
+
+
+def _decode(work: Work, gate: Gate, device: Device, batch_invariant: bool) -> list[Decode]:
     """From the smallest cluster, for the most tiles, to the largest."""
+    processors, clusters = device.processors, _decode_clusters(work, device, batch_invariant)
     tiles = max(min(work.tokens, work.adapters), work.tokens // _SMALL, 1)  # a likely count
     if gate != NEVER_DENSE:
         sparse = gate.slope * work.adapters // 4 + gate.bias + 1
@@ -154,10 +189,6 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
         prefetches = likely * work.rank <= _WORTH_PREFETCHING and not work.mixed_ranks
         balances = cluster <= _LARGEST_BALANCED and 2 * likely * share > processors
         return Decode(gate, order, cluster, blocks, share, useful, prefetches, balances)
-
-    if work.depth is None:
-        return [step(gate, 1)]
-    clusters = _invariant_clusters(work) if batch_invariant else _CLUSTERS
 
     def saved(smaller: int, larger: int) -> int:
         return work.a_bytes // smaller - work.a_bytes // larger
@@ -184,7 +215,8 @@ def _decode(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> l
     return steps
 
 
-def _prefill(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> list[Step]:
+def _prefill(work: Work, gate: Gate, device: Device, batch_invariant: bool) -> list[Step]:
+    processors = device.processors
     tiles = max(work.tokens // _LARGE, 1)  # a likely count
     waves = 16  # of expand blocks, at three to an SM
     if gate != ALWAYS_DENSE:
@@ -201,7 +233,7 @@ def _prefill(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> 
 
     # Most tokens may be the base model's.
     few = max(tiles // 6, 16)
-    for_all, for_few = (_shrink(work, gate, count, processors) for count in (tiles, few))
+    for_all, for_few = (_shrink(work, gate, count, device) for count in (tiles, few))
     if tiles < 2 * few or for_all == for_few:
         return [for_all, expand]
     return [
@@ -211,11 +243,11 @@ def _prefill(work: Work, gate: Gate, processors: int, batch_invariant: bool) -> 
     ]
 
 
-def _shrink(work: Work, gate: Gate, tiles: int, processors: int) -> PrefillShrink:
+def _shrink(work: Work, gate: Gate, tiles: int, device: Device) -> PrefillShrink:
     """Few tiles are spread by their depth and their ranks. Many read x only once."""
-    budget = _resident_blocks(processors, 8) // (tiles * work.rank_panels)
-    wanted = max(budget, 2 if tiles < 2 * processors else 1)
-    cluster = _power_of_two_below(min(wanted, 8, (work.depth or 0) // 256))
+    budget = _resident_blocks(device.processors, 8) // (tiles * work.rank_panels)
+    wanted = max(budget, 2 if tiles < 2 * device.processors else 1)
+    cluster = _power_of_two_below(min(wanted, device.max_prefill_cluster, (work.depth or 0) // 256))
     return PrefillShrink(gate, SumOrder(), cluster, narrow=budget >= 2)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tilewright._runtime import modes, native
 from tilewright._runtime.backend import (
     Declined,
+    DoesNotFit,
     Launch,
     current_stream,
     do_nothing,
@@ -91,6 +92,12 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
         raise Declined("it needs a plan whose table is aligned to 16 bytes")
     if not call.tokens:
         return do_nothing
+    processors = torch.cuda.get_device_properties(call.table.device).multi_processor_count
+    return _fitted(extension, call, rank, _config.Device(processors))
+
+
+def _fitted(extension: Any, call: _Call, rank: int, device: _config.Device) -> Launch[_Call]:
+    """Each kernel asks whether the device can hold it. If not, the schedule is chosen again."""
     params, slices = _describe(extension, call, rank)
     kernels = extension.Launch(
         slices,
@@ -103,12 +110,15 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
     depth = None if isinstance(call, Expand) else params.depth
     mixed_ranks = call.ranks is not None
     work = _config.Work(call.tokens, call.max_loras, depth, columns, rank, len(slices), mixed_ranks)
-    steps = _choose_steps(call, work, vectorised) if call.max_loras else []
+    steps = _choose_steps(call, work, device, vectorised) if call.max_loras else []
     for step in steps:
         tile = _DECODE_TILE if isinstance(step, _config.Decode) else _PREFILL_TILE
         _describe_step(extension, params, step)
         tiles = min(most_tiles(tile, call.tokens, call.max_loras), step.gate.most)
-        kernels.add(params, _variant(extension.Variant, step, work, vectorised), tiles)
+        try:
+            kernels.add(params, _variant(extension.Variant, step, work, vectorised), tiles)
+        except DoesNotFit:
+            return _fitted(extension, call, rank, device.refusing(step))
     if isinstance(call, Shrink):
         kernels.add(params, extension.Variant.CLEAR_PADDING, 0)
     has_scratch = isinstance(call, Apply) and any(map(_is_prefill_expand, steps))
@@ -119,12 +129,14 @@ def _dtype(call: _Call) -> torch.dtype:
     return (call.y if isinstance(call, Expand) else call.x).dtype
 
 
-def _choose_steps(call: _Call, work: _config.Work, vectorised: bool) -> list[_config.Step]:
+def _choose_steps(
+    call: _Call, work: _config.Work, device: _config.Device, vectorised: bool
+) -> list[_config.Step]:
     expands = not isinstance(call, Shrink)
     steps = _config.choose(
         work,
+        device,
         vectorised=vectorised and (isinstance(call, Shrink) or in_vectors(call.b, 8)),
-        processors=torch.cuda.get_device_properties(call.table.device).multi_processor_count,
         batch_invariant=modes.batch_invariant,
     )
     return [step for step in steps if expands or not _is_prefill_expand(step)]

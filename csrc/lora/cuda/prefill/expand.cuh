@@ -189,7 +189,7 @@ Kernel<Params> select_expand(Params& p, int64_t tiles, int device) {
   for (const Slice& slice : p.slices) spans += ceil_div(slice.columns, kSpan);
   p.blocks_per_tile = std::max(ceil_div(spans, p.spans_per_block), 1);
   const int64_t turns = tiles * p.blocks_per_tile;
-  if (turns > INT32_MAX) throw std::length_error("tilewright: the grid is too large");
+  if (turns > INT32_MAX) throw DoesNotFit("it needs more blocks than a grid holds");
   const int64_t blocks = std::min<int64_t>(turns, p.blocks);
   if constexpr (kExpandsInTf32<T>) {
     if (p.rank <= 16) return configure_expand<Tf32Operands<16>>(blocks, device);
