@@ -123,6 +123,13 @@ def test_a_plan_is_updated_in_place_in_and_out_of_inference_mode(sorter, device)
     assert plan._table.data_ptr() == address
 
 
+def test_an_update_reads_no_value_on_the_host():
+    """A capture could not hold such a read, and a tensor with no data refuses it."""
+    with harness.check_indices(False):
+        plan = tilewright.LoraPlan(8, 300, "meta")
+        plan.update(torch.empty(200, dtype=torch.int32, device="meta"), backend="torch")
+
+
 @pytest.mark.gpu
 def test_an_update_never_syncs_and_replays(sorter, device):
     plan = tilewright.LoraPlan(8, 300, device)

@@ -96,3 +96,30 @@ def test_every_schedule_follows_longer_and_shorter_updates(case, op, invariant, 
             spread = torch.randint(-1, case.adapters, (count,), device=device)
             for ids in (spread, spread.sort(descending=True).values, spread % 2):
                 replay.assert_follows(ids)
+
+
+@pytest.mark.gpu
+@pytest.mark.backends("cuda", "triton")
+@pytest.mark.parametrize("sorter", ["torch", "triton"])
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_captured_update_replaces_any_made_since(checked, sorter, backend, device):
+    inputs = lora.mixed_inputs(SMALL._replace(sequences=8), device)
+    plan, graph = tilewright.LoraPlan(3, 64, device), torch.cuda.CUDAGraph()
+    guards = harness.Guards()
+    y = guards.place(inputs["y"], written=True)
+
+    def step():
+        plan.update(inputs["ids"], backend=sorter)
+        lora.call("apply", backend, plan, **{**inputs, "y": y})
+
+    with harness.check_indices(checked):
+        step()
+        with torch.cuda.graph(graph):
+            step()
+    for count in (64, 3, 0):
+        plan.update(torch.randint(-1, 3, (count,), device=device))
+        inputs["ids"].random_(-1, 3)
+        y.copy_(inputs["y"])
+        graph.replay()
+        harness.assert_same_bits(y, lora.result("apply", backend, inputs))
+    guards.assert_intact()
