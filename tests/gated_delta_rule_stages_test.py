@@ -89,7 +89,7 @@ def _one_chunk(matrices, vectors, results):
     since_start, between, to_end, whole = gate_sums(g)
     system = scaled_kkt(product(k, tl.trans(k), None), beta, between)
     inverse = solve(system, True)
-    w, u = w_or_u(inverse, beta * since_start, k), w_or_u(inverse, beta, v)
+    w, u = w_or_u(inverse * (beta * since_start)[None, :], k), w_or_u(inverse * beta[None, :], v)
     last, operand, new_values = state_pass(state, w, u, to_end[:, None] * k, whole)
     o = output(q, since_start, between * product(q, tl.trans(k), None), operand, new_values)
     stages = (between, system, inverse, w, u, new_values, last, o)

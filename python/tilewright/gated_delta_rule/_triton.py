@@ -70,14 +70,15 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         *(batches, tokens, sequences, heads, heads // call.q.shape[2], key_dim, value_dim),
         *_layout(call.cu_seqlens, 1),
     )
-    for_prepare = (*_gate_layout(call), _STEP_BYTES // call.q.itemsize)
+    factor_count = 6 if call.q.dtype == torch.float16 else 2
+    for_prepare = (*_gate_layout(call), _STEP_BYTES // call.q.itemsize, factor_count)
     for_scan = (
         *(0 if call.state is None else len(call.state), keys, values),
         *_state_layout(call, call.state),
         *_state_layout(call, call.final_state),
         *(*_layout(call.state_indices, 1), call.null_index),
         int(call.sequence_count is not None),
-        *(_keys(keys), _VALUES),
+        *(_keys(keys), _VALUES, factor_count),
     )
     options = {"num_stages": _scan_stages(call), "num_warps": _scan_warps(keys)}
 
@@ -87,7 +88,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         v = _vectorised(call.v) if copy_v else call.v
         o = v.new_empty(v.shape) if copy_o else call.o
         records = q.new_empty(heads, batches * tokens, 2 * key_dim + value_dim + CHUNK)
-        factors = q.new_empty(heads, batches * tokens, 2, dtype=torch.float32)
+        factors = q.new_empty(heads, batches * tokens, factor_count, dtype=torch.float32)
         if tokens:
             inputs = _addresses(call.g, call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
             layout = *sizes, *_row_strides(q, k, v), *for_prepare

@@ -5,8 +5,9 @@
 keeps VALUES columns of one state in registers, and walks through its sequence.
 
 Between them lie `records` [HV, B * T, 2 * K + V + 64], in the inputs' dtype, and `factors`
-[HV, B * T, 2], in fp32. A token's record holds its rows of w, of the keys decayed to the chunk's
-end, of u and of the scores. Its factors are that of `q @ S`, and the decay of its whole chunk.
+[HV, B * T, FACTORS], in fp32. A token's record holds its rows of w, of the keys decayed to the
+chunk's end, of u and of the scores. Its factors are that of `q @ S`, and the decay of its whole
+chunk. In fp16 there is one more for each row of the record: see `_triton_range.py`.
 
 Rows of q, k, v and o are contiguous and aligned, and `key_dim` and `value_dim` are multiples of 8.
 No program's arithmetic depends on where its sequence lies, so the bits are batch-invariant.
@@ -24,6 +25,13 @@ from tilewright.gated_delta_rule._triton_inputs import (
     norm_factor,
     state_row,
     store_state,
+)
+from tilewright.gated_delta_rule._triton_range import (
+    divided_rows,
+    size_of,
+    sized_output,
+    sized_state_pass,
+    unit_rows,
 )
 from tilewright.gated_delta_rule._triton_stages import (
     CHUNK,
@@ -82,6 +90,7 @@ def prepare_chunks(
     normalise: tl.int32,
     sigmoid: tl.int32,
     COLUMNS: tl.constexpr,
+    FACTORS: tl.constexpr,
 ):
     """It takes K and V in steps of COLUMNS, so that one variant serves every size."""
     dtype: tl.constexpr = q.dtype.element_ty
@@ -130,25 +139,47 @@ def prepare_chunks(
     q_norm, k_norm = norm_factor(q_squares, normalise), norm_factor(k_squares, normalise)
 
     since_start, between, to_end, whole = gate_sums(gates)
-    tl.store(factors + 2 * record, q_norm * since_start, present)
-    tl.store(factors + 2 * record + 1, whole, present)
-    qkt *= q_norm[:, None] * k_norm[None, :]
-    tl.store(scores + rows[None, :], round_to(between * qkt, dtype), present[:, None])
+    factors += FACTORS * record
+    tl.store(factors, q_norm * since_start, present)
+    tl.store(factors + 1, whole, present)
+    if dtype == tl.float16:
+        k_sizes = size_of(tl.sqrt(k_squares))
+        scores_tile, score_sizes = unit_rows(between * qkt * (1 / k_sizes)[None, :])
+    else:
+        scores_tile = between * (qkt * (q_norm[:, None] * k_norm[None, :]))
+    tl.store(scores + rows[None, :], round_to(scores_tile, dtype), present[:, None])
     kkt *= k_norm[:, None] * k_norm[None, :]
     inverse = solve(scaled_kkt(kkt, betas, between), dtype == tl.float32)
 
+    weights = inverse * (betas * since_start * k_norm)[None, :]
+    if dtype == tl.float16:
+        weights, w_sizes = unit_rows(weights * k_sizes[None, :])
     for start in range(0, key_dim, COLUMNS):
         column = (start + columns)[None, :]
         inside = present[:, None] & (column < key_dim)
         k_tile = tl.load(k + column, inside, 0.0)
-        w_tile = w_or_u(inverse, betas * since_start * k_norm, k_tile)
-        tl.store(w + column, round_to(w_tile, dtype), inside)
-        tl.store(keys + column, round_to((to_end * k_norm)[:, None] * widen(k_tile), dtype), inside)
+        if dtype == tl.float16:
+            k_tile = divided_rows(k_tile, k_sizes)
+        tl.store(w + column, round_to(w_or_u(weights, k_tile), dtype), inside)
+        if dtype != tl.float16:  # fp16 keeps these among its factors
+            k_tile = round_to((to_end * k_norm)[:, None] * widen(k_tile), dtype)
+        tl.store(keys + column, k_tile, inside)
+
+    weights = inverse * betas[None, :]
+    if dtype == tl.float16:
+        v_sizes = size_of(_lengths(v, present, value_dim, COLUMNS))
+        weights, u_sizes = unit_rows(weights * v_sizes[None, :])
+        tl.store(factors + 2, w_sizes * (k_norm * k_sizes), present)
+        tl.store(factors + 3, to_end, present)
+        tl.store(factors + 4, u_sizes * (k_norm * k_sizes), present)
+        tl.store(factors + 5, score_sizes * q_norm, present)
     for start in range(0, value_dim, COLUMNS):
         column = (start + columns)[None, :]
         inside = present[:, None] & (column < value_dim)
-        u_tile = w_or_u(inverse, betas, tl.load(v + column, inside, 0.0))
-        tl.store(u + column, round_to(u_tile, dtype), inside)
+        v_tile = tl.load(v + column, inside, 0.0)
+        if dtype == tl.float16:
+            v_tile = divided_rows(v_tile, v_sizes)
+        tl.store(u + column, round_to(w_or_u(weights, v_tile), dtype), inside)
 
 
 @kernel
@@ -198,6 +229,7 @@ def scan_chunks(
     planned: tl.int32,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    FACTORS: tl.constexpr,
 ):
     """`state_keys` and `state_values` are K and V before they were rounded up.
 
@@ -237,7 +269,7 @@ def scan_chunks(
     o = _rows(o, batch * o_batch + head * o_head, first + rows, o_token) + value[None, :]
     q_step, o_step = multiple_of(q_token, 8).to(tl.int64), multiple_of(o_token, 8).to(tl.int64)
     records = _rows(records, head * 0, record + rows, width)
-    factors += 2 * record
+    factors += FACTORS * record
     for start in range(0, tl.where(live, end - first, 0), CHUNK):
         present = start + rows < end - first
         by_key = present[:, None] & (key < key_dim)[None, :]
@@ -248,11 +280,20 @@ def scan_chunks(
         u = tl.load(chunk + 2 * key_dim + value[None, :], by_value, 0.0)
         scores = tl.load(chunk + (2 * key_dim + value_dim) + rows[None, :], present[:, None], 0.0)
         queries = tl.load(q + start * q_step, by_key, 0.0)
-        q_factors = tl.load(factors + 2 * (start + rows), present, 0.0)
-        decay = tl.load(factors + 2 * start + 1)
-        state, operand, new_values = state_pass(state, w, u, keys, decay)
-        outputs = scale * output(queries, q_factors, scores, operand, new_values)
-        tl.store(o + start * o_step, round_to(outputs, dtype), by_value)
+        own = factors + FACTORS * (start + rows)
+        q_factors = tl.load(own, present, 0.0)
+        decay = tl.load(factors + FACTORS * start + 1)
+        if dtype == tl.float16:
+            w_sizes, to_end = tl.load(own + 2, present, 0.0), tl.load(own + 3, present, 0.0)
+            u_sizes, score_sizes = tl.load(own + 4, present, 0.0), tl.load(own + 5, present, 0.0)
+            state, operand, size, writes = sized_state_pass(
+                state, w, w_sizes, u, u_sizes, keys, to_end, decay
+            )
+            outputs = sized_output(queries, size * q_factors, scores, score_sizes, operand, writes)
+        else:
+            state, operand, new_values = state_pass(state, w, u, keys, decay)
+            outputs = output(queries, q_factors, scores, operand, new_values)
+        tl.store(o + start * o_step, round_to(scale * outputs, dtype), by_value)
     for start in range(0, tl.where(live, 0, end - first), CHUNK):
         by_value = (start + rows < end - first)[:, None] & (value < value_dim)[None, :]
         tl.store(o + start * o_step, round_to(tl.full(o.shape, 0, tl.float32), dtype), by_value)
@@ -268,6 +309,16 @@ def scan_chunks(
 def _rows(base, offset, indices, step):
     """A column of pointers to aligned rows."""
     return (aligned(base + offset, True) + indices * multiple_of(step, 8))[:, None]
+
+
+@triton.jit
+def _lengths(rows, present, width, COLUMNS: tl.constexpr):
+    squares = tl.full((CHUNK,), 0, tl.float32)
+    for start in range(0, width, COLUMNS):
+        column = (start + tl.arange(0, COLUMNS))[None, :]
+        tile = widen(tl.load(rows + column, present[:, None] & (column < width), 0.0))
+        squares += tl.sum(tile * tile, 1)
+    return tl.sqrt(squares)
 
 
 @triton.jit

@@ -28,7 +28,7 @@ def product(left, right, total):
 
 
 @triton.jit
-def _state_product(left, right, total):
+def state_product(left, right, total):
     """`product`, where one side of `left` runs along the keys.
 
     For 256 keys the wgmma descriptors outgrow the uniform registers, and the code that ptxas then
@@ -86,12 +86,11 @@ def solve(system, FULL: tl.constexpr):
 
 
 @triton.jit
-def w_or_u(inverse, factors, rows):
-    """`inverse @ (factors * rows)`. The factors go into the inverse, so the rows stay exact.
+def w_or_u(weights, rows):
+    """`weights @ rows`. The weights are the inverse times the rows' factors, so rows stay exact.
 
     In 16 bits the weights are two terms: with correlated keys, the errors of one would add up.
     """
-    weights = inverse * factors[None, :]
     leading = round_to(weights, rows.dtype)
     result = product(leading, rows, None)
     if rows.dtype != tl.float32:
@@ -103,14 +102,14 @@ def w_or_u(inverse, factors, rows):
 def state_pass(state, w, u, keys, decay):
     """The next state, then this one and the new values as operands. `keys` come decayed."""
     operand = round_to(state, w.dtype)
-    new_values = round_to(widen(u) - _state_product(w, operand, None), w.dtype)
-    return _state_product(tl.trans(keys), new_values, decay * state), operand, new_values
+    new_values = round_to(widen(u) - state_product(w, operand, None), w.dtype)
+    return state_product(tl.trans(keys), new_values, decay * state), operand, new_values
 
 
 @triton.jit
 def output(q, q_factors, scores, state, new_values):
     """The outputs, before the scale. `scores` is `between * (q @ k.T)`."""
-    return product(scores, new_values, q_factors[:, None] * _state_product(q, state, None))
+    return product(scores, new_values, q_factors[:, None] * state_product(q, state, None))
 
 
 @triton.jit

@@ -37,15 +37,27 @@ class ChunkGates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 2 * lane_index() + i;
-      stage.decay[token] = stage.key_decay[token] = decays_[i];
-      stage.beta[token] = betas_[i];
-      stage.key_gain[token] = -betas_[i];
+      const int balance = kIsScaled<T> ? 0 : balance_of(betas_[i]);
+      const float beta = betas_[i] * power_of_two(-balance);
+      stage.decay[token] = decays_[i];
+      stage.key_decay[token] = decays_[i] - balance;
+      stage.key_unit[token] = power_of_two(balance);
+      stage.beta[token] = beta;
+      stage.key_gain[token] = -beta;
       stage.query_gain[token] = scale;
       stage.key_norm[token] = 1.0f;
     }
   }
 
  private:
+  // The triangular system is held in fp16, and beta_i k_i . k_j may be far outside its range. But a
+  // stable rule has beta |k|^2 <= 2, so moving about the root of beta from each token's column to
+  // its row bounds every entry by 2^11. This is that factor's exponent: 0 for an ordinary beta.
+  __device__ static int balance_of(float beta) {
+    const int exponent = exponent_of(beta);
+    return (exponent - min(max(exponent, -16), 0)) / 2;
+  }
+
   float decays_[2], betas_[2];
 };
 

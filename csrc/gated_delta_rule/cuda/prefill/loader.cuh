@@ -12,8 +12,7 @@ namespace tilewright::gated_delta_rule::prefill {
 template <class T, class Blocks, bool kOutputs>
 class Loader {
   static constexpr int kKeyBytes = (kOutputs ? 4 : 2) * kPanelBytes;
-  static constexpr int kSolutionBytes =
-      kSolutionParts<kOutputs> * kPanelBytes + sizeof(StateFactors);
+  static constexpr int kSolutionBytes = kSolutionParts<kOutputs> * kPanelBytes + kFactorBytes<T>;
 
  public:
   __device__ Loader(const PrefillParams& p, Stage* stages)

@@ -17,36 +17,16 @@
 // and a writer also waits for its readers directly where another barrier already implies them.
 #pragma once
 
-#include "csrc/common/cuda/wgmma.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/factors.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/unit.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
 constexpr int kStages = 4;
-constexpr int kBlocks = kChunk / 16;  // along each side of a 64 x 64 matrix
 
-// A value for each token, ordered so that a lane's four columns of a block are one vector.
-class PerToken {
- public:
-  __device__ float& operator[](int token) {
-    return values_[token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2];
-  }
-
-  // Those of the columns of a `Fragment`.
-  struct Columns {
-    float4 values;
-    __device__ float2 of_pair(int i) const {
-      return i < 2 ? float2{values.x, values.y} : float2{values.z, values.w};
-    }
-  };
-
-  __device__ Columns of_block(int block) const {
-    return {reinterpret_cast<const float4*>(values_)[4 * block + lane_part()]};
-  }
-
- private:
-  alignas(16) float values_[kChunk];
-};
+// bf16 has the range of fp32. For fp16, see range.cuh.
+template <class T>
+constexpr bool kIsScaled = std::is_same_v<T, fp16>;
 
 struct alignas(8) Chunk {
   int tokens;
@@ -54,26 +34,48 @@ struct alignas(8) Chunk {
   bool is_end;  // no chunk, and none follows
 };
 
-// With G the running sum of the log decay, and n and m the factors that normalise k and scale q:
+// G is the running sum of the log decay, and n the factor that normalises k. A token writes to the
+// state along u k, and reads its output along m q. In bf16, u is n times the balance of gates.cuh,
+// and m normalises and scales q. In fp16, u and m are the powers of two of range.cuh.
 struct StateFactors {
   PerToken key_reads;    // -exp(G) n
   PerToken query_reads;  // exp(G) m
-  PerToken key_writes;   // exp(G of the last token - G) n
+  PerToken key_writes;   // exp(G of the last token - G) u, less any factor that goes into k itself
   float chunk_decay;     // exp(G of the last token)
 };
+
+// Only for fp16.
+struct RangeFactors {
+  PerToken write_gains;    // beta n / u
+  PerToken lasting_gains;  // the same, decayed to the last token
+  PerToken output_gains;   // what normalises and scales q, over m
+  PerToken key_scales;     // 1, or u if it must go into k itself
+};
+
+// In base 2, the u that the update's operand has room for.
+constexpr int kSmallestKeyUnit = -8, kLargestKeyUnit = 4;
 
 struct Stage {
   Barrier landed, normed, ready, drained, released;
   Barrier tail_landed;  // a short chunk, which its loader pads before anyone else sees it
   Chunk chunk;
   StateRoute route;
-  PerToken decay, beta;  // G in base 2, and beta
-  PerToken key_decay;    // G - log n, in base 2
+  PerToken decay;        // G, in base 2
+  PerToken beta;         // beta n / u
+  PerToken key_decay;    // G - log u, in base 2
   PerToken key_norm;     // n
-  PerToken key_gain;     // -beta n
+  PerToken key_unit;     // u / n in bf16, and u in fp16
+  PerToken key_gain;     // -beta n^2 / u
   PerToken query_gain;   // m
+  PerToken output_gain;  // as in `range`
   StateFactors factors;
+  RangeFactors range;
 };
+
+// What goes to the other blocks in one copy.
+template <class T>
+constexpr int kFactorBytes = sizeof(StateFactors) + kIsScaled<T> * sizeof(RangeFactors);
+static_assert(offsetof(Stage, range) == offsetof(Stage, factors) + sizeof(StateFactors));
 
 // Each half of k lies just above that half of q, so that one product can read both.
 struct StagePanels {
@@ -127,10 +129,5 @@ template <bool kOutputs>
 constexpr int kStates = kOutputs ? 1 : 2;
 template <bool kOutputs>
 constexpr int kSolutionParts = kOutputs ? 2 : 1;
-
-__device__ __forceinline__ float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -6,6 +6,9 @@
 //   solver    N[j, i] = -beta_i d (k_j . k_i) for j < i, and W = diag(beta) (I - N)^-1
 //   scorer    P[j, i] = d (k_j . q_i)
 //
+// Each token's write is counted in its own unit, u k of ring.cuh, which scales their rows and
+// columns. In fp16, W leaves beta to the state.
+//
 // Both are upper triangular. Warp w holds rows 16w to 16w + 15. It computes rubbish for the blocks
 // left of the diagonal, since a branch would keep the blocks' latencies from overlapping, but moves
 // none of it: shared memory's bandwidth is scarce, and the panels have zeros there.
@@ -69,10 +72,11 @@ class Solver {
                columns_of(operand(panels), step % 4).advanced(half), step > 0);
     }
     commit_products();
-    const float query_length = p_.normalises && scores_ ? squared_length(panels.q(0)) : 0.0f;
+    const bool needs_lengths = kIsScaled<T> || p_.normalises;
+    const float query_length = needs_lengths && scores_ ? squared_length(panels.q(0)) : 0.0f;
     await_products();
     products.pin();
-    if (p_.normalises) apply_norms(stage, n, scores_ ? query_length : diagonal(products));
+    if (needs_lengths) apply_norms(stage, n, scores_ ? query_length : diagonal(products));
     Products weights;
     find_weights(weights, stage);
 #pragma unroll
@@ -90,7 +94,8 @@ class Solver {
         store_matrices(block_of(Blocks::scratch(n), warp_, block), rounded<fp16>(products, block),
                        block >= warp_);
       const int token = 16 * warp_ + lane_row();
-      invert<T>(row, Blocks::scratch(n), warp_, {stage.beta[token], stage.beta[token + 8]});
+      const auto beta = [&](int token) { return kIsScaled<T> ? 1.0f : stage.beta[token]; };
+      invert<T>(row, Blocks::scratch(n), warp_, {beta(token), beta(token + 8)});
     }
     await_readers(n);
     if (sends_factors()) write_factors(stage, n);
@@ -145,7 +150,9 @@ class Solver {
     const int token = own_token();
     const float norm = rsqrtf(squared_length + kNormEpsilon);
     if (n >= kStages) stage.ready.wait(n / kStages - 1);
-    if (lane_index() < 16) {
+    if (kIsScaled<T> && lane_index() < 16) {
+      apply_unit(stage, token, squared_length, p_.normalises ? norm : 1.0f);
+    } else if (lane_index() < 16) {
       gains_of(stage)[token] *= norm;
       if (!scores_) stage.key_decay[token] -= __log2f(norm), stage.key_norm[token] = norm;
     }
@@ -154,6 +161,24 @@ class Solver {
       stage.normed.wait(n / kStages);
     } else {
       warpgroup_sync();
+    }
+  }
+
+  // The unit takes a row to a length in [1/2, 1). A row of zeros gets a norm of 0 instead, so that
+  // its token writes nothing, whatever its value.
+  __device__ void apply_unit(Stage& stage, int token, float squared_length, float norm) const {
+    int unit = -((exponent_of(squared_length) + 2) >> 1);
+    if (squared_length == 0) unit = 0, norm = 0;
+    const float length = norm * power_of_two(-unit);
+    if (scores_) {
+      stage.output_gain[token] = stage.query_gain[token] * length;
+      stage.query_gain[token] = power_of_two(unit);
+    } else {
+      stage.beta[token] *= length;
+      stage.key_gain[token] *= length * norm;
+      stage.key_decay[token] -= unit;
+      stage.key_norm[token] = norm;
+      stage.key_unit[token] = power_of_two(unit);
     }
   }
 
@@ -189,12 +214,24 @@ class Solver {
     const int token = thread_in_group() - kChunk;
     const float decay = stage.decay[token], total = stage.decay[kChunk - 1];
     const float so_far = exp2_fast(decay), norm = stage.key_norm[token];
-    const float query_gain = stage.query_gain[token];
+    const float query_gain = stage.query_gain[token], unit = stage.key_unit[token];
     if (n >= kStages && !Blocks::is_helper()) stage.drained.wait(n / kStages - 1);
     stage.factors.key_reads[token] = -so_far * norm;
     stage.factors.query_reads[token] = so_far * query_gain;
-    stage.factors.key_writes[token] = exp2_fast(total - decay) * norm;
     if (token == kChunk - 1) stage.factors.chunk_decay = so_far;
+    const float to_end = exp2_fast(total - decay);
+    if constexpr (kIsScaled<T>) {
+      const bool fits =
+          unit >= power_of_two(kSmallestKeyUnit) && unit <= power_of_two(kLargestKeyUnit);
+      const float beta = stage.beta[token];
+      stage.factors.key_writes[token] = fits ? to_end * unit : to_end;
+      stage.range.key_scales[token] = fits ? 1.0f : unit;
+      stage.range.write_gains[token] = beta;
+      stage.range.lasting_gains[token] = beta * to_end;
+      if (kOutputs) stage.range.output_gains[token] = stage.output_gain[token];
+    } else {
+      stage.factors.key_writes[token] = to_end * norm * unit;
+    }
   }
 
   __device__ void publish(const Row& row, Stage& stage, uint32_t n) const {
@@ -213,7 +250,7 @@ class Solver {
       if (other == own_block()) continue;
       mirror(other, result.address, kPanelBytes, stage.ready);
       if (sends_factors())
-        mirror(other, shared_address(&stage.factors), sizeof(StateFactors), stage.ready);
+        mirror(other, shared_address(&stage.factors), kFactorBytes<T>, stage.ready);
     }
   }
 

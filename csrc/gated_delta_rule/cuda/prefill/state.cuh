@@ -13,17 +13,17 @@
 // registers: that with q while R is found, and that with P while the next state is rounded.
 //
 // Without `kOutputs`, it finds columns of a piece's P or, from the identity and no values, its Phi.
+//
+// In fp16, all of these are held at the scales of range.cuh.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/slab.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/range.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
 template <class T, class Blocks, bool kOutputs>
 class State {
-  using Tokens = Accumulator<kChunk>;
   using Fragments = Fragment[kBlocks];
-  using Factors = PerToken::Columns[kBlocks];
   static constexpr int kOutputProducts = kOutputs ? 1 : 0;
 
  public:
@@ -105,6 +105,7 @@ class State {
   __device__ void advance(bool is_last) {
     Fragment state[kDim / 16];
     Tokens recalled, writes, outputs;
+    if constexpr (kIsScaled<T>) scales_.enter(state_);
     start_recall(recalled, state, panels());
     find_writes(writes, outputs, recalled, state);
     while (!is_last) {
@@ -125,6 +126,7 @@ class State {
     await_products();
     state_.pin();
     if constexpr (kOutputs) store_outputs(outputs);
+    if constexpr (kIsScaled<T>) scales_.leave(state_);
   }
 
   __device__ void start_recall(Tokens& recalled, Fragment (&state)[kDim / 16], StagePanels from) {
@@ -137,6 +139,7 @@ class State {
   __device__ void find_writes(Tokens& writes, Tokens& outputs, Tokens& recalled,
                               const Fragment (&state)[kDim / 16]) {
     if constexpr (kOutputs) read_with(outputs, state, panels().q(0));
+    if constexpr (kIsScaled<T>) scales_.start_chunk(state_);
     stage().ready.wait(n_ / kStages);
     const StateFactors& factors = stage().factors;
     Fragments residuals = {};
@@ -147,12 +150,16 @@ class State {
     }
     Factors key_reads, query_reads;
     if constexpr (kOutputs) read(key_reads, factors.key_reads);
-    const float decay = factors.chunk_decay;
+    float decay = factors.chunk_decay;
     await_products<kOutputProducts>();
     recalled.pin();
     if constexpr (!kOutputs) read(key_reads, factors.key_reads);
 
-    subtract(residuals, recalled, key_reads);
+    if constexpr (kIsScaled<T>) {
+      scales_.subtract(residuals, recalled, key_reads, stage());
+    } else {
+      subtract(residuals, recalled, key_reads);
+    }
     if constexpr (kOutputs) read(query_reads, factors.query_reads);
     multiply(writes, residuals, Blocks::solution(n_).w(), false);
     if constexpr (kOutputs) {
@@ -160,10 +167,16 @@ class State {
       outputs.pin();
     }
     read(key_writes_, factors.key_writes);
+    if constexpr (kIsScaled<T>) {
+      if constexpr (kOutputs) scale_all(query_reads, scales_.state_to_writes());
+      scale_all(key_writes_, scales_.writes_to_next());
+      decay *= scales_.state_to_next();
+    }
     if constexpr (kOutputs) scale_columns(outputs, query_reads), outputs.pin();
-#pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) state_.quads[i / 4][i % 4] *= decay;
+    scale_all(state_, decay);
     state_.pin();
+    if (kIsScaled<T> && has_keys_to_rescale(stage()))
+      rescale_keys<kOutputs>(stage(), panels(), !finds_phi_);
     await_products();
     writes.pin();
   }
@@ -184,6 +197,12 @@ class State {
 
   __device__ void store_outputs(Tokens& outputs) const {
     outputs.pin();
+    if constexpr (kIsScaled<T>) {
+      Factors gains;
+      read(gains, stage().range.output_gains);
+      scale_all(gains, scales_.writes_to_outputs());
+      scale_columns(outputs, gains);
+    }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
       store_matrices<true>(values_of(panels().v(), block), rounded<T>(outputs, block));
@@ -194,22 +213,6 @@ class State {
     const int lane = lane_index();
     return Panel{0}.vector(lane / 16 * 8 + lane % 8, warp_index() % 4 * 2 + lane / 8 % 2) +
            panel.below(16 * block).address;
-  }
-
-  __device__ static void read(Factors& factors, const PerToken& from) {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) factors[block] = from.of_block(block);
-  }
-
-  __device__ static void scale_columns(Tokens& sum, const Factors& factors) {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sum.pair(block, i)[0] *= factors[block].of_pair(i).x;
-        sum.pair(block, i)[1] *= factors[block].of_pair(i).y;
-      }
-    }
   }
 
   // The factors have the minus sign.
@@ -255,6 +258,7 @@ class State {
   uint32_t n_ = 0;  // the chunk at hand
   Slab state_;
   Factors key_writes_;
+  Scales scales_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill
