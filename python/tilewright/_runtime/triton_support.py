@@ -79,7 +79,8 @@ def aligned(pointers: tl.tensor, promised: tl.constexpr) -> tl.tensor:
     """A vector of pointers, each a multiple of 16 bytes if `promised`."""
     if promised:
         # A hint on a function's own argument is dropped, so the casts make a new value to carry it.
-        pointers = tl.multiple_of(pointers.to(tl.int64).to(pointers.dtype), 16)
+        # They go by a type that no tensor of ours has: Triton 3.8 folds a detour by integers away.
+        pointers = tl.multiple_of(pointers.to(tl.pointer_type(tl.int1)).to(pointers.dtype), 16)
     return pointers
 
 

@@ -98,7 +98,10 @@ def score_keys(
         steps = tl.cdiv(length, KEYS)
         share = tl.maximum(tl.cdiv(steps, parts), LEAST_STEPS)
         pages = table + sequence.to(tl.int64) * table_sequence
-        for step in range(part * share, tl.minimum((part + 1) * share, steps)):
+        # From 0: with a start that is computed in the outer loop, Triton 3.7 loses track of the
+        # alignment of all that depends on the step, and neither widens nor pipelines its loads.
+        for done in range(tl.minimum(share, steps - part * share)):
+            step = part * share + done
             block, offset, present = _locate(pages, table_page, step, length, blocks, PAGE, KEYS)
             key_rows = k_cache + block * k_cache_block + offset * k_cache_row
             keys = load_columns(key_rows, depth, k_cache_column, HEAD_DIM, ALIGNED)
