@@ -1,15 +1,17 @@
 """Compiling a CUDA kernel on demand, which needs nvcc and CUTLASS but no GPU."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from kernels.gemm.configs import ON_DEMAND
 from tests.gemm_support import cuda_problem
 from tests.harness import settings
+from tests.harness.damage import DAMAGE
 from tilewright import GemmConfig
 from tilewright._runtime import native_cache
-from tilewright._runtime.backend import Declined
+from tilewright._runtime.backend import Unavailable
 from tilewright.gemm import _cuda_config, _cuda_library
 from tilewright.gemm._cuda_kernels import simt
 
@@ -17,7 +19,7 @@ from tilewright.gemm._cuda_kernels import simt
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    _cuda_library._find.cache_clear()
+    _cuda_library._library_of.cache_clear()
     return tmp_path
 
 
@@ -32,9 +34,19 @@ def test_a_config_is_compiled_once(name, cache, monkeypatch):
     address = _cuda_library.address_of(kernel)
     assert len(list(cache.rglob("*.so"))) == 1
 
-    _cuda_library._find.cache_clear()
+    _cuda_library._library_of.cache_clear()
     monkeypatch.delattr(native_cache, "_run_ninja")
     assert _cuda_library.address_of(kernel) == address != 0
+
+
+def test_a_damaged_kernel_is_compiled_again(cache):
+    kernel = simt("f32", (32, 32, 8))
+    with mock.patch("ctypes.CDLL", side_effect=OSError), pytest.raises(Unavailable):
+        _cuda_library.address_of(kernel)  # compiles it, and leaves it unmapped
+    (library,) = cache.rglob("*.so")
+    DAMAGE["halved"](library)
+    _cuda_library._library_of.cache_clear()
+    assert _cuda_library.address_of(kernel)
 
 
 def test_a_kernel_that_does_not_compile_gets_one_line(cache):
@@ -48,5 +60,5 @@ def test_a_kernel_that_does_not_compile_gets_one_line(cache):
 
 def test_missing_headers_are_named_with_the_remedy(cache, monkeypatch):
     monkeypatch.setenv("CUTLASS_PATH", str(cache))
-    with pytest.raises(Declined, match="no CUTLASS was found in CUTLASS_PATH"):
+    with pytest.raises(Unavailable, match="no CUTLASS was found in CUTLASS_PATH"):
         _cuda_library.address_of(simt("f32", (32, 32, 8)))

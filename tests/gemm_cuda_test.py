@@ -15,6 +15,8 @@ from tests import gemm_support as support
 from tests import gemm_testbed as testbed
 from tests import harness
 from tilewright import GemmConfig
+from tilewright._runtime import native_cache
+from tilewright._runtime.backend import Unavailable
 from tilewright.gemm import _cuda, _cuda_choice, _cuda_library
 from tilewright.gemm._cuda_candidates import (
     LINEAR_CLUSTERS,
@@ -228,9 +230,9 @@ def test_ragged_edges_of_clusters_and_strips(tiling, dtype, choose, backend, dev
 @pytest.mark.parametrize("case", [Case(), Case(a=FP16, b=INT8), Case(3, 5, 7)], ids=str)
 def test_a_call_with_no_config_never_compiles(case, compiled, choose, monkeypatch, backend, device):
     choose(SKINNY[0])
-    monkeypatch.setattr(_cuda_library, "_build", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(native_cache, "build", mock.Mock(side_effect=AssertionError))
     if not compiled:
-        monkeypatch.setattr(_cuda_library, "prebuilt", lambda: None)
+        monkeypatch.setattr(_cuda_library, "prebuilt", mock.Mock(side_effect=Unavailable))
     with mock.patch.object(_cuda, "bind", wraps=_cuda.bind) as bind:
         support.assert_case(case, None, device)
     assert bind.called == (compiled and case == Case())

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness.damage import DAMAGE
+
 CHECKOUT = Path(__file__).parents[1]
 PROJECT = ("LICENSE", "README.md", "pyproject.toml", "csrc", "python")
 FAMILIES = sorted(path.parents[1].name for path in CHECKOUT.glob("csrc/*/cuda/binding.cc"))
@@ -78,6 +80,15 @@ def test_the_wheel_needs_no_compiler(environment, wheel, tmp_path):
     extensions = environment.load(FAMILIES, CUDA_HOME=str(tmp_path))
     assert [path.parent for path in extensions] == [environment.package / f for f in FAMILIES]
     environment.assert_demo_runs()
+
+
+def test_a_damaged_file_of_the_wheel_sends_the_user_to_pip(environment, wheel, tmp_path, capfd):
+    environment.install(wheel)
+    (extension,) = environment.package.glob("lora/*.so")
+    DAMAGE["halved"](extension)
+    with pytest.raises(subprocess.CalledProcessError, match="exit status 1"):
+        environment.load(["lora"], CUDA_HOME=str(tmp_path))
+    assert "is damaged; run `pip install --force-reinstall" in capfd.readouterr().err
 
 
 def test_the_wheel_is_tied_to_its_python_but_not_to_torch_or_cudart(environment, wheel):

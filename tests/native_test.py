@@ -3,6 +3,8 @@
 The extension here is a toy that compiles in seconds, but nvcc, ninja and the flags are real.
 """
 
+import base64
+import hashlib
 import os
 import shutil
 import signal
@@ -14,8 +16,10 @@ from pathlib import Path
 import pytest
 
 import tilewright
+from tests.harness.damage import DAMAGE
+from tilewright._cli.main import main
 from tilewright._runtime import native, native_toolchain
-from tilewright._runtime.backend import Declined
+from tilewright._runtime.backend import Unavailable
 
 TOY = {
     "common/cuda/answer.h": "constexpr int kAnswer = 42;",
@@ -50,9 +54,9 @@ def package(tmp_path, monkeypatch):
     monkeypatch.setattr(native, "_PACKAGE", package)
     monkeypatch.setattr(native, "_ROOT", package)
     monkeypatch.setenv("PYTHONPATH", str(package.parent))
-    native._load_once.cache_clear()
+    native.load.cache_clear()
     yield package
-    native._load_once.cache_clear()
+    native.load.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +101,31 @@ def test_a_killed_build_leaves_nothing_in_the_way(package, cache, compilations):
     assert native.load("toy").answer == 42
 
 
+def test_eight_processes_on_a_damaged_cache_compile_once(package, compilations):
+    DAMAGE["halved"](native.build("toy"))
+    processes = [start_loading() for _ in range(8)]
+    assert [process.communicate()[0] for process in processes] == ["42\n"] * 8
+    assert compilations() == 2
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_build_mends_a_damaged_extension(damage, package, compilations):
+    extension = native.build("toy")
+    sound = extension.read_bytes()
+    DAMAGE[damage](extension)
+    with pytest.raises(Unavailable, match="is damaged; run `python -m tilewright build`"):
+        native.find("toy")
+    assert main(["build"]) == main(["build"]) == 0
+    assert native.find("toy").read_bytes() == sound
+    assert compilations() == 2
+
+
+def test_build_mends_an_entry_whose_every_file_is_damaged(package):
+    for file in native.build("toy").parent.iterdir():
+        file.write_bytes(b"\xff" * 100)
+    assert native.load("toy").answer == 42
+
+
 def test_the_cache_goes_by_content(package, compilations):
     header = package / "csrc/common/cuda/answer.h"
     first = native.build("toy")
@@ -106,11 +135,30 @@ def test_the_cache_goes_by_content(package, compilations):
     assert native.load("toy").answer == 43
 
 
-def test_a_prebuilt_extension_needs_no_compiler(package, monkeypatch):
+@pytest.fixture
+def in_wheel(package):
+    """The toy's extension, installed and recorded as pip would."""
     (package / "toy").mkdir()
-    shutil.copy(native.build("toy"), package / "toy")
+    extension = Path(shutil.copy(native.build("toy"), package / "toy"))
+    digest = base64.urlsafe_b64encode(hashlib.sha256(extension.read_bytes()).digest()).rstrip(b"=")
+    record = package.with_name("tilewright-1.0.dist-info") / "RECORD"
+    record.parent.mkdir()
+    record.write_text(f"tilewright/toy/{extension.name},sha256={digest.decode()},\n")
+    return extension
+
+
+def test_a_prebuilt_extension_needs_no_compiler(package, in_wheel, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(package))
     assert native.load("toy").answer == 42
+
+
+@pytest.mark.parametrize("damage", ["halved", "one byte changed"])
+def test_a_damaged_prebuilt_extension_is_never_loaded(damage, package, in_wheel, monkeypatch):
+    DAMAGE[damage](in_wheel)
+    assert start_loading().communicate()[0] == "42\n"
+    monkeypatch.setenv("CUDA_HOME", str(package))
+    with pytest.raises(Unavailable, match=r"is damaged; run `pip install --force.*no nvcc"):
+        native.load("toy")
 
 
 def test_a_prebuilt_extension_that_does_not_load_is_compiled_anew(package, caplog):
@@ -123,24 +171,26 @@ def test_a_prebuilt_extension_that_does_not_load_is_compiled_anew(package, caplo
 def test_a_compiler_error_is_shown_and_not_retried(package, compilations):
     (package / "csrc/toy/cuda/kernel.cu").write_text("int answer() { return misspelt; }")
     for _ in range(2):
-        with pytest.raises(Declined, match=r"kernel\.cu.*misspelt"):
+        with pytest.raises(Unavailable, match=r"^.*kernel\.cu.*misspelt.*tilewright build.*$"):
             native.load("toy")
     assert compilations() == 1
 
 
-def test_no_nvcc_is_a_reason_to_decline(package, monkeypatch):
+def test_no_nvcc_is_a_refusal_with_a_remedy_and_no_warning(package, monkeypatch, caplog):
+    """The op that passes over the back end logs it."""
     monkeypatch.setenv("CUDA_HOME", str(package))
-    with pytest.raises(Declined, match="no nvcc was found in CUDA_HOME"):
+    with pytest.raises(Unavailable, match=r"no nvcc was found in CUDA_HOME.*`pip install .*nvcc"):
         native.load("toy")
+    assert not caplog.records
 
 
 def test_an_unusable_cache_names_the_remedy(package, cache):
     cache.write_text("a file, not a folder")
-    with pytest.raises(Declined, match="set TILEWRIGHT_CACHE_DIR"):
+    with pytest.raises(Unavailable, match="set TILEWRIGHT_CACHE_DIR"):
         native.load("toy")
 
 
 def test_a_family_with_no_sources_declines(package):
     assert native.families() == ["toy"]
-    with pytest.raises(Declined, match="absent has no CUDA sources"):
+    with pytest.raises(Unavailable, match="absent has no CUDA sources"):
         native.load("absent")

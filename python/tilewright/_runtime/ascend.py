@@ -5,13 +5,15 @@ The NPU's side is written from the documentation of torch_npu, and has never run
 
 import importlib
 import os
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright._runtime.backend import Declined
+from tilewright._runtime import native_wheel
+from tilewright._runtime.backend import Declined, Unavailable
 
 # Few, so that small tests give each block several units of work.
 _SIMULATED_BLOCKS = 3
@@ -67,12 +69,16 @@ def _simulated(family: str, device: torch.device) -> ModuleType:
 
 def _for_npu(family: str, device: torch.device) -> ModuleType:
     if not os.environ.get("ASCEND_HOME_PATH"):
-        raise Declined("CANN was not found: source its set_env.sh, which sets ASCEND_HOME_PATH")
+        raise Unavailable("CANN was not found: source its set_env.sh, which sets ASCEND_HOME_PATH")
     if "910B" not in (name := _npu().get_device_name(device)):
         raise Declined(f"it needs an Ascend 910B, and {device} is {name}")
+    for extension in (Path(__file__).parents[1] / family).glob(f"_{family}_ascend.*"):
+        native_wheel.require_intact(extension)
     try:
         return importlib.import_module(f"tilewright.{family}._{family}_ascend")
     except ModuleNotFoundError as error:
-        raise Declined("its kernels were not built with CANN: install //:ascend_wheel") from error
+        raise Unavailable(
+            "its kernels were not built with CANN: install //:ascend_wheel"
+        ) from error
     except ImportError as error:
-        raise Declined(f"its kernels do not load: {error}") from error
+        raise Unavailable(f"its kernels do not load: {error}; rebuild //:ascend_wheel") from error

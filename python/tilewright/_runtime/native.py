@@ -10,8 +10,9 @@ from types import ModuleType
 
 import torch
 
-from tilewright._runtime import native_cache, native_toolchain
-from tilewright._runtime.backend import Declined
+from tilewright._runtime import native_cache, native_toolchain, native_wheel
+from tilewright._runtime.backend import Declined, Unavailable
+from tilewright._runtime.native_memo import Memo
 
 _PACKAGE = Path(__file__).parents[1]
 # The folder that holds csrc/: the package when it is installed, the repository in a checkout.
@@ -28,12 +29,10 @@ def families() -> list[str]:
     return sorted(path.parents[1].name for path in _ROOT.glob("csrc/*/cuda/binding.cc"))
 
 
+@Memo
 def load(family: str) -> ModuleType:
-    """The module `_<family>_cuda`. Raises `Declined` if it can be neither found nor compiled."""
-    outcome = _load_once(family)
-    if isinstance(outcome, str):
-        raise Declined(outcome)
-    return outcome
+    """The module `_<family>_cuda`. Raises `Unavailable` if it can be neither found nor compiled."""
+    return _import(build(family))
 
 
 def read_no_signature(call: object, grad_enabled: bool) -> None:
@@ -50,48 +49,59 @@ def signature_reader(family: str) -> SignatureReader:
     return reader
 
 
+def find(family: str) -> Path:
+    """The file that `load` imports. Raises `Unavailable` if it would have to be compiled."""
+    return _extension(family, native_cache.find)
+
+
 def build(family: str, *, progress: bool = False) -> Path:
-    """The file that `load` imports, compiled now if need be. Raises `Declined` if that fails."""
-    prebuilt = _PACKAGE / family / _file_name(family)
-    if prebuilt.exists():
-        try:
-            _import(prebuilt)
-        except Declined as reason:
-            _log.warning("%s; compiling it from source instead", reason)
-        else:
-            return prebuilt
-    if family not in families():
-        raise Declined(f"{family} has no CUDA sources in {_ROOT / 'csrc'}")
-    return native_cache.build(
-        _file_name(family), sources(family), native_toolchain.find(), progress
-    )
-
-
-def is_built(family: str) -> bool:
-    """Whether `load` has a file to import without compiling."""
-    name = _file_name(family)
-    if (_PACKAGE / family / name).exists():
-        return True
-    try:
-        return native_cache.place(name, sources(family), native_toolchain.find()).exists()
-    except (Declined, OSError):
-        return False
+    """The file that `load` imports, compiled now if need be. Raises `Unavailable` if that fails."""
+    return _extension(family, functools.partial(native_cache.build, progress=progress))
 
 
 def sources(
     family: str, *, generated: Sequence[str] = (), outside: native_toolchain.Headers | None = None
 ) -> native_cache.Sources:
+    if family not in families():
+        raise Unavailable(
+            f"{family} has no CUDA sources in {_ROOT / 'csrc'}; {native_wheel.REINSTALL}"
+        )
     return native_cache.Sources(_ROOT, family, tuple(generated), outside)
 
 
-@functools.cache
-def _load_once(family: str) -> ModuleType | str:
-    """Remembers a refusal too, or each new signature would run a failing compiler again."""
+def prefer_wheel(
+    in_wheel: Path, open_library: Callable[[Path], object], from_cache: Callable[[], Path]
+) -> Path:
+    """The wheel's copy of a library if there is one that is intact and opens, or the cache's."""
+    if not in_wheel.exists():
+        return from_cache()
     try:
-        return _import(build(family))
-    except Declined as reason:
-        _log.warning("the CUDA kernels of %s are unavailable: %s", family, reason)
-        return str(reason)
+        native_wheel.require_intact(in_wheel)
+        open_library(in_wheel)
+    except Unavailable as fault:
+        try:
+            cached = from_cache()
+        except Unavailable as reason:
+            raise Unavailable(f"{fault}. The cache has no copy either: {reason}") from reason
+        _log.warning("%s. Until then, a copy compiled from source takes its place", fault)
+        return cached
+    return in_wheel
+
+
+def does_not_load(path: Path, error: Exception) -> Unavailable:
+    return Unavailable(
+        f"{path.name} does not load: {error}; if libstdc++ is too old for it, update that, "
+        f"or set NVCC_CCBIN to a g++ of its age and run {native_toolchain.BUILD}"
+    )
+
+
+def _extension(family: str, from_cache: native_cache.Lookup) -> Path:
+    name = _file_name(family)
+    return prefer_wheel(
+        _PACKAGE / family / name,
+        _import,
+        lambda: from_cache(name, sources(family), native_toolchain.find()),
+    )
 
 
 def _file_name(family: str) -> str:
@@ -106,5 +116,5 @@ def _import(path: Path) -> ModuleType:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except ImportError as error:
-        raise Declined(f"{path.name} does not load: {error}") from error
+        raise does_not_load(path, error) from error
     return module

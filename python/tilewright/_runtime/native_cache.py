@@ -1,31 +1,46 @@
 """Compiles extensions with ninja into a cache that any number of processes may share.
 
 An entry is named after a hash of all that goes into it. One process builds it, under a lock and in
-a folder of its own, and publishes it by a rename: an extension that exists is complete.
+a new folder, and publishes it by a rename. Its checksum lies beside it, and is compared before each
+use: loading a damaged extension can kill the process, or compute something else.
 """
 
 import fcntl
 import hashlib
+import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright._runtime.backend import Declined
-from tilewright._runtime.native_toolchain import Headers, Toolchain
+from tilewright._runtime.backend import Unavailable
+from tilewright._runtime.native_toolchain import BUILD, PIP_NVCC, Headers, Toolchain
 
 _FLAGS = "csrc/nvcc.flags"
-_MOST_LOG_LINES = 40
+_CHECKSUM = "sha256"
+
+_log = logging.getLogger("tilewright")
 
 
-class CompileFailed(Declined):
+class CompileFailed(Unavailable):
     """The compiler ran, and refused the sources."""
+
+    def __init__(self, first_error: str) -> None:
+        super().__init__(first_error)
+        self.first_error = first_error
+
+    def __str__(self) -> str:
+        return (
+            f"compiling failed: {self.first_error}; {BUILD} shows all errors, "
+            f"and {PIP_NVCC} installs the nvcc that is tested"
+        )
 
 
 @dataclass(frozen=True)
@@ -57,34 +72,70 @@ class Sources:
         return sorted(p for p in self.root.glob(f"csrc/{pattern}") if p.suffix in suffixes)
 
 
+# `find`, or `build` with its `progress` given.
+Lookup = Callable[[str, Sources, Toolchain], Path]
+
+
 def directory() -> Path:
     if chosen := os.environ.get("TILEWRIGHT_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tilewright")
 
 
-def place(file_name: str, sources: Sources, toolchain: Toolchain) -> Path:
-    """Where the extension is, once it has been built."""
-    return directory() / "native" / f"{sources.family}-{_digest(sources, toolchain)}" / file_name
+def find(file_name: str, sources: Sources, toolchain: Toolchain) -> Path:
+    """The cached extension. Raises `Unavailable` if it is missing or damaged."""
+    extension = _entry(sources, toolchain) / file_name
+    if _is_intact(extension):
+        return extension
+    if os.path.exists(extension):
+        raise Unavailable(f"{extension} is damaged; run {BUILD}")
+    raise Unavailable(f"its kernels are not compiled yet; run {BUILD}")
 
 
 def build(file_name: str, sources: Sources, toolchain: Toolchain, progress: bool) -> Path:
-    """The cached extension, compiled first if it is missing. Raises `Declined` if that fails."""
-    extension = place(file_name, sources, toolchain)
-    entry = extension.parent
+    """The cached extension, compiled first if it is missing or damaged.
+
+    Raises `Unavailable` if that fails.
+    """
+    entry = _entry(sources, toolchain)
+    extension = entry / file_name
     try:
-        if not extension.exists():
+        if not _is_intact(extension):
             with _locked(entry):
-                if not extension.exists():
-                    with _work_folder(entry) as work:
-                        units = [*sources.units(), *_write_generated(sources, work)]
-                        manifest = _manifest(file_name, units, sources, toolchain)
-                        (work / "build.ninja").write_text(manifest)
-                        _run_ninja(toolchain.ninja, work, progress)
-                        (work / file_name).replace(extension)
+                if not _is_intact(extension):
+                    _compile(extension, sources, toolchain, progress)
     except OSError as error:
-        raise Declined(f"cannot build in {entry}: {error}; set TILEWRIGHT_CACHE_DIR") from error
+        raise Unavailable(
+            f"cannot build in {entry}: {error}; set TILEWRIGHT_CACHE_DIR, then run {BUILD}"
+        ) from error
     return extension
+
+
+def _entry(sources: Sources, toolchain: Toolchain) -> Path:
+    return directory() / "native" / f"{sources.family}-{_digest(sources, toolchain)}"
+
+
+def _is_intact(extension: Path) -> bool:
+    try:
+        return extension.with_name(_CHECKSUM).read_bytes() == _checksum(extension)
+    except OSError:
+        return False
+
+
+def _checksum(extension: Path) -> bytes:
+    return hashlib.sha256(extension.read_bytes()).hexdigest().encode()
+
+
+def _compile(extension: Path, sources: Sources, toolchain: Toolchain, progress: bool) -> None:
+    if extension.exists():
+        _log.warning("%s is damaged; compiling it again", extension)
+    with _work_folder(extension.parent) as work:
+        units = [*sources.units(), *_write_generated(sources, work)]
+        (work / "build.ninja").write_text(_manifest(extension.name, units, sources, toolchain))
+        _run_ninja(toolchain.ninja, work, progress)
+        (work / _CHECKSUM).write_bytes(_checksum(work / extension.name))
+        for name in (_CHECKSUM, extension.name):
+            (work / name).replace(extension.with_name(name))
 
 
 def _digest(sources: Sources, toolchain: Toolchain) -> str:
@@ -156,6 +207,10 @@ def _run_ninja(ninja: Path, work: Path, progress: bool) -> None:
             if progress:
                 print(line, end="", file=sys.stderr, flush=True)
     if process.returncode:
-        failure = next((i for i, line in enumerate(log) if line.startswith("FAILED")), 0)
-        first_lines = "".join(log[failure:][:_MOST_LOG_LINES]).rstrip()
-        raise CompileFailed(f"compiling failed:\n{first_lines}")
+        raise CompileFailed(_first_error(log))
+
+
+def _first_error(log: list[str]) -> str:
+    """Where no line says that it is one, such as after a compiler was killed, the last line."""
+    errors = (line for line in log if re.search(r"\b(error|fatal)\s*:", line))
+    return next(errors, "".join(log[-1:])).strip()

@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright._runtime.backend import Declined
+from tilewright._runtime.backend import Unavailable
+
+BUILD = "`python -m tilewright build`"
+PIP_NVCC = "`pip install 'tilewright[nvcc]'`"
 
 # nvcc reads these itself, so they change what it writes.
 _NVCC_VARIABLES = ("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -39,7 +42,7 @@ class Headers:
 
 
 def cutlass() -> Headers:
-    """Raises `Declined`, with the remedy, if it is missing."""
+    """Raises `Unavailable`, with the remedy, if it is missing."""
     if checkout := os.environ.get("CUTLASS_PATH"):
         folders = [Path(checkout, "include")]
     else:
@@ -47,26 +50,30 @@ def cutlass() -> Headers:
     for folder in folders:
         if (version := folder / "cutlass/version.h").exists():
             return Headers(folder.absolute(), version.read_text())
-    raise Declined(
-        f"no CUTLASS was found in CUTLASS_PATH={checkout}"
-        if checkout
-        else "no CUTLASS was found; set CUTLASS_PATH, or install tilewright with its [nvcc] extra"
-    )
+    if checkout:
+        raise _missing(f"no CUTLASS was found in CUTLASS_PATH={checkout}", "correct or unset it")
+    raise _missing("no CUTLASS was found", f"run {PIP_NVCC} or set CUTLASS_PATH")
 
 
 def find() -> Toolchain:
-    """Raises `Declined`, with the remedy, if a part is missing."""
+    """Raises `Unavailable`, with the remedy, if a part is missing."""
     nvcc = _nvcc()
     compiler = os.environ.get("NVCC_CCBIN") or shutil.which("g++")
     if not compiler:
-        raise Declined("nvcc needs g++, which is not on PATH; install it or set NVCC_CCBIN")
+        raise _missing(
+            "nvcc needs g++, which is not on PATH",
+            "install it (`apt install g++`) or set NVCC_CCBIN",
+        )
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").exists():
-        raise Declined(f"Python.h is not in {python_headers}; install Python's development files")
+        raise _missing(
+            f"Python.h is not in {python_headers}",
+            "install Python's development files (`apt install python3-dev`)",
+        )
     try:
         pybind11 = importlib.import_module("pybind11")
     except ImportError as error:
-        raise Declined("pybind11 is not installed; pip install pybind11") from error
+        raise _missing("pybind11 is not installed", "run `pip install pybind11`") from error
     versions = [_version(nvcc), _version(Path(compiler)), pybind11.__version__]
     settings = [os.environ.get(variable, "") for variable in _NVCC_VARIABLES]
     return Toolchain(
@@ -81,13 +88,12 @@ def _nvcc() -> Path:
     if home := os.environ.get("CUDA_HOME"):
         if nvcc := shutil.which("nvcc", path=Path(home, "bin")):
             return Path(nvcc).absolute()
-        raise Declined(f"no nvcc was found in CUDA_HOME={home}")
+        raise _missing(
+            f"no nvcc was found in CUDA_HOME={home}", f"correct it, or unset it and run {PIP_NVCC}"
+        )
     if nvcc := shutil.which("nvcc", path=os.pathsep.join(_nvcc_folders())):
         return Path(nvcc).resolve()
-    raise Declined(
-        "no nvcc was found; install the CUDA toolkit, set CUDA_HOME, "
-        "or install tilewright with its [nvcc] extra"
-    )
+    raise _missing("no nvcc was found", f"run {PIP_NVCC} or set CUDA_HOME")
 
 
 def _nvcc_folders() -> Iterator[str]:
@@ -103,11 +109,15 @@ def _ninja() -> Path:
     folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
     if ninja := shutil.which("ninja", path=os.pathsep.join(folders)):
         return Path(ninja).absolute()
-    raise Declined("ninja was not found; pip install ninja")
+    raise _missing("ninja was not found", "run `pip install ninja`")
 
 
 def _version(program: Path) -> str:
     try:
         return subprocess.check_output([program, "--version"], text=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise Declined(f"{program} does not run: {error}") from error
+        raise _missing(f"{program} does not run: {error}", "reinstall it") from error
+
+
+def _missing(reason: str, remedy: str) -> Unavailable:
+    return Unavailable(f"{reason}; {remedy}, then run {BUILD}")

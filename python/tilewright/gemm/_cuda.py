@@ -8,8 +8,10 @@ import torch
 from tilewright._runtime import native
 from tilewright._runtime.backend import (
     Declined,
+    DoesNotFit,
     Launch,
     Reluctant,
+    Unavailable,
     do_nothing,
     require_hopper,
     stream_reader,
@@ -22,6 +24,10 @@ from tilewright.gemm._cuda_problem import NAMES, Matrix, describe
 from tilewright.gemm.config import SPLIT_K_MODES, GemmConfig
 
 _MOST = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
+
+
+class _NotBuilt(Reluctant, Unavailable):
+    """Only a call that forces this back end waits for nvcc."""
 
 
 def gemm(call: GemmCall) -> Launch[GemmCall]:
@@ -44,11 +50,26 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
         raise Reluctant(
             "no prebuilt tensor-core kernel takes these operands", partial(bind, call, slow)
         )
-    choice = _cuda_choice.best(choices, problem, gpu.name, processors)
-    if not _cuda_library.prebuilt():
-        reason = "its kernels are not compiled yet; run `python -m tilewright build`"
-        raise Reluctant(reason, partial(bind, call, choice))
-    return bind(call, choice)
+    best = partial(_cuda_choice.best, problem=problem, gpu=gpu.name, processors=processors)
+    prepare = partial(_bind_best_that_fits, call, choices, best)
+    try:
+        _cuda_library.prebuilt()
+    except Unavailable as reason:
+        raise _NotBuilt(str(reason), prepare) from None
+    return prepare()
+
+
+def _bind_best_that_fits(
+    call: GemmCall, choices: list[Choice], best: Callable[[list[Choice]], Choice]
+) -> Launch[GemmCall]:
+    """A MIG slice may hold only small clusters."""
+    choice = best(choices)
+    try:
+        return bind(call, choice)
+    except DoesNotFit:
+        if smaller := [other for other in choices if other.cluster < choice.cluster]:
+            return _bind_best_that_fits(call, smaller, best)
+        raise
 
 
 def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:

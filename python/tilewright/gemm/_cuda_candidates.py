@@ -46,6 +46,13 @@ class Choice(NamedTuple):
         return self.own_tiling or Tiling(*self.kernel.tile[:2], *self.kernel.cluster)
 
     @property
+    def cluster(self) -> int:
+        """The blocks in one. Those of a skinny kernel split K."""
+        if self.kernel.schedule == "skinny":
+            return self.splits
+        return self.tiling.down * self.tiling.across
+
+    @property
     def steps(self) -> int:
         return -(-self.problem.k // self.kernel.tile[2])
 

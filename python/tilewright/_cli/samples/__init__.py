@@ -5,13 +5,14 @@ To add a family, add a module here whose `MAKERS` lists a `Maker` for each of it
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Declined
 from tilewright._runtime.dispatch import Op
 
 _REFUSAL = "cannot serve this call: "
@@ -27,6 +28,17 @@ class Sample:
     outputs: Sequence[Tensor]
     expected: Sequence[Tensor]
     tolerance: float = 5e-3
+    unless_forced: Mapping[str, Callable[[], object]] = field(default_factory=dict)
+    """For a back end that asks more when it is not forced, a check that raises `Declined`."""
+
+    def reluctance(self, backend: str) -> str | None:
+        """The back end's reason for leaving the call to the next one, unless it is forced."""
+        try:
+            if backend in self.unless_forced:
+                self.unless_forced[backend]()
+        except Declined as reason:
+            return str(reason)
+        return None
 
     def attempt(self, backend: str) -> str | None:
         """Make the call, or return the back end's reason for declining it."""

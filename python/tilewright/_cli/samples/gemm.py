@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 from tilewright._cli.samples import Maker, Sample
-from tilewright.gemm import api
+from tilewright._runtime.backend import require_hopper
+from tilewright.gemm import _cuda_library, api
 
 _DEPTH, _WIDTH = 4096, 14336
 
@@ -18,7 +19,13 @@ def _gate(device: torch.device, *, small: bool) -> Sample:
     call = partial(api.gemm, x, weight.T, out=out, activation="silu")
     expected = torch.nn.functional.silu(x.float() @ weight.float().T)
     shapes = f"Llama-3-8B gate + SiLU, {tokens} tokens, {_DEPTH} to {width}"
-    return Sample(api.GEMM, shapes, call, [out], [expected])
+    checks = {"cuda": partial(_require_prebuilt, device)}
+    return Sample(api.GEMM, shapes, call, [out], [expected], unless_forced=checks)
+
+
+def _require_prebuilt(device: torch.device) -> None:
+    require_hopper(device)
+    _cuda_library.prebuilt()
 
 
 MAKERS: list[Maker] = [_gate]
