@@ -28,7 +28,7 @@ def cpu_test(name, deps = [], env = {}, tags = ["cpu"], **attributes):
         **attributes
     )
 
-def _cpu_and_newest_tests(name, **attributes):
+def cpu_and_newest_tests(name, **attributes):
     """<name>_cpu on the toolchain, and <name>_newest on the newest torch and engines."""
     cpu_test(name + "_cpu", **attributes)
     cpu_test(
@@ -90,7 +90,7 @@ def family_tests(name):
     family = "//kernels/" + name
     running, compiling = _suites(name)
     if running:
-        _cpu_and_newest_tests(name, srcs = running, family = family)
+        cpu_and_newest_tests(name, srcs = running, family = family)
         gpu_test(name + "_gpu", srcs = running, family = family, deps = [family + ":cuda"])
     if compiling:
         cpu_test(name + "_compile", srcs = compiling, family = family, deps = [family + ":cuda"])
@@ -114,7 +114,7 @@ def general_tests(name, srcs, deps = [], env = {}):
     """<name>_cpu, <name>_newest and <name>_gpu, for suites that may use every family."""
     shared = {"env": env, "srcs": srcs}
     deps = deps + _EVERY_FAMILY
-    _cpu_and_newest_tests(name, deps = deps, env_inherit = _NETWORK_SETTINGS, **shared)
+    cpu_and_newest_tests(name, deps = deps, env_inherit = _NETWORK_SETTINGS, **shared)
     gpu_test(name + "_gpu", deps = deps + ["//kernels:extensions"], **shared)
 
 def oldest_test(name, srcs):
