@@ -230,7 +230,7 @@ def test_ragged_edges_of_clusters_and_strips(tiling, dtype, choose, backend, dev
 @pytest.mark.parametrize("case", [Case(), Case(a=FP16, b=INT8), Case(3, 5, 7)], ids=str)
 def test_a_call_with_no_config_never_compiles(case, compiled, choose, monkeypatch, backend, device):
     choose(SKINNY[0])
-    monkeypatch.setattr(native_cache, "build", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(native_cache, "_run_ninja", mock.Mock(side_effect=AssertionError))
     if not compiled:
         monkeypatch.setattr(_cuda_library, "prebuilt", mock.Mock(side_effect=Unavailable))
     with mock.patch.object(_cuda, "bind", wraps=_cuda.bind) as bind:
