@@ -232,6 +232,18 @@ def test_integer_sums_are_exact_past_fp32(a, b, backend, device):
     assert (support.result(inputs, backend) == 3 * 1055 * left * right + 2**24 + 1).all()
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "k"), [(255, 255, 33026), (255, -128, 65794), (-128, -128, 2**17)]
+)
+def test_an_integer_sum_past_int32_is_right_in_a_float(a, b, k, backend, device):
+    a, b = (torch.full([1, k], x, dtype=UINT8 if x > 0 else INT8, device=device) for x in (a, b))
+    expected = (a.double() @ b.double().T).float()
+    assert tilewright.gemm(a, b.T, out_dtype=FP32).equal(expected)
+    if backend != "torch":
+        with pytest.raises(ValueError, match=f"int32 sums take K up to {k - 1}, not {k}"):
+            tilewright.gemm(a, b.T, out_dtype=FP32, backend=backend)
+
+
 def test_an_integer_alpha_keeps_all_its_bits(backend, device):
     one = torch.ones(1, 1, dtype=INT8, device=device)
     got = tilewright.gemm(one, one, alpha=2**24 + 1, backend=backend)

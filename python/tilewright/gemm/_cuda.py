@@ -16,7 +16,7 @@ from tilewright._runtime.backend import (
     require_hopper,
     stream_reader,
 )
-from tilewright.gemm import _cuda_choice, _cuda_config, _cuda_library
+from tilewright.gemm import _cuda_choice, _cuda_config, _cuda_library, _types
 from tilewright.gemm._calls import GemmCall, config_of
 from tilewright.gemm._cuda_candidates import Choice, candidates
 from tilewright.gemm._cuda_kernels import TYPES, simt
@@ -34,6 +34,7 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     require_hopper(call.a.device)
     if not call.out.numel():
         return do_nothing
+    _types.require_room_for_sums(call.a, call.b)
     problem, config = describe(call), config_of(call)
     if max(problem[:4]) > _MOST:
         raise Declined(f"it takes sizes up to {_MOST}, not {max(problem[:4])}")

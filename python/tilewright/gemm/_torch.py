@@ -46,7 +46,7 @@ def _product(call: GemmCall) -> Tensor:
 def _integer_product(a: Tensor, b: Tensor) -> Tensor:
     """Few devices multiply integer matrices, or fp64 ones. A byte is exact even as tf32 or bf16."""
     runs = zip(a.split(_EXACT_RUN, -1), b.split(_EXACT_RUN, -2), strict=True)
-    products = ((left.float() @ right.float()).int() for left, right in runs)
+    products = ((left.float() @ right.float()).long() for left, right in runs)
     return sum(products, start=next(products))
 
 

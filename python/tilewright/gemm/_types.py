@@ -3,11 +3,14 @@
 import itertools
 
 import torch
+from torch import Tensor
 
+from tilewright._runtime.backend import Declined
 from tilewright._runtime.checks import HALF_DTYPES
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 INT8_DTYPES = (torch.int8, torch.uint8)
+_LARGEST = {torch.int8: 128, torch.uint8: 255}  # in magnitude
 _BYTE_DTYPES = (*FP8_DTYPES, *INT8_DTYPES)
 OPERAND_DTYPES = (torch.float64, torch.float32, *HALF_DTYPES, *_BYTE_DTYPES)
 
@@ -25,6 +28,14 @@ def accumulator(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     """The type of the sums, unless a config asks for fp16."""
     default = DEFAULT_OUTPUT[a, b]
     return torch.float32 if default in HALF_DTYPES else default
+
+
+def require_room_for_sums(a: Tensor, b: Tensor) -> None:
+    """Raises `Declined` if a sum of integer products could leave int32."""
+    if accumulator(a.dtype, b.dtype) == torch.int32:
+        longest = torch.iinfo(torch.int32).max // (_LARGEST[a.dtype] * _LARGEST[b.dtype])
+        if a.shape[-1] > longest:
+            raise Declined(f"its int32 sums take K up to {longest}, not {a.shape[-1]}")
 
 
 def outputs(a: torch.dtype, b: torch.dtype) -> tuple[torch.dtype, ...]:
