@@ -107,6 +107,15 @@ def _seeded_and_frugal():
 
 
 @pytest.fixture
+def plain_inductor():
+    """Probing the CPU's vector instructions, and precompiling their headers, take half a minute."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        yield
+
+
+@pytest.fixture
 def much_memory(tmp_path_factory):
     """For a test that allocates gigabytes: workers take turns."""
     with open(tmp_path_factory.getbasetemp().parent / "much_memory.lock", "w") as lock:

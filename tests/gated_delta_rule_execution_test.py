@@ -155,10 +155,9 @@ def layer_inputs(device, lengths):
     }
 
 
+@pytest.mark.usefixtures("plain_inductor")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_a_compiled_layer_follows_its_plan(backend, device, compiler):
-    if compiler == "inductor" and not settings.full_grid:
-        pytest.skip("Inductor is slow to start: needs --full-grid")
     plan = tilewright.GatedDeltaPlan(4, 100, device)
     layer = layer_on(backend, plan)
     torch.compiler.reset()

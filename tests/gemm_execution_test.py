@@ -10,7 +10,6 @@ from kernels.gemm.cases import E4M3, FP16, FP32, INT8, Case, fused, make_inputs,
 from tests import gemm_support as support
 from tests import harness
 from tests.gemm_support import kernels_only, make_step, on_gpu, result
-from tests.harness import settings
 from tilewright import GemmConfig
 from tilewright._runtime import allocation
 
@@ -263,8 +262,7 @@ def test_torch_compile_with_8_bit_operands(dtype, backend, device):
     harness.assert_compiles_whole(step, inputs)
 
 
+@pytest.mark.usefixtures("plain_inductor")
 def test_torch_compile_with_inductor(backend, device):
-    if not settings.full_grid:
-        pytest.skip("Inductor is slow to start: needs --full-grid")
     inputs = make_inputs(TINY, device)
     harness.assert_compiles_whole(_make_layer(backend), inputs, compiler="inductor")

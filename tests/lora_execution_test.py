@@ -9,7 +9,6 @@ import tilewright
 from kernels.lora.cases import Case
 from tests import harness
 from tests import lora_support as lora
-from tests.harness import settings
 from tests.lora_support import make_step, mixed_inputs, result, some_tokens
 
 TINY = Case(3, 1, 1, 16, 32, (8, 16))
@@ -179,8 +178,7 @@ def test_torch_compile_at_several_token_counts(options, backend, device):
     harness.assert_compiles_whole(_make_layer(backend, batches[0]), *batches)
 
 
+@pytest.mark.usefixtures("plain_inductor")
 def test_torch_compile_with_inductor(backend, device):
-    if not settings.full_grid:
-        pytest.skip("Inductor is slow to start: needs --full-grid")
     inputs = mixed_inputs(TINY, device)
     harness.assert_compiles_whole(_make_layer(backend, inputs), inputs, compiler="inductor")

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch._inductor.config
 from torch.utils import _pytree as pytree
 
 import tilewright
@@ -20,7 +19,7 @@ pytest_plugins = ["tests.engines_support"]
 pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
 
 # Fields that no user holds, and so that cannot overlap a user's tensor.
-PRIVATE = ("packed", "table", "order", "chunk_offsets", "chunk_indices")
+PRIVATE = ("packed", "table", "order", "chunk_offsets", "chunk_indices", "sequence_count")
 # The samples are too large for Triton's interpreter.
 on_fast_backends = pytest.mark.backends("torch", "cuda", *["triton"] * harness.ON_GPU)
 
@@ -129,15 +128,6 @@ def test_no_eps_is_negative(value, sample, call):
     for name in {"eps"}.intersection(call._fields):
         with pytest.raises(ValueError, match=f"^{sample.op.name}: eps must be at least 0"):
             sample.op(call._replace(**{name: value}), None)
-
-
-@pytest.fixture
-def plain_inductor():
-    """Probing the CPU's vector instructions, and precompiling their headers, take half a minute."""
-    with torch._inductor.config.patch(
-        {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-    ):
-        yield
 
 
 @pytest.mark.usefixtures("plain_inductor")
