@@ -81,7 +81,8 @@ def _tokens(check: Checker, call: Chunk | Recurrent) -> None:
 
 
 def _packing(check: Checker, call: Chunk) -> None:
-    planned = any(x is not None for x in (call.order, call.chunk_offsets, call.chunk_indices))
+    tables = (call.order, call.chunk_offsets, call.chunk_indices, call.sequence_count)
+    planned = any(table is not None for table in tables)
     if call.cu_seqlens is None:
         if planned:
             check.wrong_value("cu_seqlens", "given with a plan's tables", None)
@@ -96,6 +97,7 @@ def _packing(check: Checker, call: Chunk) -> None:
         check.tensor("chunk_offsets", call.chunk_offsets, [sequences + 1], int32)
         shape = [most_chunks(tokens, sequences), 2]
         check.tensor("chunk_indices", call.chunk_indices, shape, int32)
+        check.tensor("sequence_count", call.sequence_count, [1], int32)
 
 
 def _states(check: Checker, call: Chunk | Recurrent, name: str, *, written: bool) -> None:
