@@ -1,9 +1,7 @@
 """The plug-in's delta net, inside the real vLLM's layer."""
 
 import dataclasses
-import runpy
 from itertools import accumulate
-from unittest import mock
 
 import pytest
 import torch
@@ -13,14 +11,10 @@ from tests.vllm_wheel_support import DTYPE, load_model
 # isort: split
 from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
-from vllm.model_executor.layers.mamba.ops import causal_conv1d
-from vllm.platforms import current_platform
-from vllm.third_party.flash_linear_attention.ops import fused_recurrent
-from vllm.triton_utils import tl
 
 from kernels.gated_delta_rule.reference import gated_delta_rule
 from kernels.workload import relative_error
-from tilewright.integrations.vllm._delta_net.layer import DeltaNet
+from tests.vllm_stand_ins import stand_in_for_delta_net
 from tilewright.integrations.vllm._delta_net.trial import Request, describe_step
 
 pytest_plugins = ["tests.engines_support", "tests.vllm_wheel_support"]
@@ -29,29 +23,9 @@ pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced", "engine", "on
 Layer, CPU, ROWS = qwen.QwenGatedDeltaNetAttention, torch.device("cpu"), 8
 
 
-@pytest.fixture(scope="module")
-def triton_convolution():
-    """The one that a GPU decodes with. On a CPU, its module puts a compiled one in its place."""
-    with mock.patch.object(current_platform, "is_cpu", return_value=False):
-        return runpy.run_path(causal_conv1d.__file__)["causal_conv1d_update"]
-
-
 @pytest.fixture
-def on_the_cpu(monkeypatch, triton_convolution):
-    """vLLM's own prefill does not run in the interpreter, so the oracle stands in for it."""
-
-    def prefill(self, q, k, v, g, beta, initial_state, cu_seqlens, **_):
-        bounds = cu_seqlens.tolist()
-        o, state = gated_delta_rule(
-            q, k, v, g, beta, initial_state, bounds=bounds, state_v_first=True
-        )
-        return o.to(v.dtype), state.float()
-
-    monkeypatch.setattr(qwen.ChunkGatedDeltaRule, "forward", prefill)
-    monkeypatch.setattr(qwen, "causal_conv1d_update", triton_convolution)
-    # The interpreter replaces `tl.exp` as a kernel starts, too late for an alias.
-    monkeypatch.setattr(fused_recurrent, "exp", lambda x: tl.exp(x))
-    monkeypatch.setattr(DeltaNet, "backend", "torch")
+def on_the_cpu(monkeypatch):
+    stand_in_for_delta_net(monkeypatch.setattr)
 
 
 @pytest.fixture

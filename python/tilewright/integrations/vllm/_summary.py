@@ -17,7 +17,7 @@ _Part = tuple[str, str | None]  # what it is, and why it stays with vLLM if it d
 def summarise(model: nn.Module) -> str:
     ours, theirs = [], []
     parts = Counter(part for module in model.modules() for part in _parts(module))
-    for (what, why), count in parts.items():
+    for (what, why), count in sorted(parts.items(), key=str):
         counted = f"{what} in {count} layer{'s' * (count > 1)}"
         if why:
             theirs.append(f"{counted} ({why})")

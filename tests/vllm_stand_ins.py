@@ -1,0 +1,144 @@
+"""A vLLM plug-in that lets its CUDA wheel serve on a CPU, by the paths that it takes on a GPU.
+
+The wheel has no compiled CPU kernels, so PyTorch stands in for them. Triton's run interpreted.
+"""
+
+import ast
+import functools
+import runpy
+from itertools import pairwise
+from unittest import mock
+
+import numpy
+import torch
+from torch._inductor import config as inductor
+from torch.nn import functional
+from triton.runtime.interpreter import ASTTransformer
+
+from kernels.gated_delta_rule.reference import gated_delta_rule
+from tilewright._runtime import triton_support
+from tilewright.integrations.vllm._delta_net.layer import DeltaNet
+
+ENTRY_POINT = f"[vllm.general_plugins]\nstand_ins = {__name__}:register\n"
+_GPU_WRAPPER = "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+
+
+def register():
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.model_executor.layers import utils
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.cpu_attn import ops
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    triton_support.INTERPRETING = False  # our ops take the torch back end, which is far quicker
+    ASTTransformer.visit_For = _count_in_tensors
+    numpy.nanargmax = numpy.argmax  # a profiling run samples from memory that nothing has written
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    ops.cpu_attn_reshape_and_cache = _store
+    ops.cpu_attention_with_kv_cache = _attend
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+    utils.dispatch_cpu_unquantized_gemm = _plain_linear
+    FixFunctionalizationPass.__call__ = lambda *_: None  # it looks for the missing kernels
+    inductor.cpp.vec_isa_ok = inductor.cpp_cache_precompile_headers = False  # slow to set up
+
+    platform = type(current_platform)
+    platform.get_punica_wrapper = classmethod(lambda _: _GPU_WRAPPER)
+    platform.check_and_update_config = _keeping_compilation(platform.check_and_update_config)
+
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
+
+    layer = qwen.QwenGatedDeltaNetAttention
+    layer.forward_cpu, layer._warmup_prefill_kernels = layer.forward_cuda, lambda *_: None
+    stand_in_for_delta_net(setattr)
+
+
+def stand_in_for_delta_net(patch):
+    """Sends vLLM's prefill the way that it takes on Hopper, with the oracle for FlashInfer."""
+    from flashinfer import gdn_prefill
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
+    from vllm.third_party.flash_linear_attention.ops import fused_recurrent
+    from vllm.triton_utils import tl
+
+    patch(qwen, "_resolve_gdn_prefill_backend", lambda config: ("auto", "flashinfer"))
+    patch(gdn_prefill, "chunk_gated_delta_rule", _prefill)
+    patch(qwen, "causal_conv1d_update", _triton_convolution())
+    # The interpreter replaces `tl.exp` as a kernel starts, too late for an alias.
+    patch(fused_recurrent, "exp", lambda x: tl.exp(x))
+    patch(DeltaNet, "backend", "torch")
+
+
+def _prefill(q, k, v, g, beta, initial_state, cu_seqlens, state_checkpoints, **options):
+    """From vLLM 0.36 on it works in a pool, where row -1 holds zeros."""
+    assert state_checkpoints is None, "a step with checkpoints stayed with vLLM"
+    rows, states = options.get("state_indices"), initial_state
+    if rows is not None:
+        states = initial_state[rows].where(rows[:, None, None, None] >= 0, 0)
+    inputs = (tensor[None] for tensor in (q, k, v, g.log(), beta))
+    (o,), states = gated_delta_rule(*inputs, states, bounds=cu_seqlens.tolist(), state_v_first=True)
+    if rows is not None:
+        initial_state[options["output_state_indices"]] = states.float()
+    out = options.get("output")
+    return o.to(v.dtype) if out is None else out.copy_(o), states.float()
+
+
+@functools.cache
+def _triton_convolution():
+    """The one that a GPU decodes with. On a CPU, its module puts a compiled one in its place."""
+    from vllm.model_executor.layers.mamba.ops import causal_conv1d
+    from vllm.platforms import current_platform
+
+    with mock.patch.object(current_platform, "is_cpu", return_value=False):
+        return runpy.run_path(causal_conv1d.__file__)["causal_conv1d_update"]
+
+
+def _keeping_compilation(update_config):
+    """The CPU platform would compile less than a GPU does, and nothing with LoRA."""
+
+    def update(platform, config):
+        mode = config.compilation_config.mode
+        update_config(config)
+        config.compilation_config.mode = mode
+
+    return classmethod(update)
+
+
+def _count_in_tensors(transformer, loop):
+    """The interpreter counts in Python's ints, which have no `to`. An assignment converts one."""
+    if ast.unparse(loop.iter).startswith(("range(", "tl.range(")):
+        name = loop.target.id
+        loop.body.insert(0, ast.copy_location(ast.parse(f"{name} = {name}").body[0], loop))
+    return transformer.generic_visit(loop)
+
+
+def _plain_linear(layer, remove_weight):
+    layer.cpu_linear = functional.linear
+
+
+def _store(key, value, key_cache, value_cache, slots, *_, **__):
+    live, page = (slots >= 0).nonzero()[:, 0], key_cache.shape[2]
+    for cache, rows in ((key_cache, key), (value_cache, value)):
+        cache[slots[live] // page, :, slots[live] % page] = rows[live]
+
+
+def _attend(
+    query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **options
+):
+    page = key_cache.shape[2]
+    for sequence, (start, end) in enumerate(pairwise(query_start_loc.tolist())):
+        length, pages = int(seq_lens[sequence]), block_table[sequence]
+        if start == end:
+            continue
+        keys, values = (
+            cache[pages[: -(-length // page)]].transpose(0, 1).flatten(1, 2)[:, :length].float()
+            for cache in (key_cache, value_cache)
+        )
+        visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+        output[start:end] = functional.scaled_dot_product_attention(
+            query[start:end].transpose(0, 1).float(),
+            keys,
+            values,
+            visible,
+            scale=options["scale"],
+            enable_gqa=True,
+        ).transpose(0, 1)
