@@ -8,6 +8,7 @@ import itertools
 from dataclasses import astuple, replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -236,7 +237,7 @@ def test_the_benchmarks_compute_what_they_claim(backend, device, name):
         assert workload.error(run(), expected) <= workload.tolerance
 
 
-@pytest.mark.parametrize("eps", [0, 0.0, 1e-50])
+@pytest.mark.parametrize("eps", [0, 0.0, 1e-50, np.float64(0)])
 def test_a_head_of_zeros_stays_zeros_with_no_eps(step, device, eps):
     inputs = make_inputs(replace(ROTATE, tokens=2), device)
     inputs["q"][:, 0] = inputs["k"][:, 0] = 0

@@ -123,10 +123,10 @@ def test_every_float_must_be_finite(value, sample, call):
             sample.op(call._replace(**{name: value}), None)
 
 
-@pytest.mark.parametrize("value", [-1, -1e-6, -1e-50])
-def test_no_eps_is_negative(value, sample, call):
+@pytest.mark.parametrize("value", [-1, -1e-6, -1e-50, 0.0])
+def test_no_kernel_gets_an_eps_that_is_not_positive(value, sample, call):
     for name in {"eps"}.intersection(call._fields):
-        with pytest.raises(ValueError, match=f"^{sample.op.name}: eps must be at least 0"):
+        with pytest.raises(ValueError, match=f"^{sample.op.name}: eps must be at least"):
             sample.op(call._replace(**{name: value}), None)
 
 
@@ -140,6 +140,47 @@ def test_under_inductor(sample):
     doubled = torch.compile(step, fullgraph=True, backend="inductor")()
     assert sample.error() <= sample.tolerance
     harness.assert_same_bits(doubled, [output.float() * 2 for output in sample.outputs])
+
+
+def a_residual_under_lora(h, w):
+    y, plan = h.clone(), tilewright.LoraPlan(1, len(h), h.device)
+    plan.update(torch.zeros(len(h), dtype=torch.int32, device=h.device))
+    tilewright.lora_apply(h, [w[None]], [w[None]], y, plan)
+    return y
+
+
+def a_residual_under_gemm(h, w):
+    out = h.clone()
+    return tilewright.gemm(h, w, out, beta=1.0, out=out)
+
+
+def a_product_into_its_input(h, w):
+    return tilewright.gemm(h.clone(), w, out=h)
+
+
+def queries_that_equal_the_keys(h, w):
+    q, k = h[:, None].clone(), h[:, None].clone()
+    positions = torch.arange(len(h), device=h.device)
+    tilewright.qknorm_rope(q, k, w[0], w[1], w, positions, is_neox=True)
+    return q, k
+
+
+@pytest.mark.usefixtures("plain_inductor")
+@pytest.mark.parametrize(
+    "use",
+    [
+        a_residual_under_lora,
+        a_residual_under_gemm,
+        a_product_into_its_input,
+        queries_that_equal_the_keys,
+    ],
+)
+def test_a_copy_that_inductor_drops_makes_no_overlap(use, device):
+    def step(x, w):
+        return use(x @ w, w)
+
+    x, w = torch.randint(-2, 3, (2, 16, 16), device=device).bfloat16()
+    harness.assert_compiles_whole(step, {"x": x, "w": w}, compiler="inductor")
 
 
 @pytest.mark.usefixtures("plain_inductor")

@@ -14,6 +14,18 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
+class ReadsWhatItWrites(ValueError):
+    """`read` overlaps a written argument, so a copy of it would make the call valid."""
+
+    def __init__(self, message: str, read: Tensor) -> None:
+        super().__init__(message)
+        self.read = read
+
+    def __reduce__(self) -> tuple[type[ValueError], tuple[object, ...]]:
+        """Another process gets the message alone."""
+        return ValueError, self.args
+
+
 class _Argument(NamedTuple):
     name: str
     tensor: Tensor
@@ -77,10 +89,17 @@ class Checker:
             if not (new.written or old.written) or not overlap(new.tensor, old.tensor):
                 continue
             if old.name != may_be or not same_view(new.tensor, old.tensor):
-                written, other = (new.name, old.name) if new.written else (old.name, new.name)
+                written, other = (new, old) if new.written else (old, new)
                 exception = " (or the very same view)" * (old.name == may_be)
-                expected = f"apart from {other} in memory{exception}, as it is written"
-                self.wrong_value(written, expected, "a view that overlaps it")
+                message = (
+                    f"{self._op}: {written.name} must be apart from {other.name} in memory"
+                    f"{exception}, as it is written, got a view that overlaps it"
+                )
+                raise (
+                    ValueError(message)
+                    if other.written
+                    else ReadsWhatItWrites(message, other.tensor)
+                )
         self._in_memory.append(new)
 
     def integer(self, name: str, value: object, *, least: int, most: int | None = None) -> None:
@@ -103,8 +122,8 @@ class Checker:
 
     def epsilon(self, name: str, value: float) -> None:
         self.number(name, value)
-        if _is_known(value) and value < 0:
-            self.wrong_value(name, "at least 0", value)
+        if _is_known(value) and value < LEAST_NORMAL:  # the public ops have applied `nonzero_eps`
+            self.wrong_value(name, f"at least {0 if value < 0 else LEAST_NORMAL:.3g}", value)
 
     def divisor(self, name: str, value: float) -> None:
         self.number(name, value)
@@ -130,7 +149,8 @@ class Checker:
 
 def nonzero_eps(eps: float) -> float:
     """An eps that fp32 holds as 0 would turn a row of zeros into NaN. A bad one passes through."""
-    return LEAST_NORMAL if type(eps) in (float, int) and 0 <= eps < LEAST_NORMAL else eps
+    is_number = isinstance(eps, (float, int)) and eps is not False
+    return LEAST_NORMAL if is_number and 0 <= eps < LEAST_NORMAL else eps
 
 
 def _is_known(number: object) -> TypeGuard[float]:

@@ -10,11 +10,12 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map
 
 from tilewright._runtime import modes, native
 from tilewright._runtime.allocation import allocator_like
 from tilewright._runtime.backend import Declined, Launch, Reluctant, do_nothing
-from tilewright._runtime.checks import Checker
+from tilewright._runtime.checks import Checker, ReadsWhatItWrites
 from tilewright._runtime.selection import first_to_serve
 from tilewright._runtime.signature import is_wrapper, signature_of
 
@@ -59,7 +60,7 @@ class Op(Generic[Call]):
         size = len(self._fields)
 
         def run(*values: Any) -> None:
-            self._run(call_type(*values[:size]), *values[size:])
+            self._run_registered(call_type(*values[:size]), *values[size:])
 
         def trace(*values: Any) -> None:
             validate(Checker(name), call_type(*values[:size]))
@@ -109,6 +110,18 @@ class Op(Generic[Call]):
             self._remember(key, _on_new(launch, call, place))
             launch(call)
         return out
+
+    def _run_registered(self, call: Call, backend: str | None = None) -> None:
+        """Inductor drops a user's copy of a tensor that has no later use. We may need it back."""
+        try:
+            self._run(call, backend)
+        except ReadsWhatItWrites as overlap:
+            copy = partial(_copy_if_same, overlap.read)
+            fields = (
+                field if place in self._written else tree_map(copy, field)
+                for place, field in enumerate(call)
+            )
+            self._run_registered(self._call_type(*fields), backend)
 
     def _run(self, call: Call, backend: str | None = None) -> None:
         grad_enabled = torch.is_grad_enabled()
@@ -198,6 +211,10 @@ def import_backend(package: str, backend: str) -> ModuleType:
         return importlib.import_module(f"{package}._{backend}")
     except ModuleNotFoundError as error:
         raise Declined(f"{error.name} is not installed") from error
+
+
+def _copy_if_same(tensor: Tensor, value: Any) -> Any:
+    return value.clone() if value is tensor else value
 
 
 def _tensors(call: Iterable[Any]) -> Iterator[Tensor]:

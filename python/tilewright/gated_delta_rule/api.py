@@ -165,7 +165,7 @@ def _output_and_scale(
         out = torch.empty_like(v, memory_format=torch.contiguous_format)
     if scale is None:
         return out, (q.shape[3] or 1) ** -0.5
-    return out, float(scale) if type(scale) is int else scale
+    return out, scale
 
 
 def _packing(plan: GatedDeltaPlan, tokens: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
