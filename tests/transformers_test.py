@@ -348,6 +348,21 @@ def test_packed_samples_do_not_see_each_other(device, family, bounds, rows, leng
     assert not notes(caplog)
 
 
+@torch.no_grad()
+def test_one_compiled_graph_keeps_any_packing_apart(device):
+    model = qwen("qwen3_5", device)
+    ids, packings = tokens(model, 2, 70), ([70, 70], [4, 66, 1, 1, 68], [1] * 140)
+    alone = [
+        torch.cat([model(sample[None]).logits[0] for sample in ids.flatten().split(lengths)])
+        for lengths in packings
+    ]
+    torch.compiler.reset()
+    accelerate(model).compile(fullgraph=True, backend="aot_eager")
+    for lengths, expected in zip(packings, alone, strict=True):
+        got = model(ids, position_ids=packed(ids, lengths)["position_ids"], use_cache=False).logits
+        assert worst_token(got.flatten(0, 1), expected) < TOLERANCE[got.dtype]
+
+
 @pytest.mark.parametrize("case", ["cache", "mask", "gradients", "restored"])
 def test_positions_that_restart_do_not_always_pack(model, case):
     ids = tokens(model, 1, 9)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.transformers._delta_rule import DeltaRule, require_same_rule
-from tilewright.integrations.transformers._packing import convolve_apart, sample_indices
+from tilewright.integrations.transformers._packing import STARTS, convolve_apart, sample_indices
 from tilewright.integrations.transformers._patch import Patch
 from tilewright.integrations.transformers._rebind import rebind, reference
 
@@ -32,15 +32,19 @@ class DeltaNet(Patch):
             self._packing_obstacle = f"its batch is packed and {difference}"
 
     def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        bounds = kwargs.get("cu_seq_lens_q")
-        if bounds is None:
+        bounds, starts = kwargs.get("cu_seq_lens_q"), kwargs.get(STARTS)
+        if bounds is None and starts is None:
             return self._forward(layer, *args, **kwargs)
         if self._packing_obstacle:
             self.decline(self._packing_obstacle)
             return self.original(layer, *args, **kwargs)
         x = args[0] if args else kwargs["hidden_states"]
-        kwargs["cu_seq_lens_q"] = bounds = bounds.to(x.device)
-        kwargs["seq_idx"] = sample_indices(bounds, *x.shape[:2])
+        if bounds is None:
+            kwargs[STARTS] = kwargs[STARTS].to(x.device)
+            kwargs["seq_idx"] = kwargs[STARTS].cumsum(1) - 1
+        else:
+            kwargs["cu_seq_lens_q"] = bounds = bounds.to(x.device)
+            kwargs["seq_idx"] = sample_indices(bounds, *x.shape[:2])
         return self._packed_forward(layer, *args, **kwargs)
 
     def _convolution_apart(self) -> dict[str, Any]:

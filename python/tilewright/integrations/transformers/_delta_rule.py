@@ -17,6 +17,7 @@ from tilewright.integrations._compatibility import (
     refuse,
     require_close,
 )
+from tilewright.integrations.transformers._packing import STARTS
 from tilewright.integrations.transformers._patch import common_obstacle
 from tilewright.integrations.transformers._rebind import reference
 
@@ -52,6 +53,8 @@ class DeltaRule:
         if obstacle:
             self._decline(obstacle)
             return self._original(*args, **kwargs)
+        if STARTS in kwargs:  # an infinite decay clears the state
+            given["g"] = given["g"].masked_fill(kwargs[STARTS][..., None], -torch.inf)
         return self._run(**given)
 
     def _run(

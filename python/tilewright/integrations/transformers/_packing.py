@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+STARTS = "tilewright_sample_starts"  # the keyword of a bool [B, T], in place of bounds
 _OVERRULE_POSITIONS = ("attention_mask", "cache", "past_key_values", "cu_seq_lens_q")
 
 
@@ -28,20 +29,22 @@ def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return None
     if len(args) > 1 or any(kwargs.get(name) is not None for name in _OVERRULE_POSITIONS):
         return None
-    if torch.compiler.is_compiling() or _capturing(positions) or _needs_gradients(model):
+    if _needs_gradients(model):
         return None
     if positions.dim() == 3 and len(positions) == 4:  # those of the text, then three for RoPE
         positions = positions[0]
     if positions.dim() != 2:
         return None
-    breaks = positions.diff(dim=1) != 1
-    if not breaks.any():
-        return None
 
     inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     batch = next(len(tensor) for tensor in inputs if tensor is not None)
-    starts = pad(breaks.expand(batch, -1), (1, 0), value=True).flatten()
-    bounds = pad(starts, (0, 1), value=True).nonzero().flatten().int()
+    breaks = positions.diff(dim=1) != 1
+    starts = pad(breaks.expand(batch, -1), (1, 0), value=True)
+    if torch.compiler.is_compiling() or _capturing(positions):  # the samples cannot be counted
+        return args, kwargs | {STARTS: starts}
+    if not breaks.any():
+        return None
+    bounds = pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
     return args, kwargs | {"cu_seq_lens_q": bounds}
 
 
@@ -65,7 +68,7 @@ def convolve_apart(
     weight: Tensor,
     *args: Any,
     seq_idx: Tensor,
-    cu_seq_lens_q: Tensor,
+    cu_seq_lens_q: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """`convolve` of `x` [B, channels, T], with a window of zeros put before each later sample."""
@@ -75,5 +78,6 @@ def convolve_apart(
     gaps = pad(seq_idx - seq_idx[:, :1], (length - seq_idx.shape[1], 0))
     places = torch.arange(length, device=x.device) + gap * gaps
     places = places.unsqueeze(1).expand_as(x)
-    spread = x.new_zeros(batch, channels, length + gap * len(cu_seq_lens_q)).scatter(2, places, x)
+    most_samples = length if cu_seq_lens_q is None else len(cu_seq_lens_q)
+    spread = x.new_zeros(batch, channels, length + gap * most_samples).scatter(2, places, x)
     return convolve(spread, weight, *args, **kwargs).gather(2, places)
