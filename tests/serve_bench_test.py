@@ -111,7 +111,9 @@ def test_a_wrong_engine_gets_no_figure(run, monkeypatch, fault, message):
         run("llama3-8b", adapters=2)
 
 
-@pytest.mark.parametrize("bad", [["--rounds=0"], ["--adapters=-1"], ["--option=enforce_eager"]])
+@pytest.mark.parametrize(
+    "bad", [["--rounds=0"], ["--adapters=-1"], ["--adapters=0"], ["--option=enforce_eager"]]
+)
 def test_bad_options_are_refused(bad, capsys):
     with pytest.raises(SystemExit):
         main.main(["llama3-8b", *bad])

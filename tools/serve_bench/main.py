@@ -128,7 +128,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="for vllm.LLM",
     )
     add("--out", type=Path, default=Path("results"), help="for serve.json and the engines' logs")
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    if arguments.model == "llama3-8b" and arguments.adapters == 0:
+        parser.error("with --adapters 0, the plug-in has nothing to serve in Llama")
+    return arguments
 
 
 def _natural(text: str) -> int:

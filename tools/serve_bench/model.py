@@ -22,7 +22,7 @@ class Preset(NamedTuple):
     cache_gib: int
 
 
-def _config(model_type: str, model: Model, **others: int) -> dict[str, Any]:
+def _config(model_type: str, model: Model, **others: object) -> dict[str, Any]:
     return {
         "model_type": model_type,
         "num_hidden_layers": 32,
@@ -37,7 +37,11 @@ def _config(model_type: str, model: Model, **others: int) -> dict[str, Any]:
     }
 
 
-_DELTA_NET = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_DELTA_NET = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "mamba_ssm_dtype": "float32",
+}
 PRESETS = {
     "llama3-8b": Preset(_config("llama", LLAMA_3_8B, vocab_size=128256), 16, 2),
     "qwen3.5-4b": Preset(
