@@ -111,6 +111,18 @@ def test_bf16_keys_of_sizes_that_fp16_cannot_span(step, device, decode):
     check_in_range(step, keys_of_sizes(inputs, 1e-8, 1e8))
 
 
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("where", ["v", "initial_state"])
+def test_a_value_that_is_not_finite_makes_no_finite_result_wrong(step, device, where, value):
+    inputs = one_sequence(device, 140, dtype=FP16)
+    expected = oracle(inputs)
+    inputs[where][(0, 60, 0, 5) if where == "v" else (0, 0, 3, 5)] = value
+    for got, right in zip(step(**inputs), expected, strict=True):
+        assert not got[..., 5].isfinite().all()
+        miss = (got.double() - right).nan_to_num(0, 0, 0)
+        assert miss.norm() < 0.01 * right.norm()
+
+
 @at_scale
 @pytest.mark.parametrize(
     "kind",

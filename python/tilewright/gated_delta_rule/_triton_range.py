@@ -16,9 +16,13 @@ _LARGEST_OPERAND = tl.constexpr(2.0**15)
 
 @triton.jit
 def size_of(magnitude):
-    """The next power of two above it, from 2^-100 to 2^120."""
+    """The next power of two above it, from 2^-100 to 2^120.
+
+    NaN unless it is finite: the largest size would round all that shares it to plausible zeros.
+    """
     exponent = (magnitude.to(tl.int32, bitcast=True) >> 23) + 1
-    return (tl.minimum(tl.maximum(exponent, 27), 247) << 23).to(tl.float32, bitcast=True)
+    size = (tl.minimum(tl.maximum(exponent, 27), 247) << 23).to(tl.float32, bitcast=True)
+    return size + 0 * magnitude
 
 
 @triton.jit

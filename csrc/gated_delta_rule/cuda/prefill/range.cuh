@@ -14,9 +14,11 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-// Of values that are not negative.
+// Of values that are not negative. One that is not finite is left out, as its scale would round the
+// other lanes' operands to plausible zeros.
 __device__ __forceinline__ float largest_in_warp(float magnitude) {
-  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(magnitude)));
+  const uint32_t bits = isfinite(magnitude) ? __float_as_uint(magnitude) : 0;
+  return __uint_as_float(__reduce_max_sync(kAllLanes, bits));
 }
 
 // A power of two. The quotient of any two is a normal fp32 number.
