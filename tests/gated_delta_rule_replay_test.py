@@ -40,11 +40,7 @@ class Replay:
         self.placed = {name: self.guards.place(x, written=True) for name, x in tensors.items()}
         self.run = self.call
         if from_graph and backend != "torch":
-            self.call()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                self.call()
-            self.run = graph.replay
+            self.run = harness.replay_of(self.call)
 
     def call(self):
         self.results = run(self.backend, **self.inputs | self.placed, plan=self.captured)

@@ -74,6 +74,7 @@ def limit_clusters(monkeypatch):
 @pytest.mark.parametrize("tokens", [3, 1100])
 def test_smaller_clusters_are_right(tokens, max_cluster, backend, device, limit_clusters):
     inputs = lora.mixed_inputs(HEAVY._replace(sequences=tokens), device)
+    lora.assert_right(inputs, backend)  # an op's first signature is read in Python, and only once
     refused = limit_clusters(max_cluster)
     lora.assert_right(inputs, backend)
     assert refused

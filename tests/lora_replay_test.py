@@ -25,11 +25,7 @@ class Replay:
         lora.update(self.plan, self.inputs["ids"])
         self.run = self.call
         if harness.ON_GPU and backend != "torch":
-            self.call()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                self.call()
-            self.run = graph.replay
+            self.run = harness.replay_of(self.call)
 
     def call(self):
         self.plan._tokens = len(self.inputs["ids"])  # which is all that a graph keeps of the host

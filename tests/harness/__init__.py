@@ -21,6 +21,7 @@ from tests.harness.execution import (
     assert_repeatable,
     assert_runs_in_a_new_thread,
     outcome,
+    replay_of,
     scratch_bytes,
 )
 from tests.harness.settings import ON_GPU, batch_invariant, check_indices, sample
@@ -44,6 +45,7 @@ __all__ = [
     "count_compilations",
     "far_apart",
     "outcome",
+    "replay_of",
     "sample",
     "scratch_bytes",
 ]

@@ -36,6 +36,15 @@ def assert_repeatable(step, inputs, times=200):
         assert_same_bits(_stacked(burst), _stacked([first] * len(burst)))
 
 
+def replay_of(call):
+    """Calls it once, which compiles its kernels, and then captures it in a CUDA graph."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
 def assert_graph_replays(step, captured, *later):
     """A graph captured on one set of inputs equals eager calls on each later set, and on it."""
     outcome(step, captured)  # compiles what the capture needs
