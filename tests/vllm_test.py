@@ -162,6 +162,22 @@ def test_a_batch_may_have_other_rows_than_were_mapped(device, backend, rows):
     assert_rows(hidden, reference.shrink(x[:rows], a, ids[:rows], 0.5), ids[:rows])
 
 
+def test_a_cross_decoder_takes_the_adapters_of_the_tokens_that_it_is_given(device, backend):
+    wrapper, tokens = make_wrapper(device, backend), [1, 4, 5]
+    assign(wrapper, IDS)
+    x, a, b, y = operands(device, len(IDS))
+
+    def assert_follows(slots):
+        ids = padded(slots, len(IDS), device)
+        expected = reference.apply(x, a, b, y, ids)
+        wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
+        assert_rows(y, expected, ids)
+
+    with wrapper.only_tokens(torch.tensor(tokens, dtype=torch.int32, device=device)):
+        assert_follows([IDS[token] for token in tokens])
+    assert_follows(IDS)
+
+
 def test_each_method_of_the_wrapper(device, backend, calls):
     wrapper, samples = make_wrapper(device, backend), [1, -1, 2]
     assign(wrapper, IDS, samples)
@@ -318,15 +334,12 @@ def test_a_graph_replays_after_shorter_and_longer_mappings(device, backend, rows
 
     if mapped:
         assign(wrapper, [token % SLOTS for token in range(rows)])
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
+    replay = harness.replay_of(step)
     for slots in (IDS, [1] * (rows - 1), [-1] * 3, [0], IDS * (MAX_TOKENS // len(IDS))):
         assign(wrapper, slots)
         y.copy_(start)
         hidden.fill_(NAN)
-        graph.replay()
+        replay()
         ids = padded(slots, rows, device)
         assert_rows(y, reference.apply(x, a, b, start, ids), ids)
         assert_rows(hidden, reference.shrink(x, a, ids), ids)

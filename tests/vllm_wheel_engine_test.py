@@ -29,11 +29,11 @@ ADAPTERS = 5
 TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 TINY |= {"initializer_range": 0.15}  # logits as widely spread as those of the full sizes
-HYBRID = ["linear_attention", "full_attention"]
-CONFIGS = {
-    "llama3-8b": TINY,
-    "qwen3.5-4b": TINY | QWEN | {"linear_num_key_heads": 2, "layer_types": HYBRID},
-}
+LLAMA = model.PRESETS["llama3-8b"].config | TINY
+QWEN_3_5 = model.PRESETS["qwen3.5-4b"].config | TINY | QWEN
+QWEN_3_5 |= {"linear_num_key_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
+GEMMA = LLAMA | {"model_type": "gemma4_text", "layer_types": ["full_attention"] * 2}
+GEMMA |= {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 0, "global_head_dim": 32}
 
 EAGER = {"custom_ops": ["none"], "mode": 0}
 COMPILED = EAGER | {"mode": 3, "compile_sizes": []}
@@ -62,6 +62,7 @@ VARIANTS = {
 
 # In log-probability. fp16 costs about 0.01, and a lost checkpoint 0.25.
 MOST_ERROR = 0.1
+LORA_SERVED = r"LoRA in \d+ layers\. Left"
 BOTH_SERVED = r"LoRA in \d+ layers and the delta rule's prefill and decode in 1 layer\. Left"
 START_SECONDS = 900
 
@@ -82,8 +83,7 @@ def environment(installed, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
 
-def saved_model(name, folder):
-    config = model.PRESETS[name].config | CONFIGS[name]
+def saved_model(config, folder):
     reference = model.RandomModel(config, ADAPTERS, 8, torch.device("cpu"))
     reference.save(folder)
     reference.offload()
@@ -112,12 +112,10 @@ def run_engine(folder, weights, reference, options):
 
 
 @pytest.mark.parametrize(
-    ("name", "served"),
-    [("llama3-8b", r"LoRA in \d+ layers\. Left"), ("qwen3.5-4b", BOTH_SERVED)],
-    ids=["llama", "qwen"],
+    ("config", "served"), [(LLAMA, LORA_SERVED), (QWEN_3_5, BOTH_SERVED)], ids=["llama", "qwen"]
 )
-def test_a_compiled_model_and_then_its_cache(name, served, tmp_path):
-    reference = saved_model(name, tmp_path / "model")
+def test_a_compiled_model_and_then_its_cache(config, served, tmp_path):
+    reference = saved_model(config, tmp_path / "model")
     compiled = []
     for start in ("first", "second"):
         options = {"compilation_config": COMPILED}
@@ -129,9 +127,16 @@ def test_a_compiled_model_and_then_its_cache(name, served, tmp_path):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_flags(variant, tmp_path):
-    reference = saved_model("qwen3.5-4b", tmp_path / "model")
+    reference = saved_model(QWEN_3_5, tmp_path / "model")
     log = run_engine(tmp_path / "engine", tmp_path / "model", reference, VARIANTS[variant])
     assert re.match(BOTH_SERVED, summary(log))
+
+
+def test_layers_that_see_only_the_sampled_tokens(tmp_path):
+    """vLLM 0.36 gives them every token of a step with adapters, so only 0.33 can fail this."""
+    reference, options = saved_model(GEMMA, tmp_path / "model"), {"kv_sharing_fast_prefill": True}
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, options)
+    assert re.match(LORA_SERVED, summary(log))
 
 
 class Server:
@@ -180,7 +185,7 @@ class Server:
 def test_vllm_serve(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_VLLM", "1")
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
-    reference = saved_model("qwen3.5-4b", tmp_path / "model")
+    reference = saved_model(QWEN_3_5, tmp_path / "model")
     with (tmp_path / "log").open("w") as log, closing(Server(tmp_path / "model", log)) as server:
         server.wait_until_healthy()
         assert_right(server.answer, reference)

@@ -4,6 +4,7 @@ import inspect
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.platforms import current_platform
+from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kernels.workload import relative_error
@@ -65,6 +67,7 @@ def assign(wrapper, tokens=TOKEN_IDS, is_prefill=True):
 
 def patchable():
     owners = (current_platform, PluggableLayer, lora_layers.BaseLayerWithLoRA, WorkerWrapperBase)
+    owners += (EncoderCudaGraphManager,)
     return [*(dict(vars(owner)) for owner in owners), dict(op_registry_oot), envs.compile_factors()]
 
 
@@ -120,6 +123,19 @@ wrapper.load_model()
 def test_speculative_decoding_is_served(plugin, monkeypatch):
     monkeypatch.setattr(vllm.config.get_current_vllm_config(), "speculative_config", object())
     assert isinstance(make_wrapper(), Punica)
+
+
+@pytest.mark.parametrize("on_towers", [False, True])
+def test_only_a_tower_with_lora_leaves_its_graphs(plugin, on_towers, log):
+    make_wrapper()
+    graphs = object.__new__(EncoderCudaGraphManager)
+    graphs.config = SimpleNamespace(modalities=["image"])
+    graphs.vllm_config = SimpleNamespace(
+        lora_config=lora_config(enable_tower_connector_lora=on_towers)
+    )
+    assert not graphs.supports_modality("video")
+    assert graphs.supports_modality("image") != on_towers
+    assert len(log("INFO")) == on_towers
 
 
 def test_a_release_is_not_judged_by_its_number(load_plugins, monkeypatch, log):

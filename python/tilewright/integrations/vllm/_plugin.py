@@ -19,6 +19,10 @@ from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._delta_net import layer as delta_net
 from tilewright.integrations.vllm._lora.punica import Punica
+from tilewright.integrations.vllm._lora.reordered import (
+    follow_fast_prefill,
+    unless_towers_have_lora,
+)
 from tilewright.integrations.vllm._summary import summarise
 from tilewright.integrations.vllm._trial import descendants
 
@@ -37,7 +41,7 @@ def install() -> None:
         return
     _patch(current_platform, "get_punica_wrapper", _get_punica_wrapper)
     _report.obstacle_to("the delta net", _watch_for_delta_net)
-    _report.obstacle_to("the summary of a loaded model", _summarise_after_loading)
+    _report.obstacle_to("the loaded model", _look_at_loaded_models)
 
     # These variables key vLLM's cache of compiled models, which must not mix its kernels and ours.
     envs.environment_variables["TILEWRIGHT_VLLM"] = lambda: tilewright.__version__
@@ -71,12 +75,13 @@ def _get_punica_wrapper() -> str:
 def _take_over_lora() -> None:
     """Also watches for layers being given our wrapper, which not all do in `set_mapping`."""
     from vllm.lora.layers import BaseLayerWithLoRA
+    from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 
     from tilewright.integrations.vllm._lora import layers, wrapper
 
     device = torch.empty(0, device=current_platform.device_type).device
     wrapper.require_compatible(device)
-    original = BaseLayerWithLoRA.__setattr__
+    original, supports = BaseLayerWithLoRA.__setattr__, EncoderCudaGraphManager.supports_modality
 
     def set_attribute(layer: Any, name: str, value: object) -> None:
         original(layer, name, value)
@@ -84,6 +89,7 @@ def _take_over_lora() -> None:
             layers.adopt(layer)
 
     _patch(BaseLayerWithLoRA, "__setattr__", set_attribute)
+    _patch(EncoderCudaGraphManager, "supports_modality", unless_towers_have_lora(supports))
 
 
 def _watch_for_delta_net() -> None:
@@ -112,7 +118,7 @@ def _replace_delta_net(layer: Any) -> None:
     _undo.callback(op_registry_oot.pop, _DELTA_NET)
 
 
-def _summarise_after_loading() -> None:
+def _look_at_loaded_models() -> None:
     """Every executor loads its model through this class, which passes the call to its worker."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -121,8 +127,10 @@ def _summarise_after_loading() -> None:
     def load_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         load = partial(original, wrapper) if original else wrapper.worker.load_model
         result = load(*args, **kwargs)
+        model = wrapper.worker.get_model()
+        follow_fast_prefill(model)
         with set_current_vllm_config(wrapper.vllm_config):
-            _report.log.info("%s", summarise(wrapper.worker.get_model()))
+            _report.log.info("%s", summarise(model))
         return result
 
     _patch(WorkerWrapperBase, "load_model", load_model)

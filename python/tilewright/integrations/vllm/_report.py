@@ -1,5 +1,6 @@
 """Tells vLLM's log what runs on our kernels, what stays with vLLM, and why."""
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -9,6 +10,11 @@ log = logging.getLogger("vllm.tilewright")  # vLLM shows only its own loggers
 
 # For each part that a difference in this release keeps from us, that difference.
 differences: dict[str, str] = {}
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    log.info(message)
 
 
 def warn_once(part: str, difference: str) -> None:

@@ -1,6 +1,7 @@
 """The methods of a punica wrapper that we serve. This needs no vLLM until it is mixed into one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         sizes = (kwargs["lora_config"].max_loras, max_num_batched_tokens)
         self._by_token = Routing(*sizes, device, self.backend)
         self._by_sample = Routing(*sizes, device, self.backend)
-        self._shared = False
+        self._shared = self._idle = False
         self._sorts = {name: getattr(self, name) for name in _SORTS if hasattr(self, name)}
         for name in self._sorts:
             setattr(self, name, _SkippedSort())
@@ -74,9 +75,22 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
             super().update_metadata(brief, *args, **kwargs)
             self._spread(to_device(places, self._token_lora_indices.device))
         # Only the language model has other graphs for steps with no adapter.
-        idle = mapping.type.name == "LANGUAGE" and not (ids > 0).any()
-        self._by_token.update(self.token_lora_indices, idle=idle)
-        self._by_sample.update(self.sampler_indices, idle=idle)
+        self._idle = mapping.type.name == "LANGUAGE" and not (ids > 0).any()
+        self._by_token.update(self.token_lora_indices, idle=self._idle)
+        self._by_sample.update(self.sampler_indices, idle=self._idle)
+
+    @contextmanager
+    def only_tokens(self, tokens: Tensor) -> Iterator[None]:
+        """While it lasts, row i of a layer's input is token `tokens[i]` of the step, ascending."""
+        ids = self.token_lora_indices
+        if self._idle or len(tokens) == len(ids):
+            yield
+            return
+        self._by_token.update(ids[tokens])
+        try:
+            yield
+        finally:
+            self._by_token.update(ids)  # vLLM does not update a mapping that repeats
 
     def _spread(self, places: Tensor) -> None:
         """Give each token the values that vLLM has found for its adapter."""
