@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from torch import nn
@@ -16,8 +17,8 @@ _Part = tuple[str, str | None]  # what it is, and why it stays with vLLM if it d
 
 def summarise(model: nn.Module) -> str:
     ours, theirs = [], []
-    parts = Counter(part for module in model.modules() for part in _parts(module))
-    for (what, why), count in sorted(parts.items(), key=str):
+    parts = (part for module in model.modules() for part in _parts(module))
+    for (what, why), count in Counter(sorted(parts, key=itemgetter(0))).items():
         counted = f"{what} in {count} layer{'s' * (count > 1)}"
         if why:
             theirs.append(f"{counted} ({why})")
