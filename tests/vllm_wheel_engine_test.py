@@ -116,13 +116,11 @@ def run_engine(folder, weights, reference, options):
 )
 def test_a_compiled_model_and_then_its_cache(config, served, tmp_path):
     reference = saved_model(config, tmp_path / "model")
-    compiled = []
     for start in ("first", "second"):
         options = {"compilation_config": COMPILED}
         log = run_engine(tmp_path / start, tmp_path / "model", reference, options)
         assert re.match(served, summary(log))
-        compiled.append(set((tmp_path / "cache").rglob("*.so")))
-    assert compiled[0] == compiled[1] != set()
+        assert ("Directly load AOT compilation" in log) == (start == "second")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
