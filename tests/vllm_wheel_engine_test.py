@@ -115,12 +115,15 @@ def run_engine(folder, weights, reference, options):
     ("config", "served"), [(LLAMA, LORA_SERVED), (QWEN_3_5, BOTH_SERVED)], ids=["llama", "qwen"]
 )
 def test_a_compiled_model_and_then_its_cache(config, served, tmp_path):
-    reference = saved_model(config, tmp_path / "model")
+    """Either vLLM loads its saved model, or Inductor's cache spares every build (Llama, 0.36)."""
+    reference, built = saved_model(config, tmp_path / "model"), set()
     for start in ("first", "second"):
         options = {"compilation_config": COMPILED}
         log = run_engine(tmp_path / start, tmp_path / "model", reference, options)
         assert re.match(served, summary(log))
-        assert ("Directly load AOT compilation" in log) == (start == "second")
+        before, built = built, set((tmp_path / "cache").rglob("*.so"))
+        cached = "Directly load AOT compilation" in log or built == before
+        assert cached == (start == "second")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
