@@ -41,10 +41,13 @@ class Checker:
         self._in_memory: list[_Argument] = []
 
     def wrong_value(self, name: str, expected: str, got: object) -> NoReturn:
-        raise ValueError(f"{self._op}: {name} must be {expected}, got {got}")
+        raise ValueError(self._message(name, expected, got))
 
     def wrong_type(self, name: str, expected: str, got: object) -> NoReturn:
-        raise TypeError(f"{self._op}: {name} must be {expected}, got {got}")
+        raise TypeError(self._message(name, expected, got))
+
+    def _message(self, name: str, expected: str, got: object) -> str:
+        return f"{self._op}: {name} must be {expected}, got {got}"
 
     def tensor(
         self,
@@ -91,15 +94,11 @@ class Checker:
             if old.name != may_be or not same_view(new.tensor, old.tensor):
                 written, other = (new, old) if new.written else (old, new)
                 exception = " (or the very same view)" * (old.name == may_be)
-                message = (
-                    f"{self._op}: {written.name} must be apart from {other.name} in memory"
-                    f"{exception}, as it is written, got a view that overlaps it"
-                )
-                raise (
-                    ValueError(message)
-                    if other.written
-                    else ReadsWhatItWrites(message, other.tensor)
-                )
+                expected = f"apart from {other.name} in memory{exception}, as it is written"
+                message = self._message(written.name, expected, "a view that overlaps it")
+                if other.written:
+                    raise ValueError(message)
+                raise ReadsWhatItWrites(message, other.tensor)
         self._in_memory.append(new)
 
     def integer(self, name: str, value: object, *, least: int, most: int | None = None) -> None:
