@@ -53,7 +53,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         sizes = (kwargs["lora_config"].max_loras, max_num_batched_tokens)
         self._by_token = Routing(*sizes, device, self.backend)
         self._by_sample = Routing(*sizes, device, self.backend)
-        self._shared = self._idle = False
+        self._shared = False
         self._sorts = {name: getattr(self, name) for name in _SORTS if hasattr(self, name)}
         for name in self._sorts:
             setattr(self, name, _SkippedSort())
@@ -75,15 +75,15 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
             super().update_metadata(brief, *args, **kwargs)
             self._spread(to_device(places, self._token_lora_indices.device))
         # Only the language model has other graphs for steps with no adapter.
-        self._idle = mapping.type.name == "LANGUAGE" and not (ids > 0).any()
-        self._by_token.update(self.token_lora_indices, idle=self._idle)
-        self._by_sample.update(self.sampler_indices, idle=self._idle)
+        idle = mapping.type.name == "LANGUAGE" and not (ids > 0).any()
+        self._by_token.update(self.token_lora_indices, idle=idle)
+        self._by_sample.update(self.sampler_indices, idle=idle)
 
     @contextmanager
     def only_tokens(self, tokens: Tensor) -> Iterator[None]:
         """While it lasts, row i of a layer's input is token `tokens[i]` of the step, ascending."""
         ids = self.token_lora_indices
-        if self._idle or len(tokens) == len(ids):
+        if len(tokens) == len(ids) or self._by_token.idle:
             yield
             return
         self._by_token.update(ids[tokens])

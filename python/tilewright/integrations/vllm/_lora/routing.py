@@ -34,6 +34,10 @@ class Routing:
         with torch.inference_mode(False):
             self._idle = torch.zeros((), dtype=torch.bool, device="cpu")
 
+    @property
+    def idle(self) -> bool:
+        return bool(self._idle)
+
     def update(self, ids: Tensor, *, idle: bool = False) -> None:
         """While `idle`, calls launch nothing: vLLM captures its graphs for no adapter that way."""
         self._plan.update(ids, backend=self._backend)
