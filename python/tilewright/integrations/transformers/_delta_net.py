@@ -32,8 +32,8 @@ class DeltaNet(Patch):
             self._packing_obstacle = f"its batch is packed and {difference}"
 
     def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        bounds, starts = kwargs.get("cu_seq_lens_q"), kwargs.get(STARTS)
-        if bounds is None and starts is None:
+        bounds = kwargs.get("cu_seq_lens_q")
+        if bounds is None and STARTS not in kwargs:
             return self._forward(layer, *args, **kwargs)
         if self._packing_obstacle:
             self.decline(self._packing_obstacle)
