@@ -123,10 +123,12 @@ def test_every_float_must_be_finite(value, sample, call):
             sample.op(call._replace(**{name: value}), None)
 
 
-@pytest.mark.parametrize("value", [-1, -1e-6, -1e-50, 0.0])
-def test_no_kernel_gets_an_eps_that_is_not_positive(value, sample, call):
+@pytest.mark.parametrize(
+    ("value", "least"), [(-1, "0"), (-1e-6, "0"), (-1e-50, "0"), (0.0, r"1\.18e-38")]
+)
+def test_no_kernel_gets_an_eps_that_is_not_positive(value, least, sample, call):
     for name in {"eps"}.intersection(call._fields):
-        with pytest.raises(ValueError, match=f"^{sample.op.name}: eps must be at least"):
+        with pytest.raises(ValueError, match=f"^{sample.op.name}: eps must be at least {least},"):
             sample.op(call._replace(**{name: value}), None)
 
 
