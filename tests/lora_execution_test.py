@@ -84,16 +84,14 @@ def _two_batches(case):
 def test_a_graph_sees_an_update_made_outside_it(backend, device):
     case = BATCHES["decode"]
     inputs = mixed_inputs(case, device)
-    plan, graph, y = lora.make_plan(inputs), torch.cuda.CUDAGraph(), inputs["y"].clone()
+    plan, y = lora.make_plan(inputs), inputs["y"].clone()
     plan.update(inputs["ids"])
-    lora.call("apply", backend, plan, **{**inputs, "y": y})
-    with torch.cuda.graph(graph):
-        lora.call("apply", backend, plan, **{**inputs, "y": y})
+    replay = harness.replay_of(lambda: lora.call("apply", backend, plan, **{**inputs, "y": y}))
     for ids in _two_batches(case):
         inputs["ids"] = lora.indices(ids, device)
         y.copy_(inputs["y"])
         plan.update(inputs["ids"])
-        graph.replay()
+        replay()
         harness.assert_same_bits(y, result("apply", backend, inputs))
 
 
