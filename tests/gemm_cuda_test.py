@@ -71,7 +71,7 @@ def choose(monkeypatch):
     launches = tilewright.gemm.__globals__["GEMM"]._launches
 
     def force(kernel, splits=1, transposed=False, tiling=None):
-        def choice(choices, problem, *gpu):
+        def choice(choices, problem, gpu, processors):
             forced = Choice(kernel, problem.transposed() if transposed else problem)
             if kernel in LINEAR:  # it splits as the config says
                 return choices[0]._replace(problem=forced.problem, kernel=kernel, own_tiling=tiling)

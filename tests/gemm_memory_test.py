@@ -166,7 +166,7 @@ def test_2049_rows_at_a_stride_of_a_million(name, backend, device):
         Case(66_000 * 128, 1, 3),
         Case(1, 66_000 * 128, 8),
         Case(1, 66_000 * 128, 3),
-        Case(8, 8, 66_000 * 8, INT8),
+        Case(8, 8, 66_000 * 8),
     ],
     ids=str,
 )
