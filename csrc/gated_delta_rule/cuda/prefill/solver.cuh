@@ -43,7 +43,7 @@ class Solver {
         solve(stage, n);
       } else {
         await_readers(n);
-        stage.normed.arrive();
+        if (needs_lengths()) meet_with_norms(stage, n);
         stage.ready.arrive();
       }
     }
@@ -56,6 +56,8 @@ class Solver {
   // The scorer needs the keys' norms, so it sees all that the factors need, and the solver never
   // waits for it.
   __device__ bool sends_factors() const { return scores_ || !kOutputs; }
+
+  __device__ bool needs_lengths() const { return kIsScaled<T> || p_.normalises; }
 
   __device__ PerToken& gains_of(Stage& stage) const {
     return scores_ ? stage.query_gain : stage.key_gain;
@@ -72,11 +74,10 @@ class Solver {
                columns_of(operand(panels), step % 4).advanced(half), step > 0);
     }
     commit_products();
-    const bool needs_lengths = kIsScaled<T> || p_.normalises;
-    const float query_length = needs_lengths && scores_ ? squared_length(panels.q(0)) : 0.0f;
+    const float query_length = needs_lengths() && scores_ ? squared_length(panels.q(0)) : 0.0f;
     await_products();
     products.pin();
-    if (needs_lengths) apply_norms(stage, n, scores_ ? query_length : diagonal(products));
+    if (needs_lengths()) apply_norms(stage, n, scores_ ? query_length : diagonal(products));
     Products weights;
     find_weights(weights, stage);
 #pragma unroll
@@ -156,6 +157,10 @@ class Solver {
       gains_of(stage)[token] *= norm;
       if (!scores_) stage.key_decay[token] -= __log2f(norm), stage.key_norm[token] = norm;
     }
+    meet_with_norms(stage, n);
+  }
+
+  __device__ void meet_with_norms(Stage& stage, uint32_t n) const {
     stage.normed.arrive();
     if (sends_factors()) {
       stage.normed.wait(n / kStages);
