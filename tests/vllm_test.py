@@ -277,6 +277,17 @@ def test_true_ranks_reach_the_kernels(device, backend):
     assert_rows(y, expected, ids)
 
 
+@pytest.mark.parametrize("part", [slice(0, 2), slice(1, 3)], ids=["first", "last"])
+def test_a_model_may_call_with_some_of_a_layers_stacks(part, device):
+    x, a, b, y = operands(device, len(IDS))
+    tracked_layer(b)
+    wrapper, ids = make_wrapper(device), torch.tensor(IDS, device=device)
+    assign(wrapper, IDS)
+    expected = reference.apply(x, a[part], b[part], y, ids)
+    wrapper.add_lora_linear(y, x, a[part], b[part], 1.0, WIDTHS[part])
+    assert_rows(y, expected, ids)
+
+
 def test_one_trace_with_no_guards_serves_every_step(device):
     """As vLLM compiles: once, on a step that need not resemble the later ones."""
     wrapper = make_wrapper(device)

@@ -10,7 +10,12 @@ import inspect
 import sys
 from typing import Any
 
-from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.lora.layers import (
+    BaseLayerWithLoRA,
+    LogitsProcessorWithLoRA,
+    VocabParallelEmbeddingWithLoRA,
+)
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
 from tilewright.integrations.vllm._lora.punica import Punica
@@ -18,6 +23,8 @@ from tilewright.integrations.vllm._lora.ranks import track
 from tilewright.integrations.vllm._trial import descendants
 
 SERVED = ("add_shrink", "add_expand", "add_lora_embedding", "add_lora_linear", "add_lora_logits")
+# A layer of experts has stacks of the same names, and other modules call its wrapper.
+_DENSE = (BaseLinearLayerWithLoRA, VocabParallelEmbeddingWithLoRA, LogitsProcessorWithLoRA)
 
 
 def adopt(layer: Any) -> None:
@@ -31,7 +38,8 @@ def adopt(layer: Any) -> None:
 def is_served(layer: Any) -> bool:
     """Whether it is a dense layer of vLLM's own that needs no kernel but ours."""
     modules = {kind.__module__ for kind in type(layer).__mro__ if _is_layer(kind)}
-    return "lora_b_stacked" in vars(layer) and all(
+    is_dense = isinstance(layer, _DENSE) and "lora_b_stacked" in vars(layer)
+    return is_dense and all(
         module.startswith("vllm.") and all(method in SERVED for method, _ in _calls(module))
         for module in modules
     )

@@ -14,8 +14,9 @@ _ATTRIBUTE = "tilewright_ranks"
 
 
 def ranks_of(b: Sequence[Tensor]) -> Tensor | None:
-    """[S, L], if the layer that owns these stacks is tracked."""
-    return getattr(b[0], _ATTRIBUTE, None)
+    """[S, L], if these are all the stacks of a tracked layer. A model may pass only some."""
+    ranks: Tensor | None = getattr(b[0], _ATTRIBUTE, None)
+    return ranks if ranks is not None and ranks.shape[0] == len(b) else None
 
 
 def track(layer: Any) -> None:
