@@ -363,6 +363,28 @@ def test_one_compiled_graph_keeps_any_packing_apart(device):
         assert worst_token(got.flatten(0, 1), expected) < TOLERANCE[got.dtype]
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("mask", [False, True])
+def test_samples_that_flash_attention_keeps_apart_stay_apart_before_it(mask, device, monkeypatch):
+    """With a cache, as by default. The first layer is a delta net, so any attention will do."""
+    model, lengths = qwen("qwen3_next", device), [7, 5]
+    ids = tokens(model, 1, sum(lengths))
+
+    def first_layer(ids, **options):
+        return model(ids, output_hidden_states=True, **options).hidden_states[1]
+
+    alone = torch.cat([first_layer(sample) for sample in ids.split(lengths, dim=1)], dim=1)
+    options = {"position_ids": packed(ids, lengths)["position_ids"]}
+    options |= {"attention_mask": torch.ones_like(ids)} if mask else {}
+    attentions = transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(
+        attentions, "flash_attention_2", lambda _, q, *a, **k: (q.transpose(1, 2), None)
+    )
+    model.config._attn_implementation = "flash_attention_2"
+    accelerate(model)
+    assert worst_token(first_layer(ids, **options), alone) < TOLERANCE[alone.dtype]
+
+
 @pytest.mark.parametrize("case", ["cache", "mask", "gradients", "restored"])
 def test_positions_that_restart_do_not_always_pack(model, case):
     ids = tokens(model, 1, 9)

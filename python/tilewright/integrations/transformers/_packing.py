@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 STARTS = "tilewright_sample_starts"  # the keyword of a bool [B, T], in place of bounds
-_OVERRULE_POSITIONS = ("attention_mask", "cache", "past_key_values", "cu_seq_lens_q")
+_OVERRULE_POSITIONS = ("cache", "past_key_values", "cu_seq_lens_q")
 
 
 def watch_positions(model: nn.Module) -> None:
@@ -23,13 +23,11 @@ def unwatch_positions(model: nn.Module) -> None:
 
 
 def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """With no mask and no cache, attention starts a sample wherever the positions jump."""
-    positions, use_cache = kwargs.get("position_ids"), kwargs.get("use_cache")
-    if positions is None or (model.config.use_cache if use_cache is None else use_cache):
+    """Where attention starts a sample at each jump of the positions, so must a delta net."""
+    positions = kwargs.get("position_ids")
+    if positions is None or _needs_gradients(model):
         return None
     if len(args) > 1 or any(kwargs.get(name) is not None for name in _OVERRULE_POSITIONS):
-        return None
-    if _needs_gradients(model):
         return None
     if positions.dim() == 3 and len(positions) == 4:  # those of the text, then three for RoPE
         positions = positions[0]
@@ -38,6 +36,8 @@ def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
     inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     batch = next(len(tensor) for tensor in inputs if tensor is not None)
+    if not _attention_follows_positions(model.config, batch, kwargs):
+        return None
     breaks = positions.diff(dim=1) != 1
     starts = pad(breaks.expand(batch, -1), (1, 0), value=True)
     if torch.compiler.is_compiling() or _capturing(positions):  # the samples cannot be counted
@@ -46,6 +46,14 @@ def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return None
     bounds = pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
     return args, kwargs | {"cu_seq_lens_q": bounds}
+
+
+def _attention_follows_positions(config: Any, batch: int, kwargs: dict[str, Any]) -> bool:
+    """It does with no mask and no cache. Flash attention does in any lone row with no padding."""
+    mask, use_cache = kwargs.get("attention_mask"), kwargs.get("use_cache")
+    if batch == 1 and "flash" in config._attn_implementation:
+        return mask is None or (isinstance(mask, Tensor) and bool(mask.all()))
+    return mask is None and not (config.use_cache if use_cache is None else use_cache)
 
 
 def _capturing(tensor: Tensor) -> bool:
