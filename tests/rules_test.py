@@ -116,6 +116,23 @@ def test_inference_tensors_have_no_version_to_move(sample, call):
     harness.assert_same_bits(copies, call)
 
 
+def test_inference_tensors_are_written_outside_inference_mode(sample, call):
+    with torch.inference_mode():
+        copies = pytree.tree_map_only(torch.Tensor, torch.clone, call)
+    sample.op(copies, "torch")
+    sample.op(call, "torch")
+    harness.assert_same_bits(copies, call)
+
+
+def test_a_lazy_negation_counts(device):
+    z, eye = torch.randn(16, 16, dtype=torch.complex64, device=device), torch.eye(16, device=device)
+    tilewright.gemm(z.imag, eye, backend="triton" if harness.ON_GPU else None)
+    for part in (z.imag, z.conj().imag):
+        assert tilewright.gemm(part, eye).equal(part)
+    with pytest.raises(ValueError, match="one is negated lazily"):
+        tilewright.gemm(z.conj().imag, eye, backend="triton")
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 1e39])
 def test_every_float_must_be_finite(value, sample, call):
     for name in (name for name, old in call._asdict().items() if type(old) is float):

@@ -47,6 +47,11 @@ def views():
         yield memory.as_strided([large], [0])
 
 
+def complex_parts():
+    z = torch.zeros(2, 3, dtype=torch.complex64)
+    return [z.imag, z.conj().imag, z[0, 0].imag, z[0, 0].conj().imag]
+
+
 def dtypes():
     """All but the integers of 1 to 7 bits, which torch describes to DLPack as bytes."""
     known = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -90,7 +95,9 @@ def sequences():
 
 
 @pytest.mark.parametrize("grad_enabled", [False, True])
-@pytest.mark.parametrize("values", [views, neighbours, dtypes, devices, scalars, sequences])
+@pytest.mark.parametrize(
+    "values", [views, neighbours, complex_parts, dtypes, devices, scalars, sequences]
+)
 def test_equal_keys_mean_equal_signatures(values, grad_enabled, read):
     signatures = {}
     for value in values():

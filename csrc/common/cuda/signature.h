@@ -155,12 +155,14 @@ class SignatureReader {
     words.add({kTensor, tensor.device_kind, tensor.device_index, tensor.dtype_kind, tensor.bits,
                tensor.lanes, start % 16, tensor.rank});
     int64_t last = 0;
-    bool is_empty = false;
+    bool is_empty = false, is_spread = true;
     for (int axis = 0; axis < tensor.rank; ++axis) {
       words.add({tensor.sizes[axis], tensor.strides[axis]});
       last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
       is_empty |= tensor.sizes[axis] == 0;
+      is_spread &= tensor.strides[axis] != 1;
     }
+    if (is_spread && is_negated(value)) return false;
     const int64_t bytes = (last + 1) * ((tensor.bits * tensor.lanes + 7) / 8);
     if (!is_empty) words.extents.push_back({start, bytes, int64_t(words.extents.size())});
     return true;
@@ -186,6 +188,12 @@ class SignatureReader {
   static bool requires_grad(PyObject* tensor) {
     static const Name name("requires_grad");
     return owned(PyObject_GetAttr(tensor, name)).ptr() == Py_True;
+  }
+
+  // Only the imaginary part of a conjugate can be, which has no stride of 1.
+  static bool is_negated(PyObject* tensor) {
+    static const Name name("is_neg");
+    return owned(PyObject_CallMethodNoArgs(tensor, name)).ptr() == Py_True;
   }
 
   const pybind11::object tensor_type_, parameter_type_;

@@ -1,7 +1,8 @@
 """Routes a call to a back end, deciding once per signature, and registers it with torch."""
 
 import importlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
 from types import ModuleType
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map
 
-from tilewright._runtime import modes, native
+from tilewright._runtime import modes, mutating_op, native
 from tilewright._runtime.allocation import allocator_like
 from tilewright._runtime.backend import Declined, Launch, Reluctant, do_nothing
 from tilewright._runtime.checks import Checker, ReadsWhatItWrites
@@ -24,7 +25,6 @@ _MOST_SIGNATURES = 1 << 14
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
 
-_library = torch.library.Library("tilewright", "DEF")
 # How many are active. Under one such as `FakeTensorMode`, a new tensor may be no real one.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -33,8 +33,8 @@ class Op(Generic[Call]):
     """An op that only writes into its arguments, which travel together as one named tuple.
 
     `arguments` is that tuple in torch's schema language. `backends` names modules of `package`, in
-    order of preference. `validate` sees each signature once; `check_indices` sees every call under
-    TILEWRIGHT_CHECK=1.
+    order of preference. `pools` names the caches, of which a call writes only some rows. `validate`
+    sees each signature once; `check_indices` sees every call under TILEWRIGHT_CHECK=1.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Op(Generic[Call]):
         *,
         package: str,
         backends: Sequence[str],
+        pools: Collection[str] = (),
         validate: Callable[[Checker, Call], None],
         check_indices: Callable[[Checker, Call], None] | None = None,
     ) -> None:
@@ -65,12 +66,9 @@ class Op(Generic[Call]):
         def trace(*values: Any) -> None:
             validate(Checker(name), call_type(*values[:size]))
 
-        _library.define(f"{name}({arguments}, str? backend=None) -> ()")
-        _library.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tilewright::{name}", trace, lib=_library)
-        self._registered = getattr(torch.ops.tilewright, name).default
-        parameters = enumerate(self._registered._schema.arguments)
-        self._written = [place for place, parameter in parameters if parameter.is_write]
+        arguments += ", str? backend=None"
+        self._registered = mutating_op.register(name, arguments, run, trace, pools)
+        self._written = mutating_op.written_places(self._registered)
 
     def __call__(self, call: Call, backend: str | None) -> None:
         if is_compiling():
@@ -165,6 +163,8 @@ class Op(Generic[Call]):
         wrappers = [type(tensor).__name__ for tensor in _tensors(call) if is_wrapper(tensor)]
         if wrappers and backend != "torch":
             raise Declined(f"it needs plain tensors, and one is of type {wrappers[0]}")
+        if backend != "torch" and any(tensor.is_neg() for tensor in _tensors(call)):
+            raise Declined("it needs plain tensors, and one is negated lazily: see resolve_neg()")
         module = import_backend(self._package, backend)
         try:
             launch: Launch[Call] = getattr(module, self.name)(call)
@@ -172,7 +172,18 @@ class Op(Generic[Call]):
             if not forced:
                 raise
             launch = reluctance.prepare()
-        return launch
+        return _allowing_inference_tensors(launch) if backend == "torch" else launch
+
+
+def _allowing_inference_tensors(launch: Launch[Call]) -> Launch[Call]:
+    """Outside inference mode, torch writes into such a tensor and only then refuses to."""
+
+    def launch_in_their_mode(call: Call) -> None:
+        has_any = any(tensor.is_inference() for tensor in _tensors(call))
+        with torch.inference_mode() if has_any else nullcontext():
+            launch(call)
+
+    return launch_in_their_mode
 
 
 def _seen_by_autograd(launch: Launch[Call], call: Call, written: Sequence[int]) -> Launch[Call]:

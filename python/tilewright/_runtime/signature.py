@@ -1,6 +1,7 @@
 """A call's signature: all that validation and back ends may decide by.
 
-- Of a tensor: its shape, strides, dtype, device and address modulo 16, and whether it needs grad.
+- Of a tensor: its shape, strides, dtype, device and address modulo 16, whether it needs grad, and
+  whether it is negated lazily, like the imaginary part of a conjugate.
 - Of tensors whose spans of memory intersect: how far apart they start, which settles their overlap.
 - Of a float: its sign alone if fp32 holds it as a normal number, and otherwise its value.
 - Of anything else: its value.
@@ -55,6 +56,8 @@ def _append(values: Iterable[Any], key: list[object], extents: list[_Extent]) ->
             if address is not None:
                 extents.append((address, layout.span, len(key)))
             key.append(layout)
+            if layout.is_spread and value.is_neg():
+                key.append("negated")
         elif value is None:
             key.append(kind)
         elif kind is float:
@@ -73,6 +76,7 @@ class _Layout:
         self, shape: torch.Size, strides: _Strides, dtype: torch.dtype, *_: object
     ) -> None:
         self.span = span(shape, strides, dtype)
+        self.is_spread = 1 not in strides  # as each part of a complex tensor is
 
 
 _shared_layout = functools.lru_cache(1 << 16)(_Layout)

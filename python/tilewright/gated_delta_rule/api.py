@@ -29,6 +29,7 @@ CHUNK = Op(
     "Tensor? sequence_count",
     package="tilewright.gated_delta_rule",
     backends=_BACKENDS,
+    pools=("pool",),
     validate=_validate.chunk,
     check_indices=_validate.chunk_indices,
 )
@@ -38,6 +39,7 @@ RECURRENT = Op(
     f"{_SHARED}, Tensor(b!) state",
     package="tilewright.gated_delta_rule",
     backends=_BACKENDS,
+    pools=("state",),
     validate=_validate.recurrent,
     check_indices=_validate.state_indices,
 )

@@ -21,6 +21,7 @@ PROLOG = Op(
     "Tensor? hadamard_q, Tensor? hadamard_k, str layout, Tensor[] packed",
     package="tilewright.indexer",
     backends=PROLOG_BACKENDS,
+    pools=("k_cache", "k_scale_cache"),
     validate=_validate.prolog,
     check_indices=_validate.prolog_indices,
 )

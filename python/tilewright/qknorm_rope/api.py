@@ -32,6 +32,7 @@ STORE = Op(
     "float? k_scale, Tensor? k_scale_tensor, float? v_scale, Tensor? v_scale_tensor",
     package="tilewright.qknorm_rope",
     backends=_BACKENDS,
+    pools=("k_cache", "v_cache"),
     validate=_validate.store,
     check_indices=_validate.store_indices,
 )

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._runtime import mutating_op
 from tilewright.lora._calls import Apply, Expand, Shrink
 from tilewright.lora.api import APPLY, EXPAND, SHRINK
 from tilewright.lora.plan import LoraPlan
 
 _Weights = Sequence[Tensor]
 _ROUTE = "Tensor idle, Tensor table, int max_loras, int max_tokens, str? backend"
-
-_library = torch.library.Library("tilewright", "FRAGMENT")
 
 
 class Routing:
@@ -73,9 +72,7 @@ class Routing:
 def _registered(arguments: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def register(function: Callable[..., None]) -> Callable[..., None]:
         name = f"vllm_lora{function.__name__}"
-        _library.define(f"{name}({arguments}, {_ROUTE}) -> ()")
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tilewright::{name}", lambda *_: None, lib=_library)
+        mutating_op.register(name, f"{arguments}, {_ROUTE}", function, lambda *_: None)
         return function
 
     return register
