@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tools.serve_bench import main, model, workload
+from tools.serve_bench import main, measure, model, workload
 from tools.serve_bench.measure import Wrong
 from tools.serve_bench.workload import Answer, adapter_folder
 
@@ -70,12 +70,12 @@ class PeftEngine:
 
 @pytest.fixture
 def run(monkeypatch, tmp_path, device):
-    def run(name, adapters, layers=1, **sizes):
+    def run(name, adapters, layers=1, rounds=1, **sizes):
         preset = model.PRESETS[name]
         monkeypatch.setitem(
             model.PRESETS, name, preset._replace(config=preset.config | TINY | sizes)
         )
-        given = {"layers": layers, "adapters": adapters, "rank": 8, "rounds": 1, "option": []}
+        given = {"layers": layers, "adapters": adapters, "rank": 8, "rounds": rounds, "option": []}
         return main.run(argparse.Namespace(model=name, out=tmp_path, **given), device)
 
     monkeypatch.setattr(main, "Engine", PeftEngine)
@@ -89,6 +89,15 @@ def test_right_engines_are_timed_beside_the_floor(run):
     assert all(row.max_error < 1e-3 for row in rows.values())
     assert rows[main.OFF][:2] == pytest.approx((1000, 1000))
     assert "| on / off | 2.00x | 2.00x |" in main.table(rows)
+
+
+def test_rounds_that_disagree_show_as_spread(run, monkeypatch):
+    steps = [(9, 9), (4, 4), (5, 4), (4, 4), (3, 4)]  # of each engine; the first round is a warm-up
+    times = iter([(1.0, step) for turn in steps for step in turn])
+    monkeypatch.setattr(measure, "_time", lambda _: next(times))
+    rows = run("qwen3.5-4b", adapters=None, layers=4, rounds=4, **TINY_DELTA_NET)
+    assert [row.spread for row in rows.values()] == [0.5, 0]
+    assert "| 50% |" in main.table(rows)
 
 
 def test_a_model_with_no_adapters_is_its_own_floor(run):

@@ -95,14 +95,15 @@ def _options(cache_gib: int, adapters: int, rank: int) -> dict[str, Any]:
 
 def table(rows: dict[str, Row]) -> str:
     lines = [
-        "| Engine | Prefill, tokens/s | Decode, tokens/s | Mean error | Worst error |",
-        "|---|--:|--:|--:|--:|",
+        "| Engine | Prefill, tokens/s | Decode, tokens/s | Spread | Mean error | Worst error |",
+        "|---|--:|--:|--:|--:|--:|",
     ]
-    for name, (prefill, decode, mean, worst) in rows.items():
-        lines.append(f"| {name} | {prefill:,.0f} | {decode:,.0f} | {mean:.3f} | {worst:.3f} |")
+    for name, (prefill, decode, spread, mean, worst) in rows.items():
+        speed = f"{prefill:,.0f} | {decode:,.0f} | {spread:.0%}"
+        lines.append(f"| {name} | {speed} | {mean:.3f} | {worst:.3f} |")
     on, off = rows[ON], rows[OFF]
     lines.append(
-        f"| on / off | {on.prefill / off.prefill:.2f}x | {on.decode / off.decode:.2f}x | | |"
+        f"| on / off | {on.prefill / off.prefill:.2f}x | {on.decode / off.decode:.2f}x | | | |"
     )
     return "\n".join(lines)
 

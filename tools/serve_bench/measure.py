@@ -1,6 +1,7 @@
 """Checks the engines against the reference, and only then times them."""
 
 import statistics
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tools.serve_bench import workload
@@ -27,6 +28,7 @@ class Contender(NamedTuple):
 class Row(NamedTuple):
     prefill: float  # tokens a second
     decode: float
+    spread: float  # from the fastest round to the slowest, over the median; the wider of the two
     mean_error: float
     max_error: float
 
@@ -38,10 +40,18 @@ def measure(contenders: dict[str, Contender], model: "RandomModel", rounds: int)
     rows = {}
     for (name, one), times in zip(contenders.items(), zip(*turns, strict=True), strict=True):
         _check_kernels(name, one)  # last, since the profiler leaves a process slower
-        prefill, step = map(statistics.median, zip(*times, strict=True))
-        rates = workload.PREFILL_TOKENS / prefill, workload.DECODE_SEQUENCES / step
-        rows[name] = Row(*rates, *errors[name])
+        prefills, steps = zip(*times, strict=True)
+        rows[name] = Row(
+            workload.PREFILL_TOKENS / statistics.median(prefills),
+            workload.DECODE_SEQUENCES / statistics.median(steps),
+            max(map(_spread, (prefills, steps))),
+            *errors[name],
+        )
     return rows
+
+
+def _spread(times: Sequence[float]) -> float:
+    return (max(times) - min(times)) / statistics.median(times)
 
 
 def _check(name: str, contender: Contender, model: "RandomModel") -> tuple[float, float]:
