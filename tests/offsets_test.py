@@ -48,6 +48,13 @@ def beside_its_old_value(y):
     y.sub_(3 * old)
 
 
+def beside_its_old_values(cache):
+    keys, values = cache.unbind()
+    old = values.clone()
+    store(keys, values)
+    cache[1].sub_(3 * old)
+
+
 def on_a_copy_of_rows(y):
     copy = y[2:6].clone()
     add_lora(copy)
@@ -70,6 +77,7 @@ CASES = {
     "old_value": (beside_its_old_value, lambda m: [rows(m)[2:6]]),
     "copy_of_input": (on_a_copy_of_rows, lambda m: [rows(m)]),
     "one_cache": (lambda kv: store(*kv), lambda m: [caches(m)[1]]),
+    "old_cache": (beside_its_old_values, lambda m: [caches(m)[1]]),
     "two_caches": (store, lambda m: caches(m)[1]),
     "cache_of_bits": (
         lambda kv: store(*kv.view(torch.float16)),

@@ -1,6 +1,7 @@
 """Where a tensor that torch.compile is functionalising will lie in memory, once the graph runs."""
 
 from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils._pytree import tree_leaves
 
 
 def base_of(tensor: Tensor) -> Any:
@@ -35,11 +37,29 @@ def may_start_at_an_offset(tensor: Tensor) -> bool:
 
 
 def is_input_of_its_own(tensor: Tensor, written: Iterable[Tensor]) -> bool:
-    """Whether its base is one that Inductor writes in place: the only one in its storage."""
+    """Whether Inductor writes its base in place: it is alone in its storage, and has no copy."""
     base = base_of(tensor)
     others = (other for other in map(base_of, written) if other is not base)
     is_shared = any(_storage(other) is _storage(base) for other in others)
-    return _has_offset(base) and base.is_base_tensor() and not is_shared
+    is_copied = any(map(_is_copied, _node_of(base)))
+    return _has_offset(base) and base.is_base_tensor() and not (is_shared or is_copied)
+
+
+def _is_copied(node: Node) -> bool:
+    """It or a view of it. Inductor drops such a copy, and then clones to keep the old value."""
+    for user in node.users:
+        pairs = list(product(_results(node), _results(user)))
+        if any(old.untyped_storage() is new.untyped_storage() for old, new in pairs):
+            if _is_copied(user):
+                return True
+        elif any(_layout(old) == _layout(new) for old, new in pairs):
+            return True
+    return False
+
+
+def _results(node: Node) -> list[Tensor]:
+    """`unbind` and `split` have several."""
+    return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
 
 
 def _has_offset(tensor: Tensor) -> bool:
