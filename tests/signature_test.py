@@ -49,7 +49,8 @@ def views():
 
 def complex_parts():
     z = torch.zeros(2, 3, dtype=torch.complex64)
-    return [z.imag, z.conj().imag, z[0, 0].imag, z[0, 0].conj().imag]
+    parts = [z.imag, z.conj().imag, z[0, 0].imag, z[0, 0].conj().imag]
+    return parts + [part[..., None] for part in parts]
 
 
 def dtypes():
@@ -105,6 +106,11 @@ def test_equal_keys_mean_equal_signatures(values, grad_enabled, read):
             signature = signature_of([value])
             assert signatures.setdefault(key, signature) == signature
     assert signatures
+
+
+def test_a_lazy_negation_is_part_of_the_signature():
+    parts = complex_parts()
+    assert len({signature_of([part]) for part in parts}) == len(parts)
 
 
 def test_arguments_do_not_run_into_each_other(read):

@@ -160,7 +160,7 @@ class SignatureReader {
       words.add({tensor.sizes[axis], tensor.strides[axis]});
       last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
       is_empty |= tensor.sizes[axis] == 0;
-      is_spread &= tensor.strides[axis] != 1;
+      is_spread &= tensor.sizes[axis] <= 1 || tensor.strides[axis] != 1;
     }
     if (is_spread && is_negated(value)) return false;
     const int64_t bytes = (last + 1) * ((tensor.bits * tensor.lanes + 7) / 8);
@@ -190,7 +190,7 @@ class SignatureReader {
     return owned(PyObject_GetAttr(tensor, name)).ptr() == Py_True;
   }
 
-  // Only the imaginary part of a conjugate can be, which has no stride of 1.
+  // Only the imaginary part of a conjugate can be, and no two of its values are neighbours.
   static bool is_negated(PyObject* tensor) {
     static const Name name("is_neg");
     return owned(PyObject_CallMethodNoArgs(tensor, name)).ptr() == Py_True;

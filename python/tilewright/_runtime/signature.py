@@ -76,7 +76,10 @@ class _Layout:
         self, shape: torch.Size, strides: _Strides, dtype: torch.dtype, *_: object
     ) -> None:
         self.span = span(shape, strides, dtype)
-        self.is_spread = 1 not in strides  # as each part of a complex tensor is
+        # No two values are neighbours, as in each part of a complex tensor.
+        self.is_spread = not any(
+            size > 1 and step == 1 for size, step in zip(shape, strides, strict=True)
+        )
 
 
 _shared_layout = functools.lru_cache(1 << 16)(_Layout)
