@@ -160,11 +160,8 @@ class Op(Generic[Call]):
         """One back end's launch for a valid call. Raises `Declined` if it has none."""
         if backend not in self.backends:
             raise Declined(f"{self.name} has only {', '.join(self.backends)}")
-        wrappers = [type(tensor).__name__ for tensor in _tensors(call) if is_wrapper(tensor)]
-        if wrappers and backend != "torch":
-            raise Declined(f"it needs plain tensors, and one is of type {wrappers[0]}")
-        if backend != "torch" and any(tensor.is_neg() for tensor in _tensors(call)):
-            raise Declined("it needs plain tensors, and one is negated lazily: see resolve_neg()")
+        if backend != "torch":
+            _require_plain(call)
         module = import_backend(self._package, backend)
         try:
             launch: Launch[Call] = getattr(module, self.name)(call)
@@ -173,6 +170,15 @@ class Op(Generic[Call]):
                 raise
             launch = reluctance.prepare()
         return _allowing_inference_tensors(launch) if backend == "torch" else launch
+
+
+def _require_plain(call: Iterable[Any]) -> None:
+    """A kernel sees only a tensor's memory."""
+    for tensor in _tensors(call):
+        if is_wrapper(tensor):
+            raise Declined(f"it needs plain tensors, and one is of type {type(tensor).__name__}")
+        if tensor.is_neg():
+            raise Declined("it needs plain tensors, and one is negated lazily: see resolve_neg()")
 
 
 def _allowing_inference_tensors(launch: Launch[Call]) -> Launch[Call]:

@@ -40,8 +40,9 @@ def register(
     def run_on_bases(layouts: Sequence[int], *values: Any) -> None:
         run(*_to_views(values, written, layouts))
 
-    schema = f"(SymInt[] layouts, {arguments}) -> ()"
-    on_bases = _define(f"_{name}_on_bases", schema, run_on_bases, lambda *_: None)
+    if in_pools:
+        schema = f"(SymInt[] layouts, {arguments}) -> ()"
+        on_bases = _define(f"_{name}_on_bases", schema, run_on_bases, lambda *_: None)
 
     def functionalise(mode: Any, _: Any, types: Any, given: Sequence[Any], keywords: Any) -> None:
         def call(function: Any, *values: Any, **keywords: Any) -> Any:

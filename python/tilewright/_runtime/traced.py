@@ -22,13 +22,13 @@ def may_start_at_an_offset(tensor: Tensor) -> bool:
     base = base_of(tensor)
     if _has_offset(base):
         return True
-    unseen = _node_of(base)
+    layout, unseen = _layout(base), _node_of(base)
     seen: set[Node] = set()
     while unseen:
         node = unseen.pop()
         for source in set(node.all_input_nodes) - seen:
             value = source.meta.get("val")
-            if isinstance(value, Tensor) and _layout(value) == _layout(base):
+            if isinstance(value, Tensor) and _layout(value) == layout:
                 if _has_offset(value):
                     return True
                 seen.add(source)

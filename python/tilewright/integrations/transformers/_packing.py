@@ -25,7 +25,7 @@ def unwatch_positions(model: nn.Module) -> None:
 def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Where attention starts a sample at each jump of the positions, so must a delta net."""
     positions = kwargs.get("position_ids")
-    if positions is None or _needs_gradients(model):
+    if positions is None:
         return None
     if len(args) > 1 or any(kwargs.get(name) is not None for name in _OVERRULE_POSITIONS):
         return None
@@ -36,7 +36,7 @@ def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
     inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     batch = next(len(tensor) for tensor in inputs if tensor is not None)
-    if not _attention_follows_positions(model.config, batch, kwargs):
+    if not _attention_follows_positions(model.config, batch, kwargs) or _needs_gradients(model):
         return None
     breaks = positions.diff(dim=1) != 1
     starts = pad(breaks.expand(batch, -1), (1, 0), value=True)
