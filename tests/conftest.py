@@ -7,7 +7,7 @@ TILEWRIGHT_TEST_BACKENDS  what the `backend` fixture forces: by default torch,tr
 --backend-tests-only      leave out the tests that force none of those back ends
 
 On a CPU, Triton kernels run in the interpreter. That is a choice for the whole process, so the
-suites named *_compile_test.py, which need the compiler, run only apart from the others.
+suites named *compile_test.py, which need the compiler, run only apart from the others.
 """
 
 import fcntl
@@ -17,7 +17,7 @@ import hypothesis
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.engines_support", "tests.harness")
+pytest.register_assert_rewrite("tests.integrations.support", "tests.harness")
 
 from tests.harness import settings  # noqa: E402
 
@@ -57,7 +57,7 @@ def pytest_configure(config):
         raise pytest.UsageError("TILEWRIGHT_TEST_DEVICE is npu, and torch finds no NPU")
     if settings.ON_GPU and not torch.cuda.is_available():
         raise pytest.UsageError("TILEWRIGHT_TEST_DEVICE is cuda, and torch finds no GPU")
-    if not settings.ON_GPU and not all("_compile_test.py" in path for path in config.args):
+    if not settings.ON_GPU and not all("compile_test.py" in path for path in config.args):
         os.environ.setdefault("TRITON_INTERPRET", "1")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)

@@ -53,14 +53,10 @@ def gpu_test(name, deps = [], **attributes):
         **attributes
     )
 
-def family_patterns(families):
-    """The glob patterns of the suites that belong to these families."""
-    return [family + ending for family in families for ending in ("_test.py", "_*_test.py")]
-
 def _suites(name):
     """A family's suites that run its kernels, and those that only compile them."""
-    compiling = native.glob([name + "_compile_test.py", name + "_*_compile_test.py"])
-    return native.glob(family_patterns([name]), exclude = compiling), compiling
+    compiling = native.glob([name + "/*compile_test.py"])
+    return native.glob([name + "/*_test.py"], exclude = compiling), compiling
 
 def ascend_tests(name):
     """<name>_ascend_sim and <name>_npu: the family's suites, on the Ascend back end."""
@@ -133,7 +129,7 @@ def vllm_test(name, python):
     pytest_test(
         name = name,
         timeout = "eternal",
-        srcs = native.glob(["vllm_wheel*_test.py"]),
+        srcs = native.glob(["integrations/vllm/wheel/*_test.py"]),
         device = "cpu",
         env = {"OMP_NUM_THREADS": "1"},
         python = python,

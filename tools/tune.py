@@ -13,10 +13,11 @@ import torch
 from kernels.gemm.cases import BF16, E4M3, FP16, INT8, Case, make_inputs
 from kernels.models import LLAMA_3_8B
 from tilewright._runtime.backend import Declined
-from tilewright.gemm import _cuda, _cuda_choice, _cuda_library
-from tilewright.gemm._calls import GemmCall
-from tilewright.gemm._cuda_candidates import Choice, candidates
-from tilewright.gemm._cuda_problem import describe
+from tilewright.ops.gemm.calls import GemmCall
+from tilewright.ops.gemm.cuda import launch as cuda
+from tilewright.ops.gemm.cuda import library, tuning
+from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.problem import describe
 from tools.bench.timing import time_in_turn
 
 _TYPES = {"bf16": BF16, "fp16": FP16, "fp8": E4M3, "int8": INT8}
@@ -33,11 +34,11 @@ def time_choices(case: Case, device: torch.device, rounds: int) -> dict[str, flo
     copies = min(32, max(4, math.ceil(_COLD_BYTES / (case.n * case.k * case.a.itemsize))))
     calls = [_call(case, device, seed) for seed in range(copies)]
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    estimate = partial(_cuda_choice.nanoseconds, processors=processors)
+    estimate = partial(tuning.nanoseconds, processors=processors)
     choices = sorted(candidates(describe(calls[0]), processors), key=estimate)[:_CONTENDERS]
 
     def steps(choice: Choice) -> list[partial[None]]:
-        launch = _cuda.bind(calls[0], choice)
+        launch = cuda.bind(calls[0], choice)
         return [partial(launch, call) for call in calls]
 
     timings = time_in_turn([steps(choice) for choice in choices], device, rounds)
@@ -55,14 +56,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=_ROWS, metavar="M")
     parser.add_argument("--weights", nargs="+", type=_pair, default=_WEIGHTS)
     parser.add_argument("--rounds", type=int, default=11, help="timings per median")
-    parser.add_argument("--table", type=Path, default=_cuda_choice.TABLE.resolve())
+    parser.add_argument("--table", type=Path, default=tuning.TABLE.resolve())
     args = parser.parse_args(argv)
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         parser.error("it needs a Hopper GPU")
     if min(args.rounds, *args.rows) < 1:
         parser.error("--rounds and --rows must be positive")
     try:
-        _cuda_library.build_prebuilt(progress=True)
+        library.build_prebuilt(progress=True)
     except Declined as reason:
         parser.error(str(reason))
 
@@ -72,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (n, k), m in itertools.product(args.types, args.weights, args.rows):
         case = Case(m, n, k, _TYPES[name])
         times = time_choices(case, device, args.rounds)
-        key = _cuda_choice.key_of(describe(_call(case, device)))
+        key = tuning.key_of(describe(_call(case, device)))
         rule, winner = next(iter(times)), min(times, key=times.__getitem__)
         print(f"{key:26} rule {times[rule]:7.1f} us, best {times[winner]:7.1f} us: {winner}")
         entries.pop(key, None)

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from kernels.indexer import gate, plain, reference
+from kernels.indexer import checks, plain, reference
 from kernels.indexer.inputs import Case, Inputs, Search, make_inputs, make_search
 from kernels.workload import Benchmarks, Outputs, Step, Workload
 
@@ -70,7 +70,7 @@ def prolog_workload(case: Case, device: torch.device) -> Workload:
 
 def _missed(got: Outputs, expected: Outputs) -> float:
     assert isinstance(got, Tensor) and isinstance(expected, Tensor)
-    return 1 - gate.recall(got, expected)
+    return 1 - checks.recall(got, expected)
 
 
 def topk_workload(search: Search, device: torch.device) -> Workload:

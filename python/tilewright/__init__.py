@@ -2,15 +2,15 @@
 
 from tilewright._runtime.modes import set_batch_invariant
 from tilewright._runtime.warmup import warmup
-from tilewright.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
-from tilewright.gated_delta_rule.plan import GatedDeltaPlan
-from tilewright.gemm.api import gemm
-from tilewright.gemm.config import GemmConfig
-from tilewright.indexer.api import indexer_prolog, indexer_topk
-from tilewright.indexer.weights import IndexerWeights
-from tilewright.lora.api import lora_apply, lora_expand, lora_shrink
-from tilewright.lora.plan import LoraPlan
-from tilewright.qknorm_rope.api import qknorm_rope, qknorm_rope_store
+from tilewright.ops.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.ops.gemm.api import gemm
+from tilewright.ops.gemm.config import GemmConfig
+from tilewright.ops.indexer.api import indexer_prolog, indexer_topk
+from tilewright.ops.indexer.weights import IndexerWeights
+from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
+from tilewright.ops.lora.plan import LoraPlan
+from tilewright.ops.qknorm_rope.api import qknorm_rope, qknorm_rope_store
 
 __version__ = "0.2.0"
 

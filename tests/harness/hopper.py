@@ -31,6 +31,5 @@ def pretend():
 
 def _cuda_modules():
     for family in native.families():
-        for module in pkgutil.iter_modules([f"{tilewright.__path__[0]}/{family}"]):
-            if module.name.startswith("_cuda"):
-                yield importlib.import_module(f"tilewright.{family}.{module.name}")
+        for module in pkgutil.iter_modules([f"{tilewright.__path__[0]}/ops/{family}/cuda"]):
+            yield importlib.import_module(f"tilewright.ops.{family}.cuda.{module.name}")

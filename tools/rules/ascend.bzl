@@ -60,7 +60,7 @@ def _ascend_extension(ctx):
     checks = [_type_check(ctx)] if ctx.file.type_check_flags else []
     name = module + TOOLCHAIN.extension_suffix
     extension = _run(ctx, "Linking", compiler, arguments, objects + checks, name)
-    in_package = {"python/tilewright/%s/%s" % (ctx.attr.family, name): extension}
+    in_package = {"python/tilewright/ops/%s/%s" % (ctx.attr.family, name): extension}
     return [DefaultInfo(files = depset([extension]), runfiles = ctx.runfiles(symlinks = in_package))]
 
 ascend_extension = rule(

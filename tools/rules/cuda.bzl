@@ -77,7 +77,7 @@ def _cuda_extension(ctx):
     if ctx.attr.generator:
         libraries.append(_generated_kernels(ctx))
         sources = ctx.files.srcs + ctx.files.deps + [ctx.file._flags]  # to compile other kernels
-    in_package = {"python/tilewright/%s/%s" % (family, file.basename): file for file in libraries}
+    in_package = {"python/tilewright/ops/%s/%s" % (family, file.basename): file for file in libraries}
     runfiles = ctx.runfiles(sources, symlinks = in_package)
     return [DefaultInfo(files = depset(libraries), runfiles = runfiles)]
 

@@ -14,7 +14,7 @@ namespace {
 
 namespace py = pybind11;
 
-// Reads the fields that `Chunk` and `Recurrent` of _calls.py share.
+// Reads the fields that `Chunk` and `Recurrent` of calls.py share.
 void locate(Params& p, Call call) {
   static const Name q("q"), k("k"), v("v"), o("o"), g("g"), beta("beta"), a_log("A_log"),
       dt_bias("dt_bias"), state("state"), state_indices("state_indices"), scale("scale");

@@ -7,10 +7,10 @@
 
 namespace tilewright::gemm {
 
-// In the order of `TYPES` in _cuda_kernels.py.
+// In the order of `TYPES` in cuda/kernels.py.
 enum class Type { kF64, kF32, kBf16, kF16, kE4m3, kE5m2, kI8, kU8, kI32 };
 
-// In the order of `ACTIVATIONS` in _calls.py.
+// In the order of `ACTIVATIONS` in calls.py.
 enum class Activation { kNone, kRelu, kGelu, kSilu };
 
 // In the order of `SPLIT_K_MODES` in config.py.

@@ -1,4 +1,4 @@
-// CUTLASS's types, by the names that _cuda_kernels.py writes.
+// CUTLASS's types, by the names that cuda/kernels.py writes.
 #pragma once
 
 #include <cutlass/layout/matrix.h>

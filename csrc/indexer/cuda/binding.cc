@@ -14,7 +14,7 @@ namespace {
 
 namespace py = pybind11;
 
-// The tensors of `pack` in _layout.py.
+// The tensors of `pack` in layout.py.
 enum Packed { kKeyWeights, kQueryWeights, kColumnScales, kLayerNorm, kHadamards };
 
 template <class Size = int>
@@ -54,7 +54,7 @@ class Matrix {
   int64_t rows_, columns_, stride_;
 };
 
-// Here and below, `call` is a `Prolog` of _calls.py.
+// Here and below, `call` is a `Prolog` of calls.py.
 py::object packed(py::handle call, Packed which) {
   static const Name field("packed");
   return owned(PySequence_GetItem(owned(PyObject_GetAttr(call.ptr(), field)).ptr(), which));
@@ -195,7 +195,7 @@ py::cpp_function prepare_prolog(py::handle call, py::handle plan, float head_wei
   return py::cpp_function([launch](py::handle call, py::handle sums) { launch->run(call, sums); });
 }
 
-// From here on, `call` is a `TopK` of _calls.py.
+// From here on, `call` is a `TopK` of calls.py.
 TopKParams describe_topk(py::handle call, py::handle plan) {
   const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
   TopKParams p = {};

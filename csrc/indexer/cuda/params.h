@@ -16,7 +16,7 @@ constexpr int kSumRows = 104;     // tokens times parts, that a team can hold
 constexpr int kRunDepth = 256;    // of x, that the tensor cores sum by themselves
 constexpr int kSlabRows = 64;     // the most tokens in one product
 
-// The fields of `KeyPlan` and `QueryPlan` in _cuda_plan.py.
+// The fields of `KeyPlan` and `QueryPlan` in cuda/schedule.py.
 struct KeyPlan {
   int blocks, rows, parts, slices;
 };
@@ -101,7 +101,7 @@ constexpr int kTeamColumns = 128;  // queries times heads, that a warpgroup scor
 using Merit = uint32_t;
 constexpr Merit kNoKey = 0;
 
-// `Plan` in _cuda_topk.py explains these.
+// `Plan` in cuda/topk.py explains these.
 struct TopKPlan {
   int rows, pitch, teams, parts, least_stages, select_threads, keys_in_copy;
 };

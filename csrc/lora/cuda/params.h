@@ -50,7 +50,7 @@ struct SumOrder {
 };
 
 struct Params {
-  // The parts of the plan, as lora/_table.py describes it.
+  // The parts of the plan, as lora/table.py describes it.
   const int4* header;
   const int4* tiles[kTileSizes];
   const int *ids, *order;

@@ -1,4 +1,4 @@
-// How a kernel reads the plan, whose layout lora/_table.py describes.
+// How a kernel reads the plan, whose layout lora/table.py describes.
 //
 // A CUDA graph may replay a launch after an update of more tokens than the launch has. The launch
 // then sees the plan of its own tokens: the sort is stable, so each tile only loses its last rows,

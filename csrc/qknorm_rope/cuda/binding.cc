@@ -22,7 +22,7 @@ class Launch {
         stores_(stores),
         stream_(stream) {}
 
-  // `call` is a `Rotate` or a `Store` of _calls.py.
+  // `call` is a `Rotate` or a `Store` of calls.py.
   void run(py::handle call) const {
     Params p = params_;
     locate_rotation(p, Call(call));

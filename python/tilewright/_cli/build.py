@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright._runtime import native
 from tilewright._runtime.backend import Declined
-from tilewright.gemm._cuda_library import build_prebuilt
+from tilewright.ops.gemm.cuda.library import build_prebuilt
 
 
 def run(families: Sequence[str]) -> int:

@@ -62,7 +62,7 @@ def _simulated(family: str, device: torch.device) -> ModuleType:
     if device.type != "cpu":
         raise refusal
     try:
-        return importlib.import_module(f"tilewright.{family}._{family}_ascend_sim")
+        return importlib.import_module(f"tilewright.ops.{family}._{family}_ascend_sim")
     except ModuleNotFoundError:
         raise refusal from None
 
@@ -72,10 +72,10 @@ def _for_npu(family: str, device: torch.device) -> ModuleType:
         raise Unavailable("CANN was not found: source its set_env.sh, which sets ASCEND_HOME_PATH")
     if "910B" not in (name := _npu().get_device_name(device)):
         raise Declined(f"it needs an Ascend 910B, and {device} is {name}")
-    for extension in (Path(__file__).parents[1] / family).glob(f"_{family}_ascend.*"):
+    for extension in (Path(__file__).parents[1] / "ops" / family).glob(f"_{family}_ascend.*"):
         native_wheel.require_intact(extension)
     try:
-        return importlib.import_module(f"tilewright.{family}._{family}_ascend")
+        return importlib.import_module(f"tilewright.ops.{family}._{family}_ascend")
     except ModuleNotFoundError as error:
         raise Unavailable(
             "its kernels were not built with CANN: install //:ascend_wheel"

@@ -1,6 +1,7 @@
 """What a back end is made of.
 
-A back end is a module `<family>/_<name>.py` with one function per op, named like the op. That
+A back end is a module `ops/<family>/<name>/launch.py`, or `<name>.py`, with one function per op,
+named like the op. That
 function takes a validated call and returns its `Launch`, or raises `Declined`. It runs once per
 signature, so it may decide by shapes, strides, dtypes, the device, 16-byte alignment, the modes and
 every argument that is not a float. It must keep no tensor and no address: the launch gets those,

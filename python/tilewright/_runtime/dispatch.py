@@ -225,7 +225,9 @@ def require_backend(check: Checker, backend: str | None) -> None:
 def import_backend(package: str, backend: str) -> ModuleType:
     """Raises `Declined` if it needs a library that is missing."""
     try:
-        return importlib.import_module(f"{package}._{backend}")
+        module = importlib.import_module(f"{package}.{backend}")
+        is_folder = hasattr(module, "__path__")
+        return importlib.import_module(f"{module.__name__}.launch") if is_folder else module
     except ModuleNotFoundError as error:
         raise Declined(f"{error.name} is not installed") from error
 

@@ -98,7 +98,7 @@ def does_not_load(path: Path, error: Exception) -> Unavailable:
 def _extension(family: str, from_cache: native_cache.Lookup) -> Path:
     name = _file_name(family)
     return prefer_wheel(
-        _PACKAGE / family / name,
+        _PACKAGE / "ops" / family / name,
         _import,
         lambda: from_cache(name, sources(family), native_toolchain.find()),
     )

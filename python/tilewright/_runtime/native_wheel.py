@@ -14,7 +14,7 @@ REINSTALL = "run `pip install --force-reinstall --no-deps` on tilewright's wheel
 @Memo
 def require_intact(path: Path) -> None:
     """Raises `Unavailable` if a file in a family's folder lacks the hash that pip has recorded."""
-    site = path.parents[2]
+    site = path.parents[3]
     for distribution in importlib.metadata.distributions(name="tilewright", path=[str(site)]):
         for file in distribution.files or ():
             if site / file == path and file.hash and file.hash.value != _hash(path, file.hash.mode):

@@ -1,4 +1,4 @@
-// Which queries a block of the second kernel makes. _cuda_plan.py chooses the numbers.
+// Which queries a block of the second kernel makes. cuda/schedule.py chooses the numbers.
 #pragma once
 
 #include "csrc/indexer/cuda/prolog/ring.cuh"

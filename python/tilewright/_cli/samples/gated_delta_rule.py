@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._cli.samples import Maker, Sample
-from tilewright.gated_delta_rule import api
-from tilewright.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.ops.gated_delta_rule import api
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 _HEADS, _VALUE_HEADS, _HEAD_DIM = 16, 32, 128
 

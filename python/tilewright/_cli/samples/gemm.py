@@ -6,7 +6,8 @@ import torch
 
 from tilewright._cli.samples import Maker, Sample
 from tilewright._runtime.backend import require_hopper
-from tilewright.gemm import _cuda_library, api
+from tilewright.ops.gemm import api
+from tilewright.ops.gemm.cuda import library
 
 _DEPTH, _WIDTH = 4096, 14336
 
@@ -25,7 +26,7 @@ def _gate(device: torch.device, *, small: bool) -> Sample:
 
 def _require_prebuilt(device: torch.device) -> None:
     require_hopper(device)
-    _cuda_library.prebuilt()
+    library.prebuilt()
 
 
 MAKERS: list[Maker] = [_gate]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tilewright._cli.samples import Maker, Sample
-from tilewright.indexer import api
-from tilewright.indexer.weights import IndexerWeights
+from tilewright.ops.indexer import api
+from tilewright.ops.indexer.weights import IndexerWeights
 
 _HIDDEN, _RANK, _HEADS, _HEAD_DIM, _ROPE = 7168, 1536, 64, 128, 64
 _PAGE, _TOP_K = 128, 2048

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tilewright._cli.samples import Maker, Sample
-from tilewright.lora import api
-from tilewright.lora.plan import LoraPlan
+from tilewright.ops.lora import api
+from tilewright.ops.lora.plan import LoraPlan
 
 _DEPTH, _WIDTHS = 4096, (4096, 1024, 1024)
 _RANK, _SCALE = 16, 2.0

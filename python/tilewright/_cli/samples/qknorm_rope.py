@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._cli.samples import Maker, Sample
-from tilewright.qknorm_rope import api
+from tilewright.ops.qknorm_rope import api
 
 _Q_HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128
 _ROPE_BASE = 1e6

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.peft._batch import BASE, Batch
 from tilewright.integrations.peft._stacks import Adapters, Stacks
-from tilewright.lora._validate import MAX_RANK
-from tilewright.lora.api import lora_apply
+from tilewright.ops.lora.api import lora_apply
+from tilewright.ops.lora.validate import MAX_RANK
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

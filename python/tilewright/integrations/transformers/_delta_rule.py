@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.checks import HALF_DTYPES
-from tilewright.gated_delta_rule._validate import MAX_HEAD_DIM
-from tilewright.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from tilewright.integrations._compatibility import (
     Decline,
     Incompatible,
@@ -20,6 +18,8 @@ from tilewright.integrations._compatibility import (
 from tilewright.integrations.transformers._packing import STARTS
 from tilewright.integrations.transformers._patch import common_obstacle
 from tilewright.integrations.transformers._rebind import reference
+from tilewright.ops.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from tilewright.ops.gated_delta_rule.validate import MAX_HEAD_DIM
 
 _OPERANDS = ["query", "key", "value", "g", "beta"]
 _OPTIONS = ["initial_state", "output_final_state", "use_qk_l2norm_in_kernel"]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.transformers._patch import common_obstacle, replaced
-from tilewright.qknorm_rope._validate import MAX_HEAD_DIM
-from tilewright.qknorm_rope.api import qknorm_rope
+from tilewright.ops.qknorm_rope.api import qknorm_rope
+from tilewright.ops.qknorm_rope.validate import MAX_HEAD_DIM
 
 
 class NormStyle(NamedTuple):

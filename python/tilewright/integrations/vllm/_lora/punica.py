@@ -13,7 +13,7 @@ from tilewright._runtime.checks import Checker
 from tilewright.integrations.vllm._lora.ranks import ranks_of
 from tilewright.integrations.vllm._lora.routing import Routing
 from tilewright.integrations.vllm._transfer import to_device
-from tilewright.lora._validate import MAX_RANK
+from tilewright.ops.lora.validate import MAX_RANK
 
 if TYPE_CHECKING:
     _PlatformWrapper = Any

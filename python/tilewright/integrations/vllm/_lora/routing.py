@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime import mutating_op
-from tilewright.lora._calls import Apply, Expand, Shrink
-from tilewright.lora.api import APPLY, EXPAND, SHRINK
-from tilewright.lora.plan import LoraPlan
+from tilewright.ops.lora.api import APPLY, EXPAND, SHRINK
+from tilewright.ops.lora.calls import Apply, Expand, Shrink
+from tilewright.ops.lora.plan import LoraPlan
 
 _Weights = Sequence[Tensor]
 _ROUTE = "Tensor idle, Tensor table, int max_loras, int max_tokens, str? backend"

@@ -1,0 +1,110 @@
+"""The cutting of a step's packed sequences into chunks."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime.checks import Checker
+from tilewright.ops.gated_delta_rule.tables import Tables, cut, most_chunks
+
+_MOST = 1 << 30
+
+
+class GatedDeltaPlan:
+    """Where each sequence and chunk starts. Update it once per step, and pass it to every layer.
+
+    `tables` is on the device, and `host_tables` is its copy on the host. The device's memory never
+    moves, so a captured CUDA graph sees later updates. It serves the tokens and sequences that both
+    it and the update have, and its others are padding.
+    """
+
+    tokens: int
+    tables: Tables
+    host_tables: Tables
+    sequence_count: Tensor  # int32 [1] on the device, for a replay to read
+
+    def __init__(
+        self, max_sequences: int, max_tokens: int, device: torch.device | str | int
+    ) -> None:
+        check = Checker("GatedDeltaPlan")
+        check.integer("max_sequences", max_sequences, least=0, most=_MOST)
+        check.integer("max_tokens", max_tokens, least=0, most=_MOST)
+        self.max_sequences = max_sequences
+        self.max_tokens = max_tokens
+        self._lengths = _lengths(max_tokens, max_sequences)
+        with torch.inference_mode(False):  # so that it can be updated in either mode
+            self._memory = torch.zeros(sum(self._lengths), dtype=torch.int32, device=device)
+        self.sequence_count = self._memory[-1:]
+        self.update([0])
+
+    @classmethod
+    def build(
+        cls, cu_seqlens_host: Sequence[int], device: torch.device | str | int
+    ) -> "GatedDeltaPlan":
+        """A plan that is just large enough for these bounds, updated with them."""
+        _check_bounds(Checker("GatedDeltaPlan.build"), cu_seqlens_host)
+        plan = cls(len(cu_seqlens_host) - 1, cu_seqlens_host[-1], device)
+        plan.update(cu_seqlens_host)
+        return plan
+
+    def update(self, cu_seqlens_host: Sequence[int]) -> None:
+        """Take the bounds of the sequences, from 0 to the token count.
+
+        It queues one copy on the current stream and does not sync. A CUDA graph cannot capture it.
+        """
+        check = Checker("GatedDeltaPlan.update")
+        if _is_capturing(self._memory):
+            check.wrong_value("the call", "outside the capture of a CUDA graph", "one inside it")
+        _check_bounds(check, cu_seqlens_host)
+        tokens, sequences = cu_seqlens_host[-1], len(cu_seqlens_host) - 1
+        check.integer("the number of sequences", sequences, least=0, most=self.max_sequences)
+        check.integer("the number of tokens", tokens, least=0, most=self.max_tokens)
+
+        # Tables are filled to their ends, as if with empty sequences: a replay may read that far.
+        bounds = torch.full([self.max_sequences + 1], tokens, dtype=torch.int32, device="cpu")
+        bounds[: sequences + 1] = bounds.new_tensor(cu_seqlens_host)
+        order = bounds.diff().argsort(descending=True, stable=True).int()
+        offsets, indices = cut(bounds, self.max_tokens)
+        host = torch.cat(
+            [bounds, order, offsets, indices.flatten(), bounds.new_tensor([sequences])]
+        )
+        if self._memory.is_cuda:  # a new buffer each time: the last copy may not have run yet
+            host = host.pin_memory()
+        self._memory.copy_(host, non_blocking=True)
+        self.tokens = tokens
+        self.tables = self._tables_in(self._memory, sequences)
+        self.host_tables = self._tables_in(host, sequences)
+
+    def _tables_in(self, memory: Tensor, sequences: int) -> Tables:
+        """Each starts at the same place after every update."""
+        pairs = zip(memory.split(self._lengths), _lengths(self.tokens, sequences), strict=True)
+        bounds, order, offsets, indices, _ = (table[:length] for table, length in pairs)
+        return Tables(bounds, order, offsets, indices.view(-1, 2))
+
+
+def _lengths(tokens: int, sequences: int) -> list[int]:
+    """Those of the tables, and of the count of sequences."""
+    return [sequences + 1, sequences, sequences + 1, 2 * most_chunks(tokens, sequences), 1]
+
+
+def _is_capturing(memory: Tensor) -> bool:
+    if not memory.is_cuda:
+        return False
+    with torch.cuda.device(memory.device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _check_bounds(check: Checker, bounds: Sequence[int]) -> None:
+    name = "cu_seqlens_host"
+    if not isinstance(bounds, list | tuple):
+        check.wrong_type(name, "a list or tuple of ints", type(bounds).__name__)
+    if not bounds:
+        check.wrong_value(name, "at least one bound", bounds)
+    check.integer(f"{name}[0]", bounds[0], least=0)
+    if bounds[0]:
+        check.wrong_value(f"{name}[0]", "0", bounds[0])
+    for place, (last, bound) in enumerate(pairwise(bounds), start=1):
+        if type(bound) is not int or bound < last:
+            check.integer(f"{name}[{place}]", bound, least=last)

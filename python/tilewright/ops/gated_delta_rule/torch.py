@@ -1,0 +1,46 @@
+"""The delta rule in PyTorch, in fp32, for any device. It reads nothing back."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright._runtime.backend import Launch, do_nothing
+from tilewright.ops.gated_delta_rule import pool, stages, windows
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
+
+
+def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
+    if 0 in call.v.shape[2:]:
+        return do_nothing
+    return torch.autocast(call.q.device.type, enabled=False)(_prefill)
+
+
+def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
+    if call.o.numel() == 0:
+        return do_nothing
+    return torch.autocast(call.q.device.type, enabled=False)(_decode)
+
+
+def _prefill(call: Chunk) -> None:
+    """Padding goes to one spare row after the states."""
+    running = F.pad(pool.read(call), (0, 0) * 3 + (0, 1))
+
+    def finish(window: windows.Window) -> Tensor:
+        q, k, w, u, decays, owners = window[:6]
+        states, new_values = stages.state_pass(k, w, u, decays, owners, running)
+        return call.scale * stages.output(q, k, new_values, states, decays)
+
+    windows.write_outputs(call, finish)
+    pool.write(call, running[:-1])
+
+
+def _decode(call: Recurrent) -> None:
+    q, k, v, g, beta = windows.activate(call, *call[:5])
+    states, o = pool.read(call), torch.empty_like(v)
+    for t in range(v.shape[1]):
+        key = k[:, t, :, None]
+        states *= g[:, t, :, None, None].exp()
+        states.addcmul_(key.mT, beta[:, t, :, None, None] * (v[:, t, :, None] - key @ states))
+        o[:, t, :, None] = call.scale * (q[:, t, :, None] @ states)
+    call.o.copy_(o.where(pool.live(call)[:, None, None, None], 0))
+    pool.write(call, states)

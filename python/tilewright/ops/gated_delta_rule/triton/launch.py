@@ -1,0 +1,185 @@
+"""The Triton back end of the delta rule: two launches for a prefill, and one for a decode step."""
+
+from collections.abc import Iterable
+
+import torch
+import triton
+from torch import Tensor
+
+from tilewright._runtime import triton_support
+from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
+from tilewright.ops.gated_delta_rule.pool import key_first
+from tilewright.ops.gated_delta_rule.tables import CHUNK
+from tilewright.ops.gated_delta_rule.triton.decode import decode
+from tilewright.ops.gated_delta_rule.triton.prefill import prepare_chunks, scan_chunks
+
+_VECTOR = 8  # values that move together
+_VALUES = 32  # columns of a state for each program
+_STEP_BYTES = 128  # of each row that `prepare_chunks` takes at a time
+_FEWEST_KEYS = 64  # smaller heads share this variant
+
+
+def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
+    _require(call.q.device)
+    if 0 in call.v.shape[2:]:
+        return do_nothing
+    if call.q.shape[3] == 0 or call.sequences == 0:
+        return _write_zeros
+    return triton_support.on_device(call.q.device, _prefill(call))
+
+
+def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
+    _require(call.q.device)
+    if call.o.numel() == 0:
+        return do_nothing
+    if call.q.shape[3] == 0:
+        return _write_zeros
+    (batches, tokens, heads, value_dim), key_dim = call.v.shape, call.q.shape[3]
+    states = key_first(call, call.state)
+    run = decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, _VALUES))]
+    fixed = (
+        *(tokens, heads, heads // call.q.shape[2], key_dim, value_dim),
+        *(stride for x in (call.q, call.k, call.v, call.o) for stride in x.stride()),
+        *(len(states), *states.stride()),
+        *(*_layout(call.state_indices, 1), call.null_index),
+        *_gate_layout(call),
+        *(_keys(key_dim), _VALUES, _vector_axis(states)),
+    )
+
+    def launch(call: Recurrent) -> None:
+        tensors = call.q, call.k, call.v, call.o, call.state
+        addresses = _addresses(call.g, call.beta, call.A_log, call.dt_bias, call.state_indices)
+        run(*tensors, float(call.scale), *addresses, *fixed, num_stages=1)
+
+    return triton_support.on_device(call.q.device, launch)
+
+
+def _prefill(call: Chunk) -> Launch[Chunk]:
+    """Operands whose rows are not aligned vectors go through copies whose rows are."""
+    (batches, tokens, heads, values), keys = call.v.shape, call.q.shape[3]
+    key_dim, value_dim, sequences = _round_up(keys), _round_up(values), call.sequences
+    copy_q, copy_k, copy_v, copy_o = (not in_vectors([x], _VECTOR) for x in (*call[:3], call.o))
+    packed = call.cu_seqlens is not None
+
+    slots = tokens // CHUNK + sequences if packed else batches * triton.cdiv(tokens, CHUNK)
+    spans = sequences + 2 * packed
+    prepare = prepare_chunks[triton_support.grid(slots * heads)]
+    scan = scan_chunks[triton_support.grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
+    sizes = (
+        *(batches, tokens, sequences, heads, heads // call.q.shape[2], key_dim, value_dim),
+        *_layout(call.cu_seqlens, 1),
+    )
+    factor_count = 6 if call.q.dtype == torch.float16 else 2
+    for_prepare = (*_gate_layout(call), _STEP_BYTES // call.q.itemsize, factor_count)
+    for_scan = (
+        *(0 if call.state is None else len(call.state), keys, values),
+        *_state_layout(call, call.state),
+        *_state_layout(call, call.final_state),
+        *(*_layout(call.state_indices, 1), call.null_index),
+        int(call.sequence_count is not None),
+        *(_keys(keys), _VALUES, factor_count),
+    )
+    options = {"num_stages": _scan_stages(call), "num_warps": _scan_warps(keys)}
+
+    def launch(call: Chunk) -> None:
+        q = _vectorised(call.q) if copy_q else call.q
+        k = _vectorised(call.k) if copy_k else call.k
+        v = _vectorised(call.v) if copy_v else call.v
+        o = v.new_empty(v.shape) if copy_o else call.o
+        records = q.new_empty(heads, batches * tokens, 2 * key_dim + value_dim + CHUNK)
+        factors = q.new_empty(heads, batches * tokens, factor_count, dtype=torch.float32)
+        if tokens:
+            inputs = _addresses(call.g, call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
+            layout = *sizes, *_row_strides(q, k, v), *for_prepare
+            prepare(q, k, v, records, factors, *inputs, *layout, num_stages=1)
+        states = _addresses(call.state, call.final_state, call.state_indices)
+        tables = _addresses(call.order, call.sequence_count, call.cu_seqlens)
+        layout = *sizes, *_row_strides(q, o), *for_scan
+        scale = float(call.scale)
+        scan(q, o, records, factors, scale, *states, *tables, *layout, **options)
+        if copy_o:
+            call.o.copy_(o[..., :values])
+
+    return launch
+
+
+def _require(device: torch.device) -> None:
+    triton_support.require_triton(device)
+    if triton_support.INTERPRETING and device.type != "cpu":
+        raise Declined(f"under TRITON_INTERPRET=1 it needs tensors on the CPU, not on {device}")
+
+
+def _write_zeros(call: Chunk | Recurrent) -> None:
+    call.o.zero_()
+
+
+def _keys(key_dim: int) -> int:
+    return max(_FEWEST_KEYS, triton.next_power_of_2(key_dim))
+
+
+def _vector_axis(states: Tensor) -> str | None:
+    if in_vectors([states], _VECTOR):
+        return "V"
+    return "K" if in_vectors([states.mT], _VECTOR) else None
+
+
+def _scan_stages(call: Chunk) -> int:
+    """Load chunks as far ahead as shared memory allows.
+
+    Never for fp32, whose left operands are split in registers: ptxas before 13.3 is reported to
+    miscompile a pipelined wgmma of that kind.
+    """
+    if call.q.itemsize == 4 or call.q.shape[3] > 128 or torch.version.hip:
+        return 1
+    return 3 if _is_hopper(call.q.device) else 2
+
+
+def _scan_warps(key_dim: int) -> int:
+    """With four warps, the variant for 256 keys runs out of registers."""
+    return 8 if key_dim > 128 else 4
+
+
+def _is_hopper(device: torch.device) -> bool:
+    """Tensors on a CPU, which are interpreted or only compiled for, stand in for Hopper's."""
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _round_up(size: int) -> int:
+    return size + -size % _VECTOR
+
+
+def _vectorised(x: Tensor) -> Tensor:
+    """A compact copy, with zeros after each row up to a whole vector."""
+    copy = x.new_zeros(*x.shape[:3], _round_up(x.shape[3]))
+    copy[..., : x.shape[3]] = x
+    return copy
+
+
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if x is None else x.data_ptr() for x in tensors]
+
+
+def _row_strides(*tensors: Tensor) -> Iterable[int]:
+    return (stride for x in tensors for stride in x.stride()[:3])
+
+
+def _layout(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
+    """The bytes of an element, then the strides; or zeros for a tensor that is absent."""
+    return (0,) * (1 + axes) if tensor is None else (tensor.itemsize, *tensor.stride())
+
+
+def _state_layout(call: Chunk, states: Tensor | None) -> tuple[int, ...]:
+    return _layout(None if states is None else key_first(call, states), 4)
+
+
+def _gate_layout(call: Chunk | Recurrent) -> tuple[int, ...]:
+    """The kernels' arguments from `g_size` to `sigmoid`."""
+    return (
+        *_layout(call.g, 3),
+        *_layout(call.beta, 3),
+        *_layout(call.A_log, 1),
+        *_layout(call.dt_bias, 1),
+        int(call.use_qk_l2norm_in_kernel),
+        int(call.use_beta_sigmoid_in_kernel),
+    )

@@ -1,0 +1,92 @@
+"""A prefill in PyTorch up to the state pass, a window of chunks at a time.
+
+The torch and Ascend back ends each finish it in their own way. Nothing here reads back.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.ops.gated_delta_rule import pool, stages
+from tilewright.ops.gated_delta_rule.calls import L2_NORM_EPS, Chunk, Recurrent
+from tilewright.ops.gated_delta_rule.tables import CHUNK, cut
+
+# Chunks times heads that go through the stages together: on a CPU, few enough to stay in its cache.
+_WINDOW_ON_CPU, _WINDOW_ELSEWHERE = 64, 2048
+
+
+class Window(NamedTuple):
+    """Consecutive chunks, as fp32 [C, HV, 64, ...]. Those of padding hold zeros."""
+
+    q: Tensor
+    k: Tensor
+    w: Tensor
+    u: Tensor
+    decays: stages.Decays
+
+    owners: Tensor
+    """[C]: each chunk's sequence, or N for padding."""
+
+    first_chunk: int
+    chunk_offsets: Tensor
+    """int32 [N + 1]: the chunks of the whole call that come before each sequence."""
+
+
+def write_outputs(call: Chunk, finish: Callable[[Window], Tensor]) -> None:
+    """`finish` takes the windows in order, and returns their outputs [C, HV, 64, V]."""
+    offsets, owners, tokens, present = _chunks(call)
+    count, (heads, value_dim) = call.q.shape[:2].numel(), call.v.shape[2:]
+    o = call.o.new_zeros(count + 1, heads, value_dim)  # padding goes to the spare row
+    window = max(1, (_WINDOW_ON_CPU if o.is_cpu else _WINDOW_ELSEWHERE) // heads)
+    for start in range(0, len(owners), window):
+        part = slice(start, start + window)
+        q, k, v, g, beta = _gather(call, tokens[part], present[part])
+        decays = stages.gate_sums(g)
+        inverse = stages.solve(stages.scaled_kkt(k, beta, decays))
+        w, u = stages.w_and_u(inverse, k, v, beta, decays)
+        outputs = finish(Window(q, k, w, u, decays, owners[part], start, offsets))
+        o[tokens[part].where(present[part], count)] = outputs.transpose(1, 2).to(o.dtype)
+    call.o.copy_(o[:-1].view(call.o.shape))
+
+
+def _chunks(call: Chunk) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The chunk offsets; each chunk's sequence, tokens among all B * T, and which are present."""
+    (batch, length), device = call.q.shape[:2], call.q.device
+    if call.cu_seqlens is None:
+        bounds = torch.arange(batch + 1, device=device) * length
+    else:
+        bounds = call.cu_seqlens.long().clamp(0, length)
+    offsets, indices = call.chunk_offsets, call.chunk_indices
+    if offsets is None or indices is None:
+        offsets, indices = cut(bounds, batch * length)
+    owners, places = indices.long().unbind(1)
+    owners = owners.where(owners < call.sequences, -1)
+    real = F.pad(pool.live(call), (0, 1))[owners]
+    tokens = (bounds[owners] + CHUNK * places)[:, None] + torch.arange(CHUNK, device=device)
+    present = real[:, None] & (tokens < bounds[owners + 1, None])
+    return offsets, owners.where(real, call.sequences), tokens.where(present, 0), present
+
+
+def _gather(call: Chunk, tokens: Tensor, present: Tensor) -> list[Tensor]:
+    """Activated q, k, v, g and beta as [C, HV, 64, ...], with zeros where no token is present."""
+    length = call.q.shape[1]
+    rows = activate(call, *(x[tokens // length, tokens % length] for x in call[:5]))
+    masks = [present[..., None, None]] * 3 + [present[..., None]] * 2
+    pairs = zip(rows, masks, strict=True)
+    return [x.where(mask, 0).transpose(1, 2).contiguous() for x, mask in pairs]
+
+
+def activate(call: Chunk | Recurrent, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """q, k, v, g and beta in fp32, as the rule takes them, with q and k for each value head."""
+    q, k, v, g, beta = (x.float().contiguous() for x in inputs)
+    if call.use_qk_l2norm_in_kernel:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + L2_NORM_EPS).rsqrt() for x in (q, k))
+    if call.A_log is not None and call.dt_bias is not None:
+        g = -call.A_log.float().exp() * F.softplus(g + call.dt_bias.float())
+    if call.use_beta_sigmoid_in_kernel:
+        beta = beta.sigmoid()
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
+    return q, k, v, g, beta

@@ -1,0 +1,116 @@
+"""The ways in which the prebuilt CUDA kernels can serve a problem."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewright._runtime import modes
+from tilewright.ops.gemm.cuda.kernels import FP8, PREBUILT, Kernel
+from tilewright.ops.gemm.cuda.problem import Problem
+
+_CLUSTER_SPLITS = range(1, 9)
+_FEWEST_STEPS_OF_A_PART = 4
+# A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
+_SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
+
+LINEAR_ROWS = (64, 128, 256)
+LINEAR_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_MOST_WAVES_OF_LARGE_CLUSTERS = 2
+_WIDTHS_OF_A_KIND = 8
+
+
+class Tiling(NamedTuple):
+    """A block's rows and columns, and the blocks of a cluster along each."""
+
+    rows: int
+    columns: int
+    down: int
+    across: int
+
+    def clusters(self, problem: Problem) -> tuple[int, int]:
+        """How many cover one matrix of the result, along each side."""
+        rows, columns = self.rows * self.down, self.columns * self.across
+        return -(-problem.m // rows), -(-problem.n // columns)
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    problem: Problem  # which may be the transposed one
+    splits: int = 1
+    split_mode: str = "serial"
+    own_tiling: Tiling | None = None  # a linear kernel takes one at run time
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.own_tiling or Tiling(*self.kernel.tile[:2], *self.kernel.cluster)
+
+    @property
+    def cluster(self) -> int:
+        """The blocks in one. Those of a skinny kernel split K."""
+        if self.kernel.schedule == "skinny":
+            return self.splits
+        return self.tiling.down * self.tiling.across
+
+    @property
+    def steps(self) -> int:
+        return -(-self.problem.k // self.kernel.tile[2])
+
+    @property
+    def label(self) -> str:
+        side = " transposed" * self.problem.is_transposed
+        return f"{self.kernel.name}{side} {'x'.join(map(str, self.tiling))} / {self.splits}"
+
+
+def resident_clusters(blocks: int, processors: int) -> int:
+    """How many clusters run at once, with one block on each SM."""
+    return max(int(processors * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(blocks, 1)) // blocks, 1)
+
+
+def candidates(problem: Problem, processors: int) -> Iterator[Choice]:
+    """The ways for a prebuilt tensor-core kernel to serve the problem that may be the fastest.
+
+    Without a split, all add a value's products in the same order, and so give the same bits.
+    """
+    if not problem.suits_tensor_cores:
+        return
+    if modes.batch_invariant and not problem.a.has_vector_rows:
+        return  # whether columns start on 16 bytes depends on M
+    for side in (problem, problem.transposed()):
+        operands = side.operands
+        for kernel in PREBUILT:
+            if kernel.operands == operands and kernel.schedule != "simt":
+                yield from _variants(Choice(kernel, side), processors)
+
+
+def _variants(choice: Choice, processors: int) -> Iterator[Choice]:
+    schedule, p = choice.kernel.schedule, choice.problem
+    if schedule == "linear":
+        yield from (choice._replace(own_tiling=tiling) for tiling in _tilings(p, processors))
+    elif schedule != "skinny":
+        yield choice
+    elif p.m <= p.n:  # it streams b, which must be the larger operand
+        most = 1 if modes.batch_invariant else choice.steps // _FEWEST_STEPS_OF_A_PART
+        yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n == 1 or n <= most)
+
+
+def linear_widths(rows: int, type_name: str) -> range:
+    """Those for which a linear kernel has the registers, the widest first."""
+    if rows > 128:
+        return range(128, 63, -8)
+    return range(208 if type_name in FP8 else 256, 0, -8)
+
+
+def _tilings(p: Problem, processors: int) -> Iterator[Tiling]:
+    """For each height and cluster, the narrowest tile for each of the fewest numbers of waves."""
+    for rows, (down, across) in itertools.product(LINEAR_ROWS, LINEAR_CLUSTERS):
+        if rows > 64 and rows // 2 >= p.m:
+            continue
+        high = p.batches * math.ceil(p.m / (rows * down))
+        room = resident_clusters(down * across, processors)
+        narrowest = {}
+        for width in linear_widths(rows, p.a.type):
+            narrowest[math.ceil(high * math.ceil(p.n / (width * across)) / room)] = width
+        for waves, width in itertools.islice(narrowest.items(), _WIDTHS_OF_A_KIND):
+            if down * across <= 2 or waves <= _MOST_WAVES_OF_LARGE_CLUSTERS:
+                yield Tiling(rows, width, down, across)

@@ -1,0 +1,123 @@
+"""GEMM on Hopper: chooses a kernel of csrc/gemm/cuda, and describes the call to it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from tilewright._runtime import native
+from tilewright._runtime.backend import (
+    Declined,
+    DoesNotFit,
+    Launch,
+    Reluctant,
+    Unavailable,
+    do_nothing,
+    require_hopper,
+    stream_reader,
+)
+from tilewright.ops.gemm import dtypes
+from tilewright.ops.gemm.calls import GemmCall, config_of
+from tilewright.ops.gemm.config import SPLIT_K_MODES, GemmConfig
+from tilewright.ops.gemm.cuda import library, pinning, tuning
+from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.kernels import TYPES, simt
+from tilewright.ops.gemm.cuda.problem import NAMES, Matrix, describe
+
+_MOST = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
+
+
+class _NotBuilt(Reluctant, Unavailable):
+    """Only a call that forces this back end waits for nvcc."""
+
+
+def gemm(call: GemmCall) -> Launch[GemmCall]:
+    require_hopper(call.a.device)
+    if not call.out.numel():
+        return do_nothing
+    dtypes.require_room_for_sums(call.a, call.b)
+    problem, config = describe(call), config_of(call)
+    if max(problem[:4]) > _MOST:
+        raise Declined(f"it takes sizes up to {_MOST}, not {max(problem[:4])}")
+    gpu = torch.cuda.get_device_properties(call.a.device)
+    processors = gpu.multi_processor_count
+    if config is not None and problem.k and pinning.pins_a_kernel(config):
+        return bind(call, _split(pinning.resolve(config, problem, processors), config))
+
+    choices = list(candidates(problem, processors))
+    if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
+        choices = [_split(c, config) for c in choices if pinning.matches(config, c.kernel)]
+    if not choices:
+        slow = _split(Choice(simt(problem.sums), problem), config or GemmConfig())
+        raise Reluctant(
+            "no prebuilt tensor-core kernel takes these operands", partial(bind, call, slow)
+        )
+    best = partial(tuning.best, problem=problem, gpu=gpu.name, processors=processors)
+    prepare = partial(_bind_best_that_fits, call, choices, best)
+    try:
+        library.prebuilt()
+    except Unavailable as reason:
+        raise _NotBuilt(str(reason), prepare) from None
+    return prepare()
+
+
+def _bind_best_that_fits(
+    call: GemmCall, choices: list[Choice], best: Callable[[list[Choice]], Choice]
+) -> Launch[GemmCall]:
+    """A MIG slice may hold only small clusters."""
+    choice = best(choices)
+    try:
+        return bind(call, choice)
+    except DoesNotFit:
+        if smaller := [other for other in choices if other.cluster < choice.cluster]:
+            return _bind_best_that_fits(call, smaller, best)
+        raise
+
+
+def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
+    """The launch of one choice, which is compiled now if need be."""
+    p, device = choice.problem, call.a.device.index
+    make_launcher = library.address_of(choice.kernel) if p.k else 0
+    extension = native.load("gemm")
+    bias = call.bias
+    problem = extension.Problem(
+        sizes=p[:4],
+        **{name: _layout(getattr(p, name)) for name in ("a", "b", "c", "out")},
+        row_scale=(_code("f32"), p.scale_strides[0]),
+        column_scale=(_code("f32"), p.scale_strides[1]),
+        bias=(0, 0) if bias is None else (_code(NAMES[bias.dtype]), bias.stride(0)),
+        activation=call.activation,
+        splits=choice.splits,
+        split_mode=SPLIT_K_MODES.index(choice.split_mode),
+        tiling=choice.tiling,
+    )
+    prepared = extension.Gemm(
+        problem,
+        make_launcher,
+        sums=_code(p.sums),
+        transposed=p.is_transposed,
+        device=device,
+        stream=stream_reader(device),
+    )
+    run: Callable[..., None] = prepared.run
+    if not (scratch_bytes := prepared.scratch_bytes):
+        return run
+    return lambda call: run(call, call.out.new_empty(scratch_bytes, dtype=torch.uint8))
+
+
+def _split(choice: Choice, config: GemmConfig) -> Choice:
+    """Stream-K cuts where it likes, and no other run is shorter than a step."""
+    if config.split_k_mode == "stream_k":
+        return choice._replace(split_mode="stream_k")
+    splits = max(1, min(config.split_k, choice.steps))
+    return choice._replace(
+        splits=splits, split_mode=config.split_k_mode if splits > 1 else "serial"
+    )
+
+
+def _code(type_name: str) -> int:
+    return list(TYPES).index(type_name)
+
+
+def _layout(matrix: Matrix) -> tuple[int, int, int, int]:
+    return _code(matrix.type), matrix.batch_stride, matrix.row_stride, matrix.column_stride

@@ -1,0 +1,72 @@
+"""The shared libraries that hold the CUDA kernels: the prebuilt set, and one for each other."""
+
+import contextlib
+import ctypes
+from functools import partial
+from pathlib import Path
+
+from tilewright._runtime import native, native_cache, native_toolchain
+from tilewright._runtime.backend import Unavailable
+from tilewright._runtime.native_memo import Memo
+from tilewright.ops.gemm.cuda import kernels
+from tilewright.ops.gemm.cuda.kernels import PREBUILT, Kernel
+
+_FILE_NAME = "_gemm_kernels.so"
+_IN_WHEEL = Path(__file__).parents[1] / _FILE_NAME
+_LONGEST_ERROR = 200
+
+
+@Memo
+def prebuilt() -> Path:
+    """The library of `PREBUILT`. Raises `Unavailable` if it or the extension needs compiling."""
+    path = _prebuilt(native_cache.find)
+    native.find("gemm")
+    return path
+
+
+def build_prebuilt(*, progress: bool = False) -> Path:
+    """Compiles the library of `PREBUILT` if need be. Raises `Unavailable` if that fails."""
+    path = _prebuilt(partial(native_cache.build, progress=progress))
+    prebuilt.cache_clear()
+    return path
+
+
+def address_of(kernel: Kernel) -> int:
+    """That of its `MakeLauncher`, compiled now if need be.
+
+    Raises `Unavailable` if nothing can be compiled here, and `ValueError` if this kernel cannot.
+    """
+    try:
+        return ctypes.cast(_library_of(kernel)[kernel.name], ctypes.c_void_p).value or 0
+    except native_cache.CompileFailed as failure:
+        error = failure.first_error.split(": ", 1)[-1][:_LONGEST_ERROR]  # less its file and line
+        raise ValueError(f"gemm: config does not compile as {kernel.name}: {error}") from None
+
+
+@Memo
+def _library_of(kernel: Kernel) -> ctypes.CDLL:
+    if kernel in PREBUILT:
+        with contextlib.suppress(Unavailable):
+            return _open(prebuilt())
+    build = partial(native_cache.build, progress=False)
+    return _open(_cached(build, [kernels.source([kernel])]))
+
+
+def _prebuilt(from_cache: native_cache.Lookup) -> Path:
+    return native.prefer_wheel(
+        _IN_WHEEL, _open, lambda: _cached(from_cache, kernels.prebuilt_sources())
+    )
+
+
+def _cached(from_cache: native_cache.Lookup, texts: list[str]) -> Path:
+    toolchain, cutlass = native_toolchain.find(), native_toolchain.cutlass()
+    return from_cache(
+        _FILE_NAME, native.sources("gemm", generated=texts, outside=cutlass), toolchain
+    )
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise native.does_not_load(path, error) from error

@@ -1,0 +1,162 @@
+"""Chooses among the prebuilt CUDA kernels, by a table of measurements or a model of time."""
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.ops.gemm.cuda.candidates import Choice, resident_clusters
+from tilewright.ops.gemm.cuda.kernels import FP8, TYPES
+from tilewright.ops.gemm.cuda.problem import Problem
+
+# For each GPU, the problems on which //tools:tune found a faster choice than the model's.
+TABLE = Path(__file__).with_name("table.json")
+
+# The model is fitted to an H200. A step is 128 bytes of K, and takes as long in any type.
+# Rates per nanosecond:
+_MEMORY_BYTES = 4470
+_OUTPUTS_PER_STEP_OF_AN_SM = 46
+_WEIGHT_BYTES_INTO_AN_SM = 60.4  # that it asks for itself, and that no other has brought to the L2
+_BYTES_INTO_A_SKINNY_BLOCK, _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK = 82.5, 41.5
+_L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 5470, 8230
+# Nanoseconds:
+_START, _START_OF_A_SKINNY_KERNEL = 1520, 1120
+_START_OF_A_CLUSTER = {1: 0, 2: 542, 4: 630}  # by its blocks, or more
+_SHORTEST_STEP, _SHORTEST_SKINNY_STEP = 87.5, 81.3
+_SHORTEST_TURN_OF_THE_RING = 1520  # in which a stage is asked for, lands and is used
+_ROW_FROM_THE_L2 = 0.0543  # for its energy, which a long kernel pays for with a slower clock
+_FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.84  # which has no other to hide its additions behind
+_FP8_ROW_OF_A_SKINNY_BLOCK = 2.69
+_ENDING, _ENDING_OF_A_COLUMN = 979, 1.78
+_PART_OF_A_SPLIT = 296
+_LATER_SKINNY_WAVE = 2200  # if an SM has room for one block alone
+_OUTPUT_THROUGH_SHARED_MEMORY = 1.21  # as those of a skinny kernel go
+_SCATTERED_OUTPUT = 0.002  # written value by value
+# Factors:
+_COST_OF_ASKING_TWICE = 1.36  # to memory, when several clusters ask for the same weights
+_COST_OF_TOKENS = 0.0908  # to memory's stream, when the blocks read the smaller operand from the L2
+_COST_OF_UNSHARED_ROWS = 0.577  # in a cluster: the L2 merges some plain reads, and no multicasts
+_COST_OF_TWO_STRIPS = 1.04  # against one of twice the width
+_POWER_OF_IDLENESS = 0.121  # tensor cores that are busy for a share s of the time cost s ** this
+
+# Roughly as `Tile` and `Planner`, in csrc/gemm/cuda, lay out the work:
+_ROWS_IN_SHARED_MEMORY, _MOST_STAGES = 1800, 16
+_BAND_ROWS, _SQUARE_SIDE = 2048, 4
+
+
+class _Cost(NamedTuple):
+    start: float  # the time that nothing hides
+    working: float  # the time that the SMs work
+    token_bytes: float  # that they read of the smaller operand
+
+
+def nanoseconds(choice: Choice, processors: int) -> float:
+    """An estimate, good only for comparing the choices for one problem."""
+    p = choice.problem
+    cost = (_skinny if choice.kernel.schedule == "skinny" else _tiled)(choice, processors)
+    moved = p.batches * ((p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type])
+    clusters_down, clusters_across = choice.tiling.clusters(p)
+    if (clusters_across if p.m > p.n else clusters_down) > 1:  # the weights are the larger operand
+        moved = int(moved * _COST_OF_ASKING_TWICE)
+    streaming = (moved + cost.token_bytes * _COST_OF_TOKENS) / _MEMORY_BYTES
+    time = cost.start + _slowest(cost.working, streaming)
+    return time if _writes_lines(choice) else time + p.batches * p.m * p.n * _SCATTERED_OUTPUT
+
+
+def _skinny(choice: Choice, processors: int) -> _Cost:
+    p, (tile_rows, columns, *_) = choice.problem, choice.tiling
+    tiles, rows = p.batches * math.prod(choice.tiling.clusters(p)), min(tile_rows, p.m)
+    waves = math.ceil(tiles / resident_clusters(choice.splits, processors))  # a split is a cluster
+    steps = waves * -(-choice.steps // choice.splits)
+    step = _slowest(
+        (rows + columns) * 128 / _BYTES_INTO_A_SKINNY_BLOCK,
+        columns * 128 / _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK,
+        _SHORTEST_SKINNY_STEP + tile_rows * _FP8_ROW_OF_A_SKINNY_BLOCK * (p.a.type in FP8),
+    )
+    staging = rows * columns * _OUTPUT_THROUGH_SHARED_MEMORY / choice.splits
+    start = _START_OF_A_SKINNY_KERNEL + _PART_OF_A_SPLIT * choice.splits
+    if tile_rows > 64:
+        start += (waves - 1) * _LATER_SKINNY_WAVE
+    blocks = min(tiles * choice.splits, processors)
+    return _Cost(start, steps * step + waves * staging, blocks * steps * rows * 128)
+
+
+def _tiled(choice: Choice, processors: int) -> _Cost:
+    p, (rows, columns, down, across) = choice.problem, choice.tiling
+    units = p.batches * math.prod(choice.tiling.clusters(p)) * choice.splits
+    room = resident_clusters(down * across, processors)
+    is_even = choice.split_mode == "stream_k"
+    waves = units / room if is_even else math.ceil(units / room)
+    blocks = (room if is_even else min(units, room)) * down * across
+    steps = waves * -(-choice.steps // choice.splits)
+
+    a_rows, b_rows = min(rows, p.m), min(columns, p.n)
+    own_rows = a_rows / across, b_rows / down
+    weight_rows, token_rows = own_rows if p.m > p.n else reversed(own_rows)
+    stages = min((_ROWS_IN_SHARED_MEMORY - min(rows, 128)) // (rows + columns), _MOST_STAGES)
+    outputs = rows * _paid_columns(columns, p)
+    busy = p.batches * p.m * p.n * choice.splits / (waves * processors * outputs)
+    products = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
+    step = sum(own_rows) * _ROW_FROM_THE_L2 + _slowest(
+        products * _COST_OF_TWO_STRIPS if rows > 128 else products,
+        _SHORTEST_TURN_OF_THE_RING / stages,
+        weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
+        blocks * _l2_step(choice, waves),
+        columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP if rows == 64 and p.a.type in FP8 else 0,
+        _SHORTEST_STEP,
+    )
+    ending = _ENDING + -(-rows // 128) * columns * _ENDING_OF_A_COLUMN
+    start = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
+    return _Cost(start, steps * step + waves * ending, blocks * steps * token_rows * 128)
+
+
+def _l2_step(choice: Choice, waves: float) -> float:
+    """The L2's time for one block's step. The lone blocks in a group of SMs read as one."""
+    p, (rows, columns, down, across) = choice.problem, choice.tiling
+    a_rows, b_rows = min(rows, p.m), min(columns, p.n)
+    if down * across == 1:
+        group = _SQUARE_SIDE**2
+        in_squares = choice.kernel.schedule == "linear" and choice.splits == 1 and waves <= 1
+        high = min(-(-p.m // rows), _SQUARE_SIDE if in_squares else _BAND_ROWS // rows, group)
+        return (a_rows * high / group + b_rows / high) * 128 / _L2_BYTES_FOR_LONE_BLOCKS
+    a_share, b_share = (1 / n if n > 1 else _COST_OF_UNSHARED_ROWS for n in (across, down))
+    return (a_rows * a_share + b_rows * b_share) * 128 / _L2_BYTES_FOR_CLUSTERS
+
+
+def _paid_columns(columns: int, p: Problem) -> float:
+    """Integers have only every other width, and a narrow product waits for its 64 rows of a."""
+    return max(columns + columns % 16 * (p.sums == "i32"), (64 + columns) / 2)
+
+
+def _slowest(*times: float) -> float:
+    """Of things that overlap. Those that take nearly as long get in each other's way."""
+    return float(sum(time**6 for time in times) ** (1 / 6))
+
+
+def _writes_lines(choice: Choice) -> bool:
+    """An outbox can turn whole vectors of 16-bit results on their way out."""
+    p = choice.problem
+    has_outbox = choice.kernel.schedule != "skinny" and choice.split_mode != "parallel"
+    in_vectors = TYPES[p.out.type] == 2 and p.m % 8 == 0 and p.out.transposed().has_vector_rows
+    return p.out.column_stride == 1 or (has_outbox and in_vectors)
+
+
+def fastest(choices: list[Choice], processors: int) -> Choice:
+    return min(choices, key=lambda choice: nanoseconds(choice, processors))
+
+
+def best(choices: list[Choice], problem: Problem, gpu: str, processors: int) -> Choice:
+    if measured := read_table().get(gpu, {}).get(key_of(problem)):
+        choices = [c for c in choices if c.label == measured and _writes_lines(c)] or choices
+    return fastest(choices, processors)
+
+
+def key_of(p: Problem) -> str:
+    """Row counts up to the same multiple of 16 share an entry."""
+    return f"{p.a.type} {p.batches}x{-(-p.m // 16) * 16}x{p.n}x{p.k}"
+
+
+@functools.cache
+def read_table() -> dict[str, dict[str, str]]:
+    return json.loads(TABLE.read_text())

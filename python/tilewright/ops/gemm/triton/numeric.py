@@ -1,0 +1,72 @@
+"""The arithmetic of the Triton GEMM: one step along K for each pair of types, and activations."""
+
+import triton
+import triton.language as tl
+
+from tilewright._runtime.triton_support import round_to, widen
+from tilewright.ops.gemm.calls import ACTIVATIONS
+
+FP8_RUN = 128  # products that Hopper's short accumulator may hold before they move to fp32
+
+_INTERPRETING = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_FP8_RUN = tl.constexpr(FP8_RUN)
+_RELU = tl.constexpr(ACTIVATIONS.index("relu"))
+_GELU = tl.constexpr(ACTIVATIONS.index("gelu"))
+_SILU = tl.constexpr(ACTIVATIONS.index("silu"))
+
+
+@triton.jit
+def multiply_add(left, right, total, TF32: tl.constexpr):
+    """`total + left @ right`, in the type of `total`."""
+    if left.dtype == tl.int8 and right.dtype == tl.int8:
+        total = tl.dot(left, right, total, out_dtype=tl.int32)
+    elif total.dtype == tl.int32:
+        # Triton multiplies no uint8. fp16 holds any byte, and fp32 any sum of 256 such products.
+        tl.static_assert(left.shape[1] <= 256)
+        total += tl.dot(left.to(tl.float16), right.to(tl.float16)).to(tl.int32)
+    elif left.dtype == tl.float64:
+        total = tl.dot(left, right, total, "ieee", out_dtype=tl.float64)
+    elif left.dtype == tl.float32:
+        total = tl.dot(left, right, total, "tf32" if TF32 else "ieee")
+    elif _INTERPRETING:
+        total = tl.dot(convert(left, tl.float32), convert(right, tl.float32), total)
+    elif left.dtype.is_fp8() and right.dtype.is_fp8():
+        total = tl.dot(left, right, total, max_num_imprecise_acc=min(left.shape[1], _FP8_RUN))
+    elif left.dtype.primitive_bitwidth == 8:
+        total = tl.dot(convert(left, right.dtype), right, total)
+    else:
+        total = tl.dot(left, convert(right, left.dtype), total)
+    return total
+
+
+@triton.jit
+def convert(value, dtype: tl.constexpr):
+    """`value` in `dtype`, rounded to nearest. Unless it has that type already, by way of fp32."""
+    if value.dtype != dtype:
+        if _INTERPRETING and value.dtype.is_fp8():
+            value = _decode_fp8(value)
+        value = round_to(widen(value), dtype)
+    return value
+
+
+@triton.jit
+def activate(value, activation):
+    if activation == _RELU:
+        value = tl.where(value < 0, 0.0, value)
+    elif activation == _GELU:
+        value = 0.5 * value * (1 + tl.erf(value * 0.7071067811865476))
+    elif activation == _SILU:
+        value = value / (1 + tl.exp(-value))
+    return value
+
+
+@triton.jit
+def _decode_fp8(value):
+    """The interpreter's own conversion knows no NaN or infinity, and garbles subnormals."""
+    bits = value.to(tl.uint8, bitcast=True).to(tl.uint16)
+    if value.dtype == tl.float8e5:
+        decoded = (bits << 8).to(tl.float16, bitcast=True)
+    else:
+        bits = ((bits & 0x80) << 8) | tl.where((bits & 0x7F) == 0x7F, 0x7FFF, (bits & 0x7F) << 7)
+        decoded = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256  # biases of 7 and 15
+    return decoded

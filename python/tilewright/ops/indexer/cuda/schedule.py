@@ -1,0 +1,170 @@
+"""How the CUDA back end divides a prolog among the SMs: the plan that a time model likes best.
+
+The first kernel projects x on some of the SMs. Meanwhile the second kernel's early blocks make
+queries on the others. Its late blocks finish the keys, and then make queries too.
+csrc/indexer/cuda/schedule.cuh says how those are dealt.
+
+Times are in microseconds from the end of the kernel ahead, and were fitted on an H200.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilewright.ops.indexer.layout import DEPTH_STEP
+
+_SLAB = 64  # the most tokens in one product
+_TEAMS = 2  # in a block
+_SLICES = 3  # of 64 columns
+_SUM_ROWS = 104  # tokens times parts, that a team finishes at a time
+_STARTED = 3.5  # when the early blocks begin to multiply
+_MOST_TRIED = 16  # divisions, which keeps a choice to a millisecond
+
+
+class Work(NamedTuple):
+    tokens: int
+    hidden: int
+    rank: int
+    heads: int
+
+    @property
+    def runs(self) -> int:
+        return _ceil_div(self.hidden, DEPTH_STEP)
+
+    @property
+    def slabs(self) -> int:
+        return _ceil_div(self.tokens, _SLAB)
+
+    def even_rows(self, most: int) -> int:
+        """The tokens in each of the fewest tiles of up to `most`."""
+        return _ceil_div(self.tokens, _ceil_div(self.tokens, most))
+
+
+class KeyPlan(NamedTuple):
+    blocks: int
+    rows: int  # tokens in a tile
+    parts: int  # that the depth is split into
+    slices: int  # that the columns are split into
+
+
+class QueryPlan(NamedTuple):
+    blocks: int
+    early_blocks: int
+    head_start: int  # rounds of units that go by before the late blocks join
+    rows: int  # tokens in a slab
+    double_units: int  # of two slabs
+
+
+class Plan(NamedTuple):
+    keys: KeyPlan
+    queries: QueryPlan
+
+
+class _Division(NamedTuple):
+    """All of a plan but the dealing of the queries."""
+
+    rough_time: float  # if they could be dealt evenly
+    keys: KeyPlan
+    early: int
+    late: int
+    finished: float  # when the late blocks are done with the keys
+    traffic: float  # what moving the parts costs everyone
+
+
+def choose(work: Work, processors: int, *, invariant: bool) -> Plan:
+    likeliest = sorted(_divisions(work, processors, invariant=invariant))[:_MOST_TRIED]
+    return min(timed for division in likeliest for timed in _deals(work, division))[1]
+
+
+def candidates(work: Work, processors: int, *, invariant: bool) -> Iterator[Plan]:
+    """The best plan of each division: all that a call might get, for tests to run."""
+    for division in _divisions(work, processors, invariant=invariant):
+        yield min(_deals(work, division))[1]
+
+
+def _divisions(work: Work, processors: int, *, invariant: bool) -> Iterator[_Division]:
+    queries = work.slabs * work.heads * _unit_times(work)[1] / 2
+    for keys in _key_plans(work, processors, invariant=invariant):
+        projected, free = _project_time(work, keys), processors - keys.blocks
+        traffic = work.tokens * keys.parts * 1.4e-4
+        # The late blocks take over the first kernel's SMs, or wait on others.
+        choices = {(free, keys.blocks, projected + 2.4)}
+        for rows in (_SUM_ROWS // 3, _SUM_ROWS):
+            late = _ceil_div(work.tokens, _TEAMS * min(rows // keys.parts or 1, _SLAB))
+            if late < free:
+                choices.add((free - late, late, projected + 0.8))
+        for early, late, start in choices:
+            finished = start + _finish_time(work, keys, late)
+            even = (queries + early * _STARTED + late * finished) / (early + late) + 2.3
+            yield _Division(max(finished, even) + traffic, keys, early, late, finished, traffic)
+
+
+def _key_plans(work: Work, processors: int, *, invariant: bool) -> Iterator[KeyPlan]:
+    """One part gives the same bits as a part for each run."""
+    splits = {_ceil_div(work.runs, runs) for runs in range(1, work.runs + 1)}
+    divisions = [(parts, 1) for parts in ({1, work.runs} if invariant else splits)]
+    for rows in {work.even_rows(most) for most in (_SLAB // 2, _SLAB, _TEAMS * _SLAB)}:
+        for parts, slices in [*divisions, (1, _SLICES)]:
+            units = _ceil_div(work.tokens, rows) * parts * slices
+            if parts * slices == 1 or units <= max(processors, work.runs):
+                for waves in {
+                    _ceil_div(units, most or 1) for most in (processors, processors // 2)
+                }:
+                    yield KeyPlan(_ceil_div(units, waves), rows, parts, slices)
+
+
+def _project_time(work: Work, keys: KeyPlan) -> float:
+    units = _ceil_div(work.tokens, keys.rows) * keys.parts * keys.slices
+    slabs = _ceil_div(keys.rows, _SLAB)
+    multiplied = 0.25 + 0.88 * slabs if keys.slices == 1 else 0.2 + 0.31 * slabs
+    run = max(multiplied, keys.blocks * keys.rows * 512 / keys.slices / 2.6e6)
+    unit = _ceil_div(work.runs, keys.parts) * run + 0.016 * keys.rows / keys.slices
+    return 1.2 + _ceil_div(units, keys.blocks) * unit
+
+
+def _finish_time(work: Work, keys: KeyPlan, blocks: int) -> float:
+    share = _ceil_div(work.tokens, _TEAMS * blocks)
+    batches = _ceil_div(share, min(_SUM_ROWS // keys.parts, _SLAB))
+    return 2.7 * batches + share * (0.017 + 0.023 * keys.parts)
+
+
+def _unit_times(work: Work) -> tuple[float, float]:
+    """Of a single query unit and of a double one."""
+    steps = _ceil_div(work.rank, 128)
+    return 0.5 + steps * (0.2 + 0.0009 * work.even_rows(_SLAB)), 0.8 + steps * 0.365
+
+
+def _deals(work: Work, division: _Division) -> Iterator[tuple[float, Plan]]:
+    """Plans, each after its time."""
+    singles, pairs = work.slabs * work.heads, work.slabs // 2 * work.heads
+    early = min(division.early, singles)
+    blocks, joined = early + division.late, division.finished + 1
+    single, double = _unit_times(work)
+
+    def count(block: int, head_start: int, units: int) -> int:
+        """How many of the first `units` go to `block`."""
+        first = min(units, head_start * early)
+        before = _ceil_div(first - block, early) if block < early else 0
+        return before + _ceil_div(units - first - block, blocks)
+
+    def end(block: int, head_start: int, doubles: int) -> float:
+        large = count(block, head_start, doubles)
+        small = count(block, head_start, singles - doubles) - large
+        if not large + small:
+            return division.finished
+        start = _STARTED if block < early else joined
+        return start + large * double + small * single + (1.2 if small else 2.3)
+
+    lag = joined - _STARTED
+    head_starts = {int(lag / unit) + more for unit in (single, double) for more in (0, 1)}
+    for head_start in head_starts if early else [0]:
+        rounds = count(0, head_start, pairs)
+        for whole in range(max(rounds - 2, 0), rounds + 1):
+            doubles = min(whole * blocks - min(whole, head_start) * division.late, pairs)
+            time = max(end(block, head_start, doubles) for block in (0, early))
+            queries = QueryPlan(blocks, early, head_start, work.even_rows(_SLAB), doubles)
+            # Of equal plans, the one that leaves its keys more slack wins.
+            yield time + division.traffic + 0.01 * joined, Plan(division.keys, queries)
+
+
+def _ceil_div(value: int, step: int) -> int:
+    return -(-value // step)

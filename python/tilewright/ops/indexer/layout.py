@@ -1,0 +1,53 @@
+"""The packed weights that the `cuda` and `triton` back ends both read.
+
+They have the depth last, and are padded with zeros: each head to `width` values, the head weights
+to `head_columns`, and the depth to a `pitch`.
+"""
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime.backend import Declined
+from tilewright.ops.indexer.calls import Plain
+
+DEPTH_STEP = 256  # which the depth of every tile divides
+
+
+def pack(w: Plain) -> list[Tensor]:
+    """`wk` over `w_proj`, `w_qb`, its scales, gamma over beta, and the two Hadamard matrices."""
+    (hidden, head_dim), rank, heads = w.wk.shape, len(w.w_qb), w.w_proj.shape[1]
+    padded_dim = width(head_dim)
+    of_keys = _padded(w.wk.T, padded_dim, pitch(hidden))
+    of_heads = _padded(w.w_proj.T, head_columns(heads), pitch(hidden))
+    unused = w.wk.new_zeros(head_dim, head_dim)
+    hadamards = torch.stack([unused if h is None else h.T for h in (w.hadamard_q, w.hadamard_k)])
+    return [
+        torch.cat([of_keys, of_heads]),
+        _padded(w.w_qb.T.unflatten(0, (heads, head_dim)), heads, padded_dim, pitch(rank)),
+        _padded(w.w_qb_scale.view(heads, head_dim), heads, padded_dim),
+        _padded(torch.stack([w.ln_gamma.float(), w.ln_beta.float()]), 2, padded_dim),
+        _padded(hadamards, 2, padded_dim, padded_dim),
+    ]
+
+
+def require(layout: str) -> None:
+    if layout not in ("cuda", "triton"):
+        raise Declined(f"it needs weights that were packed for it, and not for {layout}")
+
+
+def width(head_dim: int) -> int:
+    return 1 << (max(head_dim, 32) - 1).bit_length()
+
+
+def head_columns(heads: int) -> int:
+    return 1 << (max(heads, 16) - 1).bit_length()
+
+
+def pitch(depth: int) -> int:
+    return -(-depth // DEPTH_STEP) * DEPTH_STEP
+
+
+def _padded(tensor: Tensor, *shape: int) -> Tensor:
+    result = tensor.new_zeros(shape)
+    result[tuple(map(slice, tensor.shape))] = tensor
+    return result

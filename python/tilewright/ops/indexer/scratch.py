@@ -1,0 +1,14 @@
+"""The memory in which the top-k's GPU kernels keep the scores of a batch of queries."""
+
+from tilewright._runtime.backend import Declined
+from tilewright.ops.indexer.calls import TopK
+
+SCRATCH_BYTES = 192 << 20
+MOST_KEYS = 1 << 25  # one query's scores must fit
+
+
+def served_room(call: TopK) -> int:
+    """The keys that a row of the block table spans, and so the length of a row of scores."""
+    if (room := call.block_table.shape[1] * call.k_cache.shape[1]) > MOST_KEYS:
+        raise Declined(f"it needs up to {MOST_KEYS} keys in a sequence, and got {room}")
+    return room

@@ -1,0 +1,87 @@
+"""The exact top-k in PyTorch, a block of queries against a block of keys at a time.
+
+A score and its position are packed into one int64, the merit, whose order is the contract's: the
+higher score first, then the earlier position. No two merits of a query are equal, so merging each
+block into the best so far selects what a sort of the whole row would.
+"""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.indexer.calls import TopK
+from tilewright.ops.indexer.torch.products import integer_product
+
+_KEYS_AT_ONCE = 4096
+_VALUES_AT_ONCE = 1 << 22  # in a block's products, and in its merits
+
+_LAST_POSITION = (1 << 31) - 1
+_NO_KEY = torch.iinfo(torch.int64).min  # below any merit; reads back as _LAST_POSITION
+
+
+def run(call: TopK) -> None:
+    call.indices.fill_(-1)
+    tokens, heads, _ = call.q.shape
+    room = call.block_table.shape[1] * call.k_cache.shape[1]
+    if not call.top_k or not call.k_cache.shape[0]:
+        return
+    step = max(1, _VALUES_AT_ONCE // max(heads * _KEYS_AT_ONCE, call.top_k + _KEYS_AT_ONCE))
+    spans = zip(pairwise(call.cu_seqlens_q.tolist()), call.seq_lens.tolist(), strict=True)
+    for sequence, ((begin, end), length) in enumerate(spans):
+        if not (0 <= begin < end <= tokens and 0 < length <= room):
+            continue
+        for start in range(max(begin, end - length), end, step):
+            rows = slice(start, min(start + step, end))
+            chosen = _select(call, call.block_table[sequence], rows, length - (end - rows.stop))
+            call.indices[rows, : chosen.shape[1]] = chosen
+
+
+def _select(call: TopK, pages: Tensor, rows: slice, length: int) -> Tensor:
+    """The result for `rows`, which are the last tokens of the first `length` keys in `pages`."""
+    q = call.q[rows].float()
+    weights = call.head_weights[rows, :, None].float() * call.q_scale[rows].float()
+    own_positions = torch.arange(length - len(q), length, device=q.device)[:, None]
+    best = q.new_empty((len(q), 0), dtype=torch.int64)
+    for start in range(0, length, _KEYS_AT_ONCE):
+        positions = torch.arange(start, min(start + _KEYS_AT_ONCE, length), device=q.device)
+        keys, scales, present = _gather(call, pages, positions)
+        merits = _merits(_weighted_products(q, weights, keys) * scales, positions)
+        merits.masked_fill_(~present | (positions > own_positions), _NO_KEY)
+        best = torch.cat([best, merits], dim=1)
+        if best.shape[1] > call.top_k:
+            best = best.topk(call.top_k, sorted=False).values
+    chosen = (_LAST_POSITION - (best & _LAST_POSITION)).sort().values
+    return chosen.masked_fill_(chosen == _LAST_POSITION, -1)
+
+
+def _gather(call: TopK, pages: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes and scales at `positions`, and which of them lie in a page of the cache."""
+    count, page = call.k_cache.shape[:2]
+    blocks = pages[positions // page].long()
+    present = (blocks >= 0) & (blocks < count)
+    rows = (blocks * present, positions % page)
+    return call.k_cache[:, :, 0][rows], call.k_scale_cache[:, :, 0, 0][rows], present
+
+
+def _weighted_products(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+    """fp32 [queries, keys]: the sum over heads of `weight * relu(q . k)`.
+
+    Heads are added by halving. A library's reduction may order its terms by the column, and then
+    equal keys would not tie.
+    """
+    queries, heads, _ = q.shape
+    terms = integer_product(q.flatten(0, 1), keys.T).view(queries, heads, len(keys))
+    terms.relu_().mul_(weights)
+    while heads > 1:
+        half = heads // 2
+        terms[:, :half] += terms[:, heads - half : heads]
+        heads -= half
+    return terms[:, :1].sum(1)  # zeros if there is no head
+
+
+def _merits(scores: Tensor, positions: Tensor) -> Tensor:
+    """NaN counts as minus infinity, and -0 as 0."""
+    bits = scores.masked_fill_(scores.isnan(), -torch.inf).view(torch.int32)
+    ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return ordered.long() * (1 << 32) + (_LAST_POSITION - positions)

@@ -1,0 +1,113 @@
+"""What the prolog does to a tile of queries or keys, [tokens, WIDTH], without leaving the SM.
+
+WIDTH is the head size padded to a power of two, and the padding holds zeros. Kernels that use these
+functions turn off fused multiply-adds, which would skip the rounding of a code's product.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright._runtime.triton_support import dot, round_to, widen
+from tilewright.ops.indexer.triton.rows import load_columns, tile
+
+_LARGEST_CODE = tl.constexpr(127.0)
+_LARGEST_SCALE = tl.constexpr(65504.0)
+# Adding this rounds half to even, and leaves the whole number in the low bits. It runs at eight
+# times the rate of a conversion.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+
+
+@triton.jit
+def rotate(
+    heads,
+    cos_rows,
+    sin_rows,
+    cos_column,
+    sin_column,
+    ROPE: tl.constexpr,
+    NEOX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):
+    """RoPE on the first ROPE columns of bf16 `heads`."""
+    WIDTH: tl.constexpr = heads.shape[1]
+    if ROPE > WIDTH // 2:
+        heads = _turn(heads, cos_rows, sin_rows, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+    elif ROPE > 0:
+        turned, kept = _split_runs(heads, WIDTH // 2)
+        turned = _turn(turned, cos_rows, sin_rows, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        heads = _join_runs(turned, kept, WIDTH // 2)
+    return heads
+
+
+@triton.jit
+def mix(heads, transposed_hadamard):
+    """bf16 `heads` times a Hadamard matrix, rounded to bf16."""
+    column = tl.arange(0, heads.shape[1])
+    matrix = tl.load(tile(transposed_hadamard + column * heads.shape[1], column, 1, True))
+    return round_to(dot(heads, matrix.T, tl.zeros(heads.shape, tl.float32)), tl.bfloat16)
+
+
+@triton.jit
+def quantise(heads):
+    """The int8 codes of bf16 `heads`, and an fp16 scale for each row."""
+    values = widen(heads)
+    sizes = tl.abs(values).to(tl.int32, bitcast=True)  # as integers, so that NaN is the largest
+    peak = tl.max(sizes, 1).to(tl.float32, bitcast=True)
+    gain = tl.div_rn(tl.full(peak.shape, _LARGEST_CODE, tl.float32), peak)
+    scale = tl.div_rn(tl.full(peak.shape, 1.0, tl.float32), gain)
+    codes = (values * gain[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
+    codes = tl.where(((gain > 0) & (gain < float("inf")))[:, None], codes, 0)
+    return codes.to(tl.int8), tl.where(scale > _LARGEST_SCALE, _LARGEST_SCALE, scale).to(tl.float16)
+
+
+@triton.jit
+def _turn(
+    heads,
+    cos_rows,
+    sin_rows,
+    cos_column,
+    sin_column,
+    ROPE: tl.constexpr,
+    NEOX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):
+    column = tl.arange(0, heads.shape[1])
+    cos = widen(load_columns(cos_rows, column, cos_column, ROPE, ALIGNED))
+    sin = widen(load_columns(sin_rows, column, sin_column, ROPE, ALIGNED))
+    values = widen(heads)
+    turned = values * cos + _partners(values, ROPE // 2 if NEOX else 1) * sin
+    if heads.shape[1] > ROPE:
+        turned = tl.where((column < ROPE)[None, :], turned, values)
+    return round_to(turned, tl.bfloat16)
+
+
+@triton.jit
+def _partners(values, GAP: tl.constexpr):
+    """`(-second, first)` for each pair of columns GAP apart."""
+    if GAP & (GAP - 1) == 0:  # in a product's layout, this only renames a thread's registers
+        first, second = _split_runs(values, GAP)
+        partners = _join_runs(-second, first, GAP)
+    else:
+        column = tl.arange(0, values.shape[1])[None, :]
+        source = tl.where(column < GAP, column + GAP, column - GAP)
+        partners = tl.gather(values, tl.broadcast_to(source, values.shape), 1)
+        partners = tl.where(column < GAP, -partners, partners)
+    return partners
+
+
+@triton.jit
+def _split_runs(values, RUN: tl.constexpr):
+    """The even and the odd runs of RUN columns."""
+    ROWS: tl.constexpr = values.shape[0]
+    HALF: tl.constexpr = values.shape[1] // 2
+    even, odd = values.reshape(ROWS, HALF // RUN, 2, RUN).permute(0, 1, 3, 2).split()
+    return even.reshape(ROWS, HALF), odd.reshape(ROWS, HALF)
+
+
+@triton.jit
+def _join_runs(even, odd, RUN: tl.constexpr):
+    """The inverse of `_split_runs`."""
+    ROWS: tl.constexpr = even.shape[0]
+    HALF: tl.constexpr = even.shape[1]
+    runs = tl.join(even, odd).reshape(ROWS, HALF // RUN, RUN, 2)
+    return runs.permute(0, 1, 3, 2).reshape(ROWS, 2 * HALF)

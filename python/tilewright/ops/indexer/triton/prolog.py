@@ -1,0 +1,243 @@
+"""The prolog's two kernels.
+
+`project_hidden` makes one pass over x for both the key and the head weights. A program takes a tile
+of tokens over one part of the depth, and stores its fp32 sums as they are.
+
+`encode_heads` has two kinds of program. The first multiplies a tile of tokens by one head of the
+int8 weights, and encodes the product in its registers. The second adds the parts in a fixed order,
+and finishes the keys and head weights of a few tokens. Only that kind needs `project_hidden`, so
+with OVERLAP the two kernels run side by side, and only it waits.
+
+Packed weights have the depth last, and are padded with zeros: heads to WIDTH values, the head
+weights to HEAD_COLUMNS, and the depth to a PITCH.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tilewright._runtime.triton_support import aligned, dot, kernel, round_to, widen
+from tilewright.ops.indexer.triton.encode import mix, quantise, rotate
+from tilewright.ops.indexer.triton.rows import load_columns, tile, token_tile
+
+
+@kernel
+def project_hidden(
+    x,
+    weights,
+    partials,
+    tokens: tl.int32,
+    parts: tl.int32,
+    x_token: tl.int64,
+    x_column: tl.int64,
+    HIDDEN: tl.constexpr,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEAD_COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Fill `partials` [T, parts, WIDTH + HEAD_COLUMNS]."""
+    if OVERLAP:
+        gdc_launch_dependents()
+    part = tl.program_id(0) % parts
+    token, present = token_tile(tl.program_id(0) // parts, tokens, TOKENS)
+    column, head = tl.arange(0, WIDTH), WIDTH + tl.arange(0, HEAD_COLUMNS)
+    x_rows = x + token * x_token
+    key_rows = weights + column.to(tl.int64) * PITCH
+    head_rows = weights + head.to(tl.int64) * PITCH
+
+    STEPS: tl.constexpr = (HIDDEN + DEPTH - 1) // DEPTH
+    keys = tl.zeros([TOKENS, WIDTH], tl.float32)
+    head_weights = tl.zeros([TOKENS, HEAD_COLUMNS], tl.float32)
+    for step in range(part * STEPS // parts, (part + 1) * STEPS // parts):
+        depth = step * DEPTH + tl.arange(0, DEPTH)
+        inputs = load_columns(x_rows, depth, x_column, HIDDEN, ALIGNED)
+        of_heads = tl.load(tile(head_rows, depth, 1, True))
+        of_keys = tl.load(tile(key_rows, depth, 1, True))
+        # Tensor cores truncate their running sum, which shows in a head weight that nearly
+        # cancels. Each step is added outside them, by an fma because `+` would be folded back in.
+        term = dot(inputs, of_heads.T, tl.zeros_like(head_weights))
+        head_weights = tl.fma(term, tl.full(term.shape, 1.0, tl.float32), head_weights)
+        keys = dot(inputs, of_keys.T, keys)
+
+    rows = partials + (token * parts + part) * (WIDTH + HEAD_COLUMNS)
+    tl.store(tile(rows, column, 1, True), keys, present[:, None])
+    tl.store(tile(rows, head, 1, True), head_weights, present[:, None])
+
+
+@kernel
+def encode_heads(
+    q_norm,
+    q_norm_scale,
+    cos,
+    sin,
+    slots,
+    k_cache,
+    k_scales,
+    q,
+    q_scale,
+    head_weights,
+    weights,
+    column_scales,
+    layer_norm,
+    hadamards,
+    partials,
+    eps: tl.float32,
+    head_weight_factor: tl.float32,
+    tokens: tl.int32,
+    parts: tl.int32,
+    cache_slots: tl.int64,
+    page: tl.int64,
+    q_norm_token: tl.int64,
+    q_norm_column: tl.int64,
+    q_norm_scale_token: tl.int64,
+    cos_token: tl.int64,
+    cos_column: tl.int64,
+    sin_token: tl.int64,
+    sin_column: tl.int64,
+    slots_token: tl.int64,
+    k_cache_block: tl.int64,
+    k_cache_row: tl.int64,
+    k_cache_column: tl.int64,
+    k_scales_block: tl.int64,
+    k_scales_row: tl.int64,
+    q_token: tl.int64,
+    q_head: tl.int64,
+    q_column: tl.int64,
+    q_scale_token: tl.int64,
+    q_scale_head: tl.int64,
+    head_weights_token: tl.int64,
+    head_weights_head: tl.int64,
+    RANK: tl.constexpr,
+    PITCH: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_COLUMNS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROPE: tl.constexpr,
+    NEOX: tl.constexpr,
+    MIX_QUERIES: tl.constexpr,
+    MIX_KEYS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    KEY_TOKENS: tl.constexpr,
+    PARTS_AT_ONCE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Write all that the prolog writes. The heads of a tile of tokens are grid neighbours."""
+    program, query_programs = tl.program_id(0), tl.cdiv(tokens, TOKENS) * HEADS
+    if program < query_programs:
+        head = (program % max(HEADS, 1)).to(tl.int64)
+        token, present = token_tile(program // max(HEADS, 1), tokens, TOKENS)
+        column = tl.arange(0, WIDTH)
+        token_scale = tl.load(q_norm_scale + token * q_norm_scale_token)
+        input_rows = q_norm + token * q_norm_token
+        weight_rows = weights + (head * WIDTH + column) * PITCH
+        product = _multiply(input_rows, weight_rows, q_norm_column, RANK, DEPTH, ALIGNED)
+
+        column_scale = tl.load(aligned(column_scales + head * WIDTH, True) + column)
+        queries = product.to(tl.float32) * token_scale[:, None] * column_scale[None, :]
+        queries = round_to(_zero_padding(queries, HEAD_DIM), tl.bfloat16)
+        cos_rows, sin_rows = cos + token * cos_token, sin + token * sin_token
+        queries = rotate(queries, cos_rows, sin_rows, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        if MIX_QUERIES:
+            queries = mix(queries, hadamards)
+
+        code_rows = q + token * q_token + head * q_head
+        scales = q_scale + token * q_scale_token + head * q_scale_head
+        _store_quantised(queries, code_rows, scales, present, q_column, HEAD_DIM, ALIGNED)
+    else:
+        # Both branches must give a name the same shape, so these have names of their own.
+        own, exists = token_tile(program - query_programs, tokens, KEY_TOKENS)
+        slot = tl.load(slots + own * slots_token).to(tl.int64)
+        if OVERLAP:
+            gdc_wait()
+        keys, sums = _add_parts(partials, own, parts, WIDTH, HEAD_COLUMNS, PARTS_AT_ONCE)
+
+        heads = tl.arange(0, HEAD_COLUMNS)
+        scaled = widen(round_to(sums, tl.bfloat16)) * head_weight_factor
+        outputs = tile(head_weights + own * head_weights_token, heads, head_weights_head, False)
+        tl.store(outputs, scaled.to(tl.float16), exists[:, None] & (heads < HEADS)[None, :])
+
+        keys = round_to(_normalise(keys, layer_norm, eps, HEAD_DIM), tl.bfloat16)
+        own_cos, own_sin = cos + own * cos_token, sin + own * sin_token
+        keys = rotate(keys, own_cos, own_sin, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        if MIX_KEYS:
+            keys = mix(keys, hadamards + WIDTH * WIDTH)
+
+        live = exists & (slot >= 0) & (slot < cache_slots)
+        block, row = slot // page, slot % page
+        key_rows = k_cache + block * k_cache_block + row * k_cache_row
+        key_scales = k_scales + block * k_scales_block + row * k_scales_row
+        _store_quantised(keys, key_rows, key_scales, live, k_cache_column, HEAD_DIM, ALIGNED)
+
+
+@triton.jit
+def _multiply(
+    input_rows,
+    weight_rows,
+    input_column,
+    RANK: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):
+    """The int32 product of rows of int8 inputs and rows of packed weights."""
+    total = tl.zeros([input_rows.shape[0], weight_rows.shape[0]], tl.int32)
+    for start in range(0, RANK, DEPTH):
+        depth = start + tl.arange(0, DEPTH)
+        inputs = load_columns(input_rows, depth, input_column, RANK, ALIGNED)
+        weights = tl.load(tile(weight_rows, depth, 1, True))
+        total = tl.dot(inputs, weights.T, total, out_dtype=tl.int32)
+    return total
+
+
+@triton.jit
+def _add_parts(
+    partials, token, parts, WIDTH: tl.constexpr, HEAD_COLUMNS: tl.constexpr, AT_ONCE: tl.constexpr
+):
+    """The tokens' keys and head weights, summed over the whole depth."""
+    TOKENS: tl.constexpr = token.shape[0]
+    ROW: tl.constexpr = WIDTH + HEAD_COLUMNS
+    starts = aligned(partials + token * parts * ROW, True)[:, None, None]
+    column, head = tl.arange(0, WIDTH), WIDTH + tl.arange(0, HEAD_COLUMNS)
+    keys = tl.zeros([TOKENS, AT_ONCE, WIDTH], tl.float32)
+    head_weights = tl.zeros([TOKENS, AT_ONCE, HEAD_COLUMNS], tl.float32)
+    for first in range(0, parts, AT_ONCE):
+        part = (first + tl.arange(0, AT_ONCE))[None, :, None]
+        keys += tl.load(starts + part * ROW + column[None, None, :], part < parts, 0.0)
+        head_weights += tl.load(starts + part * ROW + head[None, None, :], part < parts, 0.0)
+    return tl.sum(keys, 1), tl.sum(head_weights, 1)
+
+
+@triton.jit
+def _normalise(keys, layer_norm, eps, HEAD_DIM: tl.constexpr):
+    """LayerNorm. `layer_norm` holds a row of gamma, then one of beta."""
+    column = tl.arange(0, keys.shape[1])
+    gamma, beta = tl.load(layer_norm + column), tl.load(layer_norm + keys.shape[1] + column)
+    count = tl.full([keys.shape[0]], HEAD_DIM, tl.float32)
+    centred = _zero_padding(keys - tl.div_rn(tl.sum(keys, 1), count)[:, None], HEAD_DIM)
+    deviation = tl.sqrt_rn(tl.div_rn(tl.sum(centred * centred, 1), count) + eps)
+    normal = tl.div_rn(centred, tl.broadcast_to(deviation[:, None], keys.shape))
+    return _zero_padding(normal * gamma[None, :] + beta[None, :], HEAD_DIM)
+
+
+@triton.jit
+def _zero_padding(heads, HEAD_DIM: tl.constexpr):
+    if heads.shape[1] > HEAD_DIM:
+        heads = tl.where((tl.arange(0, heads.shape[1]) < HEAD_DIM)[None, :], heads, 0.0)
+    return heads
+
+
+@triton.jit
+def _store_quantised(
+    heads, code_rows, scales, wanted, column_stride, HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr
+):
+    column = tl.arange(0, heads.shape[1])
+    codes, scale = quantise(heads)
+    written = wanted[:, None] & (column < HEAD_DIM)[None, :]
+    tl.store(tile(code_rows, column, column_stride, ALIGNED), codes, written)
+    tl.store(scales, scale, wanted)

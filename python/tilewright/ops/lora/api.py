@@ -1,0 +1,103 @@
+"""The multi-LoRA ops. docs/lora.md states their shapes, roundings and limits."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tilewright._runtime.checks import Checker
+from tilewright._runtime.dispatch import Op
+from tilewright.ops.lora import validate
+from tilewright.ops.lora.calls import Apply, Expand, Shrink
+from tilewright.ops.lora.plan import LoraPlan
+
+_BACKENDS = ("cuda", "triton", "torch")
+_PLAN = "Tensor table, int max_loras, int max_tokens, SymInt tokens"
+
+SHRINK = Op(
+    "lora_shrink",
+    Shrink,
+    f"Tensor x, Tensor[] a, Tensor(a!) hidden, {_PLAN}, float scale, Tensor? scales, Tensor? ranks",
+    package="tilewright.ops.lora",
+    backends=_BACKENDS,
+    validate=validate.shrink,
+)
+EXPAND = Op(
+    "lora_expand",
+    Expand,
+    f"Tensor hidden, Tensor[] b, Tensor(a!) y, {_PLAN}, int offset, bool accumulate, Tensor? ranks",
+    package="tilewright.ops.lora",
+    backends=_BACKENDS,
+    validate=validate.expand,
+)
+APPLY = Op(
+    "lora_apply",
+    Apply,
+    f"Tensor x, Tensor[] a, Tensor[] b, Tensor(a!) y, {_PLAN}, float scale, Tensor? scales, "
+    "int offset, Tensor? ranks",
+    package="tilewright.ops.lora",
+    backends=_BACKENDS,
+    validate=validate.apply,
+)
+
+
+def lora_shrink(
+    x: Tensor,
+    a: Sequence[Tensor],
+    hidden: Tensor,
+    plan: LoraPlan,
+    scale: float | Tensor = 1.0,
+    *,
+    ranks: Tensor | None = None,
+    backend: str | None = None,
+) -> None:
+    """Overwrite `hidden[s, t]` with `scale * a[s][id] @ x[t]`, where id is token t's adapter.
+
+    Base-model tokens, and columns past an adapter's entry in `ranks`, get zeros.
+    """
+    SHRINK(Shrink(x, a, hidden, *_unpack(SHRINK.name, plan), *_scales(scale), ranks), backend)
+
+
+def lora_expand(
+    hidden: Tensor,
+    b: Sequence[Tensor],
+    y: Tensor,
+    plan: LoraPlan,
+    offset: int = 0,
+    accumulate: bool = True,
+    *,
+    ranks: Tensor | None = None,
+    backend: str | None = None,
+) -> None:
+    """Add `b[s][id] @ hidden[s, t]` to slice s of `y[t]`, or overwrite it if not `accumulate`.
+
+    Slices lie side by side from column `offset`. Base-model rows keep their bits.
+    """
+    EXPAND(Expand(hidden, b, y, *_unpack(EXPAND.name, plan), offset, accumulate, ranks), backend)
+
+
+def lora_apply(
+    x: Tensor,
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    y: Tensor,
+    plan: LoraPlan,
+    scale: float | Tensor = 1.0,
+    offset: int = 0,
+    *,
+    ranks: Tensor | None = None,
+    backend: str | None = None,
+) -> None:
+    """Add `scale * b[s][id] @ a[s][id] @ x[t]` to slice s of `y[t]`: shrink, then expand."""
+    APPLY(Apply(x, a, b, y, *_unpack(APPLY.name, plan), *_scales(scale), offset, ranks), backend)
+
+
+def _unpack(op: str, plan: LoraPlan) -> tuple[Tensor, int, int, int]:
+    if not isinstance(plan, LoraPlan):
+        Checker(op).wrong_type("plan", "a LoraPlan", type(plan).__name__)
+    return plan._table, plan.max_loras, plan.max_tokens, plan._tokens
+
+
+def _scales(scale: float | Tensor) -> tuple[float, Tensor | None]:
+    if type(scale) is not float and isinstance(scale, Tensor):
+        return 1.0, scale
+    return scale, None

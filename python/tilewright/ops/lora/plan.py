@@ -1,0 +1,49 @@
+"""The grouping of a step's tokens by adapter."""
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime.checks import Checker
+from tilewright._runtime.dispatch import Op
+from tilewright.ops.lora import validate
+from tilewright.ops.lora.calls import Update
+from tilewright.ops.lora.table import Layout
+
+UPDATE = Op(
+    "lora_plan_update",
+    Update,
+    "Tensor ids, Tensor(a!) table, int max_loras, int max_tokens",
+    package="tilewright.ops.lora",
+    backends=("triton", "torch"),
+    validate=validate.update,
+    check_indices=validate.update_indices,
+)
+
+
+class LoraPlan:
+    """Which adapter each token takes. Update it once per step, and pass it to every layer.
+
+    Its memory never moves, so a captured CUDA graph sees later updates. One of another length
+    serves the tokens that both have, and the graph's others are padding.
+    """
+
+    def __init__(self, max_loras: int, max_tokens: int, device: torch.device | str | int) -> None:
+        check = Checker("LoraPlan")
+        check.integer("max_loras", max_loras, least=0, most=1 << 30)
+        check.integer("max_tokens", max_tokens, least=0, most=1 << 30)
+        self.max_loras = max_loras
+        self.max_tokens = max_tokens
+        self._tokens = 0
+        length = Layout(max_loras, max_tokens).length
+        with torch.inference_mode(False):  # so that it can be updated in either mode
+            self._table = torch.zeros(length, dtype=torch.int32, device=device)
+
+    def update(self, token_lora_ids: Tensor, *, backend: str | None = None) -> None:
+        """Take each token's adapter slot, in any order; -1 is the base model. Does not sync.
+
+        Any back end's update serves the ops of every back end.
+        """
+        if backend == "cuda":  # the CUDA kernels have no sort of their own
+            backend = "triton"
+        UPDATE(Update(token_lora_ids, self._table, self.max_loras, self.max_tokens), backend)
+        self._tokens = token_lora_ids.shape[0]

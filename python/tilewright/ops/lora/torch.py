@@ -1,0 +1,112 @@
+"""Multi-LoRA in plain PyTorch: one fp32 matrix product per adapter and slice, on any device.
+
+The plan update never reads from the device. The other ops read back which adapters are in use.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime.backend import Launch, do_nothing
+from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
+from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, most_tiles
+
+
+def lora_plan_update(call: Update) -> Launch[Update]:
+    return _update
+
+
+def lora_shrink(call: Shrink) -> Launch[Shrink]:
+    return _shrink
+
+
+def lora_expand(call: Expand) -> Launch[Expand]:
+    return _expand
+
+
+def lora_apply(call: Apply) -> Launch[Apply]:
+    return _apply if call.x.numel() else do_nothing
+
+
+def _update(call: Update) -> None:
+    layout, tokens = Layout(call.max_loras, call.max_tokens), call.ids.shape[0]
+    live = (call.ids >= 0) & (call.ids < call.max_loras)
+    ids = torch.where(live, call.ids, -1)
+    groups, order = torch.where(live, call.ids, call.max_loras).contiguous().sort(stable=True)
+    call.table.narrow(0, layout.ids, tokens).copy_(ids)
+    call.table.narrow(0, layout.order, tokens).copy_(order)
+
+    places = torch.arange(tokens, device=ids.device)
+    before = places - torch.searchsorted(groups, groups)  # tokens of the same group
+    remaining = torch.searchsorted(groups, groups, right=True) - places
+    for field, size in enumerate(TILE_SIZES):
+        tiles = most_tiles(size, tokens, call.max_loras)
+        opens = (before % size == 0) & (groups < call.max_loras)
+        starts = torch.searchsorted(opens.cumsum(0), places[:tiles], right=True)
+        starts = starts.clamp(max=tokens - 1)  # past the last tile, any record will do
+        fields = [groups[starts].long(), starts, remaining[starts].clamp(max=size), order[starts]]
+        records = call.table.narrow(0, layout.tiles(size), TILE_FIELDS * tiles)
+        records.copy_(torch.stack(fields, dim=1).flatten())
+        call.table[field].copy_(opens.sum())
+    call.table[TOKENS_FIELD].fill_(tokens)
+    call.table[:1].neg()  # the launch that `table.py` asks for
+
+
+def _shrink(call: Shrink) -> None:
+    call.hidden.copy_(_hidden(call))
+
+
+def _expand(call: Expand) -> None:
+    _write_slices(call, call.hidden, accumulate=call.accumulate)
+
+
+def _apply(call: Apply) -> None:
+    _write_slices(call, _hidden(call), accumulate=True)
+
+
+def _hidden(call: Shrink | Apply) -> Tensor:
+    shape = (len(call.a), call.tokens, call.a[0].shape[-2])
+    hidden = call.x.new_zeros(shape, dtype=torch.float32)
+    for adapter, rows, ranks in _groups(call, slices=shape[0], rank=shape[2]):
+        x = call.x[rows].float()
+        scale = call.scale if call.scales is None else call.scales[adapter]
+        for out, a, rank in zip(hidden, call.a, ranks, strict=True):
+            out[rows, :rank] = scale * _product(x, _matrix(a, adapter)[:rank])
+    return hidden
+
+
+def _write_slices(call: Expand | Apply, hidden: Tensor, *, accumulate: bool) -> None:
+    widths = [b.shape[-2] for b in call.b]
+    outputs = call.y.narrow(1, call.offset, sum(widths)).split(widths, dim=1)
+    for adapter, rows, ranks in _groups(call, slices=len(widths), rank=hidden.shape[2]):
+        for y, inputs, b, rank in zip(outputs, hidden, call.b, ranks, strict=True):
+            if accumulate and rank == 0:
+                continue
+            delta = _product(inputs[rows, :rank], _matrix(b, adapter)[:, :rank])
+            y[rows] = (y[rows] + delta if accumulate else delta).to(y.dtype)
+
+
+def _groups(
+    call: Shrink | Expand | Apply, *, slices: int, rank: int
+) -> Iterator[tuple[int, Tensor, list[int]]]:
+    """Each adapter in use, with its rows and its true rank in each slice."""
+    layout = Layout(call.max_loras, call.max_tokens)
+    order = call.table.narrow(0, layout.order, int(call.table[TOKENS_FIELD])).long()
+    order = order[order < call.tokens]
+    ids = call.table.narrow(0, layout.ids, call.tokens)
+    adapters, counts = ids[order].unique_consecutive(return_counts=True)
+    ranks = None if call.ranks is None else call.ranks.cpu().clamp(0, rank).expand(slices, -1)
+    for adapter, rows in zip(adapters.tolist(), order.split(counts.tolist()), strict=False):
+        if adapter >= 0:
+            yield adapter, rows, [rank] * slices if ranks is None else ranks[:, adapter].tolist()
+
+
+def _matrix(weights: Tensor, adapter: int) -> Tensor:
+    return weights[adapter, 0] if weights.dim() == 4 else weights[adapter]
+
+
+def _product(rows: Tensor, weights: Tensor) -> Tensor:
+    """`rows @ weights.T` in fp32. Autocast leaves a product with `out` alone."""
+    out = rows.new_empty((rows.shape[0], weights.shape[0]), dtype=torch.float32)
+    return torch.mm(rows.float(), weights.float().T, out=out)

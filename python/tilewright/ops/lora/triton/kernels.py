@@ -1,0 +1,292 @@
+"""The Triton kernels of shrink and expand.
+
+A program takes one of the plan's tiles, TOKENS tokens of one adapter, in one of up to three slices.
+To shrink, it multiplies one block of RANKS ranks over one part of the depth, and stores the fp32
+result as it is. Whoever reads those partial sums adds them in order, so there are no atomics. To
+expand, it multiplies one block of COLUMNS columns over the adapter's true rank.
+
+A tile's programs are neighbours in the grid, so that they share its rows through the L2 cache.
+
+`x_axis` is the stride of x along that axis. ALIGNED promises unit strides along the last axes, and
+rows that start and end on 16 bytes. `ranks` and `scales` are read only if their flag is set.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright._runtime.triton_support import aligned, dot, kernel, multiple_of, round_to, widen
+from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD
+
+SLICES = 3
+_FIELDS = tl.constexpr(TILE_FIELDS)
+_TOKENS_FIELD = tl.constexpr(TOKENS_FIELD)
+_SMALL = tl.constexpr(TILE_SIZES[0])
+_SEARCHED_AT_ONCE = tl.constexpr(128)
+
+
+@kernel
+def shrink(
+    x,
+    a0,
+    a1,
+    a2,
+    partials,
+    table,
+    ranks,
+    scales,
+    scale: tl.float32,
+    tiles_start: tl.int64,
+    order_start: tl.int64,
+    tokens: tl.int32,
+    first_slice: tl.int32,
+    max_rank: tl.int32,
+    has_ranks: tl.int32,
+    ranks_slice: tl.int64,
+    ranks_adapter: tl.int64,
+    has_scales: tl.int32,
+    scales_adapter: tl.int64,
+    slices: tl.int32,
+    parts: tl.int32,
+    depth: tl.int32,
+    x_token: tl.int64,
+    x_column: tl.int64,
+    a_adapter: tl.int64,
+    a_rank: tl.int64,
+    a_column: tl.int64,
+    partials_part: tl.int64,
+    partials_slice: tl.int64,
+    TOKENS: tl.constexpr,
+    RANKS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):
+    """Fill the tiles' rows of `partials` [parts, S, T, R], with zeros past true ranks."""
+    program, rank_block = _divmod(tl.program_id(0), tl.cdiv(max_rank, RANKS))
+    program, own_slice = _divmod(program, slices)
+    tile, part = _divmod(program, parts)
+    adapter, start, count = _read_tile(table, tiles_start, tile, tokens, TOKENS)
+    if count == 0:
+        return
+
+    token, present = _read_tokens(table + order_start + start, count, tokens, TOKENS)
+    slice_ = (first_slice + own_slice).to(tl.int64)
+    ranks += slice_ * ranks_slice + adapter * ranks_adapter
+    true_rank = _read_rank(ranks, has_ranks != 0, max_rank)
+    scale = tl.load(scales + adapter * scales_adapter, has_scales != 0, scale)
+    rank = rank_block * RANKS + tl.arange(0, RANKS)
+    used = rank < true_rank
+
+    x_rows = x + token * x_token
+    a_rows = _pick(own_slice, a0, a1, a2) + adapter * a_adapter + rank.to(tl.int64) * a_rank
+    depth = multiple_of(depth, 8 if ALIGNED else 1)
+    steps = tl.cdiv(depth, DEPTH) * (rank_block * RANKS < true_rank)
+    share = tl.cdiv(steps, parts)
+    total = tl.zeros([TOKENS, RANKS], tl.float32)
+    for step in range(part * share, tl.minimum((part + 1) * share, steps)):
+        column = step * DEPTH + tl.arange(0, DEPTH)
+        inputs = _load(x_rows, present, column, column < depth, x_column, ALIGNED)
+        weights = _load(a_rows, used, column, column < depth, a_column, ALIGNED)
+        total = dot(inputs, weights.T, total)
+
+    rows = partials + part.to(tl.int64) * partials_part + slice_ * partials_slice + token * max_rank
+    total = tl.where(used[None, :], total * scale, 0.0)
+    tl.store(rows[:, None] + rank[None, :], total, present[:, None] & (rank < max_rank)[None, :])
+
+
+@kernel
+def add_partials(
+    partials,
+    hidden,
+    table,
+    ids_start: tl.int64,
+    parts: tl.int32,
+    size: tl.int64,
+    tokens: tl.int32,
+    max_rank: tl.int32,
+    hidden_slice: tl.int64,
+    hidden_token: tl.int64,
+    hidden_rank: tl.int64,
+    BLOCK: tl.constexpr,
+):
+    """Put the sum of `partials` [parts, size] in `hidden`, or zeros for a token in no tile."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, rank = _divmod(index, max_rank)
+    slice_, token = _divmod(row, tokens)
+    planned = (index < size) & (token < tl.load(table + _TOKENS_FIELD))
+    live = tl.load(table + ids_start + token, planned, -1) >= 0
+    total = _sum_parts(partials + index, live, parts, size, False)
+    hidden += slice_ * hidden_slice + token * hidden_token + rank * hidden_rank
+    tl.store(hidden, round_to(total, hidden.dtype.element_ty), index < size)
+
+
+@kernel
+def expand(
+    hidden,
+    b0,
+    b1,
+    b2,
+    y,
+    table,
+    ranks,
+    tiles_start: tl.int64,
+    order_start: tl.int64,
+    tokens: tl.int32,
+    first_slice: tl.int32,
+    max_rank: tl.int32,
+    has_ranks: tl.int32,
+    ranks_slice: tl.int64,
+    ranks_adapter: tl.int64,
+    accumulate: tl.int32,
+    parts: tl.int32,
+    hidden_part: tl.int64,
+    hidden_slice: tl.int64,
+    hidden_token: tl.int64,
+    hidden_rank: tl.int64,
+    width0: tl.int32,
+    width1: tl.int32,
+    width2: tl.int32,
+    b0_adapter: tl.int64,
+    b1_adapter: tl.int64,
+    b2_adapter: tl.int64,
+    b_column: tl.int64,
+    b_rank: tl.int64,
+    offset: tl.int64,
+    y_token: tl.int64,
+    y_column: tl.int64,
+    TOKENS: tl.constexpr,
+    RANKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):
+    """Expand the sum of `hidden` [parts, S, T, R] into y. A slice that is absent has width 0."""
+    VECTOR: tl.constexpr = 8 if ALIGNED else 1
+    end0 = tl.cdiv(width0, COLUMNS)
+    end1 = end0 + tl.cdiv(width1, COLUMNS)
+    tile, block = _divmod(tl.program_id(0), end1 + tl.cdiv(width2, COLUMNS))
+    own_slice = (block >= end0).to(tl.int32) + (block >= end1).to(tl.int32)
+    slice_ = (first_slice + own_slice).to(tl.int64)
+    adapter, start, count = _read_tile(table, tiles_start, tile, tokens, TOKENS)
+    ranks += slice_ * ranks_slice + adapter * ranks_adapter
+    true_rank = _read_rank(ranks, (has_ranks != 0) & (count != 0), max_rank)
+    if (count == 0) | ((true_rank == 0) & (accumulate != 0)):
+        return
+
+    token, present = _read_tokens(table + order_start + start, count, tokens, TOKENS)
+    column = (block - _pick(own_slice, 0, end0, end1)) * COLUMNS + tl.arange(0, COLUMNS)
+    in_slice = column < multiple_of(_pick(own_slice, width0, width1, width2), VECTOR)
+    offset = offset.to(tl.int64) + _pick(own_slice, 0, width0, width0 + width1)
+    outputs = _tile(y + token * y_token + offset * y_column, column, y_column, ALIGNED)
+    written = present[:, None] & in_slice[None, :]
+    before = tl.load(outputs, written & (accumulate != 0), 0.0)
+
+    hidden_rows = hidden + slice_ * hidden_slice + token * hidden_token
+    b_adapter = _pick(own_slice, b0_adapter, b1_adapter, b2_adapter)
+    b_rows = _pick(own_slice, b0, b1, b2) + adapter * b_adapter + column.to(tl.int64) * b_column
+    total = tl.zeros([TOKENS, COLUMNS], tl.float32)
+    for step in range(tl.cdiv(true_rank, RANKS)):
+        # Loads take whole vectors. What they bring from past the true rank may be NaN.
+        rank = step * RANKS + tl.arange(0, RANKS)
+        loaded, used = rank < tl.cdiv(true_rank, VECTOR) * VECTOR, (rank < true_rank)[None, :]
+        inputs = _tile(hidden_rows, rank, hidden_rank, ALIGNED)
+        weights = _load(b_rows, in_slice, rank, loaded, b_rank, ALIGNED)
+        mask = present[:, None] & loaded[None, :]
+        summed = _sum_parts(inputs, mask, parts, hidden_part, ALIGNED)
+        weights = tl.where(used, weights, tl.zeros_like(weights))
+        total = _add_update(tl.where(used, summed, 0.0), weights, total)
+    tl.store(outputs, round_to(widen(before) + total, before.dtype), written)
+
+
+@triton.jit
+def _add_update(hidden, weights, total):
+    """`total + hidden @ weights.T`, with `hidden` in the weights' precision and fp32's range."""
+    if weights.dtype == tl.float16:
+        total = dot(_round_to_tf32(hidden), widen(weights).T, total)
+    else:
+        total = dot(round_to(hidden, weights.dtype), weights.T, total)
+    return total
+
+
+@triton.jit
+def _round_to_tf32(value):
+    """To nearest, ties to even. The tensor cores would truncate."""
+    bits = value.to(tl.int32, bitcast=True)
+    bits = (bits + 0xFFF + ((bits >> 13) & 1)) & -0x2000
+    return tl.where(value == value, bits.to(tl.float32, bitcast=True), value)
+
+
+@triton.jit
+def _divmod(value, divisor):
+    return value // divisor, value % divisor
+
+
+@triton.jit
+def _pick(index, first, second, third):
+    return tl.where(index == 0, first, tl.where(index == 1, second, third))
+
+
+@triton.jit
+def _read_tile(table, tiles_start, tile, tokens, TOKENS: tl.constexpr):
+    """The adapter, start and count of the call's tile of that number. Past the last, count is 0."""
+    records = table + tiles_start
+    total = tl.load(table + (0 if TOKENS == _SMALL else 1))
+    adapter, start, count = _read_record(records, tile)  # does not wait for the header
+    if tl.load(table + _TOKENS_FIELD) > tokens:
+        tile = _find_tile(records, total, tile, tokens)
+        adapter, start, count = _read_record(records, tl.where(tile < total, tile, 0))
+    return adapter, start, tl.where(tile < total, count, 0)
+
+
+@triton.jit
+def _read_record(records, tile):
+    record = records + tile.to(tl.int64) * _FIELDS
+    return tl.load(record).to(tl.int64), tl.load(record + 1), tl.load(record + 2)
+
+
+@triton.jit
+def _find_tile(records, total, wanted, tokens):
+    """Where number `wanted` is, among the tiles that start below `tokens`. `total` if nowhere."""
+    found, served = 0, 0
+    for first in range(0, total, _SEARCHED_AT_ONCE):
+        tile = first + tl.arange(0, _SEARCHED_AT_ONCE)
+        first_token = tl.load(records + tile.to(tl.int64) * _FIELDS + 3, tile < total, tokens)
+        is_served = (first_token < tokens).to(tl.int32)
+        is_earlier = (served + tl.cumsum(is_served, axis=0) <= wanted) & (tile < total)
+        found += tl.sum(is_earlier.to(tl.int32), axis=0)
+        served += tl.sum(is_served, axis=0)
+    return found
+
+
+@triton.jit
+def _read_tokens(order, count, tokens, TOKENS: tl.constexpr):
+    """The token in each row of a tile, and whether it is one of the call's."""
+    row = tl.arange(0, TOKENS)
+    token = tl.load(order + row, row < count, tokens)
+    return token.to(tl.int64), token < tokens
+
+
+@triton.jit
+def _read_rank(entry, is_given, max_rank):
+    return tl.minimum(tl.maximum(tl.load(entry, is_given, max_rank), 0), max_rank)
+
+
+@triton.jit
+def _tile(rows, columns, column_stride, ALIGNED: tl.constexpr):
+    """A matrix of pointers, from pointers to the start of each row."""
+    if not ALIGNED:
+        columns = columns.to(tl.int64) * column_stride
+    return aligned(rows, ALIGNED)[:, None] + columns[None, :]
+
+
+@triton.jit
+def _load(rows, row_mask, columns, column_mask, column_stride, ALIGNED: tl.constexpr):
+    mask = row_mask[:, None] & column_mask[None, :]
+    return tl.load(_tile(rows, columns, column_stride, ALIGNED), mask, 0.0)
+
+
+@triton.jit
+def _sum_parts(pointers, mask, parts, part_stride, ALIGNED: tl.constexpr):
+    total = widen(tl.load(pointers, mask, 0.0))
+    part_stride = multiple_of(part_stride.to(tl.int64), 8 if ALIGNED else 1)
+    for part in tl.range(1, parts, loop_unroll_factor=3):
+        total += widen(tl.load(pointers + part * part_stride, mask, 0.0))
+    return total

@@ -1,0 +1,125 @@
+"""What the LoRA ops accept."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
+from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
+from tilewright.ops.lora.table import Layout
+
+MAX_RANK = 512
+_DTYPES = (*HALF_DTYPES, torch.float32)
+
+
+def update(check: Checker, call: Update) -> None:
+    _table(check, call)
+    check.tensor("token_lora_ids", call.ids, ["T"], INDEX_DTYPES)
+    if call.ids.shape[0] > call.max_tokens:
+        expected = f"no longer than the plan's max_tokens, {call.max_tokens}"
+        check.wrong_value("token_lora_ids", expected, call.ids.shape[0])
+
+
+def update_indices(check: Checker, call: Update) -> None:
+    check.indices("token_lora_ids", call.ids, call.max_loras)
+
+
+def shrink(check: Checker, call: Shrink) -> None:
+    rank = _input_side(check, call)
+    shape = [len(call.a), call.tokens, rank]
+    check.tensor("hidden", call.hidden, shape, (torch.float32, call.x.dtype), written=True)
+    _ranks(check, call, len(call.a))
+
+
+def expand(check: Checker, call: Expand) -> None:
+    _rows(check, call, "y", call.y, _DTYPES, written=True)
+    _slices(check, "b", call.b)
+    shape: list[int | str] = [len(call.b), call.tokens, "R"]
+    check.tensor("hidden", call.hidden, shape, (torch.float32, call.y.dtype))
+    check.integer("the rank of hidden", call.hidden.shape[2], least=0, most=MAX_RANK)
+    _output_side(check, call, call.hidden.shape[2])
+    check.flag("accumulate", call.accumulate)
+    _ranks(check, call, len(call.b))
+
+
+def apply(check: Checker, call: Apply) -> None:
+    rank = _input_side(check, call)
+    _rows(check, call, "y", call.y, [call.x.dtype], written=True)
+    _slices(check, "b", call.b)
+    if len(call.b) != len(call.a):
+        check.wrong_value("b", f"{len(call.a)} tensors, like a", len(call.b))
+    _output_side(check, call, rank)
+    _ranks(check, call, len(call.a))
+
+
+def _table(check: Checker, call: Update | Shrink | Expand | Apply) -> None:
+    length = Layout(call.max_loras, call.max_tokens).length
+    check.tensor("plan", call.table, [length], [torch.int32])
+    if not call.table.is_contiguous():
+        check.wrong_value("plan", "a contiguous table", f"stride {call.table.stride(0)}")
+
+
+def _rows(
+    check: Checker,
+    call: Shrink | Expand | Apply,
+    name: str,
+    tensor: Tensor,
+    dtypes: Sequence[torch.dtype],
+    *,
+    written: bool = False,
+) -> None:
+    """A matrix with a row for each of the plan's tokens."""
+    check.tensor(name, tensor, ["T", "columns"], dtypes, written=written)
+    _table(check, call)
+    check.integer("the plan's tokens", call.tokens, least=0, most=call.max_tokens)
+    if tensor.shape[0] != call.tokens:
+        expected = f"{call.tokens} rows long, like the ids last given to plan.update"
+        check.wrong_value(name, expected, tensor.shape[0])
+
+
+def _input_side(check: Checker, call: Shrink | Apply) -> int:
+    """Check x, a and the scale, and return the rank."""
+    _rows(check, call, "x", call.x, _DTYPES)
+    _slices(check, "a", call.a)
+    depth, dtype = call.x.shape[1], call.x.dtype
+    _weights(check, "a[0]", call.a[0], (call.max_loras, "R", depth), dtype)
+    rank = call.a[0].shape[-2]
+    check.integer("the rank of a", rank, least=0, most=MAX_RANK)
+    for index, a in enumerate(call.a[1:], start=1):
+        _weights(check, f"a[{index}]", a, (call.max_loras, rank, depth), dtype)
+    check.number("scale", call.scale)
+    if call.scales is not None:
+        check.tensor("scale", call.scales, [call.max_loras], [torch.float32])
+    return rank
+
+
+def _output_side(check: Checker, call: Expand | Apply, rank: int) -> None:
+    for index, b in enumerate(call.b):
+        _weights(check, f"b[{index}]", b, (call.max_loras, "N", rank), call.y.dtype)
+    check.integer("offset", call.offset, least=0)
+    end = call.offset + sum(b.shape[-2] for b in call.b)
+    if call.y.shape[1] < end:
+        expected = f"at least {end} columns wide (offset plus the widths of b)"
+        check.wrong_value("y", expected, call.y.shape[1])
+
+
+def _slices(check: Checker, name: str, weights: object) -> None:
+    if not isinstance(weights, list | tuple):
+        check.wrong_type(name, "a list or tuple of tensors, one per slice", type(weights).__name__)
+    if not weights:
+        check.wrong_value(name, "at least one tensor", "none")
+
+
+def _weights(
+    check: Checker, name: str, weights: object, shape: Sequence[int | str], dtype: torch.dtype
+) -> None:
+    stacked = isinstance(weights, Tensor) and weights.dim() == 4
+    check.tensor(name, weights, [shape[0], 1, *shape[1:]] if stacked else shape, [dtype])
+
+
+def _ranks(check: Checker, call: Shrink | Expand | Apply, slices: int) -> None:
+    if call.ranks is not None:
+        per_slice = isinstance(call.ranks, Tensor) and call.ranks.dim() == 2
+        shape = [slices, call.max_loras] if per_slice else [call.max_loras]
+        check.tensor("ranks", call.ranks, shape, [torch.int32])

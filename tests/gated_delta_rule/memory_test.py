@@ -1,0 +1,281 @@
+"""What the gated delta rule reads and writes: padding, empty input, views and large offsets."""
+
+import copy
+
+import pytest
+import torch
+
+from kernels.gated_delta_rule import cases
+from kernels.gated_delta_rule.cases import Case, decoding
+from tests import harness
+from tests.gated_delta_rule.support import (
+    BF16,
+    NAN,
+    PER_TOKEN,
+    any_shape,
+    assert_close,
+    at_scale,
+    both_ops,
+    check,
+    check_guarded,
+    make,
+    planned,
+    quiet_interpreter,
+    state_name,
+    step_on,
+    with_padding,
+)
+
+pytestmark = quiet_interpreter
+
+ROWS = ("q", "k", "v", "out", "state")
+SHORT = {"lengths": (3, 3, 3)}
+
+
+@pytest.fixture
+def step(backend):
+    return step_on(backend)
+
+
+def with_final(inputs):
+    return inputs if "state" in inputs else inputs | {"output_final_state": True}
+
+
+# Padding and empty input
+
+
+@both_ops
+def test_only_the_rows_of_live_indices_change(step, device, path):
+    inputs = with_final(make(path, device, **SHORT))
+    inputs["state_indices"].copy_(torch.tensor([2, -1, 0]))
+    check_guarded(step, with_padding(inputs, sequence=1))
+
+
+@both_ops
+@pytest.mark.parametrize(
+    ("dtype", "indices"),
+    [(torch.int32, [5, -2, 2**31 - 1]), (torch.int64, [2**32, 4, 1 - 2**32])],
+    ids=["int32", "int64"],
+)
+def test_indices_out_of_range_are_padding(step, device, path, dtype, indices):
+    inputs = with_final(make(path, device, **SHORT))
+    check_guarded(step, inputs | {"state_indices": torch.tensor(indices, dtype=dtype).to(device)})
+
+
+@both_ops
+@pytest.mark.parametrize("null", [0, 3])
+def test_the_null_index_is_padding_however_often_it_comes(step, device, path, null):
+    inputs = with_final(make(path, device, **SHORT))
+    inputs["state_indices"].copy_(torch.tensor([-1, 2, -1]))
+    check(step, copy.deepcopy(inputs))
+    expected = harness.outcome(step, inputs)
+    nulls = {"state_indices": torch.tensor([null, 2, null], device=device), "null_index": null}
+    with harness.check_indices():
+        got = harness.outcome(step, inputs | nulls)
+    for name in ("returned", state_name(inputs)):
+        harness.assert_same_bits(got[name], expected[name])
+
+
+@both_ops
+def test_a_pool_with_no_rows(step, device, path):
+    inputs = with_final(make(path, device, **SHORT, value_heads=1))
+    name = state_name(inputs)
+    check_guarded(step, inputs | {name: inputs[name][:0]})
+
+
+@pytest.mark.parametrize("state", [None, "given", "pool"])
+@pytest.mark.parametrize("lengths", [(65, 0, 3), (0,)], ids=str)
+def test_an_empty_sequence_keeps_the_bits_of_its_state(step, device, lengths, state):
+    inputs = make(Case(lengths, state=state, value_heads=1), device)
+    empty, expected = lengths.index(0), 0
+    if state is not None:
+        row = inputs["state_indices"][empty] if state == "pool" else empty
+        expected = inputs["initial_state"][row].clone()
+    _, final = check_guarded(step, planned(inputs) if state == "pool" else inputs)
+    assert (final[empty] == expected).all()
+
+
+EMPTY = {
+    "no_sequences": Case(()),
+    "no_batch": Case((), packed=False),
+    "no_tokens": Case((0, 0), packed=False),
+    "no_value_heads": Case(value_heads=0),
+    "no_heads": Case(heads=0, value_heads=0, raw_gates=True),
+    "decode_no_batch": decoding(0, state="pool"),
+    "decode_no_tokens": decoding(2, 0),
+    "decode_no_heads": decoding(2, heads=0, value_heads=0),
+}
+
+
+@pytest.mark.parametrize("name", EMPTY)
+def test_a_count_of_zero(step, device, name):
+    inputs = make(EMPTY[name], device)
+    check_guarded(step, inputs)
+    check(step, planned(inputs))
+
+
+@any_shape
+@both_ops
+@pytest.mark.parametrize("size", ["key_dim", "value_dim"])
+def test_a_head_size_of_zero(step, device, path, size):
+    check_guarded(step, with_final(make(path, device, **{size: 0})))
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        pytest.param([3, 10, 12], marks=pytest.mark.sanitizer),
+        [-5, 10, 2**40],
+        [80, 90, 100],
+        [0, 0, 0],
+        [7],
+    ],
+    ids=str,
+)
+def test_bounds_are_clamped_and_tokens_outside_them_get_zeros(step, device, bounds):
+    inputs = make(Case((80, 0), value_heads=1), device)
+    inputs["cu_seqlens"] = torch.tensor(bounds, device=device)
+    inputs["initial_state"] = inputs["initial_state"][: len(bounds) - 1]
+    for name in PER_TOKEN:
+        inputs[name][0, : max(bounds[0], 0)] = inputs[name][0, min(bounds[-1], 80) :] = NAN
+    check_guarded(step, inputs)
+
+
+def run_among_guards(step, inputs):
+    guards = harness.Guards()
+    tensors = {name: x for name, x in inputs.items() if torch.is_tensor(x)} | {"out": inputs["v"]}
+    step(**inputs | {name: guards.place(x, written=True) for name, x in tensors.items()})
+    guards.assert_intact()
+
+
+@pytest.mark.sanitizer
+def test_decreasing_bounds_stay_inside_the_tensors(step, device):
+    inputs = make("engine", device, lengths=(70, 0, 0, 0), value_heads=1, final=True)
+    inputs["cu_seqlens"].copy_(torch.tensor([60, 2**31 - 1, -(2**31), 70, 1]))
+    run_among_guards(step, inputs)
+
+
+@at_scale
+@pytest.mark.parametrize("invariant", [False, True])
+def test_long_overlapping_sequences_stay_inside_the_tensors(step, device, invariant):
+    inputs = make("engine", device, lengths=(13000, 0, 0, 0, 0), value_heads=1, final=True)
+    inputs["cu_seqlens"].copy_(torch.tensor([0, 13000] * 3))
+    with harness.batch_invariant(invariant):
+        run_among_guards(step, inputs)
+
+
+# Views
+
+
+@both_ops
+@pytest.mark.parametrize("layout", ["offset", "odd_rows", "stepped", "transposed"])
+def test_views(step, backend, device, path, layout):
+    """The CUDA back end needs aligned rows in q, k, v, the output and a decode step's state."""
+    inputs = make(path, device, lengths=(3, 3), heads=2 if harness.ON_GPU else 1)
+    rows = dict.fromkeys(ROWS, "fused") if backend == "cuda" else {}
+    check_guarded(step, with_final(inputs), layout, **rows)
+
+
+@pytest.mark.gpu
+@both_ops
+def test_some_back_end_serves_an_unaligned_operand(device, path):
+    for name in ROWS:
+        check_guarded(step_on(None), make(path, device), **{name: "offset"})
+
+
+@both_ops
+def test_gates_as_even_and_odd_columns_of_one_tensor(step, device, path):
+    inputs = make(path, device, **SHORT)
+    both = torch.stack([inputs["g"], inputs["beta"]], dim=-1)
+    check(step, inputs | {"g": both[..., 0], "beta": both[..., 1]})
+
+
+@pytest.mark.parametrize("path", ["dense", "decode_8"])
+def test_heads_ahead_of_tokens_in_memory(step, device, path):
+    inputs = make(path, device, lengths=(5, 5), heads=1 + harness.ON_GPU, value_heads=2)
+    inputs["out"] = inputs["v"].clone()
+    views = {n: inputs[n].transpose(1, 2).contiguous().transpose(1, 2) for n in (*PER_TOKEN, "out")}
+    check(step, inputs | views)
+
+
+def test_broadcast_gates_and_initial_state(step, device):
+    inputs = make("dense", device, lengths=(5, 5))
+    names = ("g", "beta", "initial_state")
+    check(step, inputs | {name: inputs[name][:1].expand_as(inputs[name]) for name in names})
+
+
+@pytest.mark.gpu
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("v_first", [False, True])
+def test_a_pool_that_the_copy_engine_cannot_move_gives_the_same_bits(step, device, v_first):
+    inputs = make(Case((130, 0, 4500), state="pool", v_first=v_first), device)
+    expected = harness.outcome(step, inputs)
+    pool = inputs["initial_state"].repeat_interleave(2, dim=3)[..., ::2]
+    results = step(**inputs | {"initial_state": pool})
+    harness.assert_same_bits([*results, pool], [*expected["returned"], expected["initial_state"]])
+
+
+def assert_out_may_be_v(step, inputs):
+    expected = harness.outcome(step, inputs)
+    o, final = step(**inputs, out=inputs["v"])
+    assert o is inputs["v"]
+    name = state_name(inputs)
+    harness.assert_same_bits([o, final, inputs[name]], [*expected["returned"], expected[name]])
+
+
+@pytest.mark.parametrize("path", ["plain", "decode_8"])
+def test_out_may_be_v(step, device, path):
+    assert_out_may_be_v(step, make(path, device))
+
+
+@at_scale
+def test_out_may_be_v_in_a_long_sequence(step, device):
+    assert_out_may_be_v(step, make("plain", device, lengths=(70, 4500, 3), decay=1e-3))
+
+
+# Offsets past 32 bits, and counts past 16
+
+
+@pytest.mark.usefixtures("much_memory")
+@pytest.mark.parametrize("path", ["dense_pool", "decode_engine"])
+def test_offsets_past_32_bits(step, device, path):
+    inputs = make(path, device, lengths=(3, 3), value_heads=1, state_dtype=BF16)
+    inputs |= {"out": inputs["v"].clone(), "g": inputs["g"].to(BF16)}
+    inputs["state_indices"].copy_(torch.tensor([3, 0]))
+    expected = harness.outcome(step, inputs)
+    for name, axis in [("q", 1), ("k", 0), ("v", 1), ("out", 1), ("g", 1), (state_name(inputs), 0)]:
+        far = inputs | {state_name(inputs): inputs[state_name(inputs)].clone()}
+        far[name] = harness.far_apart(far[name], axis)
+        far["out"].fill_(NAN)
+        far["returned"] = step(**far)
+        harness.assert_same_bits(far, expected)
+        del far
+
+
+def first_outputs(inputs):
+    """Those of one-token sequences that start from zeros: a multiple of v."""
+    q, k, v = (inputs[name].float() for name in "qkv")
+    return (q * k).sum(-1, keepdim=True) * inputs["beta"][..., None] * v * q.shape[-1] ** -0.5
+
+
+@at_scale
+@pytest.mark.parametrize(("sequences", "value_heads"), [(2050, 32), (66000, 1)])
+def test_many_sequences_of_one_token(step, device, sequences, value_heads):
+    if not harness.ON_GPU:
+        sequences, value_heads = sequences // 100, value_heads * 2
+    inputs = make(Case((1,) * sequences, value_heads=value_heads, state=None, final=False), device)
+    for call in (inputs, planned(inputs)):
+        o, _ = step(**call)
+        assert_close(o, first_outputs(inputs).double(), cases.PREFILL_TOLERANCE[BF16])
+
+
+@pytest.mark.gpu
+def test_a_decode_step_of_more_than_65535_sequences(step, device):
+    inputs = make(decoding(66000, value_heads=1, state=None), device)
+    indices = torch.full([66000], -1, device=device)
+    indices[-3:] = torch.arange(3)
+    pool = torch.zeros(3, 1, 128, 128, device=device)
+    o, _ = step(**inputs, state=pool, state_indices=indices)
+    expected = first_outputs(inputs).double()
+    expected[:-3] = 0
+    assert_close(o, expected, cases.ROUNDING_TOLERANCE[BF16])

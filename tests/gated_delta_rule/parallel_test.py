@@ -1,0 +1,152 @@
+"""Context parallel, with a real process for each rank. On a GPU, two ranks share the device."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+import torch.distributed as dist
+
+from kernels.gated_delta_rule.cases import PATHS, Case
+from tests import harness
+from tests.gated_delta_rule.support import (
+    FP16,
+    FP32,
+    PER_TOKEN,
+    assert_right,
+    make,
+    oracle,
+    run,
+    with_padding,
+)
+from tilewright.ops.gated_delta_rule import context_parallel
+
+_SLOW = {"decay": 1e-2, "beta_shift": -2.0}  # so that what enters a piece still shows at its end
+PLAIN, ENGINE = Case(**_SLOW), replace(PATHS["engine"], final=True, **_SLOW)
+UNEQUAL = Case(key_dim=24, value_dim=40, dtype=FP32, v_first=True, **_SLOW)
+DENSE = Case(packed=False, dtype=FP16, state=None, **_SLOW)
+
+# Each job is a case, its group's ranks, and the lengths of the pieces of each of its sequences.
+TWO_RANKS = {
+    "uneven": (PLAIN, [0, 1], [(66, 3), (0, 5), (4, 0), (0, 0)]),
+    "engine": (ENGINE, [0, 1], [(7, 9), (2, 3)]),
+    "dense": (DENSE, [0, 1], [(5, 2)] * 2),
+    "idle_rank": (PLAIN, [0, 1], [(0, 9)]),
+    "no_change": (replace(PLAIN, value_heads=1), [0, 1], [(3, 3)]),
+    "one_rank": (replace(PLAIN, value_heads=1), [1], [(9,)]),
+}
+OTHER_SIZES = {"k_unlike_v": (UNEQUAL, [0, 1], [(9, 20)])}
+LONG = {
+    "long": (replace(PLAIN, decay=0.0, beta_shift=-4.0), [0, 1], [(2500, 4200), (1, 130)]),
+    "bf16_pool": (replace(PATHS["engine_fp16"], **_SLOW), [0, 1], [(70, 130), (0, 0), (5, 5)]),
+}
+MORE_RANKS = {
+    "three": (UNEQUAL, [0, 2, 3], [(70, 0, 131), (1, 64, 2)]),
+    "four": (UNEQUAL, [0, 1, 2, 3], [(65, 1, 0, 200), (0, 0, 0, 0), (3, 128, 64, 7)]),
+    "four_engine": (ENGINE, [0, 1, 2, 3], [(10, 70, 0, 5), (0, 0, 9, 9), (1, 1, 1, 1)]),
+    "one_token": (PLAIN, [0, 1, 2, 3], [(0, 0, 1, 0)]),
+}
+
+
+def jobs_for(backend):
+    if harness.ON_GPU:
+        return TWO_RANKS | LONG | ({} if backend == "cuda" else OTHER_SIZES)
+    return TWO_RANKS | OTHER_SIZES | ({} if backend == "triton" else LONG | MORE_RANKS)
+
+
+def whole_inputs(name, case, pieces, device):
+    inputs = with_padding(make(case, device, lengths=tuple(map(sum, pieces))))
+    if name == "no_change":  # the initial state must count once, and not once for each rank
+        inputs["g"].zero_()
+        inputs["beta"].zero_()
+        inputs["initial_state"].fill_(1)
+    return inputs
+
+
+def tokens_of(rank, pieces, packed):
+    """The places of a rank's tokens along the token axis of the whole call."""
+    lengths = [length for sequence in (pieces if packed else pieces[:1]) for length in sequence]
+    spans = list(pairwise([0, *accumulate(lengths)]))[rank :: len(pieces[0])]
+    return [token for span in spans for token in range(*span)]
+
+
+def piece_of(inputs, rank, pieces):
+    packed = "cu_seqlens" in inputs
+    own = {name: inputs[name][:, tokens_of(rank, pieces, packed)] for name in PER_TOKEN}
+    if packed:
+        bounds = [0, *accumulate(sequence[rank] for sequence in pieces)]
+        own["cu_seqlens"] = inputs["cu_seqlens"].new_tensor(bounds)
+    return {name: x.clone() if torch.is_tensor(x) else x for name, x in (inputs | own).items()}
+
+
+def run_ranks(folder, ranks):
+    """A rank that fails would leave the others waiting, so it ends them."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-W", "ignore", "-m", "tests.gated_delta_rule.rank", str(folder)]
+    processes = [
+        subprocess.Popen([*command, str(rank), str(ranks)], env=environment)
+        for rank in range(ranks)
+    ]
+    try:
+        while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+            time.sleep(0.05)
+        assert statuses == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
+
+
+def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(device):
+    states = torch.randn(2, 3, 128, 128, device=device)
+    empty = torch.eye(128, 256, device=device).expand(2, 3, -1, -1)
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        chained = context_parallel.chain([empty, empty], states, rank=1)
+    finally:
+        torch.set_float32_matmul_precision(previous)
+    for result in chained:
+        harness.assert_same_bits(result, states)
+
+
+def test_the_null_index_names_a_row_of_the_pool_and_not_a_sequence(device, monkeypatch):
+    """Two ranks with the same pieces."""
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(dist, "get_rank", lambda group: 1)
+    monkeypatch.setattr(dist, "all_gather", lambda maps, own, group: [m.copy_(own) for m in maps])
+    step = partial(run, "torch", group=dist.ProcessGroup(0, 2))
+    inputs = make(ENGINE, device, lengths=(5, 3))
+    padded, nulled = (
+        harness.outcome(step, inputs | {"state_indices": rows.to(device), "null_index": null})
+        for rows, null in ((torch.tensor([2, -1]), -1), (torch.tensor([2, 0]), 0))
+    )
+    assert padded["returned"][0].any()
+    harness.assert_same_bits(nulled["returned"], padded["returned"])
+
+
+def test_every_rank_matches_the_whole_call(backend, device, tmp_path):
+    jobs, wholes, calls = jobs_for(backend), {}, {}
+    for number, (name, (case, members, pieces)) in enumerate(jobs.items()):
+        wholes[name] = whole_inputs(name, case, pieces, device)
+        own = [piece_of(wholes[name], rank, pieces) for rank in range(len(members))]
+        calls[name] = (members, own, backend, number % 3 != 0)
+    torch.save(calls, tmp_path / "jobs.pt")
+    outcomes = run_ranks(tmp_path, 1 + max(max(members) for _, members, _ in jobs.values()))
+
+    for name, (case, members, pieces) in jobs.items():
+        print("checking", name)
+        o, final = oracle(wholes[name])
+        key_dim = wholes[name]["q"].shape[3]
+        map_bytes = 4 * len(pieces) * case.value_heads * key_dim * (key_dim + o.shape[3])
+        for rank, member in enumerate(members):
+            after, results, sent = outcomes[member][name]
+            expected = o[:, tokens_of(rank, pieces, case.packed)], final
+            assert_right(calls[name][1][rank], after, *results, expected)
+            harness.assert_same_bits(results[1], outcomes[members[0]][name][1][1])
+            assert sent == [map_bytes] * (len(members) > 1)

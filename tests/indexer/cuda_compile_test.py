@@ -1,0 +1,54 @@
+"""What nvcc made of the indexer's CUDA kernels, and the plans that they get, with no GPU."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+from tilewright._runtime import native
+from tilewright.ops.indexer import scratch
+from tilewright.ops.indexer.cuda import schedule, topk
+from tilewright.ops.indexer.cuda.schedule import Work
+
+
+def dump(option):
+    command = [triton.knobs.nvidia.cuobjdump.path, option, native.build("indexer")]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def test_no_kernel_spills():
+    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 11
+
+
+@pytest.mark.parametrize("hidden", [8, 7168, 1 << 14])
+@pytest.mark.parametrize("processors", [2, 114, 132])
+def test_plans_fit_the_kernels(hidden, processors):
+    for tokens in (*range(1, 400, 7), 4097, 32768, 1 << 24):
+        work = Work(tokens, hidden, rank=1536, heads=63)
+        for invariant in (False, True):
+            keys, queries = schedule.choose(work, processors, invariant=invariant)
+            assert 0 < keys.blocks <= processors and keys.rows <= min(tokens, 128)
+            assert keys.parts in ((1, work.runs) if invariant else range(1, work.runs + 1))
+            assert 768 * tokens * (keys.parts - 1) < 256 << 20
+            assert queries.early_blocks < queries.blocks <= processors
+            assert queries.early_blocks > 0 or queries.head_start == 0
+            assert queries.rows <= min(tokens, 64)
+            assert queries.double_units <= -(-tokens // queries.rows) // 2 * work.heads
+
+
+@pytest.mark.parametrize("room", [0, 1, 4097, 655360, scratch.MOST_KEYS])
+@pytest.mark.parametrize("processors", [2, 132])
+def test_the_topks_plans_fit_the_kernels_and_the_scratch(room, processors):
+    for tokens, sequences in ((1, 1), (7, 0), (133, 200), (4097, 2), (1 << 30, 1)):
+        plan = topk.choose(tokens, sequences, 64, room, processors)
+        assert 0 < plan.rows <= tokens and 4 * plan.rows * (plan.pitch + 1) <= scratch.SCRATCH_BYTES
+        assert plan.pitch >= max(room, 1) and plan.pitch % 128 == 0
+        assert 0 < plan.parts <= 16 * processors
+
+
+def test_the_signature_reader_tells_layouts_apart():
+    read, x = native.signature_reader("indexer"), torch.zeros(2)
+    keys = [read((x, layout, [x]), False) for layout in ("cuda", "triton", "torch", "cuda")]
+    assert None not in keys and len(set(keys)) == 3

@@ -1,0 +1,163 @@
+"""The edges of the prolog's CUDA kernels, and what they leave to Triton."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tilewright
+from kernels.indexer import cases, checks, reference
+from kernels.indexer.inputs import Case, make_inputs
+from tests import harness
+from tests.indexer.support import (
+    CACHES,
+    assert_prolog_right,
+    examples,
+    pack,
+    prolog_step,
+    run_prolog,
+)
+from tilewright._runtime import native
+from tilewright._runtime.backend import Declined
+from tilewright.ops.indexer import api
+from tilewright.ops.indexer.cuda import schedule
+
+pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    """Makes the calls that come after it follow one plan."""
+
+    def set_plan(plan):
+        monkeypatch.setattr(schedule, "choose", lambda *_, **__: plan)
+        monkeypatch.setattr(api.PROLOG, "_launches", {})
+
+    return set_plan
+
+
+@pytest.mark.parametrize("tokens", [1, 33, 65, 129, 513, 1500, 4099])
+@pytest.mark.parametrize("model", [cases.DEEPSEEK, cases.GLM5], ids=["deepseek", "glm5"])
+def test_the_models_at_odd_token_counts(model, tokens, backend, device):
+    assert_prolog_right(make_inputs(replace(model, tokens=tokens), device), backend)
+
+
+def test_more_key_units_than_blocks(backend, device):
+    assert_prolog_right(make_inputs(Case(65537, hidden=16, rank=16), device), backend)
+
+
+def test_random_calls(backend, device):
+    served = st.builds(
+        Case,
+        tokens=st.integers(1, 300),
+        hidden=st.integers(1, 100).map(lambda vectors: 8 * vectors),
+        rank=st.integers(1, 70).map(lambda vectors: 16 * vectors),
+        heads=st.integers(1, 64),
+        page=st.integers(1, 20),
+        blocks=st.none() | st.integers(0, 3),
+        hadamard=st.sampled_from(["dense", None]),
+        index_dtype=st.sampled_from([torch.int32, torch.int64]),
+        is_neox=st.booleans(),
+    )
+
+    @examples(backend, 40)
+    @given(case=served, seed=st.integers(0, 999))
+    def check(case, seed):
+        assert_prolog_right(make_inputs(case, device, seed), backend)
+
+    check()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("processors", [2, 20])
+def test_plans_that_are_batch_invariant_give_the_same_bits(processors, follow, backend, device):
+    """On few SMs, a block has many units, and goes round both rings."""
+    case = Case(131, hidden=520, rank=272, heads=5)
+    inputs, work = make_inputs(case, device), schedule.Work(131, 520, 272, 5)
+    expected = None
+    for plan in schedule.candidates(work, processors, invariant=True):
+        follow(plan)
+        expected = expected or assert_prolog_right(inputs, backend)
+        harness.assert_same_bits(run_prolog(inputs, backend), expected)
+
+
+def test_every_split_of_the_depth(follow, backend, device):
+    inputs = make_inputs(Case(70, hidden=31 * 256, heads=33), device)
+    expected = reference.indexer_prolog(**inputs)
+    plans = schedule.candidates(schedule.Work(70, 31 * 256, 128, 33), 132, invariant=False)
+    for plan in {plan.keys.parts: plan for plan in plans}.values():
+        follow(plan)
+        checks.check_prolog(run_prolog(inputs, backend), expected, inputs["slots"])
+
+
+def test_slow_first_touches_of_the_outputs_change_nothing(backend, device):
+    """Stores to fresh memory hold up a block's other accesses, which shows a missing fence."""
+    inputs = make_inputs(replace(cases.GLM5, tokens=4099), device)
+    inputs["w"] = pack(inputs["w"], backend)
+    expected = tilewright.indexer_prolog(**inputs, backend=backend)
+    for _ in range(30):
+        torch.cuda.empty_cache()
+        harness.assert_same_bits(tilewright.indexer_prolog(**inputs, backend=backend), expected)
+
+
+def test_tokens_may_share_their_angles(backend, device):
+    inputs = make_inputs(Case(), device)
+    inputs |= {name: inputs[name][:1].expand(5, -1) for name in ("cos", "sin")}
+    expected = reference.indexer_prolog(**inputs)
+    got = reference.Written(*prolog_step(backend)(**inputs), *(inputs[name] for name in CACHES))
+    checks.check_prolog(got, expected, inputs["slots"])
+
+
+def test_a_call_waits_for_the_one_that_writes_its_input(backend, device):
+    """Each call's queries are the next one's `q_norm`, and a graph leaves no gap between them."""
+    inputs = make_inputs(Case(40, hidden=7168, rank=2048, heads=16), device)
+    w, first = pack(inputs.pop("w"), backend), inputs.pop("q_norm")
+
+    def chain(after_each):
+        q = first
+        for _ in range(8):
+            q = tilewright.indexer_prolog(**inputs, q_norm=q.flatten(1), w=w, backend=backend)[0]
+            after_each()
+        return q
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(lambda: None)
+    graph.replay()
+    harness.assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (Case(head_dim=64), "1 to 64 heads of 128 values, and got 2 of 64"),
+        (Case(heads=65), "and got 65 of 128"),
+        (Case(hidden=100), "a hidden size that is a multiple of 8 .* got 100"),
+        (Case(rank=0), "a rank that is a multiple of 16 .* got 0"),
+    ],
+)
+def test_other_sizes_are_packed_for_triton(case, reason, backend, device):
+    w = make_inputs(case, device)["w"]
+    with pytest.raises(ValueError, match=reason):
+        pack(w, backend)
+    assert pack(w, None).layout == "triton"
+
+
+def test_triton_takes_the_calls_that_are_declined(backend, device):
+    inputs = make_inputs(Case(rope=32), device)
+    harness.assert_refused(prolog_step(backend), inputs, ValueError, "on 64 values, and got 32")
+    assert pack(inputs["w"], None).layout == backend
+    harness.assert_same_bits(run_prolog(inputs, None), assert_prolog_right(inputs, "triton"))
+
+
+def test_weights_are_packed_for_triton_with_no_compiler(backend, device, monkeypatch):
+    def decline(family):
+        raise Declined("no nvcc was found")
+
+    w = make_inputs(Case(), device)["w"]
+    expected = pack(w, backend).packed
+    monkeypatch.setattr(native, "load", decline)
+    assert pack(w, None).layout == "triton"
+    harness.assert_same_bits(pack(w, None).packed, expected)

@@ -1,0 +1,491 @@
+"""An accelerated Qwen gives transformers' own logits, in prefill and over cached steps."""
+
+import copy
+import functools
+import inspect
+import logging
+import pickle
+import re
+
+import peft
+import pytest
+import torch
+import transformers
+from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
+from transformers.cache_utils import LinearAttentionLayer
+
+from tests import harness
+from tests.integrations.transformers.support import (
+    CACHE,
+    CHUNK,
+    COMMON,
+    FAMILIES,
+    HYBRID,
+    MROPE,
+    REAL_HEADS,
+    RECURRENT,
+    ROPE,
+    TOLERANCE,
+    assert_matches,
+    attention,
+    counts,
+    delta_net,
+    logits,
+    notes,
+    qwen,
+    tokens,
+    unsettle,
+    worst_token,
+)
+from tilewright._runtime.backend import in_vectors
+from tilewright.integrations import peft as peft_integration
+from tilewright.integrations.transformers import accelerate, restore
+from tools.bench import transformers_step
+
+pytest_plugins = ["tests.integrations.support"]
+pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
+
+
+@pytest.fixture
+def model(device):
+    return qwen("qwen3_5", device)
+
+
+@pytest.mark.parametrize("padding", [(0, 0), (0, 66, 5)], ids=["dense", "left_padded"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prefill_and_32_cached_steps(device, family, padding, calls):
+    assert_matches(qwen(family, device), lambda model: logits(model, [70] + [1] * 32, padding))
+    hybrid = "layer_types" in FAMILIES[family][1]
+    assert counts(calls) == ({ROPE: 33, CHUNK: 1, RECURRENT: 32} if hybrid else {ROPE: 66})
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_in_fp32_the_delta_rule_is_ours_and_close(device, family, calls, caplog, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = qwen(family, device, torch.float32)
+    assert_matches(model, lambda model: logits(model, [70] + [1] * 32, (0, 66, 5)))
+    assert counts(calls) == {CHUNK: 1, RECURRENT: 32}
+    (note,) = notes(caplog)
+    assert "Attention, as it runs in torch.float32" in note
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_every_back_end_serves_real_head_sizes(device, family, backend):
+    model = qwen(family, device, **REAL_HEADS, linear_num_key_heads=1, linear_num_value_heads=2)
+    assert_matches(model, lambda model: logits(model, (5, 1), (0, 2)), backend)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_the_kernels_get_aligned_rows(device, family, rows, calls):
+    logits(accelerate(qwen(family, device)), (1, 1, 7), [0] * rows)
+    assert counts(calls) == {ROPE: 3, CHUNK: 2, RECURRENT: 1}
+    for name, call in calls:
+        others = [call.cos_sin_cache] if name == ROPE else [call.v, call.o]
+        assert in_vectors([call.q, call.k, *others], 8), name
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_next", "qwen3_5"])
+def test_bf16_is_as_accurate_as_transformers(device, family):
+    """Both sides round a lot, so each is held against fp32. A GPU takes Qwen3-Next's sizes."""
+    sizes = {"hidden_size": 2048, "num_attention_heads": 16, "initializer_range": 0.02}
+    if family != "qwen3":
+        sizes |= REAL_HEADS | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    model = qwen(family, device, torch.bfloat16, **sizes if harness.ON_GPU else {})
+    batch = ([300 if harness.ON_GPU else 20] + [1] * 32, (0, 13))
+    truth = logits(copy.deepcopy(model).float(), *batch)
+    theirs = worst_token(logits(model, *batch), truth)
+    assert worst_token(logits(accelerate(model), *batch), truth) < 2 * theirs < 0.5
+
+
+@pytest.mark.parametrize("pieces", [(1, 1, 2), (2, 66, 1, 3)])
+def test_a_prompt_may_be_short_or_continue_from_the_cache(model, pieces):
+    assert_matches(model, lambda model: logits(model, pieces))
+
+
+def test_no_cache(model, calls):
+    with torch.inference_mode():
+        assert_matches(model, lambda model: model(tokens(model, 2, 9), use_cache=False).logits)
+    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+
+
+@pytest.mark.parametrize("kind", ["static", "recording"])
+def test_other_caches(model, kind):
+    def run(model):
+        if kind == "static":
+            cache = transformers.StaticCache(model.config, max_cache_len=16)
+        else:
+            cache = transformers.DynamicCache(config=model.config)
+            cache.layers[0].activate_past_recording()
+        return logits(model, padding=(0, 3), cache=cache)
+
+    assert_matches(model, run)
+
+
+@pytest.mark.skipif(
+    "recurrent_states_to_keep"
+    not in inspect.signature(LinearAttentionLayer.activate_past_recording).parameters,
+    reason="this release cannot roll a delta net's state back",
+)
+def test_a_cache_may_be_rolled_back(model):
+    @torch.no_grad()
+    def run(model):
+        ids, cache = tokens(model, 2, 12), transformers.DynamicCache(config=model.config)
+        model(ids[:, :6], **{CACHE: cache})
+        cache.layers[0].activate_past_recording(3)
+        for guess in (ids[:, 6:7], ids[:, 7:10]):
+            model(guess, **{CACHE: cache})
+            cache.crop(-1)
+        return model(ids[:, 10:], **{CACHE: cache}).logits
+
+    assert_matches(model, run)
+
+
+def test_a_cache_may_pass_between_us_and_transformers(model):
+    expected, ids = logits(model, [6] + [1] * 4), tokens(model, 2, 10)
+    cache, got = transformers.DynamicCache(config=model.config), []
+    for step, piece in enumerate(ids.split([6] + [1] * 4, dim=1)):
+        with torch.no_grad():
+            got.append((accelerate, restore)[step % 2](model)(piece, **{CACHE: cache}).logits)
+    assert worst_token(torch.cat(got, dim=1).flatten(0, 1), expected) < TOLERANCE[model.dtype]
+
+
+def test_beam_search(device, calls):
+    model = qwen("qwen3_next", device, torch.float32)
+    options = {"input_ids": tokens(model, 2, 7), "num_beams": 3, "max_new_tokens": 5}
+    expected = model.generate(**options)
+    assert torch.equal(accelerate(model).generate(**options), expected)
+    assert counts(calls)[RECURRENT] == 4
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
+VARIANTS = {
+    "yarn": {"rope_parameters": YARN | {"original_max_position_embeddings": 8192}},
+    "dynamic": {"rope_parameters": YARN | {"rope_type": "dynamic"}, "max_position_embeddings": 4},
+    "window": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "bias_and_eps": {"attention_bias": True, "rms_norm_eps": 0.1},
+    "eager": {"attention": "eager"},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_of_attention(device, variant, calls):
+    model = qwen("qwen3", device, **VARIANTS[variant])
+    assert_matches(model, lambda model: logits(copy.deepcopy(model)))  # dynamic RoPE has a memory
+    assert counts(calls) == {ROPE: 6}
+
+
+def test_attention_weights_are_returned(device):
+    model = qwen("qwen3_5", device, attention="eager")
+    ids = tokens(model, 2, 9)
+    with torch.no_grad():
+        assert_matches(model, lambda model: model(ids, output_attentions=True).attentions[-1])
+
+
+def test_qwen3_5_with_an_image(device, calls):
+    """Its tokens have three different positions, and its vision tower is left alone."""
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
+    text = copy.deepcopy(COMMON | HYBRID | MROPE)
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, image_token_id=0)
+    model = unsettle(transformers.Qwen3_5ForConditionalGeneration(config)).to(device, torch.half)
+    ids = tokens(model, 1, 12)
+    ids[0, 2:8] = config.image_token_id
+    inputs = {
+        "pixel_values": torch.randn(4 * 6, 3 * 2 * 2 * 2, device=device),
+        "image_grid_thw": torch.tensor([[1, 4, 6]], device=device),
+        "mm_token_type_ids": (ids == config.image_token_id).int(),
+    }
+    with torch.no_grad():
+        assert_matches(model, lambda model: model(ids, **inputs).logits)
+    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_next"])
+def test_a_compiled_model_has_our_ops_in_one_graph(device, family, calls):
+    model = qwen(family, device, mlp_only_layers=[0, 1])
+    expected = logits(model, (5, 1))
+    torch.compiler.reset()
+    accelerate(model).compile(fullgraph=True, backend="aot_eager")
+    cache = transformers.StaticCache(model.config, max_cache_len=8)
+    got = logits(model, (5, 1), cache=cache)
+    assert worst_token(got, expected) < TOLERANCE[got.dtype]
+    assert counts(calls) == ({ROPE: 4} if family == "qwen3" else {ROPE: 2, CHUNK: 1, RECURRENT: 1})
+
+
+@pytest.mark.parametrize("order", ["before_peft", "after_peft"])
+def test_it_composes_with_mixed_adapters(model, order, calls):
+    targets = ["q_proj", "k_proj", "o_proj", "in_proj_qkv", "in_proj_a", "out_proj"]
+
+    def lora(rank):
+        return peft.LoraConfig("CAUSAL_LM", r=rank, target_modules=targets, init_lora_weights=False)
+
+    if order == "before_peft":
+        accelerate(model)
+    mixed = peft.get_peft_model(model, lora(4), "sql")
+    mixed.add_adapter("french", lora(8))
+    if order == "after_peft":
+        accelerate(mixed)
+    batch = {"padding": (0, 3, 1), "adapter_names": ["french", "__base__", "sql"]}
+    ours_alone = logits(mixed.eval(), **batch)
+    calls.clear()
+    both = logits(peft_integration.accelerate(mixed), **batch)
+    served = {ROPE: 3, CHUNK: 1, RECURRENT: 2, "lora_apply": 18, "lora_plan_update": 3}
+    assert counts(calls) == served
+    expected = logits(restore(peft_integration.restore(mixed)), **batch)
+    assert counts(calls) == served
+    assert worst_token(ours_alone, expected) < TOLERANCE[expected.dtype]
+    assert worst_token(both, expected) < TOLERANCE[expected.dtype]
+
+
+def test_later_changes_to_the_weights_are_seen(model):
+    before = logits(accelerate(model))
+    attention(model).q_norm.weight.data.neg_()
+    delta_net(model).A_log = torch.nn.Parameter(delta_net(model).A_log.float() + 3)
+    got = logits(model)
+    assert worst_token(got, logits(restore(model))) < TOLERANCE[got.dtype]
+    assert worst_token(got, before) > 0.2
+
+
+def test_gradients_come_from_transformers(model, calls, caplog):
+    def gradient(model):
+        model.zero_grad()
+        model(tokens(model, 2, 9)).logits.float().mean().backward()
+        return delta_net(model).in_proj_qkv.weight.grad.flatten()
+
+    assert_matches(model, gradient)
+    assert not calls
+    assert ["needs gradients" in note for note in notes(caplog)] == [True, True]
+
+
+def test_a_frozen_model_is_served_with_grad_mode_on(model, calls):
+    assert_matches(model.requires_grad_(False), lambda model: model(tokens(model, 2, 9)).logits)
+    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+
+
+def hook_a_norm(layer):
+    layer.k_norm.register_forward_hook(lambda module, args, output: -output)
+
+
+def wrap_a_norm(layer):
+    layer.q_norm = torch.nn.Sequential(layer.q_norm, torch.nn.Tanh())
+
+
+def patch_a_norm(layer):
+    layer.q_norm.forward = torch.tanh
+
+
+def change_an_eps(layer):
+    layer.k_norm.eps = 1.0
+
+
+def watch_a_projection(layer):
+    layer.k_proj.register_forward_hook(lambda module, args, output: None)
+
+
+def patch_the_layer(layer):
+    original = layer.forward
+    layer.forward = lambda **inputs: (-original(**inputs)[0], None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [hook_a_norm, wrap_a_norm, patch_a_norm, change_an_eps, watch_a_projection, patch_the_layer],
+)
+def test_altered_attention_stays_with_transformers(model, change, calls, caplog):
+    change(attention(model))
+    assert_matches(model)
+    assert counts(calls) == {CHUNK: 1, RECURRENT: 2}
+    (note,) = notes(caplog)
+    assert "Qwen3_5Attention" in note
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_a_decorator_on_the_class_keeps_running(model, order, monkeypatch, calls, caplog):
+    kind, plain = type(attention(model)), logits(model)
+    original = kind.forward
+
+    @functools.wraps(original)
+    def negated(*args, **kwargs):
+        return -original(*args, **kwargs)[0], None
+
+    if order == "after":
+        accelerate(model)
+    monkeypatch.setattr(kind, "forward", negated)
+    got = logits(accelerate(model) if order == "before" else model)
+    assert (counts(calls)[ROPE], len(notes(caplog))) == ((3, 0) if order == "before" else (0, 1))
+    assert worst_token(got, logits(restore(model))) < TOLERANCE[got.dtype]
+    assert worst_token(got, plain) > 0.2
+
+
+def test_oversized_heads_stay_with_transformers(device, calls, caplog):
+    assert_matches(qwen("qwen3_5", device, head_dim=528, linear_value_head_dim=264))
+    assert not calls
+    assert len(notes(caplog)) == 2
+
+
+def packed(ids, lengths):
+    """What transformers' flattening collator gives. Samples run on from row to row."""
+    bounds = torch.tensor([0, *lengths], device=ids.device).cumsum(0).int()
+    positions = torch.cat([torch.arange(length) for length in lengths]).to(ids.device)
+    return {"position_ids": positions.view_as(ids), "cu_seq_lens_q": bounds}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("rows", "lengths"), [(1, [5, 1, 2, 66]), (2, [4, 1, 3, 2, 6])])
+@pytest.mark.parametrize("bounds", ["given", "from_positions"])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "qwen3_5_moe"])
+def test_packed_samples_do_not_see_each_other(device, family, bounds, rows, lengths, calls, caplog):
+    model = qwen(family, device)
+    ids = tokens(model, rows, sum(lengths) // rows)
+    alone = [model(sample[None]).logits[0] for sample in ids.flatten().split(lengths)]
+    packing = packed(ids, lengths)
+    if bounds == "from_positions":
+        del packing["cu_seq_lens_q"]
+    got = accelerate(model)(ids, use_cache=False, **packing).logits
+    assert worst_token(got.flatten(0, 1), torch.cat(alone)) < TOLERANCE[got.dtype]
+    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+    assert not notes(caplog)
+
+
+@torch.no_grad()
+def test_one_compiled_graph_keeps_any_packing_apart(device):
+    model = qwen("qwen3_5", device)
+    ids, packings = tokens(model, 2, 70), ([70, 70], [4, 66, 1, 1, 68], [1] * 140)
+    alone = [
+        torch.cat([model(sample[None]).logits[0] for sample in ids.flatten().split(lengths)])
+        for lengths in packings
+    ]
+    torch.compiler.reset()
+    accelerate(model).compile(fullgraph=True, backend="aot_eager")
+    for lengths, expected in zip(packings, alone, strict=True):
+        got = model(ids, position_ids=packed(ids, lengths)["position_ids"], use_cache=False).logits
+        assert worst_token(got.flatten(0, 1), expected) < TOLERANCE[got.dtype]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("mask", [False, True])
+def test_samples_that_flash_attention_keeps_apart_stay_apart_before_it(mask, device, monkeypatch):
+    """With a cache, as by default. The first layer is a delta net, so any attention will do."""
+    model, lengths = qwen("qwen3_next", device), [7, 5]
+    ids = tokens(model, 1, sum(lengths))
+
+    def first_layer(ids, **options):
+        return model(ids, output_hidden_states=True, **options).hidden_states[1]
+
+    alone = torch.cat([first_layer(sample) for sample in ids.split(lengths, dim=1)], dim=1)
+    options = {"position_ids": packed(ids, lengths)["position_ids"]}
+    options |= {"attention_mask": torch.ones_like(ids)} if mask else {}
+    attentions = transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(
+        attentions, "flash_attention_2", lambda _, q, *a, **k: (q.transpose(1, 2), None)
+    )
+    model.config._attn_implementation = "flash_attention_2"
+    accelerate(model)
+    assert worst_token(first_layer(ids, **options), alone) < TOLERANCE[alone.dtype]
+
+
+@pytest.mark.parametrize("case", ["cache", "mask", "gradients", "restored"])
+def test_positions_that_restart_do_not_always_pack(model, case):
+    ids = tokens(model, 1, 9)
+    options = {"position_ids": packed(ids, [4, 5])["position_ids"], "use_cache": case == "cache"}
+    if case == "mask":
+        options["attention_mask"] = torch.ones_like(ids)
+    with torch.set_grad_enabled(case == "gradients"):
+        expected = model(ids, **options).logits.detach()
+        accelerate(accelerate(model))
+        got = (restore(model) if case == "restored" else model)(ids, **options).logits.detach()
+    assert worst_token(got, expected) < TOLERANCE[got.dtype]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("lengths", [[4, 5], [1, 2]])
+def test_packed_samples_stay_apart_in_a_delta_net_with_a_new_cache(model, lengths):
+    layer, cache = delta_net(model), transformers.DynamicCache(config=model.config)
+    x = torch.randn(1, sum(lengths), 64, device=model.device, dtype=model.dtype)
+    alone = torch.cat([layer(sample) for sample in x.split(lengths, dim=1)], dim=1)
+    accelerate(model)
+    got = layer(x, cache, cu_seq_lens_q=packed(x[..., 0], lengths)["cu_seq_lens_q"])
+    assert worst_token(got, alone) < TOLERANCE[got.dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast(device, dtype, calls):
+    with torch.autocast(device.type, torch.float16):
+        assert_matches(qwen("qwen3_5", device, dtype))
+    assert counts(calls) == ({ROPE: 3} if dtype == torch.float16 else {}) | {CHUNK: 1, RECURRENT: 2}
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("order", ["before_the_map", "after_the_map"])
+def test_the_hooks_of_a_device_map_keep_working(model, device, order, offload, calls):
+    expected = logits(model)
+    if order == "before_the_map":
+        accelerate(model)
+    attach_align_device_hook(model.model.layers, device, offload=offload)
+    if order == "after_the_map":
+        accelerate(model)
+    assert worst_token(logits(model), expected) < TOLERANCE[expected.dtype]
+    assert len(calls) == (3 if offload else 6)
+    calls.clear()
+    assert torch.equal(logits(restore(model)), expected)
+    assert not calls
+    remove_hook_from_module(model, recurse=True)
+    logits(accelerate(model))
+    assert len(calls) == 6
+
+
+def test_restore_undoes_any_number_of_accelerates(model, calls):
+    def attributes():
+        return [set(vars(layer)) for layer in (attention(model), delta_net(model))]
+
+    expected, keys, before = logits(model), list(model.state_dict()), attributes()
+    assert accelerate(accelerate(model)) is model
+    assert list(model.state_dict()) == keys
+    assert restore(restore(model)) is model
+    assert torch.equal(logits(model), expected)
+    assert attributes() == before
+    assert not calls
+
+
+def test_other_models_are_left_alone(model, device, calls):
+    accelerate(model)
+    logits(qwen("qwen3_5", device))
+    assert not calls
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_accelerated_and_independent(model, clone, calls):
+    twin = clone(accelerate(model))
+    before = logits(model)
+    unsettle(model)
+    calls.clear()
+    assert torch.equal(logits(twin), before)
+    assert len(calls) == 6
+
+
+def test_accelerate_logs_what_it_replaced(model, caplog):
+    with caplog.at_level(logging.INFO, "tilewright"):
+        accelerate(model)
+        accelerate(torch.nn.Linear(2, 2))
+    assert caplog.messages == [
+        "replaced the forward of 1 Qwen3_5GatedDeltaNet, 1 Qwen3_5Attention",
+        "replaced nothing: Linear has no layer that we serve",
+    ]
+
+
+def test_accelerate_refuses_what_it_does_not_know(model, calls):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
+        accelerate("Qwen/Qwen3-8B")
+    with pytest.raises(ValueError, match=r"backend must be .* got 'fast'"):
+        accelerate(model, backend="fast")
+    logits(model)
+    assert not calls
+
+
+def test_the_step_benchmark_compares_like_with_like(capsys, calls):
+    small = ["--width=128", "--tokens=8", "--batch=2", "--context=4", "--repeats=1"]
+    transformers_step.main(small)
+    errors = re.findall(r"x  (\S+)$", capsys.readouterr().out, re.MULTILINE)
+    assert [0 < float(error) < 0.05 for error in errors] == [True, True]
+    assert set(counts(calls)) == {ROPE, CHUNK, RECURRENT}

@@ -1,0 +1,193 @@
+"""Whole vLLM engines on a CPU, with the plug-in on. transformers scores each token they return.
+
+The requests pass through chunked prefills, the prefix cache, and more adapters than slots.
+"""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import pytest
+import torch
+
+from tests.integrations.vllm import stand_ins
+from tests.integrations.vllm.wheel.support import QWEN
+
+# isort: split
+from tools.serve_bench import model, workload
+from tools.serve_bench.engine import Engine
+
+pytest_plugins = ["tests.integrations.vllm.wheel.support"]
+
+ADAPTERS = 5
+TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+TINY |= {"initializer_range": 0.15}  # logits as widely spread as those of the full sizes
+LLAMA = model.PRESETS["llama3-8b"].config | TINY
+QWEN_3_5 = model.PRESETS["qwen3.5-4b"].config | TINY | QWEN
+QWEN_3_5 |= {"linear_num_key_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
+GEMMA = LLAMA | {"model_type": "gemma4_text", "layer_types": ["full_attention"] * 2}
+GEMMA |= {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 0, "global_head_dim": 32}
+
+EAGER = {"custom_ops": ["none"], "mode": 0}
+COMPILED = EAGER | {"mode": 3, "compile_sizes": []}
+OPTIONS = {
+    "skip_tokenizer_init": True,
+    "dtype": "float16",
+    "kv_cache_memory_bytes": 32 << 20,
+    "gpu_memory_utilization": 0.02,
+    "max_model_len": 2048,
+    "max_num_batched_tokens": 512,
+    "max_num_seqs": 16,
+    "enable_lora": True,
+    "max_loras": 3,
+    "max_cpu_loras": ADAPTERS,
+    "compilation_config": EAGER,
+}
+VARIANTS = {
+    # Steps with drafts stay with vLLM, and our stand-in for its prefill makes no checkpoints.
+    "speculative_decoding": {
+        "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
+        "enable_prefix_caching": False,
+    },
+    "two_ranks": {"tensor_parallel_size": 2},
+    "two_ranks_fully_sharded": {"tensor_parallel_size": 2, "fully_sharded_loras": True},
+}
+
+# In log-probability. fp16 costs about 0.01, and a lost checkpoint 0.25.
+MOST_ERROR = 0.1
+LORA_SERVED = r"LoRA in \d+ layers\. Left"
+BOTH_SERVED = r"LoRA in \d+ layers and the delta rule's prefill and decode in 1 layer\. Left"
+START_SECONDS = 900
+
+
+@pytest.fixture(autouse=True)
+def environment(installed, tmp_path, monkeypatch):
+    """For the processes that a test starts."""
+    declaration = tmp_path / "site" / "stand_ins-0.dist-info"
+    declaration.mkdir(parents=True)
+    (declaration / "METADATA").write_text("Name: stand_ins\nVersion: 0\n")
+    (declaration / "entry_points.txt").write_text(stand_ins.ENTRY_POINT)
+    monkeypatch.syspath_prepend(declaration.parent)
+    monkeypatch.setenv("PYTHONPATH", ":".join([*sys.path, str(installed)]))
+    monkeypatch.setenv("VLLM_PLUGINS", "stand_ins,tilewright")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache" / "inductor"))
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+
+
+def saved_model(config, folder):
+    reference = model.RandomModel(config, ADAPTERS, 8, torch.device("cpu"))
+    reference.save(folder)
+    reference.offload()
+    return reference
+
+
+def assert_right(answer, reference):
+    batches = workload.Workload(ADAPTERS).checks()
+    answers = [one for batch in batches for one in answer(batch)]
+    errors = reference.errors([request for batch in batches for request in batch], answers)
+    assert errors.max() < MOST_ERROR
+
+
+def summary(log):
+    assert "tilewright leaves" not in log
+    (line,) = set(re.findall(r"tilewright \S+ runs (.*)", log))  # each rank has one
+    return line
+
+
+def run_engine(folder, weights, reference, options):
+    """`vllm.LLM`. Returns its log."""
+    with closing(Engine(folder, plugin=True)) as engine:
+        engine.start(weights, OPTIONS | options).result()
+        assert_right(engine.answer, reference)
+    return (folder / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "served"), [(LLAMA, LORA_SERVED), (QWEN_3_5, BOTH_SERVED)], ids=["llama", "qwen"]
+)
+def test_a_compiled_model_and_then_its_cache(config, served, tmp_path):
+    """Either vLLM loads its saved model, or Inductor's cache spares every build (Llama, 0.36)."""
+    reference, built = saved_model(config, tmp_path / "model"), set()
+    for start in ("first", "second"):
+        options = {"compilation_config": COMPILED}
+        log = run_engine(tmp_path / start, tmp_path / "model", reference, options)
+        assert re.match(served, summary(log))
+        before, built = built, set((tmp_path / "cache").rglob("*.so"))
+        cached = "Directly load AOT compilation" in log or built == before
+        assert cached == (start == "second")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_other_flags(variant, tmp_path):
+    reference = saved_model(QWEN_3_5, tmp_path / "model")
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, VARIANTS[variant])
+    assert re.match(BOTH_SERVED, summary(log))
+
+
+def test_layers_that_see_only_the_sampled_tokens(tmp_path):
+    """vLLM 0.36 gives them every token of a step with adapters, so only 0.33 can fail this."""
+    reference, options = saved_model(GEMMA, tmp_path / "model"), {"kv_sharing_fast_prefill": True}
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, options)
+    assert re.match(LORA_SERVED, summary(log))
+
+
+class Server:
+    """`vllm serve` on the loopback address."""
+
+    def __init__(self, weights, log):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._url = f"http://127.0.0.1:{port}"
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", weights]
+        command += ["--host=127.0.0.1", f"--port={port}", "--served-model-name=0"]
+        for name, value in OPTIONS.items():
+            flag, text = f"--{name}".replace("_", "-"), json.dumps(value).strip('"')
+            command.append(flag if value is True else f"{flag}={text}")
+        modules = (f"{n}={workload.adapter_folder(weights, n)}" for n in range(1, ADAPTERS + 1))
+        self._process = subprocess.Popen([*command, "--lora-modules", *modules], stdout=log)
+
+    def wait_until_healthy(self):
+        for _ in range(START_SECONDS):
+            assert self._process.poll() is None, "vllm serve has exited"
+            with suppress(OSError), self._opener.open(f"{self._url}/health"):
+                return
+            time.sleep(1)
+        pytest.fail("vllm serve did not start")
+
+    def answer(self, requests):
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(self._complete, requests))
+
+    def _complete(self, request):
+        body = {"model": str(request.adapter), "prompt": request.prompt, "temperature": 0}
+        body |= {"max_tokens": request.new_tokens, "ignore_eos": True, "logprobs": 0}
+        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        post = urllib.request.Request(f"{self._url}/v1/completions", json.dumps(body).encode())
+        post.add_header("Content-Type", "application/json")
+        with self._opener.open(post) as reply:
+            (choice,) = json.load(reply)["choices"]
+        return workload.Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    def close(self):
+        self._process.terminate()
+        self._process.wait()
+
+
+def test_vllm_serve(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_VLLM", "1")
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+    reference = saved_model(QWEN_3_5, tmp_path / "model")
+    with (tmp_path / "log").open("w") as log, closing(Server(tmp_path / "model", log)) as server:
+        server.wait_until_healthy()
+        assert_right(server.answer, reference)
+    assert re.match(BOTH_SERVED, summary((tmp_path / "log").read_text()))

@@ -1,0 +1,301 @@
+"""A CUDA call may launch several schedules. Whatever the plan, one of them does all the work."""
+
+import itertools
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
+
+from kernels.lora.cases import Case
+from tests import harness
+from tests.lora import support as lora
+from tilewright.ops.lora.cuda import config
+from tilewright.ops.lora.cuda.config import Decode, PrefillExpand, PrefillShrink, Work
+from tilewright.ops.lora.table import TILE_SIZES
+
+on_cuda = pytest.mark.backends("cuda")
+each_op = pytest.mark.parametrize("op", ["shrink", "expand", "apply"])
+
+
+def choose(work, *, processors=132, batch_invariant=False):
+    device = config.Device(processors)
+    return config.choose(work, device, vectorised=True, batch_invariant=batch_invariant)
+
+
+def work_of(case):
+    """What `lora_apply` has to do, given no `ranks`."""
+    return Work(
+        case.tokens, case.adapters, case.depth, sum(case.widths), case.rank, len(case.widths)
+    )
+
+
+def working(steps, sizes):
+    """The steps whose gates are open, when the adapters in use have so many tokens each."""
+    small, large = (sum(-(-size // tile) for size in sizes) for tile in TILE_SIZES)
+
+    def is_open(step):
+        dense = small >= step.gate.slope * large / 4 + step.gate.bias
+        in_range = step.gate.least <= (large if dense else small) <= step.gate.most
+        return in_range and dense != isinstance(step, Decode)
+
+    return [step for step in steps if is_open(step)]
+
+
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(
+    lora.shapes,
+    st.lists(st.tuples(st.integers(1, 64), st.integers(1, 20) | st.integers(1, 700)), min_size=1),
+    st.sampled_from([0, 1, 100]),
+    st.sampled_from([0, 500, 20_000]),
+    st.sampled_from([16, 78, 132]),
+    st.booleans(),
+)
+def test_one_schedule_takes_any_plan(shape, runs, idle_slots, base_tokens, processors, invariant):
+    sizes = [size for adapters, size in runs[:3] for _ in range(adapters)]
+    work = Work(sum(sizes) + base_tokens, len(sizes) + idle_slots, *shape)
+    steps = choose(work, processors=processors, batch_invariant=invariant)
+    prefill = [PrefillExpand] if work.depth is None else [PrefillShrink, PrefillExpand]
+    assert [type(step) for step in working(steps, sizes)] in ([Decode], prefill)
+    for step in steps:
+        if isinstance(step, Decode):  # the kernel deals with shifts
+            assert step.cluster <= step.blocks_per_tile <= step.useful_blocks
+            assert step.blocks_per_tile.bit_count() == step.useful_blocks.bit_count() == 1
+
+
+@hypothesis.given(lora.shapes)
+def test_the_invariant_order_depends_only_on_the_weights(shape):
+    (order,) = {
+        step.sum_order
+        for tokens in (1, 33, 700, 40_000)
+        for adapters in (1, 128)
+        for step in choose(Work(tokens, adapters, *shape), batch_invariant=True)
+    }
+    assert order.chains * order.chain_depth >= max(shape[0] or 0, 1)
+
+
+@hypothesis.given(lora.shapes, st.sampled_from([1, 33, 700]), st.sampled_from([1, 8, 128]))
+def test_an_invariant_cluster_has_warps_for_its_chains(shape, tokens, adapters):
+    work = Work(tokens, adapters, *shape)
+    for step in choose(work, batch_invariant=True):
+        if isinstance(step, Decode) and work.depth is not None:
+            ways, left = divmod(step.sum_order.chains, step.cluster)
+            assert left == 0
+            assert 1 <= ways * min(work.rank_groups, 8) <= 8
+
+
+def test_idle_slots_do_not_decide_the_kernel():
+    def taken(tokens, sizes):
+        return working(choose(Work(tokens, 128, 4096, 6144, 64, 3)), sizes)[0]
+
+    assert taken(64, [32, 32]).cluster > taken(64, [1] * 64).cluster
+    assert isinstance(taken(2048, [1024, 1024]), PrefillShrink)
+    assert isinstance(taken(2048, [16] * 128), Decode)
+
+
+def test_skewed_tokens_of_low_rank_take_a_larger_cluster():
+    steps = choose(Work(32, 32, 14336, 4096, 16, 1))
+    (even,), (skewed,) = working(steps, [1] * 32), working(steps, [20] + [1] * 12)
+    assert skewed.cluster > even.cluster
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_one_token_takes_one_lean_launch_of_a_large_cluster(invariant):
+    work = Work(1, 128, 14336, 4096, 16, 1)
+    (step,) = choose(work, batch_invariant=invariant)
+    assert step.is_lean(work)
+    assert step.cluster == 16
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        pytest.param(Work(1, 128, None, 8192, 64, 1), id="no shrink"),
+        pytest.param(Work(1, 128, 28672, 0, 64, 1), id="no expand"),
+        pytest.param(Work(1, 128, 28672, 8192, 128, 1), id="a large rank"),
+        pytest.param(Work(2048, 128, 4096, 6144, 64, 3), id="a gate"),
+        pytest.param(Work(2048, 32, 1024, 1024, 64, 1), id="a gate alone"),
+    ],
+)
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_lean_kernel_gets_no_work_that_it_lacks_the_code_for(work, invariant):
+    steps = choose(work, batch_invariant=invariant)
+    leanness = {step.is_lean(work) for step in steps if isinstance(step, Decode)}
+    assert leanness == {False}
+
+
+# For each case, batches that between them open every gate: the tokens of each adapter in use.
+GATED = {
+    Case(1100, 1, 80, 64, 8192, (512, 264, 8)): [
+        [1, 17],
+        [3] * 20,
+        [2] * 40,
+        [13] * 80,
+        [700, 1, 300],
+    ],
+    Case(1100, 1, 80, 64, 64, (16_384,)): [[1, 17], [3] * 20, [700, 1, 300]],
+    Case(64, 1, 64, 16, 8192, (264, 8, 8)): [[1, 17], [3] * 20, [1] * 64],
+    Case(6200, 1, 2, 64, 2048, (264,)): [[130, 1], [3000, 3100]],
+}
+
+
+def batch(case, sizes):
+    ids = [adapter for adapter, size in enumerate(sizes) for _ in range(size)]
+    return torch.tensor(ids + [-1] * (case.tokens - len(ids)))[torch.randperm(case.tokens)]
+
+
+@pytest.mark.parametrize("case", GATED, ids=str)
+def test_the_batches_open_every_gate(case):
+    steps = choose(work_of(case))
+    assert len(steps) > 2
+    assert {step for sizes in GATED[case] for step in working(steps, sizes)} == set(steps)
+
+
+@pytest.mark.parametrize("op", ["shrink", "expand"])
+def test_a_lone_op_changes_kernels_between_the_batches_of_a_case(op):
+    def kinds(case, sizes):
+        work = work_of(case)._replace(**{"columns": 0} if op == "shrink" else {"depth": None})
+        return isinstance(working(choose(work), sizes)[0], Decode)
+
+    assert any(len({kinds(case, sizes) for sizes in GATED[case]}) == 2 for case in GATED)
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("case", GATED, ids=str)
+def test_every_schedule_is_right(case, backend, device):
+    for sizes in GATED[case]:
+        lora.assert_right(lora.mixed_inputs(case, device, ids=batch(case, sizes)), backend)
+
+
+@pytest.mark.gpu
+@on_cuda
+@each_op
+@pytest.mark.parametrize("case", GATED, ids=str)
+def test_one_graph_replays_every_schedule(case, op, backend, device):
+    idle = lora.mixed_inputs(case, device, ids=batch(case, []))
+    later = [{**idle, "ids": lora.indices(batch(case, sizes), device)} for sizes in GATED[case]]
+    harness.assert_graph_replays(lora.make_step(op, backend, idle), idle, *later)
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("sizes", [[], [1], [17, 3], [2] * 19, [1] * 33, [1] * 64], ids=len)
+def test_idle_clusters_join_the_tiles_that_exist(sizes, backend, device):
+    case = Case(64, 1, 64, 16, 1024, (16_384, 8))
+    (step,) = choose(work_of(case))
+    assert step.useful_blocks > 2 * step.blocks_per_tile
+    lora.assert_right(lora.mixed_inputs(case, device, ids=batch(case, sizes)), backend)
+
+
+@pytest.mark.gpu
+@on_cuda
+def test_expand_blocks_take_several_turns(backend, device):
+    case = Case(600, 1, 4, 64, 64, (32_000, 8))
+    *_, expand = choose(work_of(case))
+    assert expand.blocks * expand.spans_per_block < 8 * (32_000 // 128)  # there are 8 tiles
+    inputs = lora.mixed_inputs(case, device, ids=batch(case, [150] * 4))
+    lora.assert_right(inputs, backend, ops=("apply",))
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("op", lora.OPS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(300, 1, 4, 8, 72, (64,)),
+        Case(300, 1, 4, 16, 4096, (264,), torch.float16),
+        Case(300, 1, 4, 16, 8200, (136, 8, 8)),
+        Case(300, 1, 4, 24, 1024, (136, 8)),
+        Case(300, 1, 4, 64, 14336, (264,), torch.float16),
+        Case(300, 1, 4, 136, 2048, (136, 264, 8)),
+        *(Case(300, 1, 4, rank, 1024, (136, 8), torch.float16) for rank in (8, 24, 136)),
+    ],
+    ids=str,
+)
+def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device, monkeypatch):
+    inputs, results = lora.mixed_inputs(case, device), []
+    for gate in (config.NEVER_DENSE, config.ALWAYS_DENSE):
+        monkeypatch.setattr(config, "density_gate", lambda *_, gate=gate: gate)
+        lora.forget_signatures(monkeypatch)
+        with harness.batch_invariant():
+            results.append(lora.result(op, backend, inputs))
+            lora.assert_right(inputs, backend, ops=(op,))
+    harness.assert_same_bits(*results)
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("op", ["shrink", "apply"])
+@pytest.mark.parametrize("options", [{}, {"ranks": None}], ids=["mixed ranks", "prefetched"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(40, 1, 4, 8, 2056, (264,)),
+        Case(40, 1, 4, 16, 4096, (136, 8), torch.float16),
+        Case(40, 1, 4, 16, 14336, (264,)),
+        Case(40, 1, 4, 24, 1024, (136, 8)),
+        Case(40, 1, 4, 64, 2048, (16_384,)),
+    ],
+    ids=str,
+)
+def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, device, monkeypatch):
+    inputs, results = lora.mixed_inputs(case, device, **options), []
+    clusters = config._invariant_clusters(work_of(case))
+    assert len(clusters) > 1
+    for cluster, is_lean in itertools.product(clusters, [Decode.is_lean, lambda *_: False]):
+        monkeypatch.setattr(config, "_invariant_clusters", lambda _, only=(cluster,): only)
+        monkeypatch.setattr(Decode, "is_lean", is_lean)
+        lora.forget_signatures(monkeypatch)
+        with harness.batch_invariant():
+            results.append(lora.result(op, backend, inputs))
+            lora.assert_right(inputs, backend, ops=(op,))
+        harness.assert_same_bits(results[-1], results[0])
+
+
+RECLUSTERED, KEPT = Case(24, 1, 24, 16, 8192, (264, 8, 8)), 3
+
+
+def full_and_sparse(device):
+    """Two batches that share their first `KEPT` tokens, and take clusters of different sizes."""
+    ids = torch.arange(RECLUSTERED.tokens)
+    full = lora.mixed_inputs(RECLUSTERED, torch.device("cpu"), ids=ids, ranks=None)
+    sparse = {**full, "ids": lora.indices(ids.where(ids < KEPT, -1), "cpu")}
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (full, sparse))
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("op", ["shrink", "apply"])
+def test_a_token_keeps_its_invariant_bits_when_its_batch_changes_the_cluster(op, backend, device):
+    """Only the shrink's fp32 shows the order of the sums: `apply` rounds the difference away."""
+    with harness.batch_invariant():
+        results = [lora.result(op, backend, inputs) for inputs in full_and_sparse(device)]
+    harness.assert_same_bits(*(result[..., :KEPT, :] for result in results))
+
+
+@pytest.mark.parametrize("columns", [0, sum(RECLUSTERED.widths)], ids=["shrink", "apply"])
+def test_those_batches_take_different_clusters(columns):
+    steps = choose(work_of(RECLUSTERED)._replace(columns=columns), batch_invariant=True)
+    clusters = [working(steps, [1] * tokens)[0].cluster for tokens in (RECLUSTERED.tokens, KEPT)]
+    assert clusters == [8, 16]
+
+
+@pytest.mark.parametrize("change", [{"chains": 32}, {"bundles": 4}, {"bundles": 1}], ids=str)
+def test_those_batches_tell_one_order_of_sums_from_another(change):
+    """A cluster of 16 that took its fastest order would have 32 chains."""
+    inputs, _ = full_and_sparse("cpu")
+    x, a = inputs["x"][:KEPT].double(), torch.cat(inputs["a"], dim=1)[:KEPT].double()
+    terms = x[:, None] * a
+
+    def hidden(order):
+        chains = terms.unflatten(-1, (order.chains, -1)).sum(-1).float()
+        sums = sum(chains.split(order.bundles, dim=-1))
+        while sums.shape[-1] > 1:
+            sums = sums[..., 0::2] + sums[..., 1::2]
+        return sums[..., 0] * inputs["scale"][:KEPT, None]
+
+    order = config._invariant_order(work_of(RECLUSTERED))
+    assert (hidden(order) != hidden(order._replace(**change))).float().mean() > 0.25
