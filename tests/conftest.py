@@ -26,7 +26,7 @@ _MARKERS = {
     "backends(*names)": "applies to these back ends only",
     "sanitizer": "small, and free of graphs and torch.compile: for compute-sanitizer",
 }
-_MOST_CACHED_BYTES = 1 << 30
+_MAX_CACHED_BYTES = 1 << 30
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -102,7 +102,7 @@ def _seeded_and_frugal():
     """Each test has the same data in any order, and leaves the GPU's memory to other workers."""
     torch.manual_seed(0)
     yield
-    if settings.ON_GPU and torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+    if settings.ON_GPU and torch.cuda.memory_reserved() > _MAX_CACHED_BYTES:
         torch.cuda.empty_cache()
 
 

@@ -25,7 +25,7 @@ _ROWS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 _WEIGHTS = [(sum(widths), depth) for depth, widths in LLAMA_3_8B.projections.values()]  # N and K
 
 _CONTENDERS = 12  # the model's best
-_LEAST_GAIN = 1.03  # smaller ones are noise
+_MIN_GAIN = 1.03  # smaller ones are noise
 _COLD_BYTES = 200e6  # of weights in a graph, so that none is still in the L2
 
 
@@ -33,9 +33,9 @@ def time_choices(case: Case, device: torch.device, rounds: int) -> dict[str, flo
     """The microseconds of each contender, by its label. The model's own choice comes first."""
     copies = min(32, max(4, math.ceil(_COLD_BYTES / (case.n * case.k * case.a.itemsize))))
     calls = [_call(case, device, seed) for seed in range(copies)]
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    estimate = partial(tuning.nanoseconds, processors=processors)
-    choices = sorted(candidates(describe(calls[0]), processors), key=estimate)[:_CONTENDERS]
+    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+    estimate = partial(tuning.nanoseconds, num_sms=num_sms)
+    choices = sorted(candidates(describe(calls[0]), num_sms), key=estimate)[:_CONTENDERS]
 
     def steps(choice: Choice) -> list[partial[None]]:
         launch = cuda.bind(calls[0], choice)
@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         rule, winner = next(iter(times)), min(times, key=times.__getitem__)
         print(f"{key:26} rule {times[rule]:7.1f} us, best {times[winner]:7.1f} us: {winner}")
         entries.pop(key, None)
-        if times[rule] > _LEAST_GAIN * times[winner]:
+        if times[rule] > _MIN_GAIN * times[winner]:
             entries[key] = winner
         _save(table, args.table)
     print("Wrote", args.table)

@@ -26,7 +26,7 @@ ROUNDING_TOLERANCE = {_BF16: 4e-3, _FP16: 6e-4, _FP32: 5e-5}
 # One token's output, or one head's state, may be off by this many times as much.
 ROW_FACTOR = 3
 
-_MOST_DRAWN_ON_CPU = 1 << 22
+_MAX_DRAWN_ON_CPU = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def make_inputs(case: Case, device: torch.device, seed: int = 0, portable: bool 
     """
     sequences, heads = len(case.lengths), case.value_heads
     tokens = (1, sum(case.lengths)) if case.packed else (sequences, max(case.lengths, default=1))
-    small = (math.prod(tokens) + sequences * case.key_dim) * heads * 128 <= _MOST_DRAWN_ON_CPU
+    small = (math.prod(tokens) + sequences * case.key_dim) * heads * 128 <= _MAX_DRAWN_ON_CPU
     generator = torch.Generator("cpu" if portable and small else device).manual_seed(seed)
 
     def draw(sampler: Any, *shape: int) -> Tensor:

@@ -7,7 +7,7 @@ from kernels.gemm.cases import BF16, E4M3, Case, workload
 from kernels.workload import Benchmarks, point
 
 _ROWS = (1, 7, 16, 33, 64, 100, 128, 200, 257, 512, 777, 1025, 2048, 4097, 32768)
-_MOST_PRODUCTS = 1.2e12
+_MAX_PRODUCTS = 1.2e12
 
 _WEIGHTS = [
     (f"{model_name}_{name}", sum(projection.widths), projection.depth)
@@ -20,5 +20,5 @@ SWEEP: Benchmarks = {
     for kind, dtype, weights in (("bf16", BF16, _WEIGHTS), ("fp8", E4M3, _WEIGHTS[::3]))
     for name, n, k in weights
     for m in _ROWS
-    if m * n * k <= _MOST_PRODUCTS
+    if m * n * k <= _MAX_PRODUCTS
 }

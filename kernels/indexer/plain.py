@@ -8,7 +8,7 @@ from torch import Tensor
 from kernels.indexer.inputs import Inputs, Search
 from kernels.indexer.reference import Written
 
-_FEWEST_ROWS = 32  # cuBLASLt refuses a short int8 operand
+_MIN_ROWS = 32  # cuBLASLt refuses a short int8 operand
 _QUERIES_AT_ONCE = 64
 
 
@@ -69,6 +69,6 @@ def _fp32_product(a: Tensor, b: Tensor) -> Tensor:
 
 def _int8_product(a: Tensor, b: Tensor) -> Tensor:
     rows = len(a)
-    if rows < _FEWEST_ROWS:
-        a = torch.nn.functional.pad(a, (0, 0, 0, _FEWEST_ROWS - rows))
+    if rows < _MIN_ROWS:
+        a = torch.nn.functional.pad(a, (0, 0, 0, _MIN_ROWS - rows))
     return torch._int_mm(a, b)[:rows]

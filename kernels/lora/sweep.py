@@ -13,8 +13,8 @@ from kernels.workload import Benchmarks, Workload, point
 
 _MODELS = {"llama3_8b": models.LLAMA_3_8B, **models.SWEPT}
 _TOKENS = (1, 7, 33, 64, 257, 512, 2049, 8191, 32768)
-_MOST_IN_DECODE = 512  # an engine would run more tokens than this as a prefill
-_MOST_BESIDE_PREFILL = 64
+_MAX_IN_DECODE = 512  # an engine would run more tokens than this as a prefill
+_MAX_BESIDE_PREFILL = 64
 
 
 def _seeded() -> torch.Generator:
@@ -23,7 +23,7 @@ def _seeded() -> torch.Generator:
 
 def _shuffled(ids: Tensor, slots: int) -> Batch:
     order = torch.randperm(len(ids), generator=_seeded())
-    return Batch(ids[order], slots, prefill=len(ids) > _MOST_IN_DECODE)
+    return Batch(ids[order], slots, prefill=len(ids) > _MAX_IN_DECODE)
 
 
 def _even(slots: int, tokens: int) -> Batch:
@@ -50,10 +50,10 @@ def _two_of_128(tokens: int) -> Batch:
 
 def _decode_beside_prefill(tokens: int) -> Batch:
     """Single tokens on any slots, and then two requests that share the rest."""
-    singles = torch.randint(32, (min(_MOST_BESIDE_PREFILL, tokens // 2),), generator=_seeded())
+    singles = torch.randint(32, (min(_MAX_BESIDE_PREFILL, tokens // 2),), generator=_seeded())
     rest = tokens - len(singles)
     ids = torch.cat([singles, torch.arange(rest) * 2 // rest])
-    return Batch(ids, 32, prefill=tokens > _MOST_BESIDE_PREFILL)
+    return Batch(ids, 32, prefill=tokens > _MAX_BESIDE_PREFILL)
 
 
 BATCHES: dict[str, Callable[[int], Batch]] = {

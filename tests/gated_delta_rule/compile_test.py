@@ -14,7 +14,7 @@ from tests.harness import compilation
 pytestmark = pytest.mark.usefixtures("sm90")
 
 CASES = PATHS | SHAPES
-HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES = 227 << 10, 99 << 10
+HOPPER_SHARED_BYTES, MIN_SHARED_BYTES = 227 << 10, 99 << 10
 
 
 def launch(case, **more):
@@ -86,4 +86,4 @@ def test_a_prefill_fits_the_smallest_shared_memory_of_ampere(name, monkeypatch):
     )
     with compilation.compile_only(86) as kernels:
         launch(replace(CASES[name], lengths=(67,)))
-    assert all(kernel.metadata.shared <= LEAST_SHARED_BYTES for kernel in kernels)
+    assert all(kernel.metadata.shared <= MIN_SHARED_BYTES for kernel in kernels)

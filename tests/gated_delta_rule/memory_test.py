@@ -207,7 +207,7 @@ def test_broadcast_gates_and_initial_state(step, device):
 @pytest.mark.gpu
 @pytest.mark.backends("cuda")
 @pytest.mark.parametrize("v_first", [False, True])
-def test_a_pool_that_the_copy_engine_cannot_move_gives_the_same_bits(step, device, v_first):
+def test_a_pool_that_tma_cannot_move_gives_the_same_bits(step, device, v_first):
     inputs = make(Case((130, 0, 4500), state="pool", v_first=v_first), device)
     expected = harness.outcome(step, inputs)
     pool = inputs["initial_state"].repeat_interleave(2, dim=3)[..., ::2]

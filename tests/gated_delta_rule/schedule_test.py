@@ -16,7 +16,7 @@ def chosen(tokens, heads, sequences=1, batch_invariant=False, longest=None):
         heads,
         longest=longest or tokens,
         in_order=True,
-        processors=2 * CLUSTERS,
+        num_sms=2 * CLUSTERS,
         batch_invariant=batch_invariant,
     )
 

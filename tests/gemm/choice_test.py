@@ -14,28 +14,28 @@ from tests.gemm.support import cuda_problem
 from tilewright import GemmConfig
 from tilewright.ops.gemm.cuda import candidates as listing
 from tilewright.ops.gemm.cuda import kernels, pinning, tuning
-from tilewright.ops.gemm.cuda.candidates import linear_widths, resident_clusters
+from tilewright.ops.gemm.cuda.candidates import persistent_widths, resident_clusters
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
 
-PROCESSORS = 132
+NUM_SMS = 132
 
-candidates = partial(listing.candidates, processors=PROCESSORS)
+candidates = partial(listing.candidates, num_sms=NUM_SMS)
 
 
 def chosen(case):
-    return tuning.fastest(list(candidates(cuda_problem(case))), PROCESSORS)
+    return tuning.fastest(list(candidates(cuda_problem(case))), NUM_SMS)
 
 
 def resolved(case, **fields):
-    return pinning.resolve(GemmConfig(**fields), cuda_problem(case), PROCESSORS)
+    return pinning.resolve(GemmConfig(**fields), cuda_problem(case), NUM_SMS)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, E4M3, INT8], ids=str)
 def test_few_rows_spread_over_the_gpu_and_many_take_large_tiles(dtype):
     few, many = chosen(Case(16, 4096, 14336, dtype)), chosen(Case(4096, 4096, 4096, dtype))
-    assert few.kernel.schedule == "skinny"
-    assert 4096 // few.kernel.tile[1] * few.splits >= 0.9 * PROCESSORS
-    assert (many.kernel.schedule, many.splits) == ("linear", 1)
+    assert few.kernel.schedule == "swap_ab"
+    assert 4096 // few.kernel.tile[1] * few.splits >= 0.9 * NUM_SMS
+    assert (many.kernel.schedule, many.splits) == ("persistent", 1)
     assert many.tiling.rows * many.tiling.columns == 128 * 256
 
 
@@ -46,10 +46,14 @@ def test_wide_results_are_written_along_their_lines(layouts):
 
 
 def test_transposing_costs_more_where_no_outbox_can_turn_the_results():
-    estimate = partial(tuning.nanoseconds, processors=PROCESSORS)
+    estimate = partial(tuning.nanoseconds, num_sms=NUM_SMS)
     problem = cuda_problem(Case(777, 4104, 4096))
-    linear = [choice for choice in candidates(problem) if choice.kernel.schedule == "linear"]
-    turned = next(choice for choice in linear if choice.problem.is_transposed)._replace(splits=2)
+    persistent = [
+        choice for choice in candidates(problem) if choice.kernel.schedule == "persistent"
+    ]
+    turned = next(choice for choice in persistent if choice.problem.is_transposed)._replace(
+        splits=2
+    )
     ragged = turned._replace(problem=problem._replace(n=4100).transposed())
     assert estimate(ragged) > estimate(turned) < estimate(turned._replace(split_mode="parallel"))
 
@@ -59,7 +63,7 @@ def test_the_table_cannot_transpose_wide_results(monkeypatch):
     turned = next(choice for choice in candidates(wide) if choice.problem.is_transposed)
     table = {"x": {tuning.key_of(wide): turned.label}}
     monkeypatch.setattr(tuning, "read_table", lambda: table)
-    choice = tuning.best(list(candidates(wide)), wide, "x", PROCESSORS)
+    choice = tuning.best(list(candidates(wide)), wide, "x", NUM_SMS)
     assert not choice.problem.is_transposed
 
 
@@ -68,40 +72,40 @@ def test_odd_row_counts_get_tiles_that_fill_their_waves(m):
     choice = chosen(Case(m, 6144, 4096))
     (high, wide), (*_, down, across) = choice.tiling.clusters(choice.problem), choice.tiling
     blocks = high * wide * down * across
-    assert blocks * choice.splits / PROCESSORS / -(-blocks * choice.splits // PROCESSORS) > 0.7
+    assert blocks * choice.splits / NUM_SMS / -(-blocks * choice.splits // NUM_SMS) > 0.7
 
 
 @given(st.integers(1, 40000), st.integers(1, 40000), st.sampled_from([BF16, E4M3, INT8]))
-def test_every_linear_tile_is_one_that_the_kernel_has(m, n, dtype):
+def test_every_persistent_tile_is_one_that_the_kernel_has(m, n, dtype):
     tilings = [
         (choice.problem.a.type, choice.tiling)
         for choice in candidates(cuda_problem(Case(m, n, 256, dtype)))
-        if choice.kernel.schedule == "linear"
+        if choice.kernel.schedule == "persistent"
     ]
     assert 0 < len(tilings) < 400
     for name, (rows, columns, down, across) in tilings:
-        assert columns in linear_widths(rows, name)
+        assert columns in persistent_widths(rows, name)
         assert rows * columns <= 128 * 256
         assert {down, across} <= {1, 2, 4}
 
 
 def test_fp8_tiles_leave_registers_for_a_partial_sum():
     choices = candidates(cuda_problem(Case(8192, 8192, 256, E4M3)))
-    assert max(c.tiling.columns for c in choices if c.kernel.schedule == "linear") == 208
+    assert max(c.tiling.columns for c in choices if c.kernel.schedule == "persistent") == 208
 
 
 @pytest.mark.parametrize("shape", [(512, 4096, 14336), (128, 8192, 8192), (1024, 2048, 4096)])
 def test_no_choice_counts_on_sms_that_large_clusters_leave_unused(shape):
     choice = chosen(Case(*shape))
     (high, wide), (*_, down, across) = choice.tiling.clusters(choice.problem), choice.tiling
-    assert high * wide <= resident_clusters(down * across, PROCESSORS)
-    assert resident_clusters(4, PROCESSORS) == 30
+    assert high * wide <= resident_clusters(down * across, NUM_SMS)
+    assert resident_clusters(4, NUM_SMS) == 30
 
 
 @given(st.integers(1, 5000), st.integers(1, 500), st.sampled_from([(6144, 4096), (1280, 8192)]))
 def test_fewer_rows_are_never_expected_to_take_much_longer(m, more, weights):
     few, many = (chosen(Case(rows, *weights)) for rows in (m, m + more))
-    estimate = partial(tuning.nanoseconds, processors=PROCESSORS)
+    estimate = partial(tuning.nanoseconds, num_sms=NUM_SMS)
     assert estimate(few) <= 1.1 * estimate(many)
 
 
@@ -130,12 +134,12 @@ def test_other_operands_have_no_prebuilt_tensor_core_kernel(case):
 def test_the_table_overrides_the_model_only_with_a_choice_that_is_open(monkeypatch):
     problem = cuda_problem(Case(13, 4096, 4096))
     choices = list(candidates(problem))
-    rule = tuning.fastest(choices, PROCESSORS)
+    rule = tuning.fastest(choices, NUM_SMS)
     other = next(choice for choice in choices if choice.splits == 7)
     monkeypatch.setattr(tuning, "read_table", lambda: {"x": {"bf16 1x16x4096x4096": other.label}})
-    assert tuning.best(choices, problem, "x", PROCESSORS) == other != rule
-    assert tuning.best(choices, problem, "y", PROCESSORS) == rule
-    assert tuning.best([rule], problem, "x", PROCESSORS) == rule
+    assert tuning.best(choices, problem, "x", NUM_SMS) == other != rule
+    assert tuning.best(choices, problem, "y", NUM_SMS) == rule
+    assert tuning.best([rule], problem, "x", NUM_SMS) == rule
 
 
 def test_the_table_names_choices_that_are_open():

@@ -19,11 +19,11 @@ from tilewright._runtime.backend import Unavailable
 from tilewright.ops.gemm.cuda import launch as cuda
 from tilewright.ops.gemm.cuda import library, tuning
 from tilewright.ops.gemm.cuda.candidates import (
-    LINEAR_CLUSTERS,
-    LINEAR_ROWS,
+    PERSISTENT_CLUSTERS,
+    PERSISTENT_ROWS,
     Choice,
     Tiling,
-    linear_widths,
+    persistent_widths,
 )
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
 from tilewright.ops.gemm.cuda.problem import NAMES
@@ -31,8 +31,8 @@ from tilewright.ops.gemm.cuda.problem import NAMES
 pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
 DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"i32": INT8}
-SKINNY = [kernel for kernel in PREBUILT if kernel.schedule == "skinny"]
-LINEAR = [kernel for kernel in PREBUILT if kernel.schedule == "linear"]
+SWAP_AB = [kernel for kernel in PREBUILT if kernel.schedule == "swap_ab"]
+PERSISTENT = [kernel for kernel in PREBUILT if kernel.schedule == "persistent"]
 SWEPT_TILINGS = [
     Tiling(64, 8, 1, 1),
     Tiling(64, 56, 4, 1),
@@ -47,21 +47,23 @@ SWEPT_TILINGS = [
 
 def every_tile(kernel):
     """The clusters take turns."""
-    tiles = [(r, columns) for r in LINEAR_ROWS for columns in linear_widths(r, kernel.operands.a)]
-    clusters = itertools.cycle(LINEAR_CLUSTERS)
+    tiles = [
+        (r, columns) for r in PERSISTENT_ROWS for columns in persistent_widths(r, kernel.operands.a)
+    ]
+    clusters = itertools.cycle(PERSISTENT_CLUSTERS)
     return [Tiling(*tile, *next(clusters)) for tile in tiles]
 
 
 def case_of(kernel):
-    a, b, a_is_deep, b_is_deep = kernel.operands
-    return Case(a=DTYPES[a], b=DTYPES[b], layouts=f"{'cr'[a_is_deep]}{'rc'[b_is_deep]}rr")
+    a, b, a_is_k_major, b_is_k_major = kernel.operands
+    return Case(a=DTYPES[a], b=DTYPES[b], layouts=f"{'cr'[a_is_k_major]}{'rc'[b_is_k_major]}rr")
 
 
 def config_of(kernel):
     return GemmConfig(**{f: getattr(kernel, f) for f in ("schedule", "tile", "stages", "cluster")})
 
 
-PINNED = {k.name: (case_of(k), config_of(k)) for k in PREBUILT if k not in SKINNY + LINEAR}
+PINNED = {k.name: (case_of(k), config_of(k)) for k in PREBUILT if k not in SWAP_AB + PERSISTENT}
 PINNED |= {name: (case, GemmConfig(**fields)) for name, (case, fields) in ON_DEMAND.items()}
 
 
@@ -71,9 +73,9 @@ def choose(monkeypatch):
     launches = tilewright.gemm.__globals__["GEMM"]._launches
 
     def force(kernel, splits=1, transposed=False, tiling=None):
-        def choice(choices, problem, gpu, processors):
+        def choice(choices, problem, gpu, num_sms):
             forced = Choice(kernel, problem.transposed() if transposed else problem)
-            if kernel in LINEAR:  # it splits as the config says
+            if kernel in PERSISTENT:  # it splits as the config says
                 return choices[0]._replace(problem=forced.problem, kernel=kernel, own_tiling=tiling)
             return forced._replace(splits=min(splits, forced.steps))
 
@@ -110,8 +112,8 @@ def test_one_operand_serves_a_whole_batch(schedule, shared, backend, device):
     support.assert_right(inputs | changes, backend)
 
 
-@pytest.mark.parametrize("kernel", SKINNY, ids=lambda kernel: kernel.name)
-def test_skinny_kernels_in_every_split(kernel, choose, backend, device):
+@pytest.mark.parametrize("kernel", SWAP_AB, ids=lambda kernel: kernel.name)
+def test_swap_ab_kernels_in_every_split(kernel, choose, backend, device):
     case, shape = case_of(kernel), GemmConfig(tile=kernel.tile, stages=kernel.stages)
     sweeps = testbed.universal(case, shape, modes=["batched"]) + testbed.multistage(case, shape)
     problems = [problem._replace(config=None) for problem in sweeps if problem.count in (1, 3)]
@@ -123,8 +125,8 @@ def test_skinny_kernels_in_every_split(kernel, choose, backend, device):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("tiling", SWEPT_TILINGS, ids=str)
-@pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
-def test_linear_kernels_in_both_sweeps(kernel, tiling, transposed, choose, backend, device):
+@pytest.mark.parametrize("kernel", PERSISTENT, ids=lambda kernel: kernel.name)
+def test_persistent_kernels_in_both_sweeps(kernel, tiling, transposed, choose, backend, device):
     case, shape = case_of(kernel), GemmConfig(tile=(*tiling[:2], kernel.tile[2]), stages=6)
     streamed = replace(shape, split_k_mode="stream_k")
     sweeps = testbed.universal(case, shape) + testbed.multistage(case, shape)
@@ -140,8 +142,8 @@ def test_linear_kernels_in_both_sweeps(kernel, tiling, transposed, choose, backe
     ids=["several waves", "a deep ring", "one wave"],
 )
 @pytest.mark.parametrize("epilogue", ["bare", "vectors", "all"])
-@pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
-def test_every_linear_tile_is_right(kernel, epilogue, shape, choose, backend, device):
+@pytest.mark.parametrize("kernel", PERSISTENT, ids=lambda kernel: kernel.name)
+def test_every_persistent_tile_is_right(kernel, epilogue, shape, choose, backend, device):
     case = replace(case_of(kernel), **dict(zip("mnk", shape, strict=True)), out=BF16)
     inputs = make_inputs(case if epilogue == "bare" else fused(case), device)
     if epilogue == "vectors":
@@ -155,16 +157,16 @@ def test_every_linear_tile_is_right(kernel, epilogue, shape, choose, backend, de
     support.assert_near_oracle(first, inputs)
 
 
-@pytest.mark.parametrize("rows", LINEAR_ROWS)
-@pytest.mark.parametrize("kernel", LINEAR, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("rows", PERSISTENT_ROWS)
+@pytest.mark.parametrize("kernel", PERSISTENT, ids=lambda kernel: kernel.name)
 def test_a_tile_with_no_loop_is_refused(kernel, rows, choose, backend, device):
-    choose(kernel, tiling=Tiling(rows, max(linear_widths(rows, kernel.operands.a)) + 8, 1, 1))
+    choose(kernel, tiling=Tiling(rows, max(persistent_widths(rows, kernel.operands.a)) + 8, 1, 1))
     with pytest.raises(ValueError, match="no loop for this tile"):
         support.result(make_inputs(case_of(kernel), device), backend)
 
 
 @pytest.mark.parametrize("tiling", SWEPT_TILINGS[3:], ids=str)
-@pytest.mark.parametrize("kernel", LINEAR[::2], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", PERSISTENT[::2], ids=lambda kernel: kernel.name)
 def test_stream_k_after_whole_tiles(kernel, tiling, choose, backend, device):
     choose(kernel, tiling=tiling)
     case = fused(replace(case_of(kernel), m=2712, n=4104, k=1168))
@@ -180,10 +182,10 @@ def test_the_short_endings_give_the_whole_epilogue_s_bits(
     inputs = make_inputs(fused(Case(200, 520, 144, out=out)), device)
     inputs = {name: inputs[name] for name in ("a", "b", "out", *vectors)}
     inputs["activation"] = activation
-    choose(SKINNY[0])
+    choose(SWAP_AB[0])
     expected = support.result(inputs, backend)
     for transposed in (False, True):
-        choose(LINEAR[0], transposed=transposed, tiling=Tiling(128, 208, 2, 1))
+        choose(PERSISTENT[0], transposed=transposed, tiling=Tiling(128, 208, 2, 1))
         harness.assert_same_bits(support.result(inputs, backend), expected)
 
 
@@ -222,14 +224,14 @@ def test_ragged_edges(case, fields, backend, device):
 @pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
 @pytest.mark.parametrize("tiling", SWEPT_TILINGS[::3], ids=str)
 def test_ragged_edges_of_clusters_and_strips(tiling, dtype, choose, backend, device):
-    choose(next(k for k in LINEAR if k.operands.a == NAMES[dtype]), tiling=tiling)
+    choose(next(k for k in PERSISTENT if k.operands.a == NAMES[dtype]), tiling=tiling)
     support.assert_case(fused(Case(408, 296, 400, dtype)), backend, device)
 
 
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("case", [Case(), Case(a=FP16, b=INT8), Case(3, 5, 7)], ids=str)
 def test_a_call_with_no_config_never_compiles(case, compiled, choose, monkeypatch, backend, device):
-    choose(SKINNY[0])
+    choose(SWAP_AB[0])
     monkeypatch.setattr(native_cache, "_run_ninja", mock.Mock(side_effect=AssertionError))
     if not compiled:
         monkeypatch.setattr(library, "prebuilt", mock.Mock(side_effect=Unavailable))

@@ -23,7 +23,7 @@ CALLS = {
     "parallel": (fused(Case(200, 256, 4096)), GemmConfig(split_k=5, split_k_mode="parallel")),
     "stream_k": (fused(Case(200, 256, 4096)), GemmConfig(split_k_mode="stream_k")),
 }
-MOST_PARTS = 16  # of a split that the library chooses
+MAX_PARTS = 16  # of a split that the library chooses
 
 each_call = pytest.mark.parametrize("call", CALLS)
 
@@ -183,7 +183,7 @@ def test_each_call_of_a_chain_waits_for_the_last(rows, backend, device):
 @pytest.mark.gpu
 @kernels_only
 @pytest.mark.parametrize(
-    ("case", "parts"), [(Case(16, 1024, 4096), MOST_PARTS), (Case(4096, 4096, 512), 0)], ids=str
+    ("case", "parts"), [(Case(16, 1024, 4096), MAX_PARTS), (Case(4096, 4096, 512), 0)], ids=str
 )
 def test_scratch_is_only_the_partial_sums(case, parts, backend, device):
     scratch = harness.scratch_bytes(make_step(backend), make_inputs(fused(case), device))

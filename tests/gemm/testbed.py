@@ -28,7 +28,7 @@ COUNTS = (1, 2, 3, 5, 7)
 
 # Stand-ins for what a config leaves to the library.
 _USUAL_TILE_BYTES, _USUAL_STAGES = 128, 4
-_MOST_CPU_WORK = 24  # steps of 64 x 64 x 64, each of which costs the interpreter milliseconds
+_MAX_CPU_WORK = 24  # steps of 64 x 64 x 64, each of which costs the interpreter milliseconds
 
 
 class Problem(NamedTuple):
@@ -86,7 +86,7 @@ def affordable(problems, count):
     """All of them on a GPU or under --full-grid, and otherwise `count` of the smaller ones."""
     if harness.ON_GPU or settings.full_grid:
         return problems
-    small = [problem for problem in problems if _work(problem) <= _MOST_CPU_WORK]
+    small = [problem for problem in problems if _work(problem) <= _MAX_CPU_WORK]
     axes = {(p.case.m, p.case.n, p.case.k, p.mode, p.count): p for p in small}
     return [axes[key] for key in harness.sample(axes, count)]
 

@@ -115,7 +115,7 @@ def test_warmup_reaches_every_variant(prolog, sm90):
     assert {kernel.hash for kernel in sm90} == warm
 
 
-@pytest.mark.parametrize("keys", [655360, scratch.MOST_KEYS])
+@pytest.mark.parametrize("keys", [655360, scratch.MAX_KEYS])
 def test_scratch_stays_under_256_mib(keys, sm90):
     inputs = make_search(cases.deepseek_search(1, 300, 512), CPU)
     inputs["block_table"] = inputs["block_table"][:, :1].expand(-1, keys // 128)

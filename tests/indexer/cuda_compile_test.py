@@ -23,29 +23,29 @@ def test_no_kernel_spills():
 
 
 @pytest.mark.parametrize("hidden", [8, 7168, 1 << 14])
-@pytest.mark.parametrize("processors", [2, 114, 132])
-def test_plans_fit_the_kernels(hidden, processors):
+@pytest.mark.parametrize("num_sms", [2, 114, 132])
+def test_plans_fit_the_kernels(hidden, num_sms):
     for tokens in (*range(1, 400, 7), 4097, 32768, 1 << 24):
         work = Work(tokens, hidden, rank=1536, heads=63)
         for invariant in (False, True):
-            keys, queries = schedule.choose(work, processors, invariant=invariant)
-            assert 0 < keys.blocks <= processors and keys.rows <= min(tokens, 128)
+            keys, queries = schedule.choose(work, num_sms, invariant=invariant)
+            assert 0 < keys.blocks <= num_sms and keys.rows <= min(tokens, 128)
             assert keys.parts in ((1, work.runs) if invariant else range(1, work.runs + 1))
             assert 768 * tokens * (keys.parts - 1) < 256 << 20
-            assert queries.early_blocks < queries.blocks <= processors
+            assert queries.early_blocks < queries.blocks <= num_sms
             assert queries.early_blocks > 0 or queries.head_start == 0
             assert queries.rows <= min(tokens, 64)
             assert queries.double_units <= -(-tokens // queries.rows) // 2 * work.heads
 
 
-@pytest.mark.parametrize("room", [0, 1, 4097, 655360, scratch.MOST_KEYS])
-@pytest.mark.parametrize("processors", [2, 132])
-def test_the_topks_plans_fit_the_kernels_and_the_scratch(room, processors):
+@pytest.mark.parametrize("room", [0, 1, 4097, 655360, scratch.MAX_KEYS])
+@pytest.mark.parametrize("num_sms", [2, 132])
+def test_the_topks_plans_fit_the_kernels_and_the_scratch(room, num_sms):
     for tokens, sequences in ((1, 1), (7, 0), (133, 200), (4097, 2), (1 << 30, 1)):
-        plan = topk.choose(tokens, sequences, 64, room, processors)
+        plan = topk.choose(tokens, sequences, 64, room, num_sms)
         assert 0 < plan.rows <= tokens and 4 * plan.rows * (plan.pitch + 1) <= scratch.SCRATCH_BYTES
         assert plan.pitch >= max(room, 1) and plan.pitch % 128 == 0
-        assert 0 < plan.parts <= 16 * processors
+        assert 0 < plan.parts <= 16 * num_sms
 
 
 def test_the_signature_reader_tells_layouts_apart():

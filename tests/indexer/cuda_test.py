@@ -71,13 +71,13 @@ def test_random_calls(backend, device):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("processors", [2, 20])
-def test_plans_that_are_batch_invariant_give_the_same_bits(processors, follow, backend, device):
+@pytest.mark.parametrize("num_sms", [2, 20])
+def test_plans_that_are_batch_invariant_give_the_same_bits(num_sms, follow, backend, device):
     """On few SMs, a block has many units, and goes round both rings."""
     case = Case(131, hidden=520, rank=272, heads=5)
     inputs, work = make_inputs(case, device), schedule.Work(131, 520, 272, 5)
     expected = None
-    for plan in schedule.candidates(work, processors, invariant=True):
+    for plan in schedule.candidates(work, num_sms, invariant=True):
         follow(plan)
         expected = expected or assert_prolog_right(inputs, backend)
         harness.assert_same_bits(run_prolog(inputs, backend), expected)

@@ -103,7 +103,7 @@ def test_blocks_that_take_many_keys_of_unequal_sequences(heads, page, new, backe
 @pytest.mark.parametrize(("new", "page"), [(1, 7), (7, 64)])
 def test_few_blocks_go_round_their_rings(new, page, backend, device, monkeypatch):
     choose = topk.choose
-    monkeypatch.setattr(topk, "choose", lambda *sizes: choose(*sizes[:-1], processors=1))
+    monkeypatch.setattr(topk, "choose", lambda *sizes: choose(*sizes[:-1], num_sms=1))
     monkeypatch.setattr(api.TOPK, "_launches", {})
     search = Search(((new, 8400), (1, 700)), 100, heads=50, head_dim=16, page=page, exact=True)
     assert_topk_exact(make_search(search, device), backend)

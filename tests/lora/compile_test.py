@@ -10,7 +10,7 @@ from kernels.lora.cases import HALF_DTYPES, Case
 from tests.lora import support as lora
 
 CPU = torch.device("cpu")
-MOST_SHARED_BYTES = 99 << 10  # the least that a block may have on any GPU from sm_80 on
+MAX_SHARED_BYTES = 99 << 10  # the least that a block may have on any GPU from sm_80 on
 
 
 def run_ops(plan, inputs):
@@ -34,7 +34,7 @@ def test_every_variant(tokens, width, rank, dtype, sm90):
     assert {kernel.name for kernel in sm90} == names
     for kernel in sm90:
         ptx = kernel.asm["ptx"]
-        assert kernel.asm["cubin"] and kernel.metadata.shared <= MOST_SHARED_BYTES
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= MAX_SHARED_BYTES
         assert not re.search(r"\b(atom|red)\.global", ptx)
         if width % 8 == 0:
             assert "ld.global.b16" not in ptx, f"{kernel.name} does not load whole vectors"

@@ -17,7 +17,7 @@ BATCHES = {
     "prefill": Case(2100, 1, 3, 64, 1024, (512, 264)),
     "strided": Case(20, 1, 3, 24, 1027, (131,) * 5),
 }
-MOST_PARTS = 8
+MAX_PARTS = 8
 
 each_op = pytest.mark.parametrize("op", ["shrink", "expand", "apply"])
 each_batch = pytest.mark.parametrize("case", BATCHES.values(), ids=list(BATCHES))
@@ -121,7 +121,7 @@ def test_an_op_may_be_a_threads_first_call(op, backend, device):
 @kernels_only
 def test_scratch_is_at_most_the_intermediate_times_its_split(op, case, backend, device):
     inputs = mixed_inputs(case, device)
-    most = 0 if op == "expand" else MOST_PARTS * inputs["hidden"].nbytes
+    most = 0 if op == "expand" else MAX_PARTS * inputs["hidden"].nbytes
     assert harness.scratch_bytes(make_step(op, backend, inputs), inputs) <= most
 
 

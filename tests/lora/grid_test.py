@@ -10,12 +10,12 @@ from tests.lora.support import assert_right, make_inputs
 # The back ends of a case share one run of the oracle, which costs far more than they do. These
 # shapes are beyond Triton's interpreter.
 BACKENDS = [name for name in settings.BACKENDS if harness.ON_GPU or name != "triton"]
-_MOST_CPU_ELEMENTS = 1 << 22
+_MAX_CPU_ELEMENTS = 1 << 22
 
 
 def _sample(grid, count):
     if not (harness.ON_GPU or settings.full_grid):
-        grid = [case for case in grid if _elements(case) <= _MOST_CPU_ELEMENTS]
+        grid = [case for case in grid if _elements(case) <= _MAX_CPU_ELEMENTS]
         count //= 5
     return harness.sample(grid, count)
 

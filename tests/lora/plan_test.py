@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tilewright
 from tests import harness
-from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, most_tiles
+from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, max_tiles
 
 STALE = 77
 
@@ -35,7 +35,7 @@ def expected_parts(ids, max_loras, max_tokens):
                 records += [adapter, start + first, min(size, len(group) - first), group[first]]
             start += len(group)
         tiles = len(records) // TILE_FIELDS
-        assert tiles <= most_tiles(size, len(ids), max_loras)
+        assert tiles <= max_tiles(size, len(ids), max_loras)
         parts += [(field, [tiles]), (layout.tiles(size), records)]
     return parts
 
@@ -83,7 +83,7 @@ def test_large_batches(tokens, max_loras, sorter, device):
 
 
 def test_a_program_that_places_many_tokens(device, monkeypatch):
-    monkeypatch.setattr("tilewright.ops.lora.triton.launch._MOST_SORTERS", 2)
+    monkeypatch.setattr("tilewright.ops.lora.triton.launch._MAX_SORTERS", 2)
     assert_sorts(torch.randint(-1, 3, (1100,), device=device), 3, "triton")
 
 

@@ -19,8 +19,8 @@ on_cuda = pytest.mark.backends("cuda")
 each_op = pytest.mark.parametrize("op", ["shrink", "expand", "apply"])
 
 
-def choose(work, *, processors=132, batch_invariant=False):
-    device = config.Device(processors)
+def choose(work, *, num_sms=132, batch_invariant=False):
+    device = config.Device(num_sms)
     return config.choose(work, device, vectorised=True, batch_invariant=batch_invariant)
 
 
@@ -32,12 +32,12 @@ def work_of(case):
 
 
 def working(steps, sizes):
-    """The steps whose gates are open, when the adapters in use have so many tokens each."""
+    """The steps whose predicates hold, when the adapters in use have so many tokens each."""
     small, large = (sum(-(-size // tile) for size in sizes) for tile in TILE_SIZES)
 
     def is_open(step):
-        dense = small >= step.gate.slope * large / 4 + step.gate.bias
-        in_range = step.gate.least <= (large if dense else small) <= step.gate.most
+        dense = small >= step.predicate.slope * large / 4 + step.predicate.bias
+        in_range = step.predicate.least <= (large if dense else small) <= step.predicate.most
         return in_range and dense != isinstance(step, Decode)
 
     return [step for step in steps if is_open(step)]
@@ -52,10 +52,10 @@ def working(steps, sizes):
     st.sampled_from([16, 78, 132]),
     st.booleans(),
 )
-def test_one_schedule_takes_any_plan(shape, runs, idle_slots, base_tokens, processors, invariant):
+def test_one_schedule_takes_any_plan(shape, runs, idle_slots, base_tokens, num_sms, invariant):
     sizes = [size for adapters, size in runs[:3] for _ in range(adapters)]
     work = Work(sum(sizes) + base_tokens, len(sizes) + idle_slots, *shape)
-    steps = choose(work, processors=processors, batch_invariant=invariant)
+    steps = choose(work, num_sms=num_sms, batch_invariant=invariant)
     prefill = [PrefillExpand] if work.depth is None else [PrefillShrink, PrefillExpand]
     assert [type(step) for step in working(steps, sizes)] in ([Decode], prefill)
     for step in steps:
@@ -101,10 +101,10 @@ def test_skewed_tokens_of_low_rank_take_a_larger_cluster():
 
 
 @pytest.mark.parametrize("invariant", [False, True])
-def test_one_token_takes_one_lean_launch_of_a_large_cluster(invariant):
+def test_one_token_takes_one_fast_path_launch_of_a_large_cluster(invariant):
     work = Work(1, 128, 14336, 4096, 16, 1)
     (step,) = choose(work, batch_invariant=invariant)
-    assert step.is_lean(work)
+    assert step.takes_fast_path(work)
     assert step.cluster == 16
 
 
@@ -114,19 +114,19 @@ def test_one_token_takes_one_lean_launch_of_a_large_cluster(invariant):
         pytest.param(Work(1, 128, None, 8192, 64, 1), id="no shrink"),
         pytest.param(Work(1, 128, 28672, 0, 64, 1), id="no expand"),
         pytest.param(Work(1, 128, 28672, 8192, 128, 1), id="a large rank"),
-        pytest.param(Work(2048, 128, 4096, 6144, 64, 3), id="a gate"),
-        pytest.param(Work(2048, 32, 1024, 1024, 64, 1), id="a gate alone"),
+        pytest.param(Work(2048, 128, 4096, 6144, 64, 3), id="a predicate"),
+        pytest.param(Work(2048, 32, 1024, 1024, 64, 1), id="a predicate alone"),
     ],
 )
 @pytest.mark.parametrize("invariant", [False, True])
-def test_the_lean_kernel_gets_no_work_that_it_lacks_the_code_for(work, invariant):
+def test_the_fast_path_gets_no_work_that_it_lacks_the_code_for(work, invariant):
     steps = choose(work, batch_invariant=invariant)
-    leanness = {step.is_lean(work) for step in steps if isinstance(step, Decode)}
-    assert leanness == {False}
+    is_fast = {step.takes_fast_path(work) for step in steps if isinstance(step, Decode)}
+    assert is_fast == {False}
 
 
-# For each case, batches that between them open every gate: the tokens of each adapter in use.
-GATED = {
+# For each case, batches that between them meet every predicate: the tokens of each adapter in use.
+PREDICATED = {
     Case(1100, 1, 80, 64, 8192, (512, 264, 8)): [
         [1, 17],
         [3] * 20,
@@ -145,11 +145,11 @@ def batch(case, sizes):
     return torch.tensor(ids + [-1] * (case.tokens - len(ids)))[torch.randperm(case.tokens)]
 
 
-@pytest.mark.parametrize("case", GATED, ids=str)
+@pytest.mark.parametrize("case", PREDICATED, ids=str)
 def test_the_batches_open_every_gate(case):
     steps = choose(work_of(case))
     assert len(steps) > 2
-    assert {step for sizes in GATED[case] for step in working(steps, sizes)} == set(steps)
+    assert {step for sizes in PREDICATED[case] for step in working(steps, sizes)} == set(steps)
 
 
 @pytest.mark.parametrize("op", ["shrink", "expand"])
@@ -158,24 +158,26 @@ def test_a_lone_op_changes_kernels_between_the_batches_of_a_case(op):
         work = work_of(case)._replace(**{"columns": 0} if op == "shrink" else {"depth": None})
         return isinstance(working(choose(work), sizes)[0], Decode)
 
-    assert any(len({kinds(case, sizes) for sizes in GATED[case]}) == 2 for case in GATED)
+    assert any(len({kinds(case, sizes) for sizes in PREDICATED[case]}) == 2 for case in PREDICATED)
 
 
 @pytest.mark.gpu
 @on_cuda
-@pytest.mark.parametrize("case", GATED, ids=str)
+@pytest.mark.parametrize("case", PREDICATED, ids=str)
 def test_every_schedule_is_right(case, backend, device):
-    for sizes in GATED[case]:
+    for sizes in PREDICATED[case]:
         lora.assert_right(lora.mixed_inputs(case, device, ids=batch(case, sizes)), backend)
 
 
 @pytest.mark.gpu
 @on_cuda
 @each_op
-@pytest.mark.parametrize("case", GATED, ids=str)
+@pytest.mark.parametrize("case", PREDICATED, ids=str)
 def test_one_graph_replays_every_schedule(case, op, backend, device):
     idle = lora.mixed_inputs(case, device, ids=batch(case, []))
-    later = [{**idle, "ids": lora.indices(batch(case, sizes), device)} for sizes in GATED[case]]
+    later = [
+        {**idle, "ids": lora.indices(batch(case, sizes), device)} for sizes in PREDICATED[case]
+    ]
     harness.assert_graph_replays(lora.make_step(op, backend, idle), idle, *later)
 
 
@@ -217,8 +219,8 @@ def test_expand_blocks_take_several_turns(backend, device):
 )
 def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device, monkeypatch):
     inputs, results = lora.mixed_inputs(case, device), []
-    for gate in (config.NEVER_DENSE, config.ALWAYS_DENSE):
-        monkeypatch.setattr(config, "density_gate", lambda *_, gate=gate: gate)
+    for predicate in (config.NEVER_DENSE, config.ALWAYS_DENSE):
+        monkeypatch.setattr(config, "density_predicate", lambda *_, predicate=predicate: predicate)
         lora.forget_signatures(monkeypatch)
         with harness.batch_invariant():
             results.append(lora.result(op, backend, inputs))
@@ -245,9 +247,11 @@ def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, devi
     inputs, results = lora.mixed_inputs(case, device, **options), []
     clusters = config._invariant_clusters(work_of(case))
     assert len(clusters) > 1
-    for cluster, is_lean in itertools.product(clusters, [Decode.is_lean, lambda *_: False]):
+    for cluster, takes_fast_path in itertools.product(
+        clusters, [Decode.takes_fast_path, lambda *_: False]
+    ):
         monkeypatch.setattr(config, "_invariant_clusters", lambda _, only=(cluster,): only)
-        monkeypatch.setattr(Decode, "is_lean", is_lean)
+        monkeypatch.setattr(Decode, "takes_fast_path", takes_fast_path)
         lora.forget_signatures(monkeypatch)
         with harness.batch_invariant():
             results.append(lora.result(op, backend, inputs))

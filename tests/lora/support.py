@@ -12,7 +12,7 @@ from tilewright.ops.lora import api
 # "overwrite" is lora_expand with accumulate=False.
 OPS = ("shrink", "expand", "overwrite", "apply")
 NAN = float("nan")
-_MOST_JUDGED_AT_ONCE = 1 << 24  # elements of y: the oracle holds several fp64 copies
+_MAX_JUDGED_AT_ONCE = 1 << 24  # elements of y: the oracle holds several fp64 copies
 
 # Depth, columns, rank and slices.
 shapes = st.tuples(
@@ -140,7 +140,7 @@ def assert_right(inputs, *backends, ops=OPS, place=None):
             outputs[op, backend] = own[output_name(op)]
 
     _judge(outputs, ["shrink"], ..., exact, cases.rounding_error(exact, error, dtype))
-    step = max(_MOST_JUDGED_AT_ONCE // max(inputs["y"].shape[1], 1), 1)
+    step = max(_MAX_JUDGED_AT_ONCE // max(inputs["y"].shape[1], 1), 1)
     for accumulate, judged in ((True, {"expand", "apply"}), (False, {"overwrite"})):
         for start in range(0, len(inputs["y"]) if judged & set(ops) else 0, step):
             rows = slice(start, start + step)

@@ -25,7 +25,7 @@ def test_the_next_back_end_serves_where_the_driver_is_too_old(make, caplog):
         sample = make(torch.device("cpu"), small=True)
         refusal = sample.attempt("cuda")
         assert "update the NVIDIA driver" in refusal
-        reason = sample.reluctance("cuda") or refusal  # a GEMM that is not built says that first
+        reason = sample.not_preferred("cuda") or refusal  # a GEMM that is not built says that first
         sample.call(backend=None)
     assert sample.error() <= sample.tolerance
     (line,) = [line for line in caplog.messages if line.startswith(f"{sample.op.name} ")]

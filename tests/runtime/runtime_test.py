@@ -182,7 +182,7 @@ def test_a_wrapper_of_tensors_never_reaches_a_kernel(toy):
 
 
 def test_signatures_do_not_pile_up(toy, monkeypatch):
-    monkeypatch.setattr(dispatch, "_MOST_SIGNATURES", 4)
+    monkeypatch.setattr(dispatch, "_MAX_SIGNATURES", 4)
     for times in range(20):
         assert add(times=times)[0] == times
     assert len(ADD._launches) <= 4

@@ -18,12 +18,12 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 import tilewright
 from tests import harness
 from tilewright._runtime import native
-from tilewright._runtime.signature import LEAST_NORMAL, MOST_FINITE, signature_of
+from tilewright._runtime.signature import MAX_FINITE, MIN_NORMAL, signature_of
 from tilewright.ops.gemm import api
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of experimental kinds of tensor
 
-_EDGES = (0.0, LEAST_NORMAL, 1.0, MOST_FINITE, math.inf)
+_EDGES = (0.0, MIN_NORMAL, 1.0, MAX_FINITE, math.inf)
 _FLOATS = [math.nextafter(edge, way) for edge in _EDGES for way in (0, edge, math.inf)]
 
 

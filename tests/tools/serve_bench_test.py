@@ -13,7 +13,7 @@ from tools.serve_bench.measure import Wrong
 from tools.serve_bench.workload import Answer, adapter_folder
 
 TINY = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_attention_heads": 4}
-TINY |= {"num_key_value_heads": 2, "vocab_size": workload.LEAST_VOCABULARY}
+TINY |= {"num_key_value_heads": 2, "vocab_size": workload.MIN_VOCABULARY}
 TINY |= {"initializer_range": 0.15}  # logits as widely spread as those of the full sizes
 TINY_DELTA_NET = {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
 

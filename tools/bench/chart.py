@@ -14,7 +14,7 @@ from tools.bench.results import Results, Standing
 
 WIN, LOSS = "#2a78b5", "#d9541e"
 _INK, _FAINT = "#1f2328", "#6a737d"
-_MOST_LINES_IN_ONE_COLUMN = 16
+_MAX_LINES_IN_ONE_COLUMN = 16
 
 
 def save(results: Results, path: Path) -> None:
@@ -75,7 +75,7 @@ def _draw_column(axes: Axes, standings: Sequence[Standing]) -> None:
 
 def _columns(standings: Sequence[Standing]) -> list[Sequence[Standing]]:
     """One, or two that are as even as whole ops allow."""
-    if len(standings) == 1 or _lines(standings) <= _MOST_LINES_IN_ONE_COLUMN:
+    if len(standings) == 1 or _lines(standings) <= _MAX_LINES_IN_ONE_COLUMN:
         return [standings]
     splits = [[standings[:cut], standings[cut:]] for cut in range(1, len(standings))]
     return min(splits, key=lambda split: max(map(_lines, split)))

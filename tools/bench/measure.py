@@ -20,12 +20,12 @@ from tools.bench.timing import Run, python_microseconds, time_runs
 
 # A graph holds steps on this much data: far more than the L2, which would hide some writes.
 _BYTES_PER_GRAPH = 1 << 29
-_MOST_STEPS_PER_GRAPH, _MOST_STEPS_IN_A_SWEEP = 32, 8
+_MAX_STEPS_PER_GRAPH, _MAX_STEPS_IN_A_SWEEP = 32, 8
 _FLOOR_US_PER_GRAPH = 2000  # longer graphs add nothing but waiting
-_MOST_BYTES_OF_INPUTS = 8 << 30  # a rival may lay out as much again
+_MAX_BYTES_OF_INPUTS = 8 << 30  # a rival may lay out as much again
 
 # A check copies the inputs for each contender, and the oracle widens them to fp64.
-_MOST_BYTES_CHECKED_IN_A_SWEEP = 1 << 29
+_MAX_BYTES_CHECKED_IN_A_SWEEP = 1 << 29
 
 # A tolerance fits our roundings. Others round elsewhere, and to disqualify one would flatter us.
 _OTHERS_SLACK = 4
@@ -50,7 +50,7 @@ def measure(case: str, workload: Workload, options: Options) -> Row:
     torch.manual_seed(0)
     floor_us = options.floor.microseconds(workload)
     sets = [workload.inputs() for _ in range(_sets(workload, floor_us, options))]
-    checked = not options.sweep or _size(workload) <= _MOST_BYTES_CHECKED_IN_A_SWEEP
+    checked = not options.sweep or _size(workload) <= _MAX_BYTES_CHECKED_IN_A_SWEEP
     oracle = workload.expected or (lambda inputs: workload.plain(inputs)())
     expected = oracle(copy.deepcopy(sets[0])) if checked else None
 
@@ -122,8 +122,8 @@ def _sets(workload: Workload, floor_us: float, options: Options) -> int:
     if options.device.type == "cpu":
         return 1
     enough = _BYTES_PER_GRAPH / max(workload.bytes_moved, 1), _FLOOR_US_PER_GRAPH / max(floor_us, 1)
-    most = _MOST_STEPS_IN_A_SWEEP if options.sweep else _MOST_STEPS_PER_GRAPH
-    fit = max(1, int(_MOST_BYTES_OF_INPUTS / _size(workload)))
+    most = _MAX_STEPS_IN_A_SWEEP if options.sweep else _MAX_STEPS_PER_GRAPH
+    fit = max(1, int(_MAX_BYTES_OF_INPUTS / _size(workload)))
     return min(most, fit, 1 + int(min(enough)))
 
 

@@ -14,7 +14,7 @@ Steps = Sequence[Callable[[], object]]
 _BURSTS = 10
 _CALLS_PER_BURST = 100  # too few to fill the driver's queue, which would make the host wait
 _GPU_US_PER_BURST = 5000
-_MOST_IDLE_BYTES = 8 << 30  # in torch's cache
+_MAX_IDLE_BYTES = 8 << 30  # in torch's cache
 
 
 class Timing(NamedTuple):
@@ -95,7 +95,7 @@ def _capture(steps: Steps) -> torch.cuda.CUDAGraph | None:
         if waits:
             return None
         # Dead graphs' memory stays in the cache, and a capture that runs short cannot free it.
-        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_IDLE_BYTES:
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MAX_IDLE_BYTES:
             torch.cuda.empty_cache()
         graph.capture_begin()
         try:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 DECODE_SEQUENCES, DECODE_PROMPT, DECODE_STEPS = 32, 128, 128
 PREFILL_TOKENS = 8000
-LEAST_VOCABULARY = 1000
+MIN_VOCABULARY = 1000
 
 # The longest span several blocks of the prefix cache, even in a model with recurrent layers.
 _CHECKED_PROMPTS = (1, 2, 3, 16, 17, 31, 40, 63, 64, 65, 100, 129, 200, 300, 600, 1200)
@@ -56,4 +56,4 @@ class Workload:
         return 1 + sequence % self._adapters if self._adapters else 0
 
     def _prompt(self, length: int) -> list[int]:
-        return self._random.choices(range(LEAST_VOCABULARY), k=length)
+        return self._random.choices(range(MIN_VOCABULARY), k=length)

@@ -91,13 +91,13 @@ class Kernel {
   }
 
   int count_blocks() const {
-    int count = 0, processors = 0;
+    int count = 0, num_sms = 0;
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function_, shape_.threads,
                                                         shape_.shared_bytes),
           "counting blocks");
-    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device_),
-          "counting processors");
-    return count * processors;
+    check(cudaDeviceGetAttribute(&num_sms, cudaDevAttrMultiProcessorCount, device_),
+          "counting SMs");
+    return count * num_sms;
   }
 
   CUlaunchAttribute cluster_attribute() const {

@@ -11,8 +11,8 @@ namespace tilewright::gated_delta_rule {
 using ascend::Address;
 
 constexpr int kTile = 64;  // the tokens of a chunk, and the side of every product
-constexpr int kMostKeyTiles = 4;
-constexpr int kScratchTiles = 2 * (2 + kMostKeyTiles);  // for each block, in either kernel
+constexpr int kMaxKeyTiles = 4;
+constexpr int kScratchTiles = 2 * (2 + kMaxKeyTiles);  // for each block, in either kernel
 
 // A launch covers a window of the call's chunks.
 struct Sizes {

@@ -112,7 +112,7 @@ class StatePassOnVector : StatePass {
   }
 
  private:
-  using State = Vecs<HalfPort, float, kHalf, kTile, kMostKeyTiles>;
+  using State = Vecs<HalfPort, float, kHalf, kTile, kMaxKeyTiles>;
   using Values = Vecs<State, float, kHalf, kTile>;
   using Product = Vecs<Values, float, kHalf, kTile>;
   using Fades = Vecs<Product, float, 1, kTile>;

@@ -99,7 +99,7 @@ class Prefill {
     p.bounds.data = call.address(bounds);
     p.order = call.address<int>(order);
     p.sequence_count = call.address<int>(sequence_count);
-    describe_to_copy_engine(p, address_of(maps));
+    make_tensor_maps(p, address_of(maps));
 
     const uintptr_t stream = stream_();
     for (const auto& kernel : kernels_) {
@@ -109,7 +109,7 @@ class Prefill {
   }
 
  private:
-  void describe_to_copy_engine(PrefillParams& p, void* maps) const {
+  void make_tensor_maps(PrefillParams& p, void* maps) const {
     const DeviceGuard guard(device_);
     const auto map_tokens = [&](const View& view, int heads) {
       return map_panels(view.data, {p.batches, p.tokens, heads, kDim}, view.strides, kChunk);

@@ -94,8 +94,8 @@ class MultistageDesign {
                                                   int warp) {
     const int thread = threadIdx.x;
     const int first = unit.first_step * D::kTileK, end = min(unit.end_step * D::kTileK, p.k);
-    const typename D::LayoutA a_layout(D::kAIsDeep ? p.a.row_stride : p.a.column_stride);
-    const typename D::LayoutB b_layout(D::kBIsDeep ? p.b.row_stride : p.b.column_stride);
+    const typename D::LayoutA a_layout(D::kAIsKMajor ? p.a.row_stride : p.a.column_stride);
+    const typename D::LayoutB b_layout(D::kBIsKMajor ? p.b.row_stride : p.b.column_stride);
     const typename Mainloop::IteratorA a(a_layout,
                                          static_cast<A*>(p.a.data) + unit.batch * p.a.batch_stride,
                                          {p.m, end}, thread, {unit.tile_m * D::kTileM, first});

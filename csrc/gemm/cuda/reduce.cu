@@ -33,12 +33,12 @@ __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Reduc
 }  // namespace
 
 Kernel<Reduction> reduction_kernel(const Problem& p, Type sums, int device) {
-  constexpr int64_t kMostBlocks = 1 << 16;
+  constexpr int64_t kMaxBlocks = 1 << 16;
   const int64_t pairs = int64_t{p.batches} * p.m * ceil_div(p.n, 2);
   const auto function = sums == Type::kF64   ? reduce<double>
                         : sums == Type::kI32 ? reduce<int>
                                              : reduce<float>;
-  return {function, {std::min((pairs - 1) / kThreads + 1, kMostBlocks), kThreads}, device};
+  return {function, {std::min((pairs - 1) / kThreads + 1, kMaxBlocks), kThreads}, device};
 }
 
 }  // namespace tilewright::gemm

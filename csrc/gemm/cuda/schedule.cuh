@@ -57,7 +57,7 @@ class Planner {
  public:
   // `resident` workers fit on the GPU at once.
   Planner(const Problem& p, Footprint tile, int resident) : tile_(tile) {
-    constexpr int kBandRows = 2048, kFewestStreamedSteps = 4;
+    constexpr int kBandRows = 2048, kMinStreamedSteps = 4;
     constexpr int kSquareSide = 4;  // of a group's 16 tiles
     const int down = ceil_div(p.m, tile.m), across = ceil_div(p.n, tile.n);
     const int64_t tiles = int64_t{p.batches} * down * across;
@@ -78,7 +78,7 @@ class Planner {
       s.whole_units = tiles - s.streamed_tiles;
       s.workers = s.whole_units
                       ? resident
-                      : std::clamp<int64_t>(tiles * steps / kFewestStreamedSteps, 1, resident);
+                      : std::clamp<int64_t>(tiles * steps / kMinStreamedSteps, 1, resident);
       s.streams = Cut::of(s.streamed_tiles * steps, s.workers);
     } else {
       s.chained_tiles = p.split_mode == SplitMode::kSerial && p.splits > 1 ? tiles : 0;

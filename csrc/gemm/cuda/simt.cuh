@@ -32,7 +32,7 @@ class Fetcher {
         start_(batch * matrix.batch_stride + first_row * matrix.row_stride),
         rows_left_(rows - first_row),
         depth_(depth),
-        is_deep_(matrix.column_stride <= matrix.row_stride) {}
+        is_k_major_(matrix.column_stride <= matrix.row_stride) {}
 
   __device__ __forceinline__ void fetch(int step) {
     with_type<Sum, true>(matrix_.data, matrix_.type, [&](const auto* data) {
@@ -50,13 +50,13 @@ class Fetcher {
 
  private:
   __device__ static uint32_t index(int i) { return threadIdx.x + i * kSimtThreads; }
-  __device__ int row(int i) const { return is_deep_ ? index(i) / kDepth : index(i) % kRows; }
-  __device__ int column(int i) const { return is_deep_ ? index(i) % kDepth : index(i) / kRows; }
+  __device__ int row(int i) const { return is_k_major_ ? index(i) / kDepth : index(i) % kRows; }
+  __device__ int column(int i) const { return is_k_major_ ? index(i) % kDepth : index(i) / kRows; }
 
   const Matrix& matrix_;
   const int64_t start_;
   const int rows_left_, depth_;
-  const bool is_deep_;
+  const bool is_k_major_;
   Sum values_[kCount];
 };
 

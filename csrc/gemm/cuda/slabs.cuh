@@ -29,37 +29,37 @@ struct Ending {
 
 // The sum in row `i` and column `j` of a lane's part of a slab. `sum(i)` is the lane's i-th sum in
 // the order of an `Accumulator`.
-template <int kMostColumns, class SumAt>
+template <int kMaxColumns, class SumAt>
 __device__ __forceinline__ auto sum_in_slab(SumAt sum, int slab, int i, int j) {
   const int index = slab * kSlabSide / 2 + j / 2 * 4 + 2 * i + j % 2;
-  return index < kMostColumns / 2 ? sum(index) : 0;
+  return index < kMaxColumns / 2 ? sum(index) : 0;
 }
 
 // `finish_slabs`, for a bare ending.
-template <int kMostColumns, class SumAt>
+template <int kMaxColumns, class SumAt>
 __device__ __forceinline__ void finish_bare_slabs(const Problem& p, Outbox& outbox,
                                                   MatrixCorner corner, int columns, SumAt sum) {
   if (corner.row >= p.m) return;
   const int end = corner.column + columns;
   outbox.clear();
 #pragma unroll
-  for (int slab = 0; slab < ceil_div(kMostColumns, kSlabSide); ++slab, corner.column += kSlabSide) {
+  for (int slab = 0; slab < ceil_div(kMaxColumns, kSlabSide); ++slab, corner.column += kSlabSide) {
     if (corner.column >= min(end, p.n)) return;
     float values[2][16];
     for_each(values, [&](float& value, int i, int j) {
-      value = float(sum_in_slab<kMostColumns>(sum, slab, i, j));
+      value = float(sum_in_slab<kMaxColumns>(sum, slab, i, j));
     });
     outbox.send(values, p.out.type, corner, end - corner.column < kSlabSide);
   }
 }
 
-// Finishes 64 rows from `corner` on, and `columns` columns of at most `kMostColumns`.
-template <int kMostColumns, class SumAt>
+// Finishes 64 rows from `corner` on, and `columns` columns of at most `kMaxColumns`.
+template <int kMaxColumns, class SumAt>
 __device__ __forceinline__ void finish_slabs(const Problem& p, const Ending& ending, Outbox& outbox,
                                              MatrixCorner corner, int columns, SumAt sum) {
-  constexpr int kSlabs = ceil_div(kMostColumns, kSlabSide);
+  constexpr int kSlabs = ceil_div(kMaxColumns, kSlabSide);
   if (ending.kind == Ending::Kind::kBare)
-    return finish_bare_slabs<kMostColumns>(p, outbox, corner, columns, sum);
+    return finish_bare_slabs<kMaxColumns>(p, outbox, corner, columns, sum);
   if (corner.row >= p.m || corner.column >= p.n) return;
   const int row = corner.row + warp_index() % 4 * 16, end = corner.column + columns;
 
@@ -73,7 +73,7 @@ __device__ __forceinline__ void finish_slabs(const Problem& p, const Ending& end
       unrolled<kSlabs>([&](int slab) {
         if (slab && column != corner.column + slab * kSlabSide) return;
         for_each(sums, [&](Sum& value, int i, int j) {
-          value = sum_in_slab<kMostColumns>(sum, slab, i, j);
+          value = sum_in_slab<kMaxColumns>(sum, slab, i, j);
           pin(value);  // which makes this a branch, and not 32 selections
         });
       });

@@ -23,20 +23,20 @@ using i32 = int32_t;
 template <class T>
 constexpr bool kIsFp8 = std::is_same_v<T, element::e4m3> || std::is_same_v<T, element::e5m2>;
 
-// All that tells one kernel from another of its kind. An operand is `kDeep` if it is contiguous
+// All that tells one kernel from another of its kind. An operand is `kIsKMajor` if it is contiguous
 // along K.
-template <class AType, bool kADeep, class BType, bool kBDeep, class SumType, int kM, int kN, int kK,
-          int kStageCount, int kClusterRows, int kClusterColumns>
+template <class AType, bool kAIsKMajor, class BType, bool kBIsKMajor, class SumType, int kM, int kN,
+          int kK, int kStageCount, int kClusterRows, int kClusterColumns>
 struct Description {
   using A = AType;
   using B = BType;
   using Sum = SumType;
   using LayoutA =
-      std::conditional_t<kADeep, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>;
+      std::conditional_t<kAIsKMajor, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>;
   using LayoutB =
-      std::conditional_t<kBDeep, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>;
+      std::conditional_t<kBIsKMajor, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>;
 
-  static constexpr bool kAIsDeep = kADeep, kBIsDeep = kBDeep;
+  static constexpr bool kAIsKMajor = kAIsKMajor, kBIsKMajor = kBIsKMajor;
   static constexpr int kTileM = kM, kTileN = kN, kTileK = kK, kStages = kStageCount;
   static constexpr int kClusterM = kClusterRows, kClusterN = kClusterColumns;
   static constexpr int kAlignA = 16 / sizeof(A), kAlignB = 16 / sizeof(B);

@@ -199,8 +199,8 @@ py::cpp_function prepare_prolog(py::handle call, py::handle plan, float head_wei
 TopKParams describe_topk(py::handle call, py::handle plan) {
   const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
   TopKParams p = {};
-  p.plan = {field("rows"),         field("pitch"),          field("teams"),       field("parts"),
-            field("least_stages"), field("select_threads"), field("keys_in_copy")};
+  p.plan = {field("rows"),       field("pitch"),          field("teams"),       field("parts"),
+            field("min_stages"), field("select_threads"), field("keys_in_copy")};
   p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
   p.q.length = p.keys.length = size_of(call.attr("q"), 2);
   p.blocks = size_of<int64_t>(call.attr("k_cache"), 0);
@@ -237,8 +237,8 @@ class TopK {
       p.key_map = map_matrices(p.keys.data, 1, {p.blocks, p.page, p.keys.length}, p.keys.strides[0],
                                p.keys.strides[1], p.plan.keys_in_copy);
     }
-    p.merits = address_of<Merit>(scratch);
-    p.visible = reinterpret_cast<int*>(p.merits + p.plan.rows * p.plan.pitch);
+    p.radix_keys = address_of<RadixKey>(scratch);
+    p.visible = reinterpret_cast<int*>(p.radix_keys + p.plan.rows * p.plan.pitch);
     const uintptr_t stream = stream_();
     for (; p.first_token < p.tokens; p.first_token += p.rows) {
       const Batch& batch = p.tokens - p.first_token > whole_.rows ? whole_ : last_;

@@ -7,8 +7,8 @@ namespace tilewright::indexer {
 
 constexpr int kHeadDim = 128;
 constexpr int kRope = 64;
-constexpr int kMostHeads = 64;
-constexpr int kSumColumns = kHeadDim + kMostHeads;  // a token's key, then its head weights
+constexpr int kMaxHeads = 64;
+constexpr int kSumColumns = kHeadDim + kMaxHeads;  // a token's key, then its head weights
 constexpr int kSliceColumns = kSumColumns / 3;
 constexpr int kTeams = 2;         // the warpgroups of a block that multiply
 constexpr int kStageBytes = 128;  // of depth
@@ -98,12 +98,12 @@ constexpr int kStageKeys = 128;
 constexpr int kTeamColumns = 128;  // queries times heads, that a warpgroup scores
 
 // A score as a number whose order is the contract's, with `kNoKey` below them all.
-using Merit = uint32_t;
-constexpr Merit kNoKey = 0;
+using RadixKey = uint32_t;
+constexpr RadixKey kNoKey = 0;
 
 // `Plan` in cuda/topk.py explains these.
 struct TopKPlan {
-  int rows, pitch, teams, parts, least_stages, select_threads, keys_in_copy;
+  int rows, pitch, teams, parts, min_stages, select_threads, keys_in_copy;
 };
 
 // Rows of `length` codes, which lie along the last stride.
@@ -122,7 +122,7 @@ struct TopKParams {
   int64_t blocks;
   int tokens, heads, sequences, page, room, top_k;
   int first_token, rows;  // of this batch
-  Merit* merits;          // [rows, pitch]
+  RadixKey* radix_keys;   // [rows, pitch]
   int* visible;           // how many keys each row sees
 };
 

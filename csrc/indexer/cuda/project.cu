@@ -57,12 +57,12 @@ __device__ __forceinline__ void load(const ProjectParams& p, Cursor at) {
 // the work. It stops short where it would keep a few blocks from ending.
 __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
   constexpr int kFirstThread = (kLoaderWarp + 1) * kWarpSize, kLanes = kThreads - kFirstThread;
-  constexpr int kBytesOfRequest = 64, kMostRequests = 100;
+  constexpr int kBytesOfRequest = 64, kMaxRequests = 100;
   const int first = (blockIdx.x * kLanes + threadIdx.x - kFirstThread) * kBytesOfRequest;
   const int step = gridDim.x * kLanes * kBytesOfRequest;
 #pragma unroll
   for (const Span& span : p.all_weights) {
-    const int end = min(span.bytes, kMostRequests * step);
+    const int end = min(span.bytes, kMaxRequests * step);
     for (int at = first; at < end; at += step) prefetch_line(span.data + at);
   }
 }

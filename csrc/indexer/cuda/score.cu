@@ -1,4 +1,4 @@
-// The top-k's first kernel: the merits of a batch of queries, on the int8 tensor cores.
+// The top-k's first kernel: the radix keys of a batch of queries, on the int8 tensor cores.
 //
 // A block keeps a tile of neighbouring queries in shared memory, and streams one part of their
 // sequence's keys past them. A tile that spans several sequences takes them in turn. Four warps
@@ -56,7 +56,7 @@ Kernel<TopKParams> configure_teams(const TopKParams& p, int device) {
 
 Kernel<TopKParams> score_kernel(const TopKParams& p, int device) {
   return p.heads <= 32 ? topk::configure_teams<32>(p, device)
-                       : topk::configure_teams<kMostHeads>(p, device);
+                       : topk::configure_teams<kMaxHeads>(p, device);
 }
 
 }  // namespace tilewright::indexer

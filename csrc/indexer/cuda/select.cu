@@ -1,7 +1,7 @@
-// The top-k's second kernel: the exact selection, by one block for each row of merits.
+// The top-k's second kernel: the exact selection, by one block for each row of radix keys.
 //
-// A histogram of the merits' next 11 or 12 bits narrows down the bin that holds the last key to be
-// chosen. As soon as the keys in and above that bin fit in shared memory, which nearly always is
+// A histogram of the radix keys' next 11 or 12 bits narrows down the bin that holds the last key to
+// be chosen. As soon as the keys in and above that bin fit in shared memory, which nearly always is
 // after one pass, a second pass lists them there, and the narrowing goes on in the list. A last
 // pass writes the chosen keys. They stay in the order of their positions, so nothing is sorted.
 #include <optional>
@@ -13,23 +13,23 @@
 namespace tilewright::indexer {
 namespace topk {
 
-constexpr int kMostThreads = kWarpSize * kWarpSize;
+constexpr int kMaxThreads = kWarpSize * kWarpSize;
 constexpr int kShortlist = 8192;
-constexpr int kVectors = 4;  // of four merits, that a thread takes at once
+constexpr int kVectors = 4;  // of four radix keys, that a thread takes at once
 constexpr int kWarpKeys = kWarpSize * 4 * kVectors;
 
 // The keys that a block takes at once.
 __device__ __forceinline__ int round_keys() { return blockDim.x * 4 * kVectors; }
 
-// The merits from `floor` up to `floor + 2^bits`, and how many keys lie within and above them.
+// The radix keys from `floor` up to `floor + 2^bits`, and how many keys lie within and above them.
 struct Bin {
-  Merit floor;
+  RadixKey floor;
   int bits, within, above;
 };
 
 struct SelectMemory {
-  int4 counts[kMostThreads];  // four bins for each thread
-  alignas(16) Merit listed_merits[kShortlist];
+  int4 counts[kMaxThreads];  // four bins for each thread
+  alignas(16) RadixKey listed_radix_keys[kShortlist];
   int listed_positions[kShortlist];
   int warp_totals[2][kWarpSize];
   Bin narrower;
@@ -37,24 +37,25 @@ struct SelectMemory {
 
 // The row or the list. Whole vectors of it can be read.
 struct Keys {
-  const Merit* merits;
+  const RadixKey* radix_keys;
   int length;
 
   // Whether this warp has any keys in the round that starts at `first`.
   __device__ bool reach_warp(int first) const { return first + warp_index() * kWarpKeys < length; }
 };
 
-// A thread's merits in a round. Vector j of a warp's lanes is its j-th run of 128 keys.
+// A thread's radix keys in a round. Vector j of a warp's lanes is its j-th run of 128 keys.
 struct Share {
-  Merit merits[kVectors][4];
+  RadixKey radix_keys[kVectors][4];
 
   __device__ Share(Keys keys, int first) {
 #pragma unroll
     for (int j = 0; j < kVectors; ++j) {
       const int index = index_of(first, j);
       uint4 four = {};
-      if (index < keys.length) four = *reinterpret_cast<const uint4*>(keys.merits + index);
-      merits[j][0] = four.x, merits[j][1] = four.y, merits[j][2] = four.z, merits[j][3] = four.w;
+      if (index < keys.length) four = *reinterpret_cast<const uint4*>(keys.radix_keys + index);
+      radix_keys[j][0] = four.x, radix_keys[j][1] = four.y, radix_keys[j][2] = four.z,
+      radix_keys[j][3] = four.w;
     }
   }
 
@@ -62,7 +63,7 @@ struct Share {
   __device__ void trim(Keys keys, int first) {
 #pragma unroll
     for (int i = 0; i < 4 * kVectors; ++i) {
-      if (index_of(first, i / 4) + i % 4 >= keys.length) merits[i / 4][i % 4] = kNoKey;
+      if (index_of(first, i / 4) + i % 4 >= keys.length) radix_keys[i / 4][i % 4] = kNoKey;
     }
   }
 
@@ -72,7 +73,7 @@ struct Share {
     uint32_t strided = 0, marks = 0;
 #pragma unroll
     for (int i = 0; i < 4 * kVectors; ++i) {
-      if (test(merits[i / 4][i % 4])) strided |= 1 << i;
+      if (test(radix_keys[i / 4][i % 4])) strided |= 1 << i;
     }
 #pragma unroll
     for (int j = 0; j < kVectors; ++j) {
@@ -154,7 +155,7 @@ class Selection {
       if (!keys.reach_warp(first)) return;
 #pragma unroll
       for (int i = 0; i < 4 * kVectors; ++i) {
-        if (const std::optional<uint32_t> digit = digit_of(share.merits[i / 4][i % 4]))
+        if (const std::optional<uint32_t> digit = digit_of(share.radix_keys[i / 4][i % 4]))
           atomicAdd(&memory_.counts->x + *digit, 1);
       }
     });
@@ -164,10 +165,10 @@ class Selection {
   __device__ Bin narrow(Keys keys, Bin bin) {
     const int bits = max(bin.bits - (31 - __clz(4 * blockDim.x)), 0);
     if (bin.bits == 32) {  // the longest pass, in half the instructions
-      count(keys, [&](Merit merit) { return merit >> bits; });
+      count(keys, [&](RadixKey radix_key) { return radix_key >> bits; });
     } else {
-      count(keys, [&](Merit merit) {
-        const Merit height = merit - bin.floor;
+      count(keys, [&](RadixKey radix_key) {
+        const RadixKey height = radix_key - bin.floor;
         return height < 1u << bin.bits ? std::optional(height >> bits) : std::nullopt;
       });
     }
@@ -177,7 +178,7 @@ class Selection {
     int above = bin.above + scan(own.x + own.y + own.z + own.w).before;
 #pragma unroll
     for (int i = 3; i >= 0; above += counts[i--]) {
-      const Merit digit = 4 * own_place() + i;
+      const RadixKey digit = 4 * own_place() + i;
       if (above < wanted_ && wanted_ <= above + counts[i])
         memory_.narrower = {bin.floor + (digit << bits), bits, counts[i], above};
     }
@@ -188,24 +189,24 @@ class Selection {
   __device__ Keys list(Keys keys, Bin bin) {
     const int length = filter(keys, bin.floor, keys.length, [&](int place, int index) {
       memory_.listed_positions[place] = index;
-      memory_.listed_merits[place] = keys.merits[index];
+      memory_.listed_radix_keys[place] = keys.radix_keys[index];
     });
     __syncthreads();
-    return {memory_.listed_merits, length};
+    return {memory_.listed_radix_keys, length};
   }
 
   // Calls `take` with a place and the index of each key above `floor`, and of the first `ties` at
   // it. Returns how many those are.
   template <class Take>
-  __device__ int filter(Keys keys, Merit floor, int ties, Take take) {
-    const Merit least = max(floor, kNoKey + 1);
+  __device__ int filter(Keys keys, RadixKey floor, int ties, Take take) {
+    const RadixKey least = max(floor, kNoKey + 1);
     const bool limits_ties = ties < keys.length && floor != kNoKey;
     int taken = 0;
     for_each_share(keys, [&](const Share& share, int first) {
       const auto mark = [&](auto test) { return keys.reach_warp(first) ? share.marks(test) : 0; };
-      uint32_t marks = mark([&](Merit merit) { return merit >= least; });
+      uint32_t marks = mark([&](RadixKey radix_key) { return radix_key >= least; });
       if (limits_ties) {
-        uint32_t tied = mark([&](Merit merit) { return merit == least; });
+        uint32_t tied = mark([&](RadixKey radix_key) { return radix_key == least; });
         const Sums sums = scan(__popc(tied));
         for (int left = ties - sums.before; tied && left > 0; --left) tied &= tied - 1;
         marks &= ~tied;
@@ -224,7 +225,7 @@ class Selection {
   uint32_t scans_ = 0;
 };
 
-__global__ void __launch_bounds__(kMostThreads) select(const __grid_constant__ TopKParams p) {
+__global__ void __launch_bounds__(kMaxThreads) select(const __grid_constant__ TopKParams p) {
   extern __shared__ SelectMemory select_memory[];
   release_successor();
   Selection selection(*select_memory, p.top_k);
@@ -233,7 +234,8 @@ __global__ void __launch_bounds__(kMostThreads) select(const __grid_constant__ T
     result[place * p.indices.strides[1]] = position;
   };
   wait_for_predecessor();
-  const Keys row = {p.merits + int64_t{p.plan.pitch} * blockIdx.x, __ldcg(p.visible + blockIdx.x)};
+  const Keys row = {p.radix_keys + int64_t{p.plan.pitch} * blockIdx.x,
+                    __ldcg(p.visible + blockIdx.x)};
   for (int place = selection.run(row, write) + threadIdx.x; place < p.top_k; place += blockDim.x)
     write(place, -1);
 }

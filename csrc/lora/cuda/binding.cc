@@ -87,7 +87,7 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .value("BOTH", Stages::kBoth);
 
   py::enum_<Variant>(module, "Variant", py::module_local())
-      .value("DECODE_LEAN", Variant::kDecodeLean)
+      .value("DECODE_FAST_PATH", Variant::kDecodeFastPath)
       .value("DECODE", Variant::kDecode)
       .value("DECODE_STRIDED", Variant::kDecodeStrided)
       .value("PREFILL_SHRINK", Variant::kPrefillShrink)
@@ -100,7 +100,8 @@ PYBIND11_MODULE(_lora_cuda, module) {
   py::class_<Layout>(module, "Layout", py::module_local())
       .def(py::init<int64_t, int64_t, int64_t, int64_t>());
 
-  py::class_<Gate>(module, "Gate", py::module_local()).def(py::init<int, int, int, int>());
+  py::class_<Predicate>(module, "Predicate", py::module_local())
+      .def(py::init<int, int, int, int>());
 
   py::class_<SumOrder>(module, "SumOrder", py::module_local()).def(py::init<int, int, int>());
 
@@ -126,7 +127,7 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("accumulate", &Params::accumulate)
       .def_readwrite("hidden_is_fp32", &Params::hidden_is_fp32)
       .def_readwrite("hidden_in_vectors", &Params::hidden_in_vectors)
-      .def_readwrite("gate", &Params::gate)
+      .def_readwrite("predicate", &Params::predicate)
       .def_readwrite("sum_order", &Params::sum_order)
       .def_readwrite("cluster", &Params::cluster)
       .def_readwrite("blocks", &Params::blocks)

@@ -28,12 +28,12 @@ struct Slice {
 };
 
 // The best schedule depends on how the tokens are grouped, which only the device knows. So a call
-// may launch several, and each works only on the plans that its gate lets through.
+// may launch several, and each works only on the plans that its predicate lets through.
 //
 // A plan is dense if its small tiles number `bias` plus `slope` quarters of its large ones, or
 // more. The prefill kernels take dense plans and the decode kernel the others, if they have from
 // `least` to `most` tiles of the kernel's own size.
-struct Gate {
+struct Predicate {
   int slope, bias, least, most;
 };
 
@@ -66,7 +66,7 @@ struct Params {
   Stages stages;
   bool accumulate, hidden_is_fp32;
   bool hidden_in_vectors;  // of the `Intermediate` type, and in rows of whole aligned vectors
-  Gate gate;
+  Predicate predicate;
   SumOrder sum_order;
   int cluster;  // blocks that split a tile's depth; in decode 2, 4, 8 or 16, or 1 with no shrink
   int blocks;   // the most that decode keeps busy by adding clusters, or that a prefill expand has
@@ -80,10 +80,10 @@ struct Params {
 };
 
 // All but kDecodeStrided and kClearPadding need contiguous rows of whole aligned vectors.
-// kDecodeLean runs both stages in one pass, with no gate or added clusters: even code that is
-// skipped shows in the shortest calls.
+// kDecodeFastPath runs both stages in one pass, with no predicate or added clusters: even code that
+// is skipped shows in the shortest calls.
 enum class Variant {
-  kDecodeLean,
+  kDecodeFastPath,
   kDecode,
   kDecodeStrided,
   kPrefillShrink,

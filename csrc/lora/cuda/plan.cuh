@@ -40,14 +40,15 @@ class Plan {
     return token < tokens() && __ldcg(p_.ids + token) >= 0;
   }
 
-  // How many tiles this launch takes, from the first on: none if its gate is shut.
+  // How many tiles this launch takes, from the first on: none if its predicate fails.
   __device__ int count_tiles(TileSize size) const {
     int small = header_.x, large = header_.y;
     if (outgrows_launch()) small = search(kSmallTile).count, large = search(kLargeTile).count;
-    const Gate& gate = p_.gate;
-    const bool dense = 4 * (int64_t{small} - gate.bias) >= int64_t{gate.slope} * large;
+    const Predicate& predicate = p_.predicate;
+    const bool dense = 4 * (int64_t{small} - predicate.bias) >= int64_t{predicate.slope} * large;
     const int tiles = dense ? large : small;
-    const bool open = dense == (size == kLargeTile) && tiles >= gate.least && tiles <= gate.most;
+    const bool open =
+        dense == (size == kLargeTile) && tiles >= predicate.least && tiles <= predicate.most;
     return open ? tiles : 0;
   }
 

@@ -13,8 +13,8 @@ Kernel<Params> select_kernel(Params& p, Variant variant, int64_t tiles, int devi
   if (variant == Variant::kClearPadding) return padding::select<T>(p, device);
   if (variant == Variant::kPrefillShrink) return prefill::select_shrink<T>(p, tiles, device);
   if (variant == Variant::kPrefillExpand) return prefill::select_expand<T>(p, tiles, device);
-  if (variant == Variant::kDecodeLean)
-    return decode::select<T, Variant::kDecodeLean>(p, tiles, device);
+  if (variant == Variant::kDecodeFastPath)
+    return decode::select<T, Variant::kDecodeFastPath>(p, tiles, device);
   if (variant == Variant::kDecode) return decode::select<T, Variant::kDecode>(p, tiles, device);
   return decode::select<T, Variant::kDecodeStrided>(p, tiles, device);
 }

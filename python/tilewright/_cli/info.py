@@ -32,7 +32,7 @@ def run(device: torch.device) -> int:
         print(f"\n{sample.op.name}", flush=True)
         verdict = "yes, the default"
         for backend in sample.op.backends:
-            if refusal := sample.reluctance(backend) or sample.attempt(backend):
+            if refusal := sample.not_preferred(backend) or sample.attempt(backend):
                 print(f"  {backend:8}no: {refusal}")
             else:
                 print(f"  {backend:8}{verdict}")

@@ -9,7 +9,6 @@ and the floats, afresh from each call.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -36,7 +35,7 @@ class DoesNotFit(Declined):
     """
 
 
-class Reluctant(Declined):
+class NotPreferred(Declined):
     """A back end leaves a call to the next one. If it is forced, `prepare` gives its launch."""
 
     def __init__(self, reason: str, prepare: Callable[[], Launch[Any]]) -> None:
@@ -61,16 +60,6 @@ def require_hopper(device: torch.device) -> None:
         raise Declined(f"it needs a Hopper GPU (sm_90), and {device} is sm_{major}{minor}")
 
 
-def current_stream(device_index: int) -> int:
-    """The raw handle: `torch.cuda.current_stream` spends microseconds on a wrapper object."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
-
-
-def stream_reader(device_index: int) -> Callable[[], int]:
-    """`current_stream` for an extension to call, with no Python in between."""
-    return partial(torch._C._cuda_getCurrentRawStream, device_index)
-
-
 def in_vectors(tensors: Iterable[torch.Tensor], width: int) -> bool:
     """Whether every row is contiguous, and a whole number of aligned vectors of `width` values.
 
@@ -85,7 +74,7 @@ def in_vectors(tensors: Iterable[torch.Tensor], width: int) -> bool:
     return all(map(whole, tensors))
 
 
-def copy_engine_follows(tensor: torch.Tensor) -> bool:
+def tma_supports(tensor: torch.Tensor) -> bool:
     """Whether a tensor map can hold its strides."""
     steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
     return all(0 < step * tensor.element_size() < 1 << 40 for step in steps)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.overlap import has_address, overlap, overlaps_itself, same_view
-from tilewright._runtime.signature import LEAST_NORMAL, MOST_FINITE
+from tilewright._runtime.signature import MAX_FINITE, MIN_NORMAL
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -116,18 +116,18 @@ class Checker:
         """
         if isinstance(value, bool) or not isinstance(value, int | float | torch.SymFloat):
             self.wrong_type(name, "a float", repr(value))
-        if _is_known(value) and not abs(value) <= (sys.float_info.max if wide else MOST_FINITE):
+        if _is_known(value) and not abs(value) <= (sys.float_info.max if wide else MAX_FINITE):
             self.wrong_value(name, f"finite in {'fp64' if wide else 'fp32'}", value)
 
     def epsilon(self, name: str, value: float) -> None:
         self.number(name, value)
-        if _is_known(value) and value < LEAST_NORMAL:  # the public ops have applied `nonzero_eps`
-            self.wrong_value(name, f"at least {0 if value < 0 else LEAST_NORMAL:.3g}", value)
+        if _is_known(value) and value < MIN_NORMAL:  # the public ops have applied `nonzero_eps`
+            self.wrong_value(name, f"at least {0 if value < 0 else MIN_NORMAL:.3g}", value)
 
     def divisor(self, name: str, value: float) -> None:
         self.number(name, value)
-        if _is_known(value) and value < LEAST_NORMAL:
-            self.wrong_value(name, f"positive, and at least {LEAST_NORMAL:.3g}", value)
+        if _is_known(value) and value < MIN_NORMAL:
+            self.wrong_value(name, f"positive, and at least {MIN_NORMAL:.3g}", value)
 
     def flag(self, name: str, value: object) -> None:
         if not isinstance(value, bool):
@@ -149,7 +149,7 @@ class Checker:
 def nonzero_eps(eps: float) -> float:
     """An eps that fp32 holds as 0 would turn a row of zeros into NaN. A bad one passes through."""
     is_number = isinstance(eps, (float, int)) and eps is not False
-    return LEAST_NORMAL if is_number and 0 <= eps < LEAST_NORMAL else eps
+    return MIN_NORMAL if is_number and 0 <= eps < MIN_NORMAL else eps
 
 
 def _is_known(number: object) -> TypeGuard[float]:

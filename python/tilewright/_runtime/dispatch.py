@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_map
 
 from tilewright._runtime import modes, mutating_op, native
 from tilewright._runtime.allocation import allocator_like
-from tilewright._runtime.backend import Declined, Launch, Reluctant, do_nothing
+from tilewright._runtime.backend import Declined, Launch, NotPreferred, do_nothing
 from tilewright._runtime.checks import Checker, ReadsWhatItWrites
 from tilewright._runtime.selection import first_to_serve
 from tilewright._runtime.signature import is_wrapper, signature_of
 
 BACKENDS = ("cuda", "triton", "ascend", "torch")
-_MOST_SIGNATURES = 1 << 14
+_MAX_SIGNATURES = 1 << 14
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
 
@@ -138,7 +138,7 @@ class Op(Generic[Call]):
         launch(call)
 
     def _remember(self, key: Hashable, launch: Callable[[Any], Any]) -> None:
-        if len(self._launches) >= _MOST_SIGNATURES:
+        if len(self._launches) >= _MAX_SIGNATURES:
             self._launches.clear()
         self._launches[key] = launch
 
@@ -165,10 +165,10 @@ class Op(Generic[Call]):
         module = import_backend(self._package, backend)
         try:
             launch: Launch[Call] = getattr(module, self.name)(call)
-        except Reluctant as reluctance:
+        except NotPreferred as not_preferred:
             if not forced:
                 raise
-            launch = reluctance.prepare()
+            launch = not_preferred.prepare()
         return _allowing_inference_tensors(launch) if backend == "torch" else launch
 
 

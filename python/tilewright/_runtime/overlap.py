@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright._runtime.signature import is_wrapper, span
 
 # The question is NP-hard. Views that are made by slicing and transposing take a few steps.
-_MOST_STEPS = 1 << 20
+_MAX_STEPS = 1 << 20
 _WITHOUT_ADDRESSES = ("meta", "mps")
 
 
@@ -69,6 +69,6 @@ def _outline(tensor: Tensor) -> Any:
 
 def _share(first: Any, second: Any) -> bool:
     try:
-        return np.shares_memory(first, second, _MOST_STEPS)
+        return np.shares_memory(first, second, _MAX_STEPS)
     except (np.exceptions.TooHardError, OverflowError):
         return True

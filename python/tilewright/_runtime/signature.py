@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LEAST_NORMAL, MOST_FINITE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+MIN_NORMAL, MAX_FINITE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 _NO_TENSORS = frozenset({type(None), bool, int, float, str, list, tuple})  # isinstance is slow
 
@@ -61,7 +61,7 @@ def _append(values: Iterable[Any], key: list[object], extents: list[_Extent]) ->
         elif value is None:
             key.append(kind)
         elif kind is float:
-            key += (kind, (value > 0,) if LEAST_NORMAL <= abs(value) <= MOST_FINITE else value)
+            key += (kind, (value > 0,) if MIN_NORMAL <= abs(value) <= MAX_FINITE else value)
         elif kind is list or kind is tuple:
             key.append(len(value))
             _append(value, key, extents)

@@ -17,7 +17,7 @@ from tilewright._runtime.backend import Call, Declined, Launch
 
 INTERPRETING = bool(triton.knobs.runtime.interpret)
 _EMULATE_BF16 = tl.constexpr(INTERPRETING)
-_MOST_PROGRAMS = 2**31 - 1
+_MAX_PROGRAMS = 2**31 - 1
 
 if INTERPRETING:
     from tilewright._runtime.triton_interpreter import keep_masks_boolean
@@ -51,8 +51,8 @@ def on_device(device: torch.device, launch: Launch[Call]) -> Launch[Call]:
 
 def grid(programs: int) -> tuple[int]:
     """One axis, which holds far more programs than the others."""
-    if programs > _MOST_PROGRAMS:
-        raise Declined(f"it needs {programs} programs, and a grid holds {_MOST_PROGRAMS}")
+    if programs > _MAX_PROGRAMS:
+        raise Declined(f"it needs {programs} programs, and a grid holds {_MAX_PROGRAMS}")
     return (programs,)
 
 

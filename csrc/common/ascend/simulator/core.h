@@ -55,7 +55,7 @@ class Core {
     for_each_peer([&](int peer) {
       auto& queue = cores_[peer].signals_[{index_, flag}];
       queue.push_back(through(pipe));
-      require(queue.size() <= kMostPendingSignals, "a signal's counter overflows");
+      require(queue.size() <= kMaxPendingSignals, "a signal's counter overflows");
     });
   }
 
@@ -97,7 +97,7 @@ class Core {
 
  private:
   static constexpr int kEvents = 8;
-  static constexpr size_t kMostPendingSignals = 15;
+  static constexpr size_t kMaxPendingSignals = 15;
 
   int own(int pipe) const { return index_ * kPipes + pipe; }
 

@@ -100,8 +100,8 @@ struct SolutionPanels {
   __device__ Panel p() const { return first.below(kChunk); }
 };
 
-constexpr int kMostSolutions = 3;
-constexpr int kSolutionPanels = kMostSolutions * SolutionPanels::kCount;
+constexpr int kMaxSolutions = 3;
+constexpr int kSolutionPanels = kMaxSolutions * SolutionPanels::kCount;
 constexpr int kPanelBytes = kChunk * Panel::kRowBytes;
 constexpr int kSharedBytes =
     (kStages * StagePanels::kCount + kSolutionPanels) * kPanelBytes + Panel::kAlignment;
@@ -110,7 +110,7 @@ constexpr int kSharedBytes =
 template <bool kHasHelper>
 struct Team {
   // Chunks take the places for solutions in turn. A helper sends twice as much, so it needs a lead.
-  static constexpr int kSolutions = kHasHelper ? kMostSolutions : kPair;
+  static constexpr int kSolutions = kHasHelper ? kMaxSolutions : kPair;
 
   __device__ static bool is_helper() { return kHasHelper && own_block() == kPair; }
   __device__ static int solver_of(uint32_t n) { return kHasHelper ? kPair : n % kPair; }

@@ -183,13 +183,12 @@ class KeyTeam {
   }
 
   __device__ void store_head_weights(int first, int tokens) const {
-    const int head = thread_in_group() % kMostHeads;
+    const int head = thread_in_group() % kMaxHeads;
     if (head >= p_.heads) return;
     const int column = kHeadDim + head / 16 * 16 + head % 8 / 2 * 4 + head % 16 / 8 * 2 + head % 2;
     const auto& [weights, strides] = p_.head_weights;
 #pragma unroll 2
-    for (int row = thread_in_group() / kMostHeads; row < tokens;
-         row += kWarpgroupSize / kMostHeads) {
+    for (int row = thread_in_group() / kMaxHeads; row < tokens; row += kWarpgroupSize / kMaxHeads) {
       const float sum = reinterpret_cast<const float*>(sums(row))[column];
       const float weight = unpack<bf16>(pack<bf16>(sum, 0)).x * p_.head_weight_factor;
       weights[(first + row) * strides[0] + head * strides[1]] = pack<fp16>(weight, 0);

@@ -16,21 +16,21 @@ constexpr int kThreads = (kTeams + 1) * kWarpgroupSize;
 constexpr int kTeamRegisters = 232, kLoaderRegisters = 40;
 
 constexpr int kProductsInStage = kStageBytes / 32;
-constexpr int kMostStages = 13;
+constexpr int kMaxStages = 13;
 
 // Few tokens make for short stages, and so for more of them. A product still reads a whole slab,
 // but no result is kept of the rows that are not tokens.
 inline RingShape ring_shape(int rows_in_all, int token_rows, int weight_rows) {
   const int stage_rows = token_rows + weight_rows;
-  return {std::min(rows_in_all / stage_rows, kMostStages), token_rows, stage_rows};
+  return {std::min(rows_in_all / stage_rows, kMaxStages), token_rows, stage_rows};
 }
 
 struct Ring {
-  Barrier filled[kMostStages], emptied[kMostStages];
+  Barrier filled[kMaxStages], emptied[kMaxStages];
 
   // For one whole warp.
   __device__ void init(int reading_teams) {
-    if (lane_index() >= kMostStages) return;
+    if (lane_index() >= kMaxStages) return;
     filled[lane_index()].init(1);
     emptied[lane_index()].init(reading_teams * kTeamWarps);
   }

@@ -8,9 +8,9 @@
 namespace tilewright::indexer::topk {
 
 // NaN counts as minus infinity, and -0 as 0.
-__device__ __forceinline__ Merit merit_of(float score) {
+__device__ __forceinline__ RadixKey radix_key_of(float score) {
   const int bits = __float_as_int(fmaxf(score, -INFINITY));
-  return bits < 0 ? -static_cast<Merit>(bits) : bits | 0x80000000u;
+  return bits < 0 ? -static_cast<RadixKey>(bits) : bits | 0x80000000u;
 }
 
 template <class C>
@@ -58,14 +58,14 @@ class Team {
 #pragma unroll
       for (int i = 0; i < kOwnQueries; ++i)
         wanted[i] = run.first_query <= query + i && query + i <= run.last_query;
-      Merit* merits = p_.merits + int64_t{tile_.first_row + query} * p_.plan.pitch +
-                      run.begin * kStageKeys + own_key();
+      RadixKey* radix_keys = p_.radix_keys + int64_t{tile_.first_row + query} * p_.plan.pitch +
+                             run.begin * kStageKeys + own_key();
 #pragma unroll 1
-      for (int left = run.end - run.begin; left > 0; --left, ++n, merits += kStageKeys) {
+      for (int left = run.end - run.begin; left > 0; --left, ++n, radix_keys += kStageKeys) {
         Stage& stage = stages_[n % kStages];
         stage.filled.wait(n / kStages);
         if (takes_part) {
-          score(stage, keys_panel(n % kStages), merits, wanted);
+          score(stage, keys_panel(n % kStages), radix_keys, wanted);
         } else {
           stage.emptied.arrive();
         }
@@ -83,7 +83,7 @@ class Team {
     return warp_index() % 4 * 16 + lane_part() % 2 * 8 + lane_row();
   }
 
-  __device__ void score(Stage& stage, Panel keys, Merit* merits,
+  __device__ void score(Stage& stage, Panel keys, RadixKey* radix_keys,
                         const bool (&wanted)[kOwnQueries]) const {
 #pragma unroll
     for (int first = 0; first < kStageKeys; first += 64) {
@@ -104,8 +104,9 @@ class Team {
       add_heads(sums, products);
 #pragma unroll
       for (int i = 0; i < kOwnQueries; ++i) {
-        const Merit merit = merit_of(sums[i] * (widen(note.scale) * kScoreGain)) & note.presence;
-        if (wanted[i]) merits[i * p_.plan.pitch + first] = merit;
+        const RadixKey radix_key =
+            radix_key_of(sums[i] * (widen(note.scale) * kScoreGain)) & note.presence;
+        if (wanted[i]) radix_keys[i * p_.plan.pitch + first] = radix_key;
       }
     }
   }

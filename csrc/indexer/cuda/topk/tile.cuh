@@ -118,7 +118,7 @@ struct Tile {
              owners[last + 1].sequence == owners[first].sequence)
         ++last;
       const int length = owners[last].visible, stages = ceil_div(length, kStageKeys);
-      const int share = max(ceil_div(stages, p.plan.parts), p.plan.least_stages);
+      const int share = max(ceil_div(stages, p.plan.parts), p.plan.min_stages);
       const int begin = min(part * share, stages), end = min(begin + share, stages);
       visit(uniform(Run{first, last, owners[last].sequence, length, begin, end}));
     }

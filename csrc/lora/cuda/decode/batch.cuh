@@ -74,13 +74,12 @@ class Batch {
     if (lane_part() < C::kShrinkBatch && ahead < left_) prefetch_rows(ahead);
   }
 
-  // And for what follows it, as far as `kMostAhead`. The lanes of a row take a line each.
+  // And for what follows it, as far as `kMaxAhead`. The lanes of a row take a line each.
   __device__ void prefetch_chain() const {
-    constexpr int kLine = 64, kMostAhead = 1024;
+    constexpr int kLine = 64, kMaxAhead = 1024;
     const int first = C::kShrinkBatch * kStep + lane_part() * (kLine - 8);
 #pragma unroll 1
-    for (int ahead = first; ahead < min(left_, kMostAhead); ahead += 4 * kLine)
-      prefetch_rows(ahead);
+    for (int ahead = first; ahead < min(left_, kMaxAhead); ahead += 4 * kLine) prefetch_rows(ahead);
   }
 
   __device__ void load() {

@@ -61,7 +61,7 @@ class Span {
       Sums sums;
       start_from_y(sums, i);
       multiply(sums, b_[i], 0);
-      if constexpr (C::kRankStep == 64 && !C::kLean) {
+      if constexpr (C::kRankStep == 64 && !C::kFastPath) {
 #pragma unroll 1
         for (int rank = C::kRankStep; rank < true_rank; rank += C::kRankStep) {
           load_weights(b_[i], i, rank);

@@ -24,7 +24,7 @@ __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
   const Stages stages = tile.stages();
   const Range spans = stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
   const int groups = stages == Stages::kExpand ? 0 : count_groups(tile);
-  const int passes = C::kLean ? groups > 0 : ceil_div(groups, kWarps);
+  const int passes = C::kFastPath ? groups > 0 : ceil_div(groups, kWarps);
   ShrinkPass<C> shrink(tile, inbox);
   for (int pass = 0; pass < passes; ++pass) {
     shrink.multiply_and_scatter(pass);
@@ -68,14 +68,14 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   release_successor();
   // A short call cannot hide its start behind the kernel ahead, so every instruction here shows.
   const Plan plan(p);
-  const int tiles = C::kLean ? 0 : plan.count_tiles(kSmallTile);
-  const int blocks = C::kLean ? p.blocks_per_tile : deal_blocks(p, tiles);
-  if (!C::kLean && blockIdx.x >= tiles * blocks) return outlast_predecessor();
+  const int tiles = C::kFastPath ? 0 : plan.count_tiles(kSmallTile);
+  const int blocks = C::kFastPath ? p.blocks_per_tile : deal_blocks(p, tiles);
+  if (!C::kFastPath && blockIdx.x >= tiles * blocks) return outlast_predecessor();
   Tile record = plan.tile(kSmallTile, blockIdx.x, blocks);
-  if (C::kLean && record.count == 0) return outlast_predecessor();
-  if (!C::kLean && threadIdx.x == 0) shared.blocks = blocks;
+  if (C::kFastPath && record.count == 0) return outlast_predecessor();
+  if (!C::kFastPath && threadIdx.x == 0) shared.blocks = blocks;
 
-  const bool shrinks = C::kLean || p.stages != Stages::kExpand;
+  const bool shrinks = C::kFastPath || p.stages != Stages::kExpand;
   if (shrinks) {
     if (threadIdx.x == 0) {
       shared.partials_in.init(1);

@@ -19,7 +19,7 @@ struct Config {
   using Hidden = Intermediate<T>;
   static constexpr int kRankStep = kRankStep_;  // ranks of B that a warp loads at once: 16, 32, 64
   static constexpr bool kVectorised = kVariant != Variant::kDecodeStrided;
-  static constexpr bool kLean = kVariant == Variant::kDecodeLean;
+  static constexpr bool kFastPath = kVariant == Variant::kDecodeFastPath;
 
   static constexpr int kGroup = rank_group(kRankStep);  // a warp shrinks one
 
@@ -70,9 +70,9 @@ struct Work : Tile {
   typename C::Hidden* hidden;  // [kTokens, hidden_pitch] in shared memory, slices side by side
   Ranks ranks;
 
-  __device__ int blocks() const { return C::kLean ? p.blocks_per_tile : shared.blocks; }
-  __device__ Stages stages() const { return C::kLean ? Stages::kBoth : p.stages; }
-  __device__ bool accumulates() const { return C::kLean || p.accumulate; }
+  __device__ int blocks() const { return C::kFastPath ? p.blocks_per_tile : shared.blocks; }
+  __device__ Stages stages() const { return C::kFastPath ? Stages::kBoth : p.stages; }
+  __device__ bool accumulates() const { return C::kFastPath || p.accumulate; }
   __device__ bool is_ordered() const { return p.sum_order.chains; }
   __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
 

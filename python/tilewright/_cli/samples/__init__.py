@@ -31,7 +31,7 @@ class Sample:
     unless_forced: Mapping[str, Callable[[], object]] = field(default_factory=dict)
     """For a back end that asks more when it is not forced, a check that raises `Declined`."""
 
-    def reluctance(self, backend: str) -> str | None:
+    def not_preferred(self, backend: str) -> str | None:
         """The back end's reason for leaving the call to the next one, unless it is forced."""
         try:
             if backend in self.unless_forced:

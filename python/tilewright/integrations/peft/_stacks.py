@@ -12,7 +12,7 @@ from torch import Tensor
 
 _RANK_MULTIPLE = 8  # keeps the rows of b on 16-byte boundaries
 _FP16_PEAK = 2.0**14  # the largest power of two whose double fits fp16
-_LEAST_PEAK = 2.0**-36  # keeps the product of two units and a scale within fp32
+_MIN_PEAK = 2.0**-36  # keeps the product of two units and a scale within fp32
 _EXPONENT_BITS = 0x7F800000
 
 
@@ -66,7 +66,7 @@ class Stacks:
     def _fit_to_fp16(self, weights: list[Tensor]) -> list[Tensor]:
         """Move each matrix to the top of fp16's range by a power of two, which `scales` undoes."""
         weights = [weight.to(self.a.device, torch.float32) for weight in weights]
-        peaks = torch.stack(torch._foreach_norm(weights, torch.inf)).clamp_(min=_LEAST_PEAK)
+        peaks = torch.stack(torch._foreach_norm(weights, torch.inf)).clamp_(min=_MIN_PEAK)
         units = (peaks.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) / _FP16_PEAK
         a_units, b_units = units.chunk(2)
         self.scales.index_copy_(0, self._slots, self._own_scales * a_units * b_units)

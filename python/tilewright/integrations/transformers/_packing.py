@@ -86,6 +86,6 @@ def convolve_apart(
     gaps = pad(seq_idx - seq_idx[:, :1], (length - seq_idx.shape[1], 0))
     places = torch.arange(length, device=x.device) + gap * gaps
     places = places.unsqueeze(1).expand_as(x)
-    most_samples = length if cu_seq_lens_q is None else len(cu_seq_lens_q)
-    spread = x.new_zeros(batch, channels, length + gap * most_samples).scatter(2, places, x)
+    max_samples = length if cu_seq_lens_q is None else len(cu_seq_lens_q)
+    spread = x.new_zeros(batch, channels, length + gap * max_samples).scatter(2, places, x)
     return convolve(spread, weight, *args, **kwargs).gather(2, places)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.checks import Checker
-from tilewright.ops.gated_delta_rule.tables import Tables, cut, most_chunks
+from tilewright.ops.gated_delta_rule.tables import Tables, cut, max_chunks
 
-_MOST = 1 << 30
+_MAX_COUNT = 1 << 30
 
 
 class GatedDeltaPlan:
@@ -29,8 +29,8 @@ class GatedDeltaPlan:
         self, max_sequences: int, max_tokens: int, device: torch.device | str | int
     ) -> None:
         check = Checker("GatedDeltaPlan")
-        check.integer("max_sequences", max_sequences, least=0, most=_MOST)
-        check.integer("max_tokens", max_tokens, least=0, most=_MOST)
+        check.integer("max_sequences", max_sequences, least=0, most=_MAX_COUNT)
+        check.integer("max_tokens", max_tokens, least=0, most=_MAX_COUNT)
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
         self._lengths = _lengths(max_tokens, max_sequences)
@@ -86,7 +86,7 @@ class GatedDeltaPlan:
 
 def _lengths(tokens: int, sequences: int) -> list[int]:
     """Those of the tables, and of the count of sequences."""
-    return [sequences + 1, sequences, sequences + 1, 2 * most_chunks(tokens, sequences), 1]
+    return [sequences + 1, sequences, sequences + 1, 2 * max_chunks(tokens, sequences), 1]
 
 
 def _is_capturing(memory: Tensor) -> bool:

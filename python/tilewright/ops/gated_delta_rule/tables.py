@@ -21,10 +21,10 @@ class Tables(NamedTuple):
     """[N + 1]: the chunks before each sequence."""
 
     chunk_indices: Tensor
-    """[most_chunks(T, N), 2]: each chunk's sequence and its place in it, then rows of -1."""
+    """[max_chunks(T, N), 2]: each chunk's sequence and its place in it, then rows of -1."""
 
 
-def most_chunks(tokens: int, sequences: int) -> int:
+def max_chunks(tokens: int, sequences: int) -> int:
     return (tokens + (CHUNK - 1) * min(tokens, sequences)) // CHUNK
 
 
@@ -33,7 +33,7 @@ def cut(bounds: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     sequences = len(bounds) - 1
     counts = (bounds.diff().clamp_min(0) + (CHUNK - 1)) // CHUNK
     offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-    chunks = torch.arange(most_chunks(tokens, sequences), device=bounds.device)
+    chunks = torch.arange(max_chunks(tokens, sequences), device=bounds.device)
     owners = torch.searchsorted(offsets, chunks, right=True) - 1
     indices = torch.stack([owners, chunks - offsets[owners]], dim=1)
     return offsets.int(), indices.masked_fill(owners[:, None] == sequences, -1).int()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
-from tilewright.ops.gated_delta_rule.tables import most_chunks
+from tilewright.ops.gated_delta_rule.tables import max_chunks
 
 MAX_HEAD_DIM = 256
 _LARGEST_INDEX = 2**31 - 1
@@ -95,7 +95,7 @@ def _packing(check: Checker, call: Chunk) -> None:
         sequences, int32 = call.sequences, [torch.int32]
         check.tensor("order", call.order, [sequences], int32)
         check.tensor("chunk_offsets", call.chunk_offsets, [sequences + 1], int32)
-        shape = [most_chunks(tokens, sequences), 2]
+        shape = [max_chunks(tokens, sequences), 2]
         check.tensor("chunk_indices", call.chunk_indices, shape, int32)
         check.tensor("sequence_count", call.sequence_count, [1], int32)
 

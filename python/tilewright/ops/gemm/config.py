@@ -12,7 +12,7 @@ ACCUMULATORS = (None, torch.float16, torch.float32, torch.float64, torch.int32)
 SPLIT_K_MODES = ("serial", "parallel", "stream_k")
 CODE_LENGTH = 10
 
-_MOST = 2**31 - 1
+_MAX_SIZE = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +52,8 @@ class GemmConfig:
         tile = _sizes(check, "tile", self.tile, "MNK")
         cluster = _sizes(check, "cluster", self.cluster, "MN")
         if self.stages is not None:
-            check.integer("stages", self.stages, least=1, most=_MOST)
-        check.integer("split_k", self.split_k, least=1, most=_MOST)
+            check.integer("stages", self.stages, least=1, most=_MAX_SIZE)
+        check.integer("split_k", self.split_k, least=1, most=_MAX_SIZE)
         code = (
             *(tile or (0, 0, 0)),
             self.stages or 0,
@@ -91,7 +91,7 @@ def _sizes(check: Checker, name: str, value: object, axes: str) -> tuple[int, ..
     if len(value) != len(axes):
         check.wrong_value(name, expected, repr(value))
     for axis, size in zip(axes, value, strict=True):
-        check.integer(f"the {axis} of {name}", size, least=1, most=_MOST)
+        check.integer(f"the {axis} of {name}", size, least=1, most=_MAX_SIZE)
     return tuple(value)
 
 

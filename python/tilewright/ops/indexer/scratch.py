@@ -4,11 +4,11 @@ from tilewright._runtime.backend import Declined
 from tilewright.ops.indexer.calls import TopK
 
 SCRATCH_BYTES = 192 << 20
-MOST_KEYS = 1 << 25  # one query's scores must fit
+MAX_KEYS = 1 << 25  # one query's scores must fit
 
 
 def served_room(call: TopK) -> int:
     """The keys that a row of the block table spans, and so the length of a row of scores."""
-    if (room := call.block_table.shape[1] * call.k_cache.shape[1]) > MOST_KEYS:
-        raise Declined(f"it needs up to {MOST_KEYS} keys in a sequence, and got {room}")
+    if (room := call.block_table.shape[1] * call.k_cache.shape[1]) > MAX_KEYS:
+        raise Declined(f"it needs up to {MAX_KEYS} keys in a sequence, and got {room}")
     return room

@@ -23,7 +23,7 @@ TOKENS_FIELD = len(TILE_SIZES)  # of the header
 _HEADER_FIELDS = 4
 
 
-def most_tiles(size: int, tokens: int, groups: int) -> int:
+def max_tiles(size: int, tokens: int, groups: int) -> int:
     """The most tiles that `tokens` tokens in `groups` groups can need."""
     return (tokens + (size - 1) * min(tokens, groups)) // size
 
@@ -56,4 +56,4 @@ class Layout(NamedTuple):
         return self.order + self.max_tokens
 
     def _tiles_length(self, size: int) -> int:
-        return TILE_FIELDS * most_tiles(size, self.max_tokens, self.max_loras)
+        return TILE_FIELDS * max_tiles(size, self.max_tokens, self.max_loras)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright._runtime.backend import Launch, do_nothing
 from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
-from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, most_tiles
+from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, max_tiles
 
 
 def lora_plan_update(call: Update) -> Launch[Update]:
@@ -41,7 +41,7 @@ def _update(call: Update) -> None:
     before = places - torch.searchsorted(groups, groups)  # tokens of the same group
     remaining = torch.searchsorted(groups, groups, right=True) - places
     for field, size in enumerate(TILE_SIZES):
-        tiles = most_tiles(size, tokens, call.max_loras)
+        tiles = max_tiles(size, tokens, call.max_loras)
         opens = (before % size == 0) & (groups < call.max_loras)
         starts = torch.searchsorted(opens.cumsum(0), places[:tiles], right=True)
         starts = starts.clamp(max=tokens - 1)  # past the last tile, any record will do

@@ -61,7 +61,7 @@ VARIANTS = {
 }
 
 # In log-probability. fp16 costs about 0.01, and a lost checkpoint 0.25.
-MOST_ERROR = 0.1
+MAX_ERROR = 0.1
 LORA_SERVED = r"LoRA in \d+ layers\. Left"
 BOTH_SERVED = r"LoRA in \d+ layers and the delta rule's prefill and decode in 1 layer\. Left"
 START_SECONDS = 900
@@ -94,7 +94,7 @@ def assert_right(answer, reference):
     batches = workload.Workload(ADAPTERS).checks()
     answers = [one for batch in batches for one in answer(batch)]
     errors = reference.errors([request for batch in batches for request in batch], answers)
-    assert errors.max() < MOST_ERROR
+    assert errors.max() < MAX_ERROR
 
 
 def summary(log):

@@ -6,7 +6,7 @@ _NEVER = 1 << 30
 _CHUNK = 64
 _SHORTEST_PIECE = 3 * _CHUNK
 _INVARIANT_PIECE, _INVARIANT_CUT_ABOVE = 4096, 10240
-_FEWEST_PIECES = 4  # with three, cutting gains nothing
+_MIN_PIECES = 4  # with three, cutting gains nothing
 
 # The time model, in microseconds, leaves out what every call pays.
 _UNCUT_CHUNK_US = 1.1  # with so few heads, a third block solves for each pair
@@ -29,21 +29,21 @@ def choose(
     *,
     longest: int,
     in_order: bool,
-    processors: int,
+    num_sms: int,
     batch_invariant: bool,
 ) -> Schedule:
     """`tokens` counts all sequences, which come longest first if `in_order`.
 
     No sequence has more than `longest` tokens.
     """
-    pairs = processors // 2
-    most_pieces = pairs // heads + 1  # the first pass leaves out the last, the second the first
-    if most_pieces < _FEWEST_PIECES:
+    pairs = num_sms // 2
+    max_pieces = pairs // heads + 1  # the first pass leaves out the last, the second the first
+    if max_pieces < _MIN_PIECES:
         cut_above = piece = _NEVER
     elif batch_invariant:
         piece, cut_above = _INVARIANT_PIECE, _INVARIANT_CUT_ABOVE
     else:
-        counts = range(_FEWEST_PIECES, most_pieces + 1)
+        counts = range(_MIN_PIECES, max_pieces + 1)
         cut_above, piece = min(_cut(tokens, heads, count) for count in counts)
     cuts = (tokens - 1) // piece if longest > cut_above and sequences else 0
 

@@ -9,19 +9,19 @@ from tilewright._runtime import modes, native
 from tilewright._runtime.backend import (
     Declined,
     Launch,
-    copy_engine_follows,
     do_nothing,
     in_vectors,
     require_hopper,
-    stream_reader,
+    tma_supports,
 )
+from tilewright._runtime.binding import stream_reader
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.cuda import config
 
 _DIM = 128
-_MOST_TOKENS = 1 << 29
-_MOST_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
+_MAX_TOKENS = 1 << 29
+_MAX_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
 _VIEWS = ("q", "k", "v", "o", "g", "beta", "A_log", "dt_bias", "state", "state_indices")
 _PREFILL_VIEWS = (*_VIEWS, "final_state", "cu_seqlens")
 
@@ -32,7 +32,7 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
     if not heads or not call.q.shape[0]:
         return do_nothing
     for tensor in (call.q, call.k, call.v, call.o):
-        if tensor.numel() and not copy_engine_follows(tensor):
+        if tensor.numel() and not tma_supports(tensor):
             raise Declined(f"the copy engine cannot follow the strides {list(tensor.stride())}")
     schedule = config.choose(
         call.q.shape[0] * call.q.shape[1],
@@ -40,7 +40,7 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
         heads,
         longest=call.q.shape[1],
         in_order=call.cu_seqlens is None or call.order is not None,
-        processors=torch.cuda.get_device_properties(device).multi_processor_count,
+        num_sms=torch.cuda.get_device_properties(device).multi_processor_count,
         batch_invariant=modes.batch_invariant,
     )
     extension = native.load("gated_delta_rule")
@@ -78,15 +78,15 @@ def _require_served(call: Chunk | Recurrent) -> None:
     if not in_vectors([rows for rows in (call.q, call.k, call.v, call.o) if rows.numel()], 8):
         raise Declined("it needs q, k, v and out in contiguous rows that are aligned to 16 bytes")
     states = max(call.sequences, 0 if call.state is None else call.state.shape[0])
-    if batches * tokens > _MOST_TOKENS or states * heads > _MOST_HEADS:
-        raise Declined(f"it takes up to {_MOST_TOKENS} tokens, and {_MOST_HEADS} states of a head")
+    if batches * tokens > _MAX_TOKENS or states * heads > _MAX_HEADS:
+        raise Declined(f"it takes up to {_MAX_TOKENS} tokens, and {_MAX_HEADS} states of a head")
 
 
 def _can_map(states: Tensor | None) -> bool:
     """Whether the copy engine moves these states, which is faster than value by value."""
     if states is None or states.dtype != torch.float32 or not states.numel():
         return False
-    return in_vectors([states], 4) and copy_engine_follows(states)
+    return in_vectors([states], 4) and tma_supports(states)
 
 
 def _target(call: Chunk | Recurrent) -> dict[str, object]:

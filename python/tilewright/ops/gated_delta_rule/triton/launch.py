@@ -17,7 +17,7 @@ from tilewright.ops.gated_delta_rule.triton.prefill import prepare_chunks, scan_
 _VECTOR = 8  # values that move together
 _VALUES = 32  # columns of a state for each program
 _STEP_BYTES = 128  # of each row that `prepare_chunks` takes at a time
-_FEWEST_KEYS = 64  # smaller heads share this variant
+_MIN_KEYS = 64  # smaller heads share this variant
 
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
@@ -115,7 +115,7 @@ def _write_zeros(call: Chunk | Recurrent) -> None:
 
 
 def _keys(key_dim: int) -> int:
-    return max(_FEWEST_KEYS, triton.next_power_of_2(key_dim))
+    return max(_MIN_KEYS, triton.next_power_of_2(key_dim))
 
 
 def _vector_axis(states: Tensor) -> str | None:

@@ -13,7 +13,7 @@ from tilewright.ops.gated_delta_rule import tables
 
 CHUNK = tl.constexpr(tables.CHUNK)
 _LEVELS = tl.constexpr(tables.CHUNK.bit_length() - 1)
-_LEAST_LOG_DECAY = tl.constexpr(-128.0)  # a decay of 0 in fp32, whose sums stay finite
+_MIN_LOG_DECAY = tl.constexpr(-128.0)  # a decay of 0 in fp32, whose sums stay finite
 _FULL_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 
 
@@ -50,7 +50,7 @@ def gate_sums(g):
     The sums are fp64, or their differences would lose the small gates after a large one.
     """
     rows = tl.arange(0, CHUNK)
-    g = tl.where(g < _LEAST_LOG_DECAY, _LEAST_LOG_DECAY, g).to(tl.float64)
+    g = tl.where(g < _MIN_LOG_DECAY, _MIN_LOG_DECAY, g).to(tl.float64)
     sums, whole = tl.cumsum(g, 0), tl.sum(g, 0)
     spans = (sums[:, None] - sums[None, :]).to(tl.float32)
     between = tl.where(rows[:, None] >= rows[None, :], tl.exp(spans), 0.0)

@@ -10,13 +10,13 @@ from tilewright.ops.gemm.cuda.kernels import FP8, PREBUILT, Kernel
 from tilewright.ops.gemm.cuda.problem import Problem
 
 _CLUSTER_SPLITS = range(1, 9)
-_FEWEST_STEPS_OF_A_PART = 4
+_MIN_STEPS_OF_A_PART = 4
 # A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
 _SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
 
-LINEAR_ROWS = (64, 128, 256)
-LINEAR_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
-_MOST_WAVES_OF_LARGE_CLUSTERS = 2
+PERSISTENT_ROWS = (64, 128, 256)
+PERSISTENT_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_MAX_WAVES_OF_LARGE_CLUSTERS = 2
 _WIDTHS_OF_A_KIND = 8
 
 
@@ -39,7 +39,7 @@ class Choice(NamedTuple):
     problem: Problem  # which may be the transposed one
     splits: int = 1
     split_mode: str = "serial"
-    own_tiling: Tiling | None = None  # a linear kernel takes one at run time
+    own_tiling: Tiling | None = None  # a persistent kernel takes one at run time
 
     @property
     def tiling(self) -> Tiling:
@@ -47,8 +47,8 @@ class Choice(NamedTuple):
 
     @property
     def cluster(self) -> int:
-        """The blocks in one. Those of a skinny kernel split K."""
-        if self.kernel.schedule == "skinny":
+        """The blocks in one. Those of a swap_ab kernel split K."""
+        if self.kernel.schedule == "swap_ab":
             return self.splits
         return self.tiling.down * self.tiling.across
 
@@ -62,12 +62,12 @@ class Choice(NamedTuple):
         return f"{self.kernel.name}{side} {'x'.join(map(str, self.tiling))} / {self.splits}"
 
 
-def resident_clusters(blocks: int, processors: int) -> int:
+def resident_clusters(blocks: int, num_sms: int) -> int:
     """How many clusters run at once, with one block on each SM."""
-    return max(int(processors * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(blocks, 1)) // blocks, 1)
+    return max(int(num_sms * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(blocks, 1)) // blocks, 1)
 
 
-def candidates(problem: Problem, processors: int) -> Iterator[Choice]:
+def candidates(problem: Problem, num_sms: int) -> Iterator[Choice]:
     """The ways for a prebuilt tensor-core kernel to serve the problem that may be the fastest.
 
     Without a split, all add a value's products in the same order, and so give the same bits.
@@ -80,37 +80,37 @@ def candidates(problem: Problem, processors: int) -> Iterator[Choice]:
         operands = side.operands
         for kernel in PREBUILT:
             if kernel.operands == operands and kernel.schedule != "simt":
-                yield from _variants(Choice(kernel, side), processors)
+                yield from _variants(Choice(kernel, side), num_sms)
 
 
-def _variants(choice: Choice, processors: int) -> Iterator[Choice]:
+def _variants(choice: Choice, num_sms: int) -> Iterator[Choice]:
     schedule, p = choice.kernel.schedule, choice.problem
-    if schedule == "linear":
-        yield from (choice._replace(own_tiling=tiling) for tiling in _tilings(p, processors))
-    elif schedule != "skinny":
+    if schedule == "persistent":
+        yield from (choice._replace(own_tiling=tiling) for tiling in _tilings(p, num_sms))
+    elif schedule != "swap_ab":
         yield choice
     elif p.m <= p.n:  # it streams b, which must be the larger operand
-        most = 1 if modes.batch_invariant else choice.steps // _FEWEST_STEPS_OF_A_PART
+        most = 1 if modes.batch_invariant else choice.steps // _MIN_STEPS_OF_A_PART
         yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n == 1 or n <= most)
 
 
-def linear_widths(rows: int, type_name: str) -> range:
-    """Those for which a linear kernel has the registers, the widest first."""
+def persistent_widths(rows: int, type_name: str) -> range:
+    """Those for which a persistent kernel has the registers, the widest first."""
     if rows > 128:
         return range(128, 63, -8)
     return range(208 if type_name in FP8 else 256, 0, -8)
 
 
-def _tilings(p: Problem, processors: int) -> Iterator[Tiling]:
+def _tilings(p: Problem, num_sms: int) -> Iterator[Tiling]:
     """For each height and cluster, the narrowest tile for each of the fewest numbers of waves."""
-    for rows, (down, across) in itertools.product(LINEAR_ROWS, LINEAR_CLUSTERS):
+    for rows, (down, across) in itertools.product(PERSISTENT_ROWS, PERSISTENT_CLUSTERS):
         if rows > 64 and rows // 2 >= p.m:
             continue
         high = p.batches * math.ceil(p.m / (rows * down))
-        room = resident_clusters(down * across, processors)
+        room = resident_clusters(down * across, num_sms)
         narrowest = {}
-        for width in linear_widths(rows, p.a.type):
+        for width in persistent_widths(rows, p.a.type):
             narrowest[math.ceil(high * math.ceil(p.n / (width * across)) / room)] = width
         for waves, width in itertools.islice(narrowest.items(), _WIDTHS_OF_A_KIND):
-            if down * across <= 2 or waves <= _MOST_WAVES_OF_LARGE_CLUSTERS:
+            if down * across <= 2 or waves <= _MAX_WAVES_OF_LARGE_CLUSTERS:
                 yield Tiling(rows, width, down, across)

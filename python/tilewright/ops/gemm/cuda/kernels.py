@@ -11,19 +11,19 @@ from typing import NamedTuple
 # The bytes of each, in the order of `Type` in csrc/gemm/cuda/problem.h.
 TYPES = {"f64": 8, "f32": 4, "bf16": 2, "f16": 2, "e4m3": 1, "e5m2": 1, "i8": 1, "u8": 1, "i32": 4}
 FP8 = ("e4m3", "e5m2")
-HOPPER = ("cooperative", "pingpong")
+CUTLASS_SM90 = ("cooperative", "pingpong")
 SHARDS = 8  # the prebuilt kernels share this many sources, as each parses CUTLASS anew
 # Rows, columns and stages. The wide ones serve a narrow N with a long K.
-_SKINNY_SHAPES = (16, 64, 8), (32, 64, 8), (64, 64, 6), (128, 64, 8), (96, 128, 7), (128, 128, 6)
+_SWAP_AB_SHAPES = (16, 64, 8), (32, 64, 8), (64, 64, 6), (128, 64, 8), (96, 128, 7), (128, 128, 6)
 
 
 class Operands(NamedTuple):
-    """An operand is deep if it is contiguous along K: a row-major a, or a column-major b."""
+    """An operand is K-major if it is contiguous along K: a row-major a, or a column-major b."""
 
     a: str
     b: str
-    a_is_deep: bool = True
-    b_is_deep: bool = True
+    a_is_k_major: bool = True
+    b_is_k_major: bool = True
 
     @property
     def widest(self) -> int:
@@ -31,10 +31,10 @@ class Operands(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    schedule: str  # one of GemmConfig's, or "linear" or "skinny"
+    schedule: str  # one of GemmConfig's, or "persistent" or "swap_ab"
     operands: Operands
     sums: str
-    # A linear kernel chooses these three at run time, and is named for a large tile's.
+    # A persistent kernel chooses these three at run time, and is named for a large tile's.
     tile: tuple[int, ...]
     stages: int
     cluster: tuple[int, ...] = (1, 1)
@@ -42,21 +42,24 @@ class Kernel(NamedTuple):
     @property
     def name(self) -> str:
         """That of its symbol. As in BLAS, "tn" is a row-major a and a column-major b."""
-        a, b, a_is_deep, b_is_deep = self.operands
-        layouts = "nt"[a_is_deep] + "tn"[b_is_deep]
+        a, b, a_is_k_major, b_is_k_major = self.operands
+        layouts = "nt"[a_is_k_major] + "tn"[b_is_k_major]
         tile, cluster = ("x".join(map(str, sizes)) for sizes in (self.tile, self.cluster))
         return f"{self.schedule}_{a}_{b}_{layouts}_{self.sums}_{tile}_{self.stages}_{cluster}"
 
     @property
     def header(self) -> str:
-        return f"csrc/gemm/cuda/{'hopper' if self.schedule in HOPPER else self.schedule}.cuh"
+        stem = "cutlass_sm90" if self.schedule in CUTLASS_SM90 else self.schedule
+        return f"csrc/gemm/cuda/{stem}.cuh"
 
     @property
     def definition(self) -> str:
-        a, b, a_is_deep, b_is_deep = self.operands
-        types = f"element::{a}, {a_is_deep:d}, element::{b}, {b_is_deep:d}, element::{self.sums}"
+        a, b, a_is_k_major, b_is_k_major = self.operands
+        types = (
+            f"element::{a}, {a_is_k_major:d}, element::{b}, {b_is_k_major:d}, element::{self.sums}"
+        )
         sizes = ", ".join(map(str, (*self.tile, self.stages, *self.cluster)))
-        launcher = f"{self.schedule.title()}<Description<{types}, {sizes}>>"
+        launcher = f"{self.schedule.title().replace('_', '')}<Description<{types}, {sizes}>>"
         return f"TILEWRIGHT_GEMM({self.name}, {launcher})"
 
 
@@ -76,19 +79,19 @@ def source(kernels: Sequence[Kernel]) -> str:
 def _needs_rare_wgmma(kernel: Kernel) -> bool:
     """CUTLASS leaves other widths out unless asked, as they are slow to compile."""
     is_rare = kernel.tile[1] not in (8, 16, 32, 64, 96, 128, 192, 256)
-    return kernel.schedule == "linear" or (kernel.schedule in HOPPER and is_rare)
+    return kernel.schedule == "persistent" or (kernel.schedule in CUTLASS_SM90 and is_rare)
 
 
 def _prebuilt() -> Iterator[Kernel]:
     for name, sums in ("bf16", "f32"), ("f16", "f32"), ("e4m3", "f32"), ("i8", "i32"):
-        linear, depth = Operands(name, name), 128 // TYPES[name]
-        for *tile, stages in _SKINNY_SHAPES:
-            yield Kernel("skinny", linear, sums, (*tile, depth), stages)
-        yield Kernel("linear", linear, sums, (256, 128, depth), 4, (2, 1))
+        k_major, tile_k = Operands(name, name), 128 // TYPES[name]
+        for *tile, stages in _SWAP_AB_SHAPES:
+            yield Kernel("swap_ab", k_major, sums, (*tile, tile_k), stages)
+        yield Kernel("persistent", k_major, sums, (256, 128, tile_k), 4, (2, 1))
         if TYPES[name] == 2:
-            plain = linear._replace(b_is_deep=False)
-            yield Kernel("cooperative", plain, sums, (128, 256, depth), 4, (2, 1))
-            yield Kernel("pingpong", plain, sums, (64, 128, depth), 8)
+            plain = k_major._replace(b_is_k_major=False)
+            yield Kernel("cooperative", plain, sums, (128, 256, tile_k), 4, (2, 1))
+            yield Kernel("pingpong", plain, sums, (64, 128, tile_k), 8)
     yield from map(simt, ("f32", "f64", "i32"))
 
 

@@ -10,12 +10,12 @@ from tilewright._runtime.backend import (
     Declined,
     DoesNotFit,
     Launch,
-    Reluctant,
+    NotPreferred,
     Unavailable,
     do_nothing,
     require_hopper,
-    stream_reader,
 )
+from tilewright._runtime.binding import stream_reader
 from tilewright.ops.gemm import dtypes
 from tilewright.ops.gemm.calls import GemmCall, config_of
 from tilewright.ops.gemm.config import SPLIT_K_MODES, GemmConfig
@@ -24,10 +24,10 @@ from tilewright.ops.gemm.cuda.candidates import Choice, candidates
 from tilewright.ops.gemm.cuda.kernels import TYPES, simt
 from tilewright.ops.gemm.cuda.problem import NAMES, Matrix, describe
 
-_MOST = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
+_MAX_SIZE = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
 
 
-class _NotBuilt(Reluctant, Unavailable):
+class _NotBuilt(NotPreferred, Unavailable):
     """Only a call that forces this back end waits for nvcc."""
 
 
@@ -37,22 +37,22 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
         return do_nothing
     dtypes.require_room_for_sums(call.a, call.b)
     problem, config = describe(call), config_of(call)
-    if max(problem[:4]) > _MOST:
-        raise Declined(f"it takes sizes up to {_MOST}, not {max(problem[:4])}")
+    if max(problem[:4]) > _MAX_SIZE:
+        raise Declined(f"it takes sizes up to {_MAX_SIZE}, not {max(problem[:4])}")
     gpu = torch.cuda.get_device_properties(call.a.device)
-    processors = gpu.multi_processor_count
+    num_sms = gpu.multi_processor_count
     if config is not None and problem.k and pinning.pins_a_kernel(config):
-        return bind(call, _split(pinning.resolve(config, problem, processors), config))
+        return bind(call, _split(pinning.resolve(config, problem, num_sms), config))
 
-    choices = list(candidates(problem, processors))
+    choices = list(candidates(problem, num_sms))
     if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
         choices = [_split(c, config) for c in choices if pinning.matches(config, c.kernel)]
     if not choices:
         slow = _split(Choice(simt(problem.sums), problem), config or GemmConfig())
-        raise Reluctant(
+        raise NotPreferred(
             "no prebuilt tensor-core kernel takes these operands", partial(bind, call, slow)
         )
-    best = partial(tuning.best, problem=problem, gpu=gpu.name, processors=processors)
+    best = partial(tuning.best, problem=problem, gpu=gpu.name, num_sms=num_sms)
     prepare = partial(_bind_best_that_fits, call, choices, best)
     try:
         library.prebuilt()

@@ -8,12 +8,12 @@ from tilewright._runtime import modes
 from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.gemm.cuda import tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates
-from tilewright.ops.gemm.cuda.kernels import FP8, HOPPER, TYPES, Kernel, Operands, simt
+from tilewright.ops.gemm.cuda.kernels import CUTLASS_SM90, FP8, TYPES, Kernel, Operands, simt
 from tilewright.ops.gemm.cuda.problem import Problem
 
 _SHARED_BYTES = 225 << 10  # of a block's 227 KiB, less barriers and alignment
 _OUTBOX_BYTES = 32 << 10  # which a Hopper kernel uses if its stages leave room
-_MOST_USUAL_STAGES = 8
+_MAX_USUAL_STAGES = 8
 
 
 def pins_a_kernel(config: GemmConfig) -> bool:
@@ -22,19 +22,19 @@ def pins_a_kernel(config: GemmConfig) -> bool:
 
 
 def matches(config: GemmConfig, kernel: Kernel) -> bool:
-    if kernel.schedule in ("linear", "skinny"):  # no config names these
-        return kernel.schedule == "linear" and not pins_a_kernel(config)
+    if kernel.schedule in ("persistent", "swap_ab"):  # no config names these
+        return kernel.schedule == "persistent" and not pins_a_kernel(config)
     wanted = config.tile, config.stages, config.cluster, config.schedule
     own = kernel.tile, kernel.stages, kernel.cluster, kernel.schedule
     agrees = all(x is None or x == y for x, y in zip(wanted, own, strict=True))
     return agrees and config.accumulator != torch.float16
 
 
-def resolve(config: GemmConfig, problem: Problem, processors: int) -> Choice:
+def resolve(config: GemmConfig, problem: Problem, num_sms: int) -> Choice:
     """Raises `ValueError` if no kernel fits both the config and the operands."""
-    prebuilt = [c for c in candidates(problem, processors) if matches(config, c.kernel)]
+    prebuilt = [c for c in candidates(problem, num_sms) if matches(config, c.kernel)]
     if prebuilt := [choice for choice in prebuilt if choice.problem == problem]:
-        return prebuilt[0] if modes.batch_invariant else tuning.fastest(prebuilt, processors)
+        return prebuilt[0] if modes.batch_invariant else tuning.fastest(prebuilt, num_sms)
     reasons = {}
     for schedule in _schedules(config, problem):
         side = problem.transposed() if _transposes(schedule, problem.operands) else problem
@@ -51,16 +51,16 @@ def _schedules(config: GemmConfig, problem: Problem) -> tuple[str, ...]:
         return (config.schedule,)
     if modes.batch_invariant and not problem.a.has_vector_rows:
         return ("simt",)  # whether columns start on 16 bytes depends on M
-    return (*HOPPER, "multistage", "simt")
+    return (*CUTLASS_SM90, "multistage", "simt")
 
 
 def _transposes(schedule: str, operands: Operands) -> bool:
     """Hopper widens or turns an operand in registers, and only its first one can pass there."""
-    if schedule not in HOPPER:
+    if schedule not in CUTLASS_SM90:
         return False
     if TYPES[operands.a] != TYPES[operands.b]:
         return TYPES[operands.b] == 1
-    return operands.widest != 2 and not operands.b_is_deep
+    return operands.widest != 2 and not operands.b_is_k_major
 
 
 def _complete(config: GemmConfig, schedule: str, problem: Problem) -> Kernel:
@@ -74,7 +74,7 @@ def _complete(config: GemmConfig, schedule: str, problem: Problem) -> Kernel:
         return Kernel(schedule, operands, sums, tile, config.stages or 3)
     tile = config.tile or (128 if schedule == "cooperative" else 64, 128, 128 // operands.widest)
     room = (_SHARED_BYTES - _OUTBOX_BYTES) // _stage_bytes(operands, tile)
-    stages = config.stages or max(2, min(room, _MOST_USUAL_STAGES))
+    stages = config.stages or max(2, min(room, _MAX_USUAL_STAGES))
     return Kernel(schedule, operands, sums, tile, stages, config.cluster or (1, 1))
 
 
@@ -83,13 +83,13 @@ def _stage_bytes(operands: Operands, tile: tuple[int, ...]) -> int:
 
 
 def _faults(kernel: Kernel, problem: Problem, config: GemmConfig) -> Iterator[str]:
-    if kernel.schedule not in HOPPER and config.cluster not in (None, (1, 1)):
+    if kernel.schedule not in CUTLASS_SM90 and config.cluster not in (None, (1, 1)):
         yield f"has no clusters, got {config.cluster}"
     if kernel.schedule == "simt":
         yield from _simt_faults(kernel, config)
     else:
         yield from _operand_faults(problem)
-        if kernel.schedule in HOPPER:
+        if kernel.schedule in CUTLASS_SM90:
             yield from _hopper_type_faults(kernel.operands)
             yield from _hopper_shape_faults(kernel)
         else:
@@ -118,22 +118,22 @@ def _operand_faults(problem: Problem) -> Iterator[str]:
 
 
 def _hopper_type_faults(operands: Operands) -> Iterator[str]:
-    a, b, a_is_deep, b_is_deep = operands
+    a, b, a_is_k_major, b_is_k_major = operands
     if a == "f64":
         yield "has no fp64"
-    if (TYPES[a] != TYPES[b] or b in FP8) and not (a_is_deep and b_is_deep):
+    if (TYPES[a] != TYPES[b] or b in FP8) and not (a_is_k_major and b_is_k_major):
         yield "takes fp8 and mixed operands only as a row-major a and a column-major b"
-    if operands.widest != 2 and not b_is_deep:
+    if operands.widest != 2 and not b_is_k_major:
         yield "needs a row-major a or a column-major b, unless both have 16 bits"
 
 
 def _hopper_shape_faults(kernel: Kernel) -> Iterator[str]:
     (rows, columns, depth), (down, across) = kernel.tile, kernel.cluster
-    a, b, a_is_deep, _ = kernel.operands
+    a, b, a_is_k_major, _ = kernel.operands
     row_step = 128 if kernel.schedule == "cooperative" else 64
     column_step = max(8 * down, 16 if TYPES[b] == 1 else 8)
     # An operand that passes through registers is fetched four instructions ahead.
-    in_registers = TYPES[a] != TYPES[b] or (TYPES[a] != 2 and not a_is_deep)
+    in_registers = TYPES[a] != TYPES[b] or (TYPES[a] != 2 and not a_is_k_major)
     depth_step = (128 if in_registers else 32) // TYPES[b]
     if not {down, across} <= {1, 2, 4} or down * across > 8:
         yield f"takes a cluster of up to 8 blocks, with sides of 1, 2 or 4, got {kernel.cluster}"
@@ -150,13 +150,16 @@ def _hopper_shape_faults(kernel: Kernel) -> Iterator[str]:
 
 
 def _multistage_faults(kernel: Kernel, problem: Problem) -> Iterator[str]:
-    a, b, a_is_deep, b_is_deep = operands = kernel.operands
+    a, b, a_is_k_major, b_is_k_major = operands = kernel.operands
     rows, columns, depth = kernel.tile
     if a in FP8 or b in FP8:
         yield "has no fp8"
-    if 1 in (TYPES[a], TYPES[b]) and not (a_is_deep and b_is_deep):
+    if 1 in (TYPES[a], TYPES[b]) and not (a_is_k_major and b_is_k_major):
         yield "takes 8-bit operands only as a row-major a and a column-major b"
-    lines = (a, problem.k if a_is_deep else problem.m), (b, problem.k if b_is_deep else problem.n)
+    lines = (
+        (a, problem.k if a_is_k_major else problem.m),
+        (b, problem.k if b_is_k_major else problem.n),
+    )
     if a != "f64" and any(TYPES[name] * length % 16 for name, length in lines):
         yield "needs operands whose contiguous rows or columns are a multiple of 16 bytes long"
     sides, most = ((32, 64, 128), 128 * 128) if a == "f64" else ((64, 128, 256), 128 * 256)

@@ -18,20 +18,20 @@ TABLE = Path(__file__).with_name("table.json")
 _MEMORY_BYTES = 4470
 _OUTPUTS_PER_STEP_OF_AN_SM = 46
 _WEIGHT_BYTES_INTO_AN_SM = 60.4  # that it asks for itself, and that no other has brought to the L2
-_BYTES_INTO_A_SKINNY_BLOCK, _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK = 82.5, 41.5
+_BYTES_INTO_A_SWAP_AB_BLOCK, _WEIGHT_BYTES_INTO_A_SWAP_AB_BLOCK = 82.5, 41.5
 _L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 5470, 8230
 # Nanoseconds:
-_START, _START_OF_A_SKINNY_KERNEL = 1520, 1120
+_START, _START_OF_A_SWAP_AB_KERNEL = 1520, 1120
 _START_OF_A_CLUSTER = {1: 0, 2: 542, 4: 630}  # by its blocks, or more
-_SHORTEST_STEP, _SHORTEST_SKINNY_STEP = 87.5, 81.3
+_SHORTEST_STEP, _SHORTEST_SWAP_AB_STEP = 87.5, 81.3
 _SHORTEST_TURN_OF_THE_RING = 1520  # in which a stage is asked for, lands and is used
 _ROW_FROM_THE_L2 = 0.0543  # for its energy, which a long kernel pays for with a slower clock
 _FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.84  # which has no other to hide its additions behind
-_FP8_ROW_OF_A_SKINNY_BLOCK = 2.69
+_FP8_ROW_OF_A_SWAP_AB_BLOCK = 2.69
 _ENDING, _ENDING_OF_A_COLUMN = 979, 1.78
 _PART_OF_A_SPLIT = 296
-_LATER_SKINNY_WAVE = 2200  # if an SM has room for one block alone
-_OUTPUT_THROUGH_SHARED_MEMORY = 1.21  # as those of a skinny kernel go
+_LATER_SWAP_AB_WAVE = 2200  # if an SM has room for one block alone
+_OUTPUT_THROUGH_SHARED_MEMORY = 1.21  # as those of a swap_ab kernel go
 _SCATTERED_OUTPUT = 0.002  # written value by value
 # Factors:
 _COST_OF_ASKING_TWICE = 1.36  # to memory, when several clusters ask for the same weights
@@ -41,7 +41,7 @@ _COST_OF_TWO_STRIPS = 1.04  # against one of twice the width
 _POWER_OF_IDLENESS = 0.121  # tensor cores that are busy for a share s of the time cost s ** this
 
 # Roughly as `Tile` and `Planner`, in csrc/gemm/cuda, lay out the work:
-_ROWS_IN_SHARED_MEMORY, _MOST_STAGES = 1800, 16
+_ROWS_IN_SHARED_MEMORY, _MAX_STAGES = 1800, 16
 _BAND_ROWS, _SQUARE_SIDE = 2048, 4
 
 
@@ -51,10 +51,10 @@ class _Cost(NamedTuple):
     token_bytes: float  # that they read of the smaller operand
 
 
-def nanoseconds(choice: Choice, processors: int) -> float:
+def nanoseconds(choice: Choice, num_sms: int) -> float:
     """An estimate, good only for comparing the choices for one problem."""
     p = choice.problem
-    cost = (_skinny if choice.kernel.schedule == "skinny" else _tiled)(choice, processors)
+    cost = (_swap_ab if choice.kernel.schedule == "swap_ab" else _tiled)(choice, num_sms)
     moved = p.batches * ((p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type])
     clusters_down, clusters_across = choice.tiling.clusters(p)
     if (clusters_across if p.m > p.n else clusters_down) > 1:  # the weights are the larger operand
@@ -64,28 +64,28 @@ def nanoseconds(choice: Choice, processors: int) -> float:
     return time if _writes_lines(choice) else time + p.batches * p.m * p.n * _SCATTERED_OUTPUT
 
 
-def _skinny(choice: Choice, processors: int) -> _Cost:
+def _swap_ab(choice: Choice, num_sms: int) -> _Cost:
     p, (tile_rows, columns, *_) = choice.problem, choice.tiling
     tiles, rows = p.batches * math.prod(choice.tiling.clusters(p)), min(tile_rows, p.m)
-    waves = math.ceil(tiles / resident_clusters(choice.splits, processors))  # a split is a cluster
+    waves = math.ceil(tiles / resident_clusters(choice.splits, num_sms))  # a split is a cluster
     steps = waves * -(-choice.steps // choice.splits)
     step = _slowest(
-        (rows + columns) * 128 / _BYTES_INTO_A_SKINNY_BLOCK,
-        columns * 128 / _WEIGHT_BYTES_INTO_A_SKINNY_BLOCK,
-        _SHORTEST_SKINNY_STEP + tile_rows * _FP8_ROW_OF_A_SKINNY_BLOCK * (p.a.type in FP8),
+        (rows + columns) * 128 / _BYTES_INTO_A_SWAP_AB_BLOCK,
+        columns * 128 / _WEIGHT_BYTES_INTO_A_SWAP_AB_BLOCK,
+        _SHORTEST_SWAP_AB_STEP + tile_rows * _FP8_ROW_OF_A_SWAP_AB_BLOCK * (p.a.type in FP8),
     )
     staging = rows * columns * _OUTPUT_THROUGH_SHARED_MEMORY / choice.splits
-    start = _START_OF_A_SKINNY_KERNEL + _PART_OF_A_SPLIT * choice.splits
+    start = _START_OF_A_SWAP_AB_KERNEL + _PART_OF_A_SPLIT * choice.splits
     if tile_rows > 64:
-        start += (waves - 1) * _LATER_SKINNY_WAVE
-    blocks = min(tiles * choice.splits, processors)
+        start += (waves - 1) * _LATER_SWAP_AB_WAVE
+    blocks = min(tiles * choice.splits, num_sms)
     return _Cost(start, steps * step + waves * staging, blocks * steps * rows * 128)
 
 
-def _tiled(choice: Choice, processors: int) -> _Cost:
+def _tiled(choice: Choice, num_sms: int) -> _Cost:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
     units = p.batches * math.prod(choice.tiling.clusters(p)) * choice.splits
-    room = resident_clusters(down * across, processors)
+    room = resident_clusters(down * across, num_sms)
     is_even = choice.split_mode == "stream_k"
     waves = units / room if is_even else math.ceil(units / room)
     blocks = (room if is_even else min(units, room)) * down * across
@@ -94,9 +94,9 @@ def _tiled(choice: Choice, processors: int) -> _Cost:
     a_rows, b_rows = min(rows, p.m), min(columns, p.n)
     own_rows = a_rows / across, b_rows / down
     weight_rows, token_rows = own_rows if p.m > p.n else reversed(own_rows)
-    stages = min((_ROWS_IN_SHARED_MEMORY - min(rows, 128)) // (rows + columns), _MOST_STAGES)
+    stages = min((_ROWS_IN_SHARED_MEMORY - min(rows, 128)) // (rows + columns), _MAX_STAGES)
     outputs = rows * _paid_columns(columns, p)
-    busy = p.batches * p.m * p.n * choice.splits / (waves * processors * outputs)
+    busy = p.batches * p.m * p.n * choice.splits / (waves * num_sms * outputs)
     products = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
     step = sum(own_rows) * _ROW_FROM_THE_L2 + _slowest(
         products * _COST_OF_TWO_STRIPS if rows > 128 else products,
@@ -117,7 +117,7 @@ def _l2_step(choice: Choice, waves: float) -> float:
     a_rows, b_rows = min(rows, p.m), min(columns, p.n)
     if down * across == 1:
         group = _SQUARE_SIDE**2
-        in_squares = choice.kernel.schedule == "linear" and choice.splits == 1 and waves <= 1
+        in_squares = choice.kernel.schedule == "persistent" and choice.splits == 1 and waves <= 1
         high = min(-(-p.m // rows), _SQUARE_SIDE if in_squares else _BAND_ROWS // rows, group)
         return (a_rows * high / group + b_rows / high) * 128 / _L2_BYTES_FOR_LONE_BLOCKS
     a_share, b_share = (1 / n if n > 1 else _COST_OF_UNSHARED_ROWS for n in (across, down))
@@ -137,19 +137,19 @@ def _slowest(*times: float) -> float:
 def _writes_lines(choice: Choice) -> bool:
     """An outbox can turn whole vectors of 16-bit results on their way out."""
     p = choice.problem
-    has_outbox = choice.kernel.schedule != "skinny" and choice.split_mode != "parallel"
+    has_outbox = choice.kernel.schedule != "swap_ab" and choice.split_mode != "parallel"
     in_vectors = TYPES[p.out.type] == 2 and p.m % 8 == 0 and p.out.transposed().has_vector_rows
     return p.out.column_stride == 1 or (has_outbox and in_vectors)
 
 
-def fastest(choices: list[Choice], processors: int) -> Choice:
-    return min(choices, key=lambda choice: nanoseconds(choice, processors))
+def fastest(choices: list[Choice], num_sms: int) -> Choice:
+    return min(choices, key=lambda choice: nanoseconds(choice, num_sms))
 
 
-def best(choices: list[Choice], problem: Problem, gpu: str, processors: int) -> Choice:
+def best(choices: list[Choice], problem: Problem, gpu: str, num_sms: int) -> Choice:
     if measured := read_table().get(gpu, {}).get(key_of(problem)):
         choices = [c for c in choices if c.label == measured and _writes_lines(c)] or choices
-    return fastest(choices, processors)
+    return fastest(choices, num_sms)
 
 
 def key_of(p: Problem) -> str:

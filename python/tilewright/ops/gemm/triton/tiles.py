@@ -11,10 +11,10 @@ from triton import cdiv, next_power_of_2
 from tilewright._runtime import modes
 from tilewright.ops.gemm.calls import GemmCall, config_of, sizes_of
 
-MOST_PARTS = 8  # unless a config asks for more
+MAX_PARTS = 8  # unless a config asks for more
 _BUSY_PROGRAMS = 128  # about one for each SM of a large GPU
-_LEAST_PART_DEPTH = 512
-_MOST_SPLIT_ROWS = 128
+_MIN_PART_DEPTH = 512
+_MAX_SPLIT_ROWS = 128
 
 
 class Tiling(NamedTuple):
@@ -50,10 +50,10 @@ def choose_parts(call: GemmCall, tiling: Tiling) -> int:
     batch, m, n, k = _rounded_sizes(call)
     if config := config_of(call):
         return max(min(config.split_k, cdiv(k, tiling.depth)), 1)
-    if modes.batch_invariant or m > _MOST_SPLIT_ROWS:
+    if modes.batch_invariant or m > _MAX_SPLIT_ROWS:
         return 1
     tiles = batch * cdiv(m, tiling.rows) * cdiv(n, tiling.columns)
-    return max(min(2 * _BUSY_PROGRAMS // tiles, k // _LEAST_PART_DEPTH, MOST_PARTS), 1)
+    return max(min(2 * _BUSY_PROGRAMS // tiles, k // _MIN_PART_DEPTH, MAX_PARTS), 1)
 
 
 def _rounded_sizes(call: GemmCall) -> tuple[int, int, int, int]:

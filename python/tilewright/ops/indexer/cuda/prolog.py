@@ -10,14 +10,14 @@ from tilewright._runtime.backend import (
     do_nothing,
     in_vectors,
     require_hopper,
-    stream_reader,
 )
+from tilewright._runtime.binding import stream_reader
 from tilewright.ops.indexer import layout
 from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor
 from tilewright.ops.indexer.cuda import schedule
 
-_HEAD_DIM, _ROPE, _MOST_HEADS = 128, 64, 64
-_MOST_DEPTH, _MOST_TOKENS, _MOST_SLOTS = 1 << 14, 1 << 24, 1 << 30
+_HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
+_MAX_DEPTH, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -35,10 +35,10 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     tokens, rope = call.cos.shape
     if rope != _ROPE:
         raise Declined(f"it needs RoPE on {_ROPE} values, and got {rope}")
-    if tokens > _MOST_TOKENS:
-        raise Declined(f"it takes up to {_MOST_TOKENS} tokens, not {tokens}")
-    if (slots := max(*call.k_cache.shape[:2], call.k_scale_cache.numel())) > _MOST_SLOTS:
-        raise Declined(f"it takes up to {_MOST_SLOTS} cache slots, not {slots}")
+    if tokens > _MAX_TOKENS:
+        raise Declined(f"it takes up to {_MAX_TOKENS} tokens, not {tokens}")
+    if (slots := max(*call.k_cache.shape[:2], call.k_scale_cache.numel())) > _MAX_SLOTS:
+        raise Declined(f"it takes up to {_MAX_SLOTS} cache slots, not {slots}")
     if tokens == 0:
         return do_nothing
     awkward = [name for name in _MOVED_IN_VECTORS if not _has_aligned_rows(getattr(call, name))]
@@ -47,20 +47,20 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
 
 def require_sizes(w: Plain | Prolog) -> None:
     (hidden, head_dim), rank, heads = w.wk.shape, len(w.w_qb), w.w_proj.shape[1]
-    if head_dim != _HEAD_DIM or not 0 < heads <= _MOST_HEADS:
-        needed = f"1 to {_MOST_HEADS} heads of {_HEAD_DIM} values"
+    if head_dim != _HEAD_DIM or not 0 < heads <= _MAX_HEADS:
+        needed = f"1 to {_MAX_HEADS} heads of {_HEAD_DIM} values"
         raise Declined(f"it needs {needed}, and got {heads} of {head_dim}")
     for name, depth, step in (("hidden size", hidden, 8), ("rank", rank, 16)):
-        if depth % step or not 0 < depth <= _MOST_DEPTH:
-            needed = f"a multiple of {step} from {step} to {_MOST_DEPTH}"
+        if depth % step or not 0 < depth <= _MAX_DEPTH:
+            needed = f"a multiple of {step} from {step} to {_MAX_DEPTH}"
             raise Declined(f"it needs a {name} that is {needed}, and got {depth}")
 
 
 def _prepare(call: Prolog) -> Launch[Prolog]:
     device, (tokens, heads, _) = call.x.device, call.q.shape
     work = schedule.Work(tokens, len(call.wk), len(call.w_qb), heads)
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    plan = schedule.choose(work, processors, invariant=modes.batch_invariant)
+    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+    plan = schedule.choose(work, num_sms, invariant=modes.batch_invariant)
     run = native.load("indexer").prepare_prolog(
         call,
         plan,
@@ -69,7 +69,7 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
         device=device.index,
         stream=stream_reader(device.index),
     )
-    sums = tokens * plan.keys.parts * (_HEAD_DIM + _MOST_HEADS)
+    sums = tokens * plan.keys.parts * (_HEAD_DIM + _MAX_HEADS)
     return lambda call: run(call, call.q_norm_scale.new_empty(sums))
 
 

@@ -17,7 +17,7 @@ _TEAMS = 2  # in a block
 _SLICES = 3  # of 64 columns
 _SUM_ROWS = 104  # tokens times parts, that a team finishes at a time
 _STARTED = 3.5  # when the early blocks begin to multiply
-_MOST_TRIED = 16  # divisions, which keeps a choice to a millisecond
+_MAX_TRIED = 16  # divisions, which keeps a choice to a millisecond
 
 
 class Work(NamedTuple):
@@ -70,21 +70,21 @@ class _Division(NamedTuple):
     traffic: float  # what moving the parts costs everyone
 
 
-def choose(work: Work, processors: int, *, invariant: bool) -> Plan:
-    likeliest = sorted(_divisions(work, processors, invariant=invariant))[:_MOST_TRIED]
+def choose(work: Work, num_sms: int, *, invariant: bool) -> Plan:
+    likeliest = sorted(_divisions(work, num_sms, invariant=invariant))[:_MAX_TRIED]
     return min(timed for division in likeliest for timed in _deals(work, division))[1]
 
 
-def candidates(work: Work, processors: int, *, invariant: bool) -> Iterator[Plan]:
+def candidates(work: Work, num_sms: int, *, invariant: bool) -> Iterator[Plan]:
     """The best plan of each division: all that a call might get, for tests to run."""
-    for division in _divisions(work, processors, invariant=invariant):
+    for division in _divisions(work, num_sms, invariant=invariant):
         yield min(_deals(work, division))[1]
 
 
-def _divisions(work: Work, processors: int, *, invariant: bool) -> Iterator[_Division]:
+def _divisions(work: Work, num_sms: int, *, invariant: bool) -> Iterator[_Division]:
     queries = work.slabs * work.heads * _unit_times(work)[1] / 2
-    for keys in _key_plans(work, processors, invariant=invariant):
-        projected, free = _project_time(work, keys), processors - keys.blocks
+    for keys in _key_plans(work, num_sms, invariant=invariant):
+        projected, free = _project_time(work, keys), num_sms - keys.blocks
         traffic = work.tokens * keys.parts * 1.4e-4
         # The late blocks take over the first kernel's SMs, or wait on others.
         choices = {(free, keys.blocks, projected + 2.4)}
@@ -98,17 +98,15 @@ def _divisions(work: Work, processors: int, *, invariant: bool) -> Iterator[_Div
             yield _Division(max(finished, even) + traffic, keys, early, late, finished, traffic)
 
 
-def _key_plans(work: Work, processors: int, *, invariant: bool) -> Iterator[KeyPlan]:
+def _key_plans(work: Work, num_sms: int, *, invariant: bool) -> Iterator[KeyPlan]:
     """One part gives the same bits as a part for each run."""
     splits = {_ceil_div(work.runs, runs) for runs in range(1, work.runs + 1)}
     divisions = [(parts, 1) for parts in ({1, work.runs} if invariant else splits)]
     for rows in {work.even_rows(most) for most in (_SLAB // 2, _SLAB, _TEAMS * _SLAB)}:
         for parts, slices in [*divisions, (1, _SLICES)]:
             units = _ceil_div(work.tokens, rows) * parts * slices
-            if parts * slices == 1 or units <= max(processors, work.runs):
-                for waves in {
-                    _ceil_div(units, most or 1) for most in (processors, processors // 2)
-                }:
+            if parts * slices == 1 or units <= max(num_sms, work.runs):
+                for waves in {_ceil_div(units, most or 1) for most in (num_sms, num_sms // 2)}:
                     yield KeyPlan(_ceil_div(units, waves), rows, parts, slices)
 
 

@@ -10,30 +10,30 @@ from tilewright._runtime import native
 from tilewright._runtime.backend import (
     Declined,
     Launch,
-    copy_engine_follows,
     do_nothing,
     in_vectors,
     require_hopper,
-    stream_reader,
+    tma_supports,
 )
+from tilewright._runtime.binding import stream_reader
 from tilewright.ops.indexer.calls import TopK
 from tilewright.ops.indexer.scratch import SCRATCH_BYTES, served_room
 
-_MOST_HEADS, _MOST_HEAD_DIM, _MOST_COUNT = 64, 128, 1 << 30
+_MAX_HEADS, _MAX_HEAD_DIM, _MAX_COUNT = 64, 128, 1 << 30
 _STAGE_KEYS, _TEAM_COLUMNS = 128, 128
-_MOST_ROWS = 1 << 16
+_MAX_ROWS = 1 << 16
 _START_IN_STAGES = 3  # the time that a block takes to find its queries and its first keys
-_MOST_WAVES = 8
+_MAX_WAVES = 8
 _LONGEST_SHORT_ROW = 1 << 15
 
 
 class Plan(NamedTuple):
     rows: int  # in a batch
     room: int  # the most keys that a sequence can have
-    pitch: int  # of the rows of merits
+    pitch: int  # of the rows of radix keys
     teams: int  # in a scoring block
     parts: int  # into which a tile's keys are cut
-    least_stages: int  # in a part
+    min_stages: int  # in a part
     select_threads: int
     keys_in_copy: int = 0  # by the copy engine, or 0 if each goes by itself
 
@@ -41,16 +41,16 @@ class Plan(NamedTuple):
 def indexer_topk(call: TopK) -> Launch[TopK]:
     require_hopper(call.q.device)
     (tokens, heads, head_dim), device = call.q.shape, call.q.device
-    if heads > _MOST_HEADS or head_dim > _MOST_HEAD_DIM:
-        needed = f"up to {_MOST_HEADS} heads of up to {_MOST_HEAD_DIM} values"
+    if heads > _MAX_HEADS or head_dim > _MAX_HEAD_DIM:
+        needed = f"up to {_MAX_HEADS} heads of up to {_MAX_HEAD_DIM} values"
         raise Declined(f"it needs {needed}, and got {heads} of {head_dim}")
     sequences, room = len(call.block_table), served_room(call)
-    if (largest := max(tokens, sequences, call.top_k)) > _MOST_COUNT:
-        raise Declined(f"it counts up to {_MOST_COUNT}, and needs {largest}")
+    if (largest := max(tokens, sequences, call.top_k)) > _MAX_COUNT:
+        raise Declined(f"it counts up to {_MAX_COUNT}, and needs {largest}")
     if not call.indices.numel():
         return do_nothing
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    plan = choose(tokens, sequences, heads, room, processors)
+    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+    plan = choose(tokens, sequences, heads, room, num_sms)
     keys = call.k_cache[:, :, 0]
     keys_in_vectors = _has_vectors(keys)
     run = native.load("indexer").prepare_topk(
@@ -72,21 +72,21 @@ def _has_vectors(codes: Tensor) -> bool:
 def _keys_in_copy(keys: Tensor) -> int:
     """A copy stays within a page and a stage, and fills whole groups of eight rows."""
     count = math.gcd(keys.shape[1], _STAGE_KEYS)
-    fits = len(keys) <= _MOST_COUNT and copy_engine_follows(keys)
+    fits = len(keys) <= _MAX_COUNT and tma_supports(keys)
     return count if count >= 8 and fits else 0
 
 
-def choose(tokens: int, sequences: int, heads: int, room: int, processors: int) -> Plan:
+def choose(tokens: int, sequences: int, heads: int, room: int, num_sms: int) -> Plan:
     """The lengths are on the device, so this takes each to be `room`. No choice changes a bit."""
     stages = max(math.ceil(room / _STAGE_KEYS), 1)
     team_queries = _TEAM_COLUMNS // (32 if heads <= 32 else 64)
     # Teams share their keys, which pays once a sequence has queries for more than one.
     teams = 3 if tokens > team_queries * sequences else 1
-    resident = processors * (2 if teams == 1 else 1)
+    resident = num_sms * (2 if teams == 1 else 1)
 
-    rows = min(SCRATCH_BYTES // (4 * (stages * _STAGE_KEYS + 1)), _MOST_ROWS)
-    if tokens > rows > processors:
-        rows -= rows % processors  # a block selects each
+    rows = min(SCRATCH_BYTES // (4 * (stages * _STAGE_KEYS + 1)), _MAX_ROWS)
+    if tokens > rows > num_sms:
+        rows -= rows % num_sms  # a block selects each
     rows = min(rows, tokens)
     tiles = math.ceil(rows / (teams * team_queries))
 
@@ -95,8 +95,8 @@ def choose(tokens: int, sequences: int, heads: int, room: int, processors: int) 
         waves = math.ceil(tiles * parts / resident) + 0.25
         return waves * (math.ceil(stages / parts) + _START_IN_STAGES)
 
-    most_parts = max(min(stages // _START_IN_STAGES, _MOST_WAVES * resident // tiles), 1)
-    parts = min(range(1, most_parts + 1), key=duration)
+    max_parts = max(min(stages // _START_IN_STAGES, _MAX_WAVES * resident // tiles), 1)
+    parts = min(range(1, max_parts + 1), key=duration)
     # Two small blocks hide each other's barriers, and one large one keeps more loads in flight.
-    threads = 512 if rows > processors and room <= _LONGEST_SHORT_ROW else 1024
+    threads = 512 if rows > num_sms and room <= _LONGEST_SHORT_ROW else 1024
     return Plan(rows, room, stages * _STAGE_KEYS, teams, parts, _START_IN_STAGES, threads)

@@ -1,8 +1,8 @@
 """The exact top-k in PyTorch, a block of queries against a block of keys at a time.
 
-A score and its position are packed into one int64, the merit, whose order is the contract's: the
-higher score first, then the earlier position. No two merits of a query are equal, so merging each
-block into the best so far selects what a sort of the whole row would.
+A score and its position are packed into one int64, the radix key, whose order is the contract's:
+the higher score first, then the earlier position. No two radix keys of a query are equal, so
+merging each block into the best so far selects what a sort of the whole row would.
 """
 
 from itertools import pairwise
@@ -14,10 +14,10 @@ from tilewright.ops.indexer.calls import TopK
 from tilewright.ops.indexer.torch.products import integer_product
 
 _KEYS_AT_ONCE = 4096
-_VALUES_AT_ONCE = 1 << 22  # in a block's products, and in its merits
+_VALUES_AT_ONCE = 1 << 22  # in a block's products, and in its radix keys
 
 _LAST_POSITION = (1 << 31) - 1
-_NO_KEY = torch.iinfo(torch.int64).min  # below any merit; reads back as _LAST_POSITION
+_NO_KEY = torch.iinfo(torch.int64).min  # below any radix key; reads back as _LAST_POSITION
 
 
 def run(call: TopK) -> None:
@@ -46,9 +46,9 @@ def _select(call: TopK, pages: Tensor, rows: slice, length: int) -> Tensor:
     for start in range(0, length, _KEYS_AT_ONCE):
         positions = torch.arange(start, min(start + _KEYS_AT_ONCE, length), device=q.device)
         keys, scales, present = _gather(call, pages, positions)
-        merits = _merits(_weighted_products(q, weights, keys) * scales, positions)
-        merits.masked_fill_(~present | (positions > own_positions), _NO_KEY)
-        best = torch.cat([best, merits], dim=1)
+        radix_keys = _radix_keys(_weighted_products(q, weights, keys) * scales, positions)
+        radix_keys.masked_fill_(~present | (positions > own_positions), _NO_KEY)
+        best = torch.cat([best, radix_keys], dim=1)
         if best.shape[1] > call.top_k:
             best = best.topk(call.top_k, sorted=False).values
     chosen = (_LAST_POSITION - (best & _LAST_POSITION)).sort().values
@@ -80,7 +80,7 @@ def _weighted_products(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     return terms[:, :1].sum(1)  # zeros if there is no head
 
 
-def _merits(scores: Tensor, positions: Tensor) -> Tensor:
+def _radix_keys(scores: Tensor, positions: Tensor) -> Tensor:
     """NaN counts as minus infinity, and -0 as 0."""
     bits = scores.masked_fill_(scores.isnan(), -torch.inf).view(torch.int32)
     ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

@@ -6,17 +6,17 @@ two, so `warmup` reaches every variant. Only grids follow the exact counts.
 
 from typing import NamedTuple
 
-MOST_HEADS = 128
-MOST_HEAD_DIM = 256
+MAX_HEADS = 128
+MAX_HEAD_DIM = 256
 
 
 class Gpu(NamedTuple):
-    processors: int
+    num_sms: int
     shared_bytes: int  # that one program may have
     hopper: bool  # or later: launches can overlap, and products keep operands out of registers
 
 
-H100 = Gpu(processors=132, shared_bytes=227 << 10, hopper=True)
+H100 = Gpu(num_sms=132, shared_bytes=227 << 10, hopper=True)
 
 
 class Product(NamedTuple):
@@ -32,7 +32,7 @@ class Product(NamedTuple):
 class PrologTiles(NamedTuple):
     query: Product
     key: Product
-    most_parts: int  # that the depth of the key's projection is split into
+    max_parts: int  # that the depth of the key's projection is split into
     finished_tokens: int  # by each program that adds those parts
     parts_at_once: int  # in that program's loads
 
@@ -42,9 +42,9 @@ FEW = PrologTiles(Product(16, 256, 8, 5), Product(16, 64, 4, 3), 68, 1, 64)
 SOME = PrologTiles(Product(64, 128, 4, 4), Product(64, 64, 4, 3), 28, 4, 8)
 # Two query programs share an SM, so that one multiplies while the other encodes.
 MANY = PrologTiles(Product(128, 128, 8, 3, 128), Product(64, 64, 4, 4), 14, 16, 4)
-MOST = PrologTiles(Product(128, 128, 8, 3, 128), Product(128, 64, 8, 4), 8, 16, 4)
-INVARIANT = MANY._replace(most_parts=8)
-NARROW = FEW._replace(most_parts=8, finished_tokens=16, parts_at_once=2)
+HUGE = PrologTiles(Product(128, 128, 8, 3, 128), Product(128, 64, 8, 4), 8, 16, 4)
+INVARIANT = MANY._replace(max_parts=8)
+NARROW = FEW._replace(max_parts=8, finished_tokens=16, parts_at_once=2)
 
 
 def prolog_tiles(tokens: int, *, usual: bool, invariant: bool) -> PrologTiles:
@@ -53,13 +53,13 @@ def prolog_tiles(tokens: int, *, usual: bool, invariant: bool) -> PrologTiles:
         return FEW if tokens <= 16 and not invariant else NARROW
     if invariant:
         return INVARIANT
-    return FEW if tokens <= 16 else SOME if tokens <= 128 else MANY if tokens <= 1024 else MOST
+    return FEW if tokens <= 16 else SOME if tokens <= 128 else MANY if tokens <= 1024 else HUGE
 
 
 def depth_parts(tiles: PrologTiles, tokens: int, hidden: int, gpu: Gpu, *, invariant: bool) -> int:
     """As many as fill the GPU once, or, for batch invariance, as many whatever the batch."""
-    filling = max(gpu.processors // -(-tokens // tiles.key.tokens), 2)
-    wanted = tiles.most_parts if invariant else min(filling, tiles.most_parts)
+    filling = max(gpu.num_sms // -(-tokens // tiles.key.tokens), 2)
+    wanted = tiles.max_parts if invariant else min(filling, tiles.max_parts)
     return max(min(wanted, hidden // tiles.key.depth), 1)
 
 
@@ -74,8 +74,8 @@ class ScoreTiles(NamedTuple):
 # Decode waits for the cache, so it keeps many loads in flight. Prefill takes longer steps.
 DECODE = ScoreTiles(columns=128, keys=64, warps=4, stages=7, resident=3)
 PREFILL = ScoreTiles(columns=128, keys=128, warps=4, stages=5, resident=2)
-MOST_QUERIES = 8  # in a tile
-LEAST_SPAN, _USUAL_SPAN, _MOST_WAVES = 256, 4096, 16  # spans are a program's keys
+MAX_QUERIES = 8  # in a tile
+MIN_SPAN, _USUAL_SPAN, _MAX_WAVES = 256, 4096, 16  # spans are a program's keys
 
 
 def score_tiles(tokens: int, *, usual: bool, invariant: bool) -> ScoreTiles:
@@ -84,9 +84,9 @@ def score_tiles(tokens: int, *, usual: bool, invariant: bool) -> ScoreTiles:
 
 def key_parts(tiles: ScoreTiles, query_tiles: int, room: int, gpu: Gpu) -> int:
     """Programs for each tile of queries: enough to fill the GPU and to even out long sequences."""
-    filling = tiles.resident * gpu.processors
-    even = min(room // _USUAL_SPAN, _MOST_WAVES * filling // query_tiles)
-    return max(min(max(filling // query_tiles, even), room // LEAST_SPAN), 1)
+    filling = tiles.resident * gpu.num_sms
+    even = min(room // _USUAL_SPAN, _MAX_WAVES * filling // query_tiles)
+    return max(min(max(filling // query_tiles, even), room // MIN_SPAN), 1)
 
 
 class SelectTiles(NamedTuple):

@@ -118,7 +118,7 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
     gpu, aligned = _gpu(device), _aligned([call.q, call.k_cache[:, :, 0]])
     usual, invariant = aligned and sizes.usual, modes.batch_invariant
     tiles = config.score_tiles(tokens, usual=usual, invariant=invariant)
-    queries = min(tiles.columns // sizes.HEAD_COLUMNS, config.MOST_QUERIES)
+    queries = min(tiles.columns // sizes.HEAD_COLUMNS, config.MAX_QUERIES)
     shortlist, warps, registers = config.select_tiles(call.top_k)
 
     pitch = cdiv(room, tiles.keys) * tiles.keys
@@ -135,7 +135,7 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
         "PAGE": page,
         "QUERIES": queries,
         "KEYS": tiles.keys,
-        "LEAST_STEPS": config.LEAST_SPAN // tiles.keys,
+        "MIN_STEPS": config.MIN_SPAN // tiles.keys,
         "ALIGNED": aligned,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
@@ -143,14 +143,16 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
     select_layout = (call.top_k, pitch, *call.indices.stride(), shortlist)
 
     def launch(call: TopK) -> None:
-        merits, visible, *lists = (call.indices.new_empty((batch, width)) for width in widths)
+        radix_keys, visible, *lists = (call.indices.new_empty((batch, width)) for width in widths)
         inputs = (call.q, call.q_scale, call.head_weights, call.k_cache, call.k_scale_cache)
         paging = (call.block_table, call.seq_lens, call.cu_seqlens_q)
         for first in range(0, tokens, batch):
             rows = min(batch, tokens - first)
             score, select = score_keys[(cdiv(rows, queries) * parts,)], select_keys[(rows,)]
-            score(*inputs, *paging, merits, visible, first, rows, *score_layout, **score_options)
-            data = (merits, visible, *lists, call.indices, first)
+            score(
+                *inputs, *paging, radix_keys, visible, first, rows, *score_layout, **score_options
+            )
+            data = (radix_keys, visible, *lists, call.indices, first)
             select(*data, *select_layout, num_warps=warps, maxnreg=registers)
 
     return on_device(device, launch)
@@ -173,9 +175,9 @@ def _served_sizes(device: torch.device, heads: int, head_dim: int) -> _Sizes:
     if device.type == "cuda" and torch.version.hip:
         raise Declined("it needs an NVIDIA GPU")
     # A Hadamard matrix past 128 takes 128 KiB of shared memory.
-    widest = config.MOST_HEAD_DIM if _gpu(device).shared_bytes >= 160 << 10 else 128
-    if heads > config.MOST_HEADS or head_dim > widest:
-        needed = f"up to {config.MOST_HEADS} heads of up to {widest} values"
+    widest = config.MAX_HEAD_DIM if _gpu(device).shared_bytes >= 160 << 10 else 128
+    if heads > config.MAX_HEADS or head_dim > widest:
+        needed = f"up to {config.MAX_HEADS} heads of up to {widest} values"
         raise Declined(f"it needs {needed}, and got {heads} of {head_dim}")
     return _Sizes(heads, layout.head_columns(heads), head_dim, layout.width(head_dim))
 

@@ -4,8 +4,8 @@ A program keeps QUERIES consecutive rows in shared memory, and streams one part 
 keys past them. Keys are the rows of each product and heads its columns, so most of a sum over heads
 stays inside a thread. A tile of rows that spans several sequences takes them in turn.
 
-Scores are stored as merits: int32 values in the contract's order, with NO_KEY below them all. What
-lies past a query's own position is left for the selection to ignore.
+Scores are stored as radix keys: int32 values in the contract's order, with NO_KEY below them all.
+What lies past a query's own position is left for the selection to ignore.
 """
 
 import triton
@@ -33,7 +33,7 @@ def score_keys(
     table,
     lengths,
     bounds,
-    merits,
+    radix_keys,
     visible,
     first_row: tl.int32,
     rows: tl.int32,
@@ -42,7 +42,7 @@ def score_keys(
     sequences: tl.int32,
     room: tl.int32,
     blocks: tl.int64,
-    merits_row: tl.int64,
+    radix_keys_row: tl.int64,
     q_token: tl.int64,
     q_head: tl.int64,
     q_column: tl.int64,
@@ -66,10 +66,10 @@ def score_keys(
     PAGE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    LEAST_STEPS: tl.constexpr,
+    MIN_STEPS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):
-    """For `rows` queries from `first_row` on, fill `merits` and count the keys `visible`."""
+    """For `rows` queries from `first_row` on, fill `radix_keys` and count the keys `visible`."""
     query_tiles = tl.cdiv(rows, QUERIES)
     first, part = tl.program_id(0) % query_tiles * QUERIES, tl.program_id(0) // query_tiles
     row = first + tl.arange(0, QUERIES)
@@ -89,14 +89,14 @@ def score_keys(
     )
     weight = weight.to(tl.float32) * scale.to(tl.float32) * _WEIGHT_GAIN
     queries = tl.load(codes, real[:, None] & (depth < HEAD_DIM)[None, :], 0)
-    merit_rows = aligned(merits + row * merits_row, True)
+    radix_key_rows = aligned(radix_keys + row * radix_keys_row, True)
 
     sequence = tl.max(owner)
     while sequence >= 0:
         own = owner == sequence
         length = tl.max(tl.where(own, seen, 0))
         steps = tl.cdiv(length, KEYS)
-        share = tl.maximum(tl.cdiv(steps, parts), LEAST_STEPS)
+        share = tl.maximum(tl.cdiv(steps, parts), MIN_STEPS)
         pages = table + sequence.to(tl.int64) * table_sequence
         # From 0: with a start that is computed in the outer loop, Triton 3.7 loses track of the
         # alignment of all that depends on the step, and neither widens nor pipelines its loads.
@@ -113,8 +113,8 @@ def score_keys(
             scores = sums * (key_scale.to(tl.float32) * _SCORE_GAIN)[:, None]
 
             position = step * KEYS + tl.arange(0, KEYS)
-            ranked = tl.where(present, _merit(scores), NO_KEY)
-            tl.store(merit_rows[None, :] + position[:, None], ranked, own[None, :])
+            ranked = tl.where(present, _radix_key(scores), NO_KEY)
+            tl.store(radix_key_rows[None, :] + position[:, None], ranked, own[None, :])
         sequence = tl.max(tl.where(owner < sequence, owner, -1))
 
 
@@ -160,7 +160,7 @@ def _locate(pages, page_stride, step, length, blocks, PAGE: tl.constexpr, KEYS: 
 
 
 @triton.jit
-def _merit(scores):
+def _radix_key(scores):
     """NaN counts as minus infinity, and -0 as 0."""
     bits = tl.where(scores == scores, scores, float("-inf")).to(tl.int32, bitcast=True)
     return tl.where(bits < 0, NO_KEY - bits, bits)

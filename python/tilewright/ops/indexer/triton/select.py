@@ -1,4 +1,4 @@
-"""The top-k's second kernel: the exact selection, one program for each row of merits.
+"""The top-k's second kernel: the exact selection, one program for each row of radix keys.
 
 A row is read twice. The first pass folds it into SHORTLIST maxima. At least `top_k` keys reach the
 `top_k`-th best of those, so that is a floor for the result. The second pass marks the keys that
@@ -22,22 +22,22 @@ _STAGES = tl.constexpr(4)
 
 @kernel
 def select_keys(
-    merits,
+    radix_keys,
     visible,
     marks,
     shortlists,
     indices,
     first_row: tl.int32,
     top_k: tl.int32,
-    merits_row: tl.int64,
+    radix_keys_row: tl.int64,
     indices_token: tl.int64,
     indices_column: tl.int64,
     SHORTLIST: tl.constexpr,
 ):
     """Fill the rows of `indices` from `first_row` on."""
     own = tl.program_id(0).to(tl.int64)
-    row, length = aligned(merits + own * merits_row, True), tl.load(visible + own)
-    own_marks = marks + own * (merits_row // MARKS_IN_WORD)
+    row, length = aligned(radix_keys + own * radix_keys_row, True), tl.load(visible + own)
+    own_marks = marks + own * (radix_keys_row // MARKS_IN_WORD)
     shortlist = aligned(shortlists + own * SHORTLIST, True)
     result = indices + (first_row + own) * indices_token
     lane = tl.arange(0, SHORTLIST)
@@ -53,10 +53,10 @@ def select_keys(
         position = tl.load(shortlist + lane)
 
     if listed <= SHORTLIST:
-        merit = tl.load(row + position, lane < listed, NO_KEY)
-        cut = _cut_in_registers(merit, top_k, 0)
-        ties = top_k - _count(merit > cut)
-        written, _ = _write_chosen(merit, position, cut, ties, result, indices_column)
+        radix_key = tl.load(row + position, lane < listed, NO_KEY)
+        cut = _cut_in_registers(radix_key, top_k, 0)
+        ties = top_k - _count(radix_key > cut)
+        written, _ = _write_chosen(radix_key, position, cut, ties, result, indices_column)
     else:
         written = _select_in_memory(row, length, top_k, result, indices_column, SHORTLIST)
 
@@ -72,10 +72,10 @@ def _count(flags):
 
 @triton.jit
 def _load_run(row, start, length, RUN: tl.constexpr):
-    """RUN merits and their positions. Rows are padded, so the load takes whole vectors."""
+    """RUN radix keys and their positions. Rows are padded, so the load takes whole vectors."""
     position = tl.multiple_of(start, RUN) + tl.arange(0, RUN)
-    merit = tl.load(row + position, position < tl.cdiv(length, 4) * 4)
-    return tl.where(position < length, merit, NO_KEY), position
+    radix_key = tl.load(row + position, position < tl.cdiv(length, 4) * 4)
+    return tl.where(position < length, radix_key, NO_KEY), position
 
 
 @triton.jit
@@ -83,22 +83,22 @@ def _fold(row, length, RUN: tl.constexpr):
     """The maxima of keys RUN apart. Neighbours, which often score alike, do not hide each other."""
     maxima = tl.full([RUN], NO_KEY, tl.int32)
     for start in tl.range(0, length, RUN, num_stages=_STAGES):
-        merit, _ = _load_run(row, start, length, RUN)
-        maxima = tl.maximum(maxima, merit)
+        radix_key, _ = _load_run(row, start, length, RUN)
+        maxima = tl.maximum(maxima, radix_key)
     return maxima
 
 
 @triton.jit
-def _cut_in_registers(merit, top_k, slack):
-    """A merit that from `top_k` to `top_k + slack` keys reach, or else the `top_k`-th best.
+def _cut_in_registers(radix_key, top_k, slack):
+    """A radix key that from `top_k` to `top_k + slack` keys reach, or else the `top_k`-th best.
 
     With fewer keys than `top_k`, it is below every key and above NO_KEY.
     """
     cut, bit = tl.cast(NO_KEY, tl.int32), tl.cast(31, tl.int32)
-    reached = _count(merit > NO_KEY)
+    reached = _count(radix_key > NO_KEY)
     while (bit >= 0) & (reached - top_k > slack):
         trial = cut ^ (1 << bit)  # the first flips the sign
-        count = _count(merit >= trial)
+        count = _count(radix_key >= trial)
         cut, reached = (
             tl.where(count >= top_k, trial, cut),
             tl.where(count >= top_k, count, reached),
@@ -112,8 +112,8 @@ def _mark_keys(row, length, floor, marks, RUN: tl.constexpr):
     """Store a bit for each key, set if it reaches `floor`."""
     bit = (1 << tl.arange(0, MARKS_IN_WORD))[None, :]
     for start in tl.range(0, length, RUN, num_stages=_STAGES):
-        merit, _ = _load_run(row, start, length, RUN)
-        reaches = (merit >= floor).reshape(RUN // MARKS_IN_WORD, MARKS_IN_WORD)
+        radix_key, _ = _load_run(row, start, length, RUN)
+        reaches = (radix_key >= floor).reshape(RUN // MARKS_IN_WORD, MARKS_IN_WORD)
         word = start // MARKS_IN_WORD + tl.arange(0, RUN // MARKS_IN_WORD)
         tl.store(marks + word, tl.sum(tl.where(reaches, bit, 0), 1), word * MARKS_IN_WORD < length)
 
@@ -146,9 +146,9 @@ def _set_bits(words):
 
 
 @triton.jit
-def _write_chosen(merit, position, cut, ties, result, column_stride):
+def _write_chosen(radix_key, position, cut, ties, result, column_stride):
     """Write the keys above `cut` and the first `ties` at it. Returns their count and ties left."""
-    above, tied = merit > cut, merit == cut
+    above, tied = radix_key > cut, radix_key == cut
     both = above.to(tl.int32) + (tied.to(tl.int32) << 16)  # two counts in one scan
     running, total = tl.cumsum(both, 0), tl.sum(both)
     place = (running & 0xFFFF) + tl.minimum(running >> 16, ties) - 1
@@ -162,8 +162,8 @@ def _write_chosen(merit, position, cut, ties, result, column_stride):
 def _count_in_memory(row, length, least, RUN: tl.constexpr):
     counts = tl.zeros([RUN], tl.int32)
     for start in tl.range(0, length, RUN, num_stages=_STAGES):
-        merit, _ = _load_run(row, start, length, RUN)
-        counts += (merit >= least).to(tl.int32)
+        radix_key, _ = _load_run(row, start, length, RUN)
+        counts += (radix_key >= least).to(tl.int32)
     return tl.sum(counts)
 
 
@@ -179,8 +179,8 @@ def _select_in_memory(row, length, top_k, result, column_stride, RUN: tl.constex
 
     cut, ties, written = tl.maximum(cut, NO_KEY + 1), top_k - above, 0
     for start in range(0, length, _SHORT_RUN):
-        merit, position = _load_run(row, start, length, _SHORT_RUN)
+        radix_key, position = _load_run(row, start, length, _SHORT_RUN)
         rest = result + tl.cast(written, tl.int64) * column_stride
-        count, ties = _write_chosen(merit, position, cut, ties, rest, column_stride)
+        count, ties = _write_chosen(radix_key, position, cut, ties, rest, column_stride)
         written += count
     return written

@@ -12,21 +12,21 @@ from tilewright._runtime.backend import (
     Declined,
     DoesNotFit,
     Launch,
-    current_stream,
     do_nothing,
     in_vectors,
     require_hopper,
 )
+from tilewright._runtime.binding import current_stream
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.ops.lora.calls import Apply, Expand, Shrink
 from tilewright.ops.lora.cuda import config
-from tilewright.ops.lora.table import TILE_SIZES, Layout, most_tiles
+from tilewright.ops.lora.table import TILE_SIZES, Layout, max_tiles
 
 _Call = Shrink | Expand | Apply
 
 _DECODE_TILE, _PREFILL_TILE = TILE_SIZES
-_MOST_SLICES = 4
-_MOST_RANKS = 1024  # of all the slices in a launch: their intermediate must fit in shared memory
+_MAX_SLICES = 4
+_MAX_RANKS = 1024  # of all the slices in a launch: their intermediate must fit in shared memory
 _LONGEST_ROW = 1 << 30  # positions within a row are 32-bit
 # csrc/lora/cuda/intermediate.cuh says why.
 _INTERMEDIATE_DTYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}
@@ -58,7 +58,7 @@ def _require_served(rows: Tensor) -> None:
 
 def _in_groups(call: _Call, slices: int, rank: int) -> Launch[_Call]:
     """The slices go together, unless they are very many or very wide."""
-    step = min(_MOST_SLICES, _MOST_RANKS // max(rank, 1))
+    step = min(_MAX_SLICES, _MAX_RANKS // max(rank, 1))
     if slices <= step:
         return _one_group(call, rank)
     parts = [slice(start, start + step) for start in range(0, slices, step)]
@@ -92,8 +92,8 @@ def _one_group(call: _Call, rank: int) -> Launch[_Call]:
         raise Declined("it needs a plan whose table is aligned to 16 bytes")
     if not call.tokens:
         return do_nothing
-    processors = torch.cuda.get_device_properties(call.table.device).multi_processor_count
-    return _fitted(extension, call, rank, config.Device(processors))
+    num_sms = torch.cuda.get_device_properties(call.table.device).multi_processor_count
+    return _fitted(extension, call, rank, config.Device(num_sms))
 
 
 def _fitted(extension: Any, call: _Call, rank: int, device: config.Device) -> Launch[_Call]:
@@ -114,7 +114,7 @@ def _fitted(extension: Any, call: _Call, rank: int, device: config.Device) -> La
     for step in steps:
         tile = _DECODE_TILE if isinstance(step, config.Decode) else _PREFILL_TILE
         _describe_step(extension, params, step)
-        tiles = min(most_tiles(tile, call.tokens, call.max_loras), step.gate.most)
+        tiles = min(max_tiles(tile, call.tokens, call.max_loras), step.predicate.most)
         try:
             kernels.add(params, _variant(extension.Variant, step, work, vectorised), tiles)
         except DoesNotFit:
@@ -153,7 +153,7 @@ def _variant(variants: Any, step: config.Step, work: config.Work, vectorised: bo
         return variants.PREFILL_EXPAND
     if not vectorised:
         return variants.DECODE_STRIDED
-    return variants.DECODE_LEAN if step.is_lean(work) else variants.DECODE
+    return variants.DECODE_FAST_PATH if step.takes_fast_path(work) else variants.DECODE
 
 
 def _bind(call: _Call, run: Callable[..., None], scratch: tuple[int, ...] | None) -> Launch[_Call]:
@@ -185,7 +185,7 @@ def _bind(call: _Call, run: Callable[..., None], scratch: tuple[int, ...] | None
 def _describe_step(extension: Any, params: Any, step: config.Step) -> None:
     """A step's fields have the names of the `Params` that they set."""
     fields = step._asdict()
-    fields["gate"] = extension.Gate(*step.gate)
+    fields["predicate"] = extension.Predicate(*step.predicate)
     fields["sum_order"] = extension.SumOrder(*step.sum_order)
     for name, value in fields.items():
         setattr(params, name, value)

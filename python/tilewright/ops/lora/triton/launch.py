@@ -17,17 +17,17 @@ from tilewright._runtime.backend import Declined, Launch, do_nothing
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright._runtime.triton_support import on_device, require_triton
 from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
-from tilewright.ops.lora.table import TILE_SIZES, Layout, most_tiles
+from tilewright.ops.lora.table import TILE_SIZES, Layout, max_tiles
 from tilewright.ops.lora.triton import kernels, plan
 
-MOST_PARTS = 8
+MAX_PARTS = 8
 _INVARIANT_PARTS = 4
-_LEAST_PART_DEPTH = 512
+_MIN_PART_DEPTH = 512
 _BUSY_PROGRAMS = 256  # enough to fill a large GPU
 _TOKENS_FOR_LARGE_TILES = 64  # per adapter slot
 _COLUMNS = 128
 _SUMS_PER_PROGRAM = 256
-_MOST_SORTERS = 128
+_MAX_SORTERS = 128
 _LARGEST_COUNT = 2**31 - 2**10  # the kernels round counts up in 32 bits
 
 _Call = Shrink | Expand | Apply
@@ -37,7 +37,7 @@ def lora_plan_update(call: Update) -> Launch[Update]:
     require_triton(call.table.device)
     tokens, layout = call.ids.shape[0], Layout(call.max_loras, call.max_tokens)
     step, some = plan.PLACED_AT_ONCE.value, max(tokens, 1)  # a program writes the header
-    span = step * cdiv(some, step * _MOST_SORTERS)
+    span = step * cdiv(some, step * _MAX_SORTERS)
     run, settle = plan.sort_tokens[(cdiv(some, span),)], plan.settle[(1,)]
     fixed = (call.ids.stride(0), tokens, call.max_loras, span, *layout.starts)
 
@@ -97,13 +97,13 @@ def _choose_tiling(call: _Call, *, aligned: bool) -> _Tiling:
     """Large tiles use other tensor-core instructions, so batch invariance keeps to small ones."""
     crowded = next_power_of_2(call.tokens) >= _TOKENS_FOR_LARGE_TILES * call.max_loras
     size = TILE_SIZES[crowded and aligned and not modes.batch_invariant]
-    return _Tiling(size, most_tiles(size, call.tokens, call.max_loras))
+    return _Tiling(size, max_tiles(size, call.tokens, call.max_loras))
 
 
 def _choose_parts(call: Shrink | Apply, programs: int) -> int:
     """Split the depth until the GPU is full, or, for batch invariance, whatever the batch."""
     wanted = _INVARIANT_PARTS if modes.batch_invariant else cdiv(_BUSY_PROGRAMS, programs)
-    return int(max(min(wanted, MOST_PARTS, call.x.shape[1] // _LEAST_PART_DEPTH), 1))
+    return int(max(min(wanted, MAX_PARTS, call.x.shape[1] // _MIN_PART_DEPTH), 1))
 
 
 def _prepare_shrink(

@@ -12,11 +12,11 @@ from tilewright._runtime.backend import (
     do_nothing,
     in_vectors,
     require_hopper,
-    stream_reader,
 )
+from tilewright._runtime.binding import stream_reader
 from tilewright.ops.qknorm_rope.calls import Rotate, Store, deciding_rows, row_of_each_frequency
 
-_MOST = 1 << 30  # heads, positions or slots: the kernel counts them in 32 bits
+_MAX_COUNT = 1 << 30  # heads, positions or slots: the kernel counts them in 32 bits
 _FORMATS = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float8_e4m3fn: "FP8"}
 
 
@@ -35,8 +35,8 @@ def _prepare(call: Rotate | Store) -> Launch[Rotate | Store]:
     heads = tokens * (q_heads + call.k.shape[1] * (2 if isinstance(call, Store) else 1))
     if not heads * head_dim:
         return do_nothing
-    if heads > _MOST:
-        raise Declined(f"it takes up to {_MOST} heads in all, not {heads}")
+    if heads > _MAX_COUNT:
+        raise Declined(f"it takes up to {_MAX_COUNT} heads in all, not {heads}")
 
     params = extension.Params()
     _describe_rotation(extension, params, call)
@@ -95,7 +95,7 @@ def _describe_heads(part: Any, heads: Tensor) -> None:
 
 
 def _describe_indices(indices: Any, tensor: Tensor, limit: int, what: str) -> None:
-    if limit > _MOST:
-        raise Declined(f"it takes up to {_MOST} {what}, not {limit}")
+    if limit > _MAX_COUNT:
+        raise Declined(f"it takes up to {_MAX_COUNT} {what}, not {limit}")
     indices.row_stride, indices.stride = tensor.stride(0), tensor.stride(-1)
     indices.is_int64, indices.limit = tensor.dtype == torch.int64, limit

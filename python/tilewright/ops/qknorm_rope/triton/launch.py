@@ -13,7 +13,7 @@ from tilewright.ops.qknorm_rope.triton.kernels import norm_rotate_store
 
 _ALIGNED_TILE = 1024  # values per warp: four 16-byte loads in flight for each thread
 _GENERAL_TILE = 256  # fewer, as each value then has an address of its own to keep in registers
-_FEWEST_PAIRS = 32  # smaller heads share this variant
+_MIN_PAIRS = 32  # smaller heads share this variant
 
 _NO_STORE_DATA = (None, None, None, None, 1.0, None, 1.0, None)
 _NO_STORE_LAYOUT = (0,) * 14
@@ -22,7 +22,7 @@ _NO_STORE_LAYOUT = (0,) * 14
 def qknorm_rope(call: Rotate | Store) -> Launch[Rotate | Store]:
     require_triton(call.q.device)
     tokens, q_heads, head_dim = call.q.shape
-    pairs = max(_FEWEST_PAIRS, triton.next_power_of_2(head_dim // 2))
+    pairs = max(_MIN_PAIRS, triton.next_power_of_2(head_dim // 2))
     aligned = _is_aligned(call)
     heads = triton.cdiv(_ALIGNED_TILE if aligned else _GENERAL_TILE, 2 * pairs)
     programs = tokens * (triton.cdiv(q_heads, heads) + triton.cdiv(call.k.shape[1], heads))

@@ -24,12 +24,12 @@ struct FixedStages : cutlass::gemm::collective::StageCount<kCount> {
 
 template <class Design>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
-    hopper_kernel(const __grid_constant__ typename Design::Params params) {
+    cutlass_sm90_kernel(const __grid_constant__ typename Design::Params params) {
   Design::run(params);
 }
 
 template <class D, bool kPingpong>
-class Hopper {
+class CutlassSm90 {
   using Sum = typename D::Sum;
   using Tile = cute::Shape<cute::Int<D::kTileM>, cute::Int<D::kTileN>, cute::Int<D::kTileK>>;
   using Cluster = cute::Shape<cute::Int<D::kClusterM>, cute::Int<D::kClusterN>, cute::_1>;
@@ -54,8 +54,8 @@ class Hopper {
 
   static constexpr int kOperandBytes = round_up(sizeof(Operands), Panel::kAlignment);
   static constexpr int kBareBytes = kOperandBytes + Panel::kAlignment;
-  static constexpr int kMostSharedBytes = 227 * 1024 - round_up(sizeof(Barriers), 1024);
-  static constexpr int kPlaces = kBareBytes + 4 * kSlabBytes <= kMostSharedBytes ? 2 : 0;
+  static constexpr int kMaxSharedBytes = 227 * 1024 - round_up(sizeof(Barriers), 1024);
+  static constexpr int kPlaces = kBareBytes + 4 * kSlabBytes <= kMaxSharedBytes ? 2 : 0;
 
  public:
   struct Params {
@@ -72,7 +72,7 @@ class Hopper {
   static Kernel<Params> kernel(int workers, int device) {
     const int bytes = kBareBytes + 2 * kPlaces * kSlabBytes;
     return {
-        hopper_kernel<Hopper>,
+        cutlass_sm90_kernel<CutlassSm90>,
         {int64_t{workers} * D::kClusterM, 3 * kWarpgroupSize, bytes, D::kClusterM, D::kClusterN},
         device};
   }
@@ -80,8 +80,8 @@ class Hopper {
   static Params describe(const Problem& p, const Schedule& schedule, int device) {
     const DeviceGuard guard(device);
     const typename Mainloop::Arguments operands = {
-        static_cast<const typename D::A*>(p.a.data), strides<D::kAIsDeep>(p.a),
-        static_cast<const typename D::B*>(p.b.data), strides<D::kBIsDeep>(p.b)};
+        static_cast<const typename D::A*>(p.a.data), strides<D::kAIsKMajor>(p.a),
+        static_cast<const typename D::B*>(p.b.data), strides<D::kBIsKMajor>(p.b)};
     return {p, schedule, Mainloop::to_underlying_arguments(sizes(p), operands, nullptr),
             Ending::of(p, D::kTileN, kPlaces)};
   }
@@ -121,9 +121,9 @@ class Hopper {
     return cute::make_shape(p.m, p.n, p.k, p.batches);
   }
 
-  template <bool kDeep>
+  template <bool kIsKMajor>
   static auto strides(const Matrix& matrix) {
-    if constexpr (kDeep) {
+    if constexpr (kIsKMajor) {
       return cute::make_stride(matrix.row_stride, cute::_1{}, matrix.batch_stride);
     } else {
       return cute::make_stride(cute::_1{}, matrix.column_stride, matrix.batch_stride);
@@ -224,8 +224,8 @@ class Hopper {
 };
 
 template <class D>
-using Cooperative = Scheduled<Hopper<D, false>>;
+using Cooperative = Scheduled<CutlassSm90<D, false>>;
 template <class D>
-using Pingpong = Scheduled<Hopper<D, true>>;
+using Pingpong = Scheduled<CutlassSm90<D, true>>;
 
 }  // namespace tilewright::gemm

@@ -11,12 +11,12 @@
 // the loader first, and the bare ending straight after the loops.
 #pragma once
 
-#include "csrc/gemm/cuda/linear/loader.cuh"
-#include "csrc/gemm/cuda/linear/products.cuh"
+#include "csrc/gemm/cuda/persistent/loader.cuh"
+#include "csrc/gemm/cuda/persistent/products.cuh"
 #include "csrc/gemm/cuda/slabs.cuh"
 
 namespace tilewright::gemm {
-namespace linear {
+namespace persistent {
 
 struct Params {
   Tile tile;
@@ -33,7 +33,7 @@ __device__ __forceinline__ void finish_strips(const Params& params, const Unit& 
   const Tile& tile = params.tile;
   const int block = tile.place_down() + tile.place_across() * tile.down;
 #pragma unroll 1
-  for (int strip = group;; strip += kMostGroups) {
+  for (int strip = group;; strip += kMaxGroups) {
     const MatrixCorner corner = {unit.out_batch, unit.tile_m * tile.rows() + strip * kStripRows,
                                  unit.tile_n * tile.columns};
     const auto sum = [&](int i) { return sums[i]; };
@@ -46,7 +46,7 @@ __device__ __forceinline__ void finish_strips(const Params& params, const Unit& 
     } else {
       finish_bare_slabs<2 * kSums>(params.problem, outbox, corner, tile.columns, sum);
     }
-    if (strip + kMostGroups >= tile.strips) return;
+    if (strip + kMaxGroups >= tile.strips) return;
     unrolled<kSums / 2>([&](int i) { sums[i] = sums[kSums / 2 + i]; });
   }
 }
@@ -78,15 +78,15 @@ __device__ __forceinline__ void multiply(const Params& params, Shared& shared, i
 
 template <class T, class Sum>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
-    linear_kernel(const __grid_constant__ Params params) {
+    persistent_kernel(const __grid_constant__ Params params) {
   __shared__ Shared shared;
   const int warp = uniform(warp_index());
   if (threadIdx.x == 0) shared.zeros = {};
   if (warp == 2 && is_elected()) {
-    unrolled<kMostStages>([&](int i) { shared.stages[i].landed.init(2); });
+    unrolled<kMaxStages>([&](int i) { shared.stages[i].landed.init(2); });
   } else if (warp == 3 && is_elected()) {
     const int readers = params.tile.cluster() * 4 * params.tile.groups();
-    unrolled<kMostStages>([&](int i) { shared.stages[i].used.init(readers); });
+    unrolled<kMaxStages>([&](int i) { shared.stages[i].used.init(readers); });
   }
   cluster_announce_barriers();
 
@@ -120,17 +120,18 @@ Tile tile_of(const Problem& p, int steps) {
   return tile;
 }
 
-}  // namespace linear
+}  // namespace persistent
 
 template <class D>
-class Linear : public Launcher {
+class Persistent : public Launcher {
   using Sum = typename D::Sum;
-  using Source = linear::Source;
+  using Source = persistent::Source;
 
  public:
-  Linear(const Problem& p, int device)
+  Persistent(const Problem& p, int device)
       : device_(device),
-        tile_(linear::tile_of<linear::Products<typename D::A, Sum>>(p, p.k / D::kTileK / p.splits)),
+        tile_(persistent::tile_of<persistent::Products<typename D::A, Sum>>(
+            p, p.k / D::kTileK / p.splits)),
         planner_(p, footprint(), kernel(1).resident_clusters()),
         kernel_(kernel(planner_.workers())) {}
 
@@ -154,17 +155,17 @@ class Linear : public Launcher {
             tile_.cluster() == 1};
   }
 
-  Kernel<linear::Params> kernel(int workers) const {
-    return {linear::linear_kernel<typename D::A, Sum>,
+  Kernel<persistent::Params> kernel(int workers) const {
+    return {persistent::persistent_kernel<typename D::A, Sum>,
             {int64_t{workers} * tile_.down, kWarpgroupSize + tile_.multiplying_threads(),
              tile_.shared_bytes(), tile_.down, tile_.across},
             device_};
   }
 
   int device_;
-  linear::Tile tile_;
+  persistent::Tile tile_;
   Planner planner_;
-  Kernel<linear::Params> kernel_;
+  Kernel<persistent::Params> kernel_;
 };
 
 }  // namespace tilewright::gemm

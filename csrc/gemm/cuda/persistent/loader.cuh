@@ -1,10 +1,10 @@
-// The warp that brings one operand of a linear kernel. It runs ahead into the next unit.
+// The warp that brings one operand of a persistent kernel. It runs ahead into the next unit.
 #pragma once
 
-#include "csrc/gemm/cuda/linear/ring.cuh"
 #include "csrc/gemm/cuda/operand_map.h"
+#include "csrc/gemm/cuda/persistent/ring.cuh"
 
-namespace tilewright::gemm::linear {
+namespace tilewright::gemm::persistent {
 
 // An operand's tiles. The copy engine is slow to fill rows with zeros, and nothing reads the sums
 // of absent rows, so a short last tile has a map of its own.
@@ -151,4 +151,4 @@ class Loader {
   Sharers sharers_;
 };
 
-}  // namespace tilewright::gemm::linear
+}  // namespace tilewright::gemm::persistent

@@ -17,14 +17,14 @@
 
 namespace tilewright::gemm {
 
-struct SkinnyParams {
+struct SwapAbParams {
   Problem problem;
   Cut runs;
   CUtensorMap a_map, b_map;
 };
 
 template <class D>
-class SkinnyBlock {
+class SwapAbBlock {
   using T = typename D::A;
   using Sum = typename D::Sum;
   static constexpr int kM = D::kTileM, kN = D::kTileN, kK = D::kTileK, kStages = D::kStages;
@@ -43,13 +43,13 @@ class SkinnyBlock {
  public:
   static constexpr int kThreads = (kMultiplyingWarps + 1) * kWarpSize;
   static constexpr int kSharedBytes = kStages * kStageBytes + Panel::kAlignment;
-  static constexpr int kMostSplits = 8;
+  static constexpr int kMaxSplits = 8;
 
   struct Stage {
     Barrier landed, used;
   };
 
-  __device__ SkinnyBlock(const SkinnyParams& params, Stage* stages)
+  __device__ SwapAbBlock(const SwapAbParams& params, Stage* stages)
       : params_(params), p_(params.problem), stages_(stages), part_(blockIdx.x % p_.splits) {
     const int tile = blockIdx.x / p_.splits, down = ceil_div(p_.m, kM), across = ceil_div(p_.n, kN);
     row_ = tile % down * kM, column_ = tile / down % across * kN, batch_ = tile / down / across;
@@ -170,12 +170,12 @@ class SkinnyBlock {
     for (int quad = part_ * kThreads + threadIdx.x; quad < quads; quad += p_.splits * kThreads) {
       const int row = quad / kQuadsAcross, column = quad % kQuadsAcross * 4;
       const uint32_t address = first_panel().address + (row * kSumStride + column) * sizeof(Sum);
-      float4 parts[kMostSplits];
-      unrolled<kMostSplits>([&](int part) {
+      float4 parts[kMaxSplits];
+      unrolled<kMaxSplits>([&](int part) {
         if (part < p_.splits) parts[part] = read_from(part, address);
       });
       Sum total[1][4];
-      unrolled<kMostSplits>([&](int part) {
+      unrolled<kMaxSplits>([&](int part) {
         Sum four[4];
         memcpy(four, &parts[part], sizeof(four));
         if (part >= p_.splits) return;
@@ -185,7 +185,7 @@ class SkinnyBlock {
     }
   }
 
-  const SkinnyParams& params_;
+  const SwapAbParams& params_;
   const Problem& p_;
   Stage* const stages_;
   const int part_;
@@ -193,21 +193,21 @@ class SkinnyBlock {
 };
 
 template <class D>
-__global__ void __launch_bounds__(SkinnyBlock<D>::kThreads)
-    skinny_kernel(const __grid_constant__ SkinnyParams params) {
-  __shared__ typename SkinnyBlock<D>::Stage stages[D::kStages];
-  SkinnyBlock<D>(params, stages).run();
+__global__ void __launch_bounds__(SwapAbBlock<D>::kThreads)
+    swap_ab_kernel(const __grid_constant__ SwapAbParams params) {
+  __shared__ typename SwapAbBlock<D>::Stage stages[D::kStages];
+  SwapAbBlock<D>(params, stages).run();
 }
 
 template <class D>
-class Skinny : public Launcher {
-  using Block = SkinnyBlock<D>;
+class SwapAb : public Launcher {
+  using Block = SwapAbBlock<D>;
 
  public:
-  Skinny(const Problem& p, int device)
+  SwapAb(const Problem& p, int device)
       : device_(device),
         runs_(Cut::of(ceil_div(p.k, D::kTileK), p.splits)),
-        kernel_(skinny_kernel<D>, {blocks(p), Block::kThreads, Block::kSharedBytes, p.splits},
+        kernel_(swap_ab_kernel<D>, {blocks(p), Block::kThreads, Block::kSharedBytes, p.splits},
                 device) {}
 
   void launch(const Problem& p, void*, uintptr_t stream) const override {
@@ -225,7 +225,7 @@ class Skinny : public Launcher {
 
   int device_;
   Cut runs_;
-  Kernel<SkinnyParams> kernel_;
+  Kernel<SwapAbParams> kernel_;
 };
 
 }  // namespace tilewright::gemm

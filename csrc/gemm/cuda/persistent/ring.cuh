@@ -1,14 +1,14 @@
-// The stages in shared memory through which a linear kernel's operands pass, and its tile.
+// The stages in shared memory through which a persistent kernel's operands pass, and its tile.
 #pragma once
 
 #include "csrc/gemm/cuda/outbox.cuh"
 #include "csrc/gemm/cuda/schedule.cuh"
 
-namespace tilewright::gemm::linear {
+namespace tilewright::gemm::persistent {
 
 constexpr int kStripRows = 64;
-constexpr int kMostGroups = 2;  // of warpgroups that multiply: they take a tile's strips in turn
-constexpr int kMostStages = 16;
+constexpr int kMaxGroups = 2;  // of warpgroups that multiply: they take a tile's strips in turn
+constexpr int kMaxStages = 16;
 constexpr int kSharedBytes = 226 * 1024;
 
 // A block's tile, and how it spends its shared memory.
@@ -20,7 +20,7 @@ struct Tile {
   int places = 0;  // in each outbox
 
   __host__ __device__ int rows() const { return strips * kStripRows; }
-  __host__ __device__ int groups() const { return std::min(strips, +kMostGroups); }
+  __host__ __device__ int groups() const { return std::min(strips, +kMaxGroups); }
   __host__ __device__ int multiplying_threads() const { return groups() * kWarpgroupSize; }
   __host__ __device__ int cluster() const { return down * across; }
   __host__ __device__ int warps_of_strips() const { return 4 * strips * cluster(); }
@@ -39,7 +39,7 @@ struct Tile {
   // How many fit beside outboxes of so many `slabs`.
   int stages_beside(int slabs) const {
     const int room = kSharedBytes - Panel::kAlignment - groups() * slabs * kSlabBytes;
-    return std::min(room / (stage_rows() * Panel::kRowBytes), +kMostStages);
+    return std::min(room / (stage_rows() * Panel::kRowBytes), +kMaxStages);
   }
 };
 
@@ -62,9 +62,9 @@ enum Meeting {
 };
 
 struct Shared {
-  static constexpr int kJobs = kMostStages + 4;  // more than a loader can be ahead
+  static constexpr int kJobs = kMaxStages + 4;  // more than a loader can be ahead
 
-  Stage stages[kMostStages];
+  Stage stages[kMaxStages];
   Job jobs[kJobs];
   float4 zeros;
 };
@@ -93,4 +93,4 @@ class Cursor {
   int index_ = 0, first_row_ = 0, turn_ = 0;
 };
 
-}  // namespace tilewright::gemm::linear
+}  // namespace tilewright::gemm::persistent

@@ -8,10 +8,10 @@
 #include <cute/atom/mma_atom.hpp>
 #include <utility>
 
-#include "csrc/gemm/cuda/linear/ring.cuh"
+#include "csrc/gemm/cuda/persistent/ring.cuh"
 #include "csrc/gemm/cuda/types.cuh"
 
-namespace tilewright::gemm::linear {
+namespace tilewright::gemm::persistent {
 
 template <class T, class Sum>
 class Products {
@@ -21,8 +21,8 @@ class Products {
   using Sums = Sum[kSums];
 
   static bool has_loop_for(const Tile& tile) {
-    if (tile.strips <= kMostGroups) return tile.columns <= kMostOfOneStrip;
-    return kLeastOfTwoStrips <= tile.columns && tile.columns <= kSums;
+    if (tile.strips <= kMaxGroups) return tile.columns <= kMaxOfOneStrip;
+    return kMinOfTwoStrips <= tile.columns && tile.columns <= kSums;
   }
 
   __device__ Products(const Tile& tile, Shared& shared, int group)
@@ -38,16 +38,16 @@ class Products {
   // Only `rows` and `columns` of the tile lie within the result.
   __device__ __forceinline__ void run(Sums& sums, int rows, int columns, int steps) {
     clear(sums);
-    if (rows > (group_ + kMostGroups) * kStripRows)
-      return run<2, kLeastOfTwoStrips, kSums>(sums, columns, steps);
-    run<1, kGrain, kMostOfOneStrip>(sums, columns, steps);
+    if (rows > (group_ + kMaxGroups) * kStripRows)
+      return run<2, kMinOfTwoStrips, kSums>(sums, columns, steps);
+    run<1, kGrain, kMaxOfOneStrip>(sums, columns, steps);
   }
 
  private:
   // wgmma's widths go in these steps.
   static constexpr int kGrain = std::is_integral_v<Sum> ? 16 : 8;
-  static constexpr int kLeastOfTwoStrips = 64;
-  static constexpr int kMostOfOneStrip = kIsFp8<T> ? 208 : 2 * kSums;  // fp8 needs room for a part
+  static constexpr int kMinOfTwoStrips = 64;
+  static constexpr int kMaxOfOneStrip = kIsFp8<T> ? 208 : 2 * kSums;  // fp8 needs room for a part
 
   struct Step {
     Stage* stage;
@@ -80,17 +80,17 @@ class Products {
   }
 
   // A chain of tests lies in one place, where a tree would jump about the code.
-  template <int kStrips, int kLeast, int kMost>
+  template <int kStrips, int kMin, int kMax>
   __device__ __forceinline__ void run(Sums& sums, int columns, int steps) {
-    if constexpr (kLeast < kMost) {
-      if (columns > kMost - kGrain) return run<kStrips, kMost, kMost>(sums, columns, steps);
-      run<kStrips, kLeast, kMost - kGrain>(sums, columns, steps);
-    } else if constexpr (kIsFp8<T> && kStrips == 1 && kMost <= 128) {
-      add_overlapping<kMost>(sums, steps);
+    if constexpr (kMin < kMax) {
+      if (columns > kMax - kGrain) return run<kStrips, kMax, kMax>(sums, columns, steps);
+      run<kStrips, kMin, kMax - kGrain>(sums, columns, steps);
+    } else if constexpr (kIsFp8<T> && kStrips == 1 && kMax <= 128) {
+      add_overlapping<kMax>(sums, steps);
     } else if constexpr (kIsFp8<T>) {
-      add_alternating<kStrips, kMost>(sums, steps);
+      add_alternating<kStrips, kMax>(sums, steps);
     } else {
-      add_directly<kStrips, kMost>(sums, steps);
+      add_directly<kStrips, kMax>(sums, steps);
     }
   }
 
@@ -232,7 +232,7 @@ class Products {
   template <int kColumns>
   __device__ __forceinline__ static void multiply(Sum* target, const Step& step, int strip,
                                                   bool adds) {
-    const Operand<false> a = step.a.advanced(strip * kMostGroups * kStripRows * Panel::kRowBytes);
+    const Operand<false> a = step.a.advanced(strip * kMaxGroups * kStripRows * Panel::kRowBytes);
     unrolled<4>([&](int k) {
       issue(target, a.advanced(32 * k), step.b.advanced(32 * k), adds || k,
             std::make_index_sequence<kColumns / 2>{});
@@ -262,4 +262,4 @@ class Products {
   const Operand<false> first_a_, first_b_;
 };
 
-}  // namespace tilewright::gemm::linear
+}  // namespace tilewright::gemm::persistent
