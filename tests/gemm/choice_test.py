@@ -162,7 +162,7 @@ def test_a_config_gets_what_it_pins(name):
     case, fields = ON_DEMAND[name]
     kernel = resolved(replace(case, m=32), **fields).kernel
     assert kernel not in PREBUILT
-    assert (kernel.sums == "f16") == ("accumulator" in fields)
+    assert (kernel.accumulator == "f16") == ("accumulator" in fields)
     assert all(getattr(kernel, field) == fields[field] for field in fields.keys() - {"accumulator"})
 
 

@@ -56,7 +56,7 @@ def test_one_schedule_takes_any_plan(shape, runs, idle_slots, base_tokens, num_s
     sizes = [size for adapters, size in runs[:3] for _ in range(adapters)]
     work = Work(sum(sizes) + base_tokens, len(sizes) + idle_slots, *shape)
     steps = choose(work, num_sms=num_sms, batch_invariant=invariant)
-    prefill = [PrefillExpand] if work.depth is None else [PrefillShrink, PrefillExpand]
+    prefill = [PrefillExpand] if work.k is None else [PrefillShrink, PrefillExpand]
     assert [type(step) for step in working(steps, sizes)] in ([Decode], prefill)
     for step in steps:
         if isinstance(step, Decode):  # the kernel deals with shifts
@@ -72,14 +72,14 @@ def test_the_invariant_order_depends_only_on_the_weights(shape):
         for adapters in (1, 128)
         for step in choose(Work(tokens, adapters, *shape), batch_invariant=True)
     }
-    assert order.chains * order.chain_depth >= max(shape[0] or 0, 1)
+    assert order.chains * order.chain_k >= max(shape[0] or 0, 1)
 
 
 @hypothesis.given(lora.shapes, st.sampled_from([1, 33, 700]), st.sampled_from([1, 8, 128]))
 def test_an_invariant_cluster_has_warps_for_its_chains(shape, tokens, adapters):
     work = Work(tokens, adapters, *shape)
     for step in choose(work, batch_invariant=True):
-        if isinstance(step, Decode) and work.depth is not None:
+        if isinstance(step, Decode) and work.k is not None:
             ways, left = divmod(step.sum_order.chains, step.cluster)
             assert left == 0
             assert 1 <= ways * min(work.rank_groups, 8) <= 8

@@ -3,8 +3,8 @@
 
 #include <string_view>
 
-#include "csrc/common/cuda/binding.h"
-#include "csrc/common/cuda/launch.h"
+#include "csrc/common/cuda/host/binding.h"
+#include "csrc/common/cuda/host/launch.h"
 
 namespace {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "csrc/common/cuda/call.h"
-#include "csrc/common/cuda/signature.h"
+#include "csrc/common/cuda/host/call.h"
+#include "csrc/common/cuda/host/signature.h"
 #include "csrc/gated_delta_rule/cuda/params.h"
 
 namespace tilewright::gated_delta_rule {
@@ -55,7 +55,7 @@ void locate(StateTensor& tensor, const View& view, int rows, int heads) {
   const int64_t* strides = view.strides;
   const int64_t halves[] = {2 * strides[0], 2 * std::max(strides[2], strides[3]), 2 * strides[1],
                             1};
-  tensor.map = map_panels(view.data, {rows, kDim, heads, 2 * kDim}, halves, kChunk);
+  tensor.map = map_heads(view.data, {rows, kDim, heads, 2 * kDim}, halves, kChunk);
 }
 
 class Prefill {
@@ -112,7 +112,7 @@ class Prefill {
   void make_tensor_maps(PrefillParams& p, void* maps) const {
     const DeviceGuard guard(device_);
     const auto map_tokens = [&](const View& view, int heads) {
-      return map_panels(view.data, {p.batches, p.tokens, heads, kDim}, view.strides, kChunk);
+      return map_heads(view.data, {p.batches, p.tokens, heads, kDim}, view.strides, kChunk);
     };
     if (p.tokens) {
       p.q_map = map_tokens(p.q, p.key_heads), p.k_map = map_tokens(p.k, p.key_heads);

@@ -3,16 +3,16 @@
 // A warp holds all of K for a few columns of one head's state in registers, so it needs no other
 // warp. Eight lanes share a column, with 16 values each. Either axis of the state may be the
 // contiguous one: that changes which lanes those are, and not the order of any sum.
-#include "csrc/common/cuda/memory.cuh"
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/common/cuda/sync.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/mma.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/gated_delta_rule/cuda/inputs.cuh"
 
 namespace tilewright::gated_delta_rule {
 namespace {
 
 constexpr int kThreads = 64;
-constexpr int kDepth = 16;  // values of K in a lane
+constexpr int kLaneK = 16;  // values of K in a lane
 
 // Four values on a vector boundary.
 template <class Element>
@@ -21,12 +21,12 @@ struct alignas(4 * sizeof(Element)) Quad {
 };
 
 template <class Element, bool kKeysAdjoin, int kColumns_ = 4>
-class Slab {
+class StateTile {
  public:
   static constexpr int kColumns = kColumns_;  // in a lane
   static constexpr int kWarpsPerHead = kDim / (4 * kColumns);
 
-  float values[kColumns][kDepth];
+  float values[kColumns][kLaneK];
 
   __device__ static int first_column(int warp) {
     return (warp * 4 + (kKeysAdjoin ? lane_index() / 8 : lane_index() % 4)) * kColumns;
@@ -70,7 +70,7 @@ class Slab {
   }
 
  private:
-  static constexpr int kQuads = kColumns * kDepth / 4;
+  static constexpr int kQuads = kColumns * kLaneK / 4;
 
   __device__ Quad<Element>* quad(int i) const {
     return reinterpret_cast<Quad<Element>*>(kKeysAdjoin ? first_ + i / 4 * stride_ + key(i % 4 * 4)
@@ -85,10 +85,10 @@ class Slab {
 };
 
 template <class State>
-__device__ __forceinline__ float dot(const float (&left)[kDepth], const float (&right)[kDepth]) {
+__device__ __forceinline__ float dot(const float (&left)[kLaneK], const float (&right)[kLaneK]) {
   float even = 0.0f, odd = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kDepth; i += 2)
+  for (int i = 0; i < kLaneK; i += 2)
     even = fmaf(left[i], right[i], even), odd = fmaf(left[i + 1], right[i + 1], odd);
   return State::total(even + odd);
 }
@@ -115,7 +115,7 @@ class Token {
   // Starts the reads that `apply` waits for.
   __device__ void load() {
 #pragma unroll
-    for (int i = 0; i < kDepth / 4; ++i) {
+    for (int i = 0; i < kLaneK / 4; ++i) {
       k_bits_[i] = __ldca(reinterpret_cast<const uint2*>(k_ + 32 * i));
       q_bits_[i] = __ldca(reinterpret_cast<const uint2*>(q_ + 32 * i));
     }
@@ -125,7 +125,7 @@ class Token {
   }
 
   __device__ void apply(State& state) const {
-    float q[kDepth], k[kDepth], writes[State::kColumns], outputs[State::kColumns];
+    float q[kLaneK], k[kLaneK], writes[State::kColumns], outputs[State::kColumns];
     widen(q, q_bits_), widen(k, k_bits_);
     const float q_length = dot<State>(q, q), k_length = dot<State>(k, k);
     const float q_norm = p_.normalises ? p_.scale * rsqrtf(q_length + kNormEpsilon) : p_.scale;
@@ -138,7 +138,7 @@ class Token {
 #pragma unroll
     for (int c = 0; c < State::kColumns; ++c) {
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i)
+      for (int i = 0; i < kLaneK; ++i)
         state.values[c][i] = fmaf(writes[c], k[i], decay * state.values[c][i]);
       outputs[c] = q_norm * dot<State>(state.values[c], q);
     }
@@ -152,9 +152,9 @@ class Token {
   }
 
  private:
-  __device__ static void widen(float (&row)[kDepth], const uint2 (&bits)[kDepth / 4]) {
+  __device__ static void widen(float (&row)[kLaneK], const uint2 (&bits)[kLaneK / 4]) {
 #pragma unroll
-    for (int i = 0; i < kDepth; i += 4) {
+    for (int i = 0; i < kLaneK; i += 4) {
       const float2 low = unpack<T>(bits[i / 4].x), high = unpack<T>(bits[i / 4].y);
       row[i] = low.x, row[i + 1] = low.y, row[i + 2] = high.x, row[i + 3] = high.y;
     }
@@ -165,7 +165,7 @@ class Token {
   const T *q_, *k_, *v_;
   T* o_;
   int64_t g_, beta_;
-  uint2 q_bits_[kDepth / 4], k_bits_[kDepth / 4];
+  uint2 q_bits_[kLaneK / 4], k_bits_[kLaneK / 4];
   T values_[State::kColumns];
   Gates<T> gates_;
 };
@@ -173,7 +173,7 @@ class Token {
 template <class T, class State>
 __global__ void __launch_bounds__(kThreads, 384 / kThreads)
     decode_step_kernel(const __grid_constant__ Params p) {
-  release_successor();
+  pdl_launch_dependents();
   const uint32_t warp = blockIdx.x * (kThreads / kWarpSize) + warp_index();
   const int batch = warp / State::kWarpsPerHead / p.heads,
             head = warp / State::kWarpsPerHead % p.heads;
@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
   int row = state_row(p, batch);
   state.locate(p.state, row, head, column);
   if (row >= 0) state.prefetch();
-  wait_for_predecessor();
+  pdl_wait();
 
   token.load();
   if (p.state_indices.data) {
@@ -215,10 +215,10 @@ Kernel<Params> configure(const Params& p, int device) {
 
 template <class T, class Element>
 Kernel<Params> select_by_layout(const Params& p, int device) {
-  if (p.state.strides[2] != 1) return configure<T, Slab<Element, false>>(p, device);
-  // Narrower slabs end sooner, and wider ones spend less on what every warp repeats.
-  if (p.sequences * p.heads <= 1024) return configure<T, Slab<Element, true, 2>>(p, device);
-  return configure<T, Slab<Element, true>>(p, device);
+  if (p.state.strides[2] != 1) return configure<T, StateTile<Element, false>>(p, device);
+  // Narrower state tiles end sooner, and wider ones spend less on what every warp repeats.
+  if (p.sequences * p.heads <= 1024) return configure<T, StateTile<Element, true, 2>>(p, device);
+  return configure<T, StateTile<Element, true>>(p, device);
 }
 
 template <class T>

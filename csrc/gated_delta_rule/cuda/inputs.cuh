@@ -1,8 +1,8 @@
 // The small inputs that prefill and decode read alike: indices and gates.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
-#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/math.cuh"
 #include "csrc/gated_delta_rule/cuda/params.h"
 
 namespace tilewright::gated_delta_rule {

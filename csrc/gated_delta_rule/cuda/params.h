@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "csrc/common/cuda/launch.h"
-#include "csrc/common/cuda/tensor_map.h"
+#include "csrc/common/cuda/host/launch.h"
+#include "csrc/common/cuda/host/tensor_map.h"
 
 namespace tilewright::gated_delta_rule {
 
@@ -31,7 +31,7 @@ struct Params {
 };
 
 // States [row, head, K, V]. If `is_mapped`, they are fp32 with one contiguous axis, and `map` shows
-// that axis to the copy engine as 256 16-bit values.
+// that axis to TMA as 256 16-bit values.
 struct StateTensor {
   CUtensorMap map;
   View view;

@@ -7,8 +7,8 @@
 #include <memory>
 #include <optional>
 
-#include "csrc/common/cuda/call.h"
-#include "csrc/common/cuda/signature.h"
+#include "csrc/common/cuda/host/call.h"
+#include "csrc/common/cuda/host/signature.h"
 #include "csrc/gemm/cuda/reduce.h"
 
 namespace tilewright::gemm {
@@ -18,23 +18,20 @@ namespace py = pybind11;
 
 class Gemm {
  public:
-  // `make_launcher` is the address of a `MakeLauncher`, which is not called if K is 0. `sums` is
+  // `make_launcher` is the address of a `MakeLauncher`, which is not called if K is 0. `acc` is
   // the type of partial sums. With `transposed`, the problem is out^T = b^T a^T.
-  Gemm(const Problem& problem, uintptr_t make_launcher, int sums, bool transposed, int device,
+  Gemm(const Problem& problem, uintptr_t make_launcher, int acc, bool transposed, int device,
        py::object stream)
-      : problem_(problem),
-        sums_(static_cast<Type>(sums)),
-        transposed_(transposed),
-        stream_(stream) {
+      : problem_(problem), acc_(static_cast<Type>(acc)), transposed_(transposed), stream_(stream) {
     if (problem.k) launcher_.reset(reinterpret_cast<MakeLauncher>(make_launcher)(problem, device));
     if (!problem.k || problem.split_mode == SplitMode::kParallel) {
-      reduction_ = reduction_kernel(problem, sums_, device);
+      reduction_ = reduction_kernel(problem, acc_, device);
     }
   }
 
   int64_t scratch_bytes() const {
     const Problem& p = problem_;
-    return reduction_ ? int64_t{parts()} * p.batches * p.m * p.n * bytes_of(sums_)
+    return reduction_ ? int64_t{parts()} * p.batches * p.m * p.n * bytes_of(acc_)
                       : launcher_->scratch_bytes();
   }
 
@@ -70,10 +67,10 @@ class Gemm {
     return n % 2 == 0 && out.has_rows_aligned_to(2 * bytes_of(out.type));
   }
 
-  // The same product with no epilogue, into `partials`.
+  // The same GEMM with no epilogue, into `partials`.
   Problem bare_parts(const Problem& p, void* partials) const {
     Problem bare = {p.batches, p.m, p.n, p.k, p.a, p.b};
-    bare.out = {partials, int64_t{p.m} * p.n, p.n, 1, sums_};
+    bare.out = {partials, int64_t{p.m} * p.n, p.n, 1, acc_};
     bare.writes_pairs = takes_pairs(bare.out, p.n);
     bare.alpha = 1;
     bare.splits = p.splits, bare.split_mode = p.split_mode;
@@ -81,7 +78,7 @@ class Gemm {
   }
 
   Problem problem_;
-  Type sums_;
+  Type acc_;
   bool transposed_;
   CurrentStream stream_;
   std::unique_ptr<Launcher> launcher_;
@@ -122,7 +119,7 @@ PYBIND11_MODULE(_gemm_cuda, module) {
 
   py::class_<Gemm>(module, "Gemm", py::module_local())
       .def(py::init<const Problem&, uintptr_t, int, bool, int, py::object>(), py::arg("problem"),
-           py::arg("make_launcher"), py::kw_only(), py::arg("sums"), py::arg("transposed"),
+           py::arg("make_launcher"), py::kw_only(), py::arg("accumulator"), py::arg("transposed"),
            py::arg("device"), py::arg("stream"))
       .def_property_readonly("scratch_bytes", &Gemm::scratch_bytes)
       .def("run", &Gemm::run, py::arg("call"), py::arg("scratch") = py::none());

@@ -1,17 +1,18 @@
-// The large products on Hopper: CUTLASS's TMA and wgmma main loop, in blocks that stay resident.
+// The large GEMMs on Hopper: CUTLASS's TMA and wgmma mainloop, in blocks that stay resident.
 //
-// One warp loads, running ahead into the next unit (schedule.cuh), and two warpgroups multiply.
-// If they cooperate, each has half of every tile's rows. In ping-pong each has every second tile
-// whole, so that its epilogue hides behind the other's products.
+// One warp loads, running ahead into the next work tile (tile_scheduler.cuh), and two warpgroups
+// multiply. If they cooperate, each has half of every tile's rows. In ping-pong each has every
+// second tile whole, so that its epilogue hides behind the other's MMAs.
 #pragma once
 
 #include <cute/tensor.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 
-#include "csrc/common/cuda/wgmma.cuh"
+#include "csrc/common/cuda/gemm/tile_scheduler.cuh"
+#include "csrc/common/cuda/gemm/wgmma_epilogue.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/common/cuda/ptx/wgmma.cuh"
 #include "csrc/gemm/cuda/promoted.cuh"
-#include "csrc/gemm/cuda/schedule.cuh"
-#include "csrc/gemm/cuda/slabs.cuh"
 #include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
@@ -30,17 +31,17 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 
 template <class D, bool kPingpong>
 class CutlassSm90 {
-  using Sum = typename D::Sum;
+  using Acc = typename D::Acc;
   using Tile = cute::Shape<cute::Int<D::kTileM>, cute::Int<D::kTileN>, cute::Int<D::kTileK>>;
   using Cluster = cute::Shape<cute::Int<D::kClusterM>, cute::Int<D::kClusterN>, cute::_1>;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename D::A, typename D::LayoutA,
-      D::kAlignA, typename D::B, typename D::LayoutB, D::kAlignB, Sum, Tile, Cluster,
+      D::kAlignA, typename D::B, typename D::LayoutB, D::kAlignB, Acc, Tile, Cluster,
       FixedStages<D::kStages>,
       std::conditional_t<kPingpong, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
                          cutlass::gemm::KernelTmaWarpSpecializedCooperative>>::CollectiveOp;
-  using Ring = typename Mainloop::MainloopPipeline;
-  using RingPlace = typename Mainloop::PipelineState;
+  using CutlassPipeline = typename Mainloop::MainloopPipeline;
+  using CutlassState = typename Mainloop::PipelineState;
   using Operands = typename Mainloop::TensorStorage;
 
   static constexpr int kTileWarps = kPingpong ? 4 : 8;
@@ -48,42 +49,42 @@ class CutlassSm90 {
   static constexpr int kClusterSize = D::kClusterM * D::kClusterN;
 
   struct Barriers {
-    typename Mainloop::PipelineStorage ring;
-    Barrier multiplied[2];  // in ping-pong, a warpgroup has started its unit's last product
+    typename Mainloop::PipelineStorage pipeline;
+    Mbarrier multiplied[2];  // in ping-pong, a warpgroup has started its work tile's last MMA
   };
 
-  static constexpr int kOperandBytes = round_up(sizeof(Operands), Panel::kAlignment);
-  static constexpr int kBareBytes = kOperandBytes + Panel::kAlignment;
+  static constexpr int kOperandBytes = round_up(sizeof(Operands), SmemTile::kAlignment);
+  static constexpr int kBareBytes = kOperandBytes + SmemTile::kAlignment;
   static constexpr int kMaxSharedBytes = 227 * 1024 - round_up(sizeof(Barriers), 1024);
-  static constexpr int kPlaces = kBareBytes + 4 * kSlabBytes <= kMaxSharedBytes ? 2 : 0;
+  static constexpr int kPlaces = kBareBytes + 4 * kSubtileBytes <= kMaxSharedBytes ? 2 : 0;
 
  public:
   struct Params {
     Problem problem;
-    Schedule schedule;
+    TileSchedule schedule;
     typename Mainloop::Params mainloop;
-    Ending ending;
+    EpilogueParams epilogue;
   };
 
   static constexpr Footprint kFootprint = {D::kTileM * D::kClusterM, D::kTileN * D::kClusterN,
                                            D::kTileK, kTileWarps * kClusterSize,
-                                           sizeof(Widened<Sum>)};
+                                           sizeof(Widened<Acc>)};
 
   static Kernel<Params> kernel(int workers, int device) {
-    const int bytes = kBareBytes + 2 * kPlaces * kSlabBytes;
+    const int bytes = kBareBytes + 2 * kPlaces * kSubtileBytes;
     return {
         cutlass_sm90_kernel<CutlassSm90>,
         {int64_t{workers} * D::kClusterM, 3 * kWarpgroupSize, bytes, D::kClusterM, D::kClusterN},
         device};
   }
 
-  static Params describe(const Problem& p, const Schedule& schedule, int device) {
+  static Params describe(const Problem& p, const TileSchedule& schedule, int device) {
     const DeviceGuard guard(device);
     const typename Mainloop::Arguments operands = {
         static_cast<const typename D::A*>(p.a.data), strides<D::kAIsKMajor>(p.a),
         static_cast<const typename D::B*>(p.b.data), strides<D::kBIsKMajor>(p.b)};
     return {p, schedule, Mainloop::to_underlying_arguments(sizes(p), operands, nullptr),
-            Ending::of(p, D::kTileN, kPlaces)};
+            EpilogueParams::of(p, D::kTileN, kPlaces)};
   }
 
   __device__ __forceinline__ static void run(const Params& params) {
@@ -91,28 +92,28 @@ class CutlassSm90 {
     Barriers& barriers = *reinterpret_cast<Barriers*>(words);
     const int group = uniform(warpgroup_index());
     const bool loads = uniform(warp_index()) == 0;
-    release_successor();
+    pdl_launch_dependents();
     if (threadIdx.x == 0) {
       Mainloop::prefetch_tma_descriptors(params.mainloop);
-      for (Barrier& barrier : barriers.multiplied) barrier.init(4);
+      for (Mbarrier& barrier : barriers.multiplied) barrier.init(4);
     }
 
-    using Role = typename Ring::ThreadCategory;
-    typename Ring::Params roles;
+    using Role = typename CutlassPipeline::ThreadCategory;
+    typename CutlassPipeline::Params roles;
     roles.role = group ? Role::Consumer : loads ? Role::Producer : Role::NonParticipant;
     roles.is_leader = threadIdx.x == 0;
     roles.num_consumers = kTileWarps * kWarpSize;
     roles.transaction_bytes = params.mainloop.tma_transaction_bytes;
-    Ring ring(barriers.ring, roles, Cluster{});
+    CutlassPipeline pipeline(barriers.pipeline, roles, Cluster{});
     cluster_sync();
-    wait_for_predecessor();
+    pdl_wait();
 
     if (group == 0) {
-      lower_registers<40>();
-      if (loads) load(params, ring);
+      warpgroup_reg_dealloc<40>();
+      if (loads) load(params, pipeline);
     } else {
-      raise_registers<232>();
-      multiply(params, ring, barriers, group - 1);
+      warpgroup_reg_alloc<232>();
+      multiply(params, pipeline, barriers, group - 1);
     }
   }
 
@@ -131,94 +132,98 @@ class CutlassSm90 {
   }
 
   __device__ static Operands& operands() {
-    return *static_cast<Operands*>(__cvta_shared_to_generic(first_panel().address));
+    return *static_cast<Operands*>(__cvta_shared_to_generic(smem_base().address));
   }
 
-  // A cluster is a worker, and its blocks lie side by side in the unit.
-  __device__ static Units units_of(const Params& params) {
+  // A cluster is a worker, and its blocks lie side by side in the work tile.
+  __device__ static TileScheduler scheduler_of(const Params& params) {
     return {params.schedule, static_cast<int>(blockIdx.x / D::kClusterM)};
   }
-  __device__ static int tile_m(const Unit& unit) {
-    return unit.tile_m * D::kClusterM + blockIdx.x % D::kClusterM;
+  __device__ static int tile_m(const WorkTile& work) {
+    return work.tile_m * D::kClusterM + blockIdx.x % D::kClusterM;
   }
-  __device__ static int tile_n(const Unit& unit) { return unit.tile_n * D::kClusterN + blockIdx.y; }
+  __device__ static int tile_n(const WorkTile& work) {
+    return work.tile_n * D::kClusterN + blockIdx.y;
+  }
   __device__ static int rank() { return blockIdx.x % D::kClusterM + blockIdx.y * D::kClusterM; }
 
-  __device__ __forceinline__ static void load(const Params& params, Ring ring) {
+  __device__ __forceinline__ static void load(const Params& params, CutlassPipeline pipeline) {
     Mainloop mainloop;
     const auto sources = mainloop.load_init(sizes(params.problem), params.mainloop);
-    RingPlace place = cutlass::make_producer_start_state<Ring>();
-    Units units = units_of(params);
-    for (Unit unit; units.next(unit); place.advance(unit.steps())) {
-      const auto tile = cute::make_coord(tile_m(unit), tile_n(unit), cute::_, unit.batch);
-      const auto step = cute::make_coord_iterator(unit.first_step, params.schedule.steps.divisor);
-      mainloop.load(params.mainloop, ring, place, sources, tile, step, unit.steps(), lane_index(),
-                    rank(), operands());
+    CutlassState state = cutlass::make_producer_start_state<CutlassPipeline>();
+    TileScheduler scheduler = scheduler_of(params);
+    for (WorkTile work; scheduler.next(work); state.advance(work.steps())) {
+      const auto tile = cute::make_coord(tile_m(work), tile_n(work), cute::_, work.batch);
+      const auto step = cute::make_coord_iterator(work.first_step, params.schedule.steps.divisor);
+      mainloop.load(params.mainloop, pipeline, state, sources, tile, step, work.steps(),
+                    lane_index(), rank(), operands());
     }
-    mainloop.load_tail(ring, place);  // the cluster's other blocks still arrive on this one's ring
+    mainloop.load_tail(pipeline,
+                       state);  // the cluster's other blocks still arrive on this one's pipeline
   }
 
-  __device__ __forceinline__ static void multiply(const Params& params, Ring ring,
+  __device__ __forceinline__ static void multiply(const Params& params, CutlassPipeline pipeline,
                                                   Barriers& barriers, int group) {
     const int thread = (threadIdx.x - kWarpgroupSize) % (kTileWarps * kWarpSize);
     const int warp = thread / kWarpSize;
-    Outbox outbox(params.ending.outlet,
-                  {first_panel().address + kOperandBytes + group * kPlaces * kSlabBytes});
-    RingPlace place;
-    Units units = units_of(params);
-    Unit unit;
-    for (int n = 0; units.next(unit); ++n, place.advance(unit.steps())) {
+    TmaStoreBuffer buffer(params.epilogue.store,
+                          {smem_base().address + kOperandBytes + group * kPlaces * kSubtileBytes});
+    CutlassState state;
+    TileScheduler scheduler = scheduler_of(params);
+    WorkTile work;
+    for (int n = 0; scheduler.next(work); ++n, state.advance(work.steps())) {
       if (kPingpong && n % 2 != group) continue;
-      const int row = tile_m(unit) * D::kTileM, column = tile_n(unit) * D::kTileN;
+      const int row = tile_m(work) * D::kTileM, column = tile_n(work) * D::kTileN;
       prefetch_vectors(params.problem, row + 2 * thread % D::kTileM,
                        column + 2 * thread % D::kTileN);
 
       if (kPingpong && n) barriers.multiplied[1 - group].wait((n - 1) / 2);
-      auto sums = products(params, ring, place, unit.steps(), thread, [&] {
+      auto acc = mainloop(params, pipeline, state, work.steps(), thread, [&] {
         if (kPingpong) barriers.multiplied[group].arrive_as_warp();
       });
-      if (take_turn<Sum, kRuns * D::kTileN / 2>(params.schedule, unit, rank() * kTileWarps + warp,
-                                                kFootprint.warps, sums)) {
-        finish_runs(params, outbox, sums,
-                    {unit.out_batch, row + (kPingpong ? 0 : 64 * group), column});
+      if (take_turn<Acc, kRuns * D::kTileN / 2>(params.schedule, work, rank() * kTileWarps + warp,
+                                                kFootprint.warps, acc)) {
+        finish_runs(params, buffer, acc,
+                    {work.out_batch, row + (kPingpong ? 0 : 64 * group), column});
       }
     }
-    outbox.clear();
+    buffer.clear();
   }
 
-  // Calls `hand_over` once the last product has started.
+  // Calls `hand_over` once the last MMA has started.
   template <class HandOver>
-  __device__ __forceinline__ static auto products(const Params& params, Ring ring, RingPlace place,
-                                                  int steps, int thread, HandOver hand_over) {
+  __device__ __forceinline__ static auto mainloop(const Params& params, CutlassPipeline pipeline,
+                                                  CutlassState state, int steps, int thread,
+                                                  HandOver hand_over) {
     if constexpr (kIsFp8<typename D::B>) {
       using Loop = Promoted<Mainloop, kTileWarps / 4>;
-      auto sums = cute::partition_fragment_C(typename Loop::Mma{}, cute::take<0, 2>(Tile{}));
+      auto acc = cute::partition_fragment_C(typename Loop::Mma{}, cute::take<0, 2>(Tile{}));
       const int group = uniform(thread / kWarpgroupSize);
-      Loop::multiply(sums, ring, place, steps, group, operands());
+      Loop::multiply(acc, pipeline, state, steps, group, operands());
       hand_over();
-      return sums;
+      return acc;
     } else {
       Mainloop mainloop;
-      auto sums =
+      auto acc =
           cute::partition_fragment_C(typename Mainloop::TiledMma{}, cute::take<0, 2>(Tile{}));
-      mainloop.mma(ring, place, sums, steps, thread, operands(), params.mainloop);
+      mainloop.mma(pipeline, state, acc, steps, thread, operands(), params.mainloop);
       hand_over();
-      mainloop.mma_tail(ring, place, steps);
-      cute::warpgroup_fence_operand(sums);
-      return sums;
+      mainloop.mma_tail(pipeline, state, steps);
+      cute::warpgroup_fence_operand(acc);
+      return acc;
     }
   }
 
-  // `sums` is [the values of one wgmma, wgmmas down, wgmmas across].
-  template <class Sums>
-  __device__ __forceinline__ static void finish_runs(const Params& params, Outbox& outbox,
-                                                     const Sums& sums, MatrixCorner corner) {
-    constexpr int kValues = cute::size<0>(typename Sums::layout_type{});
+  // `acc` is [the values of one wgmma, wgmmas down, wgmmas across].
+  template <class Accs>
+  __device__ __forceinline__ static void finish_runs(const Params& params, TmaStoreBuffer& buffer,
+                                                     const Accs& acc, Coord3 coord) {
+    constexpr int kValues = cute::size<0>(typename Accs::layout_type{});
     unrolled<kRuns>([&](int run) {
-      finish_slabs<D::kTileN>(params.problem, params.ending, outbox, corner, D::kTileN, [&](int i) {
-        return Widened<Sum>(sums(i % kValues, run, i / kValues));
-      });
-      corner.row += 16 * kTileWarps;
+      finish_subtiles<D::kTileN>(
+          params.problem, params.epilogue, buffer, coord, D::kTileN,
+          [&](int i) { return Widened<Acc>(acc(i % kValues, run, i / kValues)); });
+      coord.row += 16 * kTileWarps;
     });
   }
 };

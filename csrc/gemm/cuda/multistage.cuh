@@ -1,4 +1,4 @@
-// Products on CUTLASS's sm80 main loop: all warps copy with cp.async and multiply with mma. It is
+// GEMMs on CUTLASS's sm80 mainloop: all warps copy with cp.async and multiply with mma. It is
 // the one with tensor cores for fp64, and for tf32 in every layout.
 #pragma once
 
@@ -7,8 +7,9 @@
 #include <cutlass/gemm/threadblock/default_mma.h>
 // clang-format on
 
-#include "csrc/common/cuda/shared.cuh"
-#include "csrc/gemm/cuda/schedule.cuh"
+#include "csrc/common/cuda/gemm/tile_scheduler.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/common/cuda/smem_tile.cuh"
 #include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
@@ -23,7 +24,7 @@ template <class D>
 class MultistageDesign {
   using A = typename D::A;
   using B = typename D::B;
-  using Sum = typename D::Sum;
+  using Acc = typename D::Acc;
 
   static constexpr int kWidest = std::max(sizeof(A), sizeof(B));
   static constexpr int kMmaM = kWidest == 8 ? 8 : 16;
@@ -38,80 +39,82 @@ class MultistageDesign {
                                             cutlass::arch::OpMultiplyAdd>>;
   using Mainloop = typename cutlass::gemm::threadblock::DefaultMma<
       A, typename D::LayoutA, kWidest == 8 ? 1 : D::kAlignA, B, typename D::LayoutB,
-      kWidest == 8 ? 1 : D::kAlignB, Sum, cutlass::layout::RowMajor, cutlass::arch::OpClassTensorOp,
+      kWidest == 8 ? 1 : D::kAlignB, Acc, cutlass::layout::RowMajor, cutlass::arch::OpClassTensorOp,
       cutlass::arch::Sm80, cutlass::gemm::GemmShape<D::kTileM, D::kTileN, D::kTileK>,
       cutlass::gemm::GemmShape<kWarpM, kWarpN, D::kTileK>,
       cutlass::gemm::GemmShape<kMmaM, 8, 32 / kWidest>, D::kStages, Operation>::ThreadblockMma;
   using Operands = typename Mainloop::SharedStorage;
-  using Sums = typename Mainloop::FragmentC;
+  using Accs = typename Mainloop::FragmentC;
 
-  // A warp finishes its sums one row of mmas at a time.
+  // A warp finishes its accumulators one row of mmas at a time.
   using Places = Patch<kMmaM / 8, 8, kWarpN / 8, 8>;
-  static constexpr int kSlabs = kWarpM / kMmaM;
+  static constexpr int kSubtiles = kWarpM / kMmaM;
 
  public:
   struct Params {
     Problem problem;
-    Schedule schedule;
+    TileSchedule schedule;
   };
 
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr Footprint kFootprint = {D::kTileM, D::kTileN, D::kTileK, kWarps,
-                                           sizeof(Widened<Sum>)};
+                                           sizeof(Widened<Acc>)};
 
   static Kernel<Params> kernel(int workers, int device) {
     return {multistage_kernel<MultistageDesign>,
-            {workers, kThreads, sizeof(Operands) + Panel::kAlignment},
+            {workers, kThreads, sizeof(Operands) + SmemTile::kAlignment},
             device};
   }
 
-  static Params describe(const Problem& p, const Schedule& schedule, int) { return {p, schedule}; }
+  static Params describe(const Problem& p, const TileSchedule& schedule, int) {
+    return {p, schedule};
+  }
 
-  __device__ __forceinline__ static void run(const Problem& p, const Schedule& schedule) {
+  __device__ __forceinline__ static void run(const Problem& p, const TileSchedule& schedule) {
     const int warp = uniform(warp_index());
-    release_successor();
-    wait_for_predecessor();
-    Units units(schedule, blockIdx.x);
-    for (Unit unit; units.next(unit); __syncthreads()) {
-      Sums sums;
-      multiply(sums, p, unit, warp);
-      if (!take_turn<Sum, Sums::kElements>(schedule, unit, warp, kWarps, sums)) continue;
-      const int row = unit.tile_m * D::kTileM + warp % kWarpsDown * kWarpM + lane_row();
-      const int column = unit.tile_n * D::kTileN + warp / kWarpsDown * kWarpN + 2 * lane_part();
+    pdl_launch_dependents();
+    pdl_wait();
+    TileScheduler scheduler(schedule, blockIdx.x);
+    for (WorkTile work; scheduler.next(work); __syncthreads()) {
+      Accs acc;
+      multiply(acc, p, work, warp);
+      if (!take_turn<Acc, Accs::kElements>(schedule, work, warp, kWarps, acc)) continue;
+      const int row = work.tile_m * D::kTileM + warp % kWarpsDown * kWarpM + lane_row();
+      const int column = work.tile_n * D::kTileN + warp / kWarpsDown * kWarpN + 2 * lane_part();
 #pragma unroll 1
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        Widened<Sum> values[Places::kRows][Places::kColumns];
-        unrolled<kSlabs>([&](int known) {
-          if (known == 0 || known == slab) copy_slab(values, sums, known);
+      for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+        Widened<Acc> values[Places::kRows][Places::kColumns];
+        unrolled<kSubtiles>([&](int known) {
+          if (known == 0 || known == subtile) copy_subtile(values, acc, known);
         });
-        finish(p, Places{unit.out_batch, row + slab * kMmaM, column}, values);
+        finish(p, Places{work.out_batch, row + subtile * kMmaM, column}, values);
       }
     }
   }
 
  private:
-  __device__ __forceinline__ static void multiply(Sums& sums, const Problem& p, const Unit& unit,
+  __device__ __forceinline__ static void multiply(Accs& acc, const Problem& p, const WorkTile& work,
                                                   int warp) {
     const int thread = threadIdx.x;
-    const int first = unit.first_step * D::kTileK, end = min(unit.end_step * D::kTileK, p.k);
+    const int first = work.first_step * D::kTileK, end = min(work.end_step * D::kTileK, p.k);
     const typename D::LayoutA a_layout(D::kAIsKMajor ? p.a.row_stride : p.a.column_stride);
     const typename D::LayoutB b_layout(D::kBIsKMajor ? p.b.row_stride : p.b.column_stride);
     const typename Mainloop::IteratorA a(a_layout,
-                                         static_cast<A*>(p.a.data) + unit.batch * p.a.batch_stride,
-                                         {p.m, end}, thread, {unit.tile_m * D::kTileM, first});
+                                         static_cast<A*>(p.a.data) + work.batch * p.a.batch_stride,
+                                         {p.m, end}, thread, {work.tile_m * D::kTileM, first});
     const typename Mainloop::IteratorB b(b_layout,
-                                         static_cast<B*>(p.b.data) + unit.batch * p.b.batch_stride,
-                                         {end, p.n}, thread, {first, unit.tile_n * D::kTileN});
-    Operands& operands = *static_cast<Operands*>(__cvta_shared_to_generic(first_panel().address));
-    sums.clear();
-    Mainloop(operands, thread, warp, lane_index())(unit.steps(), sums, a, b, sums);
+                                         static_cast<B*>(p.b.data) + work.batch * p.b.batch_stride,
+                                         {end, p.n}, thread, {first, work.tile_n * D::kTileN});
+    Operands& operands = *static_cast<Operands*>(__cvta_shared_to_generic(smem_base().address));
+    acc.clear();
+    Mainloop(operands, thread, warp, lane_index())(work.steps(), acc, a, b, acc);
   }
 
-  // `sums` holds the mmas column by column.
-  __device__ __forceinline__ static void copy_slab(
-      Widened<Sum> (&values)[Places::kRows][Places::kColumns], const Sums& sums, int slab) {
-    for_each(values, [&](Widened<Sum>& value, int i, int j) {
-      value = Sum(sums[((j / 2 * kSlabs + slab) * Places::kRows + i) * 2 + j % 2]);
+  // `acc` holds the mmas column by column.
+  __device__ __forceinline__ static void copy_subtile(
+      Widened<Acc> (&values)[Places::kRows][Places::kColumns], const Accs& acc, int subtile) {
+    for_each(values, [&](Widened<Acc>& value, int i, int j) {
+      value = Acc(acc[((j / 2 * kSubtiles + subtile) * Places::kRows + i) * 2 + j % 2]);
     });
   }
 };

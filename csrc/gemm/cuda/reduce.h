@@ -1,8 +1,8 @@
 // The second half of a parallel split: adds the parts in order, and runs the epilogue.
 #pragma once
 
-#include "csrc/common/cuda/launch.h"
-#include "csrc/gemm/cuda/problem.h"
+#include "csrc/common/cuda/gemm/problem.h"
+#include "csrc/common/cuda/host/launch.h"
 
 namespace tilewright::gemm {
 
@@ -12,6 +12,6 @@ struct Reduction {
   int parts;             // 0 if K is
 };
 
-Kernel<Reduction> reduction_kernel(const Problem& problem, Type sums, int device);
+Kernel<Reduction> reduction_kernel(const Problem& problem, Type acc, int device);
 
 }  // namespace tilewright::gemm

@@ -25,18 +25,18 @@ constexpr bool kIsFp8 = std::is_same_v<T, element::e4m3> || std::is_same_v<T, el
 
 // All that tells one kernel from another of its kind. An operand is `kIsKMajor` if it is contiguous
 // along K.
-template <class AType, bool kAIsKMajor, class BType, bool kBIsKMajor, class SumType, int kM, int kN,
+template <class AType, bool kAKMajor, class BType, bool kBKMajor, class AccType, int kM, int kN,
           int kK, int kStageCount, int kClusterRows, int kClusterColumns>
 struct Description {
   using A = AType;
   using B = BType;
-  using Sum = SumType;
+  using Acc = AccType;
   using LayoutA =
-      std::conditional_t<kAIsKMajor, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>;
+      std::conditional_t<kAKMajor, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>;
   using LayoutB =
-      std::conditional_t<kBIsKMajor, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>;
+      std::conditional_t<kBKMajor, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>;
 
-  static constexpr bool kAIsKMajor = kAIsKMajor, kBIsKMajor = kBIsKMajor;
+  static constexpr bool kAIsKMajor = kAKMajor, kBIsKMajor = kBKMajor;
   static constexpr int kTileM = kM, kTileN = kN, kTileK = kK, kStages = kStageCount;
   static constexpr int kClusterM = kClusterRows, kClusterN = kClusterColumns;
   static constexpr int kAlignA = 16 / sizeof(A), kAlignB = 16 / sizeof(B);

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <memory>
 
-#include "csrc/common/cuda/call.h"
+#include "csrc/common/cuda/host/call.h"
+#include "csrc/common/cuda/host/signature.h"
 #include "csrc/common/cuda/integers.h"
-#include "csrc/common/cuda/signature.h"
 #include "csrc/indexer/cuda/params.h"
 
 namespace tilewright::indexer {
@@ -67,7 +67,7 @@ ProjectParams describe_project(py::handle call, py::handle plan) {
   p.tokens = size_of(call.attr("x"), 0);
   p.columns = size_of(packed(call, kKeyWeights), 0);
   p.unit_columns = p.plan.slices == 1 ? p.columns : kSliceColumns;
-  p.runs = size_of(packed(call, kKeyWeights), 1) / kRunDepth;
+  p.runs = size_of(packed(call, kKeyWeights), 1) / kRunK;
   return p;
 }
 
@@ -93,9 +93,9 @@ EncodeParams describe_encode(py::handle call, py::handle plan, const FinishParam
             field("double_units")};
   p.tokens = keys.tokens, p.heads = keys.heads, p.keys = keys;
   p.steps = ceil_div(size_of(call.attr("q_norm"), 1), kStageBytes);
-  p.slabs = ceil_div(p.tokens, p.plan.rows);
-  p.keys.share = ceil_div(p.tokens, kTeams * (p.plan.blocks - p.plan.early_blocks));
-  p.keys.batch = std::min(kSlabRows, kSumRows / keys.parts);
+  p.m_tiles = ceil_div(p.tokens, p.plan.rows);
+  p.keys.share = ceil_div(p.tokens, kConsumers * (p.plan.blocks - p.plan.early_blocks));
+  p.keys.batch = std::min(kMTileRows, kSumRows / keys.parts);
   describe(p.token_scales, call.attr("q_norm_scale"), {0});
   describe(p.q, call.attr("q"), {0, 1});
   describe(p.q_scale, call.attr("q_scale"), {0, 1});
@@ -199,7 +199,7 @@ py::cpp_function prepare_prolog(py::handle call, py::handle plan, float head_wei
 TopKParams describe_topk(py::handle call, py::handle plan) {
   const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
   TopKParams p = {};
-  p.plan = {field("rows"),       field("pitch"),          field("teams"),       field("parts"),
+  p.plan = {field("rows"),       field("pitch"),          field("consumers"),   field("parts"),
             field("min_stages"), field("select_threads"), field("keys_in_copy")};
   p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
   p.q.length = p.keys.length = size_of(call.attr("q"), 2);

@@ -3,22 +3,25 @@
 //
 // It starts beside the first kernel, which by then has waited for all earlier work in the stream.
 // So only the keys wait, and they make the end of this kernel imply the end of that one.
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/prolog/keys.cuh"
 #include "csrc/indexer/cuda/prolog/queries.cuh"
 
 namespace tilewright::indexer {
 namespace {
 
-// The teams and the loader's warp meet here. Those that only `announce` do not wait.
-enum Meeting { kBarriersReady = 1 + kTeams, kKeysFinished };
-constexpr int kMeetingThreads = (kLoaderWarp + 1) * kWarpSize;
+// Named barriers of the consumers and the producer's warp. Those that only `announce` do not wait.
+enum NamedBarrier { kBarriersReady = 1 + kConsumers, kKeysFinished };
+constexpr int kBarrierThreads = (kProducerWarp + 1) * kWarpSize;
 
-__device__ __forceinline__ void announce(Meeting meeting) {
-  reach_meeting(meeting, kMeetingThreads);
+__device__ __forceinline__ void announce(NamedBarrier barrier) {
+  named_barrier_arrive(barrier, kBarrierThreads);
 }
-__device__ __forceinline__ void await(Meeting meeting) { await_meeting(meeting, kMeetingThreads); }
+__device__ __forceinline__ void await(NamedBarrier barrier) {
+  named_barrier_sync(barrier, kBarrierThreads);
+}
 
-static_assert(kKeyPanelRows <= kRingRows);
+static_assert(kKeySmemRows <= kPipelineRows);
 
 template <bool kNeox, bool kMixes>
 __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ EncodeParams p) {
@@ -27,45 +30,47 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
   const int warp = uniform(warp_index());
   const int late_block = blockIdx.x - p.plan.early_blocks;
   // With few tokens, the next kernel's prefetches would slow this one's loads, so it starts later.
-  if (late_block >= 0 || p.slabs > 1) release_successor();
-  if (warp >= kLoaderWarp) {
-    if (warp == kLoaderWarp + 1 && is_elected()) {
-      prefetch_map(p.weights), prefetch_map(p.q_norm), prefetch_map(p.cos), prefetch_map(p.sin);
-      prefetch_map(p.hadamard);
+  if (late_block >= 0 || p.m_tiles > 1) pdl_launch_dependents();
+  if (warp >= kProducerWarp) {
+    if (warp == kProducerWarp + 1 && elect_one()) {
+      prefetch_tma_descriptor(p.weights), prefetch_tma_descriptor(p.q_norm),
+          prefetch_tma_descriptor(p.cos), prefetch_tma_descriptor(p.sin);
+      prefetch_tma_descriptor(p.hadamard);
     }
-    lower_registers<kLoaderRegisters>();
-    if (warp > kLoaderWarp) return;
+    warpgroup_reg_dealloc<kProducerRegisters>();
+    if (warp > kProducerWarp) return;
     memory.init(), keys.init();
-    fence_barriers();
+    fence_barrier_init();
     __syncwarp();
     announce(kBarriersReady);
     if (late_block >= 0) {
-      if (p.keys.mixes && is_elected()) {
-        load_hadamard(key_hadamard(), p.hadamard, 1, keys.hadamard_landed);
+      if (p.keys.mixes && elect_one()) {
+        load_hadamard(key_hadamard(), p.hadamard, 1, keys.hadamard_full);
       }
       __syncwarp();
       await(kKeysFinished);
     }
     load_queries<kMixes>(p, memory);
-    release_successor();
+    pdl_launch_dependents();
   } else {
-    raise_registers<kTeamRegisters>();
-    const int team = warp / kTeamWarps;
+    warpgroup_reg_alloc<kConsumerRegisters>();
+    const int consumer = warp / kConsumerWarps;
     await(kBarriersReady);
     if (late_block >= 0) {
-      KeyTeam<kNeox>(p.keys, keys, team).run(kTeams * late_block + team);
+      KeyConsumer<kNeox>(p.keys, keys, consumer).run(kConsumers * late_block + consumer);
       fence_async_proxy();
       announce(kKeysFinished);
     }
-    QueryTeam<kNeox, kMixes>(p, memory, team).run();
+    QueryConsumer<kNeox, kMixes>(p, memory, consumer).run();
   }
 }
 
 }  // namespace
 
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes, int device) {
-  p.ring = ring_shape(kRingRows, (p.plan.double_units ? 2 : 1) * slab_pitch(p.plan), kHeadDim);
-  constexpr int kBytes = kQueryRows * Panel::kRowBytes + Panel::kAlignment;
+  p.pipeline =
+      pipeline_shape(kPipelineRows, (p.plan.double_units ? 2 : 1) * m_tile_pitch(p.plan), kHeadDim);
+  constexpr int kBytes = kQueryRows * SmemTile::kRowBytes + SmemTile::kAlignment;
   const Kernel<EncodeParams>::Function variants[2][2] = {
       {encode<false, false>, encode<false, true>}, {encode<true, false>, encode<true, true>}};
   return {variants[is_neox][mixes], {p.plan.blocks, kThreads, kBytes}, device};

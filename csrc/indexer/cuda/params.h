@@ -1,7 +1,7 @@
 // What the indexer's kernels are told. docs/indexer.md says how two of them divide each op.
 #pragma once
 
-#include "csrc/common/cuda/tensor_map.h"
+#include "csrc/common/cuda/host/tensor_map.h"
 
 namespace tilewright::indexer {
 
@@ -10,11 +10,11 @@ constexpr int kRope = 64;
 constexpr int kMaxHeads = 64;
 constexpr int kSumColumns = kHeadDim + kMaxHeads;  // a token's key, then its head weights
 constexpr int kSliceColumns = kSumColumns / 3;
-constexpr int kTeams = 2;         // the warpgroups of a block that multiply
-constexpr int kStageBytes = 128;  // of depth
-constexpr int kSumRows = 104;     // tokens times parts, that a team can hold
-constexpr int kRunDepth = 256;    // of x, that the tensor cores sum by themselves
-constexpr int kSlabRows = 64;     // the most tokens in one product
+constexpr int kConsumers = 2;     // the warpgroups of a block that multiply
+constexpr int kStageBytes = 128;  // of K
+constexpr int kSumRows = 104;     // tokens times parts, that a consumer can hold
+constexpr int kRunK = 256;        // of x, that the tensor cores sum by themselves
+constexpr int kMTileRows = 64;    // the most tokens in one MMA
 
 // The fields of `KeyPlan` and `QueryPlan` in cuda/schedule.py.
 struct KeyPlan {
@@ -25,8 +25,8 @@ struct QueryPlan {
   int blocks, early_blocks, head_start, rows, double_units;
 };
 
-// The stages of a ring (prolog/ring.cuh), in rows of 128 bytes.
-struct RingShape {
+// The stages of a pipeline (prolog/roles.cuh), in rows of 128 bytes.
+struct PipelineShape {
   int stages, token_rows, stage_rows;
 };
 
@@ -49,7 +49,7 @@ struct Span {
 struct ProjectParams {
   CUtensorMap x, weights;
   KeyPlan plan;
-  RingShape ring;
+  PipelineShape pipeline;
   int tokens, runs, columns, unit_columns;
   float* sums;  // [tokens, parts, kSumColumns]
   Span all_weights[4];
@@ -57,7 +57,7 @@ struct ProjectParams {
 
 struct FinishParams {
   int tokens, heads, parts;
-  int share, batch;  // a team's tokens: in all, and at a time
+  int share, batch;  // a consumer's tokens: in all, and at a time
   const float* sums;
   const float* layer_norm;  // gamma, then beta
   Strided<const uint16_t> cos, sin;
@@ -72,8 +72,8 @@ struct FinishParams {
 struct EncodeParams {
   CUtensorMap q_norm, weights, cos, sin, hadamard;
   QueryPlan plan;
-  RingShape ring;
-  int tokens, heads, steps, slabs;
+  PipelineShape pipeline;
+  int tokens, heads, steps, m_tiles;
   Strided<const float> token_scales;
   const float* column_scales;
   Strided<int8_t> q;
@@ -81,8 +81,8 @@ struct EncodeParams {
   FinishParams keys;
 };
 
-// A copy brings 64 rows of the two transposed matrices, for half of the depth. Row 16t + 2j + e
-// lands as row 8j + 2t + e, so that lane t of a product has 16 neighbouring columns.
+// A copy brings 64 rows of the two transposed matrices, for half of K. Row 16t + 2j + e
+// lands as row 8j + 2t + e, so that lane t of an MMA has 16 neighbouring columns.
 inline CUtensorMap map_hadamard(const void* transposed) {
   constexpr int kPairs = 3 * 32 + 8;  // j, which is 32 more for each 64 rows
   return map_tensor<4>(transposed, 2, {kPairs, 4, 2, kHeadDim},
@@ -90,12 +90,12 @@ inline CUtensorMap map_hadamard(const void* transposed) {
                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
-// Each also sets `ring`, from the rest of `p`.
+// Each also sets `pipeline`, from the rest of `p`.
 Kernel<ProjectParams> project_kernel(ProjectParams& p, int device);
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes, int device);
 
 constexpr int kStageKeys = 128;
-constexpr int kTeamColumns = 128;  // queries times heads, that a warpgroup scores
+constexpr int kConsumerColumns = 128;  // queries times heads, that a warpgroup scores
 
 // A score as a number whose order is the contract's, with `kNoKey` below them all.
 using RadixKey = uint32_t;
@@ -103,7 +103,7 @@ constexpr RadixKey kNoKey = 0;
 
 // `Plan` in cuda/topk.py explains these.
 struct TopKPlan {
-  int rows, pitch, teams, parts, min_stages, select_threads, keys_in_copy;
+  int rows, pitch, consumers, parts, min_stages, select_threads, keys_in_copy;
 };
 
 // Rows of `length` codes, which lie along the last stride.

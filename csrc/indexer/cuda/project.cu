@@ -1,18 +1,19 @@
 // The first kernel: x times `wk` and `w_proj`. A unit of its work is a tile of tokens, over one
-// part of the depth, for all the columns or a slice of them. Each team takes a slab of the tile.
+// part of K, for all the columns or a slice of them. Each consumer takes an M tile of the tile.
 //
 // Tensor cores truncate their running sum, which shows in a head weight that nearly cancels. So
-// they sum one run of the depth at a time, and the runs are added outside them, in order. One part
+// they sum one run of K at a time, and the runs are added outside them, in order. One part
 // of all the runs then gives the bits that a part for each run does.
-#include "csrc/common/cuda/memory.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/products.cuh"
-#include "csrc/indexer/cuda/prolog/ring.cuh"
+#include "csrc/indexer/cuda/prolog/roles.cuh"
 
 namespace tilewright::indexer {
 namespace {
 
-constexpr int kRingRows = 5 * (kTeams * kSlabRows + kSumColumns);
-constexpr int kStageDepth = Panel::kColumns;
+constexpr int kPipelineRows = 5 * (kConsumers * kMTileRows + kSumColumns);
+constexpr int kStageK = SmemTile::kColumns;
 
 struct Unit {
   Tile tile;
@@ -33,21 +34,21 @@ struct Unit {
 
 // The second kernel reads the call's inputs without waiting, so it may only start after this wait.
 __device__ __forceinline__ void wait_then_release() {
-  wait_for_predecessor();
-  release_successor();
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
-__device__ __forceinline__ void load(const ProjectParams& p, Cursor at) {
-  if (is_elected()) prefetch_map(p.x), prefetch_map(p.weights);
+__device__ __forceinline__ void load(const ProjectParams& p, PipelineState at) {
+  if (elect_one()) prefetch_tma_descriptor(p.x), prefetch_tma_descriptor(p.weights);
   for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
     const Unit unit(p, index);
     wait_then_release();
-    const int end = unit.end_run * kRunDepth;
-    for (int depth = unit.first_run * kRunDepth; depth < end; depth += kStageDepth, at.advance()) {
-      Barrier& filled = at.claim(p.plan.rows + p.unit_columns);
-      if (is_elected()) {
-        copy_panel(at.weights(), p.weights, MatrixCorner{0, unit.first_column, depth}, filled);
-        copy_panel(at.tokens(), p.x, MatrixCorner{0, unit.tile.first_token, depth}, filled);
+    const int end = unit.end_run * kRunK;
+    for (int first_k = unit.first_run * kRunK; first_k < end; first_k += kStageK, at.advance()) {
+      Mbarrier& full = at.producer_acquire(p.plan.rows + p.unit_columns);
+      if (elect_one()) {
+        tma_load(at.weights(), p.weights, Coord3{0, unit.first_column, first_k}, full);
+        tma_load(at.tokens(), p.x, Coord3{0, unit.tile.first_token, first_k}, full);
       }
     }
   }
@@ -56,7 +57,7 @@ __device__ __forceinline__ void load(const ProjectParams& p, Cursor at) {
 // Those of both kernels, while the kernel ahead still runs. That pays when reading them is most of
 // the work. It stops short where it would keep a few blocks from ending.
 __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
-  constexpr int kFirstThread = (kLoaderWarp + 1) * kWarpSize, kLanes = kThreads - kFirstThread;
+  constexpr int kFirstThread = (kProducerWarp + 1) * kWarpSize, kLanes = kThreads - kFirstThread;
   constexpr int kBytesOfRequest = 64, kMaxRequests = 100;
   const int first = (blockIdx.x * kLanes + threadIdx.x - kFirstThread) * kBytesOfRequest;
   const int step = gridDim.x * kLanes * kBytesOfRequest;
@@ -68,30 +69,31 @@ __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
 }
 
 template <int kColumns>
-__device__ __forceinline__ void add_run(Accumulator<kColumns>& total, Cursor& at, int first_row) {
-  Accumulator<kColumns> sums;
-  Barrier* previous = nullptr;
+__device__ __forceinline__ void add_run(Accumulator<kColumns>& total, PipelineState& at,
+                                        int first_row) {
+  Accumulator<kColumns> acc;
+  Mbarrier* previous = nullptr;
 #pragma unroll
-  for (int step = 0; step < kRunDepth / kStageDepth; ++step, at.advance()) {
-    at.await_filled();
-    begin_products();
+  for (int step = 0; step < kRunK / kStageK; ++step, at.advance()) {
+    at.consumer_wait();
+    warpgroup_arrive();
 #pragma unroll
-    for (int k = 0; k < kProductsInStage; ++k) {
-      multiply(sums, columns_of(at.tokens().below(first_row), k), columns_of(at.weights(), k),
+    for (int k = 0; k < kMmasInStage; ++k) {
+      multiply(acc, columns_of(at.tokens().below(first_row), k), columns_of(at.weights(), k),
                step || k);
     }
-    commit_products();
+    warpgroup_commit_batch();
     if (step) {
-      await_products<1>();
+      warpgroup_wait<1>();
       previous->arrive_as_warp();
     }
-    previous = &at.emptied();
+    previous = &at.empty();
   }
-  await_products();
-  sums.pin();
+  warpgroup_wait();
+  acc.fence_operand();
   previous->arrive_as_warp();
 #pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) total.quads[i / 4][i % 4] += sums.quads[i / 4][i % 4];
+  for (int i = 0; i < kColumns / 2; ++i) total.quads[i / 4][i % 4] += acc.quads[i / 4][i % 4];
 }
 
 // Of each 16 columns, vector t gets columns 2t, 2t + 1, 2t + 8 and 2t + 9.
@@ -100,7 +102,7 @@ __device__ __forceinline__ void store(const ProjectParams& p, const Unit& unit, 
                                       const Accumulator<kColumns>& total) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = first_row + slab_row(half);
+    const int row = first_row + m_tile_row(half);
     if (!unit.tile.owns(row)) continue;
     const int64_t token = unit.tile.first_token + row;
     float* target = p.sums + (token * p.plan.parts + unit.part) * kSumColumns;
@@ -114,7 +116,8 @@ __device__ __forceinline__ void store(const ProjectParams& p, const Unit& unit, 
 }
 
 template <int kColumns>
-__device__ __forceinline__ void multiply_units(const ProjectParams& p, Cursor at, int first_row) {
+__device__ __forceinline__ void multiply_units(const ProjectParams& p, PipelineState at,
+                                               int first_row) {
   for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
     const Unit unit(p, index);
     wait_then_release();
@@ -126,21 +129,22 @@ __device__ __forceinline__ void multiply_units(const ProjectParams& p, Cursor at
 
 template <int kColumns>
 __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ ProjectParams p) {
-  __shared__ Ring ring;
-  const int warp = uniform(warp_index()), teams = ceil_div(p.plan.rows, kSlabRows);
-  if (warp == 0) ring.init(teams);
-  fence_barriers();
+  __shared__ Pipeline pipeline;
+  const int warp = uniform(warp_index()), consumers = ceil_div(p.plan.rows, kMTileRows);
+  if (warp == 0) pipeline.init(consumers);
+  fence_barrier_init();
   __syncthreads();
 
-  if (warp < kLoaderWarp) {
-    raise_registers<kTeamRegisters>();
-    const int team = warp / kTeamWarps;
-    if (team < teams) multiply_units<kColumns>(p, Cursor(ring, p.ring), team * kSlabRows);
+  if (warp < kProducerWarp) {
+    warpgroup_reg_alloc<kConsumerRegisters>();
+    const int consumer = warp / kConsumerWarps;
+    if (consumer < consumers)
+      multiply_units<kColumns>(p, PipelineState(pipeline, p.pipeline), consumer * kMTileRows);
   } else {
-    lower_registers<kLoaderRegisters>();
-    if (warp == kLoaderWarp) {
-      load(p, Cursor(ring, p.ring));
-    } else if (p.tokens <= kSlabRows) {
+    warpgroup_reg_dealloc<kProducerRegisters>();
+    if (warp == kProducerWarp) {
+      load(p, PipelineState(pipeline, p.pipeline));
+    } else if (p.tokens <= kMTileRows) {
       prefetch_weights(p);
     }
   }
@@ -149,8 +153,8 @@ __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ P
 }  // namespace
 
 Kernel<ProjectParams> project_kernel(ProjectParams& p, int device) {
-  p.ring = ring_shape(kRingRows, round_up(p.plan.rows, 8), kSumColumns / p.plan.slices);
-  constexpr int kBytes = kRingRows * Panel::kRowBytes + Panel::kAlignment;
+  p.pipeline = pipeline_shape(kPipelineRows, round_up(p.plan.rows, 8), kSumColumns / p.plan.slices);
+  constexpr int kBytes = kPipelineRows * SmemTile::kRowBytes + SmemTile::kAlignment;
   return {p.plan.slices == 1 ? project<kSumColumns> : project<kSliceColumns>,
           {p.plan.blocks, kThreads, kBytes},
           device};

@@ -6,8 +6,8 @@
 // pass writes the chosen keys. They stay in the order of their positions, so nothing is sorted.
 #include <optional>
 
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/common/cuda/sync.cuh"
+#include "csrc/common/cuda/ptx/mma.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/params.h"
 
 namespace tilewright::indexer {
@@ -227,13 +227,13 @@ class Selection {
 
 __global__ void __launch_bounds__(kMaxThreads) select(const __grid_constant__ TopKParams p) {
   extern __shared__ SelectMemory select_memory[];
-  release_successor();
+  pdl_launch_dependents();
   Selection selection(*select_memory, p.top_k);
   int* const result = p.indices.data + (int64_t{p.first_token} + blockIdx.x) * p.indices.strides[0];
   const auto write = [&](int place, int position) {
     result[place * p.indices.strides[1]] = position;
   };
-  wait_for_predecessor();
+  pdl_wait();
   const Keys row = {p.radix_keys + int64_t{p.plan.pitch} * blockIdx.x,
                     __ldcg(p.visible + blockIdx.x)};
   for (int place = selection.run(row, write) + threadIdx.x; place < p.top_k; place += blockDim.x)

@@ -1,5 +1,5 @@
 // Python fills in a `Params` once per signature, and then passes only addresses.
-#include "csrc/common/cuda/binding.h"
+#include "csrc/common/cuda/host/binding.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "csrc/common/cuda/signature.h"
+#include "csrc/common/cuda/host/signature.h"
 #include "csrc/lora/cuda/params.h"
 
 namespace tilewright::lora {
@@ -121,7 +121,7 @@ PYBIND11_MODULE(_lora_cuda, module) {
       .def_readwrite("ranks_adapter_stride", &Params::ranks_adapter_stride)
       .def_readwrite("scales_stride", &Params::scales_stride)
       .def_readwrite("tokens", &Params::tokens)
-      .def_readwrite("depth", &Params::depth)
+      .def_readwrite("k", &Params::k)
       .def_readwrite("rank", &Params::rank)
       .def_readwrite("stages", &Params::stages)
       .def_readwrite("accumulate", &Params::accumulate)

@@ -4,7 +4,7 @@
 // takes four bytes. B widens to tf32 exactly, so the expand runs on tf32 MMAs.
 #pragma once
 
-#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/common/cuda/ptx/math.cuh"
 
 namespace tilewright::lora {
 
@@ -35,14 +35,14 @@ __device__ __forceinline__ auto to_intermediate(const float (&values)[4]) {
 template <class T>
 using IntermediateQuad = std::conditional_t<kExpandsInTf32<T>, float4, uint2>;
 
-// sum[16, 8] += hidden[16, 16] * b[8, 16]^T, with the operands dealt to the lanes as for `mma`. It
+// acc[16, 8] += hidden[16, 16] * b[8, 16]^T, with the operands dealt to the lanes as for `mma`. It
 // takes two m16n8k8 MMAs: of each lane's first two ranks, and then of its other two.
-__device__ __forceinline__ void mma_tf32(float (&sum)[4], float4 upper, float4 lower,
+__device__ __forceinline__ void mma_tf32(float (&acc)[4], float4 upper, float4 lower,
                                          const uint32_t* b) {
   const auto mma_k8 = [&](float2 upper, float2 lower, float2 b) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(__float_as_uint(upper.x)), "r"(__float_as_uint(lower.x)),
           "r"(__float_as_uint(upper.y)), "r"(__float_as_uint(lower.y)), "r"(__float_as_uint(b.x)),
           "r"(__float_as_uint(b.y)));

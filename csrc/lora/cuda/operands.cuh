@@ -1,6 +1,7 @@
 // Where every LoRA kernel finds its adapter's weights and the caller's `hidden`.
 #pragma once
 
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/lora/cuda/intermediate.cuh"
 #include "csrc/lora/cuda/plan.cuh"
 
@@ -13,7 +14,7 @@ __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
 // For a block that may not have waited. A successor relies on this kernel ending after the one
 // ahead.
 __device__ __forceinline__ void outlast_predecessor() {
-  if (blockIdx.x == 0) wait_for_predecessor();
+  if (blockIdx.x == 0) pdl_wait();
 }
 
 // Ranks go in groups, of which a lane's vector of B is a quarter. `rank` is the largest.

@@ -2,6 +2,7 @@
 // the base model's, and in a replay those past the plan's. A warp takes a token.
 #pragma once
 
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/lora/cuda/operands.cuh"
 
 namespace tilewright::lora::padding {
@@ -11,10 +12,10 @@ constexpr int kWarps = 16;
 template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     clear_kernel(const __grid_constant__ Params p) {
-  release_successor();
+  pdl_launch_dependents();
   const int token = blockIdx.x * kWarps + warp_index();
   const bool is_padding = token < p.tokens && !Plan(p).has_adapter(token);
-  wait_for_predecessor();
+  pdl_wait();
   if (!is_padding) return;
   for (int i = lane_index(); i < p.slice_count * p.rank; i += kWarpSize)
     write_hidden<T>(p, token, i / p.rank, i % p.rank, 0.0f);

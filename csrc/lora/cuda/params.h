@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "csrc/common/cuda/launch.h"
+#include "csrc/common/cuda/host/launch.h"
 
 namespace tilewright::lora {
 
@@ -39,14 +39,14 @@ struct Predicate {
 
 // An order of summation that the decode and prefill kernels can both follow, for the same bits.
 //
-// The depth is cut into `chains` runs of `chain_depth` values, and the tensor cores sum each from
+// K is cut into `chains` runs of `chain_k` values, and the tensor cores sum each from
 // zero. Chain i then goes to bundle i % `bundles`. A bundle adds its chains to zero one by one, and
-// the bundles are added as a balanced tree. Each product takes the 16 values that it does in
+// the bundles are added as a balanced tree. Each MMA takes the 16 values that it does in
 // decode.
 struct SumOrder {
-  int chains;       // a multiple of the cluster, or 0 to let each kernel take its fastest order
-  int chain_depth;  // a multiple of 64
-  int bundles;      // up to 8, and in prefill as many as the cluster has blocks
+  int chains;   // a multiple of the cluster, or 0 to let each kernel take its fastest order
+  int chain_k;  // a multiple of 64
+  int bundles;  // up to 8, and in prefill as many as the cluster has blocks
 };
 
 struct Params {
@@ -62,13 +62,13 @@ struct Params {
   Strides x_strides, y_strides, hidden_strides;
   int64_t ranks_slice_stride, ranks_adapter_stride, scales_stride;
   float scale;
-  int tokens, depth, rank, slice_count;
+  int tokens, k, rank, slice_count;
   Stages stages;
   bool accumulate, hidden_is_fp32;
   bool hidden_in_vectors;  // of the `Intermediate` type, and in rows of whole aligned vectors
   Predicate predicate;
   SumOrder sum_order;
-  int cluster;  // blocks that split a tile's depth; in decode 2, 4, 8 or 16, or 1 with no shrink
+  int cluster;  // blocks that split a tile's K; in decode 2, 4, 8 or 16, or 1 with no shrink
   int blocks;   // the most that decode keeps busy by adding clusters, or that a prefill expand has
   int blocks_per_tile;  // in decode, each cluster repeats the shrink, and all split the columns
   int useful_blocks;    // a decode tile with so many gains nothing from more

@@ -4,13 +4,12 @@
 // then sees the plan of its own tokens: the sort is stable, so each tile only loses its last rows,
 // and the tiles that lose them all are skipped.
 //
-// The plan may be read before `wait_for_predecessor`, since an update ends with a launch that
+// The plan may be read before `pdl_wait`, since an update ends with a launch that
 // writes none of it.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/common/cuda/sync.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/lora/cuda/params.h"
 
 namespace tilewright::lora {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "csrc/common/cuda/call.h"
-#include "csrc/common/cuda/signature.h"
+#include "csrc/common/cuda/host/call.h"
+#include "csrc/common/cuda/host/signature.h"
 #include "csrc/qknorm_rope/cuda/params.h"
 
 namespace tilewright::qknorm_rope {

@@ -1,13 +1,13 @@
 // QK-norm + RoPE in place, and the cache write, in one pass with no shared memory.
 //
-// A team of lanes, one for every 16 values of a head, takes some of one token's heads: all of q,
+// A lane group, one for every 16 values of a head, takes some of one token's heads: all of q,
 // all of k or all of v. It reads the weights and angles once, and then works through its heads with
-// the next one in flight. A token's teams are neighbours and take its heads in turn, so a warp
-// reads a contiguous run, and the angles come from memory once. A head's bits depend on nothing
-// else.
+// the next one in flight. A token's lane groups are neighbours and take its heads in turn, so a
+// warp reads a contiguous run, and the angles come from memory once. A head's bits depend on
+// nothing else.
 #pragma once
 
-#include "csrc/common/cuda/sync.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/qknorm_rope/cuda/cache.cuh"
 #include "csrc/qknorm_rope/cuda/coefficients.cuh"
 
@@ -15,10 +15,10 @@ namespace tilewright::qknorm_rope {
 
 constexpr int kThreads = 64;
 
-__device__ __forceinline__ float team_sum(float value, int team_bits) {
+__device__ __forceinline__ float group_sum(float value, int group_bits) {
 #pragma unroll
   for (int bit = 0; bit < 5; ++bit) {
-    if (bit < team_bits) value += __shfl_xor_sync(kAllLanes, value, 1 << bit);
+    if (bit < group_bits) value += __shfl_xor_sync(kAllLanes, value, 1 << bit);
   }
   return value;
 }
@@ -31,7 +31,7 @@ __device__ __forceinline__ float inverse_rms(const Params& p, const Floats& x) {
     even = fmaf(x[i], x[i], even);
     odd = fmaf(x[i + 1], x[i + 1], odd);
   }
-  return rsqrtf(fmaf(team_sum(even + odd, p.team_bits), p.inverse_head_dim, p.eps));
+  return rsqrtf(fmaf(group_sum(even + odd, p.group_bits), p.inverse_head_dim, p.eps));
 }
 
 // The explicit roundings keep the compiler from fusing differently in different variants.
@@ -51,19 +51,19 @@ __device__ __forceinline__ void normalise_and_rotate(Floats& x, const Params& p,
   }
 }
 
-// The heads that a team takes: `head`, `head + step` and so on, below `end`.
+// The heads that a lane group takes: `head`, `head + step` and so on, below `end`.
 template <bool kStores>
-struct Team {
+struct LaneGroup {
   int token, which, head, step, end;
 
-  __device__ explicit Team(const Params& p) {
-    const uint32_t team = blockIdx.x * (kThreads >> p.team_bits) + (threadIdx.x >> p.team_bits);
-    token = min(team / p.teams_per_token, p.tokens - 1);
-    const int place = team - token * p.teams_per_token;
-    which = (place >= p.parts[kK].first_team) + (kStores && place >= p.parts[kV].first_team);
-    head = place - p.parts[which].first_team;
-    step = p.parts[which].teams;
-    end = place < p.teams_per_token ? p.parts[which].heads : 0;
+  __device__ explicit LaneGroup(const Params& p) {
+    const uint32_t group = blockIdx.x * (kThreads >> p.group_bits) + (threadIdx.x >> p.group_bits);
+    token = min(group / p.groups_per_token, p.tokens - 1);
+    const int place = group - token * p.groups_per_token;
+    which = (place >= p.parts[kK].first_group) + (kStores && place >= p.parts[kV].first_group);
+    head = place - p.parts[which].first_group;
+    step = p.parts[which].groups;
+    end = place < p.groups_per_token ? p.parts[which].heads : 0;
   }
 };
 
@@ -71,27 +71,27 @@ template <class T, class Share, class Positions, bool kStores>
 __global__ void __launch_bounds__(
     kThreads, (Share::kVectorised && Positions::kUniform ? (kStores ? 640 : 768) : 512) / kThreads)
     qknorm_rope_kernel(const __grid_constant__ Params p) {
-  release_successor();
-  const Team<kStores> team(p);
-  const Part& part = p.parts[team.which];
-  const Share share(p, threadIdx.x & ((1 << p.team_bits) - 1));
-  const bool rotates = !kStores || team.which != kV;
-  const int64_t step = team.step * part.head_stride;
-  uint16_t* row = part.data + team.token * part.token_stride + team.head * part.head_stride;
+  pdl_launch_dependents();
+  const LaneGroup<kStores> group(p);
+  const Part& part = p.parts[group.which];
+  const Share share(p, threadIdx.x & ((1 << p.group_bits) - 1));
+  const bool rotates = !kStores || group.which != kV;
+  const int64_t step = group.step * part.head_stride;
+  uint16_t* row = part.data + group.token * part.token_stride + group.head * part.head_stride;
 
   // The kernel ahead may still write the positions, so this is a guess, to be checked below.
-  Positions positions(p, team.token);
+  Positions positions(p, group.token);
   if constexpr (Share::kVectorised) {
 #pragma unroll 1
-    for (int i = 0; i < p.rounds && team.head + i * team.step < team.end; ++i)
+    for (int i = 0; i < p.rounds && group.head + i * group.step < group.end; ++i)
       share.prefetch(row + i * step);
     prefetch_angles(p, positions, share);
   }
-  wait_for_predecessor();
+  pdl_wait();
 
-  Packed<kValues> next = share.load(row, part.stride, team.head < team.end);
-  const Positions actual(p, team.token);
-  const int64_t slot = kStores ? read_index(p.slots, team.token) : 0;
+  Packed<kValues> next = share.load(row, part.stride, group.head < group.end);
+  const Positions actual(p, group.token);
+  const int64_t slot = kStores ? read_index(p.slots, group.token) : 0;
   Floats weights;
   Angles angles;
   for (;; positions = actual) {
@@ -99,17 +99,17 @@ __global__ void __launch_bounds__(
     if (rotates) read_weights<T>(weights, p, part, share);
     if (positions == actual) break;
   }
-  const int end = positions.padded(p) ? 0 : team.end;
-  const bool caches = kStores && team.which != kQ && !is_padding(p.slots, slot);
+  const int end = positions.padded(p) ? 0 : group.end;
+  const bool caches = kStores && group.which != kQ && !is_padding(p.slots, slot);
   const CacheRow<T> cache(p, part.cache, caches ? slot : -1);
 
-  int head = team.head, rounds = p.rounds;
+  int head = group.head, rounds = p.rounds;
 #pragma unroll 1
   do {
     Packed<kValues> values = next;
     Floats x;
     widen<T>(x, values);
-    next = share.load(row + step, part.stride, head + team.step < end);
+    next = share.load(row + step, part.stride, head + group.step < end);
     const float scale = inverse_rms(p, x);
     if (head < end && rotates) {
       normalise_and_rotate<T>(x, p, share, scale, weights, angles);
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(
       share.store(row, part.stride, values);
     }
     if (head < end && caches) cache.write(share, head, values);
-    head += team.step, row += step;
+    head += group.step, row += step;
   } while (--rounds);
 }
 
@@ -129,15 +129,15 @@ Kernel<Params>::Function function_for(Variant variant) {
 
 template <class T, class Share>
 Kernel<Params> configure(Params& p, Variant variant, int device) {
-  p.teams_per_token = 0;
+  p.groups_per_token = 0;
   for (Part& part : p.parts) {
-    part.first_team = p.teams_per_token;
-    part.teams = ceil_div(part.heads, p.rounds);
-    p.teams_per_token += part.teams;
+    part.first_group = p.groups_per_token;
+    part.groups = ceil_div(part.heads, p.rounds);
+    p.groups_per_token += part.groups;
   }
-  for (p.team_bits = 0; kValues << p.team_bits < p.head_dim;) ++p.team_bits;
+  for (p.group_bits = 0; kValues << p.group_bits < p.head_dim;) ++p.group_bits;
   p.inverse_head_dim = 1.0f / p.head_dim;
-  const int64_t lanes = int64_t{p.tokens} * p.teams_per_token << p.team_bits;
+  const int64_t lanes = int64_t{p.tokens} * p.groups_per_token << p.group_bits;
   return {p.sections.deciding_rows ? function_for<T, Share, ThreePositions>(variant)
                                    : function_for<T, Share, OnePosition>(variant),
           {(lanes + kThreads - 1) / kThreads, kThreads},

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "csrc/common/cuda/launch.h"
+#include "csrc/common/cuda/host/launch.h"
 
 namespace tilewright::qknorm_rope {
 
@@ -22,7 +22,7 @@ struct Part {
   uint16_t* data;
   int64_t token_stride, head_stride, stride;
   int heads;
-  int first_team, teams;  // among a token's teams
+  int first_group, groups;  // among a token's lane groups
   const void* weight;
   int64_t weight_stride;
   bool weight_is_fp32;
@@ -62,9 +62,9 @@ struct Params {
   bool is_neox, round_norm;
   Format cache_format;
   int block_size;
-  int rounds;     // the most heads that a team takes
-  int team_bits;  // a team has 2^team_bits lanes
-  int teams_per_token;
+  int rounds;      // the most heads that a lane group takes
+  int group_bits;  // a lane group has 2^lane group_bits lanes
+  int groups_per_token;
   float inverse_head_dim;
 };
 

@@ -2,8 +2,8 @@
 // other lane. The two kinds of share have one interface, and differ in how they reach memory.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
-#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/math.cuh"
 #include "csrc/qknorm_rope/cuda/params.h"
 
 namespace tilewright::qknorm_rope {
@@ -39,7 +39,7 @@ class VectorShare {
     return kNeox ? column(pair) : starts_[pair / 4] / 2 + pair % 4;
   }
 
-  // The lanes of a team ask for one 32-byte sector each.
+  // The lanes of a lane group ask for one 32-byte sector each.
   __device__ void prefetch(const uint16_t* head) const { prefetch_line(head + lane_ * kValues); }
 
   __device__ Packed<kValues> load(const uint16_t* head, int64_t, bool wanted) const {
@@ -70,7 +70,7 @@ class VectorShare {
   bool rotated_, present_;
 };
 
-// Every team-th pair of the head, value by value: any even widths, strides and alignment.
+// Every lane group-th pair of the head, value by value: any even widths, strides and alignment.
 class StridedShare {
  public:
   static constexpr bool kVectorised = false;
@@ -82,7 +82,7 @@ class StridedShare {
 
   __device__ bool present(int value) const { return 2 * frequency(value / 2) < p_.head_dim; }
   __device__ bool rotated(int pair) const { return 2 * frequency(pair) < p_.rope_dim; }
-  __device__ int frequency(int pair) const { return (pair << p_.team_bits) + lane_; }
+  __device__ int frequency(int pair) const { return (pair << p_.group_bits) + lane_; }
   __device__ int column(int value) const {
     const int pair = frequency(value / 2), side = value % 2;
     return p_.is_neox && rotated(value / 2) ? pair + side * p_.rope_dim / 2 : 2 * pair + side;

@@ -31,7 +31,7 @@ class Unavailable(Declined):
 class DoesNotFit(Declined):
     """The device, or its MIG slice, cannot hold a launch of this shape. A smaller one may do.
 
-    An extension raises it when it prepares a kernel: see csrc/common/cuda/launch.h.
+    An extension raises it when it prepares a kernel: see csrc/common/cuda/host/launch.h.
     """
 
 

@@ -1,7 +1,7 @@
 // Factors for each token of a chunk, and how they multiply an accumulator whose columns are tokens.
 #pragma once
 
-#include "csrc/common/cuda/wgmma.cuh"
+#include "csrc/common/cuda/ptx/wgmma.cuh"
 #include "csrc/gated_delta_rule/cuda/params.h"
 
 namespace tilewright::gated_delta_rule::prefill {
@@ -42,13 +42,13 @@ __device__ __forceinline__ void read(Factors& factors, const PerToken& from) {
   for (int block = 0; block < kBlocks; ++block) factors[block] = from.of_block(block);
 }
 
-__device__ __forceinline__ void scale_columns(Tokens& sum, const Factors& factors) {
+__device__ __forceinline__ void scale_columns(Tokens& acc, const Factors& factors) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      sum.pair(block, i)[0] *= factors[block].of_pair(i).x;
-      sum.pair(block, i)[1] *= factors[block].of_pair(i).y;
+      acc.pair(block, i)[0] *= factors[block].of_pair(i).x;
+      acc.pair(block, i)[1] *= factors[block].of_pair(i).y;
     }
   }
 }
@@ -62,9 +62,9 @@ __device__ __forceinline__ void scale_all(Factors& factors, float scale) {
 }
 
 template <int kWidth>
-__device__ __forceinline__ void scale_all(Accumulator<kWidth>& sum, float scale) {
+__device__ __forceinline__ void scale_all(Accumulator<kWidth>& acc, float scale) {
 #pragma unroll
-  for (int i = 0; i < kWidth / 2; ++i) sum.quads[i / 4][i % 4] *= scale;
+  for (int i = 0; i < kWidth / 2; ++i) acc.quads[i / 4][i % 4] *= scale;
 }
 
 __device__ __forceinline__ float exp2_fast(float x) {

@@ -1,7 +1,7 @@
 // A chunk's gates, and their running sum. One warp finds them, two tokens a lane.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/stages.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
@@ -28,8 +28,8 @@ class ChunkGates {
       steps[i] = first + i >= tokens ? 0.0f : step < kLowest ? kLowest : step;
       betas_[i] = first + i >= tokens ? 0.0f : gates[i].beta(p);
     }
-    const float sum = running_sum(steps[0] + steps[1]);
-    decays_[0] = sum - steps[1], decays_[1] = sum;
+    const float acc = running_sum(steps[0] + steps[1]);
+    decays_[0] = acc - steps[1], decays_[1] = acc;
   }
 
   // As if q and k needed no norm.

@@ -6,25 +6,25 @@
 // w of 16 x 16, and then finds its row of blocks.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/ring.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/stages.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
-// What a lane names to move block (row, column) of a panel as a `Fragment`.
-__device__ __forceinline__ uint32_t block_of(Panel panel, int row, int column) {
-  return panel.vector(16 * row + lane_index() % 16, 2 * column + lane_index() / 16);
+// What a lane names to move block (row, column) of an smem tile as a `Fragment`.
+__device__ __forceinline__ uint32_t block_of(SmemTile smem, int row, int column) {
+  return smem.vector(16 * row + lane_index() % 16, 2 * column + lane_index() / 16);
 }
 
 // Of 8 x 8 matrices. The right one comes transposed.
 __device__ __forceinline__ uint32_t multiply(uint32_t left, uint32_t right) {
-  float sum[4] = {};
-  mma<fp16>(sum, {left, 0, 0, 0}, right, 0);
-  return pack<fp16>(sum[0], sum[1]);
+  float acc[4] = {};
+  mma<fp16>(acc, {left, 0, 0, 0}, right, 0);
+  return pack<fp16>(acc[0], acc[1]);
 }
 
 // The lane's pairs of the inverses of a block's two diagonal quarters. Two lanes substitute along
-// each of their 16 rows: a product would have to wait for the state's, which fill the tensor cores.
-__device__ __forceinline__ uint2 invert_quarters(Panel n, int block) {
+// each of their 16 rows: an MMA would have to wait for the state's, which fill the tensor cores.
+__device__ __forceinline__ uint2 invert_quarters(SmemTile n, int block) {
   const int part = lane_part(), quarter = 2 * block + part / 2;
   Packed<8> rows[7];
 #pragma unroll
@@ -46,11 +46,11 @@ __device__ __forceinline__ uint2 invert_quarters(Panel n, int block) {
 }
 
 // Only what lies above the diagonal of the block counts.
-__device__ __forceinline__ Fragment invert_block(Panel panel, int block) {
-  const uint32_t corner = load_matrices<true>(block_of(panel, block, block)).pairs[2];
-  const uint2 w = invert_quarters(panel, block);
+__device__ __forceinline__ Fragment invert_block(SmemTile smem, int block) {
+  const uint32_t coord = ldmatrix<true>(block_of(smem, block, block)).pairs[2];
+  const uint2 w = invert_quarters(smem, block);
   const uint32_t second = transpose(w.y);
-  return {w.x, 0, multiply(multiply(w.x, corner), second), w.y};
+  return {w.x, 0, multiply(multiply(w.x, coord), second), w.y};
 }
 
 class BlockSum {
@@ -83,32 +83,32 @@ class BlockSum {
 // of it in their places.
 //
 // With D the inverted diagonal blocks and M = D N above them, W = (I - M)^-1 D. Every warp runs the
-// same products, on zeros where its row has none: their depth is what takes the time.
+// same MMAs, on zeros where its row has none: their chain is what takes the time.
 template <class T>
-__device__ __forceinline__ void invert(Fragment (&w)[kBlocks], Panel n, int warp,
+__device__ __forceinline__ void invert(Fragment (&w)[kBlocks], SmemTile n, int warp,
                                        const float (&betas)[2]) {
   __syncwarp();
   Fragment right[kBlocks];
 #pragma unroll
   for (int column = 1; column < kBlocks; ++column)
-    right[column] = column > warp ? load_matrices<true>(block_of(n, warp, column)) : Fragment{};
+    right[column] = column > warp ? ldmatrix<true>(block_of(n, warp, column)) : Fragment{};
   const Fragment diagonal = invert_block(n, warp);
-  store_matrices(block_of(n, warp, warp), diagonal);
+  stmatrix(block_of(n, warp, warp), diagonal);
   BlockSum sums[kBlocks];
 #pragma unroll
   for (int column = 1; column < kBlocks; ++column) sums[column].add(diagonal, right[column]);
 #pragma unroll
   for (int column = 2; column < kBlocks; ++column) {
-    store_matrices(block_of(n, warp, column), sums[column].rounded(), column > warp);
+    stmatrix(block_of(n, warp, column), sums[column].rounded(), column > warp);
   }
   warpgroup_sync();
 
 #pragma unroll
   for (int column = 1; column < kBlocks; ++column) {
-    if (column > warp) right[column] = load_matrices<true>(block_of(n, column, column));
+    if (column > warp) right[column] = ldmatrix<true>(block_of(n, column, column));
   }
   const auto m = [&](int row, int column) {
-    return row > warp ? load_matrices<true>(block_of(n, row, column)) : Fragment{};
+    return row > warp ? ldmatrix<true>(block_of(n, row, column)) : Fragment{};
   };
   const Fragment m12 = m(1, 2), m13 = m(1, 3), m23 = m(2, 3);
   Fragment rows[kBlocks];

@@ -4,17 +4,17 @@
 // multiplies by 16 rows of Phi^T, and then adds up the warps' parts of one column.
 #pragma once
 
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/common/cuda/sync.cuh"
+#include "csrc/common/cuda/ptx/mma.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/pieces.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
 constexpr int kJoinWarps = kDim / kJoinBlocksPerHead;
 
-__device__ __forceinline__ void add_scaled(float4& sum, float factor, float4 x) {
-  sum = {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
-         fmaf(factor, x.w, sum.w)};
+__device__ __forceinline__ void add_scaled(float4& acc, float factor, float4 x) {
+  acc = {fmaf(factor, x.x, acc.x), fmaf(factor, x.y, acc.y), fmaf(factor, x.z, acc.z),
+         fmaf(factor, x.w, acc.w)};
 }
 
 // The cuts of one sequence, or none. Blocks are numbered by sequence or by cut, whichever are
@@ -40,10 +40,10 @@ struct Chain {
 
 static __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
     join_kernel(const __grid_constant__ PrefillParams p) {
-  constexpr int kDepth = kDim / kJoinWarps;
+  constexpr int kLaneK = kDim / kJoinWarps;
   __shared__ float4 state[kJoinWarps][kWarpSize], parts[kJoinWarps][kJoinWarps][kWarpSize];
-  release_successor();
-  wait_for_predecessor();
+  pdl_launch_dependents();
+  pdl_wait();
   const int head = blockIdx.x / kJoinBlocksPerHead % p.heads;
   const Chain chain(p, blockIdx.x / kJoinBlocksPerHead / p.heads);
   const int first = chain.first, last = chain.last;
@@ -55,12 +55,12 @@ static __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
     return reinterpret_cast<float4*>(map_column(p, cut, head, which)) + lane;
   };
   struct Map {
-    float4 phi[kDepth], p;
+    float4 phi[kLaneK], p;
   };
   const auto read_map = [&](int number) {
     Map map;
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) map.phi[i] = __ldcg(vector(number, kDim + warp * kDepth + i));
+    for (int i = 0; i < kLaneK; ++i) map.phi[i] = __ldcg(vector(number, kDim + warp * kLaneK + i));
     map.p = __ldcg(vector(number, column));
     return map;
   };
@@ -75,11 +75,11 @@ static __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
     __syncthreads();
 #pragma unroll
     for (int other = 0; other < kJoinWarps; ++other) {
-      const float* factors = &state[other][warp * kDepth / 4].x;
-      float4 sum = {};
+      const float* factors = &state[other][warp * kLaneK / 4].x;
+      float4 acc = {};
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) add_scaled(sum, factors[i], map.phi[i]);
-      parts[other][warp][lane] = sum;
+      for (int i = 0; i < kLaneK; ++i) add_scaled(acc, factors[i], map.phi[i]);
+      parts[other][warp][lane] = acc;
     }
     __syncthreads();
     own = map.p;

@@ -10,7 +10,7 @@
 // for D decayed, and for what the chunk adds to the state.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/slab.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/state_tile.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
@@ -41,14 +41,14 @@ class Scale {
 // The scales of a warp's state and writes, from the start of a unit to its end.
 class Scales {
  public:
-  __device__ void enter(Slab& state) {
+  __device__ void enter(StateTile& state) {
     next_ = Scale(magnitude_of(state), kStateLimit);
     scale_all(state, next_.value());
   }
 
-  __device__ void leave(Slab& state) const { scale_all(state, next_.inverse()); }
+  __device__ void leave(StateTile& state) const { scale_all(state, next_.inverse()); }
 
-  __device__ void start_chunk(const Slab& state) {
+  __device__ void start_chunk(const StateTile& state) {
     state_ = next_;
     state_magnitude_ = magnitude_of(state) * state_.inverse();
   }
@@ -92,7 +92,7 @@ class Scales {
   static constexpr int kStateLimit = 14, kWritesLimit = 11;
   static constexpr int kUpdateLimit = kWritesLimit - kLargestKeyUnit;
 
-  __device__ static float magnitude_of(const Slab& state) {
+  __device__ static float magnitude_of(const StateTile& state) {
     float sums[4] = {};
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) sums[i % 4] += fabsf(state.quads[i / 4][i % 4]);
@@ -125,15 +125,15 @@ __device__ __forceinline__ bool has_keys_to_rescale(const Stage& stage) {
 // Once a chunk is ready, only its states still read its keys. They all meet here, between their
 // recall and their update, and the one that `leads` rewrites the keys.
 template <bool kOutputs>
-__device__ __forceinline__ void rescale_keys(const Stage& stage, StagePanels panels, bool leads) {
-  constexpr int kMeeting = 6;  // those below are the block's and its warpgroups'
-  await_meeting(kMeeting, kStates<kOutputs> * kWarpgroupSize);
+__device__ __forceinline__ void rescale_keys(const Stage& stage, StageTiles tiles, bool leads) {
+  constexpr int kNamedBarrier = 6;  // those below are the block's and its warpgroups'
+  named_barrier_sync(kNamedBarrier, kStates<kOutputs> * kWarpgroupSize);
   if (leads) {
     const int thread = unhoisted(thread_in_group()), token = thread % kChunk;
     const float scale = stage.range.key_scales[token];
 #pragma unroll 1
     for (int vector = 0; vector < 8; ++vector) {
-      const uint32_t address = panels.k(thread / kChunk).vector(token, vector);
+      const uint32_t address = tiles.k(thread / kChunk).vector(token, vector);
       Packed<8> values = load_shared(address);
 #pragma unroll
       for (uint32_t& pair : values.pairs) {
@@ -144,7 +144,7 @@ __device__ __forceinline__ void rescale_keys(const Stage& stage, StagePanels pan
     }
     fence_async_proxy();
   }
-  await_meeting(kMeeting, kStates<kOutputs> * kWarpgroupSize);
+  named_barrier_sync(kNamedBarrier, kStates<kOutputs> * kWarpgroupSize);
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

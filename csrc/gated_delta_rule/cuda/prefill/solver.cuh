@@ -6,25 +6,25 @@
 //   solver    N[j, i] = -beta_i d (k_j . k_i) for j < i, and W = diag(beta) (I - N)^-1
 //   scorer    P[j, i] = d (k_j . q_i)
 //
-// Each token's write is counted in its own unit, u k of ring.cuh, which scales their rows and
+// Each token's write is counted in its own unit, u k of stages.cuh, which scales their rows and
 // columns. In fp16, W leaves beta to the state.
 //
 // Both are upper triangular. Warp w holds rows 16w to 16w + 15. It computes rubbish for the blocks
 // left of the diagonal, since a branch would keep the blocks' latencies from overlapping, but moves
-// none of it: shared memory's bandwidth is scarce, and the panels have zeros there.
+// none of it: shared memory's bandwidth is scarce, and the smem tiles have zeros there.
 //
 // The two run the same instructions wherever they can. An SM's cache holds about 2,000, and the
 // loops of all four warpgroups must fit in it together.
 #pragma once
 
-#include "csrc/common/cuda/tma.cuh"
+#include "csrc/common/cuda/ptx/tma.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/inverse.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
 template <class T, class Blocks, bool kOutputs>
 class Solver {
-  using Products = Accumulator<kChunk>;
+  using Scores = Accumulator<kChunk>;
   using Row = Fragment[kBlocks];
 
  public:
@@ -36,7 +36,7 @@ class Solver {
 #pragma unroll 1
     for (uint32_t n = first;; n += 2) {
       Stage& stage = stages_[n % kStages];
-      stage.landed.wait(n / kStages);
+      stage.full.wait(n / kStages);
       const Chunk chunk = stage.chunk;
       if (chunk.is_end) return;
       if (chunk.tokens) {
@@ -51,7 +51,7 @@ class Solver {
 
  private:
   // The columns of the products come from these.
-  __device__ Panel operand(StagePanels panels) const { return scores_ ? panels.q(0) : panels.k(0); }
+  __device__ SmemTile operand(StageTiles tiles) const { return scores_ ? tiles.q(0) : tiles.k(0); }
 
   // The scorer needs the keys' norms, so it sees all that the factors need, and the solver never
   // waits for it.
@@ -64,36 +64,35 @@ class Solver {
   }
 
   __device__ void solve(Stage& stage, uint32_t n) const {
-    const StagePanels panels(n % kStages);
-    Products products;
-    begin_products();
+    const StageTiles tiles(n % kStages);
+    Scores scores;
+    warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      const int half = step / 4 * 2 * kPanelBytes;
-      wgmma<T>(products, columns_of(panels.k(0), step % 4).advanced(half),
-               columns_of(operand(panels), step % 4).advanced(half), step > 0);
+      const int half = step / 4 * 2 * kTileBytes;
+      wgmma<T>(scores, columns_of(tiles.k(0), step % 4).advanced(half),
+               columns_of(operand(tiles), step % 4).advanced(half), step > 0);
     }
-    commit_products();
-    const float query_length = needs_lengths() && scores_ ? squared_length(panels.q(0)) : 0.0f;
-    await_products();
-    products.pin();
-    if (needs_lengths()) apply_norms(stage, n, scores_ ? query_length : diagonal(products));
-    Products weights;
+    warpgroup_commit_batch();
+    const float query_length = needs_lengths() && scores_ ? squared_length(tiles.q(0)) : 0.0f;
+    warpgroup_wait();
+    scores.fence_operand();
+    if (needs_lengths()) apply_norms(stage, n, scores_ ? query_length : diagonal(scores));
+    Scores weights;
     find_weights(weights, stage);
 #pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i)
-      products.quads[i / 4][i % 4] *= weights.quads[i / 4][i % 4];
-    products.pin();
+    for (int i = 0; i < kChunk / 2; ++i) scores.quads[i / 4][i % 4] *= weights.quads[i / 4][i % 4];
+    scores.fence_operand();
 
     Row row;
     if (scores_) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) row[block] = rounded<T>(products, block);
+      for (int block = 0; block < kBlocks; ++block) row[block] = rounded<T>(scores, block);
     } else {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        store_matrices(block_of(Blocks::scratch(n), warp_, block), rounded<fp16>(products, block),
-                       block >= warp_);
+        stmatrix(block_of(Blocks::scratch(n), warp_, block), rounded<fp16>(scores, block),
+                 block >= warp_);
       const int token = 16 * warp_ + lane_row();
       const auto beta = [&](int token) { return kIsScaled<T> ? 1.0f : stage.beta[token]; };
       invert<T>(row, Blocks::scratch(n), warp_, {beta(token), beta(token + 8)});
@@ -113,7 +112,7 @@ class Solver {
   __device__ int own_token() const { return 16 * warp_ + lane_index() % 16; }
 
   // Two lanes share a row.
-  __device__ float squared_length(Panel first_half) const {
+  __device__ float squared_length(SmemTile first_half) const {
     const int row = own_token(), half = lane_index() / 16;
     float even = 0.0f, odd = 0.0f;
 #pragma unroll 4
@@ -125,19 +124,19 @@ class Solver {
         even = fmaf(x.x, x.x, even), odd = fmaf(x.y, x.y, odd);
       }
     }
-    const float sum = even + odd;
-    return sum + __shfl_xor_sync(kAllLanes, sum, 16);
+    const float acc = even + odd;
+    return acc + __shfl_xor_sync(kAllLanes, acc, 16);
   }
 
   // The product of the lane's token with itself.
-  __device__ float diagonal(const Products& products) const {
+  __device__ float diagonal(const Scores& scores) const {
     float halves[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float own = 0.0f;
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const float* pair = products.pair(block, 3 * half);
+        const float* pair = scores.pair(block, 3 * half);
         if (block == warp_) own = lane_row() % 2 ? pair[1] : pair[0];
       }
       halves[half] = __shfl_sync(kAllLanes, own, lane_index() % 8 * 4 + lane_index() % 8 / 2);
@@ -188,7 +187,7 @@ class Solver {
   }
 
   // What multiplies each of the lane's products. The inverse ignores what is below the diagonal.
-  __device__ void find_weights(Products& weights, Stage& stage) const {
+  __device__ void find_weights(Scores& weights, Stage& stage) const {
     const int row = 16 * warp_ + lane_row();
     const float row_decays[2] = {stage.key_decay[row], stage.key_decay[row + 8]};
     PerToken::Columns decays[kBlocks] = {}, gains[kBlocks] = {};
@@ -220,7 +219,7 @@ class Solver {
     const float decay = stage.decay[token], total = stage.decay[kChunk - 1];
     const float so_far = exp2_fast(decay), norm = stage.key_norm[token];
     const float query_gain = stage.query_gain[token], unit = stage.key_unit[token];
-    if (n >= kStages && !Blocks::is_helper()) stage.drained.wait(n / kStages - 1);
+    if (n >= kStages && !Blocks::is_helper()) stage.empty.wait(n / kStages - 1);
     stage.factors.key_reads[token] = -so_far * norm;
     stage.factors.query_reads[token] = so_far * query_gain;
     if (token == kChunk - 1) stage.factors.chunk_decay = so_far;
@@ -240,22 +239,22 @@ class Solver {
   }
 
   __device__ void publish(const Row& row, Stage& stage, uint32_t n) const {
-    const SolutionPanels solution = Blocks::solution(n);
-    const Panel result = scores_ ? solution.p() : solution.w();
-    store_matrices(block_of(result, warp_, scores_ ? 0 : warp_), row[0], !scores_ || warp_ == 0);
+    const SolutionTiles solution = Blocks::solution(n);
+    const SmemTile result = scores_ ? solution.p() : solution.w();
+    stmatrix(block_of(result, warp_, scores_ ? 0 : warp_), row[0], !scores_ || warp_ == 0);
 #pragma unroll
     for (int block = 1; block < kBlocks; ++block)
-      store_matrices(block_of(result, warp_, block), row[block], block >= warp_ + !scores_);
+      stmatrix(block_of(result, warp_, block), row[block], block >= warp_ + !scores_);
     fence_async_proxy();
     stage.ready.arrive();
     warpgroup_sync();
-    if (warp_ != (scores_ ? 2 : 3) || !is_elected()) return;
+    if (warp_ != (scores_ ? 2 : 3) || !elect_one()) return;
 #pragma unroll
     for (int other = 0; other < kPair; ++other) {
       if (other == own_block()) continue;
-      mirror(other, result.address, kPanelBytes, stage.ready);
+      tma_copy_to_peer(other, result.address, kTileBytes, stage.ready);
       if (sends_factors())
-        mirror(other, shared_address(&stage.factors), kFactorBytes<T>, stage.ready);
+        tma_copy_to_peer(other, shared_address(&stage.factors), kFactorBytes<T>, stage.ready);
     }
   }
 

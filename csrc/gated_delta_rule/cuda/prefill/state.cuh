@@ -1,6 +1,6 @@
 // The warpgroup that carries the state from chunk to chunk.
 //
-// It holds 64 columns of S transposed, as an accumulator. Everything is then a product with its
+// It holds 64 columns of S transposed, as an accumulator. Everything is then an MMA with its
 // left operand in registers, and nothing on the path from one state to the next touches shared
 // memory:
 //
@@ -9,7 +9,7 @@
 //   S^T = exp(G_last) S^T + (D exp(G_last - G)) k
 //   o^T = (S^T q^T) exp(G) + D P         with the state from before
 //
-// The two products of the outputs are not on that path, so they run while it goes through
+// The two MMAs of the outputs are not on that path, so they run while it goes through
 // registers: that with q while R is found, and that with P while the next state is rounded.
 //
 // Without `kOutputs`, it finds columns of a piece's P or, from the identity and no values, its Phi.
@@ -24,7 +24,7 @@ namespace tilewright::gated_delta_rule::prefill {
 template <class T, class Blocks, bool kOutputs>
 class State {
   using Fragments = Fragment[kBlocks];
-  static constexpr int kOutputProducts = kOutputs ? 1 : 0;
+  static constexpr int kOutputMmas = kOutputs ? 1 : 0;
 
  public:
   __device__ State(const PrefillParams& p, Stage* stages, bool finds_phi = false)
@@ -48,15 +48,15 @@ class State {
 
  private:
   __device__ Stage& stage() const { return stages_[n_ % kStages]; }
-  __device__ StagePanels panels() const { return StagePanels(n_ % kStages); }
+  __device__ StageTiles tiles() const { return StageTiles(n_ % kStages); }
 
   __device__ Chunk await_chunk(uint32_t n) const {
-    stages_[n % kStages].landed.wait(n / kStages);
+    stages_[n % kStages].full.wait(n / kStages);
     return stages_[n % kStages].chunk;
   }
 
   __device__ void release() const {
-    stage().drained.arrive();
+    stage().empty.arrive();
     __syncwarp();
     if (lane_index() == 0) stage().released.arrive_in(Blocks::solver_of(n_));
   }
@@ -68,7 +68,7 @@ class State {
     } else if (!kOutputs || !source.exists()) {
       state_ = {};
     } else if (source.is_mapped(p_)) {
-      read_staged(state_, p_.states[source.kind], panels());
+      read_staged(state_, p_.states[source.kind], tiles());
       fence_async_proxy();  // or the release could overtake these reads, and a copy overwrite them
     } else {
       for_each_in_memory(state_, p_.states[source.kind].view, source.row, route.head,
@@ -83,7 +83,7 @@ class State {
       const StateRow staged = route.targets[0].is_mapped(p_) ? route.targets[0] : route.targets[1];
       if (staged.is_mapped(p_)) {
         warpgroup_sync();  // every warp is done with q and k
-        write_staged(state_, p_.states[staged.kind], panels());
+        write_staged(state_, p_.states[staged.kind], tiles());
       }
       release();
       StateRow target = route.targets[0];
@@ -101,21 +101,21 @@ class State {
   }
 
   // Goes through the unit's chunks, and stops at the last. A turn of the loop runs from the middle
-  // of one chunk to that of the next, which is the only point with no product under way.
+  // of one chunk to that of the next, which is the only point with no MMA under way.
   __device__ void advance(bool is_last) {
     Fragment state[kDim / 16];
     Tokens recalled, writes, outputs;
     if constexpr (kIsScaled<T>) scales_.enter(state_);
-    start_recall(recalled, state, panels());
+    start_recall(recalled, state, tiles());
     find_writes(writes, outputs, recalled, state);
     while (!is_last) {
       start_update(outputs, writes);
       is_last = await_chunk(n_ + 1).is_last;
-      await_products<kOutputProducts>();
-      state_.pin();
-      start_recall(recalled, state, StagePanels((n_ + 1) % kStages));
+      warpgroup_wait<kOutputMmas>();
+      state_.fence_operand();
+      start_recall(recalled, state, StageTiles((n_ + 1) % kStages));
       if constexpr (kOutputs) {
-        await_products<1>();
+        warpgroup_wait<1>();
         store_outputs(outputs);
       }
       release();
@@ -123,13 +123,13 @@ class State {
       find_writes(writes, outputs, recalled, state);
     }
     start_update(outputs, writes);
-    await_products();
-    state_.pin();
+    warpgroup_wait();
+    state_.fence_operand();
     if constexpr (kOutputs) store_outputs(outputs);
     if constexpr (kIsScaled<T>) scales_.leave(state_);
   }
 
-  __device__ void start_recall(Tokens& recalled, Fragment (&state)[kDim / 16], StagePanels from) {
+  __device__ void start_recall(Tokens& recalled, Fragment (&state)[kDim / 16], StageTiles from) {
 #pragma unroll
     for (int block = 0; block < kDim / 16; ++block) state[block] = rounded<T>(state_, block);
     read_with(recalled, state, from.k(0));
@@ -138,7 +138,7 @@ class State {
   // It leaves the state and the outputs decayed, and ready for what the chunk adds to them.
   __device__ void find_writes(Tokens& writes, Tokens& outputs, Tokens& recalled,
                               const Fragment (&state)[kDim / 16]) {
-    if constexpr (kOutputs) read_with(outputs, state, panels().q(0));
+    if constexpr (kOutputs) read_with(outputs, state, tiles().q(0));
     if constexpr (kIsScaled<T>) scales_.start_chunk(state_);
     stage().ready.wait(n_ / kStages);
     const StateFactors& factors = stage().factors;
@@ -146,13 +146,13 @@ class State {
     if (!finds_phi_) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        residuals[block] = load_matrices<true>(values_of(panels().v(), block));
+        residuals[block] = ldmatrix<true>(values_of(tiles().v(), block));
     }
     Factors key_reads, query_reads;
     if constexpr (kOutputs) read(key_reads, factors.key_reads);
     float decay = factors.chunk_decay;
-    await_products<kOutputProducts>();
-    recalled.pin();
+    warpgroup_wait<kOutputMmas>();
+    recalled.fence_operand();
     if constexpr (!kOutputs) read(key_reads, factors.key_reads);
 
     if constexpr (kIsScaled<T>) {
@@ -163,8 +163,8 @@ class State {
     if constexpr (kOutputs) read(query_reads, factors.query_reads);
     multiply(writes, residuals, Blocks::solution(n_).w(), false);
     if constexpr (kOutputs) {
-      await_products<1>();
-      outputs.pin();
+      warpgroup_wait<1>();
+      outputs.fence_operand();
     }
     read(key_writes_, factors.key_writes);
     if constexpr (kIsScaled<T>) {
@@ -172,13 +172,13 @@ class State {
       scale_all(key_writes_, scales_.writes_to_next());
       decay *= scales_.state_to_next();
     }
-    if constexpr (kOutputs) scale_columns(outputs, query_reads), outputs.pin();
+    if constexpr (kOutputs) scale_columns(outputs, query_reads), outputs.fence_operand();
     scale_all(state_, decay);
-    state_.pin();
+    state_.fence_operand();
     if (kIsScaled<T> && has_keys_to_rescale(stage()))
-      rescale_keys<kOutputs>(stage(), panels(), !finds_phi_);
-    await_products();
-    writes.pin();
+      rescale_keys<kOutputs>(stage(), tiles(), !finds_phi_);
+    warpgroup_wait();
+    writes.fence_operand();
   }
 
   __device__ void start_update(Tokens& outputs, const Tokens& writes) {
@@ -187,7 +187,7 @@ class State {
     Fragments plain, decayed;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) decayed[block] = rounded<T>(scaled, block);
-    multiply(state_, decayed, panels().k(0), true);
+    multiply(state_, decayed, tiles().k(0), true);
     if constexpr (kOutputs) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) plain[block] = rounded<T>(writes, block);
@@ -196,7 +196,7 @@ class State {
   }
 
   __device__ void store_outputs(Tokens& outputs) const {
-    outputs.pin();
+    outputs.fence_operand();
     if constexpr (kIsScaled<T>) {
       Factors gains;
       read(gains, stage().range.output_gains);
@@ -205,14 +205,14 @@ class State {
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
-      store_matrices<true>(values_of(panels().v(), block), rounded<T>(outputs, block));
+      stmatrix<true>(values_of(tiles().v(), block), rounded<T>(outputs, block));
   }
 
   // What a lane names to move 16 tokens of the warp's columns of v or o, transposed.
-  __device__ static uint32_t values_of(Panel panel, int block) {
+  __device__ static uint32_t values_of(SmemTile smem, int block) {
     const int lane = lane_index();
-    return Panel{0}.vector(lane / 16 * 8 + lane % 8, warp_index() % 4 * 2 + lane / 8 % 2) +
-           panel.below(16 * block).address;
+    return SmemTile{0}.vector(lane / 16 * 8 + lane % 8, warp_index() % 4 * 2 + lane / 8 % 2) +
+           smem.below(16 * block).address;
   }
 
   // The factors have the minus sign.
@@ -230,33 +230,33 @@ class State {
   }
 
   // Starts sum = S^T rows^T, for the rows of k or q.
-  __device__ static void read_with(Tokens& sum, const Fragment (&state)[kDim / 16],
-                                   Panel first_half) {
-    begin_products();
+  __device__ static void read_with(Tokens& acc, const Fragment (&state)[kDim / 16],
+                                   SmemTile first_half) {
+    warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      wgmma<T>(sum, state[step],
-               columns_of(first_half, step % 4).advanced(step / 4 * 2 * kPanelBytes), step > 0);
+      wgmma<T>(acc, state[step],
+               columns_of(first_half, step % 4).advanced(step / 4 * 2 * kTileBytes), step > 0);
     }
-    commit_products();
+    warpgroup_commit_batch();
   }
 
   // Starts sum = left * the matrix in `right`, plus sum if `add`.
   template <int kWidth>
-  __device__ static void multiply(Accumulator<kWidth>& sum, const Fragments& left, Panel right,
+  __device__ static void multiply(Accumulator<kWidth>& acc, const Fragments& left, SmemTile right,
                                   bool add) {
-    begin_products();
+    warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kBlocks; ++step)
-      wgmma<T>(sum, left[step], rows_of(right, step, 2 * kChunk), add || step > 0);
-    commit_products();
+      wgmma<T>(acc, left[step], rows_of(right, step, 2 * kChunk), add || step > 0);
+    warpgroup_commit_batch();
   }
 
   const PrefillParams& p_;
   Stage* const stages_;
   const bool finds_phi_;
   uint32_t n_ = 0;  // the chunk at hand
-  Slab state_;
+  StateTile state_;
   Factors key_writes_;
   Scales scales_;
 };

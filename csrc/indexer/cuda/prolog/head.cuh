@@ -1,22 +1,22 @@
-// One head of a slab of 64 tokens in a team's registers, on its way to int8 codes.
+// One head of an M tile of 64 tokens in a consumer's registers, on its way to int8 codes.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/indexer/cuda/products.cuh"
 #include "csrc/indexer/cuda/prolog/pairs.cuh"
-#include "csrc/indexer/cuda/prolog/ring.cuh"
+#include "csrc/indexer/cuda/prolog/roles.cuh"
 
 namespace tilewright::indexer {
 
-// The cosines or the sines of a slab.
+// The cosines or the sines of an M tile.
 struct Angles {
   Fragment blocks[kRope / 16];
 
-  __device__ void load(Panel slab) {
-    const int row = warp_index() % kTeamWarps * 16 + lane_index() % 16;
+  __device__ void load(SmemTile m_tile) {
+    const int row = warp_index() % kConsumerWarps * 16 + lane_index() % 16;
 #pragma unroll
     for (int b = 0; b < kRope / 16; ++b) {
-      blocks[b] = load_matrices(slab.vector(row, 2 * b + lane_index() / 16));
+      blocks[b] = ldmatrix(m_tile.vector(row, 2 * b + lane_index() / 16));
     }
   }
 
@@ -30,15 +30,15 @@ struct Angles {
   }
 };
 
-// Brings the queries' matrix (0) or the keys' (1): half of its depth, with the other half below.
-__device__ __forceinline__ void load_hadamard(Panel target, const CUtensorMap& map, int matrix,
-                                              Barrier& landed) {
-  landed.arrive_expecting(2 * kHeadDim * Panel::kRowBytes);
+// Brings the queries' matrix (0) or the keys' (1): half of its K, with the other half below.
+__device__ __forceinline__ void load_hadamard(SmemTile target, const CUtensorMap& map, int matrix,
+                                              Mbarrier& full) {
+  full.arrive_and_expect_tx(2 * kHeadDim * SmemTile::kRowBytes);
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     const int first_row = matrix * kHeadDim + quarter % 2 * 64;
-    const Corner corner = {first_row / 2, 0, 0, quarter / 2 * Panel::kColumns};
-    copy_panel(target.below(quarter * 64), map, corner, landed);
+    const Coord4 coord = {first_row / 2, 0, 0, quarter / 2 * SmemTile::kColumns};
+    tma_load(target.below(quarter * 64), map, coord, full);
   }
 }
 
@@ -73,14 +73,14 @@ class Head {
     return blocks_[quad / 2].pairs[quad % 2 * 2 + half];
   }
 
-  __device__ void scale(int block, const IntegerAccumulator& sums, const float (&token_scales)[2],
+  __device__ void scale(int block, const IntegerAccumulator& acc, const float (&token_scales)[2],
                         const float2 (&column_scales)[2]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int* sum = sums.pair(block, i);
+      const int* two = acc.pair(block, i);
       const float token = token_scales[i % 2];
       const float2 column = column_scales[i / 2];
-      blocks_[block].pairs[i] = pack<bf16>(sum[0] * token * column.x, sum[1] * token * column.y);
+      blocks_[block].pairs[i] = pack<bf16>(two[0] * token * column.x, two[1] * token * column.y);
     }
   }
 
@@ -101,20 +101,20 @@ class Head {
   }
 
   // The order of `map_hadamard` leaves each thread whole vectors of codes.
-  __device__ void begin_mix(Accumulator<kHeadDim>& mixed, Panel matrix) {
-    pin();
-    begin_products();
+  __device__ void begin_mix(Accumulator<kHeadDim>& mixed, SmemTile matrix) {
+    fence_operand();
+    warpgroup_arrive();
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       wgmma<bf16>(mixed, blocks_[b], columns_of(matrix.below(b / 4 * kHeadDim), b % 4), b > 0);
     }
-    commit_products();
+    warpgroup_commit_batch();
   }
 
   __device__ void end_mix(Accumulator<kHeadDim>& mixed) {
-    await_products();
-    mixed.pin();
-    pin();
+    warpgroup_wait();
+    mixed.fence_operand();
+    fence_operand();
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
 #pragma unroll
@@ -170,7 +170,7 @@ class Head {
   }
 
   // Keeps the compiler from moving work across this point.
-  __device__ void pin() {
+  __device__ void fence_operand() {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       uint32_t* v = blocks_[b].pairs;

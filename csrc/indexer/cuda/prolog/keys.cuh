@@ -1,31 +1,33 @@
-// A team adds the parts of some tokens' sums in order, and finishes their keys and head weights.
+// A consumer adds the parts of some tokens' sums in order, and finishes their keys and head
+// weights.
 //
-// This comes before the block's queries, and borrows their ring for the teams' sums and the keys'
-// Hadamard matrix.
+// This comes before the block's queries, and borrows their pipeline for the consumers' sums and the
+// keys' Hadamard matrix.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/prolog/head.cuh"
 
 namespace tilewright::indexer {
 
 struct KeyBarriers {
-  Barrier sums_landed[kTeams], hadamard_landed;
+  Mbarrier sums_full[kConsumers], hadamard_full;
 
   // For one whole warp.
   __device__ void init() {
-    if (lane_index() < kTeams) sums_landed[lane_index()].init(1);
-    if (lane_index() == 0) hadamard_landed.init(1);
+    if (lane_index() < kConsumers) sums_full[lane_index()].init(1);
+    if (lane_index() == 0) hadamard_full.init(1);
   }
 };
 
 // A token's sums over one part, in the order that project.cu stores them.
 using SumRow = float4[kSumColumns / 4];
 
-constexpr int kSumPanelRows = kTeams * kSumRows * sizeof(SumRow) / Panel::kRowBytes;
-constexpr int kKeyPanelRows = kSumPanelRows + 2 * kHeadDim;
+constexpr int kPartialSmemRows = kConsumers * kSumRows * sizeof(SumRow) / SmemTile::kRowBytes;
+constexpr int kKeySmemRows = kPartialSmemRows + 2 * kHeadDim;
 
-__device__ __forceinline__ Panel key_hadamard() { return first_panel().below(kSumPanelRows); }
+__device__ __forceinline__ SmemTile key_hadamard() { return smem_base().below(kPartialSmemRows); }
 
 class LayerNorm {
  public:
@@ -74,28 +76,28 @@ class LayerNorm {
 };
 
 template <bool kNeox>
-class KeyTeam {
+class KeyConsumer {
  public:
-  __device__ KeyTeam(const FinishParams& p, KeyBarriers& barriers, int team)
+  __device__ KeyConsumer(const FinishParams& p, KeyBarriers& barriers, int consumer)
       : p_(p),
-        landed_(barriers.sums_landed[team]),
-        hadamard_landed_(barriers.hadamard_landed),
-        address_(first_panel().address + team * kSumRows * sizeof(SumRow)) {}
+        full_(barriers.sums_full[consumer]),
+        hadamard_full_(barriers.hadamard_full),
+        address_(smem_base().address + consumer * kSumRows * sizeof(SumRow)) {}
 
-  // It is the `index`-th of the teams that finish keys.
+  // It is the `index`-th of the consumers that finish keys.
   __device__ void run(int index) const {
     const int end = min((index + 1) * p_.share, p_.tokens);
 #pragma unroll 1
     for (int first = index * p_.share, pass = 0; first < end; first += p_.batch, ++pass) {
       finish(first, min(p_.batch, end - first), pass);
     }
-    if (p_.mixes) hadamard_landed_.wait(0);  // before the ring is filled
+    if (p_.mixes) hadamard_full_.wait(0);  // before the pipeline is filled
   }
 
  private:
   __device__ void finish(int first, int tokens, int pass) const {
     // Rows past the tokens repeat the last.
-    const int rows[] = {min(slab_row(0), tokens - 1), min(slab_row(1), tokens - 1)};
+    const int rows[] = {min(m_tile_row(0), tokens - 1), min(m_tile_row(1), tokens - 1)};
     const int own_half = lane_part() % 2;
     const LayerNorm norm(p_.layer_norm);
     Angles cos, sin;
@@ -114,13 +116,13 @@ class KeyTeam {
     key.rotate<kNeox>(cos, sin);
     if (p_.mixes) {
       Accumulator<kHeadDim> mixed;
-      hadamard_landed_.wait(0);
+      hadamard_full_.wait(0);
       key.begin_mix(mixed, {uint32_t(uniform(key_hadamard().address))});
       key.end_mix(mixed);
     } else {
       key.gather_vectors();
     }
-    const bool is_live = slab_row(own_half) < tokens && slot >= 0 && slot < p_.cache_slots;
+    const bool is_live = m_tile_row(own_half) < tokens && slot >= 0 && slot < p_.cache_slots;
     store_key(key, is_live ? slot : -1);
     store_head_weights(first, tokens);
   }
@@ -136,14 +138,14 @@ class KeyTeam {
 
   __device__ void load_sums(int first, int tokens, int pass) const {
     if (pass) fence_async_proxy(), warpgroup_sync();
-    wait_for_predecessor();
+    pdl_wait();
     if (thread_in_group() == 0) {
       const int bytes = tokens * p_.parts * sizeof(SumRow);
-      landed_.arrive_expecting(bytes);
-      copy_bytes(address_, p_.sums + int64_t{first} * p_.parts * kSumColumns, bytes, landed_);
+      full_.arrive_and_expect_tx(bytes);
+      tma_load_1d(address_, p_.sums + int64_t{first} * p_.parts * kSumColumns, bytes, full_);
     }
     __syncwarp();
-    landed_.wait(pass);
+    full_.wait(pass);
   }
 
   __device__ void add_parts(int tokens) const {
@@ -196,7 +198,7 @@ class KeyTeam {
   }
 
   const FinishParams& p_;
-  Barrier &landed_, &hadamard_landed_;
+  Mbarrier &full_, &hadamard_full_;
   const uint32_t address_;
 };
 

@@ -1,7 +1,7 @@
 // The arithmetic that queries and keys share. A pair is two neighbouring bf16 values.
 #pragma once
 
-#include "csrc/common/cuda/numeric.cuh"
+#include "csrc/common/cuda/ptx/math.cuh"
 
 namespace tilewright::indexer {
 

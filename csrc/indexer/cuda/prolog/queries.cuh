@@ -1,8 +1,8 @@
-// The queries of a block's units. A unit is a stage for each step of the depth, and then one with
+// The queries of a block's units. A unit is a stage for each step of K, and then one with
 // its cosines in place of the tokens, and its sines in place of the weights.
 //
-// Each team has every second unit. They take turns at the ring, so that one encodes its product
-// while the other multiplies.
+// Each consumer has every second unit. They take turns at the pipeline, so that one encodes its
+// MMA while the other multiplies.
 #pragma once
 
 #include "csrc/indexer/cuda/prolog/head.cuh"
@@ -11,77 +11,80 @@
 namespace tilewright::indexer {
 
 struct QueryMemory {
-  Ring ring;
-  Barrier hadamard_landed;
-  Barrier turns[kTeams];  // the other team has asked for the last product of its unit
-  alignas(8) float column_scales[kTeams][kHeadDim];
+  Pipeline pipeline;
+  Mbarrier hadamard_full;
+  Mbarrier turns[kConsumers];  // the other consumer has asked for the last MMA of its unit
+  alignas(8) float column_scales[kConsumers][kHeadDim];
 
   // For one whole warp.
   __device__ void init() {
-    ring.init(1);
-    if (lane_index() < kTeams) turns[lane_index()].init(kWarpgroupSize);
-    if (lane_index() == 0) hadamard_landed.init(1);
+    pipeline.init(1);
+    if (lane_index() < kConsumers) turns[lane_index()].init(kWarpgroupSize);
+    if (lane_index() == 0) hadamard_full.init(1);
   }
 };
 
-constexpr int kRingRows = 6 * (2 * kSlabRows + kHeadDim);
-constexpr int kQueryRows = kRingRows + 2 * kHeadDim;
+constexpr int kPipelineRows = 6 * (2 * kMTileRows + kHeadDim);
+constexpr int kQueryRows = kPipelineRows + 2 * kHeadDim;
 
-__device__ __forceinline__ Panel hadamard_panel() { return first_panel().below(kRingRows); }
+__device__ __forceinline__ SmemTile hadamard_smem() { return smem_base().below(kPipelineRows); }
 
-// From the start of one slab of a stage to that of the next.
-__host__ __device__ inline int slab_pitch(const QueryPlan& plan) { return round_up(plan.rows, 8); }
+// From the start of one M tile of a stage to that of the next.
+__host__ __device__ inline int m_tile_pitch(const QueryPlan& plan) {
+  return round_up(plan.rows, 8);
+}
 
-__device__ __forceinline__ Tile slab_of(const EncodeParams& p, Unit unit, int slab) {
-  return Tile(unit.first_slab + slab, p.plan.rows, p.tokens);
+__device__ __forceinline__ Tile m_tile_of(const EncodeParams& p, Unit unit, int m_tile) {
+  return Tile(unit.first_m_tile + m_tile, p.plan.rows, p.tokens);
 }
 
 template <bool kMixes>
 __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory) {
   const Schedule schedule(p);
-  Cursor at(memory.ring, p.ring);
+  PipelineState at(memory.pipeline, p.pipeline);
   for (int n = 0; schedule.has(n); ++n) {
     const Unit unit = schedule[n];
-    const int rows = unit.slabs * p.plan.rows;
-    const int tokens[] = {slab_of(p, unit, 0).first_token, slab_of(p, unit, 1).first_token};
-    const auto copy_slabs = [&](Panel target, const CUtensorMap& map, int depth, Barrier& filled) {
-      copy_panel(target, map, MatrixCorner{0, tokens[0], depth}, filled);
-      if (unit.slabs == 1) return;
-      copy_panel(target.below(slab_pitch(p.plan)), map, MatrixCorner{0, tokens[1], depth}, filled);
+    const int rows = unit.m_tiles * p.plan.rows;
+    const int tokens[] = {m_tile_of(p, unit, 0).first_token, m_tile_of(p, unit, 1).first_token};
+    const auto copy_m_tiles = [&](SmemTile target, const CUtensorMap& map, int first_k,
+                                  Mbarrier& full) {
+      tma_load(target, map, Coord3{0, tokens[0], first_k}, full);
+      if (unit.m_tiles == 1) return;
+      tma_load(target.below(m_tile_pitch(p.plan)), map, Coord3{0, tokens[1], first_k}, full);
     };
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, at.advance()) {
-      const int depth = step * kStageBytes;
-      Barrier& filled = at.claim(rows + kHeadDim);
-      if (is_elected()) {
-        copy_panel(at.weights(), p.weights, MatrixCorner{0, unit.head * kHeadDim, depth}, filled);
-        copy_slabs(at.tokens(), p.q_norm, depth, filled);
+      const int first_k = step * kStageBytes;
+      Mbarrier& full = at.producer_acquire(rows + kHeadDim);
+      if (elect_one()) {
+        tma_load(at.weights(), p.weights, Coord3{0, unit.head * kHeadDim, first_k}, full);
+        copy_m_tiles(at.tokens(), p.q_norm, first_k, full);
       }
     }
-    Barrier& filled = at.claim(2 * rows);
-    if (is_elected()) {
-      copy_slabs(at.tokens(), p.cos, 0, filled);
-      copy_slabs(at.weights(), p.sin, 0, filled);
+    Mbarrier& full = at.producer_acquire(2 * rows);
+    if (elect_one()) {
+      copy_m_tiles(at.tokens(), p.cos, 0, full);
+      copy_m_tiles(at.weights(), p.sin, 0, full);
     }
     at.advance();
-    if (kMixes && n == 0 && is_elected()) {
-      load_hadamard(hadamard_panel(), p.hadamard, 0, memory.hadamard_landed);
+    if (kMixes && n == 0 && elect_one()) {
+      load_hadamard(hadamard_smem(), p.hadamard, 0, memory.hadamard_full);
     }
   }
 }
 
 template <bool kNeox, bool kMixes>
-class QueryTeam {
+class QueryConsumer {
  public:
-  __device__ QueryTeam(const EncodeParams& p, QueryMemory& memory, int team)
-      : p_(p), memory_(memory), team_(team), at_(memory.ring, p.ring) {}
+  __device__ QueryConsumer(const EncodeParams& p, QueryMemory& memory, int consumer)
+      : p_(p), memory_(memory), consumer_(consumer), at_(memory.pipeline, p.pipeline) {}
 
   __device__ void run() {
     const Schedule schedule(p_);
-    for (int n = team_; schedule.has(n); n += kTeams) {
+    for (int n = consumer_; schedule.has(n); n += kConsumers) {
       if (n) at_.advance(p_.steps + 1);
       const Unit unit = schedule[n];
-      if (unit.slabs == 1) {
+      if (unit.m_tiles == 1) {
         encode<1>(n, unit);
       } else {
         encode<2>(n, unit);
@@ -90,125 +93,132 @@ class QueryTeam {
   }
 
  private:
-  template <int kSlabs>
+  template <int kMTiles>
   __device__ void encode(int n, Unit unit) {
-    Head heads[kSlabs];
+    Head heads[kMTiles];
     project(n, unit, heads);
-    Angles cos[kSlabs], sin[kSlabs];
+    Angles cos[kMTiles], sin[kMTiles];
     load_angles(heads, cos, sin);
     heads[0].template rotate<kNeox>(cos[0], sin[0]);
 
-    // While one slab is mixed, the other is rotated or stored.
+    // While one M tile is mixed, the other is rotated or stored.
     Accumulator<kHeadDim> mixed;
-    const Panel matrix = {uint32_t(uniform(hadamard_panel().address))};
-    if constexpr (kMixes) memory_.hadamard_landed.wait(0);
+    const SmemTile matrix = {uint32_t(uniform(hadamard_smem().address))};
+    if constexpr (kMixes) memory_.hadamard_full.wait(0);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      if constexpr (kMixes) heads[slab].begin_mix(mixed, matrix);
-      if constexpr (kSlabs == 2) {
-        if (slab == 0) heads[1].pin(), heads[1].template rotate<kNeox>(cos[1], sin[1]);
-        if (slab == 1) heads[0].pin(), store(slab_of(p_, unit, 0), unit.head, heads[0]);
-        heads[1 - slab].pin();
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      if constexpr (kMixes) heads[m_tile].begin_mix(mixed, matrix);
+      if constexpr (kMTiles == 2) {
+        if (m_tile == 0) heads[1].fence_operand(), heads[1].template rotate<kNeox>(cos[1], sin[1]);
+        if (m_tile == 1)
+          heads[0].fence_operand(), store(m_tile_of(p_, unit, 0), unit.head, heads[0]);
+        heads[1 - m_tile].fence_operand();
       }
-      kMixes ? heads[slab].end_mix(mixed) : heads[slab].gather_vectors();
+      kMixes ? heads[m_tile].end_mix(mixed) : heads[m_tile].gather_vectors();
     }
-    store(slab_of(p_, unit, kSlabs - 1), unit.head, heads[kSlabs - 1]);
+    store(m_tile_of(p_, unit, kMTiles - 1), unit.head, heads[kMTiles - 1]);
   }
 
   // The scaled product of the block's `n`-th unit.
-  template <int kSlabs>
-  __device__ void project(int n, Unit unit, Head (&heads)[kSlabs]) {
+  template <int kMTiles>
+  __device__ void project(int n, Unit unit, Head (&heads)[kMTiles]) {
     const int column = thread_in_group();
     const float column_scale = p_.column_scales[unit.head * kHeadDim + column];
-    float token_scales[kSlabs][2];
+    float token_scales[kMTiles][2];
 #pragma unroll
-    for (int i = 0; i < 2 * kSlabs; ++i) {
-      const Tile slab = slab_of(p_, unit, i / 2);
-      const int token = slab.first_token + min(slab_row(i % 2), slab.rows - 1);
+    for (int i = 0; i < 2 * kMTiles; ++i) {
+      const Tile m_tile = m_tile_of(p_, unit, i / 2);
+      const int token = m_tile.first_token + min(m_tile_row(i % 2), m_tile.rows - 1);
       token_scales[i / 2][i % 2] = p_.token_scales.data[token * p_.token_scales.strides[0]];
     }
     warpgroup_sync();  // the last unit's column scales have been read
 
-    IntegerAccumulator sums[kSlabs] = {};
+    IntegerAccumulator acc[kMTiles] = {};
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) sums[slab].pin();
-    if (n) memory_.turns[team_].wait((n - 1) / kTeams);
-    multiply_unit(sums);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) acc[m_tile].fence_operand();
+    if (n) memory_.turns[consumer_].wait((n - 1) / kConsumers);
+    multiply_unit(acc);
 
-    memory_.column_scales[team_][column] = column_scale;
+    memory_.column_scales[consumer_][column] = column_scale;
     warpgroup_sync();
-    const auto* pairs = reinterpret_cast<const float2*>(memory_.column_scales[team_]) + lane_part();
+    const auto* pairs =
+        reinterpret_cast<const float2*>(memory_.column_scales[consumer_]) + lane_part();
 #pragma unroll
     for (int b = 0; b < Head::kBlocks; ++b) {
       const float2 column_scales[] = {pairs[8 * b], pairs[8 * b + 4]};
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        heads[slab].scale(b, sums[slab], token_scales[slab], column_scales);
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+        heads[m_tile].scale(b, acc[m_tile], token_scales[m_tile], column_scales);
       }
     }
   }
 
-  // Only this team feeds the tensor cores now, so the bookkeeping goes between a stage's products.
-  template <int kSlabs>
-  __device__ void multiply_unit(IntegerAccumulator (&sums)[kSlabs]) {
-    Barrier* previous = nullptr;
-    const int pitch = uniform(slab_pitch(p_.plan));
-    Operand<false> tokens = columns_of(at_.tokens(), 0), weights = columns_of(at_.weights(), 0);
+  // Only this consumer feeds the tensor cores now, so the bookkeeping goes between a stage's
+  // MMAs.
+  template <int kMTiles>
+  __device__ void multiply_unit(IntegerAccumulator (&acc)[kMTiles]) {
+    Mbarrier* previous = nullptr;
+    const int pitch = uniform(m_tile_pitch(p_.plan));
+    SmemDescriptor<false> tokens = columns_of(at_.tokens(), 0),
+                          weights = columns_of(at_.weights(), 0);
     const auto multiply_columns = [&](int k) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        multiply(sums[slab], tokens.advanced(slab * pitch * Panel::kRowBytes).advanced(32 * k),
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+        multiply(acc[m_tile],
+                 tokens.advanced(m_tile * pitch * SmemTile::kRowBytes).advanced(32 * k),
                  weights.advanced(32 * k));
       }
     };
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
-      at_.await_filled();
-      begin_products();
+      at_.consumer_wait();
+      warpgroup_arrive();
       multiply_columns(0);
       multiply_columns(1);
-      commit_products();
-      await_products<1>();
+      warpgroup_commit_batch();
+      warpgroup_wait<1>();
       if (step) previous->arrive_as_warp();
-      previous = &at_.emptied();
+      previous = &at_.empty();
       at_.advance();
       multiply_columns(2);
       multiply_columns(3);
-      commit_products();
+      warpgroup_commit_batch();
       tokens = columns_of(at_.tokens(), 0), weights = columns_of(at_.weights(), 0);
     }
-    // Until the angles land, the other team could not tell their stage's next phase from its last.
-    at_.await_filled();
-    memory_.turns[1 - team_].arrive();
-    await_products();
+    // Until the angles land, the other consumer could not tell their stage's next phase from its
+    // last.
+    at_.consumer_wait();
+    memory_.turns[1 - consumer_].arrive();
+    warpgroup_wait();
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) sums[slab].pin();
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) acc[m_tile].fence_operand();
     previous->arrive_as_warp();
   }
 
-  template <int kSlabs>
-  __device__ void load_angles(Head (&heads)[kSlabs], Angles (&cos)[kSlabs], Angles (&sin)[kSlabs]) {
+  template <int kMTiles>
+  __device__ void load_angles(Head (&heads)[kMTiles], Angles (&cos)[kMTiles],
+                              Angles (&sin)[kMTiles]) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      heads[slab].pin();  // there is no room for the angles beside the sums
-      cos[slab].load(at_.tokens().below(slab * slab_pitch(p_.plan)));
-      sin[slab].load(at_.weights().below(slab * slab_pitch(p_.plan)));
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      heads[m_tile].fence_operand();  // there is no room for the angles beside the accumulators
+      cos[m_tile].load(at_.tokens().below(m_tile * m_tile_pitch(p_.plan)));
+      sin[m_tile].load(at_.weights().below(m_tile * m_tile_pitch(p_.plan)));
     }
     fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
-    at_.emptied().arrive_as_warp();
+    at_.empty().arrive_as_warp();
     at_.advance();
   }
 
-  __device__ void store(Tile slab, int head_index, const Head& head) const {
-    const int own_row = slab_row(lane_part() % 2);
-    const Quantiser own = head.quantiser(slab.owns(own_row));
+  __device__ void store(Tile m_tile, int head_index, const Head& head) const {
+    const int own_row = m_tile_row(lane_part() % 2);
+    const Quantiser own = head.quantiser(m_tile.owns(own_row));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int8_t* row = place(p_.q, slab.first_token + slab_row(half), head_index);
-      head.store_codes(half, of_row(half, own.gain), row, slab.owns(slab_row(half)));
+      int8_t* row = place(p_.q, m_tile.first_token + m_tile_row(half), head_index);
+      head.store_codes(half, of_row(half, own.gain), row, m_tile.owns(m_tile_row(half)));
     }
-    if (slab.owns(own_row) && lane_part() < 2) {
-      *place(p_.q_scale, slab.first_token + own_row, head_index) = own.scale;
+    if (m_tile.owns(own_row) && lane_part() < 2) {
+      *place(p_.q_scale, m_tile.first_token + own_row, head_index) = own.scale;
     }
   }
 
@@ -219,8 +229,8 @@ class QueryTeam {
 
   const EncodeParams& p_;
   QueryMemory& memory_;
-  const int team_;
-  Cursor at_;
+  const int consumer_;
+  PipelineState at_;
 };
 
 }  // namespace tilewright::indexer

@@ -1,13 +1,13 @@
 // Which queries a block of the second kernel makes. cuda/schedule.py chooses the numbers.
 #pragma once
 
-#include "csrc/indexer/cuda/prolog/ring.cuh"
+#include "csrc/indexer/cuda/prolog/roles.cuh"
 
 namespace tilewright::indexer {
 
-// One slab of tokens, or two, times one head of `w_qb`.
+// One M tile of tokens, or two, times one head of `w_qb`.
 struct Unit {
-  int first_slab, slabs, head;
+  int first_m_tile, m_tiles, head;
 };
 
 // Units are dealt in rounds. Blocks past `early_blocks` first wait for the keys and finish them,
@@ -18,11 +18,13 @@ class Schedule {
   __device__ explicit Schedule(const EncodeParams& p) : p_(p) {}
 
   // Whether the block has an `n`-th unit.
-  __device__ bool has(int n) const { return index(n) + p_.plan.double_units < p_.slabs * p_.heads; }
+  __device__ bool has(int n) const {
+    return index(n) + p_.plan.double_units < p_.m_tiles * p_.heads;
+  }
 
   __device__ Unit operator[](int n) const {
-    // Two single units stand for each pair of slabs that is left, and then comes any odd slab.
-    const unsigned heads = p_.heads, pairs = p_.slabs / 2u * heads;
+    // Two single units stand for each pair of M tiles that is left, and then comes any odd M tile.
+    const unsigned heads = p_.heads, pairs = p_.m_tiles / 2u * heads;
     const unsigned single = index(n) + p_.plan.double_units;
     const bool is_double = index(n) < p_.plan.double_units;
     const bool is_half = !is_double && single < 2 * pairs;

@@ -1,28 +1,31 @@
-// What the warps of a scoring block share: its queries' sequences, and a ring of stages of keys.
+// What the warps of a scoring block share: its queries' sequences, and a pipeline of stages of
+// keys.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
-#include "csrc/common/cuda/wgmma.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/wgmma.cuh"
 #include "csrc/indexer/cuda/params.h"
 
 namespace tilewright::indexer::topk {
 
 constexpr int kStages = kWarpgroupSize / kWarpSize;  // one for each warp that loads
 
-template <int kHeads_, int kTeams_>
+template <int kHeads_, int kConsumers_>
 struct Config {
-  static constexpr int kHeads = kHeads_, kTeams = kTeams_;
-  static constexpr int kTeamQueries = kTeamColumns / kHeads, kQueries = kTeams * kTeamQueries;
-  static constexpr int kThreads = (kTeams + 1) * kWarpgroupSize;
+  static constexpr int kHeads = kHeads_, kConsumers = kConsumers_;
+  static constexpr int kConsumerQueries = kConsumerColumns / kHeads,
+                       kQueries = kConsumers * kConsumerQueries;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kSharedBytes =
-      (kStages * kStageKeys + kTeams * kTeamColumns) * Panel::kRowBytes + Panel::kAlignment;
+      (kStages * kStageKeys + kConsumers * kConsumerColumns) * SmemTile::kRowBytes +
+      SmemTile::kAlignment;
 };
 
-__device__ __forceinline__ Panel keys_panel(int stage) {
-  return first_panel().below(stage * kStageKeys);
+__device__ __forceinline__ SmemTile keys_smem(int stage) {
+  return smem_base().below(stage * kStageKeys);
 }
-__device__ __forceinline__ Panel queries_panel(int team) {
-  return keys_panel(kStages).below(team * kTeamColumns);
+__device__ __forceinline__ SmemTile queries_smem(int consumer) {
+  return keys_smem(kStages).below(consumer * kConsumerColumns);
 }
 
 struct alignas(8) KeyNote {
@@ -31,7 +34,7 @@ struct alignas(8) KeyNote {
 };
 
 struct Stage {
-  Barrier filled, emptied;
+  Mbarrier full, empty;
   KeyNote notes[kStageKeys];
 };
 
@@ -40,9 +43,10 @@ struct alignas(8) Owner {
   int visible, sequence;
 };
 
-// A warp starts to copy 32 rows of codes to a panel, eight lanes to a row. Each lane names one.
-// What lies past a row's end becomes zeros, as does all of a row that is null.
-__device__ __forceinline__ void copy_rows(Panel panel, const int8_t* own_row, const Codes& codes) {
+// A warp starts to copy 32 rows of codes to an smem tile, eight lanes to a row. Each lane names
+// one. What lies past a row's end becomes zeros, as does all of a row that is null.
+__device__ __forceinline__ void copy_rows(SmemTile smem, const int8_t* own_row,
+                                          const Codes& codes) {
   const int vector = lane_index() % 8, count = codes.length - 16 * vector;
   const auto row_of = [&](int lane) {
     return reinterpret_cast<const int8_t*>(
@@ -54,7 +58,7 @@ __device__ __forceinline__ void copy_rows(Panel panel, const int8_t* own_row, co
       const int lane = 4 * i + lane_index() / 8;
       const int8_t* row = row_of(lane);
       const bool exists = row && count > 0;
-      copy_async(panel.vector(lane, vector), exists ? row + 16 * vector : codes.data, 16 * exists);
+      cp_async(smem.vector(lane, vector), exists ? row + 16 * vector : codes.data, 16 * exists);
     }
     return;
   }
@@ -64,7 +68,7 @@ __device__ __forceinline__ void copy_rows(Panel panel, const int8_t* own_row, co
 #pragma unroll 1
     for (int i = 0; i < 16; ++i) {
       const int code = row && i < count ? __ldcg(row + (16 * vector + i) * codes.strides[2]) : 0;
-      asm volatile("st.shared.b8 [%0], %1;" ::"r"(panel.vector(lane, vector) + i), "r"(code)
+      asm volatile("st.shared.b8 [%0], %1;" ::"r"(smem.vector(lane, vector) + i), "r"(code)
                    : "memory");
     }
   }

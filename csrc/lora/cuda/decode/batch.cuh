@@ -1,18 +1,18 @@
-// How one warp of a shrink goes through its part of the depth.
+// How one warp of a shrink goes through its part of K.
 #pragma once
 
 #include "csrc/lora/cuda/decode/tile.cuh"
 
 namespace tilewright::lora::decode {
 
-// The run of the depth that this block multiplies.
+// The run of K that this block multiplies.
 template <class C>
-__device__ Range depth_range(const Work<C>& tile) {
+__device__ Range k_range(const Work<C>& tile) {
   const SumOrder& order = tile.p.sum_order;
-  const int length = tile.is_ordered() ? share_of(order.chains, tile.p.cluster) * order.chain_depth
-                                       : round_up(share_of(tile.p.depth, tile.p.cluster), kStep);
-  const int begin = min(tile.block_in_cluster() * length, tile.p.depth);
-  return {begin, min(begin + length, tile.p.depth)};
+  const int length = tile.is_ordered() ? share_of(order.chains, tile.p.cluster) * order.chain_k
+                                       : round_up(share_of(tile.p.k, tile.p.cluster), kStep);
+  const int begin = min(tile.block_in_cluster() * length, tile.p.k);
+  return {begin, min(begin + length, tile.p.k)};
 }
 
 // Each way has a chain of that run. Where the order is free, the ways of a wide group take turns
@@ -24,9 +24,9 @@ struct Walk {
   Range range;
   int gap = 0;  // between the way's turns
 
-  __device__ Walk(const Work<C>& tile, int way, int ways) : range(depth_range(tile)) {
+  __device__ Walk(const Work<C>& tile, int way, int ways) : range(k_range(tile)) {
     const int steps = share_of(ceil_div(range.end - range.begin, kStep), ways);
-    const int chain = tile.is_ordered() ? tile.p.sum_order.chain_depth : steps * kStep;
+    const int chain = tile.is_ordered() ? tile.p.sum_order.chain_k : steps * kStep;
     if (C::kGroup > 16 && !tile.is_ordered() && chain > kTurn) {
       range.begin += way * kTurn, gap = (ways - 1) * kTurn;
     } else {
@@ -45,10 +45,10 @@ struct Walk {
 // batch's loads go out before any is used: ptxas would otherwise trade that for registers.
 template <class C>
 class Batch {
-  static constexpr int kProducts = C::kGroup / 8;
+  static constexpr int kMmas = C::kGroup / 8;
 
  public:
-  using Sums = float[kProducts][4];
+  using Accs = float[kMmas][4];
 
   // The first of `range`, for one group of ranks.
   __device__ Batch(const Work<C>& tile, int slice, int first_rank, Range range)
@@ -57,8 +57,8 @@ class Batch {
     const int first = range.begin + lane_part() * 8;
     left_ = range.end - first;
 #pragma unroll
-    for (int j = 0; j < kProducts; ++j) {
-      // Ranks are dealt to the products so that a lane ends up with four consecutive ones.
+    for (int j = 0; j < kMmas; ++j) {
+      // Ranks are dealt to the MMAs so that a lane ends up with four consecutive ones.
       const int rank = first_rank + j / 2 * 16 + lane_row() / 2 * 4 + j % 2 * 2 + lane_row() % 2;
       a_rows_[j] = tile.a_row(slice, min(rank, tile.ranks[slice] - 1)) + first * a_stride_;
     }
@@ -86,7 +86,7 @@ class Batch {
 #pragma unroll
     for (int i = 0; i < C::kShrinkBatch; ++i) {
 #pragma unroll
-      for (int j = 0; j < kProducts; ++j)
+      for (int j = 0; j < kMmas; ++j)
         a_[i][j] = load_part<C, 8>(a_rows_[j], a_stride_, i * kStep, left_);
 #pragma unroll
       for (int j = 0; j < 2; ++j)
@@ -94,14 +94,14 @@ class Batch {
     }
   }
 
-  __device__ void add_to(Sums& sums) const {
+  __device__ void add_to(Accs& acc) const {
 #pragma unroll
     for (int i = 0; i < C::kShrinkBatch; ++i) {
 #pragma unroll
       for (int pair = 0; pair < 4; pair += 2) {
 #pragma unroll
-        for (int j = 0; j < kProducts; ++j) {
-          mma<typename C::T>(sums[j], x_[i][0].pairs + pair, x_[i][1].pairs + pair,
+        for (int j = 0; j < kMmas; ++j) {
+          mma<typename C::T>(acc[j], x_[i][0].pairs + pair, x_[i][1].pairs + pair,
                              a_[i][j].pairs + pair);
         }
       }
@@ -111,7 +111,7 @@ class Batch {
   __device__ void advance(int values) {
     left_ -= values;
 #pragma unroll
-    for (int j = 0; j < kProducts; ++j) a_rows_[j] += values * a_stride_;
+    for (int j = 0; j < kMmas; ++j) a_rows_[j] += values * a_stride_;
 #pragma unroll
     for (int j = 0; j < 2; ++j) x_rows_[j] += values * x_stride_;
   }
@@ -125,9 +125,9 @@ class Batch {
   }
 
   const int64_t a_stride_, x_stride_;
-  const uint16_t *a_rows_[kProducts], *x_rows_[2];
+  const uint16_t *a_rows_[kMmas], *x_rows_[2];
   int left_;  // values from the lane's first to the end of the range
-  Packed<8> a_[C::kShrinkBatch][kProducts], x_[C::kShrinkBatch][2];
+  Packed<8> a_[C::kShrinkBatch][kMmas], x_[C::kShrinkBatch][2];
 };
 
 }  // namespace tilewright::lora::decode

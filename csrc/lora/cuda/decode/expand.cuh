@@ -1,7 +1,7 @@
 // y += hidden B^T for one tile.
 //
 // The columns of all slices are cut into spans. Each of the tile's blocks takes a run of them, and
-// its warps take turns. B and y go straight to registers: columns are dealt to the products so that
+// its warps take turns. B and y go straight to registers: columns are dealt to the MMAs so that
 // a lane ends up with eight consecutive ones, which is a 16-byte vector of y.
 #pragma once
 
@@ -33,7 +33,7 @@ class Span {
   static constexpr int kGroups = C::kRankStep / C::kGroup;
   using Vector = Packed<kVector>;
   using Weights = Vector[kGroups][4];
-  using Sums = float[4][4];
+  using Accs = float[4][4];
 
  public:
   __device__ explicit Span(const Work<C>& tile) : tile_(tile) {}
@@ -58,18 +58,18 @@ class Span {
     }
 #pragma unroll
     for (int i = 0; i < C::kExpandBatch; ++i) {
-      Sums sums;
-      start_from_y(sums, i);
-      multiply(sums, b_[i], 0);
+      Accs acc;
+      start_from_y(acc, i);
+      multiply(acc, b_[i], 0);
       if constexpr (C::kRankStep == 64 && !C::kFastPath) {
 #pragma unroll 1
         for (int rank = C::kRankStep; rank < true_rank; rank += C::kRankStep) {
           load_weights(b_[i], i, rank);
           keep_true_ranks(b_[i], rank);
-          multiply(sums, b_[i], rank);
+          multiply(acc, b_[i], rank);
         }
       }
-      store(sums, i);
+      store(acc, i);
       if constexpr (kExpandsInTf32<T>) __syncwarp();  // or ptxas interleaves the steps, and spills
     }
   }
@@ -128,29 +128,29 @@ class Span {
     }
   }
 
-  __device__ void start_from_y(Sums& sums, int step) const {
+  __device__ void start_from_y(Accs& acc, int step) const {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const float2 y = unpack<T>(y_[step][j].pairs[pair]);
-        sums[pair][2 * j] = y.x;
-        sums[pair][2 * j + 1] = y.y;
+        acc[pair][2 * j] = y.x;
+        acc[pair][2 * j + 1] = y.y;
       }
     }
   }
 
-  __device__ void multiply(Sums& sums, const Weights& b, int first_rank) const {
+  __device__ void multiply(Accs& acc, const Weights& b, int first_rank) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if (group > 0 && first_rank + group * C::kGroup >= tile_.ranks[slice_]) break;
       const int rank = rank_of(first_rank, group);
-      multiply_group(sums, tile_.hidden_at(lane_row(), slice_, rank),
+      multiply_group(acc, tile_.hidden_at(lane_row(), slice_, rank),
                      tile_.hidden_at(lane_row() + 8, slice_, rank), b[group]);
     }
   }
 
-  __device__ static void multiply_group(Sums& sums, const bf16* upper_row, const bf16* lower_row,
+  __device__ static void multiply_group(Accs& acc, const bf16* upper_row, const bf16* lower_row,
                                         const Vector (&b)[4]) {
     const Vector upper = *reinterpret_cast<const Vector*>(upper_row);
     const Vector lower = *reinterpret_cast<const Vector*>(lower_row);
@@ -158,29 +158,29 @@ class Span {
     for (int pair = 0; pair < kVector / 2; pair += 2) {
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        mma<T>(sums[j], upper.pairs + pair, lower.pairs + pair, b[j].pairs + pair);
+        mma<T>(acc[j], upper.pairs + pair, lower.pairs + pair, b[j].pairs + pair);
     }
   }
 
-  __device__ static void multiply_group(Sums& sums, const float* upper_row, const float* lower_row,
+  __device__ static void multiply_group(Accs& acc, const float* upper_row, const float* lower_row,
                                         const Vector (&b)[4]) {
 #pragma unroll
     for (int i = 0; i < kVector / 4; ++i) {
       const float4 upper = reinterpret_cast<const float4*>(upper_row)[i];
       const float4 lower = reinterpret_cast<const float4*>(lower_row)[i];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) mma_tf32(sums[j], upper, lower, b[j].pairs + 2 * i);
+      for (int j = 0; j < 4; ++j) mma_tf32(acc[j], upper, lower, b[j].pairs + 2 * i);
     }
   }
 
-  __device__ void store(const Sums& sums, int step) const {
+  __device__ void store(const Accs& acc, int step) const {
     const int left = left_ - lane_part() * 8 - step * kStep;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       Packed<8> y;
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair)
-        y.pairs[pair] = pack<T>(sums[pair][2 * j], sums[pair][2 * j + 1]);
+        y.pairs[pair] = pack<T>(acc[pair][2 * j], acc[pair][2 * j + 1]);
       const bool wanted = j * 8 + lane_row() < tile_.count && left > 0;
       uint16_t* target = y_rows_[j] + step * kStep * y_stride();
       if constexpr (C::kVectorised) {

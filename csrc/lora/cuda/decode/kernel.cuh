@@ -1,7 +1,7 @@
 // Multi-LoRA for small batches, where the time is latency: one kernel, and no scratch memory.
 //
 // The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes
-// a tile: its blocks split the depth to shrink it (shrink.cuh), exchange the intermediate through
+// a tile: its blocks split K to shrink it (shrink.cuh), exchange the intermediate through
 // shared memory, and split the columns to expand it (expand.cuh). With few tiles, several clusters
 // repeat a tile's shrink and share out its columns. The host guesses how many, and if the plan has
 // far fewer tiles than it thought, the idle clusters join in.
@@ -13,6 +13,7 @@
 
 #include <algorithm>
 
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/lora/cuda/decode/expand.cuh"
 #include "csrc/lora/cuda/decode/hidden.cuh"
 #include "csrc/lora/cuda/decode/shrink.cuh"
@@ -34,7 +35,7 @@ __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
   }
 
   // The first span's loads fly during the last reduction.
-  wait_for_predecessor();
+  pdl_wait();
   int index = spans.begin + warp_index();
   Span<C> span(tile);
   if (index < spans.end) span.load(index);
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   auto* hidden = reinterpret_cast<typename C::Hidden*>(dynamic_shared);
   float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / kRanksPerVector<typename C::T>;
 
-  release_successor();
+  pdl_launch_dependents();
   // A short call cannot hide its start behind the kernel ahead, so every instruction here shows.
   const Plan plan(p);
   const int tiles = C::kFastPath ? 0 : plan.count_tiles(kSmallTile);
@@ -81,13 +82,13 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
       shared.partials_in.init(1);
       shared.hidden_in.init(1);
     }
-    cluster_announce_barriers();
+    cluster_arrive_after_init();
   }
   record.share_tokens(p, shared.tokens);
-  if (shrinks) cluster_await_barriers();
+  if (shrinks) cluster_wait();
 
   // Each stage waits just before its first load, so that its addresses are ready by then.
-  if (p.ranks) wait_for_predecessor();
+  if (p.ranks) pdl_wait();
   const Work<C> tile = {record, p, shared, hidden, Ranks(p, record.adapter)};
   shrink_and_expand(tile, inbox);
 }

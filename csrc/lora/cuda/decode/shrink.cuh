@@ -1,6 +1,6 @@
 // hidden = scale * x A^T for one tile, by one cluster.
 //
-// Each block takes a run of the depth. Its warps take one group of ranks each, and where there are
+// Each block takes a run of K. Its warps take one group of ranks each, and where there are
 // fewer groups than warps, several "ways" share a group, with a part of the run each (batch.cuh).
 // The partial sums then make two hops through distributed shared memory, in quads of four ranks:
 //
@@ -11,6 +11,7 @@
 // More than eight groups take several passes.
 #pragma once
 
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/lora/cuda/decode/batch.cuh"
 #include "csrc/lora/cuda/decode/hidden.cuh"
 #include "csrc/lora/cuda/decode/tile.cuh"
@@ -29,7 +30,7 @@ template <class C>
 class ShrinkPass {
   using T = typename C::T;
   static constexpr int kHalves = C::kGroup / 16;  // a half is 16 ranks: a quad for each lane part
-  using Sums = typename Batch<C>::Sums;
+  using Accs = typename Batch<C>::Accs;
 
  public:
   __device__ ShrinkPass(const Work<C>& tile, float4* inbox) : tile_(tile), inbox_(inbox) {}
@@ -42,7 +43,7 @@ class ShrinkPass {
     quads_ = groups_ * kHalves * tile_.count * 4;
     share_ = share_of(quads_, tile_.p.cluster);
     const int way = small_quotient(warp_index(), groups_), group = warp_index() - way * groups_;
-    if (way >= ways_) return wait_for_predecessor();
+    if (way >= ways_) return pdl_wait();
 
     const Walk<C> walk(tile_, way, ways_);
     const Place place = locate(group * kHalves);
@@ -51,36 +52,36 @@ class ShrinkPass {
       batch.prefetch();
       if (tile_.is_ordered()) batch.prefetch_chain();  // a fixed order can make it long
     }
-    wait_for_predecessor();
+    pdl_wait();
     const float scale = scale_of(tile_.p, tile_.adapter);
     batch.load();
     if (threadIdx.x == 0) announce(scale);
-    Sums sums = {};
+    Accs acc = {};
 #pragma unroll 1
     for (int k = walk.range.begin; k + walk.jump(k) < walk.range.end; k += walk.jump(k)) {
-      batch.add_to(sums);
+      batch.add_to(acc);
       batch.advance(walk.jump(k));
       batch.load();
     }
-    batch.add_to(sums);
-    scatter(sums, group, way);
+    batch.add_to(acc);
+    scatter(acc, group, way);
   }
 
   // Afterwards this pass's part of the intermediate is in every block, or in the caller's `hidden`.
   //
-  // A team of lanes adds up one quad, and each member takes a bundle. The last warps go first,
+  // A lane group adds up one quad, and each member takes a bundle. The last warps go first,
   // since the first are the likeliest to be starting an expand.
   __device__ void reduce() const {
-    const int team_bits = 31 - __clz(tile_.is_ordered() ? order().bundles : min(senders(), 8));
-    const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
-    const int lanes_needed = round_up(owned() << team_bits, kWarpSize);
+    const int lane_bits = 31 - __clz(tile_.is_ordered() ? order().bundles : min(senders(), 8));
+    const int lanes = 1 << lane_bits, member = threadIdx.x & (lanes - 1);
+    const int lanes_needed = round_up(owned() << lane_bits, kWarpSize);
 #pragma unroll 1
     for (int lane = threadIdx.x ^ (kThreads - kWarpSize); lane < lanes_needed; lane += kThreads) {
-      const int slot = min(lane >> team_bits, owned() - 1);
+      const int slot = min(lane >> lane_bits, owned() - 1);
       const Quad quad = describe(first_owned() + slot);
       tile_.shared.partials_in.wait(pass_);
-      const float4 sum = add_partials(slot, member, team);
-      if (slot == lane >> team_bits) publish(quad, sum, member, team);
+      const float4 sum = add_partials(slot, member, lanes);
+      if (slot == lane >> lane_bits) publish(quad, sum, member, lanes);
     }
     if (tile_.stages() == Stages::kBoth) tile_.shared.hidden_in.wait(pass_);
   }
@@ -121,12 +122,12 @@ class ShrinkPass {
   __device__ void announce(float scale) const {
     const int bytes = owned() * senders() * sizeof(float4);
     if (tile_.stages() == Stages::kBoth)
-      tile_.shared.hidden_in.arrive_expecting(quads_ * sizeof(IntermediateQuad<T>));
+      tile_.shared.hidden_in.arrive_and_expect_tx(quads_ * sizeof(IntermediateQuad<T>));
     tile_.shared.scale = scale;
-    tile_.shared.partials_in.arrive_expecting(bytes);
+    tile_.shared.partials_in.arrive_and_expect_tx(bytes);
   }
 
-  __device__ void scatter(const Sums& sums, int group, int way) const {
+  __device__ void scatter(const Accs& acc, int group, int way) const {
     const int sender = tile_.block_in_cluster() * ways_ + way;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
@@ -134,30 +135,30 @@ class ShrinkPass {
       if (token >= tile_.count) break;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
-        const float* low = sums[2 * half] + c;
-        const float* high = sums[2 * half + 1] + c;
+        const float* low = acc[2 * half] + c;
+        const float* high = acc[2 * half + 1] + c;
         const int quad = ((group * kHalves + half) * tile_.count + token) * 4 + lane_part();
         const int owner = small_quotient(quad, share_);
-        send(owner, inbox_at(sender, quad - owner * share_), {low[0], low[1], high[0], high[1]},
-             tile_.shared.partials_in);
+        st_async(owner, inbox_at(sender, quad - owner * share_), {low[0], low[1], high[0], high[1]},
+                 tile_.shared.partials_in);
       }
     }
   }
 
-  // Every member of the team returns the same bits.
-  __device__ float4 add_partials(int slot, int member, int team) const {
+  // Every member of the lane group returns the same bits.
+  __device__ float4 add_partials(int slot, int member, int lanes) const {
     float4 sum = {};
 #pragma unroll 1
-    for (int first = member; first < senders(); first += 4 * team) {
+    for (int first = member; first < senders(); first += 4 * lanes) {
       float4 parts[4] = {};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (first + i * team < senders()) parts[i] = *inbox_at(first + i * team, slot);
+        if (first + i * lanes < senders()) parts[i] = *inbox_at(first + i * lanes, slot);
       }
       sum = sum + parts[0] + parts[1] + parts[2] + parts[3];
     }
 #pragma unroll 1
-    for (int distance = 1; distance < team; distance *= 2) {
+    for (int distance = 1; distance < lanes; distance *= 2) {
       const auto other = [&](float own) { return __shfl_xor_sync(kAllLanes, own, distance); };
       sum = sum + float4{other(sum.x), other(sum.y), other(sum.z), other(sum.w)};
     }
@@ -174,7 +175,7 @@ class ShrinkPass {
         reinterpret_cast<IntermediateQuad<T>*>(tile_.hidden_at(token, place.slice, place.rank))};
   }
 
-  __device__ void publish(const Quad& quad, float4 sum, int member, int team) const {
+  __device__ void publish(const Quad& quad, float4 sum, int member, int lanes) const {
     const Params& p = tile_.p;
     float values[4] = {sum.x, sum.y, sum.z, sum.w};
 #pragma unroll
@@ -184,8 +185,8 @@ class ShrinkPass {
     if (tile_.stages() == Stages::kBoth) {
       const IntermediateQuad<T> rounded = to_intermediate<T>(values);
 #pragma unroll 1
-      for (int block = member; block < p.cluster; block += team)
-        send(block, quad.hidden, rounded, tile_.shared.hidden_in);
+      for (int block = member; block < p.cluster; block += lanes)
+        st_async(block, quad.hidden, rounded, tile_.shared.hidden_in);
     } else if (member == 0) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

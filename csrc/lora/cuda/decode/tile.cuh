@@ -57,7 +57,7 @@ __device__ __forceinline__ int share_of(int total, int takers) {
 }
 
 struct SharedState {
-  Barrier partials_in, hidden_in;
+  Mbarrier partials_in, hidden_in;
   int tokens[kTokens];
   int blocks;   // that the tile has
   float scale;  // read from memory in the reduction, it would wait behind the expand's first loads

@@ -7,6 +7,7 @@
 // turns.
 #pragma once
 
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/lora/cuda/prefill/bf16_operands.cuh"
 #include "csrc/lora/cuda/prefill/tf32_operands.cuh"
 
@@ -21,7 +22,7 @@ class Expand {
  public:
   static constexpr int kBlocksPerSm = Operands::kBlocksPerSm;
   static constexpr int kSharedBytes =
-      (Operands::kSharedRows + 2 * kTokens) * Panel::kRowBytes + Panel::kAlignment;
+      (Operands::kSharedRows + 2 * kTokens) * SmemTile::kRowBytes + SmemTile::kAlignment;
 
   __device__ Expand(const Params& p, const Tile& tile, const int* tokens)
       : p_(p), tile_(tile), tokens_(tokens) {}
@@ -32,19 +33,19 @@ class Expand {
     for (int span = first; span < first + p_.spans_per_block && locate(span); ++span) {
       const int rank = ranks[slice_];
       if (rank == 0 && p_.accumulate) continue;
-      const bool whole = rank <= Panel::kColumns;
+      const bool whole = rank <= SmemTile::kColumns;
       load_y();
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
         if (rank > 0 && (half == 0 || !whole)) load_operands(0, rank, half);
-        Accumulator<64> sum;
-        start_from_y(sum, half);
+        Accumulator<64> acc;
+        start_from_y(acc, half);
 #pragma unroll 1
-        for (int first_rank = 0; first_rank < rank; first_rank += Panel::kColumns) {
+        for (int first_rank = 0; first_rank < rank; first_rank += SmemTile::kColumns) {
           if (first_rank > 0) load_operands(first_rank, rank, half);
-          operands_.multiply(sum, tile_, half, min(rank - first_rank, Panel::kColumns));
+          operands_.multiply(acc, tile_, half, min(rank - first_rank, SmemTile::kColumns));
         }
-        replace_y(sum, half);
+        replace_y(acc, half);
       }
       store_y();
     }
@@ -52,7 +53,7 @@ class Expand {
 
  private:
   __device__ static uint32_t y_vector(int row, int index) {
-    return first_panel().below(Operands::kSharedRows + index / 8 * kTokens).vector(row, index % 8);
+    return smem_base().below(Operands::kSharedRows + index / 8 * kTokens).vector(row, index % 8);
   }
 
   __device__ const Slice& slice() const { return p_.slices[slice_]; }
@@ -83,8 +84,8 @@ class Expand {
 
   __device__ void load_y() const {
     const int bytes = p_.accumulate ? 16 : 0;
-    for_each_y_vector([&](uint16_t* y, uint32_t shared) { copy_async(shared, y, bytes); });
-    commit_copies();
+    for_each_y_vector([&](uint16_t* y, uint32_t shared) { cp_async(shared, y, bytes); });
+    cp_async_commit();
   }
 
   __device__ void store_y() const {
@@ -97,24 +98,24 @@ class Expand {
     const uint16_t* b = b_row(p_, tile_.adapter, slice_, column_ + first_row) + first_rank;
     rows = min(rows, slice().columns - column_ - first_row);
     for_each_vector<Operands>(rows, ranks, [&](int row, int index, int rank, int count) {
-      copy_async(Operands::b_vector(first_row, row, index), b + row * slice().b_strides.row + rank,
-                 2 * count);
+      cp_async(Operands::b_vector(first_row, row, index), b + row * slice().b_strides.row + rank,
+               2 * count);
     });
   }
 
   // Operands that hold the `whole` rank serve both halves of the span, and `hidden` later spans
   // too.
   __device__ void load_operands(int first_rank, int rank, int half) {
-    const int ranks = min(rank - first_rank, Panel::kColumns);
+    const int ranks = min(rank - first_rank, SmemTile::kColumns);
     const bool whole = first_rank == 0 && ranks == rank;
-    __syncthreads();  // the last product has read its operands
+    __syncthreads();  // the last MMA has read its operands
     load_b(first_rank, ranks, 64 * half, whole ? kSpan : 64);
-    wait_for_predecessor();
+    pdl_wait();
     const bool new_hidden = !whole || slice_ != hidden_slice_;
     if (new_hidden) operands_.load_hidden(p_, tile_, tokens_, slice_, first_rank, ranks);
     hidden_slice_ = slice_;
-    commit_copies();
-    await_copies<0>();
+    cp_async_commit();
+    cp_async_wait<0>();
     operands_.publish(new_hidden);
     __syncthreads();
   }
@@ -125,24 +126,23 @@ class Expand {
                     8 * half + 2 * block + threadIdx.x / 16 % 2);
   }
 
-  __device__ static void start_from_y(Accumulator<64>& sum, int half) {
-    await_copies<0>();
+  __device__ static void start_from_y(Accumulator<64>& acc, int half) {
+    cp_async_wait<0>();
     __syncwarp();
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      const Fragment y = load_matrices(y_block(half, block));
+      const Fragment y = ldmatrix(y_block(half, block));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 two = unpack<T>(y.pairs[i]);
-        sum.pair(block, i)[0] = two.x, sum.pair(block, i)[1] = two.y;
+        acc.pair(block, i)[0] = two.x, acc.pair(block, i)[1] = two.y;
       }
     }
   }
 
-  __device__ static void replace_y(const Accumulator<64>& sum, int half) {
+  __device__ static void replace_y(const Accumulator<64>& acc, int half) {
 #pragma unroll
-    for (int block = 0; block < 4; ++block)
-      store_matrices(y_block(half, block), rounded<T>(sum, block));
+    for (int block = 0; block < 4; ++block) stmatrix(y_block(half, block), rounded<T>(acc, block));
     __syncwarp();
   }
 
@@ -166,11 +166,11 @@ __global__ void __launch_bounds__(kThreads, E::kBlocksPerSm)
     // With no work, the kernel holds its successor back until the decode kernel ahead has ended.
     // Otherwise that successor's blocks would crowd onto the first SMs to come free.
     if (turn >= turns) break;
-    release_successor();
+    pdl_launch_dependents();
     __syncthreads();  // the last turn has read its tokens
     tile.share_tokens(p, tokens);
     // After its own shrink, everything but the intermediate is ready at the start.
-    if (p.stages == Stages::kExpand) wait_for_predecessor();
+    if (p.stages == Stages::kExpand) pdl_wait();
     E(p, tile, tokens).run(Ranks(p, tile.adapter));
     turn += gridDim.x;
   } while (turn < turns);

@@ -1,51 +1,53 @@
 // hidden = scale * x A^T for a tile of up to 128 tokens.
 //
 // The slices' ranks lie side by side, so x is read once for all of them. A cluster takes up to 256
-// of those ranks, and each of its blocks a run of the depth, which it streams through a ring of
-// stages in shared memory. Each warpgroup multiplies 64 tokens. The blocks then add up their sums
-// through distributed shared memory, in a fixed order.
+// of those ranks, and each of its blocks a run of K, which it streams through a pipeline of
+// stages in shared memory. Each warpgroup multiplies 64 tokens. The blocks then add up their
+// accumulators through distributed shared memory, in a fixed order.
 //
 // Absent tokens and unused ranks are never loaded. What their rows hold reaches only their own
 // sums.
 #pragma once
 
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/lora/cuda/prefill/tile.cuh"
 
 namespace tilewright::lora::prefill {
 
-// A block's steps along the depth: every `cluster`-th chain, which with no `SumOrder` is just one.
-class Cursor {
+// A block's steps along K: every `cluster`-th chain, which with no `SumOrder` is just one.
+class KIterator {
  public:
-  __device__ Cursor(const Params& p, int split)
-      : chain_depth_(p.sum_order.chains ? p.sum_order.chain_depth
-                                        : round_up(ceil_div(p.depth, p.cluster), Panel::kColumns)),
-        k_(split * chain_depth_),
-        left_(chain_depth_) {}
+  __device__ KIterator(const Params& p, int split)
+      : chain_k_(p.sum_order.chains ? p.sum_order.chain_k
+                                    : round_up(ceil_div(p.k, p.cluster), SmemTile::kColumns)),
+        k_(split * chain_k_),
+        left_(chain_k_) {}
 
   __device__ int k() const { return k_; }
-  __device__ bool starts_chain() const { return left_ == chain_depth_; }
+  __device__ bool starts_chain() const { return left_ == chain_k_; }
 
   __device__ void advance(const Params& p) {
-    k_ += Panel::kColumns, left_ -= Panel::kColumns;
-    if (left_ == 0) k_ += (p.cluster - 1) * chain_depth_, left_ = chain_depth_;
+    k_ += SmemTile::kColumns, left_ -= SmemTile::kColumns;
+    if (left_ == 0) k_ += (p.cluster - 1) * chain_k_, left_ = chain_k_;
   }
 
  private:
-  int chain_depth_, k_, left_;
+  int chain_k_, k_, left_;
 };
 
-// `kPanels` counts groups of 64 ranks. `kOrdered` follows the `SumOrder`.
-template <class T, int kPanels, bool kOrdered>
+// `kRankTiles` counts groups of 64 ranks. `kOrdered` follows the `SumOrder`.
+template <class T, int kRankTiles, bool kOrdered>
 class Shrink {
   static constexpr int kMaxCluster = 8;
-  static constexpr int kRanks = 64 * kPanels;
+  static constexpr int kRanks = 64 * kRankTiles;
   static constexpr int kStageRows = kTokens + kRanks;
-  static constexpr int kStages = kPanels == 2 ? 3 : 4;
+  static constexpr int kStages = kRankTiles == 2 ? 3 : 4;
   static constexpr int kRowsAtOnce = kThreads / 8;  // a thread copies one vector of a row
 
  public:
-  static constexpr int kBlocksPerSm = kPanels <= 2 ? 2 : 1;
-  static constexpr int kSharedBytes = kStages * kStageRows * Panel::kRowBytes + Panel::kAlignment;
+  static constexpr int kBlocksPerSm = kRankTiles <= 2 ? 2 : 1;
+  static constexpr int kSharedBytes =
+      kStages * kStageRows * SmemTile::kRowBytes + SmemTile::kAlignment;
 
   __device__ Shrink(const Params& p, const Tile& tile, const int* tokens)
       : p_(p),
@@ -56,16 +58,16 @@ class Shrink {
 
   __device__ void run() {
     find_x_rows();
-    wait_for_predecessor();
-    release_successor();  // only now, so that the expand that follows may read y and B at once
+    pdl_wait();
+    pdl_launch_dependents();  // only now, so that the expand that follows may read y and B at once
     const Ranks ranks(p_, tile_.adapter);
     find_a_rows(ranks);
     const float scale = scale_of(p_, tile_.adapter);
     multiply();
-    share_sums();
+    share_acc();
     cluster_sync();
     add_and_write(ranks, scale);
-    cluster_sync();  // no block may end while another still reads its sums
+    cluster_sync();  // no block may end while another still reads its accumulators
   }
 
  private:
@@ -96,76 +98,77 @@ class Shrink {
     }
   }
 
-  __device__ static Panel stage(int step) {
-    return first_panel().below(step % kStages * kStageRows);
+  __device__ static SmemTile stage(int step) {
+    return smem_base().below(step % kStages * kStageRows);
   }
 
-  __device__ void load(int step, Cursor& cursor) const {
-    if (cursor.k() < p_.depth) {
-      const int k = cursor.k() + threadIdx.x % 8 * 8;
-      cursor.advance(p_);
-      const bool inside = k < p_.depth;
+  __device__ void load(int step, KIterator& at) const {
+    if (at.k() < p_.k) {
+      const int k = at.k() + threadIdx.x % 8 * 8;
+      at.advance(p_);
+      const bool inside = k < p_.k;
       const uint32_t target = stage(step).vector(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
       for (int i = 0; i < kStageRows / kRowsAtOnce; ++i) {
         if (!rows_[i]) continue;
-        copy_async(target + i * kRowsAtOnce * Panel::kRowBytes, rows_[i] + (inside ? k : 0),
-                   inside ? 16 : 0);
+        cp_async(target + i * kRowsAtOnce * SmemTile::kRowBytes, rows_[i] + (inside ? k : 0),
+                 inside ? 16 : 0);
       }
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   __device__ void multiply() {
-    Cursor cursor(p_, split_), ahead = cursor;
-    Accumulator<64> chain[kPanels] = {};
-    auto& sums = kOrdered ? chain : sums_;
+    KIterator at(p_, split_), ahead = at;
+    Accumulator<64> chain[kRankTiles] = {};
+    auto& acc = kOrdered ? chain : acc_;
 #pragma unroll 1
     for (int step = 0; step < kStages - 1; ++step) load(step, ahead);
 #pragma unroll 1
-    for (int step = 0; cursor.k() < p_.depth; ++step) {
-      await_copies<kStages - 2>();
+    for (int step = 0; at.k() < p_.k; ++step) {
+      cp_async_wait<kStages - 2>();
       if constexpr (kOrdered) arrange_as_in_decode<kStageRows>(stage(step), kStageRows);
       fence_async_proxy();
       __syncthreads();
-      const Panel x = stage(step).below(warpgroup_index() * 64), a = stage(step).below(kTokens);
-      begin_products();
+      const SmemTile x = stage(step).below(warpgroup_index() * 64), a = stage(step).below(kTokens);
+      warpgroup_arrive();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
 #pragma unroll
-        for (int i = 0; i < kPanels; ++i)
-          wgmma<T>(sums[i], columns_of(x, k), columns_of(a.below(64 * i), k),
-                   k > 0 || !cursor.starts_chain());
+        for (int i = 0; i < kRankTiles; ++i)
+          wgmma<T>(acc[i], columns_of(x, k), columns_of(a.below(64 * i), k),
+                   k > 0 || !at.starts_chain());
       }
-      commit_products();
+      warpgroup_commit_batch();
       load(step + kStages - 1, ahead);
-      cursor.advance(p_);
-      await_products();
+      at.advance(p_);
+      warpgroup_wait();
 #pragma unroll
-      for (Accumulator<64>& sum : sums) sum.pin();
-      if (kOrdered && (cursor.starts_chain() || cursor.k() >= p_.depth)) add(chain);
+      for (Accumulator<64>& sum : acc) sum.fence_operand();
+      if (kOrdered && (at.starts_chain() || at.k() >= p_.k)) add(chain);
     }
     __syncthreads();
   }
 
-  __device__ void add(const Accumulator<64> (&chain)[kPanels]) {
+  __device__ void add(const Accumulator<64> (&chain)[kRankTiles]) {
 #pragma unroll
-    for (int quad = 0; quad < 8 * kPanels; ++quad) {
+    for (int quad = 0; quad < 8 * kRankTiles; ++quad) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        sums_[quad / 8].quads[quad % 8][i] += chain[quad / 8].quads[quad % 8][i];
+        acc_[quad / 8].quads[quad % 8][i] += chain[quad / 8].quads[quad % 8][i];
     }
   }
 
-  // The stages are free by now, and hold the sums: each quad of all the threads, side by side.
+  // The stages are free by now, and hold the accumulators: each quad of all the threads, side by
+  // side.
   __device__ static uint32_t shared_quad(int quad) {
-    return first_panel().address + (quad * kThreads + threadIdx.x) * sizeof(float4);
+    return smem_base().address + (quad * kThreads + threadIdx.x) * sizeof(float4);
   }
 
-  __device__ void share_sums() const {
+  __device__ void share_acc() const {
 #pragma unroll
-    for (int quad = 0; quad < 8 * kPanels; ++quad) {
-      const float* sum = sums_[quad / 8].quads[quad % 8];
+    for (int quad = 0; quad < 8 * kRankTiles; ++quad) {
+      const float* sum = acc_[quad / 8].quads[quad % 8];
       store_shared(shared_quad(quad), {__float_as_uint(sum[0]), __float_as_uint(sum[1]),
                                        __float_as_uint(sum[2]), __float_as_uint(sum[3])});
     }
@@ -177,13 +180,13 @@ class Shrink {
     if (own_row() >= tile_.count) return;
     const int bits = 31 - __clz(p_.cluster);
 #pragma unroll 1
-    for (int round = split_ * kPanels; round < (split_ + 1) * kPanels; ++round) {
+    for (int round = split_ * kRankTiles; round < (split_ + 1) * kRankTiles; ++round) {
       const auto quad = [&](int part) { return (kMaxCluster * round + part) >> bits; };
       if (locate(8 * quad(0)).slice >= p_.slice_count) break;
       float4 parts[kMaxCluster];
 #pragma unroll
       for (int i = 0; i < kMaxCluster; ++i)
-        parts[i] = read_from(i & (p_.cluster - 1), shared_quad(quad(i)));
+        parts[i] = ld_dsmem(i & (p_.cluster - 1), shared_quad(quad(i)));
 #pragma unroll
       for (int gap = 1; gap < kMaxCluster; gap *= 2) {
 #pragma unroll
@@ -232,7 +235,7 @@ class Shrink {
   const int* const tokens_;
   const int split_, first_rank_;
   const uint16_t* rows_[kStageRows / kRowsAtOnce];  // of x, then of A; null if not to be loaded
-  Accumulator<64> sums_[kPanels] = {};
+  Accumulator<64> acc_[kRankTiles] = {};
 };
 
 template <class S>
@@ -241,17 +244,18 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
   const Plan plan(p);
   const int tiles = plan.count_tiles(kLargeTile);
   Tile tile = plan.tile(kLargeTile, blockIdx.x, p.blocks_per_tile);
-  if (blockIdx.x >= tiles * p.blocks_per_tile) return release_successor(), outlast_predecessor();
+  if (blockIdx.x >= tiles * p.blocks_per_tile)
+    return pdl_launch_dependents(), outlast_predecessor();
   __shared__ int tokens[kTokens];
   tile.share_tokens(p, tokens);
   S(p, tile, tokens).run();
 }
 
-template <class T, int kPanels, bool kOrdered>
+template <class T, int kRankTiles, bool kOrdered>
 Kernel<Params> configure_shrink(Params& p, int64_t tiles, int device) {
-  using S = Shrink<T, kPanels, kOrdered>;
+  using S = Shrink<T, kRankTiles, kOrdered>;
   p.blocks_per_tile =
-      p.cluster * std::max(ceil_div(p.slice_count * round_up(p.rank, 8), 64 * kPanels), 1);
+      p.cluster * std::max(ceil_div(p.slice_count * round_up(p.rank, 8), 64 * kRankTiles), 1);
   return {
       shrink_kernel<S>, {tiles * p.blocks_per_tile, kThreads, S::kSharedBytes, p.cluster}, device};
 }

@@ -50,7 +50,7 @@ class Tf32Operands {
 
   __device__ static void publish(bool) {}
 
-  __device__ void multiply(Accumulator<64>& sum, const Tile& tile, int half, int ranks) const {
+  __device__ void multiply(Accumulator<64>& acc, const Tile& tile, int half, int ranks) const {
     if (warp_index() * 16 >= tile.count) return;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -60,14 +60,14 @@ class Tf32Operands {
         const Packed<kVector> b = load_b(group, 64 * half + 8 * j + lane_row());
 #pragma unroll
         for (int i = 0; i < kQuads; ++i)
-          mma_tf32(sum.quads[j], hidden_[0][group][i], hidden_[1][group][i], b.pairs + 2 * i);
+          mma_tf32(acc.quads[j], hidden_[0][group][i], hidden_[1][group][i], b.pairs + 2 * i);
       }
     }
   }
 
  private:
   __device__ static uint32_t b_address(int group, int row, int rank) {
-    return first_panel().address + ((group * kSpan + row) * kGroup + rank) * sizeof(T);
+    return smem_base().address + ((group * kSpan + row) * kGroup + rank) * sizeof(T);
   }
 
   __device__ static Packed<kVector> load_b(int group, int row) {

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "csrc/common/cuda/wgmma.cuh"
+#include "csrc/common/cuda/ptx/wgmma.cuh"
 #include "csrc/lora/cuda/operands.cuh"
 
 namespace tilewright::lora::prefill {
@@ -16,7 +16,7 @@ constexpr int kTokens = 128;
 constexpr int kThreads = 2 * kWarpgroupSize;
 constexpr int kSpan = 128;  // the columns of y that an expand holds at once
 
-// Calls `load(row, vector, first rank, ranks)` for the 16-bit vectors of `rows` rows that a product
+// Calls `load(row, vector, first rank, ranks)` for the 16-bit vectors of `rows` rows that an MMA
 // of `ranks` reads.
 template <class Operands, class Load>
 __device__ __forceinline__ void for_each_vector(int rows, int ranks, Load load) {
@@ -29,25 +29,25 @@ __device__ __forceinline__ void for_each_vector(int rows, int ranks, Load load) 
   }
 }
 
-// A decode product takes four values from each of four vectors, where a wgmma takes two whole
+// A decode MMA takes four values from each of four vectors, where a wgmma takes two whole
 // vectors. Transposing the pairs of every four vectors gives the wgmma the same values. Each thread
 // reads vector `threadIdx.x % 8` of its rows, and only its own warp writes to those rows.
 template <int kRowsAtOnce>
-__device__ __forceinline__ void arrange_as_in_decode(Panel panel, int rows) {
+__device__ __forceinline__ void arrange_as_in_decode(SmemTile smem, int rows) {
   constexpr int kStride = kThreads / 8, kVectors = kRowsAtOnce / kStride;
   const int lane = lane_index();
 #pragma unroll 1
   for (int first = 0; first < rows; first += kRowsAtOnce) {
     const int row = first + warp_index() * 4;
-    const uint32_t source = panel.vector(row + lane / 8, lane % 8);
-    const uint32_t target = panel.vector(row + lane % 8 / 2, lane % 2 * 4 + lane / 8);
+    const uint32_t source = smem.vector(row + lane / 8, lane % 8);
+    const uint32_t target = smem.vector(row + lane % 8 / 2, lane % 2 * 4 + lane / 8);
     Packed<8> vectors[kVectors];
 #pragma unroll
     for (int i = 0; i < kVectors; ++i)
-      vectors[i] = load_shared(source + i * kStride * Panel::kRowBytes);
+      vectors[i] = load_shared(source + i * kStride * SmemTile::kRowBytes);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i)
-      store_matrices(target + i * kStride * Panel::kRowBytes, vectors[i]);
+      stmatrix(target + i * kStride * SmemTile::kRowBytes, vectors[i]);
   }
 }
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-# The bytes of each, in the order of `Type` in csrc/gemm/cuda/problem.h.
+# The bytes of each, in the order of `Type` in csrc/common/cuda/gemm/problem.h.
 TYPES = {"f64": 8, "f32": 4, "bf16": 2, "f16": 2, "e4m3": 1, "e5m2": 1, "i8": 1, "u8": 1, "i32": 4}
 FP8 = ("e4m3", "e5m2")
 CUTLASS_SM90 = ("cooperative", "pingpong")
@@ -33,7 +33,7 @@ class Operands(NamedTuple):
 class Kernel(NamedTuple):
     schedule: str  # one of GemmConfig's, or "persistent" or "swap_ab"
     operands: Operands
-    sums: str
+    accumulator: str
     # A persistent kernel chooses these three at run time, and is named for a large tile's.
     tile: tuple[int, ...]
     stages: int
@@ -45,7 +45,8 @@ class Kernel(NamedTuple):
         a, b, a_is_k_major, b_is_k_major = self.operands
         layouts = "nt"[a_is_k_major] + "tn"[b_is_k_major]
         tile, cluster = ("x".join(map(str, sizes)) for sizes in (self.tile, self.cluster))
-        return f"{self.schedule}_{a}_{b}_{layouts}_{self.sums}_{tile}_{self.stages}_{cluster}"
+        types = f"{a}_{b}_{layouts}_{self.accumulator}"
+        return f"{self.schedule}_{types}_{tile}_{self.stages}_{cluster}"
 
     @property
     def header(self) -> str:
@@ -55,17 +56,16 @@ class Kernel(NamedTuple):
     @property
     def definition(self) -> str:
         a, b, a_is_k_major, b_is_k_major = self.operands
-        types = (
-            f"element::{a}, {a_is_k_major:d}, element::{b}, {b_is_k_major:d}, element::{self.sums}"
-        )
+        types = f"element::{a}, {a_is_k_major:d}, element::{b}, {b_is_k_major:d}"
         sizes = ", ".join(map(str, (*self.tile, self.stages, *self.cluster)))
-        launcher = f"{self.schedule.title().replace('_', '')}<Description<{types}, {sizes}>>"
+        description = f"Description<{types}, element::{self.accumulator}, {sizes}>"
+        launcher = f"{self.schedule.title().replace('_', '')}<{description}>"
         return f"TILEWRIGHT_GEMM({self.name}, {launcher})"
 
 
-def simt(sums: str, tile: tuple[int, ...] = (64, 64, 16)) -> Kernel:
+def simt(accumulator: str, tile: tuple[int, ...] = (64, 64, 16)) -> Kernel:
     """It reads its operands' types and strides at run time."""
-    return Kernel("simt", Operands(sums, sums), sums, tile, stages=2)
+    return Kernel("simt", Operands(accumulator, accumulator), accumulator, tile, stages=2)
 
 
 def source(kernels: Sequence[Kernel]) -> str:
@@ -83,15 +83,15 @@ def _needs_rare_wgmma(kernel: Kernel) -> bool:
 
 
 def _prebuilt() -> Iterator[Kernel]:
-    for name, sums in ("bf16", "f32"), ("f16", "f32"), ("e4m3", "f32"), ("i8", "i32"):
+    for name, accumulator in ("bf16", "f32"), ("f16", "f32"), ("e4m3", "f32"), ("i8", "i32"):
         k_major, tile_k = Operands(name, name), 128 // TYPES[name]
         for *tile, stages in _SWAP_AB_SHAPES:
-            yield Kernel("swap_ab", k_major, sums, (*tile, tile_k), stages)
-        yield Kernel("persistent", k_major, sums, (256, 128, tile_k), 4, (2, 1))
+            yield Kernel("swap_ab", k_major, accumulator, (*tile, tile_k), stages)
+        yield Kernel("persistent", k_major, accumulator, (256, 128, tile_k), 4, (2, 1))
         if TYPES[name] == 2:
             plain = k_major._replace(b_is_k_major=False)
-            yield Kernel("cooperative", plain, sums, (128, 256, tile_k), 4, (2, 1))
-            yield Kernel("pingpong", plain, sums, (64, 128, tile_k), 8)
+            yield Kernel("cooperative", plain, accumulator, (128, 256, tile_k), 4, (2, 1))
+            yield Kernel("pingpong", plain, accumulator, (64, 128, tile_k), 8)
     yield from map(simt, ("f32", "f64", "i32"))
 
 

@@ -48,7 +48,7 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
         choices = [_split(c, config) for c in choices if pinning.matches(config, c.kernel)]
     if not choices:
-        slow = _split(Choice(simt(problem.sums), problem), config or GemmConfig())
+        slow = _split(Choice(simt(problem.accumulator), problem), config or GemmConfig())
         raise NotPreferred(
             "no prebuilt tensor-core kernel takes these operands", partial(bind, call, slow)
         )
@@ -94,7 +94,7 @@ def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
     prepared = extension.Gemm(
         problem,
         make_launcher,
-        sums=_code(p.sums),
+        accumulator=_code(p.accumulator),
         transposed=p.is_transposed,
         device=device,
         stream=stream_reader(device),

@@ -65,17 +65,17 @@ def _transposes(schedule: str, operands: Operands) -> bool:
 
 def _complete(config: GemmConfig, schedule: str, problem: Problem) -> Kernel:
     if schedule == "simt":
-        return simt(problem.sums, config.tile) if config.tile else simt(problem.sums)
+        return simt(problem.accumulator, config.tile) if config.tile else simt(problem.accumulator)
     operands = problem.operands
-    sums = "f16" if config.accumulator == torch.float16 else problem.sums
+    accumulator = "f16" if config.accumulator == torch.float16 else problem.accumulator
     if schedule == "multistage":
-        side = 64 if sums == "f64" else 128
+        side = 64 if accumulator == "f64" else 128
         tile = config.tile or (side, side, 128 // operands.widest)
-        return Kernel(schedule, operands, sums, tile, config.stages or 3)
+        return Kernel(schedule, operands, accumulator, tile, config.stages or 3)
     tile = config.tile or (128 if schedule == "cooperative" else 64, 128, 128 // operands.widest)
     room = (_SHARED_BYTES - _OUTBOX_BYTES) // _stage_bytes(operands, tile)
     stages = config.stages or max(2, min(room, _MAX_USUAL_STAGES))
-    return Kernel(schedule, operands, sums, tile, stages, config.cluster or (1, 1))
+    return Kernel(schedule, operands, accumulator, tile, stages, config.cluster or (1, 1))
 
 
 def _stage_bytes(operands: Operands, tile: tuple[int, ...]) -> int:
@@ -128,30 +128,30 @@ def _hopper_type_faults(operands: Operands) -> Iterator[str]:
 
 
 def _hopper_shape_faults(kernel: Kernel) -> Iterator[str]:
-    (rows, columns, depth), (down, across) = kernel.tile, kernel.cluster
+    (rows, columns, tile_k), (down, across) = kernel.tile, kernel.cluster
     a, b, a_is_k_major, _ = kernel.operands
     row_step = 128 if kernel.schedule == "cooperative" else 64
     column_step = max(8 * down, 16 if TYPES[b] == 1 else 8)
     # An operand that passes through registers is fetched four instructions ahead.
     in_registers = TYPES[a] != TYPES[b] or (TYPES[a] != 2 and not a_is_k_major)
-    depth_step = (128 if in_registers else 32) // TYPES[b]
+    k_step = (128 if in_registers else 32) // TYPES[b]
     if not {down, across} <= {1, 2, 4} or down * across > 8:
         yield f"takes a cluster of up to 8 blocks, with sides of 1, 2 or 4, got {kernel.cluster}"
-    if rows % row_step or columns % column_step or depth % depth_step or max(kernel.tile) > 256:
-        steps = (row_step, column_step, depth_step)
+    if rows % row_step or columns % column_step or tile_k % k_step or max(kernel.tile) > 256:
+        steps = (row_step, column_step, k_step)
         yield f"takes a tile of multiples of {steps}, each up to 256, got {kernel.tile}"
-    if b in FP8 and depth > 128:
-        yield f"takes an fp8 tile with K up to 128, as its sums are short, got {kernel.tile}"
-    registers = rows * columns // (2 * row_step) * TYPES[kernel.sums] // 4
+    if b in FP8 and tile_k > 128:
+        yield f"takes an fp8 tile with K up to 128, as its accumulator is short, got {kernel.tile}"
+    registers = rows * columns // (2 * row_step) * TYPES[kernel.accumulator] // 4
     if b in FP8:
         registers += columns // (4 if columns > 128 else 2)  # for a run of short sums
     if registers > 256:
-        yield f"has too few registers for the sums of the tile {kernel.tile}"
+        yield f"has too few registers for the accumulator of the tile {kernel.tile}"
 
 
 def _multistage_faults(kernel: Kernel, problem: Problem) -> Iterator[str]:
     a, b, a_is_k_major, b_is_k_major = operands = kernel.operands
-    rows, columns, depth = kernel.tile
+    rows, columns, tile_k = kernel.tile
     if a in FP8 or b in FP8:
         yield "has no fp8"
     if 1 in (TYPES[a], TYPES[b]) and not (a_is_k_major and b_is_k_major):
@@ -164,7 +164,7 @@ def _multistage_faults(kernel: Kernel, problem: Problem) -> Iterator[str]:
         yield "needs operands whose contiguous rows or columns are a multiple of 16 bytes long"
     sides, most = ((32, 64, 128), 128 * 128) if a == "f64" else ((64, 128, 256), 128 * 256)
     narrow = a == "f64" or TYPES[a] != TYPES[b]
-    depths = [size // operands.widest for size in ((128,) if narrow else (64, 128))]
-    if not {rows, columns} <= {*sides} or rows * columns > most or depth not in depths:
-        expected = f"M and N among {sides}, M * N up to {most} and K among {tuple(depths)}"
+    tile_ks = [size // operands.widest for size in ((128,) if narrow else (64, 128))]
+    if not {rows, columns} <= {*sides} or rows * columns > most or tile_k not in tile_ks:
+        expected = f"M and N among {sides}, M * N up to {most} and K among {tuple(tile_ks)}"
         yield f"takes a tile with {expected}, got {kernel.tile}"

@@ -58,7 +58,7 @@ class Problem(NamedTuple):
     c: Matrix
     out: Matrix
     scale_strides: tuple[int, int]  # along m and along n
-    sums: str
+    accumulator: str
     is_exact_fp32: bool
     is_transposed: bool = False
 
@@ -94,7 +94,7 @@ def describe(call: GemmCall) -> Problem:
         *(batches, m, n, k),
         *(a, b, out if call.c is None else _matrix(call.c), out),
         scale_strides=scale_strides(call),
-        sums=NAMES[dtypes.accumulator(call.a.dtype, call.b.dtype)],
+        accumulator=NAMES[dtypes.accumulator(call.a.dtype, call.b.dtype)],
         is_exact_fp32=call.a.dtype == torch.float32 and not call.allow_tf32,
     )
 

@@ -126,7 +126,7 @@ def _l2_step(choice: Choice, waves: float) -> float:
 
 def _paid_columns(columns: int, p: Problem) -> float:
     """Integers have only every other width, and a narrow product waits for its 64 rows of a."""
-    return max(columns + columns % 16 * (p.sums == "i32"), (64 + columns) / 2)
+    return max(columns + columns % 16 * (p.accumulator == "i32"), (64 + columns) / 2)
 
 
 def _slowest(*times: float) -> float:

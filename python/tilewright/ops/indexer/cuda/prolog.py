@@ -17,7 +17,7 @@ from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor
 from tilewright.ops.indexer.cuda import schedule
 
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
-_MAX_DEPTH, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
+_MAX_K, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -50,10 +50,10 @@ def require_sizes(w: Plain | Prolog) -> None:
     if head_dim != _HEAD_DIM or not 0 < heads <= _MAX_HEADS:
         needed = f"1 to {_MAX_HEADS} heads of {_HEAD_DIM} values"
         raise Declined(f"it needs {needed}, and got {heads} of {head_dim}")
-    for name, depth, step in (("hidden size", hidden, 8), ("rank", rank, 16)):
-        if depth % step or not 0 < depth <= _MAX_DEPTH:
-            needed = f"a multiple of {step} from {step} to {_MAX_DEPTH}"
-            raise Declined(f"it needs a {name} that is {needed}, and got {depth}")
+    for name, k, step in (("hidden size", hidden, 8), ("rank", rank, 16)):
+        if k % step or not 0 < k <= _MAX_K:
+            needed = f"a multiple of {step} from {step} to {_MAX_K}"
+            raise Declined(f"it needs a {name} that is {needed}, and got {k}")
 
 
 def _prepare(call: Prolog) -> Launch[Prolog]:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from tilewright.ops.indexer.layout import DEPTH_STEP
 
-_SLAB = 64  # the most tokens in one product
-_TEAMS = 2  # in a block
+_M_TILE = 64  # the most tokens in one product
+_CONSUMERS = 2  # in a block
 _SLICES = 3  # of 64 columns
-_SUM_ROWS = 104  # tokens times parts, that a team finishes at a time
+_SUM_ROWS = 104  # tokens times parts, that a consumer finishes at a time
 _STARTED = 3.5  # when the early blocks begin to multiply
 _MAX_TRIED = 16  # divisions, which keeps a choice to a millisecond
 
@@ -31,8 +31,8 @@ class Work(NamedTuple):
         return _ceil_div(self.hidden, DEPTH_STEP)
 
     @property
-    def slabs(self) -> int:
-        return _ceil_div(self.tokens, _SLAB)
+    def m_tiles(self) -> int:
+        return _ceil_div(self.tokens, _M_TILE)
 
     def even_rows(self, most: int) -> int:
         """The tokens in each of the fewest tiles of up to `most`."""
@@ -50,8 +50,8 @@ class QueryPlan(NamedTuple):
     blocks: int
     early_blocks: int
     head_start: int  # rounds of units that go by before the late blocks join
-    rows: int  # tokens in a slab
-    double_units: int  # of two slabs
+    rows: int  # tokens in an M tile
+    double_units: int  # of two M tiles
 
 
 class Plan(NamedTuple):
@@ -82,14 +82,14 @@ def candidates(work: Work, num_sms: int, *, invariant: bool) -> Iterator[Plan]:
 
 
 def _divisions(work: Work, num_sms: int, *, invariant: bool) -> Iterator[_Division]:
-    queries = work.slabs * work.heads * _unit_times(work)[1] / 2
+    queries = work.m_tiles * work.heads * _unit_times(work)[1] / 2
     for keys in _key_plans(work, num_sms, invariant=invariant):
         projected, free = _project_time(work, keys), num_sms - keys.blocks
         traffic = work.tokens * keys.parts * 1.4e-4
         # The late blocks take over the first kernel's SMs, or wait on others.
         choices = {(free, keys.blocks, projected + 2.4)}
         for rows in (_SUM_ROWS // 3, _SUM_ROWS):
-            late = _ceil_div(work.tokens, _TEAMS * min(rows // keys.parts or 1, _SLAB))
+            late = _ceil_div(work.tokens, _CONSUMERS * min(rows // keys.parts or 1, _M_TILE))
             if late < free:
                 choices.add((free - late, late, projected + 0.8))
         for early, late, start in choices:
@@ -102,7 +102,7 @@ def _key_plans(work: Work, num_sms: int, *, invariant: bool) -> Iterator[KeyPlan
     """One part gives the same bits as a part for each run."""
     splits = {_ceil_div(work.runs, runs) for runs in range(1, work.runs + 1)}
     divisions = [(parts, 1) for parts in ({1, work.runs} if invariant else splits)]
-    for rows in {work.even_rows(most) for most in (_SLAB // 2, _SLAB, _TEAMS * _SLAB)}:
+    for rows in {work.even_rows(most) for most in (_M_TILE // 2, _M_TILE, _CONSUMERS * _M_TILE)}:
         for parts, slices in [*divisions, (1, _SLICES)]:
             units = _ceil_div(work.tokens, rows) * parts * slices
             if parts * slices == 1 or units <= max(num_sms, work.runs):
@@ -112,28 +112,28 @@ def _key_plans(work: Work, num_sms: int, *, invariant: bool) -> Iterator[KeyPlan
 
 def _project_time(work: Work, keys: KeyPlan) -> float:
     units = _ceil_div(work.tokens, keys.rows) * keys.parts * keys.slices
-    slabs = _ceil_div(keys.rows, _SLAB)
-    multiplied = 0.25 + 0.88 * slabs if keys.slices == 1 else 0.2 + 0.31 * slabs
+    m_tiles = _ceil_div(keys.rows, _M_TILE)
+    multiplied = 0.25 + 0.88 * m_tiles if keys.slices == 1 else 0.2 + 0.31 * m_tiles
     run = max(multiplied, keys.blocks * keys.rows * 512 / keys.slices / 2.6e6)
     unit = _ceil_div(work.runs, keys.parts) * run + 0.016 * keys.rows / keys.slices
     return 1.2 + _ceil_div(units, keys.blocks) * unit
 
 
 def _finish_time(work: Work, keys: KeyPlan, blocks: int) -> float:
-    share = _ceil_div(work.tokens, _TEAMS * blocks)
-    batches = _ceil_div(share, min(_SUM_ROWS // keys.parts, _SLAB))
+    share = _ceil_div(work.tokens, _CONSUMERS * blocks)
+    batches = _ceil_div(share, min(_SUM_ROWS // keys.parts, _M_TILE))
     return 2.7 * batches + share * (0.017 + 0.023 * keys.parts)
 
 
 def _unit_times(work: Work) -> tuple[float, float]:
     """Of a single query unit and of a double one."""
     steps = _ceil_div(work.rank, 128)
-    return 0.5 + steps * (0.2 + 0.0009 * work.even_rows(_SLAB)), 0.8 + steps * 0.365
+    return 0.5 + steps * (0.2 + 0.0009 * work.even_rows(_M_TILE)), 0.8 + steps * 0.365
 
 
 def _deals(work: Work, division: _Division) -> Iterator[tuple[float, Plan]]:
     """Plans, each after its time."""
-    singles, pairs = work.slabs * work.heads, work.slabs // 2 * work.heads
+    singles, pairs = work.m_tiles * work.heads, work.m_tiles // 2 * work.heads
     early = min(division.early, singles)
     blocks, joined = early + division.late, division.finished + 1
     single, double = _unit_times(work)
@@ -159,7 +159,7 @@ def _deals(work: Work, division: _Division) -> Iterator[tuple[float, Plan]]:
         for whole in range(max(rounds - 2, 0), rounds + 1):
             doubles = min(whole * blocks - min(whole, head_start) * division.late, pairs)
             time = max(end(block, head_start, doubles) for block in (0, early))
-            queries = QueryPlan(blocks, early, head_start, work.even_rows(_SLAB), doubles)
+            queries = QueryPlan(blocks, early, head_start, work.even_rows(_M_TILE), doubles)
             # Of equal plans, the one that leaves its keys more slack wins.
             yield time + division.traffic + 0.01 * joined, Plan(division.keys, queries)
 

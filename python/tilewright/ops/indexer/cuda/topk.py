@@ -20,7 +20,7 @@ from tilewright.ops.indexer.calls import TopK
 from tilewright.ops.indexer.scratch import SCRATCH_BYTES, served_room
 
 _MAX_HEADS, _MAX_HEAD_DIM, _MAX_COUNT = 64, 128, 1 << 30
-_STAGE_KEYS, _TEAM_COLUMNS = 128, 128
+_STAGE_KEYS, _CONSUMER_COLUMNS = 128, 128
 _MAX_ROWS = 1 << 16
 _START_IN_STAGES = 3  # the time that a block takes to find its queries and its first keys
 _MAX_WAVES = 8
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     rows: int  # in a batch
     room: int  # the most keys that a sequence can have
     pitch: int  # of the rows of radix keys
-    teams: int  # in a scoring block
+    consumers: int  # in a scoring block
     parts: int  # into which a tile's keys are cut
     min_stages: int  # in a part
     select_threads: int
@@ -79,16 +79,16 @@ def _keys_in_copy(keys: Tensor) -> int:
 def choose(tokens: int, sequences: int, heads: int, room: int, num_sms: int) -> Plan:
     """The lengths are on the device, so this takes each to be `room`. No choice changes a bit."""
     stages = max(math.ceil(room / _STAGE_KEYS), 1)
-    team_queries = _TEAM_COLUMNS // (32 if heads <= 32 else 64)
-    # Teams share their keys, which pays once a sequence has queries for more than one.
-    teams = 3 if tokens > team_queries * sequences else 1
-    resident = num_sms * (2 if teams == 1 else 1)
+    consumer_queries = _CONSUMER_COLUMNS // (32 if heads <= 32 else 64)
+    # Consumers share their keys, which pays once a sequence has queries for more than one.
+    consumers = 3 if tokens > consumer_queries * sequences else 1
+    resident = num_sms * (2 if consumers == 1 else 1)
 
     rows = min(SCRATCH_BYTES // (4 * (stages * _STAGE_KEYS + 1)), _MAX_ROWS)
     if tokens > rows > num_sms:
         rows -= rows % num_sms  # a block selects each
     rows = min(rows, tokens)
-    tiles = math.ceil(rows / (teams * team_queries))
+    tiles = math.ceil(rows / (consumers * consumer_queries))
 
     def duration(parts: int) -> float:
         """Unequal lengths leave the SMs idle for some part of a block's time."""
@@ -99,4 +99,4 @@ def choose(tokens: int, sequences: int, heads: int, room: int, num_sms: int) -> 
     parts = min(range(1, max_parts + 1), key=duration)
     # Two small blocks hide each other's barriers, and one large one keeps more loads in flight.
     threads = 512 if rows > num_sms and room <= _LONGEST_SHORT_ROW else 1024
-    return Plan(rows, room, stages * _STAGE_KEYS, teams, parts, _START_IN_STAGES, threads)
+    return Plan(rows, room, stages * _STAGE_KEYS, consumers, parts, _START_IN_STAGES, threads)

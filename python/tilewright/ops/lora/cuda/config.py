@@ -25,11 +25,11 @@ _WORTH_PREFETCHING = 256  # tiles times ranks: beside a heavier call, a prefetch
 
 
 class Work(NamedTuple):
-    """What a call has to do. An expand alone has no `depth`, and a shrink alone 0 `columns`."""
+    """What a call has to do. An expand alone has no `k`, and a shrink alone 0 `columns`."""
 
     tokens: int
     adapters: int
-    depth: int | None
+    k: int | None
     columns: int
     rank: int
     slices: int
@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
     @property
     def a_bytes(self) -> int:
-        return 2 * self.rank * self.slices * (self.depth or 0)
+        return 2 * self.rank * self.slices * (self.k or 0)
 
     @property
     def b_bytes(self) -> int:
@@ -64,7 +64,7 @@ class Predicate(NamedTuple):
 
 class SumOrder(NamedTuple):
     chains: int = 0
-    chain_depth: int = 0
+    chain_k: int = 0
     bundles: int = 0
 
 
@@ -81,7 +81,7 @@ class Decode(NamedTuple):
     def takes_fast_path(self, work: Work) -> bool:
         """Whether it runs both stages in one pass, with nothing left to decide."""
         return (
-            work.depth is not None
+            work.k is not None
             and work.columns > 0
             and work.rank <= 64
             and self.predicate == NEVER_DENSE
@@ -160,7 +160,7 @@ def density_predicate(work: Work, batch_invariant: bool) -> Predicate:
 
 def _decode_clusters(work: Work, device: Device, batch_invariant: bool) -> list[int]:
     sizes = _invariant_clusters(work) if batch_invariant else _CLUSTERS
-    if work.depth is None:
+    if work.k is None:
         sizes = (1,)
     return [size for size in sizes if size <= device.max_decode_cluster]
 
@@ -228,7 +228,7 @@ def _prefill(work: Work, predicate: Predicate, device: Device, batch_invariant: 
     order = _invariant_order(work) if batch_invariant else SumOrder()
     spans = tiles * work.columns // 128
     expand = PrefillExpand(predicate, order, waves * 3 * num_sms, 1 if spans < 5 * num_sms else 2)
-    if work.depth is None:
+    if work.k is None:
         return [expand]
     if batch_invariant:
         return [PrefillShrink(predicate, order, order.bundles, narrow=True), expand]
@@ -249,7 +249,7 @@ def _shrink(work: Work, predicate: Predicate, tiles: int, device: Device) -> Pre
     """Few tiles are spread by their depth and their ranks. Many read x only once."""
     budget = _resident_blocks(device.num_sms, 8) // (tiles * work.rank_panels)
     wanted = max(budget, 2 if tiles < 2 * device.num_sms else 1)
-    cluster = _power_of_two_below(min(wanted, device.max_prefill_cluster, (work.depth or 0) // 256))
+    cluster = _power_of_two_below(min(wanted, device.max_prefill_cluster, (work.k or 0) // 256))
     return PrefillShrink(predicate, SumOrder(), cluster, narrow=budget >= 2)
 
 
@@ -268,11 +268,11 @@ def _min_invariant_cluster(work: Work) -> int:
 
 def _invariant_order(work: Work) -> SumOrder:
     """A chain for each way of the least cluster. It depends on neither tokens nor adapters."""
-    depth, cluster = work.depth or 0, _min_invariant_cluster(work)
-    ways = _power_of_two_below(min(8 // max(work.rank_groups, 1), depth // (64 * cluster)))
+    k, cluster = work.k or 0, _min_invariant_cluster(work)
+    ways = _power_of_two_below(min(8 // max(work.rank_groups, 1), k // (64 * cluster)))
     chains = cluster * ways
-    bundles = min(chains, 8 if work.rank_panels == 1 else 4, _power_of_two_below(depth // 256))
-    return SumOrder(chains, 64 * max(-(-depth // (64 * chains)), 1), bundles)
+    bundles = min(chains, 8 if work.rank_panels == 1 else 4, _power_of_two_below(k // 256))
+    return SumOrder(chains, 64 * max(-(-k // (64 * chains)), 1), bundles)
 
 
 def _resident_blocks(num_sms: int, cluster: int) -> int:

@@ -107,9 +107,9 @@ def _fitted(extension: Any, call: _Call, rank: int, device: config.Device) -> La
     )
     vectorised = _is_vectorised(call, rank)
     columns = sum(part.columns for part in slices)
-    depth = None if isinstance(call, Expand) else params.depth
+    k = None if isinstance(call, Expand) else params.k
     mixed_ranks = call.ranks is not None
-    work = config.Work(call.tokens, call.max_loras, depth, columns, rank, len(slices), mixed_ranks)
+    work = config.Work(call.tokens, call.max_loras, k, columns, rank, len(slices), mixed_ranks)
     steps = _choose_steps(call, work, device, vectorised) if call.max_loras else []
     for step in steps:
         tile = _DECODE_TILE if isinstance(step, config.Decode) else _PREFILL_TILE
@@ -216,7 +216,7 @@ def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
             [call.hidden], 8
         )
     if not isinstance(call, Expand):
-        params.depth = call.x.shape[1]
+        params.k = call.x.shape[1]
         params.x_strides = strides(call.x)
         params.scales_stride = 0 if call.scales is None else call.scales.stride(0)
         for part, a in zip(slices, call.a, strict=True):

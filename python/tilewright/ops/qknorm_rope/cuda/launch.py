@@ -45,7 +45,7 @@ def _prepare(call: Rotate | Store) -> Launch[Rotate | Store]:
         _describe_store(extension, params, call)
         rows += [call.v, call.k_cache, call.v_cache]
     vectorised = in_vectors(rows, 8) and not params.head_dim % 16 and not params.rope_dim % 16
-    params.rounds = _heads_per_team(heads * head_dim)
+    params.rounds = _heads_per_group(heads * head_dim)
     return extension.prepare(
         params,
         is_bf16=call.q.dtype == torch.bfloat16,
@@ -56,8 +56,8 @@ def _prepare(call: Rotate | Store) -> Launch[Rotate | Store]:
     )
 
 
-def _heads_per_team(values: int) -> int:
-    """More heads share a team's set-up, and fewer end sooner."""
+def _heads_per_group(values: int) -> int:
+    """More heads share a lane group's set-up, and fewer end sooner."""
     return 1 if values < 1 << 19 else 2
 
 

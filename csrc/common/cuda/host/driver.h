@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "csrc/common/cuda/refusals.h"
+#include "csrc/common/cuda/host/refusals.h"
 
 namespace tilewright {
 

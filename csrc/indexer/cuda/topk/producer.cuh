@@ -1,19 +1,19 @@
-// A loader is the warp that owns one stage of the ring, and so brings every fourth 128 keys.
-// The copy engine moves them if it can. Otherwise each goes by itself, so pages may have any size.
+// A producer is the warp that owns one stage of the pipeline, and so brings every fourth 128 keys.
+// TMA moves them if it can. Otherwise each goes by itself, so pages may have any size.
 #pragma once
 
-#include "csrc/common/cuda/tma.cuh"
+#include "csrc/common/cuda/ptx/tma.cuh"
 #include "csrc/indexer/cuda/topk/tile.cuh"
 
 namespace tilewright::indexer::topk {
 
 template <class C>
-class Loader {
+class Producer {
   static constexpr int kOwnKeys = kStageKeys / kWarpSize;
   using Notes = KeyNote[kOwnKeys];
 
  public:
-  __device__ Loader(const Tile<C>& tile, Stage* stages)
+  __device__ Producer(const Tile<C>& tile, Stage* stages)
       : p_(tile.p), tile_(tile), index_(warp_in_group()), stage_(stages[index_]) {}
 
   __device__ void run() {
@@ -24,14 +24,14 @@ class Loader {
       look_up(run, number);
 #pragma unroll 1
       for (; number < run.end; number += kStages, ++uses) {
-        if (uses) stage_.emptied.wait(uses - 1);
+        if (uses) stage_.empty.wait(uses - 1);
         Notes notes;
         start_copies(notes);
         look_up(run, number + kStages);
 #pragma unroll
         for (int i = 0; i < kOwnKeys; ++i) stage_.notes[i * kWarpSize + lane_index()] = notes[i];
-        if (!p_.plan.keys_in_copy) await_copies<0>(), fence_async_proxy();
-        stage_.filled.arrive_expecting(p_.plan.keys_in_copy ? kOwnKeys * Panel::kRowBytes : 0);
+        if (!p_.plan.keys_in_copy) cp_async_wait<0>(), fence_async_proxy();
+        stage_.full.arrive_and_expect_tx(p_.plan.keys_in_copy ? kOwnKeys * SmemTile::kRowBytes : 0);
       }
     });
   }
@@ -57,15 +57,15 @@ class Loader {
         return cache.data + blocks_[i] * cache.strides[0] + rows_[i] * cache.strides[1];
       };
       notes[i] = {is_present ? __ldcg(place(p_.key_scales)) : uint16_t{}, is_present ? ~0u : 0};
-      const Panel panel = keys_panel(index_).below(i * kWarpSize);
+      const SmemTile smem = keys_smem(index_).below(i * kWarpSize);
       if (!p_.plan.keys_in_copy) {
-        copy_rows(panel, is_present ? place(p_.keys) : nullptr, p_.keys);
+        copy_rows(smem, is_present ? place(p_.keys) : nullptr, p_.keys);
       } else if (((i * kWarpSize + lane_index()) & (p_.plan.keys_in_copy - 1)) == 0) {
-        const MatrixCorner corner = {is_present ? int(blocks_[i]) : 0, rows_[i], 0};
-        copy_panel(panel.below(lane_index()), p_.key_map, corner, stage_.filled);
+        const Coord3 coord = {is_present ? int(blocks_[i]) : 0, rows_[i], 0};
+        tma_load(smem.below(lane_index()), p_.key_map, coord, stage_.full);
       }
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   const TopKParams& p_;

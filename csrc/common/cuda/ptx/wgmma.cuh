@@ -1,98 +1,94 @@
-// The asynchronous tensor-core product of a warpgroup, which is four warps.
+// The asynchronous MMA of a warpgroup, which is four warps.
 #pragma once
 
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/common/cuda/shared.cuh"
+#include "csrc/common/cuda/ptx/mma.cuh"
+#include "csrc/common/cuda/smem_tile.cuh"
 
 namespace tilewright {
 
-constexpr int kWarpgroupSize = 4 * kWarpSize;
-
-__device__ __forceinline__ int warpgroup_index() { return threadIdx.x / kWarpgroupSize; }
-
-__device__ __forceinline__ int thread_in_group() { return threadIdx.x % kWarpgroupSize; }
-
-// The same in every lane, in a way that the compiler can see.
-__device__ __forceinline__ int warp_in_group() { return uniform(warp_index() % 4); }
-
 // Keeps the compiler from moving what writes or reads a value across this point.
-__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ __forceinline__ void fence_operand(float& value) {
+  asm volatile("" : "+f"(value)::"memory");
+}
+__device__ __forceinline__ void fence_operand(int& value) {
+  asm volatile("" : "+r"(value)::"memory");
+}
 
 // A 64 x `kColumns` matrix. Warp w holds rows 16w to 16w + 15. Its lane 4g + t holds, in quad
 // j, columns 8j + 2t and 8j + 2t + 1: first of row g, then of row g + 8.
-template <int kColumns, class Sum = float>
+template <int kColumns, class Acc = float>
 struct Accumulator {
-  Sum quads[kColumns / 8][4];
+  Acc quads[kColumns / 8][4];
 
   // Pair `i` of the warp's 16 x 16 block `block`, in the order of a `Fragment`.
-  __device__ Sum* pair(int block, int i) { return quads[2 * block + i / 2] + i % 2 * 2; }
-  __device__ const Sum* pair(int block, int i) const {
+  __device__ Acc* pair(int block, int i) { return quads[2 * block + i / 2] + i % 2 * 2; }
+  __device__ const Acc* pair(int block, int i) const {
     return quads[2 * block + i / 2] + i % 2 * 2;
   }
 
-  // Keeps the compiler from moving accesses across the start or the end of a product.
-  __device__ void pin() {
+  // Keeps the compiler from moving accesses across the start or the end of an MMA.
+  __device__ void fence_operand() {
 #pragma unroll  // by index: a loop over references is not always unrolled
-    for (int i = 0; i < kColumns / 2; ++i) tilewright::pin(quads[i / 4][i % 4]);
+    for (int i = 0; i < kColumns / 2; ++i) tilewright::fence_operand(quads[i / 4][i % 4]);
   }
 };
 
 // The warp's 16 x 16 block `block`, in 16 bits.
 template <class T, int kColumns>
-__device__ __forceinline__ Fragment rounded(const Accumulator<kColumns>& sum, int block) {
+__device__ __forceinline__ Fragment rounded(const Accumulator<kColumns>& acc, int block) {
   Fragment fragment;
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    fragment.pairs[i] = pack<T>(sum.pair(block, i)[0], sum.pair(block, i)[1]);
+    fragment.pairs[i] = pack<T>(acc.pair(block, i)[0], acc.pair(block, i)[1]);
   return fragment;
 }
 
-// An operand in shared memory, 16 deep. It is `kTransposed` if the depth runs down its rows.
+// An operand in shared memory, 16 deep. It is `kTransposed` if K runs down its rows.
 template <bool kTransposed>
-struct Operand {
+struct SmemDescriptor {
   uint64_t descriptor;
 
-  __device__ Operand(uint32_t address, int bytes_to_next_panel) {
+  __device__ SmemDescriptor(uint32_t address, int leading_bytes) {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
-    descriptor =
-        kSwizzle128 | kEightRows | (bytes_to_next_panel / 16 << 16 | (address & 0x3ffff) / 16);
+    descriptor = kSwizzle128 | kEightRows | (leading_bytes / 16 << 16 | (address & 0x3ffff) / 16);
   }
 
-  __device__ Operand advanced(int bytes) const {
-    Operand next = *this;
+  __device__ SmemDescriptor advanced(int bytes) const {
+    SmemDescriptor next = *this;
     next.descriptor = descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / 16);
     return next;
   }
 };
 
-// Columns 16 * step to 16 * step + 15 of a panel.
-__device__ __forceinline__ Operand<false> columns_of(Panel panel, int step) {
-  return Operand<false>(panel.address, 0).advanced(32 * step);
+// Columns 16 * step to 16 * step + 15 of an smem tile.
+__device__ __forceinline__ SmemDescriptor<false> columns_of(SmemTile smem, int step) {
+  return SmemDescriptor<false>(smem.address, 0).advanced(32 * step);
 }
 
-// Rows 16 * step to 16 * step + 15 of a panel. If they are 128 wide, they go on `rows_apart` below.
-__device__ __forceinline__ Operand<true> rows_of(Panel panel, int step, int rows_apart = 0) {
-  return Operand<true>(panel.address, rows_apart * Panel::kRowBytes)
-      .advanced(16 * Panel::kRowBytes * step);
+// Rows 16 * step to 16 * step + 15 of an smem tile. If they are 128 wide, they go on `rows_apart`
+// below.
+__device__ __forceinline__ SmemDescriptor<true> rows_of(SmemTile smem, int step,
+                                                        int rows_apart = 0) {
+  return SmemDescriptor<true>(smem.address, rows_apart * SmemTile::kRowBytes)
+      .advanced(16 * SmemTile::kRowBytes * step);
 }
 
-// Products go between these two, and their results may be read after `await_products`.
-__device__ __forceinline__ void begin_products() {
+// GEMMs go between these two, and their results may be read after `warpgroup_wait`.
+__device__ __forceinline__ void warpgroup_arrive() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
-__device__ __forceinline__ void commit_products() {
+__device__ __forceinline__ void warpgroup_commit_batch() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int kPending = 0>
-__device__ __forceinline__ void await_products() {
+__device__ __forceinline__ void warpgroup_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // clang-format off
 #define TILEWRIGHT_QUAD(j) \
-  "+f"(sum.quads[j][0]), "+f"(sum.quads[j][1]), "+f"(sum.quads[j][2]), "+f"(sum.quads[j][3])
+  "+f"(acc.quads[j][0]), "+f"(acc.quads[j][1]), "+f"(acc.quads[j][2]), "+f"(acc.quads[j][3])
 #define TILEWRIGHT_QUADS(j) \
   TILEWRIGHT_QUAD(j), TILEWRIGHT_QUAD(j + 1), TILEWRIGHT_QUAD(j + 2), TILEWRIGHT_QUAD(j + 3)
 #define TILEWRIGHT_SUMS_64 TILEWRIGHT_QUADS(0), TILEWRIGHT_QUADS(4)
@@ -118,19 +114,19 @@ __device__ __forceinline__ void await_products() {
 #define TILEWRIGHT_HELD_128(start) "%64, 0;" start "{%65, %66, %67, %68}, %69, add, 1, 1, %70"
 // clang-format on
 
-// sum = left[64, 16] * right[kColumns, 16]^T, plus sum if `add`.
+// acc = left[64, 16] * right[kColumns, 16]^T, plus acc if `add`.
 template <class T, int kColumns>
-__device__ __forceinline__ void wgmma(Accumulator<kColumns>& sum, Operand<false> left,
-                                      Operand<false> right, bool add = true) {
+__device__ __forceinline__ void wgmma(Accumulator<kColumns>& acc, SmemDescriptor<false> left,
+                                      SmemDescriptor<false> right, bool add = true) {
   static_assert(kColumns == 64 || kColumns == 128);
   TILEWRIGHT_WGMMA(64, TILEWRIGHT_SHARED_64, "l"(left.descriptor), "l"(right.descriptor));
   TILEWRIGHT_WGMMA(128, TILEWRIGHT_SHARED_128, "l"(left.descriptor), "l"(right.descriptor));
 }
 
-// The same with `left` in registers, which must stay as they are until the product has ended.
+// The same with `left` in registers, which must stay as they are until the MMA has ended.
 template <class T, int kColumns, bool kTransposed>
-__device__ __forceinline__ void wgmma(Accumulator<kColumns>& sum, const Fragment& left,
-                                      Operand<kTransposed> right, bool add = true) {
+__device__ __forceinline__ void wgmma(Accumulator<kColumns>& acc, const Fragment& left,
+                                      SmemDescriptor<kTransposed> right, bool add = true) {
   static_assert(kColumns == 64 || kColumns == 128);
   const uint32_t* l = left.pairs;
 #define TILEWRIGHT_INPUTS \
@@ -141,11 +137,11 @@ __device__ __forceinline__ void wgmma(Accumulator<kColumns>& sum, const Fragment
 
 // Sets how many registers each thread of this warpgroup has. Raising waits for others to lower.
 template <int kCount>
-__device__ __forceinline__ void lower_registers() {
+__device__ __forceinline__ void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 template <int kCount>
-__device__ __forceinline__ void raise_registers() {
+__device__ __forceinline__ void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 

@@ -1,16 +1,17 @@
-// The shared memory through which chunks pass from the loaders to the solver to the state.
+// The shared memory through which chunks pass from the producers to the solver to the state.
 //
 // The blocks of a cluster go through the same chunks, and the n-th uses stage n % 4 in all. It is
 // solved in the helper, or with none in block n % 2, which sends the solution to the others. A
 // stage's barriers, in order:
 //
-//   landed     its loader has brought q and k, and written `chunk`, `route` and the gates
+//   full       its producer has brought q and k, and written `chunk`, `route` and the gates
 //   normed     the gates have the norms of q and k, if they need any; only where it is solved
 //   ready      v is there too, and so is the solution: W, P and the factors
-//   drained    this block's state is done with all that, and has left the outputs where v was
-//   released   both blocks' states are, so the solution's panels are free; only where it was solved
+//   empty      this block's state is done with all that, and has left the outputs where v was
+//   released   both blocks' states are, so the solution's smem tiles are free; only where it was
+//   solved
 //
-// A state that the copy engine can move travels where q and k do. It arrives as a chunk of no
+// A state that TMA can move travels where q and k do. It arrives as a chunk of no
 // tokens, and leaves from the stage of its unit's last chunk.
 //
 // compute-sanitizer's racecheck follows no chain of barriers. So every thread arrives for itself,
@@ -56,8 +57,8 @@ struct RangeFactors {
 constexpr int kSmallestKeyUnit = -8, kLargestKeyUnit = 4;
 
 struct Stage {
-  Barrier landed, normed, ready, drained, released;
-  Barrier tail_landed;  // a short chunk, which its loader pads before anyone else sees it
+  Mbarrier full, normed, ready, empty, released;
+  Mbarrier tail_full;  // a short chunk, which its producer pads before anyone else sees it
   Chunk chunk;
   StateRoute route;
   PerToken decay;        // G, in base 2
@@ -77,49 +78,48 @@ template <class T>
 constexpr int kFactorBytes = sizeof(StateFactors) + kIsScaled<T> * sizeof(RangeFactors);
 static_assert(offsetof(Stage, range) == offsetof(Stage, factors) + sizeof(StateFactors));
 
-// Each half of k lies just above that half of q, so that one product can read both.
-struct StagePanels {
+// Each half of k lies just above that half of q, so that one MMA can read both.
+struct StageTiles {
   static constexpr int kCount = 5;
-  Panel first;
+  SmemTile first;
 
-  __device__ explicit StagePanels(int stage)
-      : first(first_panel().below(stage * kCount * kChunk)) {}
-  __device__ Panel k(int half) const { return first.below(2 * half * kChunk); }
-  __device__ Panel q(int half) const { return k(half).below(kChunk); }
-  __device__ Panel state(int quarter) const { return first.below(quarter * kChunk); }
-  __device__ Panel v() const { return first.below(4 * kChunk); }
+  __device__ explicit StageTiles(int stage) : first(smem_base().below(stage * kCount * kChunk)) {}
+  __device__ SmemTile k(int half) const { return first.below(2 * half * kChunk); }
+  __device__ SmemTile q(int half) const { return k(half).below(kChunk); }
+  __device__ SmemTile state(int quarter) const { return first.below(quarter * kChunk); }
+  __device__ SmemTile v() const { return first.below(4 * kChunk); }
 };
 
-struct SolutionPanels {
+struct SolutionTiles {
   static constexpr int kCount = 2;
-  Panel first;
+  SmemTile first;
 
-  __device__ explicit SolutionPanels(int place)
-      : first(first_panel().below((kStages * StagePanels::kCount + place * kCount) * kChunk)) {}
-  __device__ Panel w() const { return first; }
-  __device__ Panel p() const { return first.below(kChunk); }
+  __device__ explicit SolutionTiles(int place)
+      : first(smem_base().below((kStages * StageTiles::kCount + place * kCount) * kChunk)) {}
+  __device__ SmemTile w() const { return first; }
+  __device__ SmemTile p() const { return first.below(kChunk); }
 };
 
 constexpr int kMaxSolutions = 3;
-constexpr int kSolutionPanels = kMaxSolutions * SolutionPanels::kCount;
-constexpr int kPanelBytes = kChunk * Panel::kRowBytes;
+constexpr int kSolutionTiles = kMaxSolutions * SolutionTiles::kCount;
+constexpr int kTileBytes = kChunk * SmemTile::kRowBytes;
 constexpr int kSharedBytes =
-    (kStages * StagePanels::kCount + kSolutionPanels) * kPanelBytes + Panel::kAlignment;
+    (kStages * StageTiles::kCount + kSolutionTiles) * kTileBytes + SmemTile::kAlignment;
 
 // How the blocks of a cluster share the solving.
 template <bool kHasHelper>
-struct Team {
+struct Cluster {
   // Chunks take the places for solutions in turn. A helper sends twice as much, so it needs a lead.
   static constexpr int kSolutions = kHasHelper ? kMaxSolutions : kPair;
 
   __device__ static bool is_helper() { return kHasHelper && own_block() == kPair; }
   __device__ static int solver_of(uint32_t n) { return kHasHelper ? kPair : n % kPair; }
   __device__ static bool is_solved_here(uint32_t n) { return solver_of(n) == own_block(); }
-  __device__ static SolutionPanels solution(uint32_t n) { return SolutionPanels(n % kSolutions); }
+  __device__ static SolutionTiles solution(uint32_t n) { return SolutionTiles(n % kSolutions); }
 
   // Where a chunk's system is inverted: a helper has no v, and a pair has no third solution.
-  __device__ static Panel scratch(uint32_t n) {
-    return kHasHelper ? StagePanels(n % kStages).v() : SolutionPanels(kPair).w();
+  __device__ static SmemTile scratch(uint32_t n) {
+    return kHasHelper ? StageTiles(n % kStages).v() : SolutionTiles(kPair).w();
   }
 };
 

@@ -1,7 +1,7 @@
 // How tiles, and runs of K within them, are dealt to workers. A worker is a block, or a cluster.
 //
-// A unit is one run of one tile. Workers first take whole units in turn. Under stream-K they then
-// share the steps of the last tiles evenly, wherever the tiles' ends fall.
+// A work tile is one run of one tile. Workers first take whole work tiles in turn. Under stream-K
+// they then share the steps of the last tiles evenly, wherever the tiles' ends fall.
 //
 // Unless the split is parallel, a tile's runs form a chain: each adds the sums so far to its own,
 // and hands them on. A run waits only for a worker with a lower number, which started no later.
@@ -11,17 +11,17 @@
 
 #include <algorithm>
 
-#include "csrc/common/cuda/launch.h"
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/gemm/cuda/epilogue.cuh"
+#include "csrc/common/cuda/gemm/epilogue.cuh"
+#include "csrc/common/cuda/host/launch.h"
+#include "csrc/common/cuda/ptx/mma.cuh"
 
 namespace tilewright::gemm {
 
 // What one worker covers at a time.
 struct Footprint {
   int m, n, k;
-  int warps;      // that hold its sums
-  int sum_bytes;  // of a `Widened` sum
+  int warps;      // that hold its accumulators
+  int acc_bytes;  // of a `Widened` sum
   // Whether workers that follow each other run in one group of SMs, which merges their reads.
   bool has_neighbours = false;
 };
@@ -34,8 +34,8 @@ struct Cut {
   __device__ int start(int part) const { return part * least + min(part, longer); }
 };
 
-// A block's first load waits for its first unit, so the host prepares every division.
-struct Schedule {
+// A block's first load waits for its first work tile, so the host prepares every division.
+struct TileSchedule {
   using Divisor = cutlass::FastDivmod;
 
   // Tiles go down the rows of a band before they go right, to share operands in the L2.
@@ -48,15 +48,15 @@ struct Schedule {
   int batches_per_run;    // that lie between the results of a parallel split
   int whole_units, streamed_tiles, workers;
   int chained_tiles;  // the last so many
-  int* turns;         // for each of their warps, the step that its sums have reached
+  int* turns;         // for each of their warps, the step that its accumulators have reached
   void* partials;
 };
 
-// A `Schedule` on the host, where it has no scratch memory yet.
-class Planner {
+// A `TileSchedule` on the host, where it has no scratch memory yet.
+class SchedulePlanner {
  public:
   // `resident` workers fit on the GPU at once.
-  Planner(const Problem& p, Footprint tile, int resident) : tile_(tile) {
+  SchedulePlanner(const Problem& p, Footprint tile, int resident) : tile_(tile) {
     constexpr int kBandRows = 2048, kMinStreamedSteps = 4;
     constexpr int kSquareSide = 4;  // of a group's 16 tiles
     const int down = ceil_div(p.m, tile.m), across = ceil_div(p.n, tile.n);
@@ -66,7 +66,7 @@ class Planner {
     const int steps = ceil_div(p.k, tile.k);
     if (tiles * p.splits > INT32_MAX / 2) throw DoesNotFit("it needs too many tiles");
 
-    Schedule& s = schedule_;
+    TileSchedule& s = schedule_;
     s.batch_tiles = down * across, s.band_tiles = band * across;
     s.band_rows = band, s.last_band_rows = std::max(down % band, 1), s.whole_bands = down / band;
     s.steps = steps, s.splits = p.splits, s.runs = Cut::of(steps, p.splits);
@@ -91,8 +91,8 @@ class Planner {
   int64_t scratch_bytes() const { return partial_bytes() + turn_bytes(); }
 
   // Resets the turns, in `stream`.
-  Schedule start(void* scratch, int device, uintptr_t stream) const {
-    Schedule s = schedule_;
+  TileSchedule start(void* scratch, int device, uintptr_t stream) const {
+    TileSchedule s = schedule_;
     if (!s.chained_tiles) return s;
     s.partials = scratch;
     s.turns = reinterpret_cast<int*>(static_cast<char*>(scratch) + partial_bytes());
@@ -104,15 +104,15 @@ class Planner {
 
  private:
   int64_t partial_bytes() const {
-    return int64_t{schedule_.chained_tiles} * tile_.m * tile_.n * tile_.sum_bytes;
+    return int64_t{schedule_.chained_tiles} * tile_.m * tile_.n * tile_.acc_bytes;
   }
   int64_t turn_bytes() const { return sizeof(int) * schedule_.chained_tiles * tile_.warps; }
 
   Footprint tile_;
-  Schedule schedule_ = {};
+  TileSchedule schedule_ = {};
 };
 
-struct Unit {
+struct WorkTile {
   int batch, out_batch, tile_m, tile_n;
   int first_step, end_step;
   int chain;  // among the chained tiles, or -1
@@ -120,91 +120,90 @@ struct Unit {
   __device__ int steps() const { return end_step - first_step; }
 };
 
-// The units of one worker.
-class Units {
+// The work tiles of one worker.
+class TileScheduler {
  public:
-  __device__ Units(const Schedule& s, int worker)
+  __device__ TileScheduler(const TileSchedule& s, int worker)
       : s_(s), whole_(worker), first_(s.streams.start(worker)), end_(s.streams.start(worker + 1)) {}
 
   __device__ bool is_done() const { return whole_ >= s_.whole_units && first_ == end_; }
 
   // Returns whether there was another.
-  __device__ bool next(Unit& unit) {
+  __device__ bool next(WorkTile& work) {
     if (whole_ < s_.whole_units) {
       int part;
       const int tile = s_.splits.divmod(part, whole_);
-      locate(unit, tile);
-      unit.first_step = s_.runs.start(part), unit.end_step = s_.runs.start(part + 1);
-      unit.chain = s_.chained_tiles && !s_.streamed_tiles ? tile : -1;
-      unit.out_batch += part * s_.batches_per_run;
+      locate(work, tile);
+      work.first_step = s_.runs.start(part), work.end_step = s_.runs.start(part + 1);
+      work.chain = s_.chained_tiles && !s_.streamed_tiles ? tile : -1;
+      work.out_batch += part * s_.batches_per_run;
       whole_ += s_.workers;
       return true;
     }
     if (first_ == end_) return false;
 
     // Backwards, so that the run for which the next worker waits comes first.
-    unit.chain = s_.steps.div(end_ - 1);
-    const int tile_start = unit.chain * s_.steps.divisor;
-    locate(unit, s_.whole_units + unit.chain);
-    unit.end_step = end_ - tile_start;
+    work.chain = s_.steps.div(end_ - 1);
+    const int tile_start = work.chain * s_.steps.divisor;
+    locate(work, s_.whole_units + work.chain);
+    work.end_step = end_ - tile_start;
     end_ = max(first_, tile_start);
-    unit.first_step = end_ - tile_start;
+    work.first_step = end_ - tile_start;
     return true;
   }
 
  private:
-  __device__ void locate(Unit& unit, int tile) const {
+  __device__ void locate(WorkTile& work, int tile) const {
     int in_batch, in_band, row;
-    unit.out_batch = unit.batch = s_.batch_tiles.divmod(in_batch, tile);
+    work.out_batch = work.batch = s_.batch_tiles.divmod(in_batch, tile);
     const int band = s_.band_tiles.divmod(in_band, in_batch);
-    const Schedule::Divisor rows = band < s_.whole_bands ? s_.band_rows : s_.last_band_rows;
-    unit.tile_n = rows.divmod(row, in_band);
-    unit.tile_m = band * s_.band_rows.divisor + row;
+    const TileSchedule::Divisor rows = band < s_.whole_bands ? s_.band_rows : s_.last_band_rows;
+    work.tile_n = rows.divmod(row, in_band);
+    work.tile_m = band * s_.band_rows.divisor + row;
   }
 
-  const Schedule& s_;
+  const TileSchedule& s_;
   int whole_;
   int first_, end_;  // of the streamed steps that are left
 };
 
-// Takes a warp's turn in its tile's chain, and returns whether the sums are now complete. The warp
-// is number `warp` of the footprint's `warps`. Of the `kCount` values of `sums`, the first `count`
-// are in use: all, or a multiple of 4.
-template <class Sum, int kCount, class Sums>
-__device__ __forceinline__ bool take_turn(const Schedule& s, const Unit& unit, int warp, int warps,
-                                          Sums& sums, int count = kCount) {
-  if (__builtin_expect(unit.chain < 0, true)) return true;
-  using Partial = Widened<Sum>;
-  const int64_t slot = int64_t{unit.chain} * warps + warp;
+// Takes a warp's turn in its tile's chain, and returns whether the accumulators are now complete.
+// The warp is number `warp` of the footprint's `warps`. Of the `kCount` values of `acc`, the first
+// `count` are in use: all, or a multiple of 4.
+template <class Acc, int kCount, class Accs>
+__device__ __forceinline__ bool take_turn(const TileSchedule& s, const WorkTile& work, int warp,
+                                          int warps, Accs& acc, int count = kCount) {
+  if (__builtin_expect(work.chain < 0, true)) return true;
+  using Partial = Widened<Acc>;
+  const int64_t slot = int64_t{work.chain} * warps + warp;
   Partial* partials = static_cast<Partial*>(s.partials) + slot * count * kWarpSize + lane_index();
 
-  if (unit.first_step) {
+  if (work.first_step) {
     int reached;
     do {
       asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(reached) : "l"(s.turns + slot) : "memory");
-    } while (__any_sync(kAllLanes, reached != unit.first_step));
+    } while (__any_sync(kAllLanes, reached != work.first_step));
     unrolled<kCount>([&](int i) {
       if (i % 32 == 0) __syncwarp();  // more loads in flight would spill registers
-      if (i / 4 * 4 < count)
-        sums[i] = Sum(plus(__ldcg(partials + i * kWarpSize), Partial(sums[i])));
+      if (i / 4 * 4 < count) acc[i] = Acc(plus(__ldcg(partials + i * kWarpSize), Partial(acc[i])));
     });
   }
-  if (unit.end_step == s.steps.divisor) return true;
+  if (work.end_step == s.steps.divisor) return true;
 
   unrolled<kCount>([&](int i) {
-    if (i / 4 * 4 < count) __stcg(partials + i * kWarpSize, Partial(sums[i]));
+    if (i / 4 * 4 < count) __stcg(partials + i * kWarpSize, Partial(acc[i]));
   });
   __threadfence();
   __syncwarp();
   if (lane_index() == 0) {
-    asm volatile("st.release.gpu.b32 [%0], %1;" ::"l"(s.turns + slot), "r"(unit.end_step)
+    asm volatile("st.release.gpu.b32 [%0], %1;" ::"l"(s.turns + slot), "r"(work.end_step)
                  : "memory");
   }
   return false;
 }
 
-// The launcher of a kernel that follows a `Schedule`. `Design` has its `Params`, which start with
-// a problem and a schedule, and says how it is launched.
+// The launcher of a kernel that follows a `TileSchedule`. `Design` has its `Params`, which start
+// with a problem and a schedule, and says how it is launched.
 template <class Design>
 class Scheduled : public Launcher {
   using Params = typename Design::Params;
@@ -218,13 +217,13 @@ class Scheduled : public Launcher {
   int64_t scratch_bytes() const override { return planner_.scratch_bytes(); }
 
   void launch(const Problem& problem, void* scratch, uintptr_t stream) const override {
-    const Schedule schedule = planner_.start(scratch, device_, stream);
+    const TileSchedule schedule = planner_.start(scratch, device_, stream);
     kernel_.launch(Design::describe(problem, schedule, device_), stream);
   }
 
  private:
   int device_;
-  Planner planner_;
+  SchedulePlanner planner_;
   Kernel<Params> kernel_;
 };
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <exception>
 
-#include "csrc/common/cuda/refusals.h"
+#include "csrc/common/cuda/host/refusals.h"
 
 namespace tilewright {
 

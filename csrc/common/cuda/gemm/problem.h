@@ -1,4 +1,4 @@
-// A product as the kernels see it, and what the extension asks of a kernel.
+// A GEMM as the kernels see it, and what the extension asks of a kernel.
 //
 // Kernels live in shared libraries apart from the extension, each behind a `MakeLauncher`.
 #pragma once

@@ -1,7 +1,7 @@
-// Describes a tensor to the copy engine (TMA). Its device must be current: see `DeviceGuard`.
+// Describes a tensor to TMA. Its device must be current: see `DeviceGuard`.
 #pragma once
 
-#include "csrc/common/cuda/launch.h"
+#include "csrc/common/cuda/host/launch.h"
 
 namespace tilewright {
 
@@ -31,13 +31,14 @@ CUtensorMap map_tensor(const void* data, int value_bytes, const int64_t (&sizes)
   return map;
 }
 
-// For 16-bit values [batch, row, head, column]. A copy brings a panel: `rows` rows of one head.
-inline CUtensorMap map_panels(const void* data, const int64_t (&sizes)[4],
-                              const int64_t (&strides)[4], uint32_t rows) {
+// For 16-bit values [batch, row, head, column]. A copy brings an smem tile: `rows` rows of one
+// head.
+inline CUtensorMap map_heads(const void* data, const int64_t (&sizes)[4],
+                             const int64_t (&strides)[4], uint32_t rows) {
   return map_tensor(data, 2, sizes, strides, {1, rows, 1, 64}, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
-// For values of one or two bytes [batch, row, column]. A copy moves a panel of `rows` rows.
+// For values of one or two bytes [batch, row, column]. A copy moves an smem tile of `rows` rows.
 inline CUtensorMap map_matrices(const void* data, uint32_t value_bytes, const int64_t (&sizes)[3],
                                 int64_t batch_stride, int64_t row_stride, uint32_t rows) {
   return map_tensor(data, value_bytes, sizes, {batch_stride, row_stride, 1},

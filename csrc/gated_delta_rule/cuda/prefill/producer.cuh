@@ -1,25 +1,25 @@
-// A loader is the warp that owns one stage. It walks the block's units, brings every fourth chunk,
-// and writes out what the state left of the one before. A helper's loaders bring only q, k and the
-// gates.
+// A producer is the warp that owns one stage. It walks the block's units, brings every fourth
+// chunk, and writes out what the state left of the one before. A helper's producers bring only q, k
+// and the gates.
 #pragma once
 
-#include "csrc/common/cuda/memory.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/gates.cuh"
-#include "csrc/gated_delta_rule/cuda/prefill/slab.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/state_tile.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
 template <class T, class Blocks, bool kOutputs>
-class Loader {
-  static constexpr int kKeyBytes = (kOutputs ? 4 : 2) * kPanelBytes;
-  static constexpr int kSolutionBytes = kSolutionParts<kOutputs> * kPanelBytes + kFactorBytes<T>;
+class Producer {
+  static constexpr int kKeyBytes = (kOutputs ? 4 : 2) * kTileBytes;
+  static constexpr int kSolutionBytes = kSolutionParts<kOutputs> * kTileBytes + kFactorBytes<T>;
 
  public:
-  __device__ Loader(const PrefillParams& p, Stage* stages)
+  __device__ Producer(const PrefillParams& p, Stage* stages)
       : p_(p),
         warp_(warp_in_group()),
         stage_(stages[warp_]),
-        panels_(warp_),
+        tiles_(warp_),
         solves_(Blocks::is_solved_here(warp_)) {}
 
   // Clusters take units in turn, forwards and then backwards, which evens out a list sorted by
@@ -38,8 +38,8 @@ class Loader {
     if (kOutputs && p_.bounds.data && !p_.is_before_join) clear_outside_sequences();
     await_stage();
     store_outputs();
-    if (is_elected()) await_store_sources<0>(), stage_.chunk.is_end = true;
-    stage_.landed.arrive();
+    if (elect_one()) tma_store_wait<0>(), stage_.chunk.is_end = true;
+    stage_.full.arrive();
     if (uses_ && solves_) stage_.released.wait(uses_ - 1);  // the other blocks' last arrivals
   }
 
@@ -65,78 +65,79 @@ class Loader {
   }
 
   __device__ void load_state(const StateRoute& route, Chunk chunk) {
-    const bool copies = writes() && is_elected() && route.source.is_mapped(p_);
+    const bool copies = writes() && elect_one() && route.source.is_mapped(p_);
     await_stage();
     store_outputs();
     if (copies) {
-      for_each_panel(p_, route.source, route.head, [&](const CUtensorMap& map, Corner at, int i) {
-        copy_panel(panels_.state(i), map, at, stage_.landed);
-      });
+      for_each_smem_tile(p_, route.source, route.head,
+                         [&](const CUtensorMap& map, Coord4 at, int i) {
+                           tma_load(tiles_.state(i), map, at, stage_.full);
+                         });
     }
-    if (is_elected()) stage_.chunk = chunk, stage_.route = route;
-    stage_.landed.arrive_expecting(copies ? kSlabPanels * kPanelBytes : 0);
-    if (is_elected()) stage_.ready.arrive();
+    if (elect_one()) stage_.chunk = chunk, stage_.route = route;
+    stage_.full.arrive_and_expect_tx(copies ? kSmemTilesOfState * kTileBytes : 0);
+    if (elect_one()) stage_.ready.arrive();
     left_ = chunk;
   }
 
   __device__ void load_tokens(const Unit& unit, const StateRoute& route, Chunk chunk, int token) {
-    const Corner keys = {unit.batch, token, unit.key_head, own_column()};
-    const Corner values = {unit.batch, token, unit.head, own_column()};
+    const Coord4 keys = {unit.batch, token, unit.key_head, own_column()};
+    const Coord4 values = {unit.batch, token, unit.head, own_column()};
     const bool is_whole = copies_whole(chunk, token);
     const bool is_early = is_whole && !uses_;  // the stage is free, so the gates must not delay it
-    if (is_early && is_elected()) copy_keys(keys, stage_.landed);
+    if (is_early && elect_one()) copy_keys(keys, stage_.full);
     ChunkGates<T> gates;
     if (solves_) gates.read(p_, unit, token, chunk.tokens);
 
     await_stage();
-    if (is_whole && !is_early && is_elected()) copy_keys(keys, stage_.landed);
+    if (is_whole && !is_early && elect_one()) copy_keys(keys, stage_.full);
     if (!is_whole) store_outputs(), load_tail(keys, values, chunk.tokens);
     if (solves_) gates.write(stage_, p_.scale);
-    if (is_elected()) stage_.chunk = chunk, stage_.route = route;
-    stage_.landed.arrive_expecting(is_whole && is_elected() ? kKeyBytes : 0);
+    if (elect_one()) stage_.chunk = chunk, stage_.route = route;
+    stage_.full.arrive_and_expect_tx(is_whole && elect_one() ? kKeyBytes : 0);
 
     if (is_whole) store_outputs();
-    if (is_elected()) {
+    if (elect_one()) {
       const int value_bytes = is_whole ? copy_values(values, stage_.ready) : 0;
-      stage_.ready.arrive_expecting(value_bytes + (solves_ ? 0 : kSolutionBytes));
+      stage_.ready.arrive_and_expect_tx(value_bytes + (solves_ ? 0 : kSolutionBytes));
     }
     left_ = chunk, outputs_ = values;
   }
 
-  // Past the end of a tensor, the copy engine reads zeros and writes nothing.
+  // Past the end of a tensor, TMA reads zeros and writes nothing.
   __device__ bool copies_whole(Chunk chunk, int token) const {
     return chunk.tokens == kChunk || (chunk.tokens && token + chunk.tokens == p_.tokens);
   }
 
-  __device__ void copy_keys(Corner at, Barrier& barrier) const {
+  __device__ void copy_keys(Coord4 at, Mbarrier& barrier) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       at.column = 64 * half;
-      copy_panel(panels_.k(half), p_.k_map, at, barrier);
-      if (kOutputs) copy_panel(panels_.q(half), p_.q_map, at, barrier);
+      tma_load(tiles_.k(half), p_.k_map, at, barrier);
+      if (kOutputs) tma_load(tiles_.q(half), p_.q_map, at, barrier);
     }
   }
 
   // Returns the bytes that are on their way.
-  __device__ int copy_values(Corner at, Barrier& barrier) const {
+  __device__ int copy_values(Coord4 at, Mbarrier& barrier) const {
     if (Blocks::is_helper()) return 0;
-    if (kOutputs) await_store_sources<0>();
-    copy_panel(panels_.v(), p_.v_map, at, barrier);
-    return kPanelBytes;
+    if (kOutputs) tma_store_wait<0>();
+    tma_load(tiles_.v(), p_.v_map, at, barrier);
+    return kTileBytes;
   }
 
   // The rows past a short chunk's end belong to another sequence, and may hold anything.
-  __device__ void load_tail(Corner keys, Corner values, int tokens) {
-    if (is_elected()) {
-      copy_keys(keys, stage_.tail_landed);
-      stage_.tail_landed.arrive_expecting(kKeyBytes + copy_values(values, stage_.tail_landed));
+  __device__ void load_tail(Coord4 keys, Coord4 values, int tokens) {
+    if (elect_one()) {
+      copy_keys(keys, stage_.tail_full);
+      stage_.tail_full.arrive_and_expect_tx(kKeyBytes + copy_values(values, stage_.tail_full));
     }
-    stage_.tail_landed.wait(tails_++);
+    stage_.tail_full.wait(tails_++);
 #pragma unroll 1
     for (int row = tokens + lane_index() / 8; row < kChunk; row += 4) {
 #pragma unroll
-      for (int panel = 0; panel < StagePanels::kCount; ++panel) {
-        store_shared(panels_.first.below(panel * kChunk).vector(row, lane_index() % 8), {});
+      for (int smem = 0; smem < StageTiles::kCount; ++smem) {
+        store_shared(tiles_.first.below(smem * kChunk).vector(row, lane_index() % 8), {});
       }
     }
     fence_async_proxy();
@@ -146,32 +147,31 @@ class Loader {
   __device__ void await_stage() const {
     if (!uses_) return;
     stage_.ready.wait(uses_ - 1);
-    if (!Blocks::is_helper()) stage_.drained.wait(uses_ - 1);
+    if (!Blocks::is_helper()) stage_.empty.wait(uses_ - 1);
     if (writes() && left_.is_last) store_state();
   }
 
   __device__ void store_state() const {
     fence_async_proxy();
-    if (is_elected()) {
+    if (elect_one()) {
 #pragma unroll 1
       for (const StateRow& target : stage_.route.targets) {
         if (!target.is_mapped(p_)) continue;
-        for_each_panel(p_, target, stage_.route.head,
-                       [&](const CUtensorMap& map, Corner at, int i) {
-                         store_panel(map, at, panels_.state(i));
-                       });
+        for_each_smem_tile(
+            p_, target, stage_.route.head,
+            [&](const CUtensorMap& map, Coord4 at, int i) { tma_store(map, at, tiles_.state(i)); });
       }
-      await_store_sources<0>();
+      tma_store_wait<0>();
     }
     __syncwarp();
   }
 
-  // The copy engine may still be reading them when this returns.
+  // TMA may still be reading them when this returns.
   __device__ void store_outputs() const {
     if (!writes()) return;
     if (!copies_whole(left_, outputs_.row)) return write_rows(left_.tokens);
     fence_async_proxy();
-    if (is_elected()) store_panel(p_.o_map, outputs_, panels_.v());
+    if (elect_one()) tma_store(p_.o_map, outputs_, tiles_.v());
   }
 
   // Eight lanes to a row.
@@ -184,12 +184,12 @@ class Loader {
 #pragma unroll 2
     for (int row = lane_index() / 8; row < rows; row += 4) {
       store_vector(output_vector(outputs_.batch, outputs_.row + row, outputs_.head, own_column()),
-                   load_shared(panels_.v().vector(row, lane_index() % 8)));
+                   load_shared(tiles_.v().vector(row, lane_index() % 8)));
     }
     __syncwarp();
   }
 
-  // All four loaders together write zeros to some rows of the outputs.
+  // All four producers together write zeros to some rows of the outputs.
   __device__ void clear(int batch, int begin, int end, int head, int column) const {
 #pragma unroll 1
     for (int token = begin + thread_in_group() / 8; token < end; token += 16) {
@@ -200,20 +200,20 @@ class Loader {
   __device__ void clear_outside_sequences() const {
     const int begin = bound(p_, 0), end = bound(p_, p_.sequences);
 #pragma unroll 1
-    for (int slab = blockIdx.x; slab < 2 * p_.heads; slab += gridDim.x) {
-      clear(0, 0, begin, slab / 2, slab % 2 * kColumns);
-      clear(0, end, p_.tokens, slab / 2, slab % 2 * kColumns);
+    for (int tile = blockIdx.x; tile < 2 * p_.heads; tile += gridDim.x) {
+      clear(0, 0, begin, tile / 2, tile % 2 * kColumns);
+      clear(0, end, p_.tokens, tile / 2, tile % 2 * kColumns);
     }
   }
 
   const PrefillParams& p_;
   const int warp_;
   Stage& stage_;
-  const StagePanels panels_;
+  const StageTiles tiles_;
   const bool solves_;
   int uses_ = 0, tails_ = 0;
   Chunk left_ = {};      // in the stage
-  Corner outputs_ = {};  // of that chunk
+  Coord4 outputs_ = {};  // of that chunk
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -1,28 +1,20 @@
-// Copies by the copy engine. One thread asks for each.
+// Copies by the Tensor Memory Accelerator (TMA). One thread issues each.
 #pragma once
 
-#include "csrc/common/cuda/shared.cuh"
-#include "csrc/common/cuda/tensor_map.h"
+#include "csrc/common/cuda/host/tensor_map.h"
+#include "csrc/common/cuda/smem_tile.cuh"
+#include "csrc/common/cuda/warp.cuh"
 
 namespace tilewright {
 
-// True in one lane of a whole warp, and always the same. The compiler then knows that a copy's
-// operands need no loop over the lanes.
-__device__ __forceinline__ bool is_elected() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected;
-}
-
-// The first value of a panel in a tensor of `map_panels`, outermost axis first.
-struct Corner {
+// The first value of an smem tile in a tensor of `map_heads`, outermost axis first.
+struct Coord4 {
   int batch, row, head, column;
 };
 
 // The bytes are counted on `barrier`.
-__device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map, Corner at,
-                                           Barrier& barrier) {
+__device__ __forceinline__ void tma_load(SmemTile target, const CUtensorMap& map, Coord4 at,
+                                         Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target.address),
@@ -32,12 +24,12 @@ __device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map,
 }
 
 // The same for a tensor of `map_matrices`.
-struct MatrixCorner {
+struct Coord3 {
   int batch, row, column;
 };
 
-__device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map, MatrixCorner at,
-                                           Barrier& barrier) {
+__device__ __forceinline__ void tma_load(SmemTile target, const CUtensorMap& map, Coord3 at,
+                                         Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target.address),
@@ -46,9 +38,8 @@ __device__ __forceinline__ void copy_panel(Panel target, const CUtensorMap& map,
 }
 
 // The same into each of the cluster's blocks that has a bit in `blocks`, and on each one's barrier.
-__device__ __forceinline__ void broadcast_panel(Panel target, const CUtensorMap& map,
-                                                MatrixCorner at, Barrier& barrier,
-                                                uint16_t blocks) {
+__device__ __forceinline__ void tma_load_multicast(SmemTile target, const CUtensorMap& map,
+                                                   Coord3 at, Mbarrier& barrier, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target.address),
@@ -57,13 +48,13 @@ __device__ __forceinline__ void broadcast_panel(Panel target, const CUtensorMap&
       : "memory");
 }
 
-// Asks the L2 for a panel. That is safe even while an earlier kernel still writes it.
-__device__ __forceinline__ void prefetch_panel(const CUtensorMap& map, MatrixCorner at) {
+// Asks the L2 for an smem tile. That is safe even while an earlier kernel still writes it.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Coord3 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                "r"(at.column), "r"(at.row), "r"(at.batch));
 }
 
-__device__ __forceinline__ void store_panel(const CUtensorMap& map, Corner at, Panel source) {
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Coord4 at, SmemTile source) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
       "cp.async.bulk.commit_group;" ::"l"(&map),
@@ -71,7 +62,7 @@ __device__ __forceinline__ void store_panel(const CUtensorMap& map, Corner at, P
       : "memory");
 }
 
-__device__ __forceinline__ void store_panel(const CUtensorMap& map, MatrixCorner at, Panel source) {
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Coord3 at, SmemTile source) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
       "cp.async.bulk.commit_group;" ::"l"(&map),
@@ -79,25 +70,26 @@ __device__ __forceinline__ void store_panel(const CUtensorMap& map, MatrixCorner
       : "memory");
 }
 
-// Waits until all but this thread's latest `kPending` stores have read their panels.
+// Waits until all but this thread's latest `kPending` stores have read their smem tiles.
 template <int kPending>
-__device__ __forceinline__ void await_store_sources() {
+__device__ __forceinline__ void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 // Copies some of this block's shared memory to the same place in the cluster's `block`, and counts
 // the bytes, a multiple of 16, on that block's copy of `barrier`.
-__device__ __forceinline__ void mirror(int block, uint32_t address, int bytes, Barrier& barrier) {
+__device__ __forceinline__ void tma_copy_to_peer(int block, uint32_t address, int bytes,
+                                                 Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-      "[%3];" ::"r"(address_in(block, address)),
-      "r"(address), "r"(bytes), "r"(address_in(block, &barrier))
+      "[%3];" ::"r"(mapa(block, address)),
+      "r"(address), "r"(bytes), "r"(mapa(block, &barrier))
       : "memory");
 }
 
 // Copies `bytes`, a multiple of 16, between 16-byte boundaries, and counts them on `barrier`.
-__device__ __forceinline__ void copy_bytes(uint32_t target, const void* source, int bytes,
-                                           Barrier& barrier) {
+__device__ __forceinline__ void tma_load_1d(uint32_t target, const void* source, int bytes,
+                                            Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(target),
@@ -105,7 +97,7 @@ __device__ __forceinline__ void copy_bytes(uint32_t target, const void* source, 
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+__device__ __forceinline__ void prefetch_tma_descriptor(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 

@@ -1,4 +1,5 @@
-// From a thread's sums to its part of the output. Every kernel ends here, so all round alike.
+// From a thread's accumulators to its part of the output. Every kernel ends here, so all round
+// alike.
 //
 // Types, strides and options are read at run time, once for a whole patch of values. One compiled
 // kernel thus serves every output and epilogue.
@@ -8,8 +9,8 @@
 
 #include <climits>
 
-#include "csrc/common/cuda/numeric.cuh"
-#include "csrc/gemm/cuda/problem.h"
+#include "csrc/common/cuda/gemm/problem.h"
+#include "csrc/common/cuda/ptx/math.cuh"
 
 namespace tilewright::gemm {
 
@@ -97,11 +98,11 @@ class Epilogue {
  public:
   Value values[kRows][kColumns];
 
-  template <class Sum>
+  template <class Acc>
   __device__ __forceinline__ Epilogue(const Problem& p, Places places,
-                                      const Sum (&sums)[kRows][kColumns])
+                                      const Acc (&acc)[kRows][kColumns])
       : p_(p), places_(places), end_(min(p.n, places.end_column)) {
-    for_each(values, [&](Value& value, int i, int j) { value = Value(sums[i][j]); });
+    for_each(values, [&](Value& value, int i, int j) { value = Value(acc[i][j]); });
     scale();
     if (p.c.data) add_c();
     add_bias();
@@ -210,25 +211,25 @@ class Epilogue {
 };
 
 // The type in which sums are added to each other.
-template <class Sum>
-using Widened = std::conditional_t<sizeof(Sum) == 2, float, Sum>;
+template <class Acc>
+using Widened = std::conditional_t<sizeof(Acc) == 2, float, Acc>;
 
 // Runs the epilogue on a patch of sums. `write` gets the `Epilogue`, and stores its values.
-template <class Places, class Sum, class Write>
+template <class Places, class Acc, class Write>
 __device__ __forceinline__ void finish(const Problem& p, Places places,
-                                       const Sum (&sums)[Places::kRows][Places::kColumns],
+                                       const Acc (&acc)[Places::kRows][Places::kColumns],
                                        Write write) {
-  if constexpr (std::is_integral_v<Sum>) {
-    if (p.out.type == Type::kI32) return Epilogue<int, Places>(p, places, sums).write();
+  if constexpr (std::is_integral_v<Acc>) {
+    if (p.out.type == Type::kI32) return Epilogue<int, Places>(p, places, acc).write();
   }
-  using Value = std::conditional_t<std::is_same_v<Sum, double>, double, float>;
-  write(Epilogue<Value, Places>(p, places, sums));
+  using Value = std::conditional_t<std::is_same_v<Acc, double>, double, float>;
+  write(Epilogue<Value, Places>(p, places, acc));
 }
 
-template <class Places, class Sum>
+template <class Places, class Acc>
 __device__ __forceinline__ void finish(const Problem& p, Places places,
-                                       const Sum (&sums)[Places::kRows][Places::kColumns]) {
-  finish(p, places, sums, [](const auto& epilogue) { epilogue.write(); });
+                                       const Acc (&acc)[Places::kRows][Places::kColumns]) {
+  finish(p, places, acc, [](const auto& epilogue) { epilogue.write(); });
 }
 
 // Asks the L1 for what the epilogue will read of the vectors, for one row and one column.

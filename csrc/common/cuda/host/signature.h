@@ -14,7 +14,7 @@
 #include <tuple>
 #include <vector>
 
-#include "csrc/common/cuda/call.h"
+#include "csrc/common/cuda/host/call.h"
 
 namespace tilewright {
 

@@ -1,8 +1,8 @@
-// Describes an operand that is contiguous along K to the copy engine.
+// Describes an operand that is contiguous along K to TMA.
 #pragma once
 
-#include "csrc/common/cuda/tensor_map.h"
-#include "csrc/gemm/cuda/problem.h"
+#include "csrc/common/cuda/gemm/problem.h"
+#include "csrc/common/cuda/host/tensor_map.h"
 
 namespace tilewright::gemm {
 

@@ -4,13 +4,13 @@
 #include <cstdint>
 #include <string>
 
-#include "csrc/common/cuda/driver.h"
+#include "csrc/common/cuda/host/driver.h"
 
 namespace tilewright {
 
 // A kernel that takes one `Params` by value, with its launch shape on one device.
 //
-// It may start while the kernel ahead of it still runs, so it must call `wait_for_predecessor`
+// It may start while the kernel ahead of it still runs, so it must call `pdl_wait`
 // before it touches anything that kernel might use.
 template <class Params>
 class Kernel {

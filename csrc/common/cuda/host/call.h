@@ -4,7 +4,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "csrc/common/cuda/binding.h"
+#include "csrc/common/cuda/host/binding.h"
 
 namespace tilewright {
 

@@ -1,5 +1,5 @@
-// A team is a warpgroup that scores a few queries, 64 keys at a time. Keys are the rows of each
-// product and heads its columns, so most of a sum over heads stays inside a thread.
+// A consumer is a warpgroup that scores a few queries, 64 keys at a time. Keys are the rows of each
+// MMA and heads its columns, so most of a sum over heads stays inside a thread.
 #pragma once
 
 #include "csrc/indexer/cuda/products.cuh"
@@ -14,19 +14,19 @@ __device__ __forceinline__ RadixKey radix_key_of(float score) {
 }
 
 template <class C>
-class Team {
+class Consumer {
   // A whole number n up to 2^24, read as fp32 bits, is exactly n * 2^-149, which spares converting
   // each product. Weights times 2^95 stay finite, and keep every term and sum clear of underflow.
   static constexpr float kWeightGain = 0x1p95f, kScoreGain = 0x1p54f;
-  static constexpr int kQuads = kTeamColumns / 8, kQueryQuads = C::kHeads / 8;
-  static constexpr int kOwnQueries = C::kTeamQueries / 2;  // whose sums end up in one lane
+  static constexpr int kQuads = kConsumerColumns / 8, kQueryQuads = C::kHeads / 8;
+  static constexpr int kOwnQueries = C::kConsumerQueries / 2;  // whose sums end up in one lane
 
  public:
-  __device__ Team(const Tile<C>& tile, Stage* stages, int index)
+  __device__ Consumer(const Tile<C>& tile, Stage* stages, int index)
       : p_(tile.p), tile_(tile), stages_(stages), index_(index) {}
 
   // Each thread brings one head of one query.
-  __device__ void load_queries(float (&weights)[kTeamColumns]) const {
+  __device__ void load_queries(float (&weights)[kConsumerColumns]) const {
     const int column = thread_in_group(), head = column % C::kHeads;
     const int query = first_query() + column / C::kHeads;
     const auto place = [&](const auto& tensor) {
@@ -36,14 +36,14 @@ class Team {
     const auto read = [&](const auto& tensor) {
       return exists ? widen(__ldcg(place(tensor))) : 0.0f;
     };
-    copy_rows(queries_panel(index_).below(column - lane_index()), exists ? place(p_.q) : nullptr,
+    copy_rows(queries_smem(index_).below(column - lane_index()), exists ? place(p_.q) : nullptr,
               p_.q);
-    commit_copies();
+    cp_async_commit();
     weights[column] = read(p_.head_weights) * read(p_.q_scale) * kWeightGain;
   }
 
-  __device__ void run(const float (&weights)[kTeamColumns]) {
-    await_copies<0>();
+  __device__ void run(const float (&weights)[kConsumerColumns]) {
+    cp_async_wait<0>();
     fence_async_proxy();
     warpgroup_sync();
 #pragma unroll
@@ -52,7 +52,7 @@ class Team {
     uint32_t n = 0;
     tile_.for_each_run([&](const Run& run) {
       const bool takes_part =
-          run.last_query >= first_query() && run.first_query < first_query() + C::kTeamQueries;
+          run.last_query >= first_query() && run.first_query < first_query() + C::kConsumerQueries;
       const int query = first_query() + lane_part() / 2 * kOwnQueries;
       bool wanted[kOwnQueries];
 #pragma unroll
@@ -63,11 +63,11 @@ class Team {
 #pragma unroll 1
       for (int left = run.end - run.begin; left > 0; --left, ++n, radix_keys += kStageKeys) {
         Stage& stage = stages_[n % kStages];
-        stage.filled.wait(n / kStages);
+        stage.full.wait(n / kStages);
         if (takes_part) {
-          score(stage, keys_panel(n % kStages), radix_keys, wanted);
+          score(stage, keys_smem(n % kStages), radix_keys, wanted);
         } else {
-          stage.emptied.arrive();
+          stage.empty.arrive();
         }
       }
     });
@@ -76,32 +76,32 @@ class Team {
  private:
   using Run = typename Tile<C>::Run;
 
-  __device__ int first_query() const { return index_ * C::kTeamQueries; }
+  __device__ int first_query() const { return index_ * C::kConsumerQueries; }
 
-  // Among the 64 of a product, that whose sums end up in this lane.
+  // Among the 64 of an MMA, that whose sums end up in this lane.
   __device__ static int own_key() {
     return warp_index() % 4 * 16 + lane_part() % 2 * 8 + lane_row();
   }
 
-  __device__ void score(Stage& stage, Panel keys, RadixKey* radix_keys,
+  __device__ void score(Stage& stage, SmemTile keys, RadixKey* radix_keys,
                         const bool (&wanted)[kOwnQueries]) const {
 #pragma unroll
     for (int first = 0; first < kStageKeys; first += 64) {
-      IntegerAccumulator products;
-      begin_products();
+      IntegerAccumulator acc;
+      warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        multiply(products, columns_of(keys.below(first), step),
-                 columns_of(queries_panel(index_), step), step > 0);
+        multiply(acc, columns_of(keys.below(first), step), columns_of(queries_smem(index_), step),
+                 step > 0);
       }
-      commit_products();
+      warpgroup_commit_batch();
       const KeyNote note = stage.notes[first + own_key()];
-      await_products();
-      products.pin();
-      if (first + 64 == kStageKeys) stage.emptied.arrive();
+      warpgroup_wait();
+      acc.fence_operand();
+      if (first + 64 == kStageKeys) stage.empty.arrive();
 
       float sums[kOwnQueries];
-      add_heads(sums, products);
+      add_heads(sums, acc);
 #pragma unroll
       for (int i = 0; i < kOwnQueries; ++i) {
         const RadixKey radix_key =
@@ -112,16 +112,16 @@ class Team {
   }
 
   // The order of the additions is the same for every key and query.
-  __device__ void add_heads(float (&sums)[kOwnQueries], const IntegerAccumulator& products) const {
-    float of_own_key[C::kTeamQueries];
+  __device__ void add_heads(float (&sums)[kOwnQueries], const IntegerAccumulator& acc) const {
+    float of_own_key[C::kConsumerQueries];
 #pragma unroll
-    for (int query = 0; query < C::kTeamQueries; ++query) {
+    for (int query = 0; query < C::kConsumerQueries; ++query) {
       float rows[2] = {};
 #pragma unroll
       for (int quad = query * kQueryQuads; quad < (query + 1) * kQueryQuads; ++quad) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float term = __int_as_float(max(products.quads[quad][i], 0));
+          const float term = __int_as_float(max(acc.quads[quad][i], 0));
           const float weight = i % 2 ? weights_[quad].y : weights_[quad].x;
           rows[i / 2] = __fmaf_ieee_rn(term, weight, rows[i / 2]);  // no flag flushes `term`
         }

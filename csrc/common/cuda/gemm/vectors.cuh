@@ -1,16 +1,16 @@
-// The scales and the bias of a warp's 16 rows and `kSlabs` slabs of 64 columns, read all at once so
-// that the warp waits for memory once. A lane holds its own rows' values, and those of two columns
-// in each slab.
+// The scales and the bias of a warp's 16 rows and `kSubtiles` subtiles of 64 columns, read all at
+// once so that the warp waits for memory once. A lane holds its own rows' values, and those of two
+// columns in each subtile.
 //
 // An absent scale counts as 1 and an absent bias as -0, which change no bit of any value.
 #pragma once
 
-#include "csrc/common/cuda/mma.cuh"
-#include "csrc/gemm/cuda/epilogue.cuh"
+#include "csrc/common/cuda/gemm/epilogue.cuh"
+#include "csrc/common/cuda/ptx/mma.cuh"
 
 namespace tilewright::gemm {
 
-template <int kSlabs>
+template <int kSubtiles>
 class HeldVectors {
  public:
   __device__ __forceinline__ HeldVectors(const Problem& p, int first_row, int first_column) {
@@ -24,7 +24,7 @@ class HeldVectors {
     read_bias(column_biases_, p.column_bias, column);
   }
 
-  // Scales and shifts the next slab, as `Epilogue` does when alpha is 1 and there is no c.
+  // Scales and shifts the next subtile, as `Epilogue` does when alpha is 1 and there is no c.
   __device__ __forceinline__ void apply(float (&values)[2][16]) {
     unrolled<16>([&](int j) {
       const int holder = j / 2 * 4 + lane_part();
@@ -35,7 +35,7 @@ class HeldVectors {
         values[i][j] = plus(plus(scaled, bias), row_biases_[i]);
       });
     });
-    unrolled<2 * kSlabs - 2>([&](int i) {
+    unrolled<2 * kSubtiles - 2>([&](int i) {
       column_scales_[i] = column_scales_[i + 2], column_biases_[i] = column_biases_[i + 2];
     });
   }
@@ -58,7 +58,8 @@ class HeldVectors {
     });
   }
 
-  float row_scales_[2], row_biases_[2], column_scales_[2 * kSlabs], column_biases_[2 * kSlabs];
+  float row_scales_[2], row_biases_[2], column_scales_[2 * kSubtiles],
+      column_biases_[2 * kSubtiles];
 };
 
 }  // namespace tilewright::gemm
