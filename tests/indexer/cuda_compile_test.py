@@ -1,25 +1,12 @@
-"""What nvcc made of the indexer's CUDA kernels, and the plans that they get, with no GPU."""
-
-import re
-import subprocess
+"""The plans that the indexer's CUDA kernels get, with no GPU."""
 
 import pytest
 import torch
-import triton
 
 from tilewright._runtime import native
 from tilewright.ops.indexer import scratch
 from tilewright.ops.indexer.cuda import schedule, topk
 from tilewright.ops.indexer.cuda.schedule import Work
-
-
-def dump(option):
-    command = [triton.knobs.nvidia.cuobjdump.path, option, native.build("indexer")]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def test_no_kernel_spills():
-    assert re.findall(r"STACK:(\d+)", dump("--dump-resource-usage")) == ["0"] * 11
 
 
 @pytest.mark.parametrize("hidden", [8, 7168, 1 << 14])

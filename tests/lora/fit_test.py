@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from kernels.lora.cases import Case
 from tests import harness
 from tests.lora import support as lora
-from tilewright._runtime import native
 from tilewright._runtime.backend import DoesNotFit
-from tilewright.ops.lora.cuda import config
+from tilewright.ops.lora.cuda import config, launch
 from tilewright.ops.lora.cuda.config import Device, PrefillExpand, Work
 
 HEAVY = Case(3, 1, 2, 64, 8192, (264,))  # its invariant order needs decode clusters of 16
@@ -49,19 +48,18 @@ def test_every_batch_is_served_in_one_order_or_none_is(shape, max_cluster, vecto
 @pytest.fixture
 def limit_clusters(monkeypatch):
     """A function that makes the device refuse larger clusters. It returns the sizes refused."""
-    extension = native.load("lora")
-    add = extension.Launch.add
-    unclustered = (extension.Variant.PREFILL_EXPAND, extension.Variant.CLEAR_PADDING)
+    bind = launch.bind
 
     def limit(max_cluster):
-        def add_if_it_fits(kernels, params, variant, tiles):
-            if variant not in unclustered and params.cluster > max_cluster:
-                refused.append(params.cluster)
+        def bind_if_it_fits(*call, launches, **plan):
+            cluster = max(getattr(kernel.step, "cluster", 1) for kernel in launches)
+            if cluster > max_cluster:
+                refused.append(cluster)
                 raise DoesNotFit("the cluster is too large")
-            add(kernels, params, variant, tiles)
+            return bind(*call, launches=launches, **plan)
 
         refused = []
-        monkeypatch.setattr(extension.Launch, "add", add_if_it_fits)
+        monkeypatch.setattr(launch, "bind", bind_if_it_fits)
         lora.forget_signatures(monkeypatch)
         return refused
 

@@ -18,7 +18,7 @@ CUresult count_clusters(int* count, CUfunction, const CUlaunchConfig* config) {
 }
 
 void prepare(int cluster, int layers) {
-  tilewright::Kernel<int>([](int) {}, {cluster, 128, 0, cluster, layers}, 0);
+  tilewright::Kernel<int>([](int) {}, {cluster, 128, 0, cluster, layers});
 }
 
 }  // namespace

@@ -207,30 +207,29 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
 }
 
 template <class T, class State>
-Kernel<Params> configure(const Params& p, int device) {
+Kernel<Params> configure(const Params& p) {
   const int64_t blocks =
       int64_t{p.sequences} * p.heads * State::kWarpsPerHead * kWarpSize / kThreads;
-  return {decode_step_kernel<T, State>, {blocks, kThreads}, device};
+  return {decode_step_kernel<T, State>, {blocks, kThreads}};
 }
 
 template <class T, class Element>
-Kernel<Params> select_by_layout(const Params& p, int device) {
-  if (p.state.strides[2] != 1) return configure<T, StateTile<Element, false>>(p, device);
+Kernel<Params> select_by_layout(const Params& p) {
+  if (p.state.strides[2] != 1) return configure<T, StateTile<Element, false>>(p);
   // Narrower state tiles end sooner, and wider ones spend less on what every warp repeats.
-  if (p.sequences * p.heads <= 1024) return configure<T, StateTile<Element, true, 2>>(p, device);
-  return configure<T, StateTile<Element, true>>(p, device);
+  if (p.sequences * p.heads <= 1024) return configure<T, StateTile<Element, true, 2>>(p);
+  return configure<T, StateTile<Element, true>>(p);
 }
 
 template <class T>
-Kernel<Params> select_by_state(const Params& p, int device) {
-  return p.state.is_wide ? select_by_layout<T, float>(p, device)
-                         : select_by_layout<T, bf16>(p, device);
+Kernel<Params> select_by_state(const Params& p) {
+  return p.state.is_wide ? select_by_layout<T, float>(p) : select_by_layout<T, bf16>(p);
 }
 
 }  // namespace
 
-Kernel<Params> decode_kernel(const Params& params, bool is_bf16, int device) {
-  return is_bf16 ? select_by_state<bf16>(params, device) : select_by_state<fp16>(params, device);
+Kernel<Params> decode_kernel(const Params& params, bool is_bf16) {
+  return is_bf16 ? select_by_state<bf16>(params) : select_by_state<fp16>(params);
 }
 
 }  // namespace tilewright::gated_delta_rule

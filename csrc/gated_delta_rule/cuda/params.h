@@ -68,6 +68,6 @@ struct PrefillKernels {
 
 PrefillKernels bf16_prefill_kernels();
 PrefillKernels fp16_prefill_kernels();
-Kernel<Params> decode_kernel(const Params& params, bool is_bf16, int device);
+Kernel<Params> decode_kernel(const Params& params, bool is_bf16);
 
 }  // namespace tilewright::gated_delta_rule

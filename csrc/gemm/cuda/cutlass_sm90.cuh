@@ -8,12 +8,12 @@
 #include <cute/tensor.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 
-#include "csrc/common/cuda/gemm/tile_scheduler.cuh"
 #include "csrc/common/cuda/gemm/wgmma_epilogue.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/ptx/wgmma.cuh"
-#include "csrc/gemm/cuda/promoted.cuh"
-#include "csrc/gemm/cuda/types.cuh"
+#include "csrc/gemm/cuda/cutlass_fp8.cuh"
+#include "csrc/gemm/cuda/cutlass_types.cuh"
+#include "csrc/gemm/cuda/scheduled.cuh"
 
 namespace tilewright::gemm {
 
@@ -64,27 +64,36 @@ class CutlassSm90 {
     TileSchedule schedule;
     typename Mainloop::Params mainloop;
     EpilogueParams epilogue;
+
+    explicit Params(const Problem& p)
+        : problem(p),
+          mainloop(Mainloop::to_underlying_arguments(
+              sizes(p),
+              {static_cast<const typename D::A*>(kNoMemory), strides<D::kAIsKMajor>(p.a),
+               static_cast<const typename D::B*>(kNoMemory), strides<D::kBIsKMajor>(p.b)},
+              nullptr)),
+          epilogue(p, D::kTileN, kPlaces) {}
+
+    void retarget() {
+      const auto map_of = [](auto& copy) {
+        return const_cast<CUtensorMap*>(copy.get_tma_descriptor());
+      };
+      tilewright::retarget(*map_of(mainloop.tma_load_a), problem.a.data);
+      tilewright::retarget(*map_of(mainloop.tma_load_b), problem.b.data);
+      epilogue.retarget(problem);
+    }
   };
 
-  static constexpr Footprint kFootprint = {D::kTileM * D::kClusterM, D::kTileN * D::kClusterN,
-                                           D::kTileK, kTileWarps * kClusterSize,
-                                           sizeof(Widened<Acc>)};
+  static Footprint footprint(const Params&) {
+    return {D::kTileM * D::kClusterM, D::kTileN * D::kClusterN, D::kTileK,
+            kTileWarps * kClusterSize, sizeof(Widened<Acc>)};
+  }
 
-  static Kernel<Params> kernel(int workers, int device) {
+  static Kernel<Params> kernel(const Params&, int workers) {
     const int bytes = kBareBytes + 2 * kPlaces * kSubtileBytes;
     return {
         cutlass_sm90_kernel<CutlassSm90>,
-        {int64_t{workers} * D::kClusterM, 3 * kWarpgroupSize, bytes, D::kClusterM, D::kClusterN},
-        device};
-  }
-
-  static Params describe(const Problem& p, const TileSchedule& schedule, int device) {
-    const DeviceGuard guard(device);
-    const typename Mainloop::Arguments operands = {
-        static_cast<const typename D::A*>(p.a.data), strides<D::kAIsKMajor>(p.a),
-        static_cast<const typename D::B*>(p.b.data), strides<D::kBIsKMajor>(p.b)};
-    return {p, schedule, Mainloop::to_underlying_arguments(sizes(p), operands, nullptr),
-            EpilogueParams::of(p, D::kTileN, kPlaces)};
+        {int64_t{workers} * D::kClusterM, 3 * kWarpgroupSize, bytes, D::kClusterM, D::kClusterN}};
   }
 
   __device__ __forceinline__ static void run(const Params& params) {
@@ -158,8 +167,7 @@ class CutlassSm90 {
       mainloop.load(params.mainloop, pipeline, state, sources, tile, step, work.steps(),
                     lane_index(), rank(), operands());
     }
-    mainloop.load_tail(pipeline,
-                       state);  // the cluster's other blocks still arrive on this one's pipeline
+    mainloop.load_tail(pipeline, state);  // the cluster's other blocks still arrive here
   }
 
   __device__ __forceinline__ static void multiply(const Params& params, CutlassPipeline pipeline,
@@ -182,7 +190,7 @@ class CutlassSm90 {
         if (kPingpong) barriers.multiplied[group].arrive_as_warp();
       });
       if (take_turn<Acc, kRuns * D::kTileN / 2>(params.schedule, work, rank() * kTileWarps + warp,
-                                                kFootprint.warps, acc)) {
+                                                kTileWarps * kClusterSize, acc)) {
         finish_runs(params, buffer, acc,
                     {work.out_batch, row + (kPingpong ? 0 : 64 * group), column});
       }
@@ -195,11 +203,10 @@ class CutlassSm90 {
   __device__ __forceinline__ static auto mainloop(const Params& params, CutlassPipeline pipeline,
                                                   CutlassState state, int steps, int thread,
                                                   HandOver hand_over) {
-    if constexpr (kIsFp8<typename D::B>) {
-      using Loop = Promoted<Mainloop, kTileWarps / 4>;
-      auto acc = cute::partition_fragment_C(typename Loop::Mma{}, cute::take<0, 2>(Tile{}));
+    if constexpr (D::kPromotes) {
       const int group = uniform(thread / kWarpgroupSize);
-      Loop::multiply(acc, pipeline, state, steps, group, operands());
+      auto acc =
+          CutlassFp8<Mainloop, kTileWarps / 4>::multiply(pipeline, state, steps, group, operands());
       hand_over();
       return acc;
     } else {
@@ -229,8 +236,8 @@ class CutlassSm90 {
 };
 
 template <class D>
-using Cooperative = Scheduled<CutlassSm90<D, false>>;
+using Cooperative = Scheduled<CutlassSm90<ForCutlass<D>, false>>;
 template <class D>
-using Pingpong = Scheduled<CutlassSm90<D, true>>;
+using Pingpong = Scheduled<CutlassSm90<ForCutlass<D>, true>>;
 
 }  // namespace tilewright::gemm

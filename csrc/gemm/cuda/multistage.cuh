@@ -7,10 +7,10 @@
 #include <cutlass/gemm/threadblock/default_mma.h>
 // clang-format on
 
-#include "csrc/common/cuda/gemm/tile_scheduler.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/smem_tile.cuh"
-#include "csrc/gemm/cuda/types.cuh"
+#include "csrc/gemm/cuda/cutlass_types.cuh"
+#include "csrc/gemm/cuda/scheduled.cuh"
 
 namespace tilewright::gemm {
 
@@ -51,23 +51,16 @@ class MultistageDesign {
   static constexpr int kSubtiles = kWarpM / kMmaM;
 
  public:
-  struct Params {
-    Problem problem;
-    TileSchedule schedule;
-  };
+  using Params = ScheduledParams;
 
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr Footprint kFootprint = {D::kTileM, D::kTileN, D::kTileK, kWarps,
-                                           sizeof(Widened<Acc>)};
-
-  static Kernel<Params> kernel(int workers, int device) {
-    return {multistage_kernel<MultistageDesign>,
-            {workers, kThreads, sizeof(Operands) + SmemTile::kAlignment},
-            device};
+  static Footprint footprint(const Params&) {
+    return {D::kTileM, D::kTileN, D::kTileK, kWarps, sizeof(Widened<Acc>)};
   }
 
-  static Params describe(const Problem& p, const TileSchedule& schedule, int) {
-    return {p, schedule};
+  static Kernel<Params> kernel(const Params&, int workers) {
+    return {multistage_kernel<MultistageDesign>,
+            {workers, kThreads, sizeof(Operands) + SmemTile::kAlignment}};
   }
 
   __device__ __forceinline__ static void run(const Problem& p, const TileSchedule& schedule) {
@@ -120,6 +113,6 @@ class MultistageDesign {
 };
 
 template <class D>
-using Multistage = Scheduled<MultistageDesign<D>>;
+using Multistage = Scheduled<MultistageDesign<ForCutlass<D>>>;
 
 }  // namespace tilewright::gemm

@@ -32,13 +32,13 @@ __global__ void __launch_bounds__(kThreads) reduce(const __grid_constant__ Reduc
 
 }  // namespace
 
-Kernel<Reduction> reduction_kernel(const Problem& p, Type acc, int device) {
+Kernel<Reduction> reduction_kernel(const Problem& p, Type acc) {
   constexpr int64_t kMaxBlocks = 1 << 16;
   const int64_t pairs = int64_t{p.batches} * p.m * ceil_div(p.n, 2);
   const auto function = acc == Type::kF64   ? reduce<double>
                         : acc == Type::kI32 ? reduce<int>
                                             : reduce<float>;
-  return {function, {std::min((pairs - 1) / kThreads + 1, kMaxBlocks), kThreads}, device};
+  return {function, {std::min((pairs - 1) / kThreads + 1, kMaxBlocks), kThreads}};
 }
 
 }  // namespace tilewright::gemm

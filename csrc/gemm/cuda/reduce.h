@@ -12,6 +12,6 @@ struct Reduction {
   int parts;             // 0 if K is
 };
 
-Kernel<Reduction> reduction_kernel(const Problem& problem, Type acc, int device);
+Kernel<Reduction> reduction_kernel(const Problem& problem, Type acc);
 
 }  // namespace tilewright::gemm

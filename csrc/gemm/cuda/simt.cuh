@@ -4,9 +4,9 @@
 // 16 x 16 threads share a tile, and fetch the next step into registers while they multiply.
 #pragma once
 
-#include "csrc/common/cuda/gemm/tile_scheduler.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/smem_tile.cuh"
+#include "csrc/gemm/cuda/scheduled.cuh"
 #include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
@@ -77,21 +77,15 @@ class SimtDesign {
   };
 
  public:
-  struct Params {
-    Problem problem;
-    TileSchedule schedule;
-  };
+  using Params = ScheduledParams;
 
-  static constexpr Footprint kFootprint = {D::kTileM, D::kTileN, D::kTileK, kWarps, sizeof(Acc)};
-
-  static Kernel<Params> kernel(int workers, int device) {
-    return {simt_kernel<SimtDesign>,
-            {workers, kSimtThreads, 2 * sizeof(Stage) + SmemTile::kAlignment},
-            device};
+  static Footprint footprint(const Params&) {
+    return {D::kTileM, D::kTileN, D::kTileK, kWarps, sizeof(Acc)};
   }
 
-  static Params describe(const Problem& p, const TileSchedule& schedule, int) {
-    return {p, schedule};
+  static Kernel<Params> kernel(const Params&, int workers) {
+    return {simt_kernel<SimtDesign>,
+            {workers, kSimtThreads, 2 * sizeof(Stage) + SmemTile::kAlignment}};
   }
 
   __device__ __forceinline__ static void run(const Problem& p, const TileSchedule& schedule) {

@@ -6,14 +6,14 @@
 // SM, so the next launch starts early, and has the L2 fetch the start of its b while this one ends.
 #pragma once
 
-#include <cute/atom/mma_atom.hpp>
-#include <cute/tensor.hpp>
-
+#include "csrc/common/cuda/gemm/fp8_promotion.cuh"
 #include "csrc/common/cuda/gemm/operand_map.h"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
+#include "csrc/common/cuda/host/launch.h"
+#include "csrc/common/cuda/pipeline.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/ptx/tma.cuh"
-#include "csrc/common/cuda/ptx/wgmma.cuh"
+#include "csrc/gemm/cuda/launcher.h"
 #include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
@@ -37,20 +37,15 @@ class SwapAbBlock {
   static constexpr int kAccStride = kN + 4;  // free of bank conflicts
   static_assert(kM * kAccStride * sizeof(Acc) <= kStages * kStageBytes);
 
-  using Tile = cute::Shape<cute::Int<kN>, cute::Int<kM>, cute::Int<kK>>;
-  using Mma = decltype(cute::make_tiled_mma(cute::GMMA::ss_op_selector<T, T, Acc, Tile>(),
-                                            cute::Layout<cute::Shape<cute::Int<kN / 64>>>{}));
+  using Accs = Accumulator<kM, Acc>;
+  using Stages = Pipeline<StaticState<kStages>>;
 
  public:
   static constexpr int kThreads = (kConsumerWarps + 1) * kWarpSize;
   static constexpr int kSharedBytes = kStages * kStageBytes + SmemTile::kAlignment;
   static constexpr int kMaxSplits = 8;
 
-  struct Stage {
-    Mbarrier full, empty;
-  };
-
-  __device__ SwapAbBlock(const SwapAbParams& params, Stage* stages)
+  __device__ SwapAbBlock(const SwapAbParams& params, PipelineStage* stages)
       : params_(params), p_(params.problem), stages_(stages), part_(blockIdx.x % p_.splits) {
     const int tile = blockIdx.x / p_.splits, down = ceil_div(p_.m, kM), across = ceil_div(p_.n, kN);
     row_ = tile % down * kM, column_ = tile / down % across * kN, batch_ = tile / down / across;
@@ -60,8 +55,7 @@ class SwapAbBlock {
   __device__ __forceinline__ void run() const {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
     if (threadIdx.x < kStages) {
-      stages_[threadIdx.x].full.init(1);
-      stages_[threadIdx.x].empty.init(kConsumerWarps);
+      stages_[threadIdx.x].init(1, kConsumerWarps);
       fence_async_proxy();
     }
     if (loads && elect_one()) {
@@ -73,7 +67,7 @@ class SwapAbBlock {
     __syncthreads();
     pdl_wait();
 
-    auto acc = cute::partition_fragment_C(Mma{}, cute::take<0, 2>(Tile{}));
+    Accs acc;
     if (!loads) {
       prefetch_vectors(p_, row_ + threadIdx.x % kM, column_ + threadIdx.x % kN);
       multiply(acc);
@@ -97,65 +91,46 @@ class SwapAbBlock {
   }
 
   __device__ void load() const {
-    for (int step = 0; step < steps_; ++step) {
-      const int index = step % kStages;
-      Stage& stage = stages_[index];
-      if (step >= kStages) stage.empty.wait(step / kStages - 1);
-      stage.full.arrive_and_expect_tx((kN + min(kM, p_.m)) * SmemTile::kRowBytes);
-      tma_load(b_smem(index), params_.b_map, coord(p_.b, column_, step), stage.full);
-      tma_load(a_smem(index), params_.a_map, coord(p_.a, row_, step), stage.full);
+    for (Stages at(stages_); at.step < steps_; at.advance()) {
+      Mbarrier& full = at.producer_acquire();
+      full.arrive_and_expect_tx((kN + min(kM, p_.m)) * SmemTile::kRowBytes);
+      tma_load(b_smem(at.index()), params_.b_map, coord(p_.b, column_, at.step), full);
+      tma_load(a_smem(at.index()), params_.a_map, coord(p_.a, row_, at.step), full);
     }
     pdl_launch_dependents();
   }
 
-  template <int kRows>
-  __device__ static auto tiles(SmemTile first) {
-    const auto shape = cute::Shape<cute::Int<kRows>, cute::Int<kK>, cute::Int<kStages>>{};
-    T* data = static_cast<T*>(__cvta_shared_to_generic(first.address));
-    return cute::make_tensor(cute::make_smem_ptr(data),
-                             cute::tile_to_shape(cute::GMMA::Layout_K_SW128_Atom<T>{}, shape));
-  }
-
-  // fp8 sums leave the tensor cores' short accumulator after every step.
-  template <class Accs>
   __device__ __forceinline__ void multiply(Accs& acc) const {
-    using cute::_;
-    Mma mma;
-    const auto own = mma.get_slice(uniform(warpgroup_index()) * kWarpgroupSize);
-    const auto wide = own.make_fragment_A(own.partition_A(tiles<kN>(b_smem(0))));
-    const auto narrow = own.make_fragment_B(own.partition_B(tiles<kM>(a_smem(0))));
-    Accs short_acc;
-    Accs& target = kIsFp8<T> ? short_acc : acc;
-    cute::clear(acc);
-    cute::warpgroup_fence_operand(target);
+    const KMajorDescriptor first_wide =
+        columns_of({uniform(b_smem(0).below(64 * warpgroup_index()).address)});
+    const KMajorDescriptor first_narrow = columns_of({uniform(a_smem(0).address)});
+    Fp8Promotion<kM> promotion;
+    acc = {};
+    acc.fence_operand();
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      const int index = uniform(step % kStages);
-      stages_[index].full.wait(step / kStages);
-      warpgroup_arrive();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const bool adds = i || !kIsFp8<T>;
-        mma.accumulate_ = adds ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero;
-        cute::gemm(mma, wide(_, _, i, index), narrow(_, _, i, index), target);
-      }
-      warpgroup_commit_batch();
+    for (Stages at(stages_); at.step < steps_; at.advance()) {
+      const int index = uniform(at.index());
+      const KMajorDescriptor wide = first_wide.advanced(index * kN * SmemTile::kRowBytes);
+      const KMajorDescriptor narrow = first_narrow.advanced(index * kM * SmemTile::kRowBytes);
+      at.consumer_wait();
       if constexpr (kIsFp8<T>) {
+        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); });
         warpgroup_wait();
-        cute::warpgroup_fence_operand(target);
-        stages_[index].empty.arrive_as_warp();
-        unrolled<kM / 2>([&](int i) { acc[i] += short_acc[i]; });
+        at.stage().empty.arrive_as_warp();
+        promotion.add_to(acc.values);
       } else {
+        warpgroup_arrive();
+        wgmma_tiles<T>(acc, wide, narrow);
+        warpgroup_commit_batch();
         warpgroup_wait<1>();
-        if (step) stages_[(step - 1) % kStages].empty.arrive_as_warp();
+        if (at.step) at.after(-1).stage().empty.arrive_as_warp();
       }
     }
     warpgroup_wait();
-    cute::warpgroup_fence_operand(acc);
+    acc.fence_operand();
   }
 
   // Writes the block's accumulators over the pipeline, as rows of the output.
-  template <class Accs>
   __device__ __forceinline__ static void lay_out(const Accs& acc) {
     Acc* own = static_cast<Acc*>(__cvta_shared_to_generic(smem_base().address)) +
                2 * lane_part() * kAccStride + 16 * warp_index() + lane_row();
@@ -189,7 +164,7 @@ class SwapAbBlock {
 
   const SwapAbParams& params_;
   const Problem& p_;
-  Stage* const stages_;
+  PipelineStage* const stages_;
   const int part_;
   int batch_, row_, column_, first_step_, steps_;
 };
@@ -197,7 +172,7 @@ class SwapAbBlock {
 template <class D>
 __global__ void __launch_bounds__(SwapAbBlock<D>::kThreads)
     swap_ab_kernel(const __grid_constant__ SwapAbParams params) {
-  __shared__ typename SwapAbBlock<D>::Stage stages[D::kStages];
+  __shared__ PipelineStage stages[D::kStages];
   SwapAbBlock<D>(params, stages).run();
 }
 
@@ -206,18 +181,18 @@ class SwapAb : public Launcher {
   using Block = SwapAbBlock<D>;
 
  public:
-  SwapAb(const Problem& p, int device)
-      : device_(device),
-        runs_(Cut::of(ceil_div(p.k, D::kTileK), p.splits)),
-        kernel_(swap_ab_kernel<D>, {blocks(p), Block::kThreads, Block::kSharedBytes, p.splits},
-                device) {}
+  explicit SwapAb(const Problem& p)
+      // TMA is slow to fill rows with zeros, and nothing reads the accumulators of absent rows.
+      : params_{p, Cut::of(ceil_div(p.k, D::kTileK), p.splits),
+                map_operand(p, p.a, p.m, std::min(D::kTileM, p.m)),
+                map_operand(p, p.b, p.n, D::kTileN)},
+        kernel_(swap_ab_kernel<D>, {blocks(p), Block::kThreads, Block::kSharedBytes, p.splits}) {}
 
   void launch(const Problem& p, void*, uintptr_t stream) const override {
-    const DeviceGuard guard(device_);
-    // TMA is slow to fill rows with zeros, and nothing reads the sums of absent rows.
-    kernel_.launch({p, runs_, map_operand(p, p.a, p.m, std::min(D::kTileM, p.m)),
-                    map_operand(p, p.b, p.n, D::kTileN)},
-                   stream);
+    SwapAbParams params = params_;
+    params.problem = p;
+    retarget(params.a_map, p.a.data), retarget(params.b_map, p.b.data);
+    kernel_.launch(params, stream);
   }
 
  private:
@@ -225,8 +200,7 @@ class SwapAb : public Launcher {
     return int64_t{p.batches} * ceil_div(p.m, D::kTileM) * ceil_div(p.n, D::kTileN) * p.splits;
   }
 
-  int device_;
-  Cut runs_;
+  SwapAbParams params_;
   Kernel<SwapAbParams> kernel_;
 };
 

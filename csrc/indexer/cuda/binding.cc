@@ -1,247 +1,157 @@
-// Python describes a call once per signature, and a launch reads only addresses and `eps`.
-#include <pybind11/pybind11.h>
+// Binds a `Prolog` and a `TopK` of calls.py to their kernels.
+#include "csrc/common/cuda/host/binding.h"
 
-#include <algorithm>
-#include <memory>
-
-#include "csrc/common/cuda/host/call.h"
-#include "csrc/common/cuda/host/signature.h"
 #include "csrc/common/cuda/integers.h"
 #include "csrc/indexer/cuda/params.h"
 
 namespace tilewright::indexer {
 namespace {
 
-namespace py = pybind11;
+template <class P>
+class StridedBinding : public Binding<P> {
+ protected:
+  using Binding<P>::Binding;
 
-// The tensors of `pack` in layout.py.
-enum Packed { kKeyWeights, kQueryWeights, kColumnScales, kLayerNorm, kHadamards };
-
-template <class Size = int>
-Size size_of(py::object tensor, int axis) {
-  return tensor.attr("size")(axis).cast<Size>();
-}
-
-template <class T>
-void describe(Strided<T>& target, py::object tensor, std::initializer_list<int> axes) {
-  int64_t* stride = target.strides;
-  for (int axis : axes) *stride++ = tensor.attr("stride")(axis).cast<int64_t>();
-}
-
-void describe(Indices& target, py::object tensor, std::initializer_list<int> axes) {
-  describe<const void>(target, tensor, axes);
-  target.is_int64 = tensor.attr("itemsize").cast<int>() == 8;
-}
-
-// All of a tensor map but the address. The tensor's last axis makes the columns.
-class Matrix {
- public:
-  Matrix(py::object tensor, int box_rows) : box_rows_(box_rows) {
-    const py::object rows = tensor.attr("flatten")(0, -2);
-    value_bytes_ = rows.attr("itemsize").cast<int>();
-    rows_ = size_of(rows, 0), columns_ = size_of(rows, 1);
-    stride_ = rows.attr("stride")(0).cast<int64_t>();
+  // `target` gets the strides of these axes.
+  template <class T>
+  Tensor bind_strided(Strided<T>& target, const char* name, std::initializer_list<int> axes) {
+    const Tensor given = this->bind(target.data, this->tensor(name));
+    int64_t* stride = target.strides;
+    for (int axis : axes) *stride++ = given.stride(axis);
+    return given;
   }
 
-  CUtensorMap at(const void* data) const {
-    return map_matrices(data, value_bytes_, {1, rows_, columns_}, 0, stride_, box_rows_);
+  Tensor bind_indices(Indices& target, const char* name) {
+    const Tensor given = bind_strided(target, name, {0, 1});
+    target.is_int64 = given.is("int64");
+    return given;
   }
-
-  Span span(const char* data) const { return {data, int(rows_ * stride_ * value_bytes_)}; }
-
- private:
-  int box_rows_, value_bytes_;
-  int64_t rows_, columns_, stride_;
 };
 
-// Here and below, `call` is a `Prolog` of calls.py.
-py::object packed(py::handle call, Packed which) {
-  static const Name field("packed");
-  return owned(PySequence_GetItem(owned(PyObject_GetAttr(call.ptr(), field)).ptr(), which));
-}
+struct PrologParams {
+  ProjectParams project;
+  EncodeParams encode;
+};
 
-ProjectParams describe_project(py::handle call, py::handle plan) {
-  const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
-  ProjectParams p = {};
-  p.plan = {field("blocks"), field("rows"), field("parts"), field("slices")};
-  p.tokens = size_of(call.attr("x"), 0);
-  p.columns = size_of(packed(call, kKeyWeights), 0);
-  p.unit_columns = p.plan.slices == 1 ? p.columns : kSliceColumns;
-  p.runs = size_of(packed(call, kKeyWeights), 1) / kRunK;
-  return p;
-}
-
-FinishParams describe_finish(py::handle call) {
-  FinishParams p = {};
-  p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
-  p.mixes = !call.attr("hadamard_k").is_none();
-  const int page = size_of(call.attr("k_cache"), 1);
-  p.page = std::max(page, 1), p.cache_slots = size_of(call.attr("k_cache"), 0) * page;
-  describe(p.cos, call.attr("cos"), {0});
-  describe(p.sin, call.attr("sin"), {0});
-  describe(p.slots, call.attr("slots"), {0});
-  describe(p.k_cache, call.attr("k_cache"), {0, 1, 3});
-  describe(p.k_scale_cache, call.attr("k_scale_cache"), {0, 1});
-  describe(p.head_weights, call.attr("head_weights"), {0, 1});
-  return p;
-}
-
-EncodeParams describe_encode(py::handle call, py::handle plan, const FinishParams& keys) {
-  const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
-  EncodeParams p = {};
-  p.plan = {field("blocks"), field("early_blocks"), field("head_start"), field("rows"),
-            field("double_units")};
-  p.tokens = keys.tokens, p.heads = keys.heads, p.keys = keys;
-  p.steps = ceil_div(size_of(call.attr("q_norm"), 1), kStageBytes);
-  p.m_tiles = ceil_div(p.tokens, p.plan.rows);
-  p.keys.share = ceil_div(p.tokens, kConsumers * (p.plan.blocks - p.plan.early_blocks));
-  p.keys.batch = std::min(kMTileRows, kSumRows / keys.parts);
-  describe(p.token_scales, call.attr("q_norm_scale"), {0});
-  describe(p.q, call.attr("q"), {0, 1});
-  describe(p.q_scale, call.attr("q_scale"), {0, 1});
-  return p;
-}
-
-class Prolog {
+class Prolog : public StridedBinding<PrologParams> {
  public:
-  Prolog(py::handle call, const ProjectParams& project, const EncodeParams& encode, int device,
-         py::object stream)
-      : project_(project),
-        encode_(encode),
-        project_kernel_(project_kernel(project_, device)),
-        encode_kernel_(encode_kernel(encode_, call.attr("is_neox").cast<bool>(),
-                                     !call.attr("hadamard_q").is_none(), device)),
-        x_(call.attr("x"), project.plan.rows),
-        q_norm_(call.attr("q_norm"), encode.plan.rows),
-        cos_(call.attr("cos"), encode.plan.rows),
-        sin_(call.attr("sin"), encode.plan.rows),
-        key_weights_(packed(call, kKeyWeights), project.unit_columns),
-        query_weights_(packed(call, kQueryWeights), kHeadDim),
-        device_(device),
-        stream_(stream) {}
+  Prolog(const Record& call, const Record& plan) : StridedBinding(call) {
+    bind_project(plan["keys"]);
+    bind_keys(call, plan);
+    bind_queries(plan["queries"]);
+    bind_weights();
+    project_ = project_kernel(params_.project);
+    encode_ = encode_kernel(params_.encode, call.get<bool>("is_neox"), call.has("hadamard_q"));
+  }
 
-  void run(py::handle call, py::handle sums) const {
-    ProjectParams project = project_;
-    EncodeParams encode = encode_;
-    const DeviceGuard guard(device_);
-    encode.keys.sums = project.sums = address_of<float>(sums);
-    locate_weights(project, encode, call);
-    locate_inputs(project, encode, Call(call));
-    locate_outputs(encode, Call(call));
-    const uintptr_t stream = stream_();
-    project_kernel_.launch(project, stream);
-    encode_kernel_.launch(encode, stream);
+  void launch(PrologParams& p, uintptr_t stream) const {
+    project_->launch(p.project, stream);
+    encode_->launch(p.encode, stream);
   }
 
  private:
-  void locate_weights(ProjectParams& project, EncodeParams& encode, py::handle call) const {
-    const char* of_keys = address_of<char>(packed(call, kKeyWeights));
-    const char* of_queries = address_of<char>(packed(call, kQueryWeights));
-    const char* scales = address_of<char>(packed(call, kColumnScales));
-    const char* hadamards = address_of<char>(packed(call, kHadamards));
-    project.weights = key_weights_.at(of_keys);
-    project.all_weights[0] = key_weights_.span(of_keys);
-    project.all_weights[1] = {scales, int{sizeof(float)} * encode.heads * kHeadDim};
-    project.all_weights[2] = {hadamards, 2 * sizeof(uint16_t) * kHeadDim * kHeadDim};
-    project.all_weights[3] = query_weights_.span(of_queries);
-    encode.weights = query_weights_.at(of_queries);
-    encode.hadamard = map_hadamard(hadamards);
-    encode.column_scales = reinterpret_cast<const float*>(scales);
-    encode.keys.layer_norm = address_of<float>(packed(call, kLayerNorm));
+  // The tensors of `pack` in layout.py.
+  enum Packed { kKeyWeights, kQueryWeights, kColumnScales, kLayerNorm, kHadamards };
+
+  // The last axis makes the columns, and the one or two before it the rows.
+  void bind_map(CUtensorMap& map, const Tensor& x, int box_rows) {
+    const int64_t rows = x.size(-2) * (x.rank() == 3 ? x.size(0) : 1);
+    bind(map, x, map_matrices(x.itemsize, {1, rows, x.size(-1)}, 0, x.stride(-2), box_rows));
   }
 
-  void locate_inputs(ProjectParams& project, EncodeParams& encode, Call call) const {
-    static const Name x("x"), q_norm("q_norm"), q_norm_scale("q_norm_scale"), cos("cos"),
-        sin("sin"), slots("slots"), eps("eps");
-    FinishParams& keys = encode.keys;
-    keys.cos.data = call.address<uint16_t>(cos);
-    keys.sin.data = call.address<uint16_t>(sin);
-    keys.slots.data = call.address(slots);
-    keys.eps = call.number(eps);
-    project.x = x_.at(call.address(x));
-    encode.q_norm = q_norm_.at(call.address(q_norm));
-    encode.cos = cos_.at(keys.cos.data);
-    encode.sin = sin_.at(keys.sin.data);
-    encode.token_scales.data = call.address<float>(q_norm_scale);
+  void bind_project(const Record& plan) {
+    ProjectParams& p = params_.project;
+    const Tensor x = tensor("x"), weights = tensor("packed", kKeyWeights);
+    p.plan = {plan.get("blocks"), plan.get("rows"), plan.get("parts"), plan.get("slices")};
+    p.tokens = x.size(0), p.columns = weights.size(0), p.runs = weights.size(1) / kRunK;
+    p.unit_columns = p.plan.slices == 1 ? p.columns : kSliceColumns;
+    bind_map(p.x, x, p.plan.rows), bind_map(p.weights, weights, p.unit_columns);
+    const Tensor sums = scratch(sizeof(float) * p.tokens * p.plan.parts * kSumColumns);
+    bind(p.sums, sums), bind(params_.encode.keys.sums, sums);
   }
 
-  static void locate_outputs(EncodeParams& encode, Call call) {
-    static const Name q("q"), q_scale("q_scale"), head_weights("head_weights"), k_cache("k_cache"),
-        k_scale_cache("k_scale_cache");
-    encode.q.data = call.address<int8_t>(q);
-    encode.q_scale.data = call.address<uint16_t>(q_scale);
-    encode.keys.head_weights.data = call.address<uint16_t>(head_weights);
-    encode.keys.k_cache.data = call.address<int8_t>(k_cache);
-    encode.keys.k_scale_cache.data = call.address<uint16_t>(k_scale_cache);
+  void bind_keys(const Record& call, const Record& plan) {
+    FinishParams& p = params_.encode.keys;
+    p.tokens = params_.project.tokens, p.parts = params_.project.plan.parts;
+    p.mixes = call.has("hadamard_k"), p.cache_is_aligned = plan.get<bool>("cache_is_aligned");
+    p.head_weight_factor = plan.get<float>("head_weight_factor");
+    bind(p.eps, "eps"), bind(p.layer_norm, tensor("packed", kLayerNorm));
+    bind_strided(p.cos, "cos", {0}), bind_strided(p.sin, "sin", {0}),
+        bind_indices(p.slots, "slots");
+    bind_strided(p.k_scale_cache, "k_scale_cache", {0, 1});
+    p.heads = bind_strided(p.head_weights, "head_weights", {0, 1}).size(1);
+    const Tensor cache = bind_strided(p.k_cache, "k_cache", {0, 1, 3});
+    p.page = std::max<int>(cache.size(1), 1), p.cache_slots = cache.size(0) * cache.size(1);
   }
 
-  ProjectParams project_;
-  EncodeParams encode_;
-  Kernel<ProjectParams> project_kernel_;
-  Kernel<EncodeParams> encode_kernel_;
-  Matrix x_, q_norm_, cos_, sin_, key_weights_, query_weights_;
-  int device_;
-  CurrentStream stream_;
+  void bind_queries(const Record& plan) {
+    EncodeParams& p = params_.encode;
+    p.plan = {plan.get("blocks"), plan.get("early_blocks"), plan.get("head_start"),
+              plan.get("rows"), plan.get("double_units")};
+    p.tokens = p.keys.tokens, p.heads = p.keys.heads, p.m_tiles = ceil_div(p.tokens, p.plan.rows);
+    p.keys.share = ceil_div(p.tokens, kConsumers * (p.plan.blocks - p.plan.early_blocks));
+    p.keys.batch = std::min(kMTileRows, kSumRows / p.keys.parts);
+    const Tensor q_norm = tensor("q_norm");
+    p.steps = ceil_div(q_norm.size(1), kStageBytes);
+    bind_map(p.q_norm, q_norm, p.plan.rows);
+    bind_map(p.cos, tensor("cos"), p.plan.rows), bind_map(p.sin, tensor("sin"), p.plan.rows);
+    bind_strided(p.token_scales, "q_norm_scale", {0});
+    bind_strided(p.q, "q", {0, 1}), bind_strided(p.q_scale, "q_scale", {0, 1});
+  }
+
+  // The first kernel prefetches those of both.
+  void bind_weights() {
+    EncodeParams& p = params_.encode;
+    bind_map(p.weights, tensor("packed", kQueryWeights), kHeadDim);
+    bind(p.column_scales, tensor("packed", kColumnScales));
+    bind(p.hadamard, tensor("packed", kHadamards), map_hadamard());
+    Span* span = params_.project.all_weights;
+    for (Packed which : {kKeyWeights, kColumnScales, kHadamards, kQueryWeights}) {
+      const Tensor weights = bind(span->data, tensor("packed", which));
+      span++->bytes = weights.size(0) * weights.stride(0) * weights.itemsize;
+    }
+  }
+
+  std::optional<Kernel<ProjectParams>> project_;
+  std::optional<Kernel<EncodeParams>> encode_;
 };
-
-py::cpp_function prepare_prolog(py::handle call, py::handle plan, float head_weight_factor,
-                                bool cache_is_aligned, int device, py::object stream) {
-  const ProjectParams project = describe_project(call, plan.attr("keys"));
-  FinishParams keys = describe_finish(call);
-  keys.parts = project.plan.parts;
-  keys.head_weight_factor = head_weight_factor, keys.cache_is_aligned = cache_is_aligned;
-  const EncodeParams encode = describe_encode(call, plan.attr("queries"), keys);
-  const auto launch = std::make_shared<Prolog>(call, project, encode, device, stream);
-  return py::cpp_function([launch](py::handle call, py::handle sums) { launch->run(call, sums); });
-}
-
-// From here on, `call` is a `TopK` of calls.py.
-TopKParams describe_topk(py::handle call, py::handle plan) {
-  const auto field = [&](const char* name) { return plan.attr(name).cast<int>(); };
-  TopKParams p = {};
-  p.plan = {field("rows"),       field("pitch"),          field("consumers"),   field("parts"),
-            field("min_stages"), field("select_threads"), field("keys_in_copy")};
-  p.tokens = size_of(call.attr("q"), 0), p.heads = size_of(call.attr("q"), 1);
-  p.q.length = p.keys.length = size_of(call.attr("q"), 2);
-  p.blocks = size_of<int64_t>(call.attr("k_cache"), 0);
-  p.sequences = size_of(call.attr("block_table"), 0), p.top_k = size_of(call.attr("indices"), 1);
-  p.room = field("room");
-  p.page = p.room ? size_of(call.attr("k_cache"), 1) : 1;
-  describe(p.q, call.attr("q"), {0, 1, 2});
-  describe(p.q_scale, call.attr("q_scale"), {0, 1});
-  describe(p.head_weights, call.attr("head_weights"), {0, 1});
-  describe(p.keys, call.attr("k_cache"), {0, 1, 3});
-  describe(p.key_scales, call.attr("k_scale_cache"), {0, 1});
-  describe(p.table, call.attr("block_table"), {0, 1});
-  describe(p.lengths, call.attr("seq_lens"), {0});
-  describe(p.bounds, call.attr("cu_seqlens_q"), {0});
-  describe(p.indices, call.attr("indices"), {0, 1});
-  return p;
-}
 
 // The queries go in batches that share one scratch tensor.
-class TopK {
+class TopK : public StridedBinding<TopKParams> {
  public:
-  TopK(const TopKParams& params, int device, py::object stream)
-      : params_(params),
-        whole_(batch_of(params.plan.rows, device)),
-        last_(batch_of((params.tokens - 1) % params.plan.rows + 1, device)),
-        device_(device),
-        stream_(stream) {}
-
-  void run(py::handle call, py::handle scratch) const {
-    TopKParams p = params_;
-    locate(p, Call(call));
-    const DeviceGuard guard(device_);
+  TopK(const Record& call, const Record& given) : StridedBinding(call) {
+    TopKParams& p = params_;
+    const Record plan = given["plan"];
+    p.plan = {plan.get("rows"),        plan.get("pitch"),      plan.get("consumers"),
+              plan.get("parts"),       plan.get("min_stages"), plan.get("select_threads"),
+              plan.get("keys_in_copy")};
+    const Tensor q = bind_strided(p.q, "q", {0, 1, 2});
+    const Tensor keys = bind_strided(p.keys, "k_cache", {0, 1, 3});
+    p.tokens = q.size(0), p.heads = q.size(1), p.q.length = p.keys.length = q.size(2);
+    p.room = plan.get("room"), p.blocks = keys.size(0), p.page = p.room ? keys.size(1) : 1;
+    p.q.in_vectors = given.get<bool>("q_in_vectors");
+    p.keys.in_vectors = given.get<bool>("keys_in_vectors");
     if (p.plan.keys_in_copy) {
-      p.key_map = map_matrices(p.keys.data, 1, {p.blocks, p.page, p.keys.length}, p.keys.strides[0],
-                               p.keys.strides[1], p.plan.keys_in_copy);
+      bind(p.key_map, keys,
+           map_matrices(1, {p.blocks, p.page, p.keys.length}, keys.stride(0), keys.stride(1),
+                        p.plan.keys_in_copy));
     }
-    p.radix_keys = address_of<RadixKey>(scratch);
-    p.visible = reinterpret_cast<int*>(p.radix_keys + p.plan.rows * p.plan.pitch);
-    const uintptr_t stream = stream_();
+    bind_strided(p.q_scale, "q_scale", {0, 1}),
+        bind_strided(p.head_weights, "head_weights", {0, 1});
+    bind_strided(p.key_scales, "k_scale_cache", {0, 1});
+    bind_indices(p.lengths, "seq_lens"), bind_indices(p.bounds, "cu_seqlens_q");
+    p.sequences = bind_indices(p.table, "block_table").size(0);
+    p.top_k = bind_strided(p.indices, "indices", {0, 1}).size(1);
+
+    const int64_t key_bytes = sizeof(RadixKey) * p.plan.rows * p.plan.pitch;
+    const Tensor memory = bind(p.radix_keys, scratch(key_bytes + sizeof(int) * p.plan.rows));
+    bind(p.visible, memory, key_bytes);
+    whole_ = batch_of(p.plan.rows), last_ = batch_of((p.tokens - 1) % p.plan.rows + 1);
+  }
+
+  void launch(TopKParams& p, uintptr_t stream) const {
     for (; p.first_token < p.tokens; p.first_token += p.rows) {
-      const Batch& batch = p.tokens - p.first_token > whole_.rows ? whole_ : last_;
+      const Batch& batch = p.tokens - p.first_token > whole_->rows ? *whole_ : *last_;
       p.rows = batch.rows;
       batch.score.launch(p, stream);
       batch.select.launch(p, stream);
@@ -254,53 +164,21 @@ class TopK {
     Kernel<TopKParams> score, select;
   };
 
-  Batch batch_of(int rows, int device) const {
+  Batch batch_of(int rows) const {
     TopKParams p = params_;
     p.rows = rows;
-    return {rows, score_kernel(p, device), select_kernel(p, device)};
+    return {rows, score_kernel(p), select_kernel(p)};
   }
 
-  static void locate(TopKParams& p, Call call) {
-    static const Name q("q"), q_scale("q_scale"), head_weights("head_weights"), k_cache("k_cache"),
-        k_scale_cache("k_scale_cache"), block_table("block_table"), seq_lens("seq_lens"),
-        cu_seqlens_q("cu_seqlens_q"), indices("indices");
-    p.q.data = call.address<int8_t>(q);
-    p.q_scale.data = call.address<uint16_t>(q_scale);
-    p.head_weights.data = call.address<uint16_t>(head_weights);
-    p.keys.data = call.address<int8_t>(k_cache);
-    p.key_scales.data = call.address<uint16_t>(k_scale_cache);
-    p.table.data = call.address(block_table);
-    p.lengths.data = call.address(seq_lens);
-    p.bounds.data = call.address(cu_seqlens_q);
-    p.indices.data = call.address<int>(indices);
-  }
-
-  TopKParams params_;
-  Batch whole_, last_;
-  int device_;
-  CurrentStream stream_;
+  std::optional<Batch> whole_, last_;
 };
-
-py::cpp_function prepare_topk(py::handle call, py::handle plan, bool q_in_vectors,
-                              bool keys_in_vectors, int device, py::object stream) {
-  TopKParams p = describe_topk(call, plan);
-  p.q.in_vectors = q_in_vectors, p.keys.in_vectors = keys_in_vectors;
-  const auto launch = std::make_shared<TopK>(p, device, stream);
-  return py::cpp_function(
-      [launch](py::handle call, py::handle scratch) { launch->run(call, scratch); });
-}
 
 }  // namespace
 
 PYBIND11_MODULE(_indexer_cuda, module) {
-  translate_refusals();
-  define_signature_reader(module);
-  module.def("prepare_prolog", &prepare_prolog, py::arg("call"), py::arg("plan"), py::kw_only(),
-             py::arg("head_weight_factor"), py::arg("cache_is_aligned"), py::arg("device"),
-             py::arg("stream"));
-  module.def("prepare_topk", &prepare_topk, py::arg("call"), py::arg("plan"), py::kw_only(),
-             py::arg("q_in_vectors"), py::arg("keys_in_vectors"), py::arg("device"),
-             py::arg("stream"));
+  define_common(module);
+  define_op<Prolog>(module, "prolog");
+  define_op<TopK>(module, "topk");
 }
 
 }  // namespace tilewright::indexer

@@ -67,13 +67,13 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
 
 }  // namespace
 
-Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes, int device) {
+Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes) {
   p.pipeline =
       pipeline_shape(kPipelineRows, (p.plan.double_units ? 2 : 1) * m_tile_pitch(p.plan), kHeadDim);
   constexpr int kBytes = kQueryRows * SmemTile::kRowBytes + SmemTile::kAlignment;
   const Kernel<EncodeParams>::Function variants[2][2] = {
       {encode<false, false>, encode<false, true>}, {encode<true, false>, encode<true, true>}};
-  return {variants[is_neox][mixes], {p.plan.blocks, kThreads, kBytes}, device};
+  return {variants[is_neox][mixes], {p.plan.blocks, kThreads, kBytes}};
 }
 
 }  // namespace tilewright::indexer

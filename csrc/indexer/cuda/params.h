@@ -1,7 +1,9 @@
 // What the indexer's kernels are told. docs/indexer.md says how two of them divide each op.
 #pragma once
 
+#include "csrc/common/cuda/host/launch.h"
 #include "csrc/common/cuda/host/tensor_map.h"
+#include "csrc/common/cuda/pipeline_shape.h"
 
 namespace tilewright::indexer {
 
@@ -25,9 +27,9 @@ struct QueryPlan {
   int blocks, early_blocks, head_start, rows, double_units;
 };
 
-// The stages of a pipeline (prolog/roles.cuh), in rows of 128 bytes.
-struct PipelineShape {
-  int stages, token_rows, stage_rows;
+// A stage has `token_rows` rows of tokens, and then those of the weights.
+struct OperandShape : PipelineShape {
+  int token_rows;
 };
 
 // Strides count values.
@@ -49,7 +51,7 @@ struct Span {
 struct ProjectParams {
   CUtensorMap x, weights;
   KeyPlan plan;
-  PipelineShape pipeline;
+  OperandShape pipeline;
   int tokens, runs, columns, unit_columns;
   float* sums;  // [tokens, parts, kSumColumns]
   Span all_weights[4];
@@ -72,7 +74,7 @@ struct FinishParams {
 struct EncodeParams {
   CUtensorMap q_norm, weights, cos, sin, hadamard;
   QueryPlan plan;
-  PipelineShape pipeline;
+  OperandShape pipeline;
   int tokens, heads, steps, m_tiles;
   Strided<const float> token_scales;
   const float* column_scales;
@@ -83,16 +85,15 @@ struct EncodeParams {
 
 // A copy brings 64 rows of the two transposed matrices, for half of K. Row 16t + 2j + e
 // lands as row 8j + 2t + e, so that lane t of an MMA has 16 neighbouring columns.
-inline CUtensorMap map_hadamard(const void* transposed) {
+inline CUtensorMap map_hadamard() {
   constexpr int kPairs = 3 * 32 + 8;  // j, which is 32 more for each 64 rows
-  return map_tensor<4>(transposed, 2, {kPairs, 4, 2, kHeadDim},
-                       {2 * kHeadDim, 16 * kHeadDim, kHeadDim, 1}, {8, 4, 2, 64},
-                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  return map_tensor<4>(2, {kPairs, 4, 2, kHeadDim}, {2 * kHeadDim, 16 * kHeadDim, kHeadDim, 1},
+                       {8, 4, 2, 64});
 }
 
 // Each also sets `pipeline`, from the rest of `p`.
-Kernel<ProjectParams> project_kernel(ProjectParams& p, int device);
-Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes, int device);
+Kernel<ProjectParams> project_kernel(ProjectParams& p);
+Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes);
 
 constexpr int kStageKeys = 128;
 constexpr int kConsumerColumns = 128;  // queries times heads, that a warpgroup scores
@@ -126,7 +127,7 @@ struct TopKParams {
   int* visible;           // how many keys each row sees
 };
 
-Kernel<TopKParams> score_kernel(const TopKParams& p, int device);
-Kernel<TopKParams> select_kernel(const TopKParams& p, int device);
+Kernel<TopKParams> score_kernel(const TopKParams& p);
+Kernel<TopKParams> select_kernel(const TopKParams& p);
 
 }  // namespace tilewright::indexer

@@ -6,7 +6,6 @@
 // of all the runs then gives the bits that a part for each run does.
 #include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/indexer/cuda/products.cuh"
 #include "csrc/indexer/cuda/prolog/roles.cuh"
 
 namespace tilewright::indexer {
@@ -38,7 +37,7 @@ __device__ __forceinline__ void wait_then_release() {
   pdl_launch_dependents();
 }
 
-__device__ __forceinline__ void load(const ProjectParams& p, PipelineState at) {
+__device__ __forceinline__ void load(const ProjectParams& p, OperandPipeline at) {
   if (elect_one()) prefetch_tma_descriptor(p.x), prefetch_tma_descriptor(p.weights);
   for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
     const Unit unit(p, index);
@@ -69,7 +68,7 @@ __device__ __forceinline__ void prefetch_weights(const ProjectParams& p) {
 }
 
 template <int kColumns>
-__device__ __forceinline__ void add_run(Accumulator<kColumns>& total, PipelineState& at,
+__device__ __forceinline__ void add_run(Accumulator<kColumns>& total, OperandPipeline& at,
                                         int first_row) {
   Accumulator<kColumns> acc;
   Mbarrier* previous = nullptr;
@@ -77,23 +76,19 @@ __device__ __forceinline__ void add_run(Accumulator<kColumns>& total, PipelineSt
   for (int step = 0; step < kRunK / kStageK; ++step, at.advance()) {
     at.consumer_wait();
     warpgroup_arrive();
-#pragma unroll
-    for (int k = 0; k < kMmasInStage; ++k) {
-      multiply(acc, columns_of(at.tokens().below(first_row), k), columns_of(at.weights(), k),
-               step || k);
-    }
+    wgmma_tiles<bf16>(acc, columns_of(at.tokens().below(first_row)), columns_of(at.weights()),
+                      step);
     warpgroup_commit_batch();
     if (step) {
       warpgroup_wait<1>();
       previous->arrive_as_warp();
     }
-    previous = &at.empty();
+    previous = &at.stage().empty;
   }
   warpgroup_wait();
   acc.fence_operand();
   previous->arrive_as_warp();
-#pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) total.quads[i / 4][i % 4] += acc.quads[i / 4][i % 4];
+  total += acc;
 }
 
 // Of each 16 columns, vector t gets columns 2t, 2t + 1, 2t + 8 and 2t + 9.
@@ -116,7 +111,7 @@ __device__ __forceinline__ void store(const ProjectParams& p, const Unit& unit, 
 }
 
 template <int kColumns>
-__device__ __forceinline__ void multiply_units(const ProjectParams& p, PipelineState at,
+__device__ __forceinline__ void multiply_units(const ProjectParams& p, OperandPipeline at,
                                                int first_row) {
   for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
     const Unit unit(p, index);
@@ -129,9 +124,9 @@ __device__ __forceinline__ void multiply_units(const ProjectParams& p, PipelineS
 
 template <int kColumns>
 __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ ProjectParams p) {
-  __shared__ Pipeline pipeline;
+  __shared__ Stages stages;
   const int warp = uniform(warp_index()), consumers = ceil_div(p.plan.rows, kMTileRows);
-  if (warp == 0) pipeline.init(consumers);
+  if (warp == 0) init(stages, consumers);
   fence_barrier_init();
   __syncthreads();
 
@@ -139,11 +134,11 @@ __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ P
     warpgroup_reg_alloc<kConsumerRegisters>();
     const int consumer = warp / kConsumerWarps;
     if (consumer < consumers)
-      multiply_units<kColumns>(p, PipelineState(pipeline, p.pipeline), consumer * kMTileRows);
+      multiply_units<kColumns>(p, OperandPipeline(stages, p.pipeline), consumer * kMTileRows);
   } else {
     warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == kProducerWarp) {
-      load(p, PipelineState(pipeline, p.pipeline));
+      load(p, OperandPipeline(stages, p.pipeline));
     } else if (p.tokens <= kMTileRows) {
       prefetch_weights(p);
     }
@@ -152,12 +147,11 @@ __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ P
 
 }  // namespace
 
-Kernel<ProjectParams> project_kernel(ProjectParams& p, int device) {
+Kernel<ProjectParams> project_kernel(ProjectParams& p) {
   p.pipeline = pipeline_shape(kPipelineRows, round_up(p.plan.rows, 8), kSumColumns / p.plan.slices);
   constexpr int kBytes = kPipelineRows * SmemTile::kRowBytes + SmemTile::kAlignment;
   return {p.plan.slices == 1 ? project<kSumColumns> : project<kSliceColumns>,
-          {p.plan.blocks, kThreads, kBytes},
-          device};
+          {p.plan.blocks, kThreads, kBytes}};
 }
 
 }  // namespace tilewright::indexer

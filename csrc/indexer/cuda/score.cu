@@ -20,10 +20,7 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
   __shared__ Owner owners[C::kQueries];
   __shared__ alignas(8) float weights[C::kConsumers][kConsumerColumns];
   pdl_launch_dependents();
-  if (threadIdx.x < kStages) {
-    stages[threadIdx.x].full.init(kWarpSize);
-    stages[threadIdx.x].empty.init(C::kConsumers * kWarpgroupSize);
-  }
+  if (threadIdx.x < kStages) stages[threadIdx.x].init(kWarpSize, C::kConsumers * kWarpgroupSize);
   if (threadIdx.x == kWarpSize && p.plan.keys_in_copy) prefetch_tma_descriptor(p.key_map);
   if (threadIdx.x < C::kQueries) owners[threadIdx.x] = {};
   fence_barrier_init();
@@ -42,22 +39,20 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
 }
 
 template <class C>
-Kernel<TopKParams> configure(const TopKParams& p, int device) {
+Kernel<TopKParams> configure(const TopKParams& p) {
   const int64_t tiles = ceil_div(p.rows, C::kQueries);
-  return {score<C>, {tiles * p.plan.parts, C::kThreads, C::kSharedBytes}, device};
+  return {score<C>, {tiles * p.plan.parts, C::kThreads, C::kSharedBytes}};
 }
 
 template <int kHeads>
-Kernel<TopKParams> configure_consumers(const TopKParams& p, int device) {
-  return p.plan.consumers == 1 ? configure<Config<kHeads, 1>>(p, device)
-                               : configure<Config<kHeads, 3>>(p, device);
+Kernel<TopKParams> configure_consumers(const TopKParams& p) {
+  return p.plan.consumers == 1 ? configure<Config<kHeads, 1>>(p) : configure<Config<kHeads, 3>>(p);
 }
 
 }  // namespace topk
 
-Kernel<TopKParams> score_kernel(const TopKParams& p, int device) {
-  return p.heads <= 32 ? topk::configure_consumers<32>(p, device)
-                       : topk::configure_consumers<kMaxHeads>(p, device);
+Kernel<TopKParams> score_kernel(const TopKParams& p) {
+  return p.heads <= 32 ? topk::configure_consumers<32>(p) : topk::configure_consumers<kMaxHeads>(p);
 }
 
 }  // namespace tilewright::indexer

@@ -242,8 +242,8 @@ __global__ void __launch_bounds__(kMaxThreads) select(const __grid_constant__ To
 
 }  // namespace topk
 
-Kernel<TopKParams> select_kernel(const TopKParams& p, int device) {
-  return {topk::select, {p.rows, p.plan.select_threads, sizeof(topk::SelectMemory)}, device};
+Kernel<TopKParams> select_kernel(const TopKParams& p) {
+  return {topk::select, {p.rows, p.plan.select_threads, sizeof(topk::SelectMemory)}};
 }
 
 }  // namespace tilewright::indexer

@@ -1,148 +1,124 @@
-// Python fills in a `Params` once per signature, and then passes only addresses.
+// Binds a `Shrink`, an `Expand` or an `Apply` of calls.py to the launches of its schedule.
 #include "csrc/common/cuda/host/binding.h"
 
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <utility>
-#include <vector>
-
-#include "csrc/common/cuda/host/signature.h"
 #include "csrc/lora/cuda/params.h"
 
 namespace tilewright::lora {
 namespace {
 
-namespace py = pybind11;
+Strides strides_of(const Tensor& tensor) {
+  return {tensor.stride(0), tensor.stride(-2), tensor.stride(-1)};
+}
 
-// Where the parts of the plan's table start, in elements.
-struct Layout {
-  int64_t small_tiles, large_tiles, ids, order;
-};
+// One of the named tuples of cuda/config.py, each of which has some of the fields.
+Step step_of(const Record& step) {
+  const Record predicate = step["predicate"], order = step["sum_order"];
+  return {{predicate.get("slope"), predicate.get("bias"), predicate.get("least"),
+           predicate.get("most")},
+          {order.get("chains"), order.get("chain_k"), order.get("bundles")},
+          step.get("cluster", 0),
+          step.get("blocks", 0),
+          step.get("blocks_per_tile", 0),
+          step.get("useful_blocks", 0),
+          step.get("prefetches", false),
+          step.get("balances", false),
+          step.get("narrow", false),
+          step.get("spans_per_block", 0)};
+}
 
-// The kernels of one call, in order.
-class Launch {
+class Lora : public Binding<Params> {
  public:
-  Launch(std::vector<Slice> slices, Layout layout, bool is_bf16, int device)
-      : slices_(std::move(slices)),
-        layout_(layout),
-        select_(is_bf16 ? bf16_kernel : fp16_kernel),
-        device_(device) {
-    if (slices_.size() > kMaxSlices) throw std::length_error("tilewright: too many slices");
+  Lora(const Record& call, const Record& plan) : Binding(call) {
+    Params& p = params_;
+    const bool shrinks = call.has("a"), expands = call.has("b");
+    p.stages = !expands ? Stages::kShrink : !shrinks ? Stages::kExpand : Stages::kBoth;
+    p.tokens = call.get("tokens"), p.rank = plan.get("rank");
+    p.slice_count = call[shrinks ? "a" : "b"].length();
+    if (p.slice_count > kMaxSlices) throw std::length_error("tilewright: too many slices");
+    p.accumulate = call.get("accumulate", true);
+    const Tensor ranks = bind(p.ranks, tensor("ranks"));
+    p.ranks_slice_stride = ranks.stride(-2), p.ranks_adapter_stride = ranks.stride(-1);
+    bind_table(plan["table_starts"]);
+    if (shrinks) bind_shrink();
+    if (expands) bind_expand(call.get<int64_t>("offset"));
+
+    const bool is_bf16 = tensor(shrinks ? "x" : "y").is("bfloat16");
+    bool has_prefill_expand = false;
+    for (const Record launch : plan["launches"].object()) {
+      const Variant variant =
+          launch.choice<Variant>("variant", {"decode_fast_path", "decode", "decode_strided",
+                                             "prefill_shrink", "prefill_expand", "clear_padding"});
+      Params own = p;
+      if (launch.has("step")) static_cast<Step&>(own) = step_of(launch["step"]);
+      const auto kernel =
+          (is_bf16 ? bf16_kernel : fp16_kernel)(own, variant, launch.get<int64_t>("tiles"));
+      launches_.emplace_back(own, kernel);
+      has_prefill_expand |= variant == Variant::kPrefillExpand;
+    }
+    p.hidden_in_vectors = plan.get<bool>("hidden_in_vectors");
+    p.stages == Stages::kBoth ? bind_intermediate(is_bf16, has_prefill_expand) : bind_hidden();
   }
 
-  // Throws `DoesNotFit` if the device cannot hold the kernel.
-  void add(Params params, Variant variant, int64_t tiles) {
-    std::copy(slices_.begin(), slices_.end(), params.slices);
-    params.slice_count = static_cast<int>(slices_.size());
-    const Kernel<Params> kernel = select_(params, variant, tiles, device_);
-    steps_.push_back({params, kernel});
-  }
-
-  // An address that the stages do not use is 0, and such a list is empty.
-  void run(uintptr_t stream, uintptr_t table, uintptr_t x, const py::list& a, uintptr_t hidden,
-           const py::list& b, uintptr_t y, float scale, uintptr_t scales, uintptr_t ranks) const {
-    for (auto [p, kernel] : steps_) {
-      p.header = pointer<int4>(table);
-      p.tiles[kSmallTile] = pointer<int4>(table + layout_.small_tiles * sizeof(int));
-      p.tiles[kLargeTile] = pointer<int4>(table + layout_.large_tiles * sizeof(int));
-      p.ids = pointer<int>(table) + layout_.ids;
-      p.order = pointer<int>(table) + layout_.order;
-      p.x = pointer<uint16_t>(x);
-      p.hidden = pointer<void>(hidden);
-      p.y = pointer<uint16_t>(y);
-      p.scale = scale;
-      p.scales = pointer<float>(scales);
-      p.ranks = pointer<int>(ranks);
-      for (int s = 0; s < p.slice_count; ++s) {
-        if (p.stages != Stages::kExpand) p.slices[s].a = pointer<uint16_t>(a[s].cast<uintptr_t>());
-        if (p.stages != Stages::kShrink) p.slices[s].b = pointer<uint16_t>(b[s].cast<uintptr_t>());
-      }
+  void launch(Params& p, uintptr_t stream) const {
+    for (const auto& [step, kernel] : launches_) {
+      static_cast<Step&>(p) = step;
       kernel.launch(p, stream);
     }
   }
 
  private:
-  struct Step {
-    Params params;
-    Kernel<Params> kernel;
-  };
+  void bind_table(const Record& starts) {
+    Params& p = params_;
+    const Tensor table = bind(p.header, tensor("table"));
+    const auto start = [&](int part) { return starts.item(part).as<int64_t>() * sizeof(int); };
+    bind(p.tiles[kSmallTile], table, start(0)), bind(p.tiles[kLargeTile], table, start(1));
+    bind(p.ids, table, start(2)), bind(p.order, table, start(3));
+  }
 
-  std::vector<Slice> slices_;
-  Layout layout_;
-  decltype(&bf16_kernel) select_;
-  int device_;
-  std::vector<Step> steps_;
+  void bind_shrink() {
+    Params& p = params_;
+    const Tensor x = bind(p.x, tensor("x"));
+    p.k = x.size(1), p.x_strides = strides_of(x);
+    bind(p.scale, "scale");
+    p.scales_stride = bind(p.scales, tensor("scales")).stride(0);
+    for (int s = 0; s < p.slice_count; ++s) {
+      p.slices[s].a_strides = strides_of(bind(p.slices[s].a, tensor("a", s)));
+    }
+  }
+
+  void bind_expand(int64_t column) {
+    Params& p = params_;
+    p.y_strides = strides_of(bind(p.y, tensor("y")));
+    for (int s = 0; s < p.slice_count; ++s) {
+      Slice& slice = p.slices[s];
+      const Tensor b = bind(slice.b, tensor("b", s));
+      slice.b_strides = strides_of(b), slice.columns = b.size(-2);
+      slice.y_offset = column * p.y_strides.column;
+      column += slice.columns;
+    }
+  }
+
+  void bind_hidden() {
+    const Tensor hidden = bind(params_.hidden, tensor("hidden"));
+    params_.hidden_strides = strides_of(hidden), params_.hidden_is_fp32 = hidden.is("float32");
+  }
+
+  // In the type of intermediate.cuh. It passes through memory only between the prefill kernels.
+  void bind_intermediate(bool is_bf16, bool is_in_memory) {
+    Params& p = params_;
+    p.hidden_strides = {int64_t{p.tokens} * p.rank, p.rank, 1}, p.hidden_is_fp32 = !is_bf16;
+    if (is_in_memory)
+      bind(p.hidden, scratch(p.slice_count * p.hidden_strides.outer * (is_bf16 ? 2 : 4)));
+  }
+
+  std::vector<std::pair<Step, Kernel<Params>>> launches_;
 };
 
 }  // namespace
 
 PYBIND11_MODULE(_lora_cuda, module) {
-  translate_refusals();
-  define_signature_reader(module);
-
-  py::enum_<Stages>(module, "Stages", py::module_local())
-      .value("SHRINK", Stages::kShrink)
-      .value("EXPAND", Stages::kExpand)
-      .value("BOTH", Stages::kBoth);
-
-  py::enum_<Variant>(module, "Variant", py::module_local())
-      .value("DECODE_FAST_PATH", Variant::kDecodeFastPath)
-      .value("DECODE", Variant::kDecode)
-      .value("DECODE_STRIDED", Variant::kDecodeStrided)
-      .value("PREFILL_SHRINK", Variant::kPrefillShrink)
-      .value("PREFILL_EXPAND", Variant::kPrefillExpand)
-      .value("CLEAR_PADDING", Variant::kClearPadding);
-
-  py::class_<Strides>(module, "Strides", py::module_local())
-      .def(py::init<int64_t, int64_t, int64_t>());
-
-  py::class_<Layout>(module, "Layout", py::module_local())
-      .def(py::init<int64_t, int64_t, int64_t, int64_t>());
-
-  py::class_<Predicate>(module, "Predicate", py::module_local())
-      .def(py::init<int, int, int, int>());
-
-  py::class_<SumOrder>(module, "SumOrder", py::module_local()).def(py::init<int, int, int>());
-
-  py::class_<Slice>(module, "Slice", py::module_local())
-      .def(py::init<>())
-      .def_readwrite("a_strides", &Slice::a_strides)
-      .def_readwrite("b_strides", &Slice::b_strides)
-      .def_readwrite("y_offset", &Slice::y_offset)
-      .def_readwrite("columns", &Slice::columns);
-
-  py::class_<Params>(module, "Params", py::module_local())
-      .def(py::init<>())
-      .def_readwrite("x_strides", &Params::x_strides)
-      .def_readwrite("y_strides", &Params::y_strides)
-      .def_readwrite("hidden_strides", &Params::hidden_strides)
-      .def_readwrite("ranks_slice_stride", &Params::ranks_slice_stride)
-      .def_readwrite("ranks_adapter_stride", &Params::ranks_adapter_stride)
-      .def_readwrite("scales_stride", &Params::scales_stride)
-      .def_readwrite("tokens", &Params::tokens)
-      .def_readwrite("k", &Params::k)
-      .def_readwrite("rank", &Params::rank)
-      .def_readwrite("stages", &Params::stages)
-      .def_readwrite("accumulate", &Params::accumulate)
-      .def_readwrite("hidden_is_fp32", &Params::hidden_is_fp32)
-      .def_readwrite("hidden_in_vectors", &Params::hidden_in_vectors)
-      .def_readwrite("predicate", &Params::predicate)
-      .def_readwrite("sum_order", &Params::sum_order)
-      .def_readwrite("cluster", &Params::cluster)
-      .def_readwrite("blocks", &Params::blocks)
-      .def_readwrite("blocks_per_tile", &Params::blocks_per_tile)
-      .def_readwrite("useful_blocks", &Params::useful_blocks)
-      .def_readwrite("prefetches", &Params::prefetches)
-      .def_readwrite("balances", &Params::balances)
-      .def_readwrite("narrow", &Params::narrow)
-      .def_readwrite("spans_per_block", &Params::spans_per_block);
-
-  py::class_<Launch>(module, "Launch", py::module_local())
-      .def(py::init<std::vector<Slice>, Layout, bool, int>(), py::arg("slices"), py::arg("layout"),
-           py::kw_only(), py::arg("is_bf16"), py::arg("device"))
-      .def("add", &Launch::add)
-      .def("run", &Launch::run);
+  define_common(module);
+  define_op<Lora>(module, "lora");
 }
 
 }  // namespace tilewright::lora

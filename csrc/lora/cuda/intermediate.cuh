@@ -37,7 +37,7 @@ using IntermediateQuad = std::conditional_t<kExpandsInTf32<T>, float4, uint2>;
 
 // acc[16, 8] += hidden[16, 16] * b[8, 16]^T, with the operands dealt to the lanes as for `mma`. It
 // takes two m16n8k8 MMAs: of each lane's first two ranks, and then of its other two.
-__device__ __forceinline__ void mma_tf32(float (&acc)[4], float4 upper, float4 lower,
+__device__ __forceinline__ void mma_tf32(float* acc, float4 upper, float4 lower,
                                          const uint32_t* b) {
   const auto mma_k8 = [&](float2 upper, float2 lower, float2 b) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "

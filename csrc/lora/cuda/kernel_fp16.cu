@@ -2,8 +2,8 @@
 
 namespace tilewright::lora {
 
-Kernel<Params> fp16_kernel(Params& params, Variant variant, int64_t tiles, int device) {
-  return select_kernel<fp16>(params, variant, tiles, device);
+Kernel<Params> fp16_kernel(Params& params, Variant variant, int64_t tiles) {
+  return select_kernel<fp16>(params, variant, tiles);
 }
 
 }  // namespace tilewright::lora

@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 }
 
 template <class T>
-Kernel<Params> select(const Params& p, int device) {
-  return {clear_kernel<T>, {ceil_div(p.tokens, kWarps), kWarps * kWarpSize}, device};
+Kernel<Params> select(const Params& p) {
+  return {clear_kernel<T>, {ceil_div(p.tokens, kWarps), kWarps * kWarpSize}};
 }
 
 }  // namespace tilewright::lora::padding

@@ -49,7 +49,21 @@ struct SumOrder {
   int bundles;  // up to 8, and in prefill as many as the cluster has blocks
 };
 
-struct Params {
+// What differs between the launches of a call.
+struct Step {
+  Predicate predicate;
+  SumOrder sum_order;
+  int cluster;  // blocks that split a tile's K; in decode 2, 4, 8 or 16, or 1 with no shrink
+  int blocks;   // the most that decode keeps busy by adding clusters, or that a prefill expand has
+  int blocks_per_tile;  // in decode, each cluster repeats the shrink, and all split the columns
+  int useful_blocks;    // a decode tile with so many gains nothing from more
+  bool prefetches;      // whether decode warps ask the L2 for their first loads before they wait
+  bool balances;        // see `Kernel::Shape`
+  bool narrow;          // whether a prefill shrink gives each 64 ranks a cluster of their own
+  int spans_per_block;  // of a prefill expand
+};
+
+struct Params : Step {
   // The parts of the plan, as lora/table.py describes it.
   const int4* header;
   const int4* tiles[kTileSizes];
@@ -66,16 +80,6 @@ struct Params {
   Stages stages;
   bool accumulate, hidden_is_fp32;
   bool hidden_in_vectors;  // of the `Intermediate` type, and in rows of whole aligned vectors
-  Predicate predicate;
-  SumOrder sum_order;
-  int cluster;  // blocks that split a tile's K; in decode 2, 4, 8 or 16, or 1 with no shrink
-  int blocks;   // the most that decode keeps busy by adding clusters, or that a prefill expand has
-  int blocks_per_tile;  // in decode, each cluster repeats the shrink, and all split the columns
-  int useful_blocks;    // a decode tile with so many gains nothing from more
-  bool prefetches;      // whether decode warps ask the L2 for their first loads before they wait
-  bool balances;        // see `Kernel::Shape`
-  bool narrow;          // whether a prefill shrink gives each 64 ranks a cluster of their own
-  int spans_per_block;  // of a prefill expand
   Slice slices[kMaxSlices];
 };
 
@@ -93,7 +97,7 @@ enum class Variant {
 
 // The prefill variants set `params.blocks_per_tile`. The decode ones fit `params.blocks` to the
 // grid.
-Kernel<Params> bf16_kernel(Params& params, Variant variant, int64_t tiles, int device);
-Kernel<Params> fp16_kernel(Params& params, Variant variant, int64_t tiles, int device);
+Kernel<Params> bf16_kernel(Params& params, Variant variant, int64_t tiles);
+Kernel<Params> fp16_kernel(Params& params, Variant variant, int64_t tiles);
 
 }  // namespace tilewright::lora

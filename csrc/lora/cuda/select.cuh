@@ -9,14 +9,14 @@
 namespace tilewright::lora {
 
 template <class T>
-Kernel<Params> select_kernel(Params& p, Variant variant, int64_t tiles, int device) {
-  if (variant == Variant::kClearPadding) return padding::select<T>(p, device);
-  if (variant == Variant::kPrefillShrink) return prefill::select_shrink<T>(p, tiles, device);
-  if (variant == Variant::kPrefillExpand) return prefill::select_expand<T>(p, tiles, device);
+Kernel<Params> select_kernel(Params& p, Variant variant, int64_t tiles) {
+  if (variant == Variant::kClearPadding) return padding::select<T>(p);
+  if (variant == Variant::kPrefillShrink) return prefill::select_shrink<T>(p, tiles);
+  if (variant == Variant::kPrefillExpand) return prefill::select_expand<T>(p, tiles);
   if (variant == Variant::kDecodeFastPath)
-    return decode::select<T, Variant::kDecodeFastPath>(p, tiles, device);
-  if (variant == Variant::kDecode) return decode::select<T, Variant::kDecode>(p, tiles, device);
-  return decode::select<T, Variant::kDecodeStrided>(p, tiles, device);
+    return decode::select<T, Variant::kDecodeFastPath>(p, tiles);
+  if (variant == Variant::kDecode) return decode::select<T, Variant::kDecode>(p, tiles);
+  return decode::select<T, Variant::kDecodeStrided>(p, tiles);
 }
 
 }  // namespace tilewright::lora

@@ -128,7 +128,7 @@ Kernel<Params>::Function function_for(Variant variant) {
 }
 
 template <class T, class Share>
-Kernel<Params> configure(Params& p, Variant variant, int device) {
+Kernel<Params> configure(Params& p, Variant variant) {
   p.groups_per_token = 0;
   for (Part& part : p.parts) {
     part.first_group = p.groups_per_token;
@@ -140,15 +140,14 @@ Kernel<Params> configure(Params& p, Variant variant, int device) {
   const int64_t lanes = int64_t{p.tokens} * p.groups_per_token << p.group_bits;
   return {p.sections.deciding_rows ? function_for<T, Share, ThreePositions>(variant)
                                    : function_for<T, Share, OnePosition>(variant),
-          {(lanes + kThreads - 1) / kThreads, kThreads},
-          device};
+          {(lanes + kThreads - 1) / kThreads, kThreads}};
 }
 
 template <class T>
-Kernel<Params> select_kernel(Params& p, Variant variant, int device) {
-  if (!variant.vectorised) return configure<T, StridedShare>(p, variant, device);
-  if (p.is_neox) return configure<T, VectorShare<true>>(p, variant, device);
-  return configure<T, VectorShare<false>>(p, variant, device);
+Kernel<Params> select_kernel(Params& p, Variant variant) {
+  if (!variant.vectorised) return configure<T, StridedShare>(p, variant);
+  if (p.is_neox) return configure<T, VectorShare<true>>(p, variant);
+  return configure<T, VectorShare<false>>(p, variant);
 }
 
 }  // namespace tilewright::qknorm_rope

@@ -2,8 +2,8 @@
 
 namespace tilewright::qknorm_rope {
 
-Kernel<Params> bf16_kernel(Params& params, Variant variant, int device) {
-  return select_kernel<bf16>(params, variant, device);
+Kernel<Params> bf16_kernel(Params& params, Variant variant) {
+  return select_kernel<bf16>(params, variant);
 }
 
 }  // namespace tilewright::qknorm_rope

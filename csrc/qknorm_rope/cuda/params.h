@@ -74,7 +74,7 @@ struct Variant {
 };
 
 // These complete `params` with the shape of the launch.
-Kernel<Params> bf16_kernel(Params& params, Variant variant, int device);
-Kernel<Params> fp16_kernel(Params& params, Variant variant, int device);
+Kernel<Params> bf16_kernel(Params& params, Variant variant);
+Kernel<Params> fp16_kernel(Params& params, Variant variant);
 
 }  // namespace tilewright::qknorm_rope

@@ -5,8 +5,6 @@
 // kernel thus serves every output and epilogue.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include <climits>
 
 #include "csrc/common/cuda/gemm/problem.h"
@@ -27,13 +25,6 @@ struct Patch {
   __device__ static constexpr int offset(int j) { return j / 2 * kPairStep + j % 2; }
 };
 
-// Calls `visit(i)` for each i below `kCount`, unrolled.
-template <int kCount, class Visit>
-__device__ __forceinline__ void unrolled(Visit visit) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) visit(i);
-}
-
 template <class T, int kRows, int kColumns, class Visit>
 __device__ __forceinline__ void for_each(T (&values)[kRows][kColumns], Visit visit) {
   unrolled<kRows>([&](int i) { unrolled<kColumns>([&](int j) { visit(values[i][j], i, j); }); });
@@ -49,8 +40,8 @@ __device__ __forceinline__ void with_type(const void* data, Type type, Visit vis
     if (type == Type::kU8) return visit(static_cast<uint8_t*>(address));
   }
   if constexpr (kBytes && std::is_same_v<Value, float>) {
-    if (type == Type::kE4m3) return visit(static_cast<__nv_fp8_e4m3*>(address));
-    if (type == Type::kE5m2) return visit(static_cast<__nv_fp8_e5m2*>(address));
+    if (type == Type::kE4m3) return visit(static_cast<e4m3*>(address));
+    if (type == Type::kE5m2) return visit(static_cast<e5m2*>(address));
   }
   if constexpr (std::is_same_v<Value, float>) {
     if (type == Type::kBf16) return visit(static_cast<bf16*>(address));

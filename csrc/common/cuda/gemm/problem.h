@@ -1,19 +1,15 @@
-// A GEMM as the kernels see it, and what the extension asks of a kernel.
-//
-// Kernels live in shared libraries apart from the extension, each behind a `MakeLauncher`.
+// A GEMM as the tile scheduler and the epilogue see it.
 #pragma once
 
 #include <cstdint>
 
 namespace tilewright::gemm {
 
-// In the order of `TYPES` in cuda/kernels.py.
 enum class Type { kF64, kF32, kBf16, kF16, kE4m3, kE5m2, kI8, kU8, kI32 };
 
-// In the order of `ACTIVATIONS` in calls.py.
+// In the order of `ACTIVATIONS` in ops/gemm/calls.py.
 enum class Activation { kNone, kRelu, kGelu, kSilu };
 
-// In the order of `SPLIT_K_MODES` in config.py.
 enum class SplitMode { kSerial, kParallel, kStreamK };
 
 constexpr int bytes_of(Type type) {
@@ -58,22 +54,4 @@ struct Problem {
   int tile_m, tile_n, cluster_m, cluster_n;
 };
 
-// One kernel, ready for problems that differ only in their addresses, alpha and beta.
-class Launcher {
- public:
-  virtual ~Launcher() = default;
-  virtual int64_t scratch_bytes() const { return 0; }
-  virtual void launch(const Problem& problem, void* scratch, uintptr_t stream) const = 0;
-};
-
-using MakeLauncher = Launcher* (*)(const Problem& problem, int device);
-
 }  // namespace tilewright::gemm
-
-// Exports a `MakeLauncher` called `name`, for the `Launcher` class that follows it.
-#define TILEWRIGHT_GEMM(name, ...)                                                    \
-  extern "C" __attribute__((visibility("default"))) tilewright::gemm::Launcher* name( \
-      const tilewright::gemm::Problem& problem, int device) {                         \
-    using namespace tilewright::gemm;                                                 \
-    return new __VA_ARGS__(problem, device);                                          \
-  }

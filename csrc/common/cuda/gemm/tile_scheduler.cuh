@@ -7,12 +7,10 @@
 // and hands them on. A run waits only for a worker with a lower number, which started no later.
 #pragma once
 
-#include <cutlass/fast_math.h>
-
 #include <algorithm>
 
 #include "csrc/common/cuda/gemm/epilogue.cuh"
-#include "csrc/common/cuda/host/launch.h"
+#include "csrc/common/cuda/host/driver.h"
 #include "csrc/common/cuda/ptx/mma.cuh"
 
 namespace tilewright::gemm {
@@ -21,9 +19,28 @@ namespace tilewright::gemm {
 struct Footprint {
   int m, n, k;
   int warps;      // that hold its accumulators
-  int acc_bytes;  // of a `Widened` sum
+  int acc_bytes;  // of a `Widened` accumulator value
   // Whether workers that follow each other run in one group of SMs, which merges their reads.
   bool has_neighbours = false;
+};
+
+// Divides numbers in [0, 2^31) by a multiplication and a shift.
+struct FastDivmod {
+  int divisor = 1;
+  uint32_t multiplier = 1u << 31, shift = 0;
+
+  FastDivmod() = default;
+  FastDivmod(int by) : divisor(by) {
+    while (int64_t{1} << shift < divisor) ++shift;
+    multiplier = ((uint64_t{1} << (31 + shift)) + divisor - 1) / divisor;
+  }
+
+  __device__ int div(int value) const { return __umulhi(2u * value, multiplier) >> shift; }
+  __device__ int divmod(int& remainder, int value) const {
+    const int quotient = div(value);
+    remainder = value - quotient * divisor;
+    return quotient;
+  }
 };
 
 // Steps, cut into parts as evenly as can be.
@@ -36,17 +53,15 @@ struct Cut {
 
 // A block's first load waits for its first work tile, so the host prepares every division.
 struct TileSchedule {
-  using Divisor = cutlass::FastDivmod;
-
   // Tiles go down the rows of a band before they go right, to share operands in the L2.
-  Divisor batch_tiles, band_tiles, band_rows, last_band_rows;
+  FastDivmod batch_tiles, band_tiles, band_rows, last_band_rows;
   int whole_bands;
 
-  Divisor steps, splits;  // along K
-  Cut runs;               // of a tile, by split
-  Cut streams;            // of the streamed tiles, by worker
-  int batches_per_run;    // that lie between the results of a parallel split
-  int whole_units, streamed_tiles, workers;
+  FastDivmod steps, splits;  // along K
+  Cut runs;                  // of a tile, by split
+  Cut streams;               // of the streamed tiles, by worker
+  int batches_per_run;       // that lie between the results of a parallel split
+  int whole_work, streamed_tiles, workers;
   int chained_tiles;  // the last so many
   int* turns;         // for each of their warps, the step that its accumulators have reached
   void* partials;
@@ -75,15 +90,15 @@ class SchedulePlanner {
     const bool can_count = steps <= INT32_MAX / (2 * resident);  // the streamed steps
     if (p.split_mode == SplitMode::kStreamK && tiles % resident && can_count) {
       s.chained_tiles = s.streamed_tiles = std::min<int64_t>(tiles, resident + tiles % resident);
-      s.whole_units = tiles - s.streamed_tiles;
-      s.workers = s.whole_units
+      s.whole_work = tiles - s.streamed_tiles;
+      s.workers = s.whole_work
                       ? resident
                       : std::clamp<int64_t>(tiles * steps / kMinStreamedSteps, 1, resident);
       s.streams = Cut::of(s.streamed_tiles * steps, s.workers);
     } else {
       s.chained_tiles = p.split_mode == SplitMode::kSerial && p.splits > 1 ? tiles : 0;
-      s.whole_units = tiles * p.splits;
-      s.workers = s.chained_tiles ? s.whole_units : std::min(resident, s.whole_units);
+      s.whole_work = tiles * p.splits;
+      s.workers = s.chained_tiles ? s.whole_work : std::min(resident, s.whole_work);
     }
   }
 
@@ -91,12 +106,11 @@ class SchedulePlanner {
   int64_t scratch_bytes() const { return partial_bytes() + turn_bytes(); }
 
   // Resets the turns, in `stream`.
-  TileSchedule start(void* scratch, int device, uintptr_t stream) const {
+  TileSchedule start(void* scratch, uintptr_t stream) const {
     TileSchedule s = schedule_;
     if (!s.chained_tiles) return s;
     s.partials = scratch;
     s.turns = reinterpret_cast<int*>(static_cast<char*>(scratch) + partial_bytes());
-    const DeviceGuard guard(device);
     check(cudaMemsetAsync(s.turns, 0, turn_bytes(), reinterpret_cast<cudaStream_t>(stream)),
           "resetting the turns of a split");
     return s;
@@ -126,11 +140,11 @@ class TileScheduler {
   __device__ TileScheduler(const TileSchedule& s, int worker)
       : s_(s), whole_(worker), first_(s.streams.start(worker)), end_(s.streams.start(worker + 1)) {}
 
-  __device__ bool is_done() const { return whole_ >= s_.whole_units && first_ == end_; }
+  __device__ bool is_done() const { return whole_ >= s_.whole_work && first_ == end_; }
 
   // Returns whether there was another.
   __device__ bool next(WorkTile& work) {
-    if (whole_ < s_.whole_units) {
+    if (whole_ < s_.whole_work) {
       int part;
       const int tile = s_.splits.divmod(part, whole_);
       locate(work, tile);
@@ -145,7 +159,7 @@ class TileScheduler {
     // Backwards, so that the run for which the next worker waits comes first.
     work.chain = s_.steps.div(end_ - 1);
     const int tile_start = work.chain * s_.steps.divisor;
-    locate(work, s_.whole_units + work.chain);
+    locate(work, s_.whole_work + work.chain);
     work.end_step = end_ - tile_start;
     end_ = max(first_, tile_start);
     work.first_step = end_ - tile_start;
@@ -157,7 +171,7 @@ class TileScheduler {
     int in_batch, in_band, row;
     work.out_batch = work.batch = s_.batch_tiles.divmod(in_batch, tile);
     const int band = s_.band_tiles.divmod(in_band, in_batch);
-    const TileSchedule::Divisor rows = band < s_.whole_bands ? s_.band_rows : s_.last_band_rows;
+    const FastDivmod rows = band < s_.whole_bands ? s_.band_rows : s_.last_band_rows;
     work.tile_n = rows.divmod(row, in_band);
     work.tile_m = band * s_.band_rows.divisor + row;
   }
@@ -201,30 +215,5 @@ __device__ __forceinline__ bool take_turn(const TileSchedule& s, const WorkTile&
   }
   return false;
 }
-
-// The launcher of a kernel that follows a `TileSchedule`. `Design` has its `Params`, which start
-// with a problem and a schedule, and says how it is launched.
-template <class Design>
-class Scheduled : public Launcher {
-  using Params = typename Design::Params;
-
- public:
-  Scheduled(const Problem& problem, int device)
-      : device_(device),
-        planner_(problem, Design::kFootprint, Design::kernel(1, device).resident_clusters()),
-        kernel_(Design::kernel(planner_.workers(), device)) {}
-
-  int64_t scratch_bytes() const override { return planner_.scratch_bytes(); }
-
-  void launch(const Problem& problem, void* scratch, uintptr_t stream) const override {
-    const TileSchedule schedule = planner_.start(scratch, device_, stream);
-    kernel_.launch(Design::describe(problem, schedule, device_), stream);
-  }
-
- private:
-  int device_;
-  SchedulePlanner planner_;
-  Kernel<Params> kernel_;
-};
 
 }  // namespace tilewright::gemm

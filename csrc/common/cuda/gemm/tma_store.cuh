@@ -34,12 +34,16 @@ struct TmaStoreDescriptor {
     // A line of a narrow subtile still takes a whole row of shared memory.
     const auto map = [&](uint32_t columns) {
       return map_tensor<3>(
-          out.data, 2, {p.batches, lines, length}, {out.batch_stride, out.row_stride, 1},
+          2, {p.batches, lines, length}, {out.batch_stride, out.row_stride, 1},
           {1, is_transposed ? columns : kSubtileSide, is_transposed ? kSubtileSide : columns},
           CU_TENSOR_MAP_L2_PROMOTION_NONE);
     };
     const int rest = tile_columns % kSubtileSide;
     return {map(kSubtileSide), rest ? map(rest) : CUtensorMap{}, places, is_transposed};
+  }
+
+  void retarget(const Matrix& out) {
+    tilewright::retarget(whole, out.data), tilewright::retarget(narrow, out.data);
   }
 
   __device__ void prefetch(int tile_columns) const {

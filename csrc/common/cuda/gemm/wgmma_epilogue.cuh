@@ -16,19 +16,23 @@ struct EpilogueParams {
   TmaStoreDescriptor store;
   Kind kind;
 
-  static EpilogueParams of(const Problem& p, int tile_columns, int places) {
-    const TmaStoreDescriptor store = TmaStoreDescriptor::of(p, tile_columns, places);
+  EpilogueParams(const Problem& p, int tile_columns, int places)
+      : store(TmaStoreDescriptor::of(p, tile_columns, places)) {}
+
+  // For each launch: `p` has the call's addresses and alpha.
+  void retarget(const Problem& p) {
+    store.retarget(p.out);
     bool is_bare = p.activation == Activation::kNone;
     bool is_usual = store.places && p.alpha == 1 && !p.c.data;
     for (const Vector& vector : {p.row_scale, p.column_scale, p.row_bias, p.column_bias}) {
       is_bare &= !vector.data, is_usual &= vector.stride <= INT_MAX;
     }
-    return {store, !is_usual ? Kind::kAny : is_bare ? Kind::kBare : Kind::kVectorsAndActivation};
+    kind = !is_usual ? Kind::kAny : is_bare ? Kind::kBare : Kind::kVectorsAndActivation;
   }
 };
 
-// The sum in row `i` and column `j` of a lane's part of a subtile. `acc_at(i)` is the lane's i-th
-// sum in the order of an `Accumulator`.
+// The value in row `i` and column `j` of a lane's part of a subtile. `acc_at(i)` is the lane's i-th
+// value in the order of an `Accumulator`.
 template <int kMaxColumns, class AccAt>
 __device__ __forceinline__ auto acc_in_subtile(AccAt acc_at, int subtile, int i, int j) {
   const int index = subtile * kSubtileSide / 2 + j / 2 * 4 + 2 * i + j % 2;

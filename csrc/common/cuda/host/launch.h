@@ -8,7 +8,8 @@
 
 namespace tilewright {
 
-// A kernel that takes one `Params` by value, with its launch shape on one device.
+// A kernel that takes one `Params` by value, with its launch shape on one device. That device must
+// be current whenever this is used: binding.h sees to it.
 //
 // It may start while the kernel ahead of it still runs, so it must call `pdl_wait`
 // before it touches anything that kernel might use.
@@ -29,10 +30,10 @@ class Kernel {
   };
 
   // Throws `DoesNotFit` if the device, or its MIG slice, cannot hold even one of its clusters.
-  Kernel(Function function, Shape shape, int device)
-      : function_(reinterpret_cast<const void*>(function)), shape_(shape), device_(device) {
+  Kernel(Function function, Shape shape)
+      : function_(reinterpret_cast<const void*>(function)), shape_(shape) {
+    check(cudaGetDevice(&device_), "reading the current device");
     if (shape.blocks > INT32_MAX) throw DoesNotFit("it needs more blocks than a grid holds");
-    const DeviceGuard guard(device);
     check(cudaGetKernel(&kernel_, function_), "finding a kernel");
     if (shape.shared_bytes > 0) allow_all_shared_memory();
     if (cluster_blocks() > kPortableCluster) {
@@ -54,7 +55,6 @@ class Kernel {
     CUlaunchConfig config = configure(attributes, is_clustered() ? 2 + shape_.balances : 1);
     config.hStream = reinterpret_cast<CUstream>(stream);
 
-    const DeviceGuard guard(device_);
     void* arguments[] = {const_cast<Params*>(&params)};
     check(launch_kernel(&config, reinterpret_cast<CUfunction>(kernel_), arguments, nullptr),
           "launching a kernel");
@@ -62,7 +62,6 @@ class Kernel {
 
   // How many clusters, or lone blocks, the device can run at once. Throws `DoesNotFit` for none.
   int resident_clusters() const {
-    const DeviceGuard guard(device_);
     if (const int count = is_clustered() ? count_clusters() : count_blocks()) return count;
     const std::string blocks =
         is_clustered() ? "a cluster of " + std::to_string(cluster_blocks()) + " blocks" : "a block";

@@ -3,8 +3,6 @@
 // Tensors are inspected through DLPack's C exchange table, a stable ABI that needs no libtorch.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -14,7 +12,7 @@
 #include <tuple>
 #include <vector>
 
-#include "csrc/common/cuda/host/call.h"
+#include "csrc/common/cuda/host/python.h"
 
 namespace tilewright {
 
@@ -42,24 +40,24 @@ struct Exchange {
 class SignatureReader {
  public:
   // `tensor_type` must have the table. Of its subclasses, only `parameter_type` is read.
-  SignatureReader(pybind11::object tensor_type, pybind11::object parameter_type)
+  SignatureReader(py::object tensor_type, py::object parameter_type)
       : tensor_type_(tensor_type), parameter_type_(parameter_type) {
-    exchange_ = tensor_type.attr("__dlpack_c_exchange_api__").cast<pybind11::capsule>();
+    exchange_ = tensor_type.attr("__dlpack_c_exchange_api__").cast<py::capsule>();
     if (exchange_->major_version != 1 || !exchange_->view) {
-      throw pybind11::attribute_error("DLPack's exchange table is not of version 1");
+      throw py::attribute_error("DLPack's exchange table is not of version 1");
     }
   }
 
   // Bytes that are equal only for calls of one signature, or None if an argument is unusual.
-  pybind11::object read(pybind11::handle call, bool grad_enabled) const {
+  py::object read(py::handle call, bool grad_enabled) const {
     Words words;
     const bool has_fields = PyTuple_Check(call.ptr()) || PyList_Check(call.ptr());
     if (!has_fields || !append_all(words, call.ptr(), grad_enabled)) {
       PyErr_Clear();
-      return pybind11::none();
+      return py::none();
     }
     append_distances(words);
-    return pybind11::bytes(words.bytes);
+    return py::bytes(words.bytes);
   }
 
  private:
@@ -196,15 +194,15 @@ class SignatureReader {
     return owned(PyObject_CallMethodNoArgs(tensor, name)).ptr() == Py_True;
   }
 
-  const pybind11::object tensor_type_, parameter_type_;
+  const py::object tensor_type_, parameter_type_;
   const dlpack::Exchange* exchange_;
 };
 
 // Adds `signature_reader(Tensor, Parameter)`, which returns `read`, to an extension.
-inline void define_signature_reader(pybind11::module_& module) {
-  module.def("signature_reader", [](pybind11::object tensor, pybind11::object parameter) {
-    return pybind11::cpp_function(
-        [reader = SignatureReader(tensor, parameter)](pybind11::handle call, bool grad_enabled) {
+inline void define_signature_reader(py::module_& module) {
+  module.def("signature_reader", [](py::object tensor, py::object parameter) {
+    return py::cpp_function(
+        [reader = SignatureReader(tensor, parameter)](py::handle call, bool grad_enabled) {
           return reader.read(call, grad_enabled);
         });
   });

@@ -1,8 +1,9 @@
-// A warp's size, and 16-bit floats packed two to a register.
+// The element types, and 16-bit floats packed two to a register.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -13,9 +14,21 @@ namespace tilewright {
 
 using bf16 = __nv_bfloat16;
 using fp16 = __half;
+using e4m3 = __nv_fp8_e4m3;
+using e5m2 = __nv_fp8_e5m2;
+
+template <class T>
+constexpr bool kIsFp8 = std::is_same_v<T, e4m3> || std::is_same_v<T, e5m2>;
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
+
+// Calls `visit(i)` for each i below `kCount`, unrolled.
+template <int kCount, class Visit>
+__device__ __forceinline__ void unrolled(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) visit(i);
+}
 
 // `kCount` consecutive 16-bit values.
 template <int kCount>

@@ -64,7 +64,7 @@ __device__ __forceinline__ void scale_all(Factors& factors, float scale) {
 template <int kWidth>
 __device__ __forceinline__ void scale_all(Accumulator<kWidth>& acc, float scale) {
 #pragma unroll
-  for (int i = 0; i < kWidth / 2; ++i) acc.quads[i / 4][i % 4] *= scale;
+  for (int i = 0; i < kWidth / 2; ++i) acc[i] *= scale;
 }
 
 __device__ __forceinline__ float exp2_fast(float x) {

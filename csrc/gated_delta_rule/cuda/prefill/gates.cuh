@@ -28,8 +28,8 @@ class ChunkGates {
       steps[i] = first + i >= tokens ? 0.0f : step < kLowest ? kLowest : step;
       betas_[i] = first + i >= tokens ? 0.0f : gates[i].beta(p);
     }
-    const float acc = running_sum(steps[0] + steps[1]);
-    decays_[0] = acc - steps[1], decays_[1] = acc;
+    const float sum = running_sum(steps[0] + steps[1]);
+    decays_[0] = sum - steps[1], decays_[1] = sum;
   }
 
   // As if q and k needed no norm.

@@ -12,9 +12,9 @@ namespace tilewright::gated_delta_rule::prefill {
 
 constexpr int kJoinWarps = kDim / kJoinBlocksPerHead;
 
-__device__ __forceinline__ void add_scaled(float4& acc, float factor, float4 x) {
-  acc = {fmaf(factor, x.x, acc.x), fmaf(factor, x.y, acc.y), fmaf(factor, x.z, acc.z),
-         fmaf(factor, x.w, acc.w)};
+__device__ __forceinline__ void add_scaled(float4& sum, float factor, float4 x) {
+  sum = {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
+         fmaf(factor, x.w, sum.w)};
 }
 
 // The cuts of one sequence, or none. Blocks are numbered by sequence or by cut, whichever are
@@ -76,10 +76,10 @@ static __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
 #pragma unroll
     for (int other = 0; other < kJoinWarps; ++other) {
       const float* factors = &state[other][warp * kLaneK / 4].x;
-      float4 acc = {};
+      float4 sum = {};
 #pragma unroll
-      for (int i = 0; i < kLaneK; ++i) add_scaled(acc, factors[i], map.phi[i]);
-      parts[other][warp][lane] = acc;
+      for (int i = 0; i < kLaneK; ++i) add_scaled(sum, factors[i], map.phi[i]);
+      parts[other][warp][lane] = sum;
     }
     __syncthreads();
     own = map.p;

@@ -17,10 +17,10 @@ class Producer {
  public:
   __device__ Producer(const PrefillParams& p, Stage* stages)
       : p_(p),
-        warp_(warp_in_group()),
-        stage_(stages[warp_]),
-        tiles_(warp_),
-        solves_(Blocks::is_solved_here(warp_)) {}
+        pipeline_(stages, warp_in_group()),
+        stage_(pipeline_.stage()),
+        tiles_(pipeline_.index()),
+        solves_(Blocks::is_solved_here(pipeline_.index())) {}
 
   // Clusters take units in turn, forwards and then backwards, which evens out a list sorted by
   // length.
@@ -33,14 +33,15 @@ class Producer {
       const int number = first + (forwards ? own : clusters - 1 - own);
       if (number >= units) break;
       const Unit unit(p_, number);
-      if (unit.exists) chunks_before += walk(unit, (warp_ - chunks_before) & 3);
+      if (unit.exists) chunks_before += walk(unit, (pipeline_.index() - chunks_before) & 3);
     }
     if (kOutputs && p_.bounds.data && !p_.is_before_join) clear_outside_sequences();
     await_stage();
     store_outputs();
     if (elect_one()) tma_store_wait<0>(), stage_.chunk.is_end = true;
     stage_.full.arrive();
-    if (uses_ && solves_) stage_.released.wait(uses_ - 1);  // the other blocks' last arrivals
+    if (pipeline_.phase() && solves_)
+      stage_.released.wait(pipeline_.phase() - 1);  // the other blocks' last arrivals
   }
 
  private:
@@ -52,7 +53,7 @@ class Producer {
     const StateRoute route = unit.route(p_);
     const int ahead = kOutputs && route.source.is_mapped(p_);
     const int chunks = max(ahead + ceil_div(unit.length(), kChunk), 1);
-    for (int i = first; i < chunks; i += kStages, ++uses_) {
+    for (int i = first; i < chunks; i += kStages, pipeline_.advance()) {
       const int offset = (i - ahead) * kChunk;
       const Chunk chunk = {i < ahead ? 0 : min(unit.length() - offset, kChunk), i == chunks - 1};
       if (chunk.tokens) {
@@ -84,7 +85,8 @@ class Producer {
     const Coord4 keys = {unit.batch, token, unit.key_head, own_column()};
     const Coord4 values = {unit.batch, token, unit.head, own_column()};
     const bool is_whole = copies_whole(chunk, token);
-    const bool is_early = is_whole && !uses_;  // the stage is free, so the gates must not delay it
+    const bool is_early =
+        is_whole && !pipeline_.phase();  // the stage is free, so the gates must not delay it
     if (is_early && elect_one()) copy_keys(keys, stage_.full);
     ChunkGates<T> gates;
     if (solves_) gates.read(p_, unit, token, chunk.tokens);
@@ -145,9 +147,9 @@ class Producer {
 
   // Waits until the places of q and k are free.
   __device__ void await_stage() const {
-    if (!uses_) return;
-    stage_.ready.wait(uses_ - 1);
-    if (!Blocks::is_helper()) stage_.empty.wait(uses_ - 1);
+    if (!pipeline_.phase()) return;
+    stage_.ready.wait(pipeline_.phase() - 1);
+    if (!Blocks::is_helper()) pipeline_.producer_acquire();
     if (writes() && left_.is_last) store_state();
   }
 
@@ -207,11 +209,11 @@ class Producer {
   }
 
   const PrefillParams& p_;
-  const int warp_;
+  Pipeline<OneStageState, Stage> pipeline_;
   Stage& stage_;
   const StageTiles tiles_;
   const bool solves_;
-  int uses_ = 0, tails_ = 0;
+  int tails_ = 0;
   Chunk left_ = {};      // in the stage
   Coord4 outputs_ = {};  // of that chunk
 };

@@ -95,7 +95,7 @@ class Scales {
   __device__ static float magnitude_of(const StateTile& state) {
     float sums[4] = {};
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) sums[i % 4] += fabsf(state.quads[i / 4][i % 4]);
+    for (int i = 0; i < kDim / 2; ++i) sums[i % 4] += fabsf(state[i]);
     return largest_in_warp((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 

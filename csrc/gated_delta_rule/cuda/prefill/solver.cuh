@@ -34,16 +34,16 @@ class Solver {
   // Takes every second chunk.
   __device__ void run(uint32_t first) {
 #pragma unroll 1
-    for (uint32_t n = first;; n += 2) {
-      Stage& stage = stages_[n % kStages];
-      stage.full.wait(n / kStages);
+    for (Chunks at(stages_, {first});; at.advance(2)) {
+      Stage& stage = at.stage();
+      at.consumer_wait();
       const Chunk chunk = stage.chunk;
       if (chunk.is_end) return;
       if (chunk.tokens) {
-        solve(stage, n);
+        solve(at);
       } else {
-        await_readers(n);
-        if (needs_lengths()) meet_with_norms(stage, n);
+        await_readers(at);
+        if (needs_lengths()) await_norms(at);
         stage.ready.arrive();
       }
     }
@@ -63,8 +63,9 @@ class Solver {
     return scores_ ? stage.query_gain : stage.key_gain;
   }
 
-  __device__ void solve(Stage& stage, uint32_t n) const {
-    const StageTiles tiles(n % kStages);
+  __device__ void solve(Chunks at) const {
+    Stage& stage = at.stage();
+    const StageTiles tiles(at.index());
     Scores scores;
     warpgroup_arrive();
 #pragma unroll
@@ -77,11 +78,11 @@ class Solver {
     const float query_length = needs_lengths() && scores_ ? squared_length(tiles.q(0)) : 0.0f;
     warpgroup_wait();
     scores.fence_operand();
-    if (needs_lengths()) apply_norms(stage, n, scores_ ? query_length : diagonal(scores));
+    if (needs_lengths()) apply_norms(at, scores_ ? query_length : diagonal(scores));
     Scores weights;
     find_weights(weights, stage);
 #pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) scores.quads[i / 4][i % 4] *= weights.quads[i / 4][i % 4];
+    for (int i = 0; i < kChunk / 2; ++i) scores[i] *= weights[i];
     scores.fence_operand();
 
     Row row;
@@ -91,21 +92,21 @@ class Solver {
     } else {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        stmatrix(block_of(Blocks::scratch(n), warp_, block), rounded<fp16>(scores, block),
+        stmatrix(block_of(Blocks::scratch(at.step), warp_, block), rounded<fp16>(scores, block),
                  block >= warp_);
       const int token = 16 * warp_ + lane_row();
       const auto beta = [&](int token) { return kIsScaled<T> ? 1.0f : stage.beta[token]; };
-      invert<T>(row, Blocks::scratch(n), warp_, {beta(token), beta(token + 8)});
+      invert<T>(row, Blocks::scratch(at.step), warp_, {beta(token), beta(token + 8)});
     }
-    await_readers(n);
-    if (sends_factors()) write_factors(stage, n);
-    publish(row, stage, n);
+    await_readers(at);
+    if (sends_factors()) write_factors(at);
+    publish(row, at);
   }
 
   // Those of the last solution in the place that this chunk's will take.
-  __device__ void await_readers(uint32_t n) const {
-    const int last = n - Blocks::kSolutions;
-    if (last >= 0) stages_[uint32_t(last) % kStages].released.wait(uint32_t(last) / kStages);
+  __device__ void await_readers(Chunks at) const {
+    const Chunks last = at.after(-Blocks::kSolutions);
+    if (int(last.step) >= 0) last.stage().released.wait(last.phase());
   }
 
   // The token whose norm this lane finds.
@@ -124,8 +125,8 @@ class Solver {
         even = fmaf(x.x, x.x, even), odd = fmaf(x.y, x.y, odd);
       }
     }
-    const float acc = even + odd;
-    return acc + __shfl_xor_sync(kAllLanes, acc, 16);
+    const float sum = even + odd;
+    return sum + __shfl_xor_sync(kAllLanes, sum, 16);
   }
 
   // The product of the lane's token with itself.
@@ -146,23 +147,25 @@ class Solver {
 
   // The solver takes the keys, and the scorer the queries. Norms go into the gates, so k and q stay
   // as they are.
-  __device__ void apply_norms(Stage& stage, uint32_t n, float squared_length) const {
+  __device__ void apply_norms(Chunks at, float squared_length) const {
+    Stage& stage = at.stage();
     const int token = own_token();
     const float norm = rsqrtf(squared_length + kNormEpsilon);
-    if (n >= kStages) stage.ready.wait(n / kStages - 1);
+    if (at.step >= kStages) stage.ready.wait(at.phase() - 1);
     if (kIsScaled<T> && lane_index() < 16) {
       apply_unit(stage, token, squared_length, p_.normalises ? norm : 1.0f);
     } else if (lane_index() < 16) {
       gains_of(stage)[token] *= norm;
       if (!scores_) stage.key_decay[token] -= __log2f(norm), stage.key_norm[token] = norm;
     }
-    meet_with_norms(stage, n);
+    await_norms(at);
   }
 
-  __device__ void meet_with_norms(Stage& stage, uint32_t n) const {
+  __device__ void await_norms(Chunks at) const {
+    Stage& stage = at.stage();
     stage.normed.arrive();
     if (sends_factors()) {
-      stage.normed.wait(n / kStages);
+      stage.normed.wait(at.phase());
     } else {
       warpgroup_sync();
     }
@@ -213,13 +216,14 @@ class Solver {
   }
 
   // The last warps have the least to publish.
-  __device__ void write_factors(Stage& stage, uint32_t n) const {
+  __device__ void write_factors(Chunks at) const {
+    Stage& stage = at.stage();
     if (warp_ < 2) return;
     const int token = thread_in_group() - kChunk;
     const float decay = stage.decay[token], total = stage.decay[kChunk - 1];
     const float so_far = exp2_fast(decay), norm = stage.key_norm[token];
     const float query_gain = stage.query_gain[token], unit = stage.key_unit[token];
-    if (n >= kStages && !Blocks::is_helper()) stage.empty.wait(n / kStages - 1);
+    if (at.step >= kStages && !Blocks::is_helper()) stage.empty.wait(at.phase() - 1);
     stage.factors.key_reads[token] = -so_far * norm;
     stage.factors.query_reads[token] = so_far * query_gain;
     if (token == kChunk - 1) stage.factors.chunk_decay = so_far;
@@ -238,8 +242,9 @@ class Solver {
     }
   }
 
-  __device__ void publish(const Row& row, Stage& stage, uint32_t n) const {
-    const SolutionTiles solution = Blocks::solution(n);
+  __device__ void publish(const Row& row, Chunks at) const {
+    Stage& stage = at.stage();
+    const SolutionTiles solution = Blocks::solution(at.step);
     const SmemTile result = scores_ ? solution.p() : solution.w();
     stmatrix(block_of(result, warp_, scores_ ? 0 : warp_), row[0], !scores_ || warp_ == 0);
 #pragma unroll

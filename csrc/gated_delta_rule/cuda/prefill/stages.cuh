@@ -18,6 +18,7 @@
 // and a writer also waits for its readers directly where another barrier already implies them.
 #pragma once
 
+#include "csrc/common/cuda/pipeline.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/factors.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/unit.cuh"
 
@@ -72,6 +73,9 @@ struct Stage {
   StateFactors factors;
   RangeFactors range;
 };
+
+// A consumer's view. Its `step` numbers the chunks.
+using Chunks = Pipeline<StaticState<kStages>, Stage>;
 
 // What goes to the other blocks in one copy.
 template <class T>

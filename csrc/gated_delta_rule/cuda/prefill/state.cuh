@@ -28,18 +28,19 @@ class State {
 
  public:
   __device__ State(const PrefillParams& p, Stage* stages, bool finds_phi = false)
-      : p_(p), stages_(stages), finds_phi_(finds_phi) {}
+      : p_(p), at_(stages), finds_phi_(finds_phi) {}
 
   __device__ void run() {
 #pragma unroll 1
-    for (;; ++n_) {
-      Chunk chunk = await_chunk(n_);
+    for (;; at_.advance()) {
+      Chunk chunk = await_chunk(at_);
       if (chunk.is_end) return;
       start(stage().route);
-      if (!chunk.tokens) stage().ready.wait(n_ / kStages);
+      if (!chunk.tokens) stage().ready.wait(at_.phase());
       if (!chunk.tokens && !chunk.is_last) {
         release();
-        chunk = await_chunk(++n_);
+        at_.advance();
+        chunk = await_chunk(at_);
       }
       if (chunk.tokens) advance(chunk.is_last);
       finish();
@@ -47,18 +48,18 @@ class State {
   }
 
  private:
-  __device__ Stage& stage() const { return stages_[n_ % kStages]; }
-  __device__ StageTiles tiles() const { return StageTiles(n_ % kStages); }
+  __device__ Stage& stage() const { return at_.stage(); }
+  __device__ StageTiles tiles() const { return StageTiles(at_.index()); }
 
-  __device__ Chunk await_chunk(uint32_t n) const {
-    stages_[n % kStages].full.wait(n / kStages);
-    return stages_[n % kStages].chunk;
+  __device__ static Chunk await_chunk(Chunks at) {
+    at.consumer_wait();
+    return at.stage().chunk;
   }
 
   __device__ void release() const {
     stage().empty.arrive();
     __syncwarp();
-    if (lane_index() == 0) stage().released.arrive_in(Blocks::solver_of(n_));
+    if (lane_index() == 0) stage().released.arrive_in(Blocks::solver_of(at_.step));
   }
 
   __device__ void start(const StateRoute& route) {
@@ -110,16 +111,16 @@ class State {
     find_writes(writes, outputs, recalled, state);
     while (!is_last) {
       start_update(outputs, writes);
-      is_last = await_chunk(n_ + 1).is_last;
+      is_last = await_chunk(at_.after(1)).is_last;
       warpgroup_wait<kOutputMmas>();
       state_.fence_operand();
-      start_recall(recalled, state, StageTiles((n_ + 1) % kStages));
+      start_recall(recalled, state, StageTiles(at_.after(1).index()));
       if constexpr (kOutputs) {
         warpgroup_wait<1>();
         store_outputs(outputs);
       }
       release();
-      ++n_;
+      at_.advance();
       find_writes(writes, outputs, recalled, state);
     }
     start_update(outputs, writes);
@@ -140,7 +141,7 @@ class State {
                               const Fragment (&state)[kDim / 16]) {
     if constexpr (kOutputs) read_with(outputs, state, tiles().q(0));
     if constexpr (kIsScaled<T>) scales_.start_chunk(state_);
-    stage().ready.wait(n_ / kStages);
+    stage().ready.wait(at_.phase());
     const StateFactors& factors = stage().factors;
     Fragments residuals = {};
     if (!finds_phi_) {
@@ -161,7 +162,7 @@ class State {
       subtract(residuals, recalled, key_reads);
     }
     if constexpr (kOutputs) read(query_reads, factors.query_reads);
-    multiply(writes, residuals, Blocks::solution(n_).w(), false);
+    multiply(writes, residuals, Blocks::solution(at_.step).w(), false);
     if constexpr (kOutputs) {
       warpgroup_wait<1>();
       outputs.fence_operand();
@@ -191,7 +192,7 @@ class State {
     if constexpr (kOutputs) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) plain[block] = rounded<T>(writes, block);
-      multiply(outputs, plain, Blocks::solution(n_).p(), true);
+      multiply(outputs, plain, Blocks::solution(at_.step).p(), true);
     }
   }
 
@@ -253,9 +254,8 @@ class State {
   }
 
   const PrefillParams& p_;
-  Stage* const stages_;
+  Chunks at_;  // the chunk at hand
   const bool finds_phi_;
-  uint32_t n_ = 0;  // the chunk at hand
   StateTile state_;
   Factors key_writes_;
   Scales scales_;

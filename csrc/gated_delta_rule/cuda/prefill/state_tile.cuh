@@ -56,7 +56,7 @@ __device__ __forceinline__ void for_each_staged(StateTile& tile, const StateTens
       const uint32_t first = address(0, row, quad % 4 * 8 + key) + quad / 4 * kTileBytes;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        visit(tile.quads[quad][i], first + i / 2 * 8 * SmemTile::kRowBytes + i % 2 * 4);
+        visit(tile[4 * quad + i], first + i / 2 * 8 * SmemTile::kRowBytes + i % 2 * 4);
     }
     return;
   }
@@ -65,7 +65,7 @@ __device__ __forceinline__ void for_each_staged(StateTile& tile, const StateTens
     const uint32_t first = address(0, key + i % 2, row + i / 2 * 8);
 #pragma unroll
     for (int quad = 0; quad < kDim / 8; ++quad) {
-      visit(tile.quads[quad][i],
+      visit(tile[4 * quad + i],
             first + quad / 8 * 2 * kTileBytes + quad % 8 * 8 * SmemTile::kRowBytes);
     }
   }
@@ -94,9 +94,10 @@ __device__ __forceinline__ void for_each_in_memory(StateTile& tile, const View& 
                         2 * lane_part() * k_stride + (own_column() + own_row()) * v_stride;
   const auto walk = [&](auto* place) {
 #pragma unroll
-    for (auto& quad : tile.quads) {
+    for (int quad = 0; quad < kDim / 8; ++quad) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) visit(quad[i], place + i / 2 * 8 * v_stride + i % 2 * k_stride);
+      for (int i = 0; i < 4; ++i)
+        visit(tile[4 * quad + i], place + i / 2 * 8 * v_stride + i % 2 * k_stride);
       place += 8 * k_stride;
     }
   };
@@ -112,7 +113,7 @@ __device__ __forceinline__ void fill_identity(StateTile& tile) {
 #pragma unroll
   for (int quad = 0; quad < kDim / 8; ++quad) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) tile.quads[quad][i] = 8 * (quad - i / 2) + i % 2 == one;
+    for (int i = 0; i < 4; ++i) tile[4 * quad + i] = 8 * (quad - i / 2) + i % 2 == one;
   }
 }
 
@@ -120,8 +121,8 @@ __device__ __forceinline__ void fill_identity(StateTile& tile) {
 __device__ __forceinline__ void write_columns(const StateTile& tile, float* first) {
   float2* place = reinterpret_cast<float2*>(first + own_row() * kDim) + lane_part();
 #pragma unroll
-  for (const auto& quad : tile.quads) {
-    __stcg(place, {quad[0], quad[1]}), __stcg(place + 4 * kDim, {quad[2], quad[3]});
+  for (int i = 0; i < kDim / 2; i += 4) {
+    __stcg(place, {tile[i], tile[i + 1]}), __stcg(place + 4 * kDim, {tile[i + 2], tile[i + 3]});
     place += 4;
   }
 }

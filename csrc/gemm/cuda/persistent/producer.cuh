@@ -12,11 +12,15 @@ namespace tilewright::gemm::persistent {
 struct Source {
   CUtensorMap whole, last;
 
-  static Source of(const Problem& p, const Matrix& matrix, int rows, int tile_rows) {
+  Source(const Problem& p, const Matrix& matrix, int rows, int tile_rows) {
     const auto map = [&](int box) {
       return box && box <= rows ? map_operand(p, matrix, rows, box) : CUtensorMap{};
     };
-    return {map(tile_rows), map(rows % tile_rows)};
+    whole = map(tile_rows), last = map(rows % tile_rows);
+  }
+
+  void retarget(const Matrix& matrix) {
+    tilewright::retarget(whole, matrix.data), tilewright::retarget(last, matrix.data);
   }
 };
 
@@ -55,7 +59,7 @@ class Producer {
         takes_a_(takes_a),
         shared_(shared),
         first_{uniform(smem_base().below(takes_a ? 0 : tile.rows()).address)},
-        state_(tile, shared.stages),
+        pipeline_(pipeline_of(tile, shared)),
         sharers_(tile, takes_a) {}
 
   // It finds its first work tile while the cluster's barriers are made, and the kernel ahead ends.
@@ -77,7 +81,7 @@ class Producer {
           prefetch_tma_descriptor(run.map);
           tma_prefetch(run.map, run.at(work.first_step));
         }
-        cluster_wait();
+        await_init(tile_);
         pdl_wait();
       }
       load(run, work);
@@ -86,7 +90,7 @@ class Producer {
       }
       ++n;
     } while (!scheduler.is_done());
-    if (takes_a_) await_readers();
+    if (takes_a_) producer_tail();
   }
 
  private:
@@ -124,22 +128,21 @@ class Producer {
   __device__ __forceinline__ void for_each_step(const Run& run, const WorkTile& work, Fetch fetch) {
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
-      Stage& stage = state_.stage();
-      stage.empty.wait(state_.phase() - 1);
+      PipelineStage& stage = pipeline_.stage();
+      stage.empty.wait(pipeline_.phase() - 1);  // `producer_acquire`, less its test for phase 0
       if (elect_one()) {
         stage.full.arrive_and_expect_tx(run.rows * SmemTile::kRowBytes);
-        fetch(first_.below(state_.first_row()), run.at(step), stage.full);
+        fetch(first_.below(pipeline_.first_row()), run.at(step), stage.full);
       }
-      state_.advance(), sharers_.advance();
+      pipeline_.advance(), sharers_.advance();
     }
   }
 
   // The block may not end while the others' warps can still arrive on its barriers.
-  __device__ __forceinline__ void await_readers() {
+  __device__ __forceinline__ void producer_tail() {
 #pragma unroll 1
-    for (int i = 0; i < tile_.stages; ++i, state_.advance()) {
-      state_.stage().empty.wait(state_.phase() - 1);
-    }
+    for (int i = 0; i < tile_.pipeline.stages; ++i, pipeline_.advance())
+      pipeline_.producer_acquire();
   }
 
   const Problem& p_;
@@ -148,7 +151,7 @@ class Producer {
   const bool takes_a_;
   Shared& shared_;
   const SmemTile first_;
-  PipelineState state_;
+  Pipeline<DynamicState> pipeline_;
   Sharers sharers_;
 };
 

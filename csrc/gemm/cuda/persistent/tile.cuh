@@ -1,32 +1,30 @@
-// The stages in shared memory through which a persistent kernel's operands pass, and its tile.
+// A persistent kernel's tile, and what its producers and consumers share.
 #pragma once
 
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
 #include "csrc/common/cuda/gemm/tma_store.cuh"
+#include "csrc/common/cuda/pipeline.cuh"
 
 namespace tilewright::gemm::persistent {
 
 constexpr int kMBlockRows = 64;
-constexpr int kMaxConsumers =
-    2;  // of warpgroups that multiply: they take a tile's M blocks in turn
+constexpr int kMaxConsumers = 2;  // they take a tile's M blocks in turn
 constexpr int kMaxStages = 16;
 constexpr int kSharedBytes = 226 * 1024;
 
 // A block's tile, and how it spends its shared memory.
 struct Tile {
   int m_blocks;
-  int columns;       // a multiple of 8
-  int down, across;  // the blocks of a cluster: 1, 2 or 4 each way
-  int stages = 0;
-  int places = 0;  // in each store buffer
+  int columns;                  // a multiple of 8
+  int down, across;             // the blocks of a cluster: 1, 2 or 4 each way
+  PipelineShape pipeline = {};  // a stage has the rows of a, and then those of b
+  int places = 0;               // in each store buffer
 
   __host__ __device__ int rows() const { return m_blocks * kMBlockRows; }
   __host__ __device__ int consumers() const { return std::min(m_blocks, +kMaxConsumers); }
   __host__ __device__ int consumer_threads() const { return consumers() * kWarpgroupSize; }
   __host__ __device__ int cluster() const { return down * across; }
   __host__ __device__ int warps_of_m_blocks() const { return 4 * m_blocks * cluster(); }
-  __host__ __device__ int stage_rows() const { return rows() + columns; }  // of a, then of b
-  __host__ __device__ int pipeline_rows() const { return stages * stage_rows(); }
 
   // Of this block. The grid is one cluster high, and CUDA's own answers take a division each.
   __device__ int worker() const { return blockIdx.x >> (down / 2); }  // log2, of 1, 2 or 4
@@ -34,20 +32,15 @@ struct Tile {
   __device__ int place_across() const { return blockIdx.y; }
 
   int shared_bytes() const {
-    return pipeline_rows() * SmemTile::kRowBytes + consumers() * places * kSubtileBytes +
+    return pipeline.rows() * SmemTile::kRowBytes + consumers() * places * kSubtileBytes +
            SmemTile::kAlignment;
   }
 
   // How many fit beside store buffers of so many `subtiles`.
   int stages_beside(int subtiles) const {
     const int room = kSharedBytes - SmemTile::kAlignment - consumers() * subtiles * kSubtileBytes;
-    return std::min(room / (stage_rows() * SmemTile::kRowBytes), +kMaxStages);
+    return std::min(room / (pipeline.stage_rows * SmemTile::kRowBytes), +kMaxStages);
   }
-};
-
-struct Stage {
-  Mbarrier full;   // in this block
-  Mbarrier empty;  // by the warps of the whole cluster
 };
 
 // What the producer of a tells the warpgroups with a work tile's first step, which spares them the
@@ -60,39 +53,28 @@ struct Job {
 // Barriers beyond those of `warpgroup_sync`.
 enum NamedBarrier {
   kLastSteps = 4,  // of a wide tile
+  kInitialised,    // the mbarriers are, in a block that has no cluster
   kFirstJob,  // which comes ahead of its step, so that the warpgroups find their loop meanwhile
 };
 
 struct Shared {
   static constexpr int kJobs = kMaxStages + 4;  // more than a producer can be ahead
 
-  Stage stages[kMaxStages];
+  PipelineStage stages[kMaxStages];  // the warps of the whole cluster empty each
   Job jobs[kJobs];
   float4 zeros;
 };
 
-// A place in the pipeline. Each producer and each warpgroup has one of its own.
-class PipelineState {
- public:
-  __device__ PipelineState(const Tile& tile, Stage* stages)
-      : tile_(tile),
-        stages_(static_cast<Stage*>(__cvta_shared_to_generic(uniform(shared_address(stages))))) {}
+// The second half of `cluster_arrive_after_init`. With no cluster, `cluster_wait` would become
+// barrier 0, on which compute-sanitizer expects all warps at one instruction.
+__device__ __forceinline__ void await_init(const Tile& tile) {
+  tile.cluster() > 1 ? cluster_wait() : named_barrier_sync(kInitialised, blockDim.x);
+}
 
-  __device__ Stage& stage() const { return stages_[index_]; }
-  __device__ int first_row() const { return first_row_; }
-  __device__ int phase() const { return phase_; }
-  __device__ int steps_left_in_phase() const { return tile_.stages - index_; }
-
-  // By at most the steps that are left in this turn.
-  __device__ void advance(int steps = 1) {
-    first_row_ += steps * tile_.stage_rows();
-    if ((index_ += steps) == tile_.stages) index_ = 0, first_row_ = 0, ++phase_;
-  }
-
- private:
-  const Tile& tile_;
-  Stage* const stages_;
-  int index_ = 0, first_row_ = 0, phase_ = 0;
-};
+// With the barriers' address in a uniform register.
+__device__ __forceinline__ Pipeline<DynamicState> pipeline_of(const Tile& tile, Shared& shared) {
+  const uint32_t address = uniform(shared_address(shared.stages));
+  return {static_cast<PipelineStage*>(__cvta_shared_to_generic(address)), tile.pipeline};
+}
 
 }  // namespace tilewright::gemm::persistent

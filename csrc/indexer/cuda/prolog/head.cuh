@@ -2,7 +2,6 @@
 #pragma once
 
 #include "csrc/common/cuda/ptx/ld_st.cuh"
-#include "csrc/indexer/cuda/products.cuh"
 #include "csrc/indexer/cuda/prolog/pairs.cuh"
 #include "csrc/indexer/cuda/prolog/roles.cuh"
 
@@ -73,7 +72,7 @@ class Head {
     return blocks_[quad / 2].pairs[quad % 2 * 2 + half];
   }
 
-  __device__ void scale(int block, const IntegerAccumulator& acc, const float (&token_scales)[2],
+  __device__ void scale(int block, const Accumulator<128, int>& acc, const float (&token_scales)[2],
                         const float2 (&column_scales)[2]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -11,14 +11,14 @@
 namespace tilewright::indexer {
 
 struct QueryMemory {
-  Pipeline pipeline;
+  Stages stages;
   Mbarrier hadamard_full;
   Mbarrier turns[kConsumers];  // the other consumer has asked for the last MMA of its unit
   alignas(8) float column_scales[kConsumers][kHeadDim];
 
   // For one whole warp.
   __device__ void init() {
-    pipeline.init(1);
+    indexer::init(stages, 1);
     if (lane_index() < kConsumers) turns[lane_index()].init(kWarpgroupSize);
     if (lane_index() == 0) hadamard_full.init(1);
   }
@@ -41,7 +41,7 @@ __device__ __forceinline__ Tile m_tile_of(const EncodeParams& p, Unit unit, int 
 template <bool kMixes>
 __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory) {
   const Schedule schedule(p);
-  PipelineState at(memory.pipeline, p.pipeline);
+  OperandPipeline at(memory.stages, p.pipeline);
   for (int n = 0; schedule.has(n); ++n) {
     const Unit unit = schedule[n];
     const int rows = unit.m_tiles * p.plan.rows;
@@ -77,12 +77,12 @@ template <bool kNeox, bool kMixes>
 class QueryConsumer {
  public:
   __device__ QueryConsumer(const EncodeParams& p, QueryMemory& memory, int consumer)
-      : p_(p), memory_(memory), consumer_(consumer), at_(memory.pipeline, p.pipeline) {}
+      : p_(p), memory_(memory), consumer_(consumer), at_(memory.stages, p.pipeline) {}
 
   __device__ void run() {
     const Schedule schedule(p_);
     for (int n = consumer_; schedule.has(n); n += kConsumers) {
-      if (n) at_.advance(p_.steps + 1);
+      if (n) at_.skip(p_.steps + 1);
       const Unit unit = schedule[n];
       if (unit.m_tiles == 1) {
         encode<1>(n, unit);
@@ -133,7 +133,7 @@ class QueryConsumer {
     }
     warpgroup_sync();  // the last unit's column scales have been read
 
-    IntegerAccumulator acc[kMTiles] = {};
+    Accumulator<128, int> acc[kMTiles] = {};
 #pragma unroll
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) acc[m_tile].fence_operand();
     if (n) memory_.turns[consumer_].wait((n - 1) / kConsumers);
@@ -156,17 +156,16 @@ class QueryConsumer {
   // Only this consumer feeds the tensor cores now, so the bookkeeping goes between a stage's
   // MMAs.
   template <int kMTiles>
-  __device__ void multiply_unit(IntegerAccumulator (&acc)[kMTiles]) {
+  __device__ void multiply_unit(Accumulator<128, int> (&acc)[kMTiles]) {
     Mbarrier* previous = nullptr;
     const int pitch = uniform(m_tile_pitch(p_.plan));
-    SmemDescriptor<false> tokens = columns_of(at_.tokens(), 0),
-                          weights = columns_of(at_.weights(), 0);
+    KMajorDescriptor tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
     const auto multiply_columns = [&](int k) {
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-        multiply(acc[m_tile],
-                 tokens.advanced(m_tile * pitch * SmemTile::kRowBytes).advanced(32 * k),
-                 weights.advanced(32 * k));
+        wgmma<int8_t>(acc[m_tile],
+                      tokens.advanced(m_tile * pitch * SmemTile::kRowBytes).advanced(32 * k),
+                      weights.advanced(32 * k));
       }
     };
 #pragma unroll 1
@@ -178,12 +177,12 @@ class QueryConsumer {
       warpgroup_commit_batch();
       warpgroup_wait<1>();
       if (step) previous->arrive_as_warp();
-      previous = &at_.empty();
+      previous = &at_.stage().empty;
       at_.advance();
       multiply_columns(2);
       multiply_columns(3);
       warpgroup_commit_batch();
-      tokens = columns_of(at_.tokens(), 0), weights = columns_of(at_.weights(), 0);
+      tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
     }
     // Until the angles land, the other consumer could not tell their stage's next phase from its
     // last.
@@ -205,7 +204,7 @@ class QueryConsumer {
       sin[m_tile].load(at_.weights().below(m_tile * m_tile_pitch(p_.plan)));
     }
     fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
-    at_.empty().arrive_as_warp();
+    at_.stage().empty.arrive_as_warp();
     at_.advance();
   }
 
@@ -230,7 +229,7 @@ class QueryConsumer {
   const EncodeParams& p_;
   QueryMemory& memory_;
   const int consumer_;
-  PipelineState at_;
+  OperandPipeline at_;
 };
 
 }  // namespace tilewright::indexer

@@ -2,7 +2,7 @@
 // MMA and heads its columns, so most of a sum over heads stays inside a thread.
 #pragma once
 
-#include "csrc/indexer/cuda/products.cuh"
+#include "csrc/common/cuda/ptx/wgmma.cuh"
 #include "csrc/indexer/cuda/topk/tile.cuh"
 
 namespace tilewright::indexer::topk {
@@ -49,7 +49,7 @@ class Consumer {
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad)
       weights_[quad] = reinterpret_cast<const float2*>(weights)[4 * quad + lane_part()];
-    uint32_t n = 0;
+    Pipeline<StaticState<kStages>, Stage> at(stages_);
     tile_.for_each_run([&](const Run& run) {
       const bool takes_part =
           run.last_query >= first_query() && run.first_query < first_query() + C::kConsumerQueries;
@@ -61,11 +61,12 @@ class Consumer {
       RadixKey* radix_keys = p_.radix_keys + int64_t{tile_.first_row + query} * p_.plan.pitch +
                              run.begin * kStageKeys + own_key();
 #pragma unroll 1
-      for (int left = run.end - run.begin; left > 0; --left, ++n, radix_keys += kStageKeys) {
-        Stage& stage = stages_[n % kStages];
-        stage.full.wait(n / kStages);
+      for (int left = run.end - run.begin; left > 0;
+           --left, at.advance(), radix_keys += kStageKeys) {
+        Stage& stage = at.stage();
+        at.consumer_wait();
         if (takes_part) {
-          score(stage, keys_smem(n % kStages), radix_keys, wanted);
+          score(stage, keys_smem(at.index()), radix_keys, wanted);
         } else {
           stage.empty.arrive();
         }
@@ -87,13 +88,10 @@ class Consumer {
                         const bool (&wanted)[kOwnQueries]) const {
 #pragma unroll
     for (int first = 0; first < kStageKeys; first += 64) {
-      IntegerAccumulator acc;
+      Accumulator<128, int> acc;
       warpgroup_arrive();
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        multiply(acc, columns_of(keys.below(first), step), columns_of(queries_smem(index_), step),
-                 step > 0);
-      }
+      wgmma_tiles<int8_t>(acc, columns_of(keys.below(first)), columns_of(queries_smem(index_)),
+                          false);
       warpgroup_commit_batch();
       const KeyNote note = stage.notes[first + own_key()];
       warpgroup_wait();
@@ -112,7 +110,7 @@ class Consumer {
   }
 
   // The order of the additions is the same for every key and query.
-  __device__ void add_heads(float (&sums)[kOwnQueries], const IntegerAccumulator& acc) const {
+  __device__ void add_heads(float (&sums)[kOwnQueries], const Accumulator<128, int>& acc) const {
     float of_own_key[C::kConsumerQueries];
 #pragma unroll
     for (int query = 0; query < C::kConsumerQueries; ++query) {
@@ -121,7 +119,7 @@ class Consumer {
       for (int quad = query * kQueryQuads; quad < (query + 1) * kQueryQuads; ++quad) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float term = __int_as_float(max(acc.quads[quad][i], 0));
+          const float term = __int_as_float(max(acc[4 * quad + i], 0));
           const float weight = i % 2 ? weights_[quad].y : weights_[quad].x;
           rows[i / 2] = __fmaf_ieee_rn(term, weight, rows[i / 2]);  // no flag flushes `term`
         }

@@ -14,24 +14,25 @@ class Producer {
 
  public:
   __device__ Producer(const Tile<C>& tile, Stage* stages)
-      : p_(tile.p), tile_(tile), index_(warp_in_group()), stage_(stages[index_]) {}
+      : p_(tile.p), tile_(tile), pipeline_(stages, warp_in_group()) {}
 
   __device__ void run() {
-    int stages_before = 0, uses = 0;
+    int stages_before = 0;
     tile_.for_each_run([&](const Run& run) {
-      int number = run.begin + ((index_ - stages_before) & (kStages - 1));
+      int number = run.begin + ((pipeline_.index() - stages_before) & (kStages - 1));
       stages_before += run.end - run.begin;
       look_up(run, number);
 #pragma unroll 1
-      for (; number < run.end; number += kStages, ++uses) {
-        if (uses) stage_.empty.wait(uses - 1);
+      for (; number < run.end; number += kStages, pipeline_.advance()) {
+        Mbarrier& full = pipeline_.producer_acquire();
         Notes notes;
-        start_copies(notes);
+        start_copies(notes, full);
         look_up(run, number + kStages);
 #pragma unroll
-        for (int i = 0; i < kOwnKeys; ++i) stage_.notes[i * kWarpSize + lane_index()] = notes[i];
+        for (int i = 0; i < kOwnKeys; ++i)
+          pipeline_.stage().notes[i * kWarpSize + lane_index()] = notes[i];
         if (!p_.plan.keys_in_copy) cp_async_wait<0>(), fence_async_proxy();
-        stage_.full.arrive_and_expect_tx(p_.plan.keys_in_copy ? kOwnKeys * SmemTile::kRowBytes : 0);
+        full.arrive_and_expect_tx(p_.plan.keys_in_copy ? kOwnKeys * SmemTile::kRowBytes : 0);
       }
     });
   }
@@ -49,7 +50,7 @@ class Producer {
     }
   }
 
-  __device__ void start_copies(Notes& notes) const {
+  __device__ void start_copies(Notes& notes, Mbarrier& full) const {
 #pragma unroll
     for (int i = 0; i < kOwnKeys; ++i) {
       const bool is_present = static_cast<uint64_t>(blocks_[i]) < p_.blocks;
@@ -57,12 +58,12 @@ class Producer {
         return cache.data + blocks_[i] * cache.strides[0] + rows_[i] * cache.strides[1];
       };
       notes[i] = {is_present ? __ldcg(place(p_.key_scales)) : uint16_t{}, is_present ? ~0u : 0};
-      const SmemTile smem = keys_smem(index_).below(i * kWarpSize);
+      const SmemTile smem = keys_smem(pipeline_.index()).below(i * kWarpSize);
       if (!p_.plan.keys_in_copy) {
         copy_rows(smem, is_present ? place(p_.keys) : nullptr, p_.keys);
       } else if (((i * kWarpSize + lane_index()) & (p_.plan.keys_in_copy - 1)) == 0) {
         const Coord3 coord = {is_present ? int(blocks_[i]) : 0, rows_[i], 0};
-        tma_load(smem.below(lane_index()), p_.key_map, coord, stage_.full);
+        tma_load(smem.below(lane_index()), p_.key_map, coord, full);
       }
     }
     cp_async_commit();
@@ -70,8 +71,7 @@ class Producer {
 
   const TopKParams& p_;
   const Tile<C>& tile_;
-  const int index_;
-  Stage& stage_;
+  Pipeline<OneStageState, Stage> pipeline_;
   // Where the lane's keys of the next stage lie.
   int64_t blocks_[kOwnKeys];
   int rows_[kOwnKeys];

@@ -2,6 +2,7 @@
 // keys.
 #pragma once
 
+#include "csrc/common/cuda/pipeline.cuh"
 #include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/common/cuda/ptx/wgmma.cuh"
 #include "csrc/indexer/cuda/params.h"
@@ -33,8 +34,7 @@ struct alignas(8) KeyNote {
   uint32_t presence;  // all ones, or zero if the key's page is not in the cache
 };
 
-struct Stage {
-  Mbarrier full, empty;
+struct Stage : PipelineStage {
   KeyNote notes[kStageKeys];
 };
 

@@ -96,27 +96,25 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
 // The L1 holds the loads in flight. Without a preference, blocks that start beside a prefill
 // kernel's would keep its split of the SM's memory, which leaves almost no L1.
 template <class C>
-void prefer_l1(int device) {
-  const DeviceGuard guard(device);
+void prefer_l1() {
   check(cudaFuncSetAttribute(decode_kernel<C>, cudaFuncAttributePreferredSharedMemoryCarveout,
                              C::kSharedPercent),
         "preferring the L1");
 }
 
 template <class C>
-Kernel<Params> configure(Params& p, int64_t tiles, int device) {
+Kernel<Params> configure(Params& p, int64_t tiles) {
   p.blocks = std::min<int64_t>(p.blocks, tiles * p.blocks_per_tile);
-  prefer_l1<C>(device);
+  prefer_l1<C>();
   return {decode_kernel<C>,
-          {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster, 1, p.balances},
-          device};
+          {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster, 1, p.balances}};
 }
 
 template <class T, Variant kVariant>
-Kernel<Params> select(Params& p, int64_t tiles, int device) {
-  if (p.rank <= 16) return configure<Config<T, 16, kVariant>>(p, tiles, device);
-  if (p.rank <= 32) return configure<Config<T, 32, kVariant>>(p, tiles, device);
-  return configure<Config<T, 64, kVariant>>(p, tiles, device);
+Kernel<Params> select(Params& p, int64_t tiles) {
+  if (p.rank <= 16) return configure<Config<T, 16, kVariant>>(p, tiles);
+  if (p.rank <= 32) return configure<Config<T, 32, kVariant>>(p, tiles);
+  return configure<Config<T, 64, kVariant>>(p, tiles);
 }
 
 }  // namespace tilewright::lora::decode

@@ -178,13 +178,13 @@ __global__ void __launch_bounds__(kThreads, E::kBlocksPerSm)
 }
 
 template <class Operands>
-Kernel<Params> configure_expand(int64_t blocks, int device) {
+Kernel<Params> configure_expand(int64_t blocks) {
   using E = Expand<Operands>;
-  return {expand_kernel<E>, {blocks, kThreads, E::kSharedBytes}, device};
+  return {expand_kernel<E>, {blocks, kThreads, E::kSharedBytes}};
 }
 
 template <class T>
-Kernel<Params> select_expand(Params& p, int64_t tiles, int device) {
+Kernel<Params> select_expand(Params& p, int64_t tiles) {
   int spans = 0;
   for (const Slice& slice : p.slices) spans += ceil_div(slice.columns, kSpan);
   p.blocks_per_tile = std::max(ceil_div(spans, p.spans_per_block), 1);
@@ -192,13 +192,12 @@ Kernel<Params> select_expand(Params& p, int64_t tiles, int device) {
   if (turns > INT32_MAX) throw DoesNotFit("it needs more blocks than a grid holds");
   const int64_t blocks = std::min<int64_t>(turns, p.blocks);
   if constexpr (kExpandsInTf32<T>) {
-    if (p.rank <= 16) return configure_expand<Tf32Operands<16>>(blocks, device);
-    if (p.rank <= 32) return configure_expand<Tf32Operands<32>>(blocks, device);
-    return configure_expand<Tf32Operands<64>>(blocks, device);
+    if (p.rank <= 16) return configure_expand<Tf32Operands<16>>(blocks);
+    if (p.rank <= 32) return configure_expand<Tf32Operands<32>>(blocks);
+    return configure_expand<Tf32Operands<64>>(blocks);
   } else {
-    if (p.sum_order.chains && p.rank > 16)
-      return configure_expand<Bf16Operands<true>>(blocks, device);
-    return configure_expand<Bf16Operands<false>>(blocks, device);
+    if (p.sum_order.chains && p.rank > 16) return configure_expand<Bf16Operands<true>>(blocks);
+    return configure_expand<Bf16Operands<false>>(blocks);
   }
 }
 

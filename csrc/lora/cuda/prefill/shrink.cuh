@@ -145,18 +145,10 @@ class Shrink {
       warpgroup_wait();
 #pragma unroll
       for (Accumulator<64>& sum : acc) sum.fence_operand();
-      if (kOrdered && (at.starts_chain() || at.k() >= p_.k)) add(chain);
+      if (kOrdered && (at.starts_chain() || at.k() >= p_.k))
+        unrolled<kRankTiles>([&](int i) { acc_[i] += chain[i]; });
     }
     __syncthreads();
-  }
-
-  __device__ void add(const Accumulator<64> (&chain)[kRankTiles]) {
-#pragma unroll
-    for (int quad = 0; quad < 8 * kRankTiles; ++quad) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        acc_[quad / 8].quads[quad % 8][i] += chain[quad / 8].quads[quad % 8][i];
-    }
   }
 
   // The stages are free by now, and hold the accumulators: each quad of all the threads, side by
@@ -168,7 +160,7 @@ class Shrink {
   __device__ void share_acc() const {
 #pragma unroll
     for (int quad = 0; quad < 8 * kRankTiles; ++quad) {
-      const float* sum = acc_[quad / 8].quads[quad % 8];
+      const float* sum = acc_[quad / 8].values + quad % 8 * 4;
       store_shared(shared_quad(quad), {__float_as_uint(sum[0]), __float_as_uint(sum[1]),
                                        __float_as_uint(sum[2]), __float_as_uint(sum[3])});
     }
@@ -252,22 +244,21 @@ __global__ void __launch_bounds__(kThreads, S::kBlocksPerSm)
 }
 
 template <class T, int kRankTiles, bool kOrdered>
-Kernel<Params> configure_shrink(Params& p, int64_t tiles, int device) {
+Kernel<Params> configure_shrink(Params& p, int64_t tiles) {
   using S = Shrink<T, kRankTiles, kOrdered>;
   p.blocks_per_tile =
       p.cluster * std::max(ceil_div(p.slice_count * round_up(p.rank, 8), 64 * kRankTiles), 1);
-  return {
-      shrink_kernel<S>, {tiles * p.blocks_per_tile, kThreads, S::kSharedBytes, p.cluster}, device};
+  return {shrink_kernel<S>, {tiles * p.blocks_per_tile, kThreads, S::kSharedBytes, p.cluster}};
 }
 
 template <class T>
-Kernel<Params> select_shrink(Params& p, int64_t tiles, int device) {
+Kernel<Params> select_shrink(Params& p, int64_t tiles) {
   const int ranks = p.slice_count * round_up(p.rank, 8);
-  if (p.sum_order.chains) return configure_shrink<T, 1, true>(p, tiles, device);
-  if (ranks <= 64 || p.narrow) return configure_shrink<T, 1, false>(p, tiles, device);
-  if (ranks <= 128) return configure_shrink<T, 2, false>(p, tiles, device);
-  if (ranks <= 192 || ranks % 192 == 0) return configure_shrink<T, 3, false>(p, tiles, device);
-  return configure_shrink<T, 4, false>(p, tiles, device);
+  if (p.sum_order.chains) return configure_shrink<T, 1, true>(p, tiles);
+  if (ranks <= 64 || p.narrow) return configure_shrink<T, 1, false>(p, tiles);
+  if (ranks <= 128) return configure_shrink<T, 2, false>(p, tiles);
+  if (ranks <= 192 || ranks % 192 == 0) return configure_shrink<T, 3, false>(p, tiles);
+  return configure_shrink<T, 4, false>(p, tiles);
 }
 
 }  // namespace tilewright::lora::prefill

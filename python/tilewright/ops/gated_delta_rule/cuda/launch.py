@@ -1,11 +1,9 @@
-"""The delta rule on Hopper: describes a call to the kernels in csrc/gated_delta_rule/cuda."""
-
-from typing import Any
+"""The delta rule on Hopper: plans a call for the kernels in csrc/gated_delta_rule/cuda."""
 
 import torch
 from torch import Tensor
 
-from tilewright._runtime import modes, native
+from tilewright._runtime import modes
 from tilewright._runtime.backend import (
     Declined,
     Launch,
@@ -14,7 +12,7 @@ from tilewright._runtime.backend import (
     require_hopper,
     tma_supports,
 )
-from tilewright._runtime.binding import stream_reader
+from tilewright._runtime.binding import bind, count_sms
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.cuda import config
@@ -22,40 +20,34 @@ from tilewright.ops.gated_delta_rule.cuda import config
 _DIM = 128
 _MAX_TOKENS = 1 << 29
 _MAX_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
-_VIEWS = ("q", "k", "v", "o", "g", "beta", "A_log", "dt_bias", "state", "state_indices")
-_PREFILL_VIEWS = (*_VIEWS, "final_state", "cu_seqlens")
 
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
     _require_served(call)
-    heads, device = call.v.shape[2], call.q.device.index
+    heads = call.v.shape[2]
     if not heads or not call.q.shape[0]:
         return do_nothing
     for tensor in (call.q, call.k, call.v, call.o):
         if tensor.numel() and not tma_supports(tensor):
-            raise Declined(f"the copy engine cannot follow the strides {list(tensor.stride())}")
+            raise Declined(f"TMA cannot follow the strides {list(tensor.stride())}")
     schedule = config.choose(
         call.q.shape[0] * call.q.shape[1],
         call.sequences,
         heads,
         longest=call.q.shape[1],
         in_order=call.cu_seqlens is None or call.order is not None,
-        num_sms=torch.cuda.get_device_properties(device).multi_processor_count,
+        num_sms=count_sms(call.q.device),
         batch_invariant=modes.batch_invariant,
     )
-    extension = native.load("gated_delta_rule")
-    params = _describe(extension, call, _PREFILL_VIEWS)
-    run = extension.Prefill(
-        params,
-        **_target(call),
-        **schedule._asdict(),
+    return bind(
+        "gated_delta_rule",
+        "prefill",
+        call,
+        call.q.device,
+        schedule=schedule,
         state_is_mapped=_can_map(call.state),
         final_is_mapped=_can_map(call.final_state),
-    ).run
-    if not schedule.cuts:
-        return lambda call: run(call, None)
-    maps = (2 * schedule.cuts, heads, _DIM, _DIM)
-    return lambda call: run(call, call.q.new_empty(maps, dtype=torch.float32))
+    )
 
 
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
@@ -64,8 +56,7 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
         return do_nothing
     if not (in_vectors([call.state], 4) or in_vectors([call.state.mT], 4)):
         raise Declined("it needs a state with one contiguous axis, aligned to 16 bytes")
-    extension = native.load("gated_delta_rule")
-    return extension.Decode(_describe(extension, call, _VIEWS), **_target(call)).run
+    return bind("gated_delta_rule", "decode", call, call.q.device)
 
 
 def _require_served(call: Chunk | Recurrent) -> None:
@@ -83,29 +74,7 @@ def _require_served(call: Chunk | Recurrent) -> None:
 
 
 def _can_map(states: Tensor | None) -> bool:
-    """Whether the copy engine moves these states, which is faster than value by value."""
+    """Whether TMA moves these states, which is faster than value by value."""
     if states is None or states.dtype != torch.float32 or not states.numel():
         return False
     return in_vectors([states], 4) and tma_supports(states)
-
-
-def _target(call: Chunk | Recurrent) -> dict[str, object]:
-    device, is_bf16 = call.q.device.index, call.q.dtype == torch.bfloat16
-    return {"is_bf16": is_bf16, "device": device, "stream": stream_reader(device)}
-
-
-def _describe(extension: Any, call: Chunk | Recurrent, views: tuple[str, ...]) -> Any:
-    params = extension.Params()
-    for name in views:
-        if (view := getattr(call, name)) is not None:
-            if call.state_v_first and name in ("state", "final_state"):
-                view = view.mT
-            is_wide = view.dtype in (torch.float32, torch.int64)
-            setattr(params, name, extension.View(view.stride(), is_wide))
-    params.batches, params.tokens, params.key_heads, _ = call.q.shape
-    params.heads, params.sequences = call.v.shape[2], call.sequences
-    params.state_rows = 0 if call.state is None else call.state.shape[0]
-    params.null_index = call.null_index
-    params.normalises = call.use_qk_l2norm_in_kernel
-    params.beta_is_logit = call.use_beta_sigmoid_in_kernel
-    return params

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-# The bytes of each, in the order of `Type` in csrc/common/cuda/gemm/problem.h.
+# The bytes of each.
 TYPES = {"f64": 8, "f32": 4, "bf16": 2, "f16": 2, "e4m3": 1, "e5m2": 1, "i8": 1, "u8": 1, "i32": 4}
 FP8 = ("e4m3", "e5m2")
 CUTLASS_SM90 = ("cooperative", "pingpong")
@@ -79,7 +79,7 @@ def source(kernels: Sequence[Kernel]) -> str:
 def _needs_rare_wgmma(kernel: Kernel) -> bool:
     """CUTLASS leaves other widths out unless asked, as they are slow to compile."""
     is_rare = kernel.tile[1] not in (8, 16, 32, 64, 96, 128, 192, 256)
-    return kernel.schedule == "persistent" or (kernel.schedule in CUTLASS_SM90 and is_rare)
+    return kernel.schedule in CUTLASS_SM90 and is_rare
 
 
 def _prebuilt() -> Iterator[Kernel]:

@@ -1,11 +1,11 @@
-"""GEMM on Hopper: chooses a kernel of csrc/gemm/cuda, and describes the call to it."""
+"""GEMM on Hopper: chooses a kernel of csrc/gemm/cuda for a call."""
 
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from tilewright._runtime import native
+from tilewright._runtime import binding
 from tilewright._runtime.backend import (
     Declined,
     DoesNotFit,
@@ -15,14 +15,13 @@ from tilewright._runtime.backend import (
     do_nothing,
     require_hopper,
 )
-from tilewright._runtime.binding import stream_reader
 from tilewright.ops.gemm import dtypes
 from tilewright.ops.gemm.calls import GemmCall, config_of
-from tilewright.ops.gemm.config import SPLIT_K_MODES, GemmConfig
+from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.gemm.cuda import library, pinning, tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates
-from tilewright.ops.gemm.cuda.kernels import TYPES, simt
-from tilewright.ops.gemm.cuda.problem import NAMES, Matrix, describe
+from tilewright.ops.gemm.cuda.kernels import simt
+from tilewright.ops.gemm.cuda.problem import NAMES, describe
 
 _MAX_SIZE = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
 
@@ -76,33 +75,15 @@ def _bind_best_that_fits(
 
 def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
     """The launch of one choice, which is compiled now if need be."""
-    p, device = choice.problem, call.a.device.index
-    make_launcher = library.address_of(choice.kernel) if p.k else 0
-    extension = native.load("gemm")
-    bias = call.bias
-    problem = extension.Problem(
-        sizes=p[:4],
-        **{name: _layout(getattr(p, name)) for name in ("a", "b", "c", "out")},
-        row_scale=(_code("f32"), p.scale_strides[0]),
-        column_scale=(_code("f32"), p.scale_strides[1]),
-        bias=(0, 0) if bias is None else (_code(NAMES[bias.dtype]), bias.stride(0)),
-        activation=call.activation,
-        splits=choice.splits,
-        split_mode=SPLIT_K_MODES.index(choice.split_mode),
-        tiling=choice.tiling,
+    return binding.bind(
+        "gemm",
+        "gemm",
+        call,
+        call.a.device,
+        choice=choice,
+        make_launcher=library.address_of(choice.kernel) if choice.problem.k else 0,
+        bias_type=None if call.bias is None else NAMES[call.bias.dtype],
     )
-    prepared = extension.Gemm(
-        problem,
-        make_launcher,
-        accumulator=_code(p.accumulator),
-        transposed=p.is_transposed,
-        device=device,
-        stream=stream_reader(device),
-    )
-    run: Callable[..., None] = prepared.run
-    if not (scratch_bytes := prepared.scratch_bytes):
-        return run
-    return lambda call: run(call, call.out.new_empty(scratch_bytes, dtype=torch.uint8))
 
 
 def _split(choice: Choice, config: GemmConfig) -> Choice:
@@ -113,11 +94,3 @@ def _split(choice: Choice, config: GemmConfig) -> Choice:
     return choice._replace(
         splits=splits, split_mode=config.split_k_mode if splits > 1 else "serial"
     )
-
-
-def _code(type_name: str) -> int:
-    return list(TYPES).index(type_name)
-
-
-def _layout(matrix: Matrix) -> tuple[int, int, int, int]:
-    return _code(matrix.type), matrix.batch_stride, matrix.row_stride, matrix.column_stride

@@ -22,7 +22,7 @@ NAMES = {
     torch.int32: "i32",
 }
 
-_LONGEST_STRIDE = 1 << 39  # bytes: the copy engine's limit
+_LONGEST_STRIDE = 1 << 39  # bytes: TMA's limit
 _ANY_STRIDE = 16  # for an axis of one, where none is used
 
 

@@ -1,17 +1,11 @@
-"""The indexer's prolog on Hopper: describes a call to the kernels in csrc/indexer/cuda."""
+"""The indexer's prolog on Hopper: plans a call for the kernels in csrc/indexer/cuda."""
 
 import torch
 from torch import Tensor
 
 from tilewright._runtime import modes, native
-from tilewright._runtime.backend import (
-    Declined,
-    Launch,
-    do_nothing,
-    in_vectors,
-    require_hopper,
-)
-from tilewright._runtime.binding import stream_reader
+from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors, require_hopper
+from tilewright._runtime.binding import bind, count_sms
 from tilewright.ops.indexer import layout
 from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor
 from tilewright.ops.indexer.cuda import schedule
@@ -59,26 +53,25 @@ def require_sizes(w: Plain | Prolog) -> None:
 def _prepare(call: Prolog) -> Launch[Prolog]:
     device, (tokens, heads, _) = call.x.device, call.q.shape
     work = schedule.Work(tokens, len(call.wk), len(call.w_qb), heads)
-    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-    plan = schedule.choose(work, num_sms, invariant=modes.batch_invariant)
-    run = native.load("indexer").prepare_prolog(
+    keys, queries = schedule.choose(work, count_sms(device), invariant=modes.batch_invariant)
+    return bind(
+        "indexer",
+        "prolog",
         call,
-        plan,
+        device,
+        keys=keys,
+        queries=queries,
         head_weight_factor=head_weight_factor(heads, _HEAD_DIM),
         cache_is_aligned=in_vectors([call.k_cache[:, :, 0]], 16),
-        device=device.index,
-        stream=stream_reader(device.index),
     )
-    sums = tokens * plan.keys.parts * (_HEAD_DIM + _MAX_HEADS)
-    return lambda call: run(call, call.q_norm_scale.new_empty(sums))
 
 
 def _prepare_with_copies(call: Prolog, names: list[str]) -> Launch[Prolog]:
     """Another back end would give a view other bits than its copy."""
 
     def compact(call: Prolog) -> Prolog:
-        compact = torch.contiguous_format
-        return call._replace(**{n: getattr(call, n).clone(memory_format=compact) for n in names})
+        order = torch.contiguous_format
+        return call._replace(**{n: getattr(call, n).clone(memory_format=order) for n in names})
 
     run = _prepare(compact(call))
 

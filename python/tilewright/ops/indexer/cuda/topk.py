@@ -3,10 +3,8 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from tilewright._runtime import native
 from tilewright._runtime.backend import (
     Declined,
     Launch,
@@ -15,7 +13,7 @@ from tilewright._runtime.backend import (
     require_hopper,
     tma_supports,
 )
-from tilewright._runtime.binding import stream_reader
+from tilewright._runtime.binding import bind, count_sms
 from tilewright.ops.indexer.calls import TopK
 from tilewright.ops.indexer.scratch import SCRATCH_BYTES, served_room
 
@@ -35,7 +33,7 @@ class Plan(NamedTuple):
     parts: int  # into which a tile's keys are cut
     min_stages: int  # in a part
     select_threads: int
-    keys_in_copy: int = 0  # by the copy engine, or 0 if each goes by itself
+    keys_in_copy: int = 0  # by TMA, or 0 if each goes by itself
 
 
 def indexer_topk(call: TopK) -> Launch[TopK]:
@@ -49,20 +47,18 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
         raise Declined(f"it counts up to {_MAX_COUNT}, and needs {largest}")
     if not call.indices.numel():
         return do_nothing
-    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-    plan = choose(tokens, sequences, heads, room, num_sms)
+    plan = choose(tokens, sequences, heads, room, count_sms(device))
     keys = call.k_cache[:, :, 0]
     keys_in_vectors = _has_vectors(keys)
-    run = native.load("indexer").prepare_topk(
+    return bind(
+        "indexer",
+        "topk",
         call,
-        plan._replace(keys_in_copy=_keys_in_copy(keys) if keys_in_vectors else 0),
+        device,
+        plan=plan._replace(keys_in_copy=_keys_in_copy(keys) if keys_in_vectors else 0),
         q_in_vectors=_has_vectors(call.q),
         keys_in_vectors=keys_in_vectors,
-        device=device.index,
-        stream=stream_reader(device.index),
     )
-    scratch = plan.rows * (plan.pitch + 1)
-    return lambda call: run(call, call.indices.new_empty(scratch))
 
 
 def _has_vectors(codes: Tensor) -> bool:

@@ -1,13 +1,11 @@
-"""Multi-LoRA on Hopper: describes a call to the kernels in csrc/lora/cuda."""
+"""Multi-LoRA on Hopper: plans a call for the kernels in csrc/lora/cuda."""
 
-from collections.abc import Callable
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright._runtime import modes, native
+from tilewright._runtime import modes
 from tilewright._runtime.backend import (
     Declined,
     DoesNotFit,
@@ -16,7 +14,7 @@ from tilewright._runtime.backend import (
     in_vectors,
     require_hopper,
 )
-from tilewright._runtime.binding import current_stream
+from tilewright._runtime.binding import bind, count_sms
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.ops.lora.calls import Apply, Expand, Shrink
 from tilewright.ops.lora.cuda import config
@@ -30,6 +28,12 @@ _MAX_RANKS = 1024  # of all the slices in a launch: their intermediate must fit 
 _LONGEST_ROW = 1 << 30  # positions within a row are 32-bit
 # csrc/lora/cuda/intermediate.cuh says why.
 _INTERMEDIATE_DTYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}
+
+
+class KernelLaunch(NamedTuple):
+    variant: str  # see `Variant` in csrc/lora/cuda/params.h
+    step: config.Step | None = None
+    tiles: int = 0
 
 
 def lora_shrink(call: Shrink) -> Launch[Shrink]:
@@ -87,46 +91,52 @@ def _narrow(call: _Call, part: slice) -> _Call:
 
 
 def _one_group(call: _Call, rank: int) -> Launch[_Call]:
-    extension = native.load("lora")
     if call.table.data_ptr() % 16:
         raise Declined("it needs a plan whose table is aligned to 16 bytes")
     if not call.tokens:
         return do_nothing
-    num_sms = torch.cuda.get_device_properties(call.table.device).multi_processor_count
-    return _fitted(extension, call, rank, config.Device(num_sms))
+    return _fitted(call, rank, config.Device(count_sms(call.table.device)))
 
 
-def _fitted(extension: Any, call: _Call, rank: int, device: config.Device) -> Launch[_Call]:
-    """Each kernel asks whether the device can hold it. If not, the schedule is chosen again."""
-    params, slices = _describe(extension, call, rank)
-    kernels = extension.Launch(
-        slices,
-        extension.Layout(*Layout(call.max_loras, call.max_tokens).starts),
-        is_bf16=_dtype(call) == torch.bfloat16,
-        device=call.table.device.index,
-    )
+def _fitted(call: _Call, rank: int, device: config.Device) -> Launch[_Call]:
+    """If the device cannot hold one of the kernels, the schedule is chosen again without it."""
     vectorised = _is_vectorised(call, rank)
-    columns = sum(part.columns for part in slices)
-    k = None if isinstance(call, Expand) else params.k
-    mixed_ranks = call.ranks is not None
-    work = config.Work(call.tokens, call.max_loras, k, columns, rank, len(slices), mixed_ranks)
+    slices = len(call.b if isinstance(call, Expand) else call.a)
+    k = None if isinstance(call, Expand) else call.x.shape[1]
+    columns = 0 if isinstance(call, Shrink) else sum(b.shape[-2] for b in call.b)
+    work = config.Work(
+        call.tokens, call.max_loras, k, columns, rank, slices, call.ranks is not None
+    )
     steps = _choose_steps(call, work, device, vectorised) if call.max_loras else []
-    for step in steps:
-        tile = _DECODE_TILE if isinstance(step, config.Decode) else _PREFILL_TILE
-        _describe_step(extension, params, step)
-        tiles = min(max_tiles(tile, call.tokens, call.max_loras), step.predicate.most)
-        try:
-            kernels.add(params, _variant(extension.Variant, step, work, vectorised), tiles)
-        except DoesNotFit:
-            return _fitted(extension, call, rank, device.refusing(step))
-    if isinstance(call, Shrink):
-        kernels.add(params, extension.Variant.CLEAR_PADDING, 0)
-    has_scratch = isinstance(call, Apply) and any(map(_is_prefill_expand, steps))
-    return _bind(call, kernels.run, (len(slices), call.tokens, rank) if has_scratch else None)
+    launches = [_launch_of(step, work, vectorised) for step in steps]
+    padding = [KernelLaunch("clear_padding")] if isinstance(call, Shrink) else []
+    try:
+        return _bind(call, rank, launches + padding)
+    except DoesNotFit:
+        for step, launch in zip(steps, launches, strict=True):
+            try:
+                _bind(call, rank, [launch])
+            except DoesNotFit:
+                return _fitted(call, rank, device.refusing(step))
+        raise
 
 
-def _dtype(call: _Call) -> torch.dtype:
-    return (call.y if isinstance(call, Expand) else call.x).dtype
+def _bind(call: _Call, rank: int, launches: list[KernelLaunch]) -> Launch[_Call]:
+    return bind(
+        "lora",
+        "lora",
+        call,
+        call.table.device,
+        rank=rank,
+        launches=launches,
+        table_starts=Layout(call.max_loras, call.max_tokens).starts,
+        hidden_in_vectors=isinstance(call, Apply) or _has_hidden_in_vectors(call),
+    )
+
+
+def _has_hidden_in_vectors(call: Shrink | Expand) -> bool:
+    dtype = (call.y if isinstance(call, Expand) else call.x).dtype
+    return call.hidden.dtype == _INTERMEDIATE_DTYPES[dtype] and in_vectors([call.hidden], 8)
 
 
 def _choose_steps(
@@ -139,99 +149,18 @@ def _choose_steps(
         vectorised=vectorised and (isinstance(call, Shrink) or in_vectors(call.b, 8)),
         batch_invariant=modes.batch_invariant,
     )
-    return [step for step in steps if expands or not _is_prefill_expand(step)]
+    return [step for step in steps if expands or not isinstance(step, config.PrefillExpand)]
 
 
-def _is_prefill_expand(step: config.Step) -> bool:
-    return isinstance(step, config.PrefillExpand)
-
-
-def _variant(variants: Any, step: config.Step, work: config.Work, vectorised: bool) -> Any:
-    if isinstance(step, config.PrefillShrink):
-        return variants.PREFILL_SHRINK
-    if isinstance(step, config.PrefillExpand):
-        return variants.PREFILL_EXPAND
-    if not vectorised:
-        return variants.DECODE_STRIDED
-    return variants.DECODE_FAST_PATH if step.takes_fast_path(work) else variants.DECODE
-
-
-def _bind(call: _Call, run: Callable[..., None], scratch: tuple[int, ...] | None) -> Launch[_Call]:
-    """`scratch` is the shape of the intermediate, if it must pass through memory of our own."""
-    shrinks, expands = not isinstance(call, Expand), not isinstance(call, Shrink)
-    device, dtype = call.table.device.index, _INTERMEDIATE_DTYPES[_dtype(call)]
-
-    def launch(call: Any) -> None:
-        if shrinks and expands:
-            hidden = call.x.new_empty(scratch, dtype=dtype) if scratch else None
-        else:
-            hidden = call.hidden
-        run(
-            current_stream(device),
-            call.table.data_ptr(),
-            call.x.data_ptr() if shrinks else 0,
-            [a.data_ptr() for a in call.a] if shrinks else [],
-            0 if hidden is None else hidden.data_ptr(),
-            [b.data_ptr() for b in call.b] if expands else [],
-            call.y.data_ptr() if expands else 0,
-            call.scale if shrinks else 1.0,
-            call.scales.data_ptr() if shrinks and call.scales is not None else 0,
-            0 if call.ranks is None else call.ranks.data_ptr(),
-        )
-
-    return launch
-
-
-def _describe_step(extension: Any, params: Any, step: config.Step) -> None:
-    """A step's fields have the names of the `Params` that they set."""
-    fields = step._asdict()
-    fields["predicate"] = extension.Predicate(*step.predicate)
-    fields["sum_order"] = extension.SumOrder(*step.sum_order)
-    for name, value in fields.items():
-        setattr(params, name, value)
-
-
-def _describe(extension: Any, call: _Call, rank: int) -> tuple[Any, list[Any]]:
-    """The kernel's `Params` and `Slice`s, but for the addresses and the schedule."""
-
-    def strides(tensor: Tensor) -> Any:
-        return extension.Strides(tensor.stride(0), tensor.stride(-2), tensor.stride(-1))
-
-    params = extension.Params()
-    params.tokens, params.rank = call.tokens, rank
-    params.accumulate = not isinstance(call, Expand) or call.accumulate
-    slices = [extension.Slice() for _ in (call.b if isinstance(call, Expand) else call.a)]
-    intermediate = _INTERMEDIATE_DTYPES[_dtype(call)]
-    if isinstance(call, Apply):
-        params.stages = extension.Stages.BOTH
-        params.hidden_strides = extension.Strides(call.tokens * rank, rank, 1)
-        params.hidden_is_fp32 = intermediate == torch.float32
-        params.hidden_in_vectors = True
+def _launch_of(step: config.Step, work: config.Work, vectorised: bool) -> KernelLaunch:
+    if isinstance(step, config.Decode):
+        fastest = "decode_fast_path" if step.takes_fast_path(work) else "decode"
+        variant, tile = fastest if vectorised else "decode_strided", _DECODE_TILE
     else:
-        lone = extension.Stages.SHRINK if isinstance(call, Shrink) else extension.Stages.EXPAND
-        params.stages = lone
-        params.hidden_strides = strides(call.hidden)
-        params.hidden_is_fp32 = call.hidden.dtype == torch.float32
-        params.hidden_in_vectors = call.hidden.dtype == intermediate and in_vectors(
-            [call.hidden], 8
-        )
-    if not isinstance(call, Expand):
-        params.k = call.x.shape[1]
-        params.x_strides = strides(call.x)
-        params.scales_stride = 0 if call.scales is None else call.scales.stride(0)
-        for part, a in zip(slices, call.a, strict=True):
-            part.a_strides = strides(a)
-    if not isinstance(call, Shrink):
-        params.y_strides = strides(call.y)
-        starts = accumulate((b.shape[-2] for b in call.b), initial=call.offset)
-        for part, b, start in zip(slices, call.b, starts, strict=False):
-            part.b_strides = strides(b)
-            part.columns = b.shape[-2]
-            part.y_offset = start * call.y.stride(1)
-    if call.ranks is not None:
-        params.ranks_slice_stride = call.ranks.stride(0) if call.ranks.dim() == 2 else 0
-        params.ranks_adapter_stride = call.ranks.stride(-1)
-    return params, slices
+        shrinks = isinstance(step, config.PrefillShrink)
+        variant, tile = "prefill_shrink" if shrinks else "prefill_expand", _PREFILL_TILE
+    tiles = min(max_tiles(tile, work.tokens, work.adapters), step.predicate.most)
+    return KernelLaunch(variant, step, tiles)
 
 
 def _is_vectorised(call: _Call, rank: int) -> bool:
