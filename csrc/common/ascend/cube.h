@@ -10,8 +10,8 @@
 
 namespace tilewright::ascend {
 
-// An operand b [N, depth] that is stored as the cube wants it: [depth / C, N, C], with C values in
-// 32 bytes. A step along the depth is then one contiguous copy.
+// An operand b [N, K] that is stored as the cube wants it: [K / C, N, C], with C values in
+// 32 bytes. A step along K is then one contiguous copy.
 template <class T>
 struct Fractals {
   Address address;
@@ -21,11 +21,11 @@ struct Fractals {
 template <int kM, int kN>
 class Cube {
  public:
-  // Adds `a[:rows, :depth] @ b[:kN, :depth].T` to the sum, in steps of `kK`, which divides `depth`.
-  // The sum's further rows are garbage.
+  // Adds `a[:rows, :k_size] @ b[:kN, :k_size].T` to the sum, in steps of `kK`, which divides
+  // `k_size`. The sum's further rows are garbage.
   template <int kK, class T, template <class> class Operand>
-  TILEWRIGHT_AICORE void add_product(Matrix<T> a, Operand<T> b, int depth, int rows = kM) {
-    for (int k = 0; k < depth; k += kK) {
+  TILEWRIGHT_AICORE void add_product(Matrix<T> a, Operand<T> b, int k_size, int rows = kM) {
+    for (int k = 0; k < k_size; k += kK) {
       const int slot = staged_.acquire();
       load_left<kK>(slot, a.from(0, k), rows);
       load_right<kK>(slot, b, k);

@@ -1,5 +1,5 @@
-// GEMMs on CUTLASS's sm80 mainloop: all warps copy with cp.async and multiply with mma. It is
-// the one with tensor cores for fp64, and for tf32 in every layout.
+// GEMMs on CUTLASS's sm80 mainloop: all warps copy with cp.async and multiply with mma. It is the
+// one with tensor cores for fp64, and for tf32 in every layout.
 #pragma once
 
 // clang-format off: the first declares what the second specialises

@@ -3,8 +3,8 @@
 // 8 columns.
 //
 // Blocks stay resident, in clusters that share operands. A warp loads each operand (producer.cuh)
-// into the pipeline, and up to two warpgroups multiply (mainloop.cuh). Every branch around
-// their loops is by a `uniform` value: one that is not makes the fp8 loop 8% slower.
+// into the pipeline, and up to two warpgroups multiply (mainloop.cuh). Every branch around their
+// loops is by a `uniform` value: one that is not makes the fp8 loop 8% slower.
 //
 // A launch fetches about the first 64 KiB of a kernel's code ahead, and each jump beyond that may
 // wait for memory. ptxas puts an `else` before its `if`, so the branches here are written to bring

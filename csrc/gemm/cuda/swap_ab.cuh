@@ -7,7 +7,6 @@
 #pragma once
 
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
-#include "csrc/common/cuda/gemm/operand_map.h"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
 #include "csrc/common/cuda/host/launch.h"
 #include "csrc/common/cuda/pipeline.cuh"
@@ -59,7 +58,7 @@ class SwapAbBlock {
       fence_async_proxy();
     }
     if (loads && elect_one()) {
-      prefetch_tma_descriptor(params_.a_map);
+      prefetch_tensor_maps(params_.a_map);
       for (int step = 0; step < min(kEarlySteps, steps_); ++step) {
         tma_prefetch(params_.b_map, coord(p_.b, column_, step));
       }
@@ -155,8 +154,7 @@ class SwapAbBlock {
         Acc four[4];
         memcpy(four, &parts[part], sizeof(four));
         if (part >= p_.splits) return;
-        for_each(total,
-                 [&](Acc& acc_at, int, int j) { acc_at = part ? plus(acc_at, four[j]) : four[j]; });
+        for_each(total, [&](Acc& sum, int, int j) { sum = part ? plus(sum, four[j]) : four[j]; });
       });
       finish(p_, Patch<1, 0, 2, 2>{batch_, row_ + row, column_ + column}, total);
     }

@@ -10,8 +10,8 @@ using ascend::Address;
 // The whole configuration. Sizes that do not fit a core's memories do not compile.
 constexpr int kTokens = 32;       // of a unit of work
 constexpr int kWidth = 128;       // of a unit of work: one head, padded with zeros
-constexpr int kRankStep = 256;    // of the int8 product's depth
-constexpr int kHiddenStep = 128;  // of the bf16 products' depth
+constexpr int kRankStep = 256;    // of the int8 product's K
+constexpr int kHiddenStep = 128;  // of the bf16 products' K
 
 constexpr int kRows = kTokens / ascend::kVectorCores;
 constexpr int kScratchTiles = 6;  // for each block, of [kTokens, kWidth] fp32

@@ -34,14 +34,14 @@ class PrologOnCube {
 
  private:
   template <class T>
-  TILEWRIGHT_AICORE static Fractals<T> panel(Address panels, int64_t index, int depth) {
-    return {panels + index * depth * kWidth * sizeof(T)};
+  TILEWRIGHT_AICORE static Fractals<T> panel(Address panels, int64_t index, int k_size) {
+    return {panels + index * k_size * kWidth * sizeof(T)};
   }
 
   template <class T, int kStep>
-  TILEWRIGHT_AICORE void project(Unit unit, Address input, Address panels, int depth) {
-    const auto tokens = Matrix<T>{input, depth}.from(unit.token);
-    cube_.add_product<kStep>(tokens, panel<T>(panels, unit.panel, depth), depth, unit.tokens);
+  TILEWRIGHT_AICORE void project(Unit unit, Address input, Address panels, int k_size) {
+    const auto tokens = Matrix<T>{input, k_size}.from(unit.token);
+    cube_.add_product<kStep>(tokens, panel<T>(panels, unit.panel, k_size), k_size, unit.tokens);
   }
 
   const PrologParams& p_;

@@ -1,7 +1,7 @@
 // The indexer's prolog, in one launch.
 //
 // A unit of work is one panel of the weights for kTokens tokens: the key, some head weights, or one
-// head's queries. Blocks take units in turn, the deep bf16 ones of each group of tokens first. A
+// head's queries. Blocks take units in turn, the long bf16 ones of each group of tokens first. A
 // unit passes between the cores of its block through scratch in global memory:
 //
 //   cube: project -> vectors: scale or normalise, rotate -> cube: mix -> vectors: quantise

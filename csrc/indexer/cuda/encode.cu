@@ -33,9 +33,7 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
   if (late_block >= 0 || p.m_tiles > 1) pdl_launch_dependents();
   if (warp >= kProducerWarp) {
     if (warp == kProducerWarp + 1 && elect_one()) {
-      prefetch_tma_descriptor(p.weights), prefetch_tma_descriptor(p.q_norm),
-          prefetch_tma_descriptor(p.cos), prefetch_tma_descriptor(p.sin);
-      prefetch_tma_descriptor(p.hadamard);
+      prefetch_tensor_maps(p.weights, p.q_norm, p.cos, p.sin, p.hadamard);
     }
     warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp > kProducerWarp) return;

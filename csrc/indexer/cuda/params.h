@@ -83,8 +83,8 @@ struct EncodeParams {
   FinishParams keys;
 };
 
-// A copy brings 64 rows of the two transposed matrices, for half of K. Row 16t + 2j + e
-// lands as row 8j + 2t + e, so that lane t of an MMA has 16 neighbouring columns.
+// A copy brings 64 rows of the two transposed matrices, for half of K. Row 16t + 2j + e lands as
+// row 8j + 2t + e, so that lane t of an MMA has 16 neighbouring columns.
 inline CUtensorMap map_hadamard() {
   constexpr int kPairs = 3 * 32 + 8;  // j, which is 32 more for each 64 rows
   return map_tensor<4>(2, {kPairs, 4, 2, kHeadDim}, {2 * kHeadDim, 16 * kHeadDim, kHeadDim, 1},

@@ -2,8 +2,8 @@
 // part of K, for all the columns or a slice of them. Each consumer takes an M tile of the tile.
 //
 // Tensor cores truncate their running sum, which shows in a head weight that nearly cancels. So
-// they sum one run of K at a time, and the runs are added outside them, in order. One part
-// of all the runs then gives the bits that a part for each run does.
+// they sum one run of K at a time, and the runs are added outside them, in order. One part of all
+// the runs then gives the bits that a part for each run does.
 #include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/prolog/roles.cuh"
@@ -38,7 +38,7 @@ __device__ __forceinline__ void wait_then_release() {
 }
 
 __device__ __forceinline__ void load(const ProjectParams& p, OperandPipeline at) {
-  if (elect_one()) prefetch_tma_descriptor(p.x), prefetch_tma_descriptor(p.weights);
+  if (elect_one()) prefetch_tensor_maps(p.x, p.weights);
   for (int index = blockIdx.x; index < Unit::count(p); index += gridDim.x) {
     const Unit unit(p, index);
     wait_then_release();

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
   __shared__ alignas(8) float weights[C::kConsumers][kConsumerColumns];
   pdl_launch_dependents();
   if (threadIdx.x < kStages) stages[threadIdx.x].init(kWarpSize, C::kConsumers * kWarpgroupSize);
-  if (threadIdx.x == kWarpSize && p.plan.keys_in_copy) prefetch_tma_descriptor(p.key_map);
+  if (threadIdx.x == kWarpSize && p.plan.keys_in_copy) prefetch_tensor_maps(p.key_map);
   if (threadIdx.x < C::kQueries) owners[threadIdx.x] = {};
   fence_barrier_init();
   __syncthreads();

@@ -39,10 +39,9 @@ struct Predicate {
 
 // An order of summation that the decode and prefill kernels can both follow, for the same bits.
 //
-// K is cut into `chains` runs of `chain_k` values, and the tensor cores sum each from
-// zero. Chain i then goes to bundle i % `bundles`. A bundle adds its chains to zero one by one, and
-// the bundles are added as a balanced tree. Each MMA takes the 16 values that it does in
-// decode.
+// K is cut into `chains` runs of `chain_k` values, and the tensor cores sum each from zero. Chain i
+// then goes to bundle i % `bundles`. A bundle adds its chains to zero one by one, and the bundles
+// are added as a balanced tree. Each MMA takes the 16 values that it does in decode.
 struct SumOrder {
   int chains;   // a multiple of the cluster, or 0 to let each kernel take its fastest order
   int chain_k;  // a multiple of 64

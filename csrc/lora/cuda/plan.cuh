@@ -4,8 +4,8 @@
 // then sees the plan of its own tokens: the sort is stable, so each tile only loses its last rows,
 // and the tiles that lose them all are skipped.
 //
-// The plan may be read before `pdl_wait`, since an update ends with a launch that
-// writes none of it.
+// The plan may be read before `pdl_wait`, since an update ends with a launch that writes none of
+// it.
 #pragma once
 
 #include "csrc/common/cuda/ptx/ld_st.cuh"

@@ -1,10 +1,10 @@
 // QK-norm + RoPE in place, and the cache write, in one pass with no shared memory.
 //
-// A lane group, one for every 16 values of a head, takes some of one token's heads: all of q,
-// all of k or all of v. It reads the weights and angles once, and then works through its heads with
-// the next one in flight. A token's lane groups are neighbours and take its heads in turn, so a
-// warp reads a contiguous run, and the angles come from memory once. A head's bits depend on
-// nothing else.
+// A lane group, one for every 16 values of a head, takes some of one token's heads: all of q, all
+// of k or all of v. It reads the weights and angles once, and then works through its heads with the
+// next one in flight. A token's lane groups are neighbours and take its heads in turn, so a warp
+// reads a contiguous run, and the angles come from memory once. A head's bits depend on nothing
+// else.
 #pragma once
 
 #include "csrc/common/cuda/ptx/pdl.cuh"

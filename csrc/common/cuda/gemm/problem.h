@@ -1,7 +1,7 @@
 // A GEMM as the tile scheduler and the epilogue see it.
 #pragma once
 
-#include <cstdint>
+#include "csrc/common/cuda/host/tensor_map.h"
 
 namespace tilewright::gemm {
 
@@ -53,5 +53,11 @@ struct Problem {
   // For a kernel that takes its tile at run time.
   int tile_m, tile_n, cluster_m, cluster_n;
 };
+
+// For a K-major operand of `rows` rows. A copy brings one step of `box_rows` of them.
+inline CUtensorMap map_operand(const Problem& p, const Matrix& matrix, int rows, int box_rows) {
+  return map_matrices(bytes_of(matrix.type), {matrix.batch_stride ? p.batches : 1, rows, p.k},
+                      matrix.batch_stride, matrix.row_stride, box_rows);
+}
 
 }  // namespace tilewright::gemm

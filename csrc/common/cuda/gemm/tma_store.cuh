@@ -47,8 +47,8 @@ struct TmaStoreDescriptor {
   }
 
   __device__ void prefetch(int tile_columns) const {
-    if (places) prefetch_tma_descriptor(whole);
-    if (places && tile_columns % kSubtileSide) prefetch_tma_descriptor(narrow);
+    if (places) prefetch_tensor_maps(whole);
+    if (places && tile_columns % kSubtileSide) prefetch_tensor_maps(narrow);
   }
 };
 

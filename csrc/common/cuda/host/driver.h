@@ -8,9 +8,18 @@
 #include <stdexcept>
 #include <string>
 
-#include "csrc/common/cuda/host/refusals.h"
-
 namespace tilewright {
+
+// The device, or its MIG slice, cannot hold a launch of this shape. A smaller one may do. This and
+// the next are thrown while a signature is prepared, so before anything is written.
+struct DoesNotFit : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Something that the user can mend is missing. The message says how.
+struct Unavailable : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 inline Unavailable old_driver() {
   const auto release = [](int version) {

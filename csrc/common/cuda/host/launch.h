@@ -11,8 +11,8 @@ namespace tilewright {
 // A kernel that takes one `Params` by value, with its launch shape on one device. That device must
 // be current whenever this is used: binding.h sees to it.
 //
-// It may start while the kernel ahead of it still runs, so it must call `pdl_wait`
-// before it touches anything that kernel might use.
+// It may start while the kernel ahead of it still runs, so it must call `pdl_wait` before it
+// touches anything that kernel might use.
 template <class Params>
 class Kernel {
  public:

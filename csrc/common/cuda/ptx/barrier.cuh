@@ -101,8 +101,7 @@ class Mbarrier {
   uint64_t state_;
 };
 
-// Lets the tensor cores and TMA see this thread's writes to shared memory. A barrier
-// must follow.
+// Lets the tensor cores and TMA see this thread's writes to shared memory. A barrier must follow.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -8,8 +8,8 @@
 
 namespace tilewright {
 
-// The loads are volatile so that none moves above `pdl_wait`, and so that a batch of
-// them is issued in the order written, ahead of its first use.
+// The loads are volatile so that none moves above `pdl_wait`, and so that a batch of them is issued
+// in the order written, ahead of its first use.
 
 // Whether other warps of the block will read the same bytes, which makes them worth room in the L1.
 enum class Reuse { kNone, kByBlock };

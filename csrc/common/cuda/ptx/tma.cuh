@@ -97,8 +97,11 @@ __device__ __forceinline__ void tma_load_1d(uint32_t target, const void* source,
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_tma_descriptor(const CUtensorMap& map) {
+template <class... Others>
+__device__ __forceinline__ void prefetch_tensor_maps(const CUtensorMap& map,
+                                                     const Others&... others) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+  (prefetch_tensor_maps(others), ...);
 }
 
 }  // namespace tilewright

@@ -78,9 +78,9 @@ class BlockSum {
   float sums_[2][4] = {};
 };
 
-// Each warp has just stored its row of N in `n`, which is overwritten. It gets its row of W,
-// with each of the lane's two rows scaled by its beta: the diagonal block as w[0], and those right
-// of it in their places.
+// Each warp has just stored its row of N in `n`, which is overwritten. It gets its row of W, with
+// each of the lane's two rows scaled by its beta: the diagonal block as w[0], and those right of it
+// in their places.
 //
 // With D the inverted diagonal blocks and M = D N above them, W = (I - M)^-1 D. Every warp runs the
 // same MMAs, on zeros where its row has none: their chain is what takes the time.

@@ -90,12 +90,11 @@ __global__ void __launch_bounds__(kThreads<kHasHelper>, 1)
   __shared__ Stage stages[kStages];
   pdl_launch_dependents();
   if (threadIdx.x == kWarpSize && p.tokens) {
-    prefetch_tma_descriptor(p.q_map), prefetch_tma_descriptor(p.k_map),
-        prefetch_tma_descriptor(p.v_map), prefetch_tma_descriptor(p.o_map);
+    prefetch_tensor_maps(p.q_map, p.k_map, p.v_map, p.o_map);
   }
   if (threadIdx.x == 2 * kWarpSize) {
     for (const StateTensor& tensor : p.states) {
-      if (tensor.is_mapped) prefetch_tma_descriptor(tensor.map);
+      if (tensor.is_mapped) prefetch_tensor_maps(tensor.map);
     }
   }
   bool finds_map = false;

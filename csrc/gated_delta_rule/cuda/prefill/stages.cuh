@@ -11,8 +11,8 @@
 //   released   both blocks' states are, so the solution's smem tiles are free; only where it was
 //   solved
 //
-// A state that TMA can move travels where q and k do. It arrives as a chunk of no
-// tokens, and leaves from the stage of its unit's last chunk.
+// A state that TMA can move travels where q and k do. It arrives as a chunk of no tokens, and
+// leaves from the stage of its unit's last chunk.
 //
 // compute-sanitizer's racecheck follows no chain of barriers. So every thread arrives for itself,
 // and a writer also waits for its readers directly where another barrier already implies them.
@@ -127,8 +127,8 @@ struct Cluster {
   }
 };
 
-// A block that finds outputs has one state, and needs W and P. One that finds a map has two
-// states, and needs W alone.
+// A block that finds outputs has one state, and needs W and P. One that finds a map has two states,
+// and needs W alone.
 template <bool kOutputs>
 constexpr int kStates = kOutputs ? 1 : 2;
 template <bool kOutputs>

@@ -1,16 +1,15 @@
 // The warpgroup that carries the state from chunk to chunk.
 //
-// It holds 64 columns of S transposed, as an accumulator. Everything is then an MMA with its
-// left operand in registers, and nothing on the path from one state to the next touches shared
-// memory:
+// It holds 64 columns of S transposed, as an accumulator. Everything is then an MMA with its left
+// operand in registers, and nothing on the path from one state to the next touches shared memory:
 //
 //   R = v^T - (S^T k^T) exp(G)           what the state fails to recall
 //   D = R W                              what each token writes
 //   S^T = exp(G_last) S^T + (D exp(G_last - G)) k
 //   o^T = (S^T q^T) exp(G) + D P         with the state from before
 //
-// The two MMAs of the outputs are not on that path, so they run while it goes through
-// registers: that with q while R is found, and that with P while the next state is rounded.
+// The two MMAs of the outputs are not on that path, so they run while it goes through registers:
+// that with q while R is found, and that with P while the next state is rounded.
 //
 // Without `kOutputs`, it finds columns of a piece's P or, from the identity and no values, its Phi.
 //

@@ -1,5 +1,5 @@
-// A warpgroup's MMAs over one work tile, for one M block of the tile or two. There is a loop
-// for each width, and all leave their accumulators in the same registers.
+// A warpgroup's MMAs over one work tile, for one M block of the tile or two. There is a loop for
+// each width, and all leave their accumulators in the same registers.
 //
 // Every accumulator starts as zeros and is fenced before an MMA, even one that overwrites it.
 // Otherwise ptxas keeps it alive across all the loops, and spills or serialises the MMAs.
@@ -171,8 +171,8 @@ class Mainloop {
   }
 
   // A larger tile has registers for one part alone, so one warpgroup adds while the other
-  // multiplies. That leaves time for nothing else: each waits for the next step while its own
-  // MMAs run.
+  // multiplies. That leaves time for nothing else: each waits for the next step while its own MMAs
+  // run.
   template <int kMBlocks, int kColumns>
   __device__ __forceinline__ void add_alternating(Accs& acc, int steps) {
     Fp8Promotion<kColumns> part;

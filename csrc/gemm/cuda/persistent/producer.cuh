@@ -1,14 +1,13 @@
 // The warp that brings one operand of a persistent kernel. It runs ahead into the next work tile.
 #pragma once
 
-#include "csrc/common/cuda/gemm/operand_map.h"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/gemm/cuda/persistent/tile.cuh"
 
 namespace tilewright::gemm::persistent {
 
-// An operand's tiles. TMA is slow to fill rows with zeros, and nothing reads the accumulators
-// of absent rows, so a short last tile has a map of its own.
+// An operand's tiles. TMA is slow to fill rows with zeros, and nothing reads the accumulators of
+// absent rows, so a short last tile has a map of its own.
 struct Source {
   CUtensorMap whole, last;
 
@@ -78,7 +77,7 @@ class Producer {
       if (n == 0) {
         if (takes_a_) named_barrier_arrive(kFirstJob, kWarpSize + tile_.consumer_threads());
         if (rows && elect_one()) {  // more steps would only hold up TMA
-          prefetch_tma_descriptor(run.map);
+          prefetch_tensor_maps(run.map);
           tma_prefetch(run.map, run.at(work.first_step));
         }
         await_init(tile_);

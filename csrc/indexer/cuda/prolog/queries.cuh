@@ -1,8 +1,8 @@
-// The queries of a block's units. A unit is a stage for each step of K, and then one with
-// its cosines in place of the tokens, and its sines in place of the weights.
+// The queries of a block's units. A unit is a stage for each step of K, and then one with its
+// cosines in place of the tokens, and its sines in place of the weights.
 //
 // Each consumer has every second unit. They take turns at the pipeline, so that one encodes its
-// MMA while the other multiplies.
+// result while the other multiplies.
 #pragma once
 
 #include "csrc/indexer/cuda/prolog/head.cuh"
@@ -106,15 +106,14 @@ class QueryConsumer {
     const SmemTile matrix = {uint32_t(uniform(hadamard_smem().address))};
     if constexpr (kMixes) memory_.hadamard_full.wait(0);
 #pragma unroll
-    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      if constexpr (kMixes) heads[m_tile].begin_mix(mixed, matrix);
+    for (int m = 0; m < kMTiles; ++m) {
+      if constexpr (kMixes) heads[m].begin_mix(mixed, matrix);
       if constexpr (kMTiles == 2) {
-        if (m_tile == 0) heads[1].fence_operand(), heads[1].template rotate<kNeox>(cos[1], sin[1]);
-        if (m_tile == 1)
-          heads[0].fence_operand(), store(m_tile_of(p_, unit, 0), unit.head, heads[0]);
-        heads[1 - m_tile].fence_operand();
+        if (m == 0) heads[1].fence_operand(), heads[1].template rotate<kNeox>(cos[1], sin[1]);
+        if (m == 1) heads[0].fence_operand(), store(m_tile_of(p_, unit, 0), unit.head, heads[0]);
+        heads[1 - m].fence_operand();
       }
-      kMixes ? heads[m_tile].end_mix(mixed) : heads[m_tile].gather_vectors();
+      kMixes ? heads[m].end_mix(mixed) : heads[m].gather_vectors();
     }
     store(m_tile_of(p_, unit, kMTiles - 1), unit.head, heads[kMTiles - 1]);
   }
@@ -127,15 +126,15 @@ class QueryConsumer {
     float token_scales[kMTiles][2];
 #pragma unroll
     for (int i = 0; i < 2 * kMTiles; ++i) {
-      const Tile m_tile = m_tile_of(p_, unit, i / 2);
-      const int token = m_tile.first_token + min(m_tile_row(i % 2), m_tile.rows - 1);
+      const Tile tile = m_tile_of(p_, unit, i / 2);
+      const int token = tile.first_token + min(m_tile_row(i % 2), tile.rows - 1);
       token_scales[i / 2][i % 2] = p_.token_scales.data[token * p_.token_scales.strides[0]];
     }
     warpgroup_sync();  // the last unit's column scales have been read
 
     Accumulator<128, int> acc[kMTiles] = {};
 #pragma unroll
-    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) acc[m_tile].fence_operand();
+    for (int m = 0; m < kMTiles; ++m) acc[m].fence_operand();
     if (n) memory_.turns[consumer_].wait((n - 1) / kConsumers);
     multiply_unit(acc);
 
@@ -147,14 +146,13 @@ class QueryConsumer {
     for (int b = 0; b < Head::kBlocks; ++b) {
       const float2 column_scales[] = {pairs[8 * b], pairs[8 * b + 4]};
 #pragma unroll
-      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-        heads[m_tile].scale(b, acc[m_tile], token_scales[m_tile], column_scales);
+      for (int m = 0; m < kMTiles; ++m) {
+        heads[m].scale(b, acc[m], token_scales[m], column_scales);
       }
     }
   }
 
-  // Only this consumer feeds the tensor cores now, so the bookkeeping goes between a stage's
-  // MMAs.
+  // Only this consumer feeds the tensor cores now, so the bookkeeping goes between a stage's MMAs.
   template <int kMTiles>
   __device__ void multiply_unit(Accumulator<128, int> (&acc)[kMTiles]) {
     Mbarrier* previous = nullptr;
@@ -162,9 +160,8 @@ class QueryConsumer {
     KMajorDescriptor tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
     const auto multiply_columns = [&](int k) {
 #pragma unroll
-      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-        wgmma<int8_t>(acc[m_tile],
-                      tokens.advanced(m_tile * pitch * SmemTile::kRowBytes).advanced(32 * k),
+      for (int m = 0; m < kMTiles; ++m) {
+        wgmma<int8_t>(acc[m], tokens.advanced(m * pitch * SmemTile::kRowBytes).advanced(32 * k),
                       weights.advanced(32 * k));
       }
     };
@@ -190,7 +187,7 @@ class QueryConsumer {
     memory_.turns[1 - consumer_].arrive();
     warpgroup_wait();
 #pragma unroll
-    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) acc[m_tile].fence_operand();
+    for (int m = 0; m < kMTiles; ++m) acc[m].fence_operand();
     previous->arrive_as_warp();
   }
 
@@ -198,26 +195,26 @@ class QueryConsumer {
   __device__ void load_angles(Head (&heads)[kMTiles], Angles (&cos)[kMTiles],
                               Angles (&sin)[kMTiles]) {
 #pragma unroll
-    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      heads[m_tile].fence_operand();  // there is no room for the angles beside the accumulators
-      cos[m_tile].load(at_.tokens().below(m_tile * m_tile_pitch(p_.plan)));
-      sin[m_tile].load(at_.weights().below(m_tile * m_tile_pitch(p_.plan)));
+    for (int m = 0; m < kMTiles; ++m) {
+      heads[m].fence_operand();  // there is no room for the angles beside the accumulators
+      cos[m].load(at_.tokens().below(m * m_tile_pitch(p_.plan)));
+      sin[m].load(at_.weights().below(m * m_tile_pitch(p_.plan)));
     }
     fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
     at_.stage().empty.arrive_as_warp();
     at_.advance();
   }
 
-  __device__ void store(Tile m_tile, int head_index, const Head& head) const {
+  __device__ void store(Tile tile, int head_index, const Head& head) const {
     const int own_row = m_tile_row(lane_part() % 2);
-    const Quantiser own = head.quantiser(m_tile.owns(own_row));
+    const Quantiser own = head.quantiser(tile.owns(own_row));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int8_t* row = place(p_.q, m_tile.first_token + m_tile_row(half), head_index);
-      head.store_codes(half, of_row(half, own.gain), row, m_tile.owns(m_tile_row(half)));
+      int8_t* row = place(p_.q, tile.first_token + m_tile_row(half), head_index);
+      head.store_codes(half, of_row(half, own.gain), row, tile.owns(m_tile_row(half)));
     }
-    if (m_tile.owns(own_row) && lane_part() < 2) {
-      *place(p_.q_scale, m_tile.first_token + own_row, head_index) = own.scale;
+    if (tile.owns(own_row) && lane_part() < 2) {
+      *place(p_.q_scale, tile.first_token + own_row, head_index) = own.scale;
     }
   }
 

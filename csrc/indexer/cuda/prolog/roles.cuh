@@ -19,8 +19,8 @@ constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 
 constexpr int kMaxStages = 13;
 
-// Few tokens make for short stages, and so for more of them. An MMA still reads a whole M tile,
-// but no result is kept of the rows that are not tokens.
+// Few tokens make for short stages, and so for more of them. An MMA still reads a whole M tile, but
+// no result is kept of the rows that are not tokens.
 inline OperandShape pipeline_shape(int rows_in_all, int token_rows, int weight_rows) {
   const int stage_rows = token_rows + weight_rows;
   return {{std::min(rows_in_all / stage_rows, kMaxStages), stage_rows}, token_rows};
@@ -53,8 +53,8 @@ class OperandPipeline : public Pipeline<DynamicState> {
   const SmemTile first_;
 };
 
-// Some tokens. The last tile moves back to end with the batch, since TMA is slow to
-// fill rows with zeros. Its first rows then repeat those of the tile before.
+// Some tokens. The last tile moves back to end with the batch, since TMA is slow to fill rows with
+// zeros. Its first rows then repeat those of the tile before.
 struct Tile {
   int first_token, repeated_rows, rows;
 

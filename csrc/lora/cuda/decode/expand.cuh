@@ -1,8 +1,8 @@
 // y += hidden B^T for one tile.
 //
 // The columns of all slices are cut into spans. Each of the tile's blocks takes a run of them, and
-// its warps take turns. B and y go straight to registers: columns are dealt to the MMAs so that
-// a lane ends up with eight consecutive ones, which is a 16-byte vector of y.
+// its warps take turns. B and y go straight to registers: columns are dealt to the MMAs so that a
+// lane ends up with eight consecutive ones, which is a 16-byte vector of y.
 #pragma once
 
 #include "csrc/lora/cuda/decode/tile.cuh"

@@ -1,10 +1,10 @@
 // Multi-LoRA for small batches, where the time is latency: one kernel, and no scratch memory.
 //
-// The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes
-// a tile: its blocks split K to shrink it (shrink.cuh), exchange the intermediate through
-// shared memory, and split the columns to expand it (expand.cuh). With few tiles, several clusters
-// repeat a tile's shrink and share out its columns. The host guesses how many, and if the plan has
-// far fewer tiles than it thought, the idle clusters join in.
+// The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes a
+// tile: its blocks split K to shrink it (shrink.cuh), exchange the intermediate through shared
+// memory, and split the columns to expand it (expand.cuh). With few tiles, several clusters repeat
+// a tile's shrink and share out its columns. The host guesses how many, and if the plan has far
+// fewer tiles than it thought, the idle clusters join in.
 //
 // No operand is staged in shared memory. With ranks this small the work is moving bytes, and loads
 // that go straight into tensor-core fragments need no barrier between warps. The order of a token's

@@ -1,8 +1,8 @@
 // hidden = scale * x A^T for one tile, by one cluster.
 //
-// Each block takes a run of K. Its warps take one group of ranks each, and where there are
-// fewer groups than warps, several "ways" share a group, with a part of the run each (batch.cuh).
-// The partial sums then make two hops through distributed shared memory, in quads of four ranks:
+// Each block takes a run of K. Its warps take one group of ranks each, and where there are fewer
+// groups than warps, several "ways" share a group, with a part of the run each (batch.cuh). The
+// partial sums then make two hops through distributed shared memory, in quads of four ranks:
 //
 //   scatter   every warp sends each quad to the block that owns it      barrier: partials_in
 //   reduce    the owner adds them in a fixed order, and sends the
@@ -69,8 +69,8 @@ class ShrinkPass {
 
   // Afterwards this pass's part of the intermediate is in every block, or in the caller's `hidden`.
   //
-  // A lane group adds up one quad, and each member takes a bundle. The last warps go first,
-  // since the first are the likeliest to be starting an expand.
+  // A lane group adds up one quad, and each member takes a bundle. The last warps go first, since
+  // the first are the likeliest to be starting an expand.
   __device__ void reduce() const {
     const int lane_bits = 31 - __clz(tile_.is_ordered() ? order().bundles : min(senders(), 8));
     const int lanes = 1 << lane_bits, member = threadIdx.x & (lanes - 1);

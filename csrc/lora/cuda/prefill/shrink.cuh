@@ -1,9 +1,9 @@
 // hidden = scale * x A^T for a tile of up to 128 tokens.
 //
 // The slices' ranks lie side by side, so x is read once for all of them. A cluster takes up to 256
-// of those ranks, and each of its blocks a run of K, which it streams through a pipeline of
-// stages in shared memory. Each warpgroup multiplies 64 tokens. The blocks then add up their
-// accumulators through distributed shared memory, in a fixed order.
+// of those ranks, and each of its blocks a run of K, which it streams through a pipeline of stages
+// in shared memory. Each warpgroup multiplies 64 tokens. The blocks then add up their accumulators
+// through distributed shared memory, in a fixed order.
 //
 // Absent tokens and unused ranks are never loaded. What their rows hold reaches only their own
 // sums.

@@ -16,8 +16,8 @@ constexpr int kTokens = 128;
 constexpr int kThreads = 2 * kWarpgroupSize;
 constexpr int kSpan = 128;  // the columns of y that an expand holds at once
 
-// Calls `load(row, vector, first rank, ranks)` for the 16-bit vectors of `rows` rows that an MMA
-// of `ranks` reads.
+// Calls `load(row, vector, first rank, ranks)` for the 16-bit vectors of `rows` rows that an MMA of
+// `ranks` reads.
 template <class Operands, class Load>
 __device__ __forceinline__ void for_each_vector(int rows, int ranks, Load load) {
   const int bits = ranks > 32 ? 3 : Operands::padded(ranks) > 16 ? 2 : 1;
@@ -29,9 +29,9 @@ __device__ __forceinline__ void for_each_vector(int rows, int ranks, Load load) 
   }
 }
 
-// A decode MMA takes four values from each of four vectors, where a wgmma takes two whole
-// vectors. Transposing the pairs of every four vectors gives the wgmma the same values. Each thread
-// reads vector `threadIdx.x % 8` of its rows, and only its own warp writes to those rows.
+// A decode MMA takes four values from each of four vectors, where a wgmma takes two whole vectors.
+// Transposing the pairs of every four vectors gives the wgmma the same values. Each thread reads
+// vector `threadIdx.x % 8` of its rows, and only its own warp writes to those rows.
 template <int kRowsAtOnce>
 __device__ __forceinline__ void arrange_as_in_decode(SmemTile smem, int rows) {
   constexpr int kStride = kThreads / 8, kVectors = kRowsAtOnce / kStride;
