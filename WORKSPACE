@@ -1,7 +1,7 @@
 workspace(name = "tilewright")
 
-load("//third_party:pins.bzl", "CUTLASS", "PTO", "PYTHON", "SIMULATOR_COMPILER")
-load("//tools/repositories:ascend.bzl", "cann", "simulator_compiler")
+load("//third_party:pins.bzl", "CUTLASS", "OTHER_PYTHONS", "PTO")
+load("//tools/repositories:compilers.bzl", "cann", "compiler")
 load("//tools/repositories:environment.bzl", "environment")
 load("//tools/repositories:families.bzl", "families")
 load("//tools/repositories:hardware.bzl", "hardware")
@@ -14,7 +14,6 @@ hardware(name = "hardware")
 
 toolchain(
     name = "toolchain",
-    packages = PYTHON,
     requirements = "//third_party:python/requirements.txt",
 )
 
@@ -33,17 +32,13 @@ wheel_headers(
     sha256 = PTO.sha256,
 )
 
-simulator_compiler(
-    name = "simulator_compiler",
-    packages = SIMULATOR_COMPILER,
-)
+compiler(name = "compiler")
 
 cann(name = "cann")
 
 [
     environment(
         name = name,
-        packages = PYTHON,
         requirements = "//third_party/%s:requirements.txt" % name,
     )
     for name in ("newest", "vllm", "vllm_newest")
@@ -52,9 +47,16 @@ cann(name = "cann")
 environment(
     name = "oldest",
     overlay = True,
-    packages = PYTHON,
     requirements = "//third_party/oldest:requirements.txt",
 )
+
+[
+    environment(
+        name = "python" + version,
+        version = version,
+    )
+    for version in OTHER_PYTHONS
+]
 
 new_local_repository(
     name = "docs",

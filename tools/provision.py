@@ -1,4 +1,4 @@
-"""Installs pinned programs outside the checkout, once per set of pins, and prints their prefix.
+"""Installs locked packages outside the checkout, once per set of locks, and prints their prefix.
 
 This runs before Bazel and the pinned Python exist, so it needs only Python 3.10 with pip.
 """
@@ -11,72 +11,75 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-_CHANNEL = "conda-forge"
 _RATTLER_PIN = Path(__file__).parents[1] / "third_party/conda/requirements.txt"
 
 
-def provision(name: str, specs: list[str], requirements: Path | None) -> Path:
+def provision(packages: Path, requirements: Path | None) -> Path:
+    def install(prefix: Path) -> None:
+        _conda_install(packages, prefix)
+        if requirements:
+            _pip_install(prefix / "bin/python3", requirements)
+
+    if requirements:
+        return _once(requirements.parent.name, [packages, requirements], install)
+    return _once(packages.stem, [packages], install)
+
+
+def _once(name: str, locks: list[Path], install: Callable[[Path], None]) -> Path:
     """Conda prefixes cannot be moved, so a marker file says that one is complete."""
-    pins = "\n".join([*specs, requirements.read_text() if requirements else ""])
-    prefix = _cache() / "envs" / f"{name}-{hashlib.sha256(pins.encode()).hexdigest()[:12]}"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tilewright")
+    digest = hashlib.sha256(b"".join(lock.read_bytes() for lock in locks)).hexdigest()
+    prefix = cache / "envs" / f"{name}-{digest[:12]}"
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with prefix.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with Path(f"{prefix}.lock").open("w") as mutex:
+        fcntl.flock(mutex, fcntl.LOCK_EX)
         complete = prefix / ".complete"
         if not complete.exists():
-            print(f"Installing {', '.join(specs)} into {prefix}", file=sys.stderr, flush=True)
+            print(f"Installing {prefix}", file=sys.stderr, flush=True)
             shutil.rmtree(prefix, ignore_errors=True)
-            _conda_install(specs, prefix)
-            if requirements:
-                _pip_install(prefix / "bin/python3", requirements)
+            install(prefix)
             complete.touch()
     return prefix
 
 
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tilewright")
+def _conda_install(lock: Path, prefix: Path) -> None:
+    """Solves nothing. rattler refuses a download whose hash is not the record's."""
 
+    def install_rattler(site: Path) -> None:
+        _pip_install(Path(sys.executable), _RATTLER_PIN, "--target", str(site))
 
-def _conda_install(specs: list[str], prefix: Path) -> None:
-    if shutil.which("micromamba"):
-        channel = ["--override-channels", "--channel", _CHANNEL]
-        _run("micromamba", "create", "--quiet", "--yes", *channel, "--prefix", prefix, *specs)
-        return
-    with tempfile.TemporaryDirectory() as site:
-        _pip_install(Path(sys.executable), _RATTLER_PIN, "--target", site)
-        sys.path.insert(0, site)
-        asyncio.run(_rattler_install(specs, prefix))
-
-
-async def _rattler_install(specs: list[str], prefix: Path) -> None:
+    sys.path.insert(0, str(_once("rattler", [_RATTLER_PIN], install_rattler)))
     import rattler
 
-    host = rattler.VirtualPackage.detect()
-    records = await rattler.solve([_CHANNEL], specs, virtual_packages=host)
-    await rattler.install(records, prefix, show_progress=False)
+    channel, records = rattler.Channel("conda-forge").base_url, []
+    for path, sha256 in map(str.split, lock.read_text().splitlines()[1:]):
+        subdir, file = path.split("/")
+        name, version, build = file.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2)
+        package = rattler.PackageRecord(
+            name, version, rattler.BuildString(build), 0, subdir, sha256=bytes.fromhex(sha256)
+        )
+        records.append(rattler.RepoDataRecord(package, file, channel + path, channel))
+    asyncio.run(rattler.install(records, prefix, show_progress=False))
 
 
 def _pip_install(python: Path, requirements: Path, *options: str) -> None:
     pinned = ["--require-hashes", "--no-deps", "--only-binary=:all:", "-r", str(requirements)]
     quiet = ["--quiet", "--no-cache-dir", "--no-warn-script-location"]
-    _run(python, "-I", "-m", "pip", "install", *quiet, *pinned, *options)
-
-
-def _run(*command: str | Path) -> None:
+    command = [str(python), "-I", "-m", "pip", "install", *quiet, *pinned, *options]
     if subprocess.call(command, stdout=sys.stderr):
-        sys.exit(f"provision: this failed: {' '.join(map(str, command))}")
+        sys.exit(f"provision: this failed: {' '.join(command)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="begins the name of the prefix")
-    parser.add_argument("specs", nargs="+", help="conda-forge packages")
-    parser.add_argument("--requirements", type=Path, help="hash-pinned wheels to install on top")
+    parser.add_argument("packages", type=Path, help="a lock in third_party/conda")
+    parser.add_argument("requirements", type=Path, nargs="?", help="wheels to install on top")
     arguments = parser.parse_args()
-    print(provision(arguments.name, arguments.specs, arguments.requirements))
+    print(provision(arguments.packages, arguments.requirements), flush=True)
+    os._exit(0)  # rattler's threads can crash an interpreter that is shutting down
 
 
 if __name__ == "__main__":

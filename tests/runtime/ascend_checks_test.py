@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-COMPILER = Path("../simulator_compiler/g++")
+COMPILER = Path("../compiler/g++")
 PTO = Path("../pto/tilelang/3rdparty/pto-isa/include")
 
 pytestmark = pytest.mark.skipif(not COMPILER.exists(), reason="run //tests:ascend_checks")

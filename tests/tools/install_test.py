@@ -94,9 +94,9 @@ def test_a_damaged_file_of_the_wheel_sends_the_user_to_pip(environment, wheel, t
 
 
 def test_the_wheel_is_tied_to_its_python_but_not_to_torch_or_cudart(environment, wheel):
-    assert f"-cp{sys.version_info.major}{sys.version_info.minor}-linux_" in wheel.name
+    assert f"-cp{sys.version_info.major}{sys.version_info.minor}-" in wheel.name
     environment.install(wheel)
-    needed = subprocess.check_output(["ldd", *environment.package.glob("*/*.so")], text=True)
+    needed = subprocess.check_output(["ldd", *environment.package.glob("ops/*/*.so")], text=True)
     assert not [name for name in ("libtorch", "libc10", "libcudart") if name in needed]
 
 

@@ -14,14 +14,12 @@ def program(ctx, name):
     """The path of a program that must be on PATH."""
     return ctx.which(name) or fail("%s is not on PATH" % name)
 
-def provision(ctx, name, packages, requirements = None):
-    """The folder of an environment with these conda-forge packages, and the wheels of a lock file."""
-    script = ctx.path(Label("//tools:provision.py"))
-    ctx.watch(script)
-    command = [program(ctx, "python3"), script, name]
-    if requirements:
-        ctx.watch(ctx.path(requirements))
-        command += ["--requirements", ctx.path(requirements)]
-    prefix = output_of(ctx, command + packages)
+def provision(ctx, packages, requirements = None):
+    """The folder of an environment with third_party/conda/<packages>.lock, and a lock of wheels."""
+    labels = [Label("//tools:provision.py"), Label("//third_party:conda/%s.lock" % packages)]
+    files = [ctx.path(label) for label in labels + [requirements] if label]
+    for file in files:
+        ctx.watch(file)
+    prefix = output_of(ctx, [program(ctx, "python3")] + files)
     ctx.watch(prefix + "/.complete")
     return prefix

@@ -4,6 +4,7 @@ They lie outside the sandbox, where Bazel does not see them change. Every action
 reads a file that lists their versions.
 """
 
+load("//third_party:pins.bzl", "PYTHON")
 load(":execute.bzl", "output_of", "program", "provision")
 
 def uses_host(ctx):
@@ -12,7 +13,7 @@ def uses_host(ctx):
 
 def _pinned_python(ctx):
     ctx.report_progress("Installing Python, torch and nvcc, which takes minutes the first time")
-    return provision(ctx, "python", ctx.attr.packages, ctx.attr.requirements) + "/bin/python3"
+    return provision(ctx, "python" + PYTHON, ctx.attr.requirements) + "/bin/python3"
 
 def _host_nvcc(ctx):
     home = ctx.getenv("CUDA_HOME")
@@ -40,11 +41,13 @@ def _toolchain(ctx):
         nvcc = ctx.path(python.site_packages + "/nvidia/cu13/bin/nvcc")
 
     ctx.file("defs.bzl", "TOOLCHAIN = %r\n" % struct(
-        binding_includes = python.includes,
         cuda_home = str(nvcc.dirname.dirname),
         extension_suffix = python.extension_suffix,
         path = "%s:%s" % (python.scripts, compiler.dirname),
+        pinned = not uses_host(ctx),
+        pybind11_include = python.pybind11_include,
         python = python.executable,
+        python_include = python.include,
     ))
     ctx.file("python_path", python.executable)
     compilers = [output_of(ctx, [tool, "--version"]) for tool in (nvcc, compiler) if tool.exists]
@@ -54,9 +57,6 @@ def _toolchain(ctx):
 
 toolchain = repository_rule(
     implementation = _toolchain,
-    attrs = {
-        "packages": attr.string_list(doc = "The pinned Python, as conda-forge packages."),
-        "requirements": attr.label(doc = "The wheels to install into it, each with its hash."),
-    },
+    attrs = {"requirements": attr.label(doc = "The wheels to install, each with its hash.")},
     local = True,
 )

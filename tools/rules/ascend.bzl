@@ -50,7 +50,7 @@ def _ascend_extension(ctx):
 
     # The binding is plain C++, and sees neither PTO nor the kernels' source.
     arguments = ["-xc++", "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-I.", "-c"]
-    arguments += ["-I" + folder for folder in TOOLCHAIN.binding_includes]
+    arguments += ["-I" + TOOLCHAIN.python_include, "-I" + TOOLCHAIN.pybind11_include]
     arguments += ["-DTILEWRIGHT_MODULE=" + module, _unit(ctx, "binding.cc")]
     seen = [file for file in sources if file.basename.split(".")[0] in ("binding", "grid", "params")]
     binding = _run(ctx, "Compiling", compiler, arguments, seen, module + "_binding.o")
@@ -85,7 +85,7 @@ def ascend_targets(family):
         name = "ascend_sim",
         testonly = True,
         srcs = srcs,
-        compiler = "@simulator_compiler//:g++",
+        compiler = "@compiler//:g++",
         family = family,
         flags = "//csrc:common/ascend/simulator.flags",
         # The process may have loaded older runtimes, and a libgcc before 13 has no bf16.

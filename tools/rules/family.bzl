@@ -1,8 +1,9 @@
 """The one declaration of an op family, in kernels/<op>/BUILD.bazel."""
 
 load("@families//:defs.bzl", "ASCEND_FAMILIES")
+load("//third_party:pins.bzl", "OTHER_PYTHONS")
 load(":ascend.bzl", "ascend_targets")
-load(":cuda.bzl", "cuda_extension")
+load(":cuda.bzl", "cuda_extension", "cuda_kernels")
 
 FamilyInfo = provider("A family's back ends: a list for each kind of device.", fields = ["backends"])
 
@@ -40,13 +41,21 @@ def op_family(name, cpu, gpu, cuda_deps = [], cuda_generator = None):
         gpu = gpu,
         visibility = ["//kernels:__subpackages__", "//tests:__pkg__"],
     )
-    cuda_extension(
-        name = "cuda",
-        srcs = ["//csrc:" + name],
-        family = name,
-        generator = cuda_generator,
-        deps = cuda_deps,
-        visibility = ["//kernels:__pkg__", "//tests:__pkg__"],
-    )
+    cuda = {
+        "family": name,
+        "srcs": ["//csrc:" + name],
+        "visibility": ["//kernels:__pkg__", "//tests:__pkg__"],
+    }
+    cuda_kernels(name = "cuda_kernels", generator = cuda_generator, deps = cuda_deps, **cuda)
+    cuda_extension(name = "cuda", kernels = ":cuda_kernels", deps = cuda_deps, **cuda)
+    for version in OTHER_PYTHONS:
+        cuda_extension(
+            name = "cuda_" + version,
+            kernels = ":cuda_kernels",
+            python = version,
+            tags = ["manual"],
+            deps = cuda_deps + ["@python%s//:headers" % version],
+            **cuda
+        )
     if name in ASCEND_FAMILIES:
         ascend_targets(name)

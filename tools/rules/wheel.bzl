@@ -6,6 +6,10 @@ def _wheel(ctx):
     # A folder, since the file's name holds a version that only pyproject.toml leads to.
     folder = ctx.actions.declare_directory(ctx.label.name)
     arguments = [ctx.file._builder.path, folder.path]
+    if ctx.attr.python:
+        arguments += ["--python", ctx.attr.python]
+    if ctx.attr.manylinux and TOOLCHAIN.pinned:
+        arguments += ["--platform", "manylinux_2_28_x86_64"]
     for link in ctx.attr.extensions[DefaultInfo].default_runfiles.symlinks.to_list():
         arguments += ["--extension", link.target_file.path, link.path]
     ctx.actions.run(
@@ -21,7 +25,9 @@ wheel = rule(
     implementation = _wheel,
     attrs = {
         "extensions": attr.label(mandatory = True),
+        "manylinux": attr.bool(doc = "Whether @compiler links them all, unless --config=host."),
         "project": attr.label(mandatory = True, doc = "pyproject.toml and all that it names."),
+        "python": attr.string(doc = "The extensions' version, if not the toolchain's."),
         "_builder": attr.label(default = ":build_wheel.py", allow_single_file = True),
         "_versions": attr.label(default = "@toolchain//:package_versions", allow_single_file = True),
     },
