@@ -59,6 +59,10 @@ def pytest_configure(config):
         raise pytest.UsageError("TILEWRIGHT_TEST_DEVICE is cuda, and torch finds no GPU")
     if not settings.ON_GPU and not all("compile_test.py" in path for path in config.args):
         os.environ.setdefault("TRITON_INTERPRET", "1")
+    if os.environ.get("TRITON_INTERPRET") == "1" and "triton" in settings.BACKENDS:
+        from tests.harness.interpreter import skip_repeated_work
+
+        skip_repeated_work()
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
 
