@@ -24,6 +24,7 @@ from tests.harness import settings  # noqa: E402
 _MARKERS = {
     "gpu": "needs a GPU",
     "backends(*names)": "applies to these back ends only",
+    "also_on(group)": "runs on further cases of a `Contract`",
     "sanitizer": "small, and free of graphs and torch.compile: for compute-sanitizer",
 }
 _MAX_CACHED_BYTES = 1 << 30
@@ -70,8 +71,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("backends")
-        names = [name for name in settings.BACKENDS if not only or name in only.args]
-        metafunc.parametrize("backend", names)
+        served = only.args if only else getattr(metafunc.cls, "backends", settings.BACKENDS)
+        metafunc.parametrize("backend", [name for name in settings.BACKENDS if name in served])
 
 
 def _forces_a_backend(item):
@@ -99,6 +100,12 @@ def pytest_sessionfinish(session, exitstatus):
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cpu") if settings.DEVICE == "cpu" else torch.device(settings.DEVICE, 0)
+
+
+@pytest.fixture
+def interpreted(backend):
+    """Triton's interpreter takes tens of milliseconds for each block of a launch."""
+    return backend == "triton" and not settings.ON_GPU
 
 
 @pytest.fixture(autouse=True)

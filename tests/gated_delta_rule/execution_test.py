@@ -14,28 +14,16 @@ from tests.gated_delta_rule.support import (
     BF16,
     NAN,
     PER_TOKEN,
+    SPLIT,
     assert_close,
     both_ops,
     half_dtypes,
-    kernels_only,
     make,
     nothing_read_back_or_rebuilt,
     planned,
-    quiet_interpreter,
     some_tokens,
-    step_on,
 )
 from tests.harness import settings
-
-pytestmark = quiet_interpreter
-
-LONG = {"lengths": (70, 4500, 0, 3), "decay": 1e-3, "final": True}
-SHORT = {"lengths": (2, 2), "value_heads": 1}
-
-
-@pytest.fixture
-def step(backend):
-    return step_on(backend)
 
 
 def bounds_of(lengths):
@@ -43,14 +31,6 @@ def bounds_of(lengths):
 
 
 # The same bits
-
-
-@both_ops
-def test_repeats_give_the_same_bits(step, device, path):
-    if harness.ON_GPU:
-        harness.assert_repeatable(step, make(path, device, heads=2, value_heads=8))
-    else:
-        harness.assert_repeatable(step, make(path, device, **SHORT), times=3)
 
 
 @pytest.mark.gpu
@@ -63,21 +43,7 @@ def test_slow_first_touches_of_the_outputs_change_nothing(step, device):
         harness.assert_same_bits(harness.outcome(step, inputs), expected)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("value_heads", [2, 24])
-def test_repeats_of_a_long_prefill_give_the_same_bits(step, device, value_heads):
-    lengths = (70, 4500 if value_heads == 2 else 400, 0, 3)
-    inputs = make("engine", device, **LONG | {"lengths": lengths}, value_heads=value_heads)
-    harness.assert_repeatable(step, planned(inputs), times=41)
-
-
-@pytest.mark.gpu
-def test_repeats_give_the_same_bits_when_blocks_take_several_sequences(step, device):
-    inputs = make("engine", device, lengths=(3, 200, 0, 65, 129, 64, 300), value_heads=48)
-    harness.assert_repeatable(step, planned(inputs), times=41)
-
-
-@kernels_only
+@harness.kernels_only
 @half_dtypes
 @pytest.mark.parametrize("raw", [{}, RAW], ids=["plain", "raw"])
 def test_a_sequences_bits_do_not_depend_on_its_batch(step, device, dtype, raw):
@@ -103,7 +69,7 @@ def test_a_sequences_bits_do_not_depend_on_its_batch(step, device, dtype, raw):
     harness.assert_same_bits(got, expected)
 
 
-@kernels_only
+@harness.kernels_only
 @pytest.mark.parametrize("v_first", [False, True])
 def test_a_decode_steps_bits_do_not_depend_on_its_batch(step, device, v_first):
     batch, heads = (150, 8) if harness.ON_GPU else (3, 1)
@@ -119,15 +85,6 @@ def test_a_decode_steps_bits_do_not_depend_on_its_batch(step, device, v_first):
 
 
 # torch.compile
-
-
-@pytest.mark.parametrize(
-    ("path", "with_plan"),
-    [("dense", False), ("engine", False), ("engine", True), ("decode_engine", False)],
-)
-def test_opcheck(step, device, path, with_plan):
-    inputs = make(path, device, lengths=(2,), value_heads=1)
-    harness.assert_opcheck(step, planned(inputs) if with_plan else inputs)
 
 
 def layer_on(backend, plan=None):
@@ -177,66 +134,19 @@ def test_compiling_with_dynamic_shapes(backend, device):
     harness.assert_compiles_whole(layer, *batches, dynamic=True)
 
 
-@pytest.mark.gpu
-@pytest.mark.backends("triton")
-def test_no_token_count_compiles_after_warmup(step, device):
-    inputs = make("engine", device, lengths=(300,))
-    plan = tilewright.GatedDeltaPlan(1, 300, device)
-
-    def first(tokens):
-        plan.update([0, tokens])
-        step(**some_tokens(inputs, slice(tokens)), plan=plan)
-
-    tilewright.warmup(first, 300)
-    with harness.count_compilations() as compiled:
-        for tokens in range(1, 301):
-            first(tokens)
-    assert compiled == []
-
-
 # Read-backs, streams and graphs
 
 
 def test_with_a_plan_nothing_is_read_back_or_rebuilt(step, device):
-    inputs = planned(make("engine", device, **SHORT, final=True))
+    inputs = planned(make("engine", device, lengths=(2, 2), value_heads=1, final=True))
     expected = harness.outcome(step, inputs)
     with nothing_read_back_or_rebuilt():
         got = harness.outcome(step, inputs)
     harness.assert_same_bits(got, expected)
 
 
-CALLS = {
-    "packed": lambda device, seed: make("engine", device, seed, final=True),
-    "dense": lambda device, seed: make("dense_pool", device, seed),
-    "long": lambda device, seed: make("engine", device, seed, **LONG),
-    "planned": lambda device, seed: planned(make("engine", device, seed, **LONG)),
-    "decode": lambda device, seed: make("decode_engine", device, seed),
-}
-
-
 @pytest.mark.gpu
-@kernels_only
-@pytest.mark.parametrize("call", CALLS)
-def test_work_goes_to_the_current_stream_with_no_sync(step, device, call):
-    inputs = CALLS[call](device, 0)
-    harness.assert_follows_stream(step, inputs)
-    harness.assert_runs_in_a_new_thread(step, inputs)
-    harness.assert_never_syncs(step, inputs)
-
-
-@pytest.mark.gpu
-@kernels_only
-@pytest.mark.parametrize("call", ["packed", "dense", "long", "decode"])
-def test_a_graph_captured_on_padding_replays_on_new_contents(step, device, call):
-    captured, later = CALLS[call](device, 0), CALLS[call](device, 1)
-    captured["state_indices"].fill_(-1)
-    if "cu_seqlens" in later:
-        later["cu_seqlens"][1:-1] //= 3
-    harness.assert_graph_replays(step, captured, later)
-
-
-@pytest.mark.gpu
-@kernels_only
+@harness.kernels_only
 @pytest.mark.parametrize("invariant", [False, True])
 def test_a_graph_replays_after_updates_of_its_plan(step, device, invariant):
     inputs = make("engine", device, lengths=(3250,) * 4, final=True, decay=1e-3, beta_shift=-3.0)
@@ -260,10 +170,10 @@ def test_a_graph_replays_after_updates_of_its_plan(step, device, invariant):
 
 
 @pytest.mark.gpu
-@kernels_only
-@pytest.mark.parametrize("call", ["long", "decode"])
-def test_an_input_written_straight_before_the_call_is_seen(step, device, call):
-    inputs = CALLS[call](device, 0)
+@harness.kernels_only
+@both_ops
+def test_an_input_written_straight_before_the_call_is_seen(step, device, path):
+    inputs = make(path, device, **SPLIT if path == "engine" else {})
 
     def late(name, **inputs):
         source, inputs[name] = inputs[name], torch.zeros_like(inputs[name])
@@ -277,7 +187,7 @@ def test_an_input_written_straight_before_the_call_is_seen(step, device, call):
 
 
 @pytest.mark.gpu
-@kernels_only
+@harness.kernels_only
 @pytest.mark.parametrize("length", [70, 4500])
 def test_calls_that_feed_each_other_keep_their_order(step, device, length):
     """Each call takes q, k, v and its gates from the last one's output, and all share a pool."""
@@ -298,11 +208,7 @@ def test_calls_that_feed_each_other_keep_their_order(step, device, length):
             v = output
         return outputs
 
-    queued, synced = partial(chain, lambda: None), partial(chain, torch.cuda.synchronize)
-    expected = harness.outcome(synced, inputs)
-    assert expected["returned"].isfinite().all()
-    harness.assert_same_bits(harness.outcome(queued, inputs), expected)
-    harness.assert_graph_replays(queued, inputs, inputs)
+    assert harness.assert_chain_keeps_its_order(chain, inputs)["returned"].isfinite().all()
 
 
 # At a model's sizes
@@ -316,7 +222,7 @@ def assert_frugal(step, inputs):
 
 
 @pytest.mark.gpu
-@kernels_only
+@harness.kernels_only
 @pytest.mark.parametrize("name", [name for name in BENCHMARKS if "327680" not in name])
 def test_error_and_scratch_of_the_benchmarks(backend, step, device, name, request):
     if name not in ("prefill_1x2048_h32", "prefill_1x32768_h8_slow_decay", "decode_b16_h32"):
@@ -335,7 +241,7 @@ def test_error_and_scratch_of_the_benchmarks(backend, step, device, name, reques
 
 
 @pytest.mark.gpu
-@kernels_only
+@harness.kernels_only
 def test_327680_tokens_equal_ten_calls_of_32768(step, device):
     inputs = make(Case((327680,), packed=False, decay=1e-5, beta_shift=-6.0), device)
     assert_frugal(step, inputs)

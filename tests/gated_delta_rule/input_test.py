@@ -9,17 +9,8 @@ import tilewright
 from kernels.gated_delta_rule import cases
 from kernels.gated_delta_rule.cases import RAW, Case, decoding
 from tests import harness
-from tests.gated_delta_rule.support import (
-    check,
-    make,
-    planned,
-    quiet_interpreter,
-    state_name,
-    step_on,
-)
+from tests.gated_delta_rule.support import check, make, planned, state_name, step_on
 from tilewright import GatedDeltaPlan
-
-pytestmark = quiet_interpreter
 
 SMALL = {"heads": 2, "value_heads": 4, "key_dim": 16, "value_dim": 8, "state": "pool", **RAW}
 PREFILL, DECODE = Case((4, 1), **SMALL), decoding(2, **SMALL)
@@ -110,19 +101,15 @@ def test_bad_sizes_of_a_plan_are_refused(device):
 # The argument, what is done to it, the error, and what its message says from the op's name on.
 # STATE stands for `initial_state` or `state`.
 BAD_FOR_BOTH = [
-    ("q", lambda x: x.tolist(), TypeError, "q must be a tensor, got list"),
     ("q", lambda x: x.double(), TypeError, "q must be .*float32, got torch.float64"),
     ("q", lambda x: x[0], ValueError, r"q must be of shape \[B, T, H, K\]"),
     ("k", lambda x: x.half(), TypeError, "k must be torch.bfloat16, got torch.float16"),
     ("k", lambda x: x[..., :8], ValueError, r"k must be of shape \[., ., 2, 16\], got .*2, 8\]"),
-    ("v", lambda x: None, TypeError, "v must be a tensor, got NoneType"),
     ("v", lambda x: x.to_sparse(), TypeError, "v must be a dense tensor"),
     ("v", lambda x: x.float(), TypeError, "v must be torch.bfloat16, got torch.float32"),
     ("v", lambda x: x[:, :0], ValueError, "v must be of shape"),
     ("v", lambda x: x[:, :, :3], ValueError, "the heads of v must be a multiple of the 2 .* got 3"),
     ("v", lambda x: x.repeat(1, 1, 1, 33), ValueError, "the head size of v .* 256, got 264"),
-    ("v", lambda x: x.clone().requires_grad_(), ValueError, "v must be .* requires grad"),
-    ("g", lambda x: None, TypeError, "g must be a tensor, got NoneType"),
     ("g", lambda x: x.half(), TypeError, "g must be .*, got torch.float16"),
     ("g", lambda x: x[..., :2], ValueError, r"g must be of shape \[., ., 4\], got \[., ., 2\]"),
     ("beta", lambda x: x[..., None], ValueError, "beta must be of shape"),
@@ -132,24 +119,17 @@ BAD_FOR_BOTH = [
     ("A_log", lambda x: x[:2], ValueError, r"A_log must be of shape \[4\], got \[2\]"),
     ("dt_bias", lambda x: None, ValueError, "dt_bias must be given with A_log, got None"),
     ("dt_bias", lambda x: x.double(), TypeError, "dt_bias must be .*, got torch.float64"),
-    ("use_qk_l2norm_in_kernel", lambda x: 1, TypeError, "use_qk_l2norm_in_kernel must be a bool"),
-    ("use_beta_sigmoid_in_kernel", lambda x: None, TypeError, "use_beta_sigmoid.* must be a bool"),
-    ("state_v_first", lambda x: "no", TypeError, "state_v_first must be a bool, got 'no'"),
     ("state_v_first", lambda x: True, ValueError, r"STATE must be of shape \[rows, 4, 8, 16\]"),
     ("STATE", lambda x: x.half(), TypeError, "STATE must be .*, got torch.float16"),
-    ("STATE", lambda x: x[:1].expand_as(x), ValueError, "STATE must be .* do not share memory"),
     ("state_indices", lambda x: None, ValueError, r"STATE must be of shape \[2, 4, 16, 8\]"),
     ("state_indices", lambda x: x[:1], ValueError, r"state_indices must be of shape \[2\]"),
     ("state_indices", lambda x: x.float(), TypeError, "state_indices must be .*torch.float32"),
     ("out", lambda x: x.float(), TypeError, "out must be torch.bfloat16, got torch.float32"),
     ("out", lambda x: x[..., :4], ValueError, "out must be of shape"),
     ("out", lambda x: x[..., :1].expand_as(x), ValueError, "out must be .* do not share memory"),
-    ("backend", lambda x: "best", ValueError, "backend must be None or one of"),
 ]
 BAD_FOR_PREFILL = [
     ("initial_state", lambda x: None, ValueError, "initial_state must be given as a pool"),
-    ("output_final_state", lambda x: 1, TypeError, "output_final_state must be a bool, got 1"),
-    ("cu_seqlens", lambda x: x.tolist(), TypeError, "cu_seqlens must be a tensor, got list"),
     ("cu_seqlens", lambda x: x.float(), TypeError, "cu_seqlens must be .*, got torch.float32"),
     ("cu_seqlens", lambda x: x[None], ValueError, r"cu_seqlens must be of shape \[N \+ 1\]"),
     ("cu_seqlens", lambda x: x[:0], ValueError, "cu_seqlens must be at least one bound"),
@@ -185,21 +165,6 @@ def test_packed_sequences_need_a_batch_of_one(device):
         harness.assert_refused(step_on(None), call, ValueError, "batch size of q must be 1.* got 2")
 
 
-def test_tensors_on_two_devices_are_refused(device):
-    inputs = make(PREFILL, device)
-    with pytest.raises(ValueError, match=f"beta must be on {device}, like q, got meta"):
-        step_on(None)(**inputs | {"beta": inputs["beta"].to("meta")})
-
-
-def test_a_parameter_may_require_grad_only_with_grad_mode_off(backend, device):
-    inputs = make("decode_engine", device, lengths=(1,))
-    inputs["A_log"] = torch.nn.Parameter(inputs["A_log"])
-    with torch.no_grad():
-        check(step_on(backend), inputs)
-    with pytest.raises(ValueError, match="requires grad"):
-        step_on(backend)(**inputs)
-
-
 @pytest.mark.parametrize(
     ("case", "name", "values", "message"),
     [
@@ -216,12 +181,6 @@ def test_check_mode_refuses_a_stray_index(device, case, name, values, message):
         check(step, inputs | {"state_indices": torch.tensor([-1, -1], device=device)})
         stray = inputs | {name: torch.tensor(values, device=device)}
         harness.assert_refused(step, stray, ValueError, message)
-
-
-@pytest.mark.parametrize("case", [PREFILL, DECODE], ids=["prefill", "decode"])
-def test_a_forced_back_end_that_cannot_serve_says_why(case):
-    inputs = make(case, torch.device("cpu"))
-    harness.assert_refused(step_on("cuda"), inputs, ValueError, "the cuda back end cannot serve")
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""What the gated delta rule reads and writes: padding, empty input, views and large offsets."""
+"""What the gated delta rule reads and writes: padding, empty input, views and large counts."""
 
 import copy
 
@@ -20,21 +20,12 @@ from tests.gated_delta_rule.support import (
     check_guarded,
     make,
     planned,
-    quiet_interpreter,
     state_name,
     step_on,
     with_padding,
 )
 
-pytestmark = quiet_interpreter
-
-ROWS = ("q", "k", "v", "out", "state")
 SHORT = {"lengths": (3, 3, 3)}
-
-
-@pytest.fixture
-def step(backend):
-    return step_on(backend)
 
 
 def with_final(inputs):
@@ -142,10 +133,8 @@ def test_bounds_are_clamped_and_tokens_outside_them_get_zeros(step, device, boun
 
 
 def run_among_guards(step, inputs):
-    guards = harness.Guards()
-    tensors = {name: x for name, x in inputs.items() if torch.is_tensor(x)} | {"out": inputs["v"]}
-    step(**inputs | {name: guards.place(x, written=True) for name, x in tensors.items()})
-    guards.assert_intact()
+    with harness.among_guards(inputs | {"out": inputs["v"]}, [*inputs, "out"]) as placed:
+        step(**placed)
 
 
 @pytest.mark.sanitizer
@@ -167,19 +156,10 @@ def test_long_overlapping_sequences_stay_inside_the_tensors(step, device, invari
 # Views
 
 
-@both_ops
-@pytest.mark.parametrize("layout", ["offset", "odd_rows", "stepped", "transposed"])
-def test_views(step, backend, device, path, layout):
-    """The CUDA back end needs aligned rows in q, k, v, the output and a decode step's state."""
-    inputs = make(path, device, lengths=(3, 3), heads=2 if harness.ON_GPU else 1)
-    rows = dict.fromkeys(ROWS, "fused") if backend == "cuda" else {}
-    check_guarded(step, with_final(inputs), layout, **rows)
-
-
 @pytest.mark.gpu
 @both_ops
 def test_some_back_end_serves_an_unaligned_operand(device, path):
-    for name in ROWS:
+    for name in ("q", "k", "v", "out", "state"):
         check_guarded(step_on(None), make(path, device), **{name: "offset"})
 
 
@@ -233,23 +213,7 @@ def test_out_may_be_v_in_a_long_sequence(step, device):
     assert_out_may_be_v(step, make("plain", device, lengths=(70, 4500, 3), decay=1e-3))
 
 
-# Offsets past 32 bits, and counts past 16
-
-
-@pytest.mark.usefixtures("much_memory")
-@pytest.mark.parametrize("path", ["dense_pool", "decode_engine"])
-def test_offsets_past_32_bits(step, device, path):
-    inputs = make(path, device, lengths=(3, 3), value_heads=1, state_dtype=BF16)
-    inputs |= {"out": inputs["v"].clone(), "g": inputs["g"].to(BF16)}
-    inputs["state_indices"].copy_(torch.tensor([3, 0]))
-    expected = harness.outcome(step, inputs)
-    for name, axis in [("q", 1), ("k", 0), ("v", 1), ("out", 1), ("g", 1), (state_name(inputs), 0)]:
-        far = inputs | {state_name(inputs): inputs[state_name(inputs)].clone()}
-        far[name] = harness.far_apart(far[name], axis)
-        far["out"].fill_(NAN)
-        far["returned"] = step(**far)
-        harness.assert_same_bits(far, expected)
-        del far
+# Counts past 16 bits
 
 
 def first_outputs(inputs):

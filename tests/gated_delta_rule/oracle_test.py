@@ -23,32 +23,17 @@ from tests.gated_delta_rule.support import (
     assert_close,
     assert_right,
     at_scale,
-    both_ops,
     check,
     check_guarded,
+    either_op,
     half_dtypes,
     make,
     oracle,
     planned,
-    quiet_interpreter,
     some_tokens,
     state_name,
-    step_on,
     with_padding,
 )
-
-pytestmark = quiet_interpreter
-
-
-@pytest.fixture
-def step(backend):
-    return step_on(backend)
-
-
-@pytest.fixture
-def interpreted(backend):
-    return backend == "triton" and not harness.ON_GPU
-
 
 # Against the oracle
 
@@ -263,9 +248,6 @@ def extreme(device, decode=False, **fields):
     return make(Case(lengths, packed=False, decode=decode, value_heads=1, **fields), device)
 
 
-either_op = pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
-
-
 @either_op
 def test_a_strong_decay_leaves_half_of_each_value(step, device, decode):
     inputs = extreme(device, decode)
@@ -350,12 +332,3 @@ def test_nan_stays_in_its_own_sequence(step, device):
     for tokens, sequence in ((slice(0, 5), 0), (slice(8, None), 2)):
         clean = [clean_o[0, tokens], clean_final[sequence]]
         harness.assert_same_bits([o[0, tokens], final[sequence]], clean)
-
-
-@both_ops
-@pytest.mark.backends("torch")
-def test_autocast_changes_nothing(step, device, path):
-    inputs = make(path, device)
-    with torch.autocast(device.type):
-        under_autocast = harness.outcome(step, inputs)
-    harness.assert_same_bits(under_autocast, harness.outcome(step, inputs))

@@ -11,15 +11,11 @@ from tests.gated_delta_rule.support import (
     PER_TOKEN,
     at_scale,
     check,
-    kernels_only,
+    either_op,
     make,
     oracle,
-    quiet_interpreter,
     state_name,
-    step_on,
 )
-
-pytestmark = quiet_interpreter
 
 NORMED = {"use_qk_l2norm_in_kernel": True}
 
@@ -79,13 +75,6 @@ KINDS = {
         times(times(x, v=1e-2), slice(-6, -4), v=1e6), -3
     ),
 }
-
-either_op = pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
-
-
-@pytest.fixture
-def step(backend):
-    return step_on(backend)
 
 
 def one_sequence(device, tokens, **fields):
@@ -147,7 +136,7 @@ def test_a_block_runs_on_into_a_sequence_of_another_size(step, device):
     check_in_range(step, inputs | NORMED | {"scale": 1e-3})
 
 
-@kernels_only
+@harness.kernels_only
 def test_a_neighbours_size_changes_no_bit(step, device):
     inputs = make(Case((70, 5), value_heads=1, dtype=FP16), device) | NORMED
     with harness.batch_invariant():

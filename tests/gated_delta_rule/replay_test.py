@@ -11,17 +11,7 @@ from hypothesis import strategies as st
 import tilewright
 from kernels.gated_delta_rule.cases import RAW, Case
 from tests import harness
-from tests.gated_delta_rule.support import (
-    NAN,
-    PER_TOKEN,
-    assert_right,
-    kernels_only,
-    make,
-    quiet_interpreter,
-    run,
-)
-
-pytestmark = quiet_interpreter
+from tests.gated_delta_rule.support import NAN, PER_TOKEN, assert_right, make, run
 
 SMALL = {"value_heads": 2 if harness.ON_GPU else 1, **RAW}
 
@@ -105,7 +95,7 @@ def test_any_updates(backend, device, lengths, updates):
 
 
 @pytest.mark.gpu
-@kernels_only
+@harness.kernels_only
 @pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize(
     ("length", "value_heads"),

@@ -7,7 +7,7 @@ import triton.language as tl
 from kernels.gated_delta_rule import cases, reference
 from kernels.gated_delta_rule.cases import PATHS, Case
 from tests import harness
-from tests.gated_delta_rule.support import BF16, INF, assert_right, oracle, quiet_interpreter
+from tests.gated_delta_rule.support import BF16, INF, assert_right, oracle
 from tilewright._runtime.triton_support import kernel
 from tilewright.ops.gated_delta_rule import stages as in_torch
 from tilewright.ops.gated_delta_rule.triton.stages import (
@@ -19,8 +19,6 @@ from tilewright.ops.gated_delta_rule.triton.stages import (
     state_pass,
     w_or_u,
 )
-
-pytestmark = quiet_interpreter
 
 CPU = torch.device("cpu")
 

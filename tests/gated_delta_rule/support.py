@@ -16,20 +16,21 @@ import tilewright
 from kernels.gated_delta_rule import cases, reference
 from kernels.gated_delta_rule.cases import PREFILL_TOLERANCE, ROUNDING_TOLERANCE, ROW_FACTOR
 from tests import harness
+from tests.harness.execution import copied
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NAN, INF = float("nan"), float("inf")
 PER_TOKEN = ("q", "k", "v", "g", "beta")
+SPLIT = {"lengths": (70, 4500, 0, 3), "decay": 1e-3, "final": True}  # a GPU cuts the long sequence
 
 _LONGEST_BY_TOKEN = 8 if harness.ON_GPU else 1000
 _READ_BACKS = ("tolist", "item", "cpu", "nonzero", "__bool__", "__int__", "__index__", "__float__")
 
-kernels_only = pytest.mark.backends("cuda", "triton")
 any_shape = pytest.mark.backends("torch", "triton", "ascend")
 at_scale = pytest.mark.backends("cuda", "torch", "ascend", *(["triton"] if harness.ON_GPU else []))
+either_op = pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
 both_ops = pytest.mark.parametrize("path", ["engine", "decode_engine"])
 half_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16] if harness.ON_GPU else [BF16], ids=str)
-quiet_interpreter = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
 
 def make(case, device, seed=0, **changes):
@@ -120,26 +121,19 @@ def assert_right(before, after, o, final, expected=None):
 def check(step, inputs):
     """Run `step` on `inputs` as they lie, and hold the outcome to the oracle."""
     __tracebackhide__ = True
-    before = {name: x.clone() if torch.is_tensor(x) else x for name, x in inputs.items()}
+    before = copied(inputs)
     o, final = step(**inputs)
     assert_right(before, inputs, o, final)
     return o, final
 
 
 def check_guarded(step, inputs, layout="compact", **layouts):
-    """`check`, with each tensor among markers, in its own layout or else in the common one."""
+    """`check`, with each tensor among markers."""
     __tracebackhide__ = True
-    guards = harness.Guards()
     inputs = inputs | {"out": torch.full_like(inputs["v"], NAN)}
     written = ("out", "state", *(["initial_state"] if "state_indices" in inputs else []))
-    placed = {
-        name: guards.place(x, layouts.get(name, layout), written=name in written)
-        for name, x in inputs.items()
-        if torch.is_tensor(x)
-    }
-    results = check(step, inputs | placed)
-    guards.assert_intact()
-    return results
+    with harness.among_guards(inputs, written, layout, **layouts) as placed:
+        return check(step, placed)
 
 
 def with_padding(inputs, sequence=-1, index=-1):

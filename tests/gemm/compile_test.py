@@ -110,14 +110,7 @@ def test_sizes_and_the_epilogues_options_share_one_variant():
 
 @pytest.mark.parametrize("layouts", ["rcrr", "cccc"])
 def test_nothing_compiles_after_warmup(layouts):
-    def step(tokens):
-        launch(Case(tokens, 256, 1024, layouts=layouts))
-
-    tilewright.warmup(step, 150)
-    with harness.count_compilations() as compiled:
-        for tokens in range(1, 151):
-            step(tokens)
-    assert compiled == []
+    harness.assert_warms_up(lambda tokens: launch(Case(tokens, 256, 1024, layouts=layouts)), 150)
 
 
 def test_batch_invariant_mode_runs_one_kernel_at_every_m(sm90):

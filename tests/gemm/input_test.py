@@ -62,10 +62,8 @@ BAD_INTEGERS = [
     ("activation", lambda _: "relu", ValueError, "activation must be None with an integer output"),
 ]
 BAD_OUTPUTS = [
-    (lambda x: x["out"].tolist(), TypeError, "out must be a tensor, got list"),
     (lambda x: x["out"][:3], ValueError, r"out must be of shape \[8, 8\], got \[3, 8\]"),
     (lambda x: x["out"][None], ValueError, r"out must be of shape \[8, 8\], got \[1, 8, 8\]"),
-    (lambda x: x["out"][0].expand(8, 8), ValueError, "out must be a view whose elements do not"),
     (lambda x: x["out"].to(E4M3), TypeError, r"the dtype of out\) must be .*float8_e4m3fn"),
     (lambda x: x["a"], ValueError, "out must be apart from a in memory"),
 ]
@@ -98,24 +96,11 @@ def test_batches_must_agree(device):
         tilewright.gemm(a, b)
 
 
-def test_tensors_must_share_a_device(device):
-    inputs = make_inputs(FLOATS, device)
-    with pytest.raises(ValueError, match=f"bias must be on {device}, like a, got meta"):
-        tilewright.gemm(**inputs | {"bias": inputs["bias"].to("meta")})
-
-
 @pytest.mark.parametrize(("dtype", "out"), [(FP64, FP32), (FP32, FP64), (BF16, INT32)], ids=str)
 def test_the_output_must_suit_the_operands(dtype, out, device):
     a = torch.ones(4, 4, dtype=dtype, device=device)
     with pytest.raises(TypeError, match=f"must be .* for {dtype} times {dtype}, got {out}"):
         tilewright.gemm(a, a, out_dtype=out)
-
-
-def test_a_weight_that_requires_grad_serves_under_no_grad(backend, device):
-    inputs = make_inputs(Case(16, 48), device)
-    with torch.no_grad():
-        got = tilewright.gemm(inputs["a"], torch.nn.Parameter(inputs["b"]), backend=backend)
-    support.assert_near_oracle(got, inputs)
 
 
 def test_out_is_returned_and_sets_the_dtype(backend, device):

@@ -4,55 +4,12 @@ import pytest
 import torch
 
 import tilewright
-from kernels.gemm.cases import E4M3, FP16, FP64, INT8, Case, fused, make_inputs
+from kernels.gemm import bounds
+from kernels.gemm.cases import FP32, FP64, Case, fused, make_inputs, small_integers
 from tests import harness
 from tests.gemm import support
 from tests.gemm.support import assert_case, assert_right, on_gpu
 from tilewright import GemmConfig
-
-TENSORS = ("a", "b", "c", "out", "scale_a", "scale_b", "bias")
-
-
-def assert_right_among_guards(inputs, layouts, backend):
-    """`layouts` says how some tensors lie, and the rest are compact. b is placed as a weight is."""
-    guards = harness.Guards()
-
-    def place(name):
-        layout = layouts.get(name, "compact")
-        if name == "b":
-            return guards.place(inputs[name].mT, layout).mT
-        return guards.place(inputs[name], layout, written=name == "out")
-
-    placed = {name: place(name) for name in TENSORS if inputs[name] is not None}
-    assert_right(inputs | placed, backend)
-    guards.assert_intact()
-    read = [name for name in placed if name != "out"]
-    harness.assert_same_bits([placed[name] for name in read], [inputs[name] for name in read])
-
-
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("layout", harness.LAYOUTS)
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case(3, 5, 7),
-        Case(24, 40, 72),
-        Case(5, 48, 80, INT8, batch=2),
-        Case(9, 16, 1040, E4M3),
-        on_gpu(Case(200, 264, 328)),
-    ],
-    ids=str,
-)
-def test_views_among_guards(case, layout, backend, device):
-    inputs = make_inputs(fused(case), device)
-    assert_right_among_guards(inputs, dict.fromkeys(TENSORS, layout), backend)
-
-
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("layout", ["offset", "odd_rows", "transposed"])
-@pytest.mark.parametrize("name", TENSORS)
-def test_one_odd_view_among_aligned_ones(name, layout, backend, device):
-    assert_right_among_guards(make_inputs(fused(Case(16, 40, 72)), device), {name: layout}, backend)
 
 
 @pytest.mark.sanitizer
@@ -72,12 +29,6 @@ def test_aligned_rows_that_end_inside_a_vector(case, backend, device):
     views = {name: padded(inputs[name]) for name in ("a", "c", "out")}
     assert_right(inputs | views | {"b": padded(inputs["b"].T).T}, backend)
     assert views["out"]._base[:, case.n :].isnan().all()
-
-
-def test_an_aligned_call_and_then_the_same_at_an_offset(backend, device):
-    inputs = make_inputs(Case(16, 40, 72), device)
-    for layout in ("compact", "offset", "compact"):
-        assert_right_among_guards(inputs, dict.fromkeys(TENSORS, layout), backend)
 
 
 @pytest.mark.parametrize(
@@ -122,29 +73,8 @@ def test_nothing_is_left_of_earlier_calls(backend, device):
         assert_right(make_inputs(case, device, seed) | {"alpha": alpha, "beta": beta}, backend)
 
 
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("size", ["m", "n", "k", "batch"])
-@pytest.mark.parametrize("dtype", [FP16, INT8], ids=str)
-def test_any_size_may_be_zero(size, dtype, backend, device):
-    """With no K, the result is the epilogue of zeros."""
-    case = Case(**{"m": 16, "n": 48, size: 0}, a=dtype)
-    assert_right_among_guards(make_inputs(fused(case), device), {}, backend)
-    assert_case(case, backend, device, out=None)
-
-
 def test_a_split_of_no_k(backend, device):
     assert_case(fused(Case(16, 48, 0)), backend, device, config=GemmConfig(split_k=3))
-
-
-@pytest.mark.usefixtures("much_memory")
-@pytest.mark.parametrize(
-    ("name", "axis"),
-    [(name, axis) for name in TENSORS[:4] for axis in range(3)]
-    + [("scale_a", 0), ("scale_b", 1), ("bias", 0)],
-)
-def test_offsets_past_32_bits(name, axis, backend, device):
-    inputs = make_inputs(fused(Case(16, 16, 136, batch=2)), device)
-    assert_right(inputs | {name: harness.far_apart(inputs[name], axis)}, backend)
 
 
 @pytest.mark.gpu
@@ -166,9 +96,12 @@ def test_2049_rows_at_a_stride_of_a_million(name, backend, device):
         Case(66_000 * 128, 1, 3),
         Case(1, 66_000 * 128, 8),
         Case(1, 66_000 * 128, 3),
-        Case(8, 8, 66_000 * 8),
+        Case(8, 8, 66_000 * 8, out=FP32),
     ],
     ids=str,
 )
 def test_counts_past_65535(case, backend, device):
-    assert_case(case, backend, device)
+    """Small integers make every sum exact, where a bound on a long one would hide a lost tile."""
+    inputs = make_inputs(case, device, draw=small_integers)
+    dtype = inputs["out"].dtype
+    assert tilewright.gemm(**inputs, backend=backend).equal(bounds.exact(inputs, dtype).to(dtype))

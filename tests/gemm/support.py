@@ -13,8 +13,6 @@ from tests.harness.execution import copied
 from tilewright.ops.gemm.calls import GemmCall
 from tilewright.ops.gemm.cuda.problem import describe
 
-kernels_only = pytest.mark.backends("cuda", "triton")
-
 
 def on_gpu(*values):
     """A parameter that is too large for the interpreter."""

@@ -1,6 +1,10 @@
 """Copies of tensors as views into larger buffers."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import torch
+from torch.utils import _pytree as pytree
 
 from tests.harness.compare import any_set, bits
 
@@ -49,6 +53,28 @@ class Guards:
                 f"{len(stray)} elements were written outside a {view.dtype} view of shape "
                 f"{list(view.shape)} and strides {view.stride()}, the first at {int(stray[0])}"
             )
+
+
+def map_tensors(place, inputs, written):
+    """`inputs` with `place(name, tensor, written)` for each tensor, in lists too."""
+    return {
+        name: pytree.tree_map_only(
+            torch.Tensor, partial(place, name, written=name in written), value
+        )
+        for name, value in inputs.items()
+    }
+
+
+@contextmanager
+def among_guards(inputs, written, common="compact", **layouts):
+    """Yields copies of `inputs` among markers, each in its own layout or else in the common one."""
+    guards = Guards()
+
+    def place(name, tensor, written):
+        return guards.place(tensor, layouts.get(name, common), written=written)
+
+    yield map_tensors(place, inputs, written)
+    guards.assert_intact()
 
 
 def far_apart(tensor, dim=0):

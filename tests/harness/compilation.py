@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+import tilewright
 from tests.harness.compare import assert_same_bits
 from tests.harness.execution import copied, outcome
 from tilewright._runtime.dispatch import Op
@@ -19,19 +20,25 @@ def assert_compiles_whole(step, *input_sets, compiler="aot_eager", dynamic=None)
         assert_same_bits(outcome(compiled, inputs), outcome(step, inputs))
 
 
-def assert_opcheck(step, inputs):
-    """Every registered op that the step calls passes torch.library.opcheck on those arguments."""
+def recorded_calls(step, inputs, only=None):
+    """Each op that the step calls, with a copy of its arguments and its back end."""
     calls, run = [], Op.__call__
 
     def record(op, call, backend):
-        calls.append((op.name, copied((*call, backend))))
+        if only in (None, op.name):
+            calls.append((op, copied(call), backend))
         run(op, call, backend)
 
     with mock.patch.object(Op, "__call__", record):
         outcome(step, inputs)
     assert calls, "the step called no op"
-    for name, arguments in calls:
-        torch.library.opcheck(getattr(torch.ops.tilewright, name).default, arguments)
+    return calls
+
+
+def assert_opcheck(step, inputs, only=None):
+    """Every registered op that the step calls passes torch.library.opcheck on those arguments."""
+    for op, call, backend in recorded_calls(step, inputs, only):
+        torch.library.opcheck(getattr(torch.ops.tilewright, op.name).default, (*call, backend))
 
 
 @contextmanager
@@ -43,6 +50,15 @@ def count_compilations():
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: names.append(fn.name)
         yield names
+
+
+def assert_warms_up(step, max_tokens):
+    """After `warmup`, `step(tokens)` compiles nothing for any count up to `max_tokens`."""
+    tilewright.warmup(step, max_tokens)
+    with count_compilations() as compiled:
+        for tokens in range(1, max_tokens + 1):
+            step(tokens)
+    assert compiled == []
 
 
 @contextmanager

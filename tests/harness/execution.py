@@ -1,6 +1,7 @@
 """A step gives the same outcome however it is run: again, from a graph, or on another stream."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -55,6 +56,18 @@ def assert_graph_replays(step, captured, *later):
         _overwrite(static, inputs)
         graph.replay()
         assert_same_bits(result, outcome(step, inputs))
+
+
+def assert_chain_keeps_its_order(chain, inputs):
+    """`chain(between, **inputs)` makes dependent calls. A sync between them changes no bit.
+
+    Returns its outcome.
+    """
+    queued, synced = partial(chain, lambda: None), partial(chain, torch.cuda.synchronize)
+    expected = outcome(synced, inputs)
+    assert_same_bits(outcome(queued, inputs), expected)
+    assert_graph_replays(queued, inputs, inputs)
+    return expected
 
 
 def assert_follows_stream(step, inputs):

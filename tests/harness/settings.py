@@ -4,6 +4,8 @@ import os
 import random
 from unittest import mock
 
+import pytest
+
 from tilewright._runtime import modes
 
 DEVICE = os.environ.get("TILEWRIGHT_TEST_DEVICE") or "cpu"
@@ -12,6 +14,8 @@ BACKENDS = (
     os.environ.get("TILEWRIGHT_TEST_BACKENDS") or ("triton,cuda" if ON_GPU else "torch,triton")
 ).split(",")
 full_grid = False
+
+kernels_only = pytest.mark.backends("cuda", "triton")
 
 
 def sample(grid, count):

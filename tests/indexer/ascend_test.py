@@ -5,9 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
-import tilewright
 from kernels.indexer import cases
 from kernels.indexer.inputs import Case, make_inputs
 from tests import harness
@@ -58,11 +56,3 @@ def test_weights_lie_in_fractals(backend, device):
 def test_packing_declines_sizes_past_its_tiles(case, reason, backend, device):
     with pytest.raises(ValueError, match=reason):
         pack(make_inputs(case, device)["w"], backend)
-
-
-def test_weights_that_were_packed_for_another_back_end_are_declined(backend, device):
-    inputs = make_inputs(Case(), device)
-    before = inputs["k_cache"].clone()
-    with pytest.raises(ValueError, match="packed for it, and not for torch"):
-        tilewright.indexer_prolog(**inputs | {"w": pack(inputs["w"], "torch")}, backend=backend)
-    assert torch.equal(inputs["k_cache"], before)

@@ -1,7 +1,6 @@
 """The indexer refuses bad input before it writes, and says what was wrong."""
 
 import sys
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,17 +9,8 @@ import torch
 import tilewright
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests import harness
-from tests.indexer.support import (
-    on_prolog_backends,
-    on_topk_backends,
-    pack,
-    prolog_step,
-    topk_step,
-    with_weights,
-)
+from tests.indexer.support import on_topk_backends, pack, prolog_step, topk_step, with_weights
 from tilewright._runtime.backend import Declined
-
-pytestmark = on_prolog_backends
 
 
 def shorter(x):
@@ -70,11 +60,9 @@ def test_bad_weights(name, spoil, error, message, backend, device):
 @pytest.mark.parametrize(
     ("name", "spoil", "error", "message"),
     [
-        ("x", constant([1.0]), TypeError, "a tensor, got list"),
         ("x", lambda x: x[0, 0], ValueError, r"of shape \[T, 128\], got \[\]"),
         ("x", narrower, ValueError, r"of shape \[T, 128\], got \[5, 127\]"),
         ("x", HALF, TypeError, "torch.bfloat16, got torch.float16"),
-        ("x", trained, ValueError, "detached"),
         ("q_norm", shorter, ValueError, r"of shape \[5, 128\]"),
         ("q_norm", torch.Tensor.byte, TypeError, "torch.int8"),
         ("q_norm_scale", FLAT, ValueError, r"of shape \[5, 1\]"),
@@ -85,11 +73,8 @@ def test_bad_weights(name, spoil, error, message, backend, device):
         ("slots", FLOAT, TypeError, "torch.int32 or torch.int64"),
         ("slots", shorter, ValueError, r"of shape \[5\]"),
         ("k_cache", narrower, ValueError, r"of shape \[blocks, page, 1, 128\]"),
-        ("k_cache", broadcast, ValueError, "a view whose elements do not share memory"),
         ("k_scale_cache", FLOAT, TypeError, "torch.float16"),
         ("k_scale_cache", shorter, ValueError, r"of shape \[2, 16, 1, 1\]"),
-        ("eps", constant("small"), TypeError, "a float, got 'small'"),
-        ("is_neox", constant(1), TypeError, "a bool, got 1"),
     ],
 )
 def test_bad_prolog_arguments(name, spoil, error, message, backend, device):
@@ -136,7 +121,6 @@ def test_parameters_are_packed_without_grad_mode(backend, device):
         ("q", HALF, TypeError, "torch.int8"),
         ("q_scale", lambda x: x[..., 0], ValueError, r"of shape \[10, 4, 1\], got \[10, 4\]"),
         ("head_weights", FLOAT, TypeError, "torch.float16"),
-        ("head_weights", trained, ValueError, "detached"),
         ("k_cache", narrower, ValueError, r"of shape \[blocks, page, 1, 128\]"),
         ("k_scale_cache", shorter, ValueError, r"of shape \[15, 16, 1, 1\]"),
         ("block_table", FLAT, ValueError, r"of shape \[sequences, pages\]"),
@@ -198,18 +182,9 @@ def test_checked_paging(name, place, value, message, backend, device):
         harness.assert_refused(topk_step(backend), inputs, ValueError, f"{name} must be {message}")
 
 
-def test_a_back_end_that_does_not_exist(device):
-    inputs = make_inputs(Case(), device)
-    calls = [
-        partial(pack, inputs["w"]),
-        partial(tilewright.indexer_prolog, **inputs | {"w": pack(inputs["w"], None)}),
-        partial(tilewright.indexer_topk, **make_search(Search(), device)),
-    ]
-    for call in calls:
-        with pytest.raises(ValueError, match="backend must be None or one of"):
-            call(backend="fast")
-    with pytest.raises(ValueError, match="cannot serve this call: indexer_topk has only"):
-        calls[-1](backend="ascend")
+def test_packing_for_a_back_end_that_does_not_exist(device):
+    with pytest.raises(ValueError, match="backend must be None or one of"):
+        pack(make_inputs(Case(), device)["w"], "fast")
 
 
 def test_a_back_end_may_pack_its_own_layout_or_decline(device, monkeypatch):

@@ -7,24 +7,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels.indexer import cases, reference
+from kernels.indexer import cases
 from kernels.indexer.inputs import Case, make_inputs
 from tests import harness
 from tests.indexer.support import (
     CACHES,
-    TOKEN_INPUTS,
     assert_prolog_right,
     at_any_size,
     examples,
-    on_prolog_backends,
     prolog_step,
     run_prolog,
     skip_if_interpreted,
     some_tokens,
     with_weights,
 )
-
-pytestmark = on_prolog_backends
 
 
 def test_deepseek_sizes(backend, device):
@@ -252,21 +248,6 @@ def test_any_other_size_may_be_zero(size, backend, device):
     assert_prolog_right(make_inputs(case, device), backend)
 
 
-@pytest.mark.parametrize("layout", harness.LAYOUTS)
-def test_views_equal_their_copies(layout, backend, device):
-    inputs, guards = make_inputs(Case(), device), harness.Guards()
-    expected = run_prolog(inputs, backend)
-    inputs |= {name: guards.place(inputs[name], layout) for name in TOKEN_INPUTS}
-    inputs |= {name: guards.place(inputs[name], layout, written=True) for name in CACHES}
-    inputs["w"] = reference.Weights(*(guards.place(weight, layout) for weight in inputs["w"]))
-    stale = [torch.full_like(x, torch.nan if x.is_floating_point() else -128) for x in expected[:3]]
-    out = [guards.place(x, layout, written=True) for x in stale]
-    returned = prolog_step(backend)(**inputs, out=out)
-    assert all(one is other for one, other in zip(returned, out, strict=True))
-    harness.assert_same_bits([*out, *(inputs[name] for name in CACHES)], expected)
-    guards.assert_intact()
-
-
 def test_codes_and_scales_may_share_a_page(backend, device):
     """As engines keep them: each block holds its codes, then its scales."""
     inputs = make_inputs(Case(), device)
@@ -276,22 +257,6 @@ def test_codes_and_scales_may_share_a_page(backend, device):
     caches = codes.unflatten(1, (16, 1, 128)), scales.view(torch.float16)[..., None, None]
     prolog_step(backend)(**inputs | dict(zip(CACHES, caches, strict=True)))
     harness.assert_same_bits(caches, expected[3:])
-
-
-@pytest.mark.usefixtures("much_memory")
-@pytest.mark.parametrize("name", ["x", "q_norm", "k_cache", "out"])
-def test_offsets_past_32_bits(name, backend, device):
-    inputs = make_inputs(Case(3), device)
-    inputs["slots"][-1] = 31
-    inputs["slots"][:2] = torch.tensor([0, 1])
-    expected = run_prolog(inputs, backend)
-    if name == "out":
-        q, *rest = map(torch.zeros_like, expected[:3])
-        inputs["out"] = (harness.far_apart(q), *rest)
-    else:
-        inputs[name] = harness.far_apart(inputs[name])
-    returned = prolog_step(backend)(**inputs)
-    harness.assert_same_bits([*returned, *(inputs[name] for name in CACHES)], expected)
 
 
 def test_any_split_of_a_batch_fills_the_same_cache(backend, device):

@@ -10,13 +10,12 @@ from kernels.indexer import checks, reference
 from kernels.indexer.reference import Written
 from tests import harness
 from tests.harness import settings
-from tilewright.ops.indexer.calls import PROLOG_BACKENDS, TOPK_BACKENDS
+from tilewright.ops.indexer.calls import TOPK_BACKENDS
 
-on_prolog_backends = pytest.mark.backends(*PROLOG_BACKENDS)
 on_topk_backends = pytest.mark.backends(*TOPK_BACKENDS)
 # The tiles of CUDA and Ascend are of fixed sizes, and Ascend's simulator is slow.
 at_any_size = pytest.mark.backends("triton", "torch")
-on_gpu_backends = pytest.mark.backends("cuda", "triton")
+on_gpu_backends = harness.kernels_only
 
 TOKEN_INPUTS = ("x", "q_norm", "q_norm_scale", "cos", "sin", "slots")
 CACHES = ("k_cache", "k_scale_cache")

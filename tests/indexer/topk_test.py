@@ -143,7 +143,7 @@ def test_equal_keys_tie_wherever_they_lie(length, backend, device):
     assert topk_step(backend)(**inputs).tolist() == [[0, 1, 2, 3, 4]] * 8
 
 
-# Padding, empty input and views
+# Padding, empty input and large counts
 
 
 @pytest.mark.sanitizer
@@ -214,26 +214,6 @@ def test_counts_past_65535(backend, device):
     inputs = make_search(Search(sequences, top_k=65537, heads=1, head_dim=4, page=2), device)
     got = topk_step(backend)(**inputs)
     assert got[:, :2].tolist() == [[0, -1], [0, 1]] and (got[:, 2:] == -1).all()
-
-
-@pytest.mark.parametrize("layout", harness.LAYOUTS)
-@pytest.mark.parametrize("page", PAGES)
-def test_views_equal_their_copies(page, layout, backend, device):
-    inputs, guards = make_search(replace(EXACT, page=page), device), harness.Guards()
-    expected = assert_topk_exact(inputs, backend)
-    inputs |= {name: guards.place(x, layout) for name, x in inputs.items() if name != "top_k"}
-    out = guards.place(torch.full_like(expected, 7), layout, written=True)
-    assert topk_step(backend)(**inputs, out=out) is out
-    harness.assert_same_bits(out, expected)
-    guards.assert_intact()
-
-
-@pytest.mark.usefixtures("much_memory")
-@pytest.mark.parametrize("name", ["q", "k_cache"])
-def test_offsets_past_32_bits(name, backend, device):
-    inputs = make_search(replace(EXACT, sequences=((3, 64),)), device)
-    got = topk_step(backend)(**inputs | {name: harness.far_apart(inputs[name])})
-    harness.assert_same_bits(got, assert_topk_exact(inputs, backend))
 
 
 class LargestResult(TorchDispatchMode):

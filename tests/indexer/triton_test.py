@@ -1,19 +1,10 @@
-"""The edges of the indexer's Triton kernels, what they decline, and how they run on a GPU."""
+"""The edges of the indexer's Triton kernels, and what they decline."""
 
 import pytest
 
-import tilewright
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests import harness
-from tests.indexer.support import (
-    CACHES,
-    assert_prolog_right,
-    assert_topk_exact,
-    pack,
-    prolog_step,
-    some_tokens,
-    topk_step,
-)
+from tests.indexer.support import assert_prolog_right, assert_topk_exact, pack, topk_step
 
 pytestmark = pytest.mark.backends("triton")
 
@@ -48,24 +39,3 @@ def test_sizes_past_the_tiles_are_left_to_torch(heads, head_dim, backend, device
     inputs = make_search(Search(heads=heads, head_dim=head_dim, exact=True), device)
     harness.assert_refused(topk_step(backend), inputs, ValueError, reason)
     assert_topk_exact(inputs, None)
-
-
-# On a GPU
-
-
-@pytest.mark.gpu
-def test_nothing_compiles_after_warmup(backend, device):
-    inputs = make_inputs(Case(300), device)
-
-    def step(tokens):
-        queries = prolog_step(backend)(**some_tokens(inputs, slice(tokens)))
-        search = make_search(Search(((tokens, 300),)), device)
-        paging = [search[name] for name in ("block_table", "seq_lens", "cu_seqlens_q")]
-        caches = [inputs[name] for name in CACHES]
-        topk_step(backend)(*queries, *caches, *paging, 16)
-
-    tilewright.warmup(step, 300)
-    with harness.count_compilations() as compiled:
-        for tokens in range(1, 301):
-            step(tokens)
-    assert not compiled

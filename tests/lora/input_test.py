@@ -17,18 +17,12 @@ def last(change):
     return lambda weights: [*weights[:-1], change(weights[-1])]
 
 
-def needing_grad(tensor):
-    return tensor.clone().requires_grad_()
-
-
 # The ops, the argument, how it is spoilt, and the error with what its message says after the op.
 FAULTS = [
-    (SHRINKS, "x", lambda x: None, TypeError, "x must be a tensor, got NoneType"),
     (SHRINKS, "x", lambda x: x[None], ValueError, r"x must be of shape .* got \[1, 4, 32\]"),
     (SHRINKS, "x", lambda x: x[:3], ValueError, "x must be 4 rows long, .* got 3"),
     (SHRINKS, "x", lambda x: x.double(), TypeError, "x must be .* got torch.float64"),
     (SHRINKS, "x", lambda x: x[:, :31], ValueError, r"a\[0\] must be of shape \[3, R, 31\]"),
-    (SHRINKS, "x", needing_grad, ValueError, "x must be detached"),
     (SHRINKS, "a", lambda a: a[0], TypeError, "a must be a list or tuple .* got Tensor"),
     (SHRINKS, "a", lambda a: [], ValueError, "a must be at least one tensor"),
     (SHRINKS, "a", last(lambda a: None), TypeError, r"a\[1\] must be a tensor"),
@@ -36,7 +30,6 @@ FAULTS = [
     (SHRINKS, "a", last(lambda a: a[:, :8]), ValueError, r"a\[1\] must .* got \[3, 8, 32\]"),
     (SHRINKS, "a", last(lambda a: a.half()), TypeError, r"a\[1\] must be torch.bfloat16, got"),
     (SHRINKS, "a", last(lambda a: torch.stack([a, a], 1)), ValueError, r"a\[1\] must be of shape"),
-    (SHRINKS, "a", last(needing_grad), ValueError, r"a\[1\] must be detached"),
     (SHRINKS, "a", lambda a: [a[0].repeat(1, 33, 1)] * 2, ValueError, "the rank .* 512, got 528"),
     (SHRINKS, "scale", lambda scale: "2", TypeError, "scale must be a float, got '2'"),
     (SHRINKS, "scale", lambda scale: None, TypeError, "scale must be a float, got None"),
@@ -47,18 +40,14 @@ FAULTS = [
     (["apply"], "b", lambda b: b[:1], ValueError, "b must be 2 tensors, like a, got 1"),
     (EXPANDS, "y", lambda y: y[:3], ValueError, "y must be 4 rows long"),
     (EXPANDS, "y", lambda y: y[:, :39], ValueError, "y must be at least 40 columns .* got 39"),
-    (EXPANDS, "y", lambda y: y[:1].expand_as(y), ValueError, "y must be a view whose elements"),
-    (EXPANDS, "y", needing_grad, ValueError, "y must be detached"),
     (["apply"], "y", lambda y: y.half(), TypeError, "y must be torch.bfloat16, got torch.float16"),
     (EXPANDS, "offset", lambda offset: -1, ValueError, "offset must be at least 0, got -1"),
     (EXPANDS, "offset", lambda offset: 17, ValueError, "y must be at least 49 columns"),
     (EXPANDS, "offset", float, TypeError, "offset must be an int, got 8.0"),
     (ALL[:2], "hidden", lambda hidden: hidden[:1], ValueError, r"hidden must be of shape \[2, 4,"),
     (ALL[:2], "hidden", lambda hidden: hidden.half(), TypeError, "hidden must .* torch.float16"),
-    (ALL[:1], "hidden", lambda h: h[:1].expand_as(h), ValueError, "hidden must be a view whose"),
     (ALL, "ranks", lambda ranks: ranks.long(), TypeError, "ranks must be torch.int32, got"),
     (ALL, "ranks", lambda ranks: ranks.T, ValueError, r"ranks must be of shape \[2, 3\]"),
-    (ALL, "ranks", lambda ranks: [1, 2, 3], TypeError, "ranks must be a tensor, got list"),
 ]
 
 
@@ -89,23 +78,12 @@ def test_a_bad_argument(ops, name, spoil, error, message, backend, inputs, plan)
         harness.assert_refused(step, inputs, error, f"lora_{op}: {message}")
 
 
-@pytest.mark.parametrize("name", ["y", "scale", "ranks"])
-def test_a_tensor_on_another_device(name, backend, inputs, plan):
-    inputs[name] = inputs[name].to("cpu" if harness.ON_GPU else "meta")
-    with pytest.raises(ValueError, match=f"lora_apply: {name} must be on .*, like x, got"):
-        lora.call("apply", backend, plan, **inputs)
-
-
 @pytest.mark.parametrize("op", ALL)
-def test_a_bad_plan_or_back_end(op, backend, inputs, plan):
+def test_a_bad_plan(op, backend, inputs, plan):
     with pytest.raises(TypeError, match=f"lora_{op}: plan must be a LoraPlan, got Tensor"):
         lora.call(op, backend, inputs["ids"], **inputs)
     with pytest.raises(ValueError, match=f"lora_{op}: . must be 0 rows long"):
         lora.call(op, backend, lora.make_plan(inputs), **inputs)
-    with pytest.raises(ValueError, match=f"lora_{op}: backend must be None or one of .* 'tpu'"):
-        lora.call(op, "tpu", plan, **inputs)
-    with pytest.raises(ValueError, match=f"lora_{op}: the ascend back end cannot serve"):
-        lora.call(op, "ascend", plan, **inputs)
 
 
 def test_accumulate_is_a_bool(backend, inputs, plan):
@@ -115,23 +93,13 @@ def test_accumulate_is_a_bool(backend, inputs, plan):
         )
 
 
-@pytest.mark.backends("cuda", "triton")
+@harness.kernels_only
 @pytest.mark.parametrize("op", ALL)
 def test_fp32_is_for_the_torch_back_end(op, backend, device):
     inputs = lora.mixed_inputs(CASE._replace(dtype=torch.float32), device)
     message = f"lora_{op}: the {backend} back end cannot serve this call: .*(float32|fp32)"
     harness.assert_refused(lora.make_step(op, backend, inputs), inputs, ValueError, message)
     lora.assert_right(inputs, None, ops=[op])
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_parameters_are_served_with_grad_mode_off(mode, backend, device):
-    inputs = lora.mixed_inputs(Case(2, 1, 1, 16, 32, (8,)), device)
-    inputs["a"], inputs["b"] = ([torch.nn.Parameter(inputs[name][0])] for name in "ab")
-    with mode():
-        lora.assert_right(inputs, backend, ops=["apply"])
-    with pytest.raises(ValueError, match="must be detached"):
-        lora.make_step("apply", backend, inputs)(**inputs)
 
 
 @pytest.mark.parametrize(

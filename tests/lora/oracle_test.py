@@ -34,12 +34,11 @@ PATHS = {
 }
 
 
-def assert_right_in_guards(inputs, backend, layouts=None, ops=OPS):
-    """`layouts` maps the names of inputs to their layouts, which are otherwise compact."""
+def assert_right_in_guards(inputs, backend, ops=OPS):
     guards = harness.Guards()
 
     def place(name, tensor, written):
-        return guards.place(tensor, (layouts or {}).get(name, "compact"), written=written)
+        return guards.place(tensor, written=written)
 
     assert_right(inputs, backend, ops=ops, place=place)
     guards.assert_intact()
@@ -193,23 +192,7 @@ def test_each_size_may_be_zero(empty, backend, device):
     assert_right_in_guards(mixed_inputs(case, device), backend)
 
 
-# Views, 64-bit offsets and large counts.
-
-
-@pytest.mark.parametrize("layout", harness.LAYOUTS)
-def test_everything_as_a_view(layout, backend, device):
-    inputs = mixed_inputs(SMALL, device)
-    assert_right_in_guards(inputs, backend, dict.fromkeys(inputs, layout))
-
-
-@pytest.mark.parametrize("name", ["x", "a", "b", "y", "hidden"])
-@pytest.mark.parametrize(
-    "layout",
-    ["offset", *(pytest.param(one, marks=pytest.mark.gpu) for one in harness.LAYOUTS[3:])],
-)
-def test_one_view_among_aligned_tensors(name, layout, backend, device):
-    inputs = mixed_inputs(SMALL._replace(sequences=2, adapters=1), device)
-    assert_right_in_guards(inputs, backend, {name: layout}, ops=("shrink", "expand", "apply"))
+# Views and large counts.
 
 
 @pytest.mark.parametrize(("offset", "widths"), [(3, (24, 40)), (8, (4, 24, 4)), (4, (8, 8))])
@@ -233,22 +216,6 @@ def test_broadcast_inputs(backend, device):
     for name in "ab":
         inputs[name] = [weights[:1].expand_as(weights) for weights in inputs[name]]
     assert_right(inputs, backend, ops=["apply"])
-
-
-@pytest.mark.parametrize(
-    ("name", "dim"),
-    [(name, dim) for name in ("x", "y") for dim in range(2)]
-    + [(name, dim) for name in ("a", "b", "hidden") for dim in range(3)],
-)
-def test_offsets_past_32_bits(name, dim, backend, device, much_memory):
-    case = Case(3, 1, 3, 8, 16, (8,) * (3 if name == "hidden" else 1))
-    inputs = make_inputs(case, device, ids=[2, 2, 2], hidden_dtype=case.dtype)
-
-    def place(own_name, tensor, written):
-        return harness.far_apart(tensor, dim) if own_name == name else tensor.clone()
-
-    ops = ("shrink", "expand") if name == "hidden" else ["apply"]
-    assert_right(inputs, backend, ops=ops, place=place)
 
 
 @pytest.mark.gpu

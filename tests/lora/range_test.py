@@ -77,7 +77,7 @@ def test_an_intermediate_outside_fp16s_range(extreme, case, backend, device):
     lora.assert_right(lora.poisoned(extreme_inputs(case, device, extreme)), backend, ops=ops)
 
 
-@pytest.mark.backends("cuda", "triton")
+@harness.kernels_only
 @pytest.mark.parametrize("case", CASES)
 def test_a_token_keeps_its_invariant_bits_beside_far_larger_ones(case, backend, device):
     inputs, small = extreme_inputs(case, device, "unlike_tokens"), slice(1, 8, 3)

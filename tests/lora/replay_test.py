@@ -72,7 +72,7 @@ def test_the_calls_one_tile_lies_behind_many_that_are_not_its_own(backend, devic
 
 
 @pytest.mark.gpu
-@pytest.mark.backends("cuda", "triton")
+@harness.kernels_only
 @pytest.mark.parametrize("invariant", [False, True])
 @each_op
 @pytest.mark.parametrize(
@@ -85,17 +85,17 @@ def test_the_calls_one_tile_lies_behind_many_that_are_not_its_own(backend, devic
         pytest.param(Case(20, 1, 3, 24, 1027, (131,)), id="strided"),
     ],
 )
-def test_every_schedule_follows_longer_and_shorter_updates(case, op, invariant, backend, device):
+def test_every_schedule_follows_updates_of_any_length(case, op, invariant, backend, device):
     with harness.batch_invariant(invariant):
         replay = Replay(op, backend, case, 9000, device)
-        for count in (9000, case.tokens + 1, case.tokens - 1, 5, 0):
+        for count in (9000, case.tokens + 1, case.tokens, case.tokens - 1, 5, 0):
             spread = torch.randint(-1, case.adapters, (count,), device=device)
             for ids in (spread, spread.sort(descending=True).values, spread % 2):
                 replay.assert_follows(ids)
 
 
 @pytest.mark.gpu
-@pytest.mark.backends("cuda", "triton")
+@harness.kernels_only
 @pytest.mark.parametrize("sorter", ["torch", "triton"])
 @pytest.mark.parametrize("checked", [False, True])
 def test_a_captured_update_replaces_any_made_since(checked, sorter, backend, device):

@@ -2,12 +2,13 @@
 
 import torch
 from hypothesis import strategies as st
-from torch.utils import _pytree as pytree
 
 import tilewright
 from kernels.lora import cases, reference
 from tests import harness
+from tests.harness.buffers import map_tensors
 from tilewright.ops.lora import api
+from tilewright.ops.lora.cuda import config
 
 # "overwrite" is lora_expand with accumulate=False.
 OPS = ("shrink", "expand", "overwrite", "apply")
@@ -113,6 +114,12 @@ def forget_signatures(monkeypatch):
         monkeypatch.setattr(op, "_launches", {})
 
 
+def treat_every_batch_as_prefill(monkeypatch):
+    """Sends small batches to the CUDA kernels of large ones."""
+    monkeypatch.setattr(config, "density_gate", lambda *_: config.ALWAYS_DENSE)
+    forget_signatures(monkeypatch)
+
+
 def output_name(op):
     return "hidden" if op == "shrink" else "y"
 
@@ -122,7 +129,11 @@ def result(op, backend, inputs):
     return harness.outcome(make_step(op, backend, inputs), inputs)[output_name(op)]
 
 
-def assert_right(inputs, *backends, ops=OPS, place=None):
+def _copy_if_written(name, tensor, written):
+    return tensor.clone() if written else tensor
+
+
+def assert_right(inputs, *backends, ops=OPS, place=_copy_if_written):
     """Each op, on each back end, is within its error bound of the oracle.
 
     A shrink starts from a `hidden` full of NaN. An expand gets the oracle's, with NaN wherever it
@@ -135,7 +146,7 @@ def assert_right(inputs, *backends, ops=OPS, place=None):
     for backend in backends:
         for op in ops:
             hidden = torch.full_like(expandable, NAN) if op == "shrink" else expandable
-            own = _placed({**inputs, "hidden": hidden}, output_name(op), place or _copy_if_written)
+            own = map_tensors(place, {**inputs, "hidden": hidden}, [output_name(op)])
             make_step(op, backend, own)(**own)
             outputs[op, backend] = own[output_name(op)]
 
@@ -166,17 +177,6 @@ def _judge(outputs, ops, rows, expected, bound):
                 harness.assert_within(output[rows], expected, bound)
             except AssertionError as failure:
                 raise AssertionError(f"{op} on {backend}, rows {rows}: {failure}") from None
-
-
-def _placed(inputs, output, place):
-    def place_all(name, value):
-        return pytree.tree_map_only(torch.Tensor, lambda t: place(name, t, name == output), value)
-
-    return {name: place_all(name, value) for name, value in inputs.items()}
-
-
-def _copy_if_written(name, tensor, written):
-    return tensor.clone() if written else tensor
 
 
 def _past_ranks(inputs):

@@ -1,6 +1,5 @@
 """The rules that the runtime holds every op to, on the sample call of each."""
 
-import itertools
 import math
 from unittest import mock
 
@@ -10,16 +9,14 @@ from torch.utils import _pytree as pytree
 
 import tilewright
 from tests import harness
+from tests.harness.overlap import written_fields
 from tests.integrations.support import record_calls
 from tilewright._cli import samples
 from tilewright._runtime.backend import do_nothing
-from tilewright._runtime.signature import span
 
 pytest_plugins = ["tests.integrations.support"]
 pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
 
-# Fields that no user holds, and so that cannot overlap a user's tensor.
-PRIVATE = ("packed", "table", "order", "chunk_offsets", "chunk_indices", "sequence_count")
 # The samples are too large for Triton's interpreter.
 on_fast_backends = pytest.mark.backends("torch", "cuda", *["triton"] * harness.ON_GPU)
 
@@ -39,47 +36,6 @@ def call(sample, monkeypatch):
         calls = record_calls(patches, only=sample.op.name)
         sample.call()
     return calls[-1][1]
-
-
-def written_fields(op, call):
-    parameters = getattr(torch.ops.tilewright, op.name).default._schema.arguments
-    fields = zip(call._fields, call, parameters, strict=False)
-    return [name for name, value, parameter in fields if parameter.is_write and value is not None]
-
-
-def pairs_of_tensors(op, call):
-    """Each written tensor with each other one, as places among the call's leaves."""
-    leaves = pytree.tree_leaves_with_path(call)
-    names = {place: path[0].name for place, (path, x) in enumerate(leaves) if torch.is_tensor(x)}
-    for first, second in itertools.permutations(names, 2):
-        if names[first] in written_fields(op, call) and names[second] not in PRIVATE:
-            yield first, second
-
-
-def side_by_side(call, places, distance):
-    """The call with two tensors in one buffer. `distance` gives the second's start, in bytes."""
-    leaves, structure = pytree.tree_flatten(call)
-    tensors = [leaves[place] for place in places]
-    spans = [span(x.shape, x.stride(), x.dtype) for x in tensors]
-    memory = tensors[0].new_zeros(16 * (sum(spans) // 16 + 3), dtype=torch.uint8)
-    for place, x, start in zip(places, tensors, (0, distance(spans[0])), strict=True):
-        view = memory.view(x.dtype).as_strided(x.shape, x.stride(), start // x.element_size())
-        leaves[place] = view.copy_(x)
-    return pytree.tree_unflatten(leaves, structure), memory
-
-
-def test_a_written_tensor_over_any_other_is_refused(sample, call):
-    pairs = list(pairs_of_tensors(sample.op, call))
-    for places in pairs:
-        apart, _ = side_by_side(call, places, lambda first: -(-first // 16) * 16)
-        sample.op(apart, None)
-        for distance in (lambda first: 16 * (first > 16), lambda first: (first - 1) // 16 * 16):
-            overlapping, memory = side_by_side(call, places, distance)
-            before = memory.clone()
-            with pytest.raises(ValueError, match=f"^{sample.op.name}: .* must be apart from"):
-                sample.op(overlapping, None)
-            assert memory.equal(before)
-    assert pairs
 
 
 @on_fast_backends
@@ -141,11 +97,11 @@ def test_every_float_must_be_finite(value, sample, call):
 
 
 @pytest.mark.parametrize(
-    ("value", "least"), [(-1, "0"), (-1e-6, "0"), (-1e-50, "0"), (0.0, r"1\.18e-38")]
+    ("value", "minimum"), [(-1, "0"), (-1e-6, "0"), (-1e-50, "0"), (0.0, r"1\.18e-38")]
 )
-def test_no_kernel_gets_an_eps_that_is_not_positive(value, least, sample, call):
+def test_no_kernel_gets_an_eps_that_is_not_positive(value, minimum, sample, call):
     for name in {"eps"}.intersection(call._fields):
-        with pytest.raises(ValueError, match=f"^{sample.op.name}: eps must be at least {least},"):
+        with pytest.raises(ValueError, match=f"^{sample.op.name}: eps must be at least {minimum},"):
             sample.op(call._replace(**{name: value}), None)
 
 

@@ -1,0 +1,76 @@
+"""The indexer's ops keep the rules of every op."""
+
+# ruff: noqa: RUF012
+from dataclasses import replace
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import tilewright
+from kernels.indexer import reference
+from kernels.indexer.cases import DEEPSEEK
+from kernels.indexer.inputs import Case, Search, make_inputs, make_search
+from tests import harness
+from tests.harness.contract import LONG, Contract
+from tests.indexer import support
+from tests.indexer.support import CACHES
+
+QUERIES = ("q", "q_scale", "head_weights")
+
+
+class TestProlog(Contract):
+    op = "indexer_prolog"
+    backends = ("cuda", "triton", "ascend", "torch")
+    written, indices, ignored = (*CACHES, *QUERIES), ("slots",), ("w",)
+    sample, long_sample = Case(), Case(LONG)
+    on_gpu = {f"deepseek_{count}": replace(DEEPSEEK, tokens=count) for count in (8, 100, 512, 2048)}
+    opchecked = compiled = {"no_hadamard": Case(hadamard=None)}
+    lone_views = ("k_cache", "q")
+    far_axes = [(name, 0) for name in ("x", "q_norm", "k_cache", "q")]
+    make_inputs, some_tokens = staticmethod(make_inputs), staticmethod(support.some_tokens)
+
+    def far_inputs(self, name, device):
+        return make_inputs(Case(3), device) | {"slots": torch.tensor([0, 1, 31], device=device)}
+
+    def make_step(self, backend, inputs):
+        packed = {"w": support.pack(inputs["w"], backend), "backend": backend}
+        return lambda **inputs: tilewright.indexer_prolog(**inputs | packed)
+
+    def destinations(self, inputs):
+        like = zip(QUERIES, support.run_prolog(inputs, "torch"), strict=False)
+        return {name: x.fill_(torch.nan if x.is_floating_point() else -128) for name, x in like}
+
+    def check(self, backend, inputs):
+        """Views give the very bits of their compact copies."""
+        out = [inputs.pop(name) for name in QUERIES]
+        compact = tree_map_only(torch.Tensor, torch.Tensor.contiguous, inputs)
+        expected = support.assert_prolog_right(compact, backend)
+        returned = support.prolog_step(backend)(**inputs, out=out)
+        assert all(one is other for one, other in zip(returned, out, strict=True))
+        harness.assert_same_bits([*out, *(inputs[name] for name in CACHES)], expected)
+
+
+class TestTopK(Contract):
+    op = "indexer_topk"
+    written, indices = ("out",), ("block_table",)
+    sample, long_sample = Search(exact=True), Search(((LONG, LONG),))
+    on_gpu = {"rounded_scores": Search()}
+    as_views = {"long_pages": Search(exact=True, page=128)}
+    in_modes = {"close_scores": Search(((4, 999),), top_k=300)}
+    far_axes = [("q", 0), ("k_cache", 0)]
+    make_inputs = staticmethod(make_search)
+
+    def far_inputs(self, name, device):
+        return make_search(Search(((3, 64),), exact=True), device)
+
+    def some_tokens(self, inputs, tokens):
+        bounds = {"cu_seqlens_q": inputs["cu_seqlens_q"].clamp(max=tokens.stop)}
+        return inputs | bounds | {name: inputs[name][tokens] for name in QUERIES}
+
+    def destinations(self, inputs):
+        return {"out": inputs["q"].new_full((len(inputs["q"]), inputs["top_k"]), 7).int()}
+
+    def check(self, backend, inputs):
+        out = inputs.pop("out")
+        assert tilewright.indexer_topk(**inputs, out=out, backend=backend) is out
+        harness.assert_same_bits(out, reference.indexer_topk(**inputs))
