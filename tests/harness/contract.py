@@ -142,8 +142,9 @@ class Contract:
 
     @also_on("compiled")
     def test_it_compiles_whole_for_any_token_count(self, step, inputs):
+        """The first count is traced as a constant, and the second as a symbol."""
         batches = [self.some_tokens(inputs, slice(count)) for count in (2, 3)]
-        harness.assert_compiles_whole(lambda **own: step(**own), *batches, dynamic=True)
+        harness.assert_compiles_whole(lambda **own: step(**own), *batches)
 
     # Wherever its tensors lie
 

@@ -16,7 +16,6 @@ from tests.indexer.support import (
     on_topk_backends,
     pack,
     run_prolog,
-    skip_if_interpreted,
     some_tokens,
 )
 
@@ -52,10 +51,7 @@ def test_weights_that_were_packed_for_another_back_end_are_declined(backend, dev
 
 
 @on_topk_backends
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_the_pair_compiles_whole(dynamic, backend, device):
-    skip_if_interpreted(backend, slow=not dynamic)
-
+def test_the_pair_compiles_whole_with_dynamic_shapes(backend, device):
     def inputs_of(tokens):
         search = make_search(Search(((tokens, 32),), top_k=8), device)
         paging = [search[name] for name in ("block_table", "seq_lens", "cu_seqlens_q")]
@@ -70,7 +66,7 @@ def test_the_pair_compiles_whole(dynamic, backend, device):
         queries = tilewright.indexer_prolog(**inputs, w=w, backend=backend)
         return tilewright.indexer_topk(*queries, *caches, *paging, top_k, backend=backend)
 
-    harness.assert_compiles_whole(step, first, second, dynamic=dynamic)
+    harness.assert_compiles_whole(step, first, second, dynamic=True)
 
 
 @on_gpu_backends
