@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Projection(NamedTuple):
-    depth: int
+    k: int
     widths: tuple[int, ...]  # of the slices that lie side by side in its output
 
 

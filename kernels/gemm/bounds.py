@@ -50,8 +50,8 @@ def _sum_slack(inputs: dict[str, Any]) -> float:
     if not a.is_floating_point() and not b.is_floating_point():
         return 0.0
     usual = torch.float64 if a.dtype == torch.float64 else torch.float32
-    sums = (config and config.accumulator) or usual
-    slack = torch.finfo(sums).eps * (8 + math.sqrt(a.shape[-1]))
+    accumulator = (config and config.accumulator) or usual
+    slack = torch.finfo(accumulator).eps * (8 + math.sqrt(a.shape[-1]))
     if a.dtype == torch.float32 and inputs.get("allow_tf32"):
         slack += _TF32_SLACK
     return slack + (_FP8_SLACK if a.itemsize == b.itemsize == 1 else 0.0)

@@ -78,17 +78,17 @@ def real_values(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Gen
     options: dict[str, Any] = {"generator": generator, "device": generator.device}
     if dtype.is_floating_point:
         return torch.randn(shape, dtype=FP64 if dtype == FP64 else FP32, **options).to(dtype)
-    least = 0 if dtype == UINT8 else -128
-    return torch.randint(least, least + 256, shape, dtype=dtype, **options)
+    low = 0 if dtype == UINT8 else -128
+    return torch.randint(low, low + 256, shape, dtype=dtype, **options)
 
 
 def small_integers(
     shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator
 ) -> Tensor:
     """So small that every order of summation is exact."""
-    most = {1: 1, 2: 4}.get(dtype.itemsize, 8)
-    least, most = (0, 2) if dtype == UINT8 else (-most, most)
-    values = torch.randint(least, most + 1, shape, generator=generator, device=generator.device)
+    high = {1: 1, 2: 4}.get(dtype.itemsize, 8)
+    low, high = (0, 2) if dtype == UINT8 else (-high, high)
+    values = torch.randint(low, high + 1, shape, generator=generator, device=generator.device)
     return values.to(dtype)
 
 

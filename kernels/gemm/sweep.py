@@ -10,7 +10,7 @@ _ROWS = (1, 7, 16, 33, 64, 100, 128, 200, 257, 512, 777, 1025, 2048, 4097, 32768
 _MAX_PRODUCTS = 1.2e12
 
 _WEIGHTS = [
-    (f"{model_name}_{name}", sum(projection.widths), projection.depth)
+    (f"{model_name}_{name}", sum(projection.widths), projection.k)
     for model_name, model in models.SWEPT.items()
     for name, projection in model.projections.items()
 ]

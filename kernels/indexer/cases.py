@@ -27,7 +27,7 @@ PATHS = {
 # Sizes that fill no tile.
 ODD_SIZES = {
     "d6": Case(hidden=7, rank=5, heads=3, head_dim=6, rope=4),
-    "d64_deep": Case(hidden=100, rank=2500, heads=5, head_dim=64, rope=22, is_neox=False),
+    "d64_long_k": Case(hidden=100, rank=2500, heads=5, head_dim=64, rope=22, is_neox=False),
     "d200": Case(hidden=33, rank=65, heads=1, head_dim=200, rope=200),
 }
 

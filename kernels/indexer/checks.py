@@ -39,7 +39,7 @@ def check_prolog(got: Written, expected: Written, slots: Tensor) -> None:
 def upstream_report(got: Written, expected: Written, slots: Tensor) -> str:
     """How PyPTO's tolerances fare: codes within 1, the rest within 2.5e-5.
 
-    They exempt 0.5% of the query scales. They are no gate: 2.5e-5 is less than a step of fp16.
+    They exempt 0.5% of the query scales. They decide nothing: 2.5e-5 is less than a step of fp16.
     """
     stored, verdicts = _stored(expected, slots), []
     got, expected = _new_values(got, stored), _new_values(expected, stored)
@@ -90,8 +90,8 @@ def _new_values(written: Written, stored: Tensor) -> Written:
 def _check_codes(name: str, got: Tensor, expected: Tensor) -> None:
     gaps = (got.short() - expected.short()).abs()  # in int8, 64 - -64 would wrap
     assert not (gaps > 1).any(), f"{name} has codes that are off by up to {int(gaps.max())}"
-    moved, most = int(gaps.count_nonzero()), max(_MOVED_CODES * gaps.numel(), got.shape[-1])
-    assert moved <= most, f"{name} has {moved} of {gaps.numel()} codes off by one"
+    moved, limit = int(gaps.count_nonzero()), max(_MOVED_CODES * gaps.numel(), got.shape[-1])
+    assert moved <= limit, f"{name} has {moved} of {gaps.numel()} codes off by one"
 
 
 def _check_values(name: str, got: Tensor, expected: Tensor) -> None:
@@ -102,5 +102,5 @@ def _check_values(name: str, got: Tensor, expected: Tensor) -> None:
         bound += SUM_SLACK * expected.nan_to_num(0, 0, 0).abs().mean()
     far = moved & ~(((got - expected).abs() <= bound) & expected.isfinite())
     assert not far.any(), f"{name} has {got[far][0]} for {expected[far][0]}: over a bf16 step off"
-    count, most = int(moved.sum()), max(_MOVED_VALUES * moved.numel(), 2)
-    assert count <= most, f"{name} has {count} of {moved.numel()} values a step off"
+    count, limit = int(moved.sum()), max(_MOVED_VALUES * moved.numel(), 2)
+    assert count <= limit, f"{name} has {count} of {moved.numel()} values a step off"

@@ -97,8 +97,8 @@ def rounding_error(
 
     With `range_of`, it takes only its precision from `dtype`.
     """
-    least = torch.finfo(range_of or dtype).smallest_normal
-    return error + (exact.abs() + error).clamp(min=least) * (torch.finfo(dtype).eps / 2)
+    min_normal = torch.finfo(range_of or dtype).smallest_normal
+    return error + (exact.abs() + error).clamp(min=min_normal) * (torch.finfo(dtype).eps / 2)
 
 
 def shrink_error(
@@ -136,7 +136,7 @@ class Batch(NamedTuple):
 class Layer(NamedTuple):
     """A benchmark's inputs."""
 
-    case: Case  # of the first projection; the others differ in depth and widths alone
+    case: Case  # of the first projection; the others differ in K and widths alone
     ids: Tensor
     prefill: bool
     ranks: Tensor | None  # the weights past them are zero

@@ -46,9 +46,9 @@ def test_no_wgmma_spans_more_than_128_keys(sm90, name):
     """Those fault on Hopper."""
     launch(CASES[name])
     for kernel in sm90:
-        products = re.findall(r"warp_group_dot %.*", kernel.asm["ttgir"])
-        assert products
-        assert not any(re.search(r"[<x]256x", product) for product in products)
+        mmas = re.findall(r"warp_group_dot %.*", kernel.asm["ttgir"])
+        assert mmas
+        assert not any(re.search(r"[<x]256x", mma) for mma in mmas)
 
 
 @pytest.mark.parametrize("name", ["engine", "decode", "decode_engine"])

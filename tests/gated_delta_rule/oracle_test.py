@@ -73,11 +73,11 @@ def test_each_length_of_a_decode_step(step, device, tokens):
 
 @st.composite
 def random_cases(draw, interpreted, any_sizes):
-    most = 2 if interpreted else 5
+    max_count = 2 if interpreted else 5
     decode, packed = draw(st.sampled_from([(False, True), (False, False), (True, False)]))
-    length = st.integers(1, 8) if decode else st.integers(0, 70 * (most - 1))
-    lengths = draw(st.lists(length, min_size=1, max_size=most))
-    heads = draw(st.integers(1, most - 1))
+    length = st.integers(1, 8) if decode else st.integers(0, 70 * (max_count - 1))
+    lengths = draw(st.lists(length, min_size=1, max_size=max_count))
+    heads = draw(st.integers(1, max_count - 1))
     needs_state = decode or lengths[0] < 8  # or the few outputs may all be near 0 by chance
     size = st.integers(8, 32 if interpreted else 64) if any_sizes else st.just(128)
     return Case(
@@ -85,7 +85,7 @@ def random_cases(draw, interpreted, any_sizes):
         packed=packed,
         decode=decode,
         heads=heads,
-        value_heads=heads * draw(st.integers(1, most)),
+        value_heads=heads * draw(st.integers(1, max_count)),
         key_dim=draw(size),
         value_dim=draw(size),
         dtype=draw(st.sampled_from([BF16, FP16])),

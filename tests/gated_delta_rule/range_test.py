@@ -28,20 +28,20 @@ def times(inputs, tokens=slice(None), **factors):
     return inputs
 
 
-def sizes(inputs, least, most):
+def sizes(inputs, low, high):
     """A factor for each token, [1, T, 1], evenly spread in its logarithm."""
     exponents = torch.rand(1, inputs["q"].shape[1], 1).to(inputs["q"].device)
-    return least * (most / least) ** exponents
+    return low * (high / low) ** exponents
 
 
-def keys_of_sizes(inputs, least, most):
+def keys_of_sizes(inputs, low, high):
     """The same rule in other units: k grows by a factor, v too, and beta falls by its square."""
-    factors = sizes(inputs, least, most)
+    factors = sizes(inputs, low, high)
     return times(inputs, k=factors[..., None], v=factors[..., None], beta=factors**-2)
 
 
-def rows_of_sizes(inputs, least, most):
-    return times(inputs, **{name: sizes(inputs, least, most)[..., None] for name in "qk"})
+def rows_of_sizes(inputs, low, high):
+    return times(inputs, **{name: sizes(inputs, low, high)[..., None] for name in "qk"})
 
 
 def cleared_at(inputs, token):

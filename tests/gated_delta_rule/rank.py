@@ -1,6 +1,6 @@
 """One rank of the context-parallel test, over gloo on loopback.
 
-    python -m tests.gated_delta_rule_rank FOLDER RANK RANKS
+    python -m tests.gated_delta_rule.rank FOLDER RANK RANKS
 
 FOLDER holds `jobs.pt`: for each call, its group's ranks and each one's inputs. The rank makes the
 calls that it has a part in, and saves their outcomes beside it.

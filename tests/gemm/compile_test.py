@@ -65,7 +65,7 @@ def test_fp32_uses_no_tensor_core_unless_allowed(sm90):
     assert "mma" not in sm90[0].asm["ptx"].partition(".section")[0]
 
 
-def test_fp8_sums_move_to_fp32_after_every_tile(sm90):
+def test_fp8_accumulators_are_promoted_to_fp32_after_every_tile(sm90):
     launch(Case(*LARGE, E4M3))
     assert "maxNumImpreciseAcc = 128 " in sm90[0].asm["ttgir"]
 

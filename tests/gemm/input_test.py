@@ -118,7 +118,7 @@ def test_batch_invariant_mode_refuses_stream_k(backend, device):
         harness.assert_refused(support.make_step(backend), inputs, ValueError, message)
 
 
-def test_fp16_operands_may_ask_for_fp16_sums(backend, device):
+def test_fp16_operands_may_ask_for_an_fp16_accumulator(backend, device):
     config = GemmConfig(accumulator=FP16)
     support.assert_case(Case(16, 48, 64, FP16), backend, device, config=config)
 

@@ -153,7 +153,7 @@ def test_a_split_applies_the_epilogue_once(parts, mode, backend, device):
 
 
 @pytest.mark.parametrize("mode", ["serial", "parallel"])
-def test_a_split_keeps_its_sums_in_fp32(mode, backend, device):
+def test_a_split_accumulates_in_fp32(mode, backend, device):
     """The halves sum to 1028 and -1024, and the first is not a bf16."""
     a = torch.ones(16, 512, dtype=BF16, device=device)
     b = torch.full((16, 512), 4, dtype=BF16, device=device)

@@ -52,11 +52,11 @@ def universal(kernel, config=None, *, modes=MODES, alpha=1, beta=2):
     "batched" keeps the config as it is, and the other modes replace its split.
     """
     align = 1 if _is_simt(config) else 16 // min(_operand_bytes(kernel))
-    depth = _tile_k(kernel, config) * _stages(config)
+    pipeline_k = _tile_k(kernel, config) * _stages(config)
     sizes = itertools.product(
         (align, 512 - 3 * align),
         (align, 512 - 2 * align),
-        (align, depth - align, 3 * depth - align),
+        (align, pipeline_k - align, 3 * pipeline_k - align),
     )
     problems = []
     for (m, n, k), mode, count in itertools.product(sizes, modes, COUNTS):

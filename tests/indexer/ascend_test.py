@@ -15,9 +15,9 @@ pytestmark = pytest.mark.backends("ascend")
 
 SIZES = {
     "d6": cases.ODD_SIZES["d6"],
-    "d64_deep": cases.ODD_SIZES["d64_deep"],
+    "d64_long_k": cases.ODD_SIZES["d64_long_k"],
     "glm5": cases.GLM5,
-    "two_panels_of_head_weights": Case(19, hidden=129, rank=257, heads=130, head_dim=8, rope=2),
+    "two_tiles_of_head_weights": Case(19, hidden=129, rank=257, heads=130, head_dim=8, rope=2),
     "many_tokens": Case(300, head_dim=34, rope=34, page=7),
     **{f"no_{name}": replace(Case(blocks=2), **{name: 0}) for name in ("hidden", "rank", "heads")},
     "no_rope": Case(rope=0),
@@ -40,9 +40,9 @@ def test_the_kernels_load_in_a_fresh_process(backend, device):
 def test_weights_lie_in_fractals(backend, device):
     """Column n of head h keeps each 32 consecutive int8 values together."""
     w = make_inputs(Case(rank=256), device)["w"]
-    panels = pack(w, backend).packed[0]
-    assert panels.shape == (2, 8, 128, 32) and panels.is_contiguous()
-    harness.assert_same_bits(panels[1, 3, 5], w.w_qb[96:128, 128 + 5])
+    tiles = pack(w, backend).packed[0]
+    assert tiles.shape == (2, 8, 128, 32) and tiles.is_contiguous()
+    harness.assert_same_bits(tiles[1, 3, 5], w.w_qb[96:128, 128 + 5])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The gate refuses the wrong results that looser tolerances let through."""
+"""The checks refuse the wrong results that looser tolerances let through."""
 
 import pytest
 import torch

@@ -18,7 +18,7 @@ SMALL = Case(7, 1, 2, 16, 64, (24, 40))
 either_half = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=["fp16", "bf16"])
 
 # Between them these reach both sizes of tile, each class of rank, the vectorised and the strided
-# loads, a split depth, and more slices than a launch takes.
+# loads, a split K, and more slices than a launch takes.
 PATHS = {
     "small_tiles_rank_8": Case(5, 1, 2, 8, 1096, (136, 8), FP16),
     "small_tiles_rank_32": Case(37, 1, 3, 32, 72, (40, 24), BF16),
@@ -83,15 +83,15 @@ def test_fp32(backend, device):
 @hypothesis.settings(max_examples=15 if harness.ON_GPU else 8)
 @hypothesis.given(st.data())
 def test_any_shape(backend, device, data):
-    def sizes(most):
-        return st.integers(0, most // unit).map(lambda count: count * unit)
+    def sizes(limit):
+        return st.integers(0, limit // unit).map(lambda count: count * unit)
 
     unit, adapters = data.draw(st.sampled_from([8, 1])), data.draw(st.integers(1, 3))
     ids = data.draw(st.lists(st.integers(-1, adapters), min_size=1, max_size=40))
-    rank, depth = data.draw(sizes(24)) + unit, data.draw(sizes(150)) + unit
+    rank, k = data.draw(sizes(24)) + unit, data.draw(sizes(150)) + unit
     widths = data.draw(st.lists(sizes(140), min_size=1, max_size=3))
     ranks = data.draw(st.lists(st.integers(-1, rank + 1), min_size=adapters, max_size=adapters))
-    case = Case(len(ids), 1, adapters, rank, depth, tuple(widths))
+    case = Case(len(ids), 1, adapters, rank, k, tuple(widths))
     options = {"ids": ids, "ranks": lora.indices(ranks, device), "offset": data.draw(sizes(16))}
     inputs = poisoned(mixed_inputs(case, device, **options))
     assert_right(inputs, backend, ops=OPS if harness.ON_GPU else [data.draw(st.sampled_from(OPS))])
@@ -285,7 +285,7 @@ def test_y_is_rounded_once(op, dtype, backend, device):
 
 
 @either_half
-def test_sums_are_kept_in_fp32(dtype, backend, device):
+def test_the_accumulator_is_fp32(dtype, backend, device):
     inputs = filled(Case(1, 1, 1, 8, 4096, (8,), dtype), device, 1)
     inputs["x"][0, 0] = 4096
     assert result("shrink", backend, inputs).tolist() == [[[8191] * 8]]

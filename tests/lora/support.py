@@ -15,7 +15,7 @@ OPS = ("shrink", "expand", "overwrite", "apply")
 NAN = float("nan")
 _MAX_JUDGED_AT_ONCE = 1 << 24  # elements of y: the oracle holds several fp64 copies
 
-# Depth, columns, rank and slices.
+# K, columns, rank and slices.
 shapes = st.tuples(
     st.sampled_from([None, 8, 1024, 4096, 28672]),
     st.sampled_from([8, 1280, 28672]),

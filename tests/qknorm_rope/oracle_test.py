@@ -84,8 +84,8 @@ def assert_near_unfused(before, after):
 )
 def test_sglang_grid(step, device, interpreted, case):
     """Calls lie side by side in batches of about 4,100 tokens, which share a run of the oracle."""
-    most = 4097 if harness.ON_GPU else 2 if interpreted else 33
-    counts = [count for count in cases.SGLANG_TOKENS if count <= most]
+    max_tokens = 4097 if harness.ON_GPU else 2 if interpreted else 33
+    counts = [count for count in cases.SGLANG_TOKENS if count <= max_tokens]
     for batch in filter(None, (counts[:21], counts[21:23], counts[23:24], counts[24:])):
         before = make_inputs(replace(case, tokens=sum(batch)), device)
         after = before | {name: before[name].clone() for name in "qk"}
@@ -114,7 +114,7 @@ def test_every_head_size_that_is_a_multiple_of_8(step, device, is_neox):
 
 
 @st.composite
-def variations(draw, case, most_tokens):
+def variations(draw, case, max_tokens):
     """`case` with other sizes and options, of those that Triton takes at run time."""
     unit = draw(st.sampled_from([2, 8, 16]))
     units = draw(st.integers(1 if case.head_dim == 64 else 256 // unit + 1, case.head_dim // unit))
@@ -123,9 +123,9 @@ def variations(draw, case, most_tokens):
     section = draw(st.sampled_from([None, (low, high - low, frequencies - high)]))
     return replace(
         case,
-        tokens=draw(st.integers(1, most_tokens)),
-        q_heads=draw(st.integers(1, 2 * most_tokens)),
-        k_heads=draw(st.integers(1, most_tokens)),
+        tokens=draw(st.integers(1, max_tokens)),
+        q_heads=draw(st.integers(1, 2 * max_tokens)),
+        k_heads=draw(st.integers(1, max_tokens)),
         head_dim=units * unit,
         rope_dim=2 * frequencies,
         eps=draw(st.sampled_from([1e-6, 0.0, 0.5])),

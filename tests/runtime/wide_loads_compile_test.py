@@ -1,4 +1,4 @@
-"""Triton loads aligned tensors in 16-byte vectors, and pipelines the loops that feed products.
+"""Triton loads aligned tensors in 16-byte vectors, and pipelines the mainloops.
 
 A release that stops believing our hints still gives right results, so only the PTX shows it. This
 suite stays small, since it runs on the newest Triton too.
@@ -89,10 +89,10 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 def test_loads_are_wide_and_pipelined(call, sm90):
-    run, least = CALLS[call]
+    run, min_loads = CALLS[call]
     run()
-    assert least.keys() <= {kernel.name for kernel in sm90}
+    assert min_loads.keys() <= {kernel.name for kernel in sm90}
     for kernel in sm90:
         ptx = kernel.asm["ptx"]
-        assert len(WIDE_LOAD.findall(ptx)) >= least.get(kernel.name, 0), kernel.name
+        assert len(WIDE_LOAD.findall(ptx)) >= min_loads.get(kernel.name, 0), kernel.name
         assert "cp.async.cg" in ptx or kernel.name not in PIPELINED, kernel.name
