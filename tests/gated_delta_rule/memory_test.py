@@ -195,22 +195,18 @@ def test_a_pool_that_tma_cannot_move_gives_the_same_bits(step, device, v_first):
     harness.assert_same_bits([*results, pool], [*expected["returned"], expected["initial_state"]])
 
 
-def assert_out_may_be_v(step, inputs):
+@pytest.mark.parametrize(
+    "case", ["plain", "decode_8", Case((70, 4500, 3), decay=1e-3)], ids=["short", "decode", "long"]
+)
+def test_out_may_be_v(step, device, interpreted, case):
+    if interpreted and isinstance(case, Case):
+        pytest.skip("too slow in Triton's interpreter")
+    inputs = make(case, device)
     expected = harness.outcome(step, inputs)
     o, final = step(**inputs, out=inputs["v"])
     assert o is inputs["v"]
     name = state_name(inputs)
     harness.assert_same_bits([o, final, inputs[name]], [*expected["returned"], expected[name]])
-
-
-@pytest.mark.parametrize("path", ["plain", "decode_8"])
-def test_out_may_be_v(step, device, path):
-    assert_out_may_be_v(step, make(path, device))
-
-
-@at_scale
-def test_out_may_be_v_in_a_long_sequence(step, device):
-    assert_out_may_be_v(step, make("plain", device, lengths=(70, 4500, 3), decay=1e-3))
 
 
 # Counts past 16 bits

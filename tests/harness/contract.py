@@ -25,10 +25,8 @@ from tests.harness.execution import copied
 LONG = 300  # tokens in a `long_sample`
 _MAX_BYTES_REPEATED_OFTEN = 8 << 20
 
-
-def also_on(group):
-    """The test's `case` is the sample, and then each of the cases in the attribute `group`."""
-    return pytest.mark.also_on(group)
+# The test's `case` is the sample, and then each of the cases in the attribute that this names.
+also_on = pytest.mark.also_on
 
 
 class Contract:

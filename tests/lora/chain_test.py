@@ -114,21 +114,9 @@ def test_chain(chain, case, backend, device):
         def call(op, plan=plan, **changes):
             lora.call(op, backend, plan, **{**own, **changes})
 
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         plan.update(own["ids"])
         for _ in chain(call, plan, **own):
             pause()
 
-    def hurried(**own):
-        torch.cuda._sleep(_HEAD_START_CYCLES)
-        run(lambda: None, **own)
-
-    expected = harness.outcome(lambda **own: run(torch.cuda.synchronize, **own), inputs)
-    assert expected["y"].isfinite().all()
-    harness.assert_same_bits(harness.outcome(hurried, inputs), expected)
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = harness.outcome(lambda **own: run(lambda: None, **own), inputs)
-    for _ in range(2):
-        graph.replay()
-        harness.assert_same_bits(replayed, expected)
+    assert harness.assert_chain_keeps_its_order(run, inputs)["y"].isfinite().all()
