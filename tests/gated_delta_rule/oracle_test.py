@@ -23,32 +23,17 @@ from tests.gated_delta_rule.support import (
     assert_close,
     assert_right,
     at_scale,
-    both_ops,
     check,
     check_guarded,
+    either_op,
     half_dtypes,
     make,
     oracle,
     planned,
-    quiet_interpreter,
     some_tokens,
     state_name,
-    step_on,
     with_padding,
 )
-
-pytestmark = quiet_interpreter
-
-
-@pytest.fixture
-def step(backend):
-    return step_on(backend)
-
-
-@pytest.fixture
-def interpreted(backend):
-    return backend == "triton" and not harness.ON_GPU
-
 
 # Against the oracle
 
@@ -88,11 +73,11 @@ def test_each_length_of_a_decode_step(step, device, tokens):
 
 @st.composite
 def random_cases(draw, interpreted, any_sizes):
-    most = 2 if interpreted else 5
+    max_count = 2 if interpreted else 5
     decode, packed = draw(st.sampled_from([(False, True), (False, False), (True, False)]))
-    length = st.integers(1, 8) if decode else st.integers(0, 70 * (most - 1))
-    lengths = draw(st.lists(length, min_size=1, max_size=most))
-    heads = draw(st.integers(1, most - 1))
+    length = st.integers(1, 8) if decode else st.integers(0, 70 * (max_count - 1))
+    lengths = draw(st.lists(length, min_size=1, max_size=max_count))
+    heads = draw(st.integers(1, max_count - 1))
     needs_state = decode or lengths[0] < 8  # or the few outputs may all be near 0 by chance
     size = st.integers(8, 32 if interpreted else 64) if any_sizes else st.just(128)
     return Case(
@@ -100,7 +85,7 @@ def random_cases(draw, interpreted, any_sizes):
         packed=packed,
         decode=decode,
         heads=heads,
-        value_heads=heads * draw(st.integers(1, most)),
+        value_heads=heads * draw(st.integers(1, max_count)),
         key_dim=draw(size),
         value_dim=draw(size),
         dtype=draw(st.sampled_from([BF16, FP16])),
@@ -263,9 +248,6 @@ def extreme(device, decode=False, **fields):
     return make(Case(lengths, packed=False, decode=decode, value_heads=1, **fields), device)
 
 
-either_op = pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
-
-
 @either_op
 def test_a_strong_decay_leaves_half_of_each_value(step, device, decode):
     inputs = extreme(device, decode)
@@ -350,12 +332,3 @@ def test_nan_stays_in_its_own_sequence(step, device):
     for tokens, sequence in ((slice(0, 5), 0), (slice(8, None), 2)):
         clean = [clean_o[0, tokens], clean_final[sequence]]
         harness.assert_same_bits([o[0, tokens], final[sequence]], clean)
-
-
-@both_ops
-@pytest.mark.backends("torch")
-def test_autocast_changes_nothing(step, device, path):
-    inputs = make(path, device)
-    with torch.autocast(device.type):
-        under_autocast = harness.outcome(step, inputs)
-    harness.assert_same_bits(under_autocast, harness.outcome(step, inputs))

@@ -11,15 +11,11 @@ from tests.gated_delta_rule.support import (
     PER_TOKEN,
     at_scale,
     check,
-    kernels_only,
+    either_op,
     make,
     oracle,
-    quiet_interpreter,
     state_name,
-    step_on,
 )
-
-pytestmark = quiet_interpreter
 
 NORMED = {"use_qk_l2norm_in_kernel": True}
 
@@ -32,20 +28,20 @@ def times(inputs, tokens=slice(None), **factors):
     return inputs
 
 
-def sizes(inputs, least, most):
+def sizes(inputs, low, high):
     """A factor for each token, [1, T, 1], evenly spread in its logarithm."""
     exponents = torch.rand(1, inputs["q"].shape[1], 1).to(inputs["q"].device)
-    return least * (most / least) ** exponents
+    return low * (high / low) ** exponents
 
 
-def keys_of_sizes(inputs, least, most):
+def keys_of_sizes(inputs, low, high):
     """The same rule in other units: k grows by a factor, v too, and beta falls by its square."""
-    factors = sizes(inputs, least, most)
+    factors = sizes(inputs, low, high)
     return times(inputs, k=factors[..., None], v=factors[..., None], beta=factors**-2)
 
 
-def rows_of_sizes(inputs, least, most):
-    return times(inputs, **{name: sizes(inputs, least, most)[..., None] for name in "qk"})
+def rows_of_sizes(inputs, low, high):
+    return times(inputs, **{name: sizes(inputs, low, high)[..., None] for name in "qk"})
 
 
 def cleared_at(inputs, token):
@@ -79,13 +75,6 @@ KINDS = {
         times(times(x, v=1e-2), slice(-6, -4), v=1e6), -3
     ),
 }
-
-either_op = pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
-
-
-@pytest.fixture
-def step(backend):
-    return step_on(backend)
 
 
 def one_sequence(device, tokens, **fields):
@@ -147,7 +136,7 @@ def test_a_block_runs_on_into_a_sequence_of_another_size(step, device):
     check_in_range(step, inputs | NORMED | {"scale": 1e-3})
 
 
-@kernels_only
+@harness.kernels_only
 def test_a_neighbours_size_changes_no_bit(step, device):
     inputs = make(Case((70, 5), value_heads=1, dtype=FP16), device) | NORMED
     with harness.batch_invariant():

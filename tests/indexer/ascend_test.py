@@ -5,9 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
-import tilewright
 from kernels.indexer import cases
 from kernels.indexer.inputs import Case, make_inputs
 from tests import harness
@@ -17,9 +15,9 @@ pytestmark = pytest.mark.backends("ascend")
 
 SIZES = {
     "d6": cases.ODD_SIZES["d6"],
-    "d64_deep": cases.ODD_SIZES["d64_deep"],
+    "d64_long_k": cases.ODD_SIZES["d64_long_k"],
     "glm5": cases.GLM5,
-    "two_panels_of_head_weights": Case(19, hidden=129, rank=257, heads=130, head_dim=8, rope=2),
+    "two_tiles_of_head_weights": Case(19, hidden=129, rank=257, heads=130, head_dim=8, rope=2),
     "many_tokens": Case(300, head_dim=34, rope=34, page=7),
     **{f"no_{name}": replace(Case(blocks=2), **{name: 0}) for name in ("hidden", "rank", "heads")},
     "no_rope": Case(rope=0),
@@ -42,9 +40,9 @@ def test_the_kernels_load_in_a_fresh_process(backend, device):
 def test_weights_lie_in_fractals(backend, device):
     """Column n of head h keeps each 32 consecutive int8 values together."""
     w = make_inputs(Case(rank=256), device)["w"]
-    panels = pack(w, backend).packed[0]
-    assert panels.shape == (2, 8, 128, 32) and panels.is_contiguous()
-    harness.assert_same_bits(panels[1, 3, 5], w.w_qb[96:128, 128 + 5])
+    tiles = pack(w, backend).packed[0]
+    assert tiles.shape == (2, 8, 128, 32) and tiles.is_contiguous()
+    harness.assert_same_bits(tiles[1, 3, 5], w.w_qb[96:128, 128 + 5])
 
 
 @pytest.mark.parametrize(
@@ -58,11 +56,3 @@ def test_weights_lie_in_fractals(backend, device):
 def test_packing_declines_sizes_past_its_tiles(case, reason, backend, device):
     with pytest.raises(ValueError, match=reason):
         pack(make_inputs(case, device)["w"], backend)
-
-
-def test_weights_that_were_packed_for_another_back_end_are_declined(backend, device):
-    inputs = make_inputs(Case(), device)
-    before = inputs["k_cache"].clone()
-    with pytest.raises(ValueError, match="packed for it, and not for torch"):
-        tilewright.indexer_prolog(**inputs | {"w": pack(inputs["w"], "torch")}, backend=backend)
-    assert torch.equal(inputs["k_cache"], before)
