@@ -13,7 +13,8 @@ import torch
 
 import tilewright
 from tilewright._runtime import ascend
-from tilewright._runtime.backend import Declined, automatic
+from tilewright._runtime.backend import Declined
+from tilewright._runtime.selection import first_to_serve
 
 NPU = SimpleNamespace(type="npu")
 EXTENSION = "tilewright.ops.gated_delta_rule._gated_delta_rule_ascend"
@@ -33,9 +34,8 @@ def npu(monkeypatch):
 
 
 def test_only_an_npu_picks_it():
-    order = ["triton", "ascend", "torch"]
-    assert automatic(order, NPU) == order
-    assert automatic(order, torch.device("cpu")) == ["triton", "torch"]
+    for device, first in (NPU, "ascend"), (torch.device("cpu"), "torch"):
+        assert first_to_serve("op", ["ascend", "torch"], None, device, str)[0] == first
 
 
 def test_it_declines_other_devices(device):

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 import tilewright
 from tests import harness
 from tilewright._runtime import dispatch, modes, selection
-from tilewright._runtime.backend import Declined, Unavailable, require_hopper
+from tilewright._runtime.backend import Declined, Deferred, Unavailable, require_hopper
 from tilewright._runtime.checks import Checker
 
 
@@ -29,12 +30,22 @@ def validate(check, call):
     check.integer("times", call.times, least=0)
 
 
+_toy = SimpleNamespace()
+
+
+def toy_add(name, call):
+    if name in _toy.declining:
+        raise _toy.refusal(f"{name} is busy")
+    _toy.prepared.append(name)
+    return lambda call: call.out.add_(call.amount * call.times)
+
+
 ADD = dispatch.Op(
     "toy_add",
     Add,
     "Tensor(a!) out, float amount, int times",
-    package="toy",
-    backends=("cuda", "triton", "torch"),
+    family="toy",
+    backends={name: partial(toy_add, name) for name in ("cuda", "triton", "torch")},
     validate=validate,
     check_indices=lambda check, call: check.indices("out", call.out, 10),
 )
@@ -43,19 +54,10 @@ ADD = dispatch.Op(
 @pytest.fixture
 def toy(monkeypatch):
     """Back ends decline if they are in `declining`, and otherwise add their names to `prepared`."""
-    state = SimpleNamespace(declining=set(), refusal=Declined, prepared=[])
-    for name in ADD.backends:
-
-        def toy_add(call, name=name):
-            if name in state.declining:
-                raise state.refusal(f"{name} is busy")
-            state.prepared.append(name)
-            return lambda call: call.out.add_(call.amount * call.times)
-
-        monkeypatch.setitem(sys.modules, f"toy.{name}", SimpleNamespace(toy_add=toy_add))
+    vars(_toy).update(declining=set(), refusal=Declined, prepared=[])
     monkeypatch.setattr(ADD, "_launches", {})
     selection.warn_once.cache_clear()
-    return state
+    return _toy
 
 
 def add(out=None, amount=1.0, times=1, backend=None):
@@ -84,8 +86,8 @@ def test_when_all_decline_every_reason_is_shown(toy):
 
 
 def test_a_back_end_that_is_not_installed_declines(toy, monkeypatch):
-    monkeypatch.setitem(sys.modules, "toy.cuda", None)
-    with pytest.raises(ValueError, match=r"toy\.cuda is not installed"):
+    monkeypatch.setitem(ADD.backends, "cuda", Deferred("no_such_library").toy_add)
+    with pytest.raises(ValueError, match="no_such_library is not installed"):
         add(backend="cuda")
 
 
@@ -244,7 +246,7 @@ import tilewright
 from tilewright._runtime import modes
 
 assert not torch.cuda.is_initialized()
-assert not [name for name in set(sys.modules) - before if name.endswith(("._cuda", "._triton"))]
+assert not [name for name in set(sys.modules) - before if name.endswith(("_cuda", "triton"))]
 assert (modes.batch_invariant, modes.check_indices) == (True, False)
 
 device, *backends = sys.argv[1:]

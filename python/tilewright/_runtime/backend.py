@@ -1,20 +1,24 @@
 """What a back end is made of.
 
-A back end is a module `ops/<family>/<name>/launch.py`, or `<name>.py`, with one function per op,
-named like the op. That
-function takes a validated call and returns its `Launch`, or raises `Declined`. It runs once per
-signature, so it may decide by shapes, strides, dtypes, the device, 16-byte alignment, the modes and
-every argument that is not a float. It must keep no tensor and no address: the launch gets those,
-and the floats, afresh from each call.
+A back end has one function per op, which the op's `backends` table names. That function takes a
+validated call and returns its `Launch`, or raises `Declined`. It runs once per signature, so it may
+decide by shapes, strides, dtypes, the device, 16-byte alignment, the modes and every argument that
+is not a float. It must keep no tensor and no address: the launch gets those, and the floats, afresh
+from each call.
 """
 
-from collections.abc import Callable, Iterable
+import importlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 
-Call = TypeVar("Call")
+BACKENDS = ("cuda", "triton", "ascend", "torch")
+
+Call = TypeVar("Call", bound=tuple[Any, ...])
 Launch = Callable[[Call], None]
+Backend = Callable[[Call], Launch[Call]]
 
 
 class Declined(Exception):
@@ -43,13 +47,45 @@ class NotPreferred(Declined):
         self.prepare = prepare
 
 
+class Deferred:
+    """Stands for a back end's module, which is imported only when one of its functions is tried."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, function: str) -> Callable[[Any], Any]:
+        def attempt(call: Any) -> Any:
+            try:
+                module = importlib.import_module(self._module)
+            except ModuleNotFoundError as error:
+                raise Declined(f"{error.name} is not installed") from error
+            return getattr(module, function)(call)
+
+        return attempt
+
+
+def serves_every_call(run: Launch[Call]) -> Backend[Call]:
+    """Makes a `torch` back end of a function in PyTorch. Like a kernel, it ignores autocast."""
+
+    def launch(call: Call) -> None:
+        # Outside inference mode, torch writes into such a tensor and only then refuses to.
+        has_any = any(tensor.is_inference() for tensor in tensors_in(call))
+        with torch.inference_mode() if has_any else nullcontext(), torch._C._DisableAutocast():
+            run(call)
+
+    return lambda call: launch
+
+
 def do_nothing(call: object) -> None:
     """The launch of a call that has nothing to write."""
 
 
-def automatic(backends: Iterable[str], device: torch.device) -> list[str]:
-    """Those to try when none is forced. Off an NPU, `ascend` could only mean its simulator."""
-    return [name for name in backends if name != "ascend" or device.type == "npu"]
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
 
 
 def require_hopper(device: torch.device) -> None:

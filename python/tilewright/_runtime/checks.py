@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn, TypeGuard
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import BACKENDS
 from tilewright._runtime.overlap import has_address, overlap, overlaps_itself, same_view
 from tilewright._runtime.signature import MAX_FINITE, MIN_NORMAL
 
@@ -132,6 +133,10 @@ class Checker:
     def flag(self, name: str, value: object) -> None:
         if not isinstance(value, bool):
             self.wrong_type(name, "a bool", repr(value))
+
+    def backend(self, backend: str | None) -> None:
+        if backend is not None and backend not in BACKENDS:
+            self.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
 
     def indices(self, name: str, values: Tensor, limit: int, *, distinct: bool = False) -> None:
         """Read `values` back and check that each is -1 or below `limit`."""

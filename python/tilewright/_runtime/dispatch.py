@@ -1,12 +1,9 @@
 """Routes a call to a back end, deciding once per signature, and registers it with torch."""
 
-import importlib
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -15,15 +12,20 @@ from torch.utils._pytree import tree_map
 
 from tilewright._runtime import modes, mutating_op, native
 from tilewright._runtime.allocation import allocator_like
-from tilewright._runtime.backend import Declined, Launch, NotPreferred, do_nothing
+from tilewright._runtime.backend import (
+    Backend,
+    Call,
+    Declined,
+    Launch,
+    NotPreferred,
+    do_nothing,
+    tensors_in,
+)
 from tilewright._runtime.checks import Checker, ReadsWhatItWrites
 from tilewright._runtime.selection import first_to_serve
 from tilewright._runtime.signature import is_wrapper, signature_of
 
-BACKENDS = ("cuda", "triton", "ascend", "torch")
 _MAX_SIGNATURES = 1 << 14
-
-Call = TypeVar("Call", bound=tuple[Any, ...])
 
 # How many are active. Under one such as `FakeTensorMode`, a new tensor may be no real one.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -32,9 +34,9 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 class Op(Generic[Call]):
     """An op that only writes into its arguments, which travel together as one named tuple.
 
-    `arguments` is that tuple in torch's schema language. `backends` names modules of `package`, in
-    order of preference. `pools` names the caches, of which a call writes only some rows. `validate`
-    sees each signature once; `check_indices` sees every call under TILEWRIGHT_CHECK=1.
+    `arguments` is that tuple in torch's schema language. `backends` is in order of preference.
+    `pools` names the caches, of which a call writes only some rows. `validate` sees each signature
+    once; `check_indices` sees every call under TILEWRIGHT_CHECK=1.
     """
 
     def __init__(
@@ -43,15 +45,15 @@ class Op(Generic[Call]):
         call_type: type[Call],
         arguments: str,
         *,
-        package: str,
-        backends: Sequence[str],
+        family: str,
+        backends: Mapping[str, Backend[Call]],
         pools: Collection[str] = (),
         validate: Callable[[Checker, Call], None],
         check_indices: Callable[[Checker, Call], None] | None = None,
     ) -> None:
         self.name = name
-        self.backends = tuple(backends)
-        self._package = package
+        self.backends = backends
+        self._family = family
         self._validate = validate
         self._check_indices = check_indices
         self._launches: dict[Hashable, Callable[[Any], Any]] = {}
@@ -144,16 +146,16 @@ class Op(Generic[Call]):
 
     def _validate_all(self, call: Call, backend: str | None) -> None:
         check = Checker(self.name)
-        require_backend(check, backend)
+        check.backend(backend)
         self._validate(check, call)
 
     def _prepare(self, call: Call, backend: str | None) -> Launch[Call]:
         self._validate_all(call, backend)
-        device = next(_tensors(call)).device
+        device = next(tensors_in(call)).device
         attempt = partial(self._prepare_on, call=call, forced=backend is not None)
         name, launch = first_to_serve(self.name, self.backends, backend, device, attempt)
         if name == "cuda" and launch is not do_nothing:
-            self._read = native.signature_reader(self._package.rpartition(".")[2])
+            self._read = native.signature_reader(self._family)
         return launch
 
     def _prepare_on(self, backend: str, call: Call, *, forced: bool) -> Launch[Call]:
@@ -162,34 +164,21 @@ class Op(Generic[Call]):
             raise Declined(f"{self.name} has only {', '.join(self.backends)}")
         if backend != "torch":
             _require_plain(call)
-        module = import_backend(self._package, backend)
         try:
-            launch: Launch[Call] = getattr(module, self.name)(call)
+            return self.backends[backend](call)
         except NotPreferred as not_preferred:
             if not forced:
                 raise
-            launch = not_preferred.prepare()
-        return _allowing_inference_tensors(launch) if backend == "torch" else launch
+            return not_preferred.prepare()
 
 
 def _require_plain(call: Iterable[Any]) -> None:
     """A kernel sees only a tensor's memory."""
-    for tensor in _tensors(call):
+    for tensor in tensors_in(call):
         if is_wrapper(tensor):
             raise Declined(f"it needs plain tensors, and one is of type {type(tensor).__name__}")
         if tensor.is_neg():
             raise Declined("it needs plain tensors, and one is negated lazily: see resolve_neg()")
-
-
-def _allowing_inference_tensors(launch: Launch[Call]) -> Launch[Call]:
-    """Outside inference mode, torch writes into such a tensor and only then refuses to."""
-
-    def launch_in_their_mode(call: Call) -> None:
-        has_any = any(tensor.is_inference() for tensor in _tensors(call))
-        with torch.inference_mode() if has_any else nullcontext():
-            launch(call)
-
-    return launch_in_their_mode
 
 
 def _seen_by_autograd(launch: Launch[Call], call: Call, written: Sequence[int]) -> Launch[Call]:
@@ -217,31 +206,8 @@ def _on_new(launch: Launch[Call], call: Call, place: int) -> Callable[[list[Any]
     return repeat
 
 
-def require_backend(check: Checker, backend: str | None) -> None:
-    if backend is not None and backend not in BACKENDS:
-        check.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
-
-
-def import_backend(package: str, backend: str) -> ModuleType:
-    """Raises `Declined` if it needs a library that is missing."""
-    try:
-        module = importlib.import_module(f"{package}.{backend}")
-        is_folder = hasattr(module, "__path__")
-        return importlib.import_module(f"{module.__name__}.launch") if is_folder else module
-    except ModuleNotFoundError as error:
-        raise Declined(f"{error.name} is not installed") from error
-
-
 def _copy_if_same(tensor: Tensor, value: Any) -> Any:
     return value.clone() if value is tensor else value
-
-
-def _tensors(call: Iterable[Any]) -> Iterator[Tensor]:
-    for value in call:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
 
 
 def _capturing() -> bool:

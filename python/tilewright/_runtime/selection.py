@@ -2,26 +2,28 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
 
-from tilewright._runtime.backend import Declined, Unavailable, automatic
+from tilewright._runtime.backend import Declined, Unavailable
 
 Result = TypeVar("Result")
 
 
 def first_to_serve(
     op: str,
-    backends: Sequence[str],
+    backends: Iterable[str],
     forced: str | None,
     device: torch.device,
     attempt: Callable[[str], Result],
 ) -> tuple[str, Result]:
     """The first back end for which `attempt` does not raise `Declined`, and what it returned."""
     reasons, mendable = [], []
-    for name in [forced] if forced else automatic(backends, device):
+    # Off an NPU, `ascend` could only mean its simulator.
+    automatic = [name for name in backends if name != "ascend" or device.type == "npu"]
+    for name in [forced] if forced else automatic:
         try:
             result = attempt(name)
         except Declined as reason:

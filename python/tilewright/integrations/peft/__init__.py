@@ -6,7 +6,6 @@ from typing import TypeVar
 import peft
 
 from tilewright._runtime.checks import Checker
-from tilewright._runtime.dispatch import require_backend
 from tilewright.integrations._compatibility import Incompatible, Notes
 from tilewright.integrations.peft._router import HOOKS, Router
 from tilewright.integrations.peft._trial import require_compatible
@@ -27,7 +26,7 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
     """
     check = Checker("accelerate")
     tuner = _tuner(check, model)
-    require_backend(check, backend)
+    check.backend(backend)
     notes = Notes("PEFT")
     try:
         require_compatible()

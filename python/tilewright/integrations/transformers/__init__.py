@@ -8,7 +8,6 @@ from typing import TypeVar
 from torch import nn
 
 from tilewright._runtime.checks import Checker
-from tilewright._runtime.dispatch import require_backend
 from tilewright.integrations._compatibility import Notes
 from tilewright.integrations.transformers._attention import (
     Attention,
@@ -48,7 +47,7 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
     """
     check = Checker("accelerate")
     _require_module(check, model)
-    require_backend(check, backend)
+    check.backend(backend)
     layers = _named(restore(model), _PATCHES)
     notes, served = Notes("transformers"), Counter[str]()
     patches: dict[type, Patch] = {}

@@ -5,16 +5,22 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.gated_delta_rule import context_parallel, validate
+from tilewright.ops.gated_delta_rule import ascend, context_parallel, validate
+from tilewright.ops.gated_delta_rule import torch as pytorch
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
+from tilewright.ops.gated_delta_rule.cuda import launch as cuda
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_BACKENDS = ("cuda", "triton", "ascend", "torch")
+    from tilewright.ops.gated_delta_rule.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.gated_delta_rule.triton.launch")
+
 _SHARED = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) o, float scale, "
     "Tensor? A_log, Tensor? dt_bias, bool use_qk_l2norm_in_kernel, "
@@ -27,8 +33,13 @@ CHUNK = Op(
     f"{_SHARED}, Tensor? initial_state, Tensor(b!)? pool, Tensor(c!)? final_state, "
     "Tensor? cu_seqlens, Tensor? order, Tensor? chunk_offsets, Tensor? chunk_indices, "
     "Tensor? sequence_count",
-    package="tilewright.ops.gated_delta_rule",
-    backends=_BACKENDS,
+    family="gated_delta_rule",
+    backends={
+        "cuda": cuda.chunk_gated_delta_rule,
+        "triton": triton.chunk_gated_delta_rule,
+        "ascend": ascend.chunk_gated_delta_rule,
+        "torch": pytorch.chunk_gated_delta_rule,
+    },
     pools=("pool",),
     validate=validate.chunk,
     check_indices=validate.chunk_indices,
@@ -37,8 +48,13 @@ RECURRENT = Op(
     "recurrent_gated_delta_rule",
     Recurrent,
     f"{_SHARED}, Tensor(b!) state",
-    package="tilewright.ops.gated_delta_rule",
-    backends=_BACKENDS,
+    family="gated_delta_rule",
+    backends={
+        "cuda": cuda.recurrent_gated_delta_rule,
+        "triton": triton.recurrent_gated_delta_rule,
+        "ascend": ascend.recurrent_gated_delta_rule,
+        "torch": pytorch.recurrent_gated_delta_rule,
+    },
     pools=("state",),
     validate=validate.recurrent,
     check_indices=validate.state_indices,

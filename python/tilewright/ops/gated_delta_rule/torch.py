@@ -4,25 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright._runtime.backend import Launch, do_nothing
+from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.gated_delta_rule import pool, stages, windows
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 
 
-def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
-    if 0 in call.v.shape[2:]:
-        return do_nothing
-    return torch.autocast(call.q.device.type, enabled=False)(_prefill)
-
-
-def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
-    if call.o.numel() == 0:
-        return do_nothing
-    return torch.autocast(call.q.device.type, enabled=False)(_decode)
-
-
-def _prefill(call: Chunk) -> None:
+@serves_every_call
+def chunk_gated_delta_rule(call: Chunk) -> None:
     """Padding goes to one spare row after the states."""
+    if 0 in call.v.shape[2:]:
+        return
     running = F.pad(pool.read(call), (0, 0) * 3 + (0, 1))
 
     def finish(window: windows.Window) -> Tensor:
@@ -34,7 +25,10 @@ def _prefill(call: Chunk) -> None:
     pool.write(call, running[:-1])
 
 
-def _decode(call: Recurrent) -> None:
+@serves_every_call
+def recurrent_gated_delta_rule(call: Recurrent) -> None:
+    if call.o.numel() == 0:
+        return
     q, k, v, g, beta = windows.activate(call, *call[:5])
     states, o = pool.read(call), torch.empty_like(v)
     for t in range(v.shape[1]):

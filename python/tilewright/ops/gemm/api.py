@@ -1,24 +1,32 @@
 """The GEMM op. docs/gemm.md states its types, roundings and limits."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.gemm import torch as pytorch
 from tilewright.ops.gemm import validate
 from tilewright.ops.gemm.calls import ACTIVATIONS, GemmCall
 from tilewright.ops.gemm.config import GemmConfig
+from tilewright.ops.gemm.cuda import launch as cuda
 from tilewright.ops.gemm.dtypes import DEFAULT_OUTPUT
+
+if TYPE_CHECKING:
+    from tilewright.ops.gemm.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.gemm.triton.launch")
 
 GEMM = Op(
     "gemm",
     GemmCall,
     "Tensor a, Tensor b, Tensor? c, Tensor(a!) out, Tensor? scale_a, Tensor? scale_b, "
     "Tensor? bias, float alpha, float beta, int activation, bool allow_tf32, int[]? config",
-    package="tilewright.ops.gemm",
-    backends=("cuda", "triton", "torch"),
+    family="gemm",
+    backends={"cuda": cuda.gemm, "triton": triton.gemm, "torch": pytorch.gemm},
     validate=validate.gemm,
 )
 

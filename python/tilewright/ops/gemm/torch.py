@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tilewright._runtime.backend import Launch
+from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.gemm import dtypes
 from tilewright.ops.gemm.calls import GemmCall, activation_of
 
@@ -12,15 +12,11 @@ from tilewright.ops.gemm.calls import GemmCall, activation_of
 _EXACT_RUN = 256
 
 
-def gemm(call: GemmCall) -> Launch[GemmCall]:
-    return _gemm
-
-
-def _gemm(call: GemmCall) -> None:
+@serves_every_call
+def gemm(call: GemmCall) -> None:
     dtype = dtypes.epilogue(call.out.dtype)
     number = float if dtype.is_floating_point else int
-    with torch.autocast(call.out.device.type, enabled=False):
-        result = _product(call).to(dtype).mul_(number(call.alpha))
+    result = _product(call).to(dtype).mul_(number(call.alpha))
     for scale in (call.scale_a, call.scale_b):
         if scale is not None:
             result.mul_(scale.reshape(()) if scale.numel() == 1 else scale)

@@ -1,15 +1,25 @@
 """The lightning indexer's ops. docs/indexer.md states their shapes, roundings and limits."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker, nonzero_eps
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.indexer import validate
-from tilewright.ops.indexer.calls import PROLOG_BACKENDS, TOPK_BACKENDS, Prolog, TopK
+from tilewright.ops.indexer import ascend, validate
+from tilewright.ops.indexer.calls import Prolog, TopK
+from tilewright.ops.indexer.cuda import launch as cuda
+from tilewright.ops.indexer.torch import prolog as torch_prolog
+from tilewright.ops.indexer.torch import topk as torch_topk
 from tilewright.ops.indexer.weights import IndexerWeights
+
+if TYPE_CHECKING:
+    from tilewright.ops.indexer.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.indexer.triton.launch")
 
 PROLOG = Op(
     "indexer_prolog",
@@ -19,8 +29,13 @@ PROLOG = Op(
     "Tensor(c!) q, Tensor(d!) q_scale, Tensor(e!) head_weights, float eps, bool is_neox, "
     "Tensor w_qb, Tensor w_qb_scale, Tensor wk, Tensor w_proj, Tensor ln_gamma, Tensor ln_beta, "
     "Tensor? hadamard_q, Tensor? hadamard_k, str layout, Tensor[] packed",
-    package="tilewright.ops.indexer",
-    backends=PROLOG_BACKENDS,
+    family="indexer",
+    backends={
+        "cuda": cuda.indexer_prolog,
+        "triton": triton.indexer_prolog,
+        "ascend": ascend.indexer_prolog,
+        "torch": torch_prolog.indexer_prolog,
+    },
     pools=("k_cache", "k_scale_cache"),
     validate=validate.prolog,
     check_indices=validate.prolog_indices,
@@ -30,8 +45,12 @@ TOPK = Op(
     TopK,
     "Tensor q, Tensor q_scale, Tensor head_weights, Tensor k_cache, Tensor k_scale_cache, "
     "Tensor block_table, Tensor seq_lens, Tensor cu_seqlens_q, int top_k, Tensor(a!) indices",
-    package="tilewright.ops.indexer",
-    backends=TOPK_BACKENDS,
+    family="indexer",
+    backends={
+        "cuda": cuda.indexer_topk,
+        "triton": triton.indexer_topk,
+        "torch": torch_topk.indexer_topk,
+    },
     validate=validate.topk,
     check_indices=validate.topk_indices,
 )

@@ -1,22 +1,14 @@
 """The arguments of the indexer's ops as back ends get them, in the registered ops' order.
 
-Every call carries the `Plain` weights, in the contract's shapes and with any strides. A back end
-that wants another layout adds one function to its module:
-
-    def pack(weights: Plain) -> Sequence[Tensor]: ...
-
-`IndexerWeights.pack` calls it once per layer, with valid weights; it may raise `Declined`. Its
-tensors come back in every call as `packed`, with the back end's name as `layout`. A back end that
-needs them declines any other `layout`.
+Every call carries the `Plain` weights, in the contract's shapes and with any strides. What a back
+end's `pack` made of them, once per layer, comes back in every call as `packed`, with the back end's
+name as `layout`. A back end that needs them declines any other `layout`.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-
-PROLOG_BACKENDS = ("cuda", "triton", "ascend", "torch")
-TOPK_BACKENDS = ("cuda", "triton", "torch")
 
 
 class Plain(NamedTuple):

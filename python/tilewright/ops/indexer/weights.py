@@ -1,18 +1,32 @@
 """One layer's weights, laid out once for the back end that will read them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
-from tilewright._runtime.dispatch import import_backend, require_backend
 from tilewright._runtime.selection import first_to_serve
-from tilewright.ops.indexer import validate
-from tilewright.ops.indexer.calls import PROLOG_BACKENDS, Plain
+from tilewright.ops.indexer import ascend, validate
+from tilewright.ops.indexer.calls import Plain
+from tilewright.ops.indexer.cuda import launch as cuda
+
+if TYPE_CHECKING:
+    from tilewright.ops.indexer.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.indexer.triton.launch")
 
 _NAME = "IndexerWeights.pack"
+# Each lays the weights out for the back end of that name, or raises `Declined`.
+_PACKERS: dict[str, Callable[[Plain], list[Tensor]]] = {
+    "cuda": cuda.pack,
+    "triton": triton.pack,
+    "ascend": ascend.pack,
+    "torch": lambda plain: [],
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,12 +61,14 @@ class IndexerWeights:
         matrix is any bf16 [d, d], or None for no product. Later changes to these have no effect.
         """
         check = Checker(_NAME)
-        require_backend(check, backend)
+        check.backend(backend)
         given = Plain(w_qb, w_qb_scale, wk, w_proj, ln_gamma, ln_beta, hadamard_q, hadamard_k)
         validate.weights(check, given)
         plain = Plain._make(map(_compact_copy, given))
-        attempt = partial(_pack_for, plain=plain)
-        return cls(plain, *first_to_serve(_NAME, PROLOG_BACKENDS, backend, wk.device, attempt))
+        layout, packed = first_to_serve(
+            _NAME, _PACKERS, backend, wk.device, lambda name: _PACKERS[name](plain)
+        )
+        return cls(plain, layout, packed)
 
     def __repr__(self) -> str:
         w = self.plain
@@ -65,8 +81,3 @@ class IndexerWeights:
 
 def _compact_copy(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _pack_for(backend: str, plain: Plain) -> list[Tensor]:
-    module = import_backend("tilewright.ops.indexer", backend)
-    return list(module.pack(plain)) if hasattr(module, "pack") else []

@@ -1,32 +1,40 @@
 """The multi-LoRA ops. docs/lora.md states their shapes, roundings and limits."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.lora import torch as pytorch
 from tilewright.ops.lora import validate
 from tilewright.ops.lora.calls import Apply, Expand, Shrink
+from tilewright.ops.lora.cuda import launch as cuda
 from tilewright.ops.lora.plan import LoraPlan
 
-_BACKENDS = ("cuda", "triton", "torch")
+if TYPE_CHECKING:
+    from tilewright.ops.lora.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.lora.triton.launch")
+
 _PLAN = "Tensor table, int max_loras, int max_tokens, SymInt tokens"
 
 SHRINK = Op(
     "lora_shrink",
     Shrink,
     f"Tensor x, Tensor[] a, Tensor(a!) hidden, {_PLAN}, float scale, Tensor? scales, Tensor? ranks",
-    package="tilewright.ops.lora",
-    backends=_BACKENDS,
+    family="lora",
+    backends={"cuda": cuda.lora_shrink, "triton": triton.lora_shrink, "torch": pytorch.lora_shrink},
     validate=validate.shrink,
 )
 EXPAND = Op(
     "lora_expand",
     Expand,
     f"Tensor hidden, Tensor[] b, Tensor(a!) y, {_PLAN}, int offset, bool accumulate, Tensor? ranks",
-    package="tilewright.ops.lora",
-    backends=_BACKENDS,
+    family="lora",
+    backends={"cuda": cuda.lora_expand, "triton": triton.lora_expand, "torch": pytorch.lora_expand},
     validate=validate.expand,
 )
 APPLY = Op(
@@ -34,8 +42,8 @@ APPLY = Op(
     Apply,
     f"Tensor x, Tensor[] a, Tensor[] b, Tensor(a!) y, {_PLAN}, float scale, Tensor? scales, "
     "int offset, Tensor? ranks",
-    package="tilewright.ops.lora",
-    backends=_BACKENDS,
+    family="lora",
+    backends={"cuda": cuda.lora_apply, "triton": triton.lora_apply, "torch": pytorch.lora_apply},
     validate=validate.apply,
 )
 

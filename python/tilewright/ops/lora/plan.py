@@ -1,20 +1,29 @@
 """The grouping of a step's tokens by adapter."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.lora import torch as pytorch
 from tilewright.ops.lora import validate
 from tilewright.ops.lora.calls import Update
 from tilewright.ops.lora.table import Layout
+
+if TYPE_CHECKING:
+    from tilewright.ops.lora.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.lora.triton.launch")
 
 UPDATE = Op(
     "lora_plan_update",
     Update,
     "Tensor ids, Tensor(a!) table, int max_loras, int max_tokens",
-    package="tilewright.ops.lora",
-    backends=("triton", "torch"),
+    family="lora",
+    backends={"triton": triton.lora_plan_update, "torch": pytorch.lora_plan_update},
     validate=validate.update,
     check_indices=validate.update_indices,
 )

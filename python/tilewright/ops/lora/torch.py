@@ -8,28 +8,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tilewright._runtime.backend import Launch, do_nothing
+from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
 from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, max_tiles
 
 
-def lora_plan_update(call: Update) -> Launch[Update]:
-    return _update
-
-
-def lora_shrink(call: Shrink) -> Launch[Shrink]:
-    return _shrink
-
-
-def lora_expand(call: Expand) -> Launch[Expand]:
-    return _expand
-
-
-def lora_apply(call: Apply) -> Launch[Apply]:
-    return _apply if call.x.numel() else do_nothing
-
-
-def _update(call: Update) -> None:
+@serves_every_call
+def lora_plan_update(call: Update) -> None:
     layout, tokens = Layout(call.max_loras, call.max_tokens), call.ids.shape[0]
     live = (call.ids >= 0) & (call.ids < call.max_loras)
     ids = torch.where(live, call.ids, -1)
@@ -53,16 +38,20 @@ def _update(call: Update) -> None:
     call.table[:1].neg()  # the launch that `table.py` asks for
 
 
-def _shrink(call: Shrink) -> None:
+@serves_every_call
+def lora_shrink(call: Shrink) -> None:
     call.hidden.copy_(_hidden(call))
 
 
-def _expand(call: Expand) -> None:
+@serves_every_call
+def lora_expand(call: Expand) -> None:
     _write_slices(call, call.hidden, accumulate=call.accumulate)
 
 
-def _apply(call: Apply) -> None:
-    _write_slices(call, _hidden(call), accumulate=True)
+@serves_every_call
+def lora_apply(call: Apply) -> None:
+    if call.x.numel():
+        _write_slices(call, _hidden(call), accumulate=True)
 
 
 def _hidden(call: Shrink | Apply) -> Tensor:
@@ -72,7 +61,7 @@ def _hidden(call: Shrink | Apply) -> Tensor:
         x = call.x[rows].float()
         scale = call.scale if call.scales is None else call.scales[adapter]
         for out, a, rank in zip(hidden, call.a, ranks, strict=True):
-            out[rows, :rank] = scale * _product(x, _matrix(a, adapter)[:rank])
+            out[rows, :rank] = scale * (x @ _matrix(a, adapter)[:rank].float().T)
     return hidden
 
 
@@ -83,7 +72,7 @@ def _write_slices(call: Expand | Apply, hidden: Tensor, *, accumulate: bool) -> 
         for y, inputs, b, rank in zip(outputs, hidden, call.b, ranks, strict=True):
             if accumulate and rank == 0:
                 continue
-            delta = _product(inputs[rows, :rank], _matrix(b, adapter)[:, :rank])
+            delta = inputs[rows, :rank].float() @ _matrix(b, adapter)[:, :rank].float().T
             y[rows] = (y[rows] + delta if accumulate else delta).to(y.dtype)
 
 
@@ -104,9 +93,3 @@ def _groups(
 
 def _matrix(weights: Tensor, adapter: int) -> Tensor:
     return weights[adapter, 0] if weights.dim() == 4 else weights[adapter]
-
-
-def _product(rows: Tensor, weights: Tensor) -> Tensor:
-    """`rows @ weights.T` in fp32. Autocast leaves a product with `out` alone."""
-    out = rows.new_empty((rows.shape[0], weights.shape[0]), dtype=torch.float32)
-    return torch.mm(rows.float(), weights.float().T, out=out)

@@ -1,15 +1,23 @@
 """The QK-norm + RoPE ops. docs/qknorm_rope.md states their shapes, roundings and limits."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import nonzero_eps
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.qknorm_rope import torch as pytorch
 from tilewright.ops.qknorm_rope import validate
 from tilewright.ops.qknorm_rope.calls import Rotate, Store
+from tilewright.ops.qknorm_rope.cuda import launch as cuda
 
-_BACKENDS = ("cuda", "triton", "torch")
+if TYPE_CHECKING:
+    from tilewright.ops.qknorm_rope.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.qknorm_rope.triton.launch")
+
 _ROTATE = (
     "Tensor(a!) q, Tensor(b!) k, Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, "
     "Tensor positions, bool is_neox, float eps, int? rope_dim, float weight_offset, "
@@ -20,8 +28,8 @@ ROTATE = Op(
     "qknorm_rope",
     Rotate,
     _ROTATE,
-    package="tilewright.ops.qknorm_rope",
-    backends=_BACKENDS,
+    family="qknorm_rope",
+    backends={"cuda": cuda.qknorm_rope, "triton": triton.qknorm_rope, "torch": pytorch.qknorm_rope},
     validate=validate.rotate,
     check_indices=validate.rotate_indices,
 )
@@ -30,8 +38,12 @@ STORE = Op(
     Store,
     f"{_ROTATE}, Tensor v, Tensor(c!) k_cache, Tensor(d!) v_cache, Tensor slots, "
     "float? k_scale, Tensor? k_scale_tensor, float? v_scale, Tensor? v_scale_tensor",
-    package="tilewright.ops.qknorm_rope",
-    backends=_BACKENDS,
+    family="qknorm_rope",
+    backends={
+        "cuda": cuda.qknorm_rope_store,
+        "triton": triton.qknorm_rope_store,
+        "torch": pytorch.qknorm_rope_store,
+    },
     pools=("k_cache", "v_cache"),
     validate=validate.store,
     check_indices=validate.store_indices,

@@ -3,16 +3,13 @@
 import torch
 from torch import Tensor
 
-from tilewright._runtime.backend import Launch
+from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.qknorm_rope.calls import Rotate, Store, deciding_rows, row_of_each_frequency
 
 
-def qknorm_rope(call: Rotate) -> Launch[Rotate]:
-    return _rotate
-
-
-def qknorm_rope_store(call: Store) -> Launch[Store]:
-    return _store
+@serves_every_call
+def qknorm_rope(call: Rotate) -> None:
+    _rotate(call)
 
 
 def _rotate(call: Rotate | Store) -> None:
@@ -24,7 +21,8 @@ def _rotate(call: Rotate | Store) -> None:
         x[tokens] = heads.to(x.dtype)
 
 
-def _store(call: Store) -> None:
+@serves_every_call
+def qknorm_rope_store(call: Store) -> None:
     _rotate(call)
     blocks, block_size = call.k_cache.shape[:2]
     tokens, slots = _live_tokens(call), call.slots.long()

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.checks import Checker
-from tilewright._runtime.dispatch import require_backend
 from tilewright.integrations.vllm._lora.routing import Routing
 
 
@@ -26,7 +25,7 @@ class LoRAKernelMeta:
         backend: str | None = None,
     ) -> "LoRAKernelMeta":
         """`captured_lora_counts` has no effect: our grids suit any number of active adapters."""
-        require_backend(Checker("LoRAKernelMeta.make"), backend)
+        Checker("LoRAKernelMeta.make").backend(backend)
         return LoRAKernelMeta(Routing(max_loras, max_num_tokens, device, backend))
 
     def prepare_tensors(self, token_lora_mapping: Tensor) -> None:

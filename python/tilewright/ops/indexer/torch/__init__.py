@@ -1,1 +1,1 @@
-"""The `torch` back end. Start at `launch.py`."""
+"""The lightning indexer in vectorised PyTorch, for any device. It syncs to read the indices."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.indexer.calls import Prolog, head_weight_factor
 from tilewright.ops.indexer.torch.products import float_product, integer_product
 
@@ -11,7 +12,8 @@ _LARGEST_CODE = 127
 _LARGEST_SCALE = torch.finfo(torch.float16).max
 
 
-def run(call: Prolog) -> None:
+@serves_every_call
+def indexer_prolog(call: Prolog) -> None:
     for start in range(0, call.x.shape[0], _TOKENS_AT_ONCE):
         tokens = slice(start, start + _TOKENS_AT_ONCE)
         x = call.x[tokens].contiguous().float()

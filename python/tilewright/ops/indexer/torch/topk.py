@@ -10,6 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.indexer.calls import TopK
 from tilewright.ops.indexer.torch.products import integer_product
 
@@ -20,7 +21,8 @@ _LAST_POSITION = (1 << 31) - 1
 _NO_KEY = torch.iinfo(torch.int64).min  # below any radix key; reads back as _LAST_POSITION
 
 
-def run(call: TopK) -> None:
+@serves_every_call
+def indexer_topk(call: TopK) -> None:
     call.indices.fill_(-1)
     tokens, heads, _ = call.q.shape
     room = call.block_table.shape[1] * call.k_cache.shape[1]
