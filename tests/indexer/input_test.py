@@ -1,8 +1,6 @@
 """The indexer refuses bad input before it writes, and says what was wrong."""
 
-import sys
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +17,7 @@ from tests.indexer.support import (
     with_weights,
 )
 from tilewright._runtime.backend import Declined
+from tilewright.ops.indexer import weights
 
 pytestmark = on_prolog_backends
 
@@ -218,8 +217,7 @@ def test_a_back_end_may_pack_its_own_layout_or_decline(device, monkeypatch):
             raise Declined("it needs two heads")
         return [plain.wk.T]
 
-    stand_in = SimpleNamespace(pack=pack_two_heads)
-    monkeypatch.setitem(sys.modules, "tilewright.ops.indexer.ascend", stand_in)
+    monkeypatch.setitem(weights._PACKERS, "ascend", pack_two_heads)
     two, three = (make_inputs(Case(heads=heads), device)["w"] for heads in (2, 3))
     assert pack(two, "ascend").layout == "ascend"
     harness.assert_same_bits(pack(two, "ascend").packed, [two.wk.T])

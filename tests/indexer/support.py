@@ -10,10 +10,10 @@ from kernels.indexer import checks, reference
 from kernels.indexer.reference import Written
 from tests import harness
 from tests.harness import settings
-from tilewright.ops.indexer.calls import PROLOG_BACKENDS, TOPK_BACKENDS
+from tilewright.ops.indexer.api import PROLOG, TOPK
 
-on_prolog_backends = pytest.mark.backends(*PROLOG_BACKENDS)
-on_topk_backends = pytest.mark.backends(*TOPK_BACKENDS)
+on_prolog_backends = pytest.mark.backends(*PROLOG.backends)
+on_topk_backends = pytest.mark.backends(*TOPK.backends)
 # The tiles of CUDA and Ascend are of fixed sizes, and Ascend's simulator is slow.
 at_any_size = pytest.mark.backends("triton", "torch")
 on_gpu_backends = pytest.mark.backends("cuda", "triton")

@@ -16,7 +16,7 @@ import kernels
 import tilewright
 from kernels.workload import Benchmarks
 from tilewright._runtime import modes
-from tilewright._runtime.dispatch import BACKENDS
+from tilewright._runtime.backend import BACKENDS
 from tools.bench import report, rivals
 from tools.bench.floor import Floor
 from tools.bench.measure import Options, measure

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from kernels.workload import relative_error
-from tilewright._runtime.dispatch import BACKENDS
+from tilewright._runtime.backend import BACKENDS
 from tilewright.integrations.peft import accelerate
 from tools.bench.timing import time_model
 

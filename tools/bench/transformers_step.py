@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernels.workload import relative_error
-from tilewright._runtime.dispatch import BACKENDS
+from tilewright._runtime.backend import BACKENDS
 from tilewright.integrations.transformers import accelerate
 from tools.bench.timing import ModelTiming, time_model
 
