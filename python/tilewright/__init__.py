@@ -4,17 +4,23 @@ from tilewright._runtime.modes import set_batch_invariant
 from tilewright._runtime.warmup import warmup
 from tilewright.ops.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.ops.gated_delta_rule.validate import GATED_DELTA_MAX_HEAD_DIM
 from tilewright.ops.gemm.api import gemm
 from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.indexer.api import indexer_prolog, indexer_topk
 from tilewright.ops.indexer.weights import IndexerWeights
 from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
 from tilewright.ops.lora.plan import LoraPlan
+from tilewright.ops.lora.validate import LORA_MAX_RANK
 from tilewright.ops.qknorm_rope.api import qknorm_rope, qknorm_rope_store
+from tilewright.ops.qknorm_rope.validate import QKNORM_ROPE_MAX_HEAD_DIM
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "GATED_DELTA_MAX_HEAD_DIM",
+    "LORA_MAX_RANK",
+    "QKNORM_ROPE_MAX_HEAD_DIM",
     "GatedDeltaPlan",
     "GemmConfig",
     "IndexerWeights",

@@ -36,7 +36,7 @@ class Op(Generic[Call]):
 
     `arguments` is that tuple in torch's schema language. `backends` is in order of preference.
     `pools` names the caches, of which a call writes only some rows. `validate` sees each signature
-    once; `check_indices` sees every call under TILEWRIGHT_CHECK=1.
+    once; `check_indices` sees every call under TILEWRIGHT_CHECK=1. `may_idle` allows `unless`.
     """
 
     def __init__(
@@ -48,6 +48,7 @@ class Op(Generic[Call]):
         family: str,
         backends: Mapping[str, Backend[Call]],
         pools: Collection[str] = (),
+        may_idle: bool = False,
         validate: Callable[[Checker, Call], None],
         check_indices: Callable[[Checker, Call], None] | None = None,
     ) -> None:
@@ -62,13 +63,18 @@ class Op(Generic[Call]):
 
         size = len(self._fields)
 
+        def idle_of(values: Sequence[Any]) -> Tensor | None:
+            return values[size + 1] if len(values) > size + 1 else None
+
         def run(*values: Any) -> None:
-            self._run_registered(call_type(*values[:size]), *values[size:])
+            if not idle_of(values):
+                self._run_registered(call_type(*values[:size]), *values[size : size + 1])
 
         def trace(*values: Any) -> None:
-            validate(Checker(name), call_type(*values[:size]))
+            if idle_of(values) is None:  # or else the trace must hold for any sizes
+                validate(Checker(name), call_type(*values[:size]))
 
-        arguments += ", str? backend=None"
+        arguments += ", str? backend=None" + ", Tensor? idle=None" * may_idle
         self._registered = mutating_op.register(name, arguments, run, trace, pools)
         self._written = mutating_op.written_places(self._registered)
 
@@ -77,6 +83,13 @@ class Op(Generic[Call]):
             self._registered(*call, backend)
         else:
             self._run(call, backend)
+
+    def unless(self, idle: Tensor | None, call: Call, backend: str | None) -> None:
+        """Runs the call unless `idle`, a bool on the CPU, is set. A compiled call reads it anew."""
+        if idle is not None and is_compiling():
+            self._registered(*call, backend, idle)
+        elif not idle:
+            self(call, backend)
 
     def into_new(
         self,

@@ -3,12 +3,12 @@
 import os
 
 
-def _enabled(variable: str) -> bool:
+def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
-batch_invariant = _enabled("TILEWRIGHT_BATCH_INVARIANT")
-check_indices = _enabled("TILEWRIGHT_CHECK")
+batch_invariant = is_set("TILEWRIGHT_BATCH_INVARIANT")
+check_indices = is_set("TILEWRIGHT_CHECK")
 
 
 def set_batch_invariant(enabled: bool) -> None:

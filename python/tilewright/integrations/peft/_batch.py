@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tilewright.ops.lora.plan import LoraPlan
+from tilewright import LoraPlan
 
 BASE = "__base__"
 

@@ -7,11 +7,10 @@ from peft.tuners.lora import Linear
 from peft.tuners.lora import layer as lora_layer
 from torch import Tensor, nn
 
+from tilewright import LORA_MAX_RANK, lora_apply
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.peft._batch import BASE, Batch
 from tilewright.integrations.peft._stacks import Adapters, Stacks
-from tilewright.ops.lora.api import lora_apply
-from tilewright.ops.lora.validate import MAX_RANK
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -101,8 +100,8 @@ class MixedForward:
                 reason = "has lora_bias, hooks, or wrapped or offloaded weights"
             elif type(dropout) is not nn.Identity and dropout is not None and dropout.training:
                 reason = "has dropout in training mode; call model.eval()"
-            elif a.shape[0] > MAX_RANK:
-                reason = f"has a rank above {MAX_RANK}"
+            elif a.shape[0] > LORA_MAX_RANK:
+                reason = f"has a rank above {LORA_MAX_RANK}"
             else:
                 ours.slots.append(slot)
                 ours.scales.append(float(scales[name]))

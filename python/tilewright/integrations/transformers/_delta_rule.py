@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright import GATED_DELTA_MAX_HEAD_DIM, chunk_gated_delta_rule, recurrent_gated_delta_rule
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import (
     Decline,
@@ -18,8 +19,6 @@ from tilewright.integrations._compatibility import (
 from tilewright.integrations.transformers._packing import STARTS
 from tilewright.integrations.transformers._patch import common_obstacle
 from tilewright.integrations.transformers._rebind import reference
-from tilewright.ops.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
-from tilewright.ops.gated_delta_rule.validate import MAX_HEAD_DIM
 
 _OPERANDS = ["query", "key", "value", "g", "beta"]
 _OPTIONS = ["initial_state", "output_final_state", "use_qk_l2norm_in_kernel"]
@@ -126,8 +125,8 @@ def _obstacle(given: dict[str, Any]) -> str | None:
         return f"it runs in {q.dtype}"
     if not q.dtype == k.dtype == v.dtype or not {g.dtype, beta.dtype} <= {q.dtype, torch.float32}:
         return "it mixes dtypes"
-    if max(q.shape[-1], v.shape[-1]) > MAX_HEAD_DIM:
-        return f"it has heads larger than {MAX_HEAD_DIM}"
+    if max(q.shape[-1], v.shape[-1]) > GATED_DELTA_MAX_HEAD_DIM:
+        return f"it has heads larger than {GATED_DELTA_MAX_HEAD_DIM}"
     if state is not None and state.dtype != torch.float32:
         return "its cached state is not fp32"
     if state is not None and given.get("cu_seqlens") is not None:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tilewright import QKNORM_ROPE_MAX_HEAD_DIM, qknorm_rope
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.transformers._patch import common_obstacle, replaced
-from tilewright.ops.qknorm_rope.api import qknorm_rope
-from tilewright.ops.qknorm_rope.validate import MAX_HEAD_DIM
 
 
 class NormStyle(NamedTuple):
@@ -110,7 +109,7 @@ class Rotation:
             return f"it runs in {dtype}, and qknorm_rope takes bf16 and fp16"
         if cos.dtype != dtype or any(w.dtype not in (dtype, torch.float32) for w in weights):
             return "it mixes dtypes, as under autocast to another dtype than its own"
-        if head_dim % 2 or head_dim > MAX_HEAD_DIM:
+        if head_dim % 2 or head_dim > QKNORM_ROPE_MAX_HEAD_DIM:
             return f"it has heads of {head_dim}"
         return common_obstacle(q.heads, k.heads, cos, sin, *weights)
 

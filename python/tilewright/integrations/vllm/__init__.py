@@ -11,7 +11,7 @@ __all__ = ["LoRAKernelMeta", "lora_expand", "lora_shrink", "register", "unregist
 
 def register() -> None:
     """The entry point that vLLM calls in each process. It does nothing unless TILEWRIGHT_VLLM=1."""
-    if modes._enabled("TILEWRIGHT_VLLM"):
+    if modes.is_set("TILEWRIGHT_VLLM"):
         from tilewright.integrations.vllm import _plugin
 
         _plugin.install()

@@ -7,7 +7,7 @@ from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.tables import max_chunks
 
-MAX_HEAD_DIM = 256
+GATED_DELTA_MAX_HEAD_DIM = 256
 _LARGEST_INDEX = 2**31 - 1
 _STATE_DTYPES = (torch.float32, torch.bfloat16)
 
@@ -17,8 +17,10 @@ def operands(check: Checker, q: Tensor, k: Tensor, v: Tensor) -> None:
     check.tensor("k", k, q.shape, [q.dtype])
     check.tensor("v", v, [*q.shape[:2], "HV", "V"], [q.dtype])
     for name, size in (("q", q.shape[3]), ("v", v.shape[3])):
-        if size > MAX_HEAD_DIM:
-            check.wrong_value(f"the head size of {name}", f"at most {MAX_HEAD_DIM}", size)
+        if size > GATED_DELTA_MAX_HEAD_DIM:
+            check.wrong_value(
+                f"the head size of {name}", f"at most {GATED_DELTA_MAX_HEAD_DIM}", size
+            )
     heads, value_heads = q.shape[2], v.shape[2]
     if value_heads % heads if heads else value_heads:
         check.wrong_value("the heads of v", f"a multiple of the {heads} of q", value_heads)

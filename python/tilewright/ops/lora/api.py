@@ -27,6 +27,7 @@ SHRINK = Op(
     f"Tensor x, Tensor[] a, Tensor(a!) hidden, {_PLAN}, float scale, Tensor? scales, Tensor? ranks",
     family="lora",
     backends={"cuda": cuda.lora_shrink, "triton": triton.lora_shrink, "torch": pytorch.lora_shrink},
+    may_idle=True,
     validate=validate.shrink,
 )
 EXPAND = Op(
@@ -35,6 +36,7 @@ EXPAND = Op(
     f"Tensor hidden, Tensor[] b, Tensor(a!) y, {_PLAN}, int offset, bool accumulate, Tensor? ranks",
     family="lora",
     backends={"cuda": cuda.lora_expand, "triton": triton.lora_expand, "torch": pytorch.lora_expand},
+    may_idle=True,
     validate=validate.expand,
 )
 APPLY = Op(
@@ -44,6 +46,7 @@ APPLY = Op(
     "int offset, Tensor? ranks",
     family="lora",
     backends={"cuda": cuda.lora_apply, "triton": triton.lora_apply, "torch": pytorch.lora_apply},
+    may_idle=True,
     validate=validate.apply,
 )
 
@@ -62,7 +65,8 @@ def lora_shrink(
 
     Base-model tokens, and columns past an adapter's entry in `ranks`, get zeros.
     """
-    SHRINK(Shrink(x, a, hidden, *_unpack(SHRINK.name, plan), *_scales(scale), ranks), backend)
+    call = Shrink(x, a, hidden, *_unpack(SHRINK.name, plan, x), *_scales(scale), ranks)
+    SHRINK.unless(plan._idle, call, backend)
 
 
 def lora_expand(
@@ -80,7 +84,8 @@ def lora_expand(
 
     Slices lie side by side from column `offset`. Base-model rows keep their bits.
     """
-    EXPAND(Expand(hidden, b, y, *_unpack(EXPAND.name, plan), offset, accumulate, ranks), backend)
+    call = Expand(hidden, b, y, *_unpack(EXPAND.name, plan, y), offset, accumulate, ranks)
+    EXPAND.unless(plan._idle, call, backend)
 
 
 def lora_apply(
@@ -96,13 +101,16 @@ def lora_apply(
     backend: str | None = None,
 ) -> None:
     """Add `scale * b[s][id] @ a[s][id] @ x[t]` to slice s of `y[t]`: shrink, then expand."""
-    APPLY(Apply(x, a, b, y, *_unpack(APPLY.name, plan), *_scales(scale), offset, ranks), backend)
+    call = Apply(x, a, b, y, *_unpack(APPLY.name, plan, x), *_scales(scale), offset, ranks)
+    APPLY.unless(plan._idle, call, backend)
 
 
-def _unpack(op: str, plan: LoraPlan) -> tuple[Tensor, int, int, int]:
+def _unpack(op: str, plan: LoraPlan, rows: Tensor) -> tuple[Tensor, int, int, int]:
     if not isinstance(plan, LoraPlan):
         Checker(op).wrong_type("plan", "a LoraPlan", type(plan).__name__)
-    return plan._table, plan.max_loras, plan.max_tokens, plan._tokens
+    follows_rows = plan._idle is not None and isinstance(rows, Tensor) and rows.ndim
+    tokens = rows.shape[0] if follows_rows else plan._tokens
+    return plan._table, plan.max_loras, plan.max_tokens, tokens
 
 
 def _scales(scale: float | Tensor) -> tuple[float, Tensor | None]:

@@ -34,25 +34,52 @@ class LoraPlan:
 
     Its memory never moves, so a captured CUDA graph sees later updates. One of another length
     serves the tokens that both have, and the graph's others are padding.
+
+    An `elastic` plan treats every call so: it may have any number of rows up to `max_tokens`. That
+    suits an engine that pads a step after routing it, or that traces once and drops the guards, as
+    nothing that an update changes is then a Python value.
     """
 
-    def __init__(self, max_loras: int, max_tokens: int, device: torch.device | str | int) -> None:
+    _idle: Tensor | None = None  # a bool on the CPU, which only an elastic plan has
+
+    def __init__(
+        self,
+        max_loras: int,
+        max_tokens: int,
+        device: torch.device | str | int,
+        *,
+        elastic: bool = False,
+    ) -> None:
         check = Checker("LoraPlan")
         check.integer("max_loras", max_loras, least=0, most=1 << 30)
         check.integer("max_tokens", max_tokens, least=0, most=1 << 30)
+        check.flag("elastic", elastic)
         self.max_loras = max_loras
         self.max_tokens = max_tokens
         self._tokens = 0
         length = Layout(max_loras, max_tokens).length
         with torch.inference_mode(False):  # so that it can be updated in either mode
             self._table = torch.zeros(length, dtype=torch.int32, device=device)
+            if elastic:  # not idle: a graph that is captured before any update must hold kernels
+                self._idle = torch.zeros((), dtype=torch.bool, device="cpu")
 
-    def update(self, token_lora_ids: Tensor, *, backend: str | None = None) -> None:
+    @property
+    def idle(self) -> bool:
+        return bool(self._idle)
+
+    def update(
+        self, token_lora_ids: Tensor, *, idle: bool = False, backend: str | None = None
+    ) -> None:
         """Take each token's adapter slot, in any order; -1 is the base model. Does not sync.
 
-        Any back end's update serves the ops of every back end.
+        Any back end's update serves the ops of every back end. While an elastic plan is `idle`,
+        its ops check, launch and write nothing, and a CUDA graph captures none of them.
         """
+        if idle is not False and (idle is not True or self._idle is None):
+            Checker(UPDATE.name).wrong_value("idle", "False, or True for an elastic plan", idle)
         if backend == "cuda":  # the CUDA kernels have no sort of their own
             backend = "triton"
         UPDATE(Update(token_lora_ids, self._table, self.max_loras, self.max_tokens), backend)
         self._tokens = token_lora_ids.shape[0]
+        if self._idle is not None:
+            self._idle.fill_(idle)

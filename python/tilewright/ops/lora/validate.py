@@ -9,7 +9,7 @@ from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
 from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
 from tilewright.ops.lora.table import Layout
 
-MAX_RANK = 512
+LORA_MAX_RANK = 512
 _DTYPES = (*HALF_DTYPES, torch.float32)
 
 
@@ -37,7 +37,7 @@ def expand(check: Checker, call: Expand) -> None:
     _slices(check, "b", call.b)
     shape: list[int | str] = [len(call.b), call.tokens, "R"]
     check.tensor("hidden", call.hidden, shape, (torch.float32, call.y.dtype))
-    check.integer("the rank of hidden", call.hidden.shape[2], least=0, most=MAX_RANK)
+    check.integer("the rank of hidden", call.hidden.shape[2], least=0, most=LORA_MAX_RANK)
     _output_side(check, call, call.hidden.shape[2])
     check.flag("accumulate", call.accumulate)
     _ranks(check, call, len(call.b))
@@ -85,7 +85,7 @@ def _input_side(check: Checker, call: Shrink | Apply) -> int:
     depth, dtype = call.x.shape[1], call.x.dtype
     _weights(check, "a[0]", call.a[0], (call.max_loras, "R", depth), dtype)
     rank = call.a[0].shape[-2]
-    check.integer("the rank of a", rank, least=0, most=MAX_RANK)
+    check.integer("the rank of a", rank, least=0, most=LORA_MAX_RANK)
     for index, a in enumerate(call.a[1:], start=1):
         _weights(check, f"a[{index}]", a, (call.max_loras, rank, depth), dtype)
     check.number("scale", call.scale)

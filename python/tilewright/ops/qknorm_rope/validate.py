@@ -6,15 +6,16 @@ from torch import Tensor
 from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
 from tilewright.ops.qknorm_rope.calls import Rotate, Store, deciding_rows
 
-MAX_HEAD_DIM = 512
+QKNORM_ROPE_MAX_HEAD_DIM = 512
 _FP8 = torch.float8_e4m3fn
 
 
 def rotate(check: Checker, call: Rotate | Store) -> None:
     check.tensor("q", call.q, ["T", "Hq", "D"], HALF_DTYPES, written=True)
     tokens, _, head_dim = call.q.shape
-    if head_dim % 2 or head_dim > MAX_HEAD_DIM:
-        check.wrong_value("the head size of q", f"even and at most {MAX_HEAD_DIM}", head_dim)
+    if head_dim % 2 or head_dim > QKNORM_ROPE_MAX_HEAD_DIM:
+        expected = f"even and at most {QKNORM_ROPE_MAX_HEAD_DIM}"
+        check.wrong_value("the head size of q", expected, head_dim)
     check.tensor("k", call.k, [tokens, "Hk", head_dim], [call.q.dtype], written=True)
     same_or_fp32 = (call.q.dtype, torch.float32)
     check.tensor("q_weight", call.q_weight, [head_dim], same_or_fp32)

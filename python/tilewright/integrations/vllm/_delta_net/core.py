@@ -7,8 +7,8 @@ from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointEx
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
+from tilewright import recurrent_gated_delta_rule
 from tilewright.integrations.vllm._delta_net.prefill import NULL_ROW, Prefill
-from tilewright.ops.gated_delta_rule.api import recurrent_gated_delta_rule
 
 _Inputs = tuple[Tensor, ...]  # q, k, v, g and beta, with tokens first
 

@@ -5,7 +5,7 @@ This is imported while vLLM's own module is still being defined, so it imports l
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +13,7 @@ from torch import Tensor
 from tilewright.integrations._compatibility import require_signature
 from tilewright.integrations.vllm import _report
 
-if TYPE_CHECKING:
-    _VllmLayer = Any
-else:
-    _VllmLayer = object
+_VllmLayer: Any = object  # for mypy, which cannot know the other base
 
 # Of a step's metadata, what our core follows, and what only describes other kernels' work.
 _UNDERSTOOD = {

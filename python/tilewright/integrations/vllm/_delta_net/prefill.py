@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilewright import chunk_gated_delta_rule
 from tilewright.integrations.vllm._transfer import to_device
-from tilewright.ops.gated_delta_rule.api import chunk_gated_delta_rule
 
 NULL_ROW = 0  # of the pools: vLLM's padding
 

@@ -3,23 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tilewright import LORA_MAX_RANK, LoraPlan, lora_apply, lora_expand, lora_shrink
 from tilewright._runtime.checks import Checker
 from tilewright.integrations.vllm._lora.ranks import ranks_of
-from tilewright.integrations.vllm._lora.routing import Routing
 from tilewright.integrations.vllm._transfer import to_device
-from tilewright.ops.lora.validate import MAX_RANK
 
-if TYPE_CHECKING:
-    _PlatformWrapper = Any
-else:
-    _PlatformWrapper = object
-
+_PlatformWrapper: Any = object  # for mypy, which cannot know the other base
 _Weights = Sequence[Tensor]
 
 # The wrapper's tensors that have a value for each token, by their place in its `indices_len`.
@@ -51,8 +46,9 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
     ) -> None:
         super().__init__(max_num_batched_tokens, max_batches, device, **kwargs)
         sizes = (kwargs["lora_config"].max_loras, max_num_batched_tokens)
-        self._by_token = Routing(*sizes, device, self.backend)
-        self._by_sample = Routing(*sizes, device, self.backend)
+        # vLLM runs more rows than it maps, to fill a CUDA graph, or fewer, in a drafter.
+        self._by_token = LoraPlan(*sizes, device, elastic=True)
+        self._by_sample = LoraPlan(*sizes, device, elastic=True)
         self._shared = False
         self._sorts = {name: getattr(self, name) for name in _SORTS if hasattr(self, name)}
         for name in self._sorts:
@@ -76,8 +72,8 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
             self._spread(to_device(places, self._token_lora_indices.device))
         # Only the language model has other graphs for steps with no adapter.
         idle = mapping.type.name == "LANGUAGE" and not (ids > 0).any()
-        self._by_token.update(self.token_lora_indices, idle=idle)
-        self._by_sample.update(self.sampler_indices, idle=idle)
+        self._by_token.update(self.token_lora_indices, idle=idle, backend=self.backend)
+        self._by_sample.update(self.sampler_indices, idle=idle, backend=self.backend)
 
     @contextmanager
     def only_tokens(self, tokens: Tensor) -> Iterator[None]:
@@ -86,11 +82,11 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         if len(tokens) == len(ids) or self._by_token.idle:
             yield
             return
-        self._by_token.update(ids[tokens])
+        self._by_token.update(ids[tokens], backend=self.backend)
         try:
             yield
         finally:
-            self._by_token.update(ids)  # vLLM does not update a mapping that repeats
+            self._by_token.update(ids, backend=self.backend)  # vLLM skips a mapping that repeats
 
     def _spread(self, places: Tensor) -> None:
         """Give each token the values that vLLM has found for its adapter."""
@@ -100,10 +96,10 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
             self.indices_len[place] = len(places)
 
     def add_shrink(self, y: Tensor, x: Tensor, lora_a_stacked: _Weights, scale: float) -> None:
-        if lora_a_stacked[0].shape[-2] > MAX_RANK:  # a token classifier's labels come as a rank
+        if lora_a_stacked[0].shape[-2] > LORA_MAX_RANK:  # a classifier's labels come as a rank
             super().add_shrink(y, x, lora_a_stacked, scale)
         else:
-            self._by_token.shrink(_rows(x), lora_a_stacked, y, scale)
+            lora_shrink(_rows(x), lora_a_stacked, y, self._by_token, scale, backend=self.backend)
 
     def add_expand(
         self,
@@ -118,7 +114,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
     ) -> None:
         _require_widths("add_expand", lora_b_stacked, output_slices)
         accumulate = add_inputs and add_input
-        _expand(self._by_token, x, lora_b_stacked, _rows(y), offset_start, accumulate)
+        self._expand(self._by_token, x, lora_b_stacked, _rows(y), offset_start, accumulate)
 
     def add_lora_embedding(
         self,
@@ -129,7 +125,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         *,
         add_input: bool = True,
     ) -> None:
-        _expand(self._by_token, x[None], [lora_b_stacked], y, 0, add_inputs and add_input)
+        self._expand(self._by_token, x[None], [lora_b_stacked], y, 0, add_inputs and add_input)
 
     def add_lora_linear(
         self,
@@ -143,37 +139,44 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         add_inputs: bool = True,
     ) -> None:
         _require_widths("add_lora_linear", lora_b_stacked, output_slices)
-        _apply(self._by_token, x, lora_a_stacked, lora_b_stacked, y, scale, add_inputs)
+        self._apply(self._by_token, x, lora_a_stacked, lora_b_stacked, y, scale, add_inputs)
 
     def add_lora_logits(
         self, y: Tensor, x: Tensor, lora_a_stacked: Tensor, lora_b_stacked: Tensor, scale: float
     ) -> None:
-        _apply(self._by_sample, x, [lora_a_stacked], [lora_b_stacked], y, scale, True)
+        self._apply(self._by_sample, x, [lora_a_stacked], [lora_b_stacked], y, scale, True)
 
+    def _apply(
+        self,
+        plan: LoraPlan,
+        x: Tensor,
+        a: _Weights,
+        b: _Weights,
+        y: Tensor,
+        scale: float,
+        add: bool,
+    ) -> None:
+        x, y, dtype = _rows(x), _rows(y), a[0].dtype
+        if x.dtype != dtype:  # even a `to` that does nothing is slow
+            x = x.to(dtype)
+        if add and y.dtype == dtype:
+            lora_apply(x, a, b, y, plan, scale, ranks=ranks_of(b), backend=self.backend)
+        else:
+            hidden = x.new_empty(len(a), x.shape[0], a[0].shape[-2], dtype=torch.float32)
+            lora_shrink(x, a, hidden, plan, scale, backend=self.backend)
+            self._expand(plan, hidden, b, y, 0, add)
 
-def _apply(
-    routing: Routing, x: Tensor, a: _Weights, b: _Weights, y: Tensor, scale: float, accumulate: bool
-) -> None:
-    x, y = _rows(x).to(a[0].dtype), _rows(y)
-    if accumulate and y.dtype == x.dtype:
-        routing.apply(x, a, b, y, scale, ranks_of(b))
-    else:
-        hidden = x.new_empty(len(a), x.shape[0], a[0].shape[-2], dtype=torch.float32)
-        routing.shrink(x, a, hidden, scale)
-        _expand(routing, hidden, b, y, 0, accumulate)
-
-
-def _expand(
-    routing: Routing, hidden: Tensor, b: _Weights, y: Tensor, offset: int, accumulate: bool
-) -> None:
-    if y.dtype == b[0].dtype:
-        routing.expand(hidden, b, y, offset, accumulate, ranks_of(b))
-        return
-    # As with fp32 logits: only the update passes through the adapters' dtype.
-    y = y[:, offset : offset + sum(weights.shape[-2] for weights in b)]
-    update = torch.zeros_like(y, dtype=b[0].dtype) if accumulate else y.to(b[0].dtype)
-    routing.expand(hidden, b, update, 0, accumulate, ranks_of(b))
-    (y.add_ if accumulate else y.copy_)(update)
+    def _expand(
+        self, plan: LoraPlan, hidden: Tensor, b: _Weights, y: Tensor, offset: int, add: bool
+    ) -> None:
+        if y.dtype == b[0].dtype:
+            lora_expand(hidden, b, y, plan, offset, add, ranks=ranks_of(b), backend=self.backend)
+            return
+        # As with fp32 logits: only the update passes through the adapters' dtype.
+        y = y[:, offset : offset + sum(weights.shape[-2] for weights in b)]
+        update = torch.zeros_like(y, dtype=b[0].dtype) if add else y.to(b[0].dtype)
+        self._expand(plan, hidden, b, update, 0, add)
+        (y.add_ if add else y.copy_)(update)
 
 
 def _require_widths(method: str, b: _Weights, output_slices: Sequence[int]) -> None:
@@ -183,4 +186,4 @@ def _require_widths(method: str, b: _Weights, output_slices: Sequence[int]) -> N
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.view(-1, tensor.shape[-1])
+    return tensor if tensor.ndim == 2 else tensor.view(-1, tensor.shape[-1])
