@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 import weakref
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -195,6 +196,24 @@ def test_a_known_signature_lets_no_bad_call_through(allocations):
         for _ in range(2):
             with pytest.raises((TypeError, ValueError, RuntimeError), match=f"^gemm: .*{named}"):
                 tilewright.gemm(**{"a": a, "b": a} | arguments)
+
+
+def test_the_registered_gemm_takes_only_whole_factors_for_an_int32_result():
+    a, out = torch.ones(4, 4, dtype=torch.int8), torch.zeros(4, 4, dtype=torch.int32)
+    run = partial(torch.ops.tilewright.gemm, a, a, out, out, None, None, None)
+    run(2.0, 1.0, 0, False, None)
+    for name, factors in ("alpha", (0.5, 1.0)), ("beta", (2.0, 2.0**31)):
+        with pytest.raises(ValueError, match=f"{name} must be a whole number"):
+            run(*factors, 0, False, None)
+    assert (out == 8).all()
+
+
+def test_an_input_that_lost_its_copy_gets_one_with_no_new_validation(allocations, monkeypatch):
+    for value in (1.0, 2.0):
+        a = torch.full((4, 4), value)
+        torch.ops.tilewright.gemm(a, a, None, a, None, None, None, 1.0, 0.0, 0, False, None)
+        assert (a == 4 * value**2).all()
+        monkeypatch.setattr(api.GEMM, "_validate", None)
 
 
 def test_each_mode_has_its_own_launch_which_keeps_no_tensor(allocations):

@@ -88,6 +88,14 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from tensors_in(value)
 
 
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether a CUDA graph is recording the current stream of its device."""
+    if not tensor.is_cuda:
+        return False
+    with torch.cuda.device(tensor.device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def require_hopper(device: torch.device) -> None:
     if device.type != "cuda" or torch.version.hip:
         raise Declined(f"it needs an NVIDIA GPU, and the tensors are on {device}")

@@ -1,8 +1,8 @@
 """Argument checks whose messages name the op, the argument, what was expected and what came."""
 
 import sys
-from collections.abc import Collection, Sequence
-from typing import NamedTuple, NoReturn, TypeGuard
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ class Checker:
         self._op = op
         self._first: tuple[str, torch.device] | None = None
         self._in_memory: list[_Argument] = []
+        self.on_every_call: Callable[[Checker, Any], None] | None = None
+        """An op's `validate` sets this to check what a signature does not hold."""
 
     def wrong_value(self, name: str, expected: str, got: object) -> NoReturn:
         raise ValueError(self._message(name, expected, got))
@@ -112,8 +114,8 @@ class Checker:
     def number(self, name: str, value: object, *, wide: bool = False) -> None:
         """Finite in fp32, or in fp64 if `wide`.
 
-        A signature holds little of a float, so no check may tell two normal fp32 numbers of one
-        sign apart.
+        A signature holds little of a float, so only `on_every_call` may tell two normal fp32
+        numbers of one sign apart.
         """
         if isinstance(value, bool) or not isinstance(value, int | float | torch.SymFloat):
             self.wrong_type(name, "a float", repr(value))

@@ -19,6 +19,7 @@ from tilewright._runtime.backend import (
     Launch,
     NotPreferred,
     do_nothing,
+    is_capturing,
     tensors_in,
 )
 from tilewright._runtime.checks import Checker, ReadsWhatItWrites
@@ -58,6 +59,7 @@ class Op(Generic[Call]):
         self._validate = validate
         self._check_indices = check_indices
         self._launches: dict[Hashable, Callable[[Any], Any]] = {}
+        self._copied: dict[Hashable, int] = {}  # by signature, an input that needs a copy
         self._call_type, self._fields = call_type, list(call_type.__annotations__)
         self._read: native.SignatureReader = native.read_no_signature
 
@@ -120,21 +122,28 @@ class Op(Generic[Call]):
             self(call, backend)
         else:
             launch = self._prepare(call, backend)
-            self._remember(key, _on_new(launch, call, place))
+            _remember(self._launches, key, _on_new(launch, call, place))
             launch(call)
         return out
 
     def _run_registered(self, call: Call, backend: str | None = None) -> None:
         """Inductor drops a user's copy of a tensor that has no later use. We may need it back."""
-        try:
-            self._run(call, backend)
-        except ReadsWhatItWrites as overlap:
-            copy = partial(_copy_if_same, overlap.read)
-            fields = (
-                field if place in self._written else tree_map(copy, field)
-                for place, field in enumerate(call)
-            )
-            self._run_registered(self._call_type(*fields), backend)
+        place = self._copied.get(self._signature(call)) if self._copied else None
+        if place is None:
+            try:
+                return self._run(call, backend)
+            except ReadsWhatItWrites as overlap:
+                place = self._place_of(overlap.read, call)
+                _remember(self._copied, self._signature(call), place)
+        copy = tree_map(Tensor.clone, call[place])
+        self._run_registered(self._call_type(*call[:place], copy, *call[place + 1 :]), backend)
+
+    def _signature(self, call: Call) -> Hashable:
+        return self._read(call, False) or signature_of(call)
+
+    def _place_of(self, read: Tensor, call: Call) -> int:
+        places = (place for place in range(len(call)) if place not in self._written)
+        return next(p for p in places if any(x is read for x in tensors_in([call[p]])))
 
     def _run(self, call: Call, backend: str | None = None) -> None:
         grad_enabled = torch.is_grad_enabled()
@@ -147,29 +156,34 @@ class Op(Generic[Call]):
             raise
         if launch is None:
             launch = _seen_by_autograd(self._prepare(call, backend), call, self._written)
-            self._remember(key, launch)
-        if modes.check_indices and self._check_indices and not _capturing():
+            _remember(self._launches, key, launch)
+        # A CUDA graph cannot hold a read-back, so index checks pause during capture.
+        if modes.check_indices and self._check_indices and not is_capturing(next(tensors_in(call))):
             self._check_indices(Checker(self.name), call)
         launch(call)
 
-    def _remember(self, key: Hashable, launch: Callable[[Any], Any]) -> None:
-        if len(self._launches) >= _MAX_SIGNATURES:
-            self._launches.clear()
-        self._launches[key] = launch
-
-    def _validate_all(self, call: Call, backend: str | None) -> None:
+    def _validate_all(self, call: Call, backend: str | None) -> Checker:
         check = Checker(self.name)
         check.backend(backend)
         self._validate(check, call)
+        return check
 
     def _prepare(self, call: Call, backend: str | None) -> Launch[Call]:
-        self._validate_all(call, backend)
+        recheck = self._validate_all(call, backend).on_every_call
         device = next(tensors_in(call)).device
         attempt = partial(self._prepare_on, call=call, forced=backend is not None)
         name, launch = first_to_serve(self.name, self.backends, backend, device, attempt)
         if name == "cuda" and launch is not do_nothing:
             self._read = native.signature_reader(self._family)
-        return launch
+        if recheck is None:
+            return launch
+        check = Checker(self.name)  # a new one, which holds no tensor
+
+        def check_and_launch(call: Call) -> None:
+            recheck(check, call)
+            launch(call)
+
+        return check_and_launch
 
     def _prepare_on(self, backend: str, call: Call, *, forced: bool) -> Launch[Call]:
         """One back end's launch for a valid call. Raises `Declined` if it has none."""
@@ -183,6 +197,12 @@ class Op(Generic[Call]):
             if not forced:
                 raise
             return not_preferred.prepare()
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    if len(table) >= _MAX_SIGNATURES:
+        table.clear()
+    table[key] = value
 
 
 def _require_plain(call: Iterable[Any]) -> None:
@@ -217,12 +237,3 @@ def _on_new(launch: Launch[Call], call: Call, place: int) -> Callable[[list[Any]
         return out
 
     return repeat
-
-
-def _copy_if_same(tensor: Tensor, value: Any) -> Any:
-    return value.clone() if value is tensor else value
-
-
-def _capturing() -> bool:
-    """A CUDA graph cannot hold a read-back, so index checks pause during capture."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

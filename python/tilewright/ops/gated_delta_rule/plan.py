@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import is_capturing
 from tilewright._runtime.checks import Checker
 from tilewright.ops.gated_delta_rule.tables import Tables, cut, max_chunks
 
@@ -55,7 +56,7 @@ class GatedDeltaPlan:
         It queues one copy on the current stream and does not sync. A CUDA graph cannot capture it.
         """
         check = Checker("GatedDeltaPlan.update")
-        if _is_capturing(self._memory):
+        if is_capturing(self._memory):
             check.wrong_value("the call", "outside the capture of a CUDA graph", "one inside it")
         _check_bounds(check, cu_seqlens_host)
         tokens, sequences = cu_seqlens_host[-1], len(cu_seqlens_host) - 1
@@ -87,13 +88,6 @@ class GatedDeltaPlan:
 def _lengths(tokens: int, sequences: int) -> list[int]:
     """Those of the tables, and of the count of sequences."""
     return [sequences + 1, sequences, sequences + 1, 2 * max_chunks(tokens, sequences), 1]
-
-
-def _is_capturing(memory: Tensor) -> bool:
-    if not memory.is_cuda:
-        return False
-    with torch.cuda.device(memory.device):
-        return torch.cuda.is_current_stream_capturing()
 
 
 def _check_bounds(check: Checker, bounds: Sequence[int]) -> None:

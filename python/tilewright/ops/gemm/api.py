@@ -30,7 +30,7 @@ GEMM = Op(
     validate=validate.gemm,
 )
 
-# For what the op's own checks cannot see: arguments that are not passed on, and floats' values.
+# For what the op's own checks cannot see: arguments that are not passed on as they came.
 _check = Checker("gemm")
 
 
@@ -69,16 +69,12 @@ def gemm(
         alpha, beta = float(alpha), float(beta)
     if beta == 0:
         c = None
-    elif c is None:
-        _check.wrong_value("c", f"given when beta is {beta}", None)
     if activation not in ACTIVATIONS:
         _check.wrong_value("activation", "None, 'relu', 'gelu' or 'silu'", repr(activation))
     if config is not None and not isinstance(config, GemmConfig):
         _check.wrong_type("config", "a GemmConfig or None", type(config).__name__)
     if out is not None:
         _check_out(out, out_dtype)
-    if alpha != 1 or beta != 0:
-        _check_factors(alpha, beta, out_dtype if out is None else out.dtype, a, b)
     fields: list[Any] = [
         a,
         b,
@@ -123,18 +119,3 @@ def _check_out(out: Tensor, dtype: torch.dtype | None) -> None:
         _check.wrong_type("out", "a tensor", type(out).__name__)
     if dtype is not None and dtype != out.dtype:
         _check.wrong_type("out_dtype", f"None or {out.dtype}, the dtype of out", repr(dtype))
-
-
-def _check_factors(
-    alpha: float, beta: float, dtype: torch.dtype | None, a: Tensor, b: Tensor
-) -> None:
-    if dtype is None and isinstance(a, Tensor) and isinstance(b, Tensor):
-        dtype = DEFAULT_OUTPUT.get((a.dtype, b.dtype))
-    if dtype is torch.int32:
-        _check_whole("alpha", alpha)
-        _check_whole("beta", beta)
-
-
-def _check_whole(name: str, value: float) -> None:
-    if not -(2**31) <= value < 2**31 or value != int(value):
-        _check.wrong_value(name, "a whole number that fits an int32, like the output", value)

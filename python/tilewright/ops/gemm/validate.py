@@ -17,9 +17,13 @@ def gemm(check: Checker, call: GemmCall) -> None:
     check.tensor("out", call.out, shape, outputs(call.a.dtype, call.b.dtype), written=True)
     if call.c is not None:
         check.tensor("c", call.c, shape, [call.out.dtype], may_be="out")
+    elif call.beta != 0:
+        check.wrong_value("c", f"given when beta is {call.beta}", None)
     wide = torch.float64 in (call.a.dtype, call.b.dtype)
     check.number("alpha", call.alpha, wide=wide)
     check.number("beta", call.beta, wide=wide)
+    if call.out.dtype == torch.int32:
+        check.on_every_call = _whole_factors
     check.flag("allow_tf32", call.allow_tf32)
     _epilogue(check, call)
     _config(check, call)
@@ -39,6 +43,12 @@ def out_dtype(check: Checker, dtype: object, a: Tensor, b: Tensor) -> None:
     if dtype not in allowed:
         expected = f"{' or '.join(map(str, allowed))} for {a.dtype} times {b.dtype}"
         check.wrong_type("out_dtype (the dtype of out)", expected, repr(dtype))
+
+
+def _whole_factors(check: Checker, call: GemmCall) -> None:
+    for name, value in ("alpha", call.alpha), ("beta", call.beta):
+        if not -(2**31) <= value < 2**31 or value != int(value):
+            check.wrong_value(name, "a whole number that fits an int32, like the output", value)
 
 
 def _batched(matrix: object, batch: int | str, *shape: int | str) -> list[int | str]:

@@ -110,35 +110,33 @@ def indexer_topk(
     go to the earlier position.
     """
     if out is None:
-        check = Checker(TOPK.name)
-        check.integer("top_k", top_k, least=0)
-        tokens = _tokens(check, "q", q)
-        out = torch.empty(tokens, top_k, dtype=torch.int32, device=q.device)
+        Checker(TOPK.name).integer("top_k", top_k, least=0)
+        out = torch.empty(_tokens(TOPK.name, "q", q), top_k, dtype=torch.int32, device=q.device)
     keys = (k_cache, k_scale_cache, block_table, seq_lens)
     TOPK(TopK(q, q_scale, head_weights, *keys, cu_seqlens_q, top_k, out), backend)
     return out
 
 
 def _new_queries(x: Tensor, w: IndexerWeights) -> tuple[Tensor, Tensor, Tensor]:
-    wk = w.plain.wk
-    shape = (_tokens(Checker(PROLOG.name), "x", x), w.plain.w_proj.shape[1])
+    """Sizes go one by one, which torch parses faster than a tuple."""
+    wk, tokens, heads = w.plain.wk, _tokens(PROLOG.name, "x", x), w.plain.w_proj.shape[1]
     return (
-        wk.new_empty((*shape, wk.shape[1]), dtype=torch.int8),
-        wk.new_empty((*shape, 1), dtype=torch.float16),
-        wk.new_empty(shape, dtype=torch.float16),
+        wk.new_empty(tokens, heads, wk.shape[1], dtype=torch.int8),
+        wk.new_empty(tokens, heads, 1, dtype=torch.float16),
+        wk.new_empty(tokens, heads, dtype=torch.float16),
     )
 
 
-def _tokens(check: Checker, name: str, tensor: Tensor) -> int:
+def _tokens(op: str, name: str, tensor: Tensor) -> int:
     """Just enough checking to allocate the outputs. The op does the rest."""
     if not isinstance(tensor, Tensor):
-        check.wrong_type(name, "a tensor", type(tensor).__name__)
-    return tensor.shape[0] if tensor.dim() else 0
+        Checker(op).wrong_type(name, "a tensor", type(tensor).__name__)
+    return tensor.shape[0] if tensor.ndim else 0
 
 
 def _three(out: Sequence[Tensor]) -> Sequence[Tensor]:
     expected = "a tuple of three tensors: q, q_scale and head_weights"
-    if not isinstance(out, list | tuple):
+    if not isinstance(out, (list, tuple)):
         Checker(PROLOG.name).wrong_type("out", expected, type(out).__name__)
     if len(out) != 3:
         Checker(PROLOG.name).wrong_value("out", expected, f"{len(out)} items")
