@@ -136,7 +136,8 @@ class Op(Generic[Call]):
                 place = self._place_of(overlap.read, call)
                 _remember(self._copied, self._signature(call), place)
         copy = tree_map(Tensor.clone, call[place])
-        self._run_registered(self._call_type(*call[:place], copy, *call[place + 1 :]), backend)
+        fields = [*call[:place], copy, *call[place + 1 :]]
+        self._run_registered(self._call_type(*fields), backend)
 
     def _signature(self, call: Call) -> Hashable:
         return self._read(call, False) or signature_of(call)

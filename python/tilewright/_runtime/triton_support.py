@@ -13,11 +13,11 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright._runtime.backend import Call, Declined, Launch
+from tilewright._runtime.backend import Call, Declined, Launch, in_vectors
 
 INTERPRETING = bool(triton.knobs.runtime.interpret)
 _EMULATE_BF16 = tl.constexpr(INTERPRETING)
-_MAX_PROGRAMS = 2**31 - 1
+_MAX_COUNT = 2**31 - 2**16  # kernels round counts up in 32 bits
 
 if INTERPRETING:
     from tilewright._runtime.triton_interpreter import keep_masks_boolean
@@ -49,11 +49,16 @@ def on_device(device: torch.device, launch: Launch[Call]) -> Launch[Call]:
     return guarded
 
 
-def grid(programs: int) -> tuple[int]:
-    """One axis, which holds far more programs than the others."""
-    if programs > _MAX_PROGRAMS:
-        raise Declined(f"it needs {programs} programs, and a grid holds {_MAX_PROGRAMS}")
+def grid(programs: int, *counts: int) -> tuple[int]:
+    """One axis, which holds far more programs than the others. `counts` must fit 32 bits too."""
+    if (largest := max([programs, *counts])) > _MAX_COUNT:
+        raise Declined(f"it counts in 32 bits, and needs {largest}")
     return (programs,)
+
+
+def have_aligned_rows(*tensors: torch.Tensor) -> bool:
+    """What ALIGNED promises: a unit stride along rows that start and end on 16 bytes."""
+    return all(in_vectors([x], 16 // x.itemsize) for x in tensors)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -82,6 +87,14 @@ def aligned(pointers: tl.tensor, promised: tl.constexpr) -> tl.tensor:
         # They go by a type that no tensor of ours has: Triton 3.8 folds a detour by integers away.
         pointers = tl.multiple_of(pointers.to(tl.pointer_type(tl.int1)).to(pointers.dtype), 16)
     return pointers
+
+
+@triton.jit
+def tile(rows: tl.tensor, columns: tl.tensor, step: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """A matrix of pointers, from pointers to the start of each row and the columns' stride."""
+    if not ALIGNED:
+        columns = columns.to(tl.int64) * step
+    return aligned(rows, ALIGNED)[:, None] + columns[None, :]
 
 
 @triton.jit

@@ -15,8 +15,6 @@ from tilewright.ops.gated_delta_rule.cuda import launch as cuda
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
     from tilewright.ops.gated_delta_rule.triton import launch as triton
 else:
     triton = Deferred("tilewright.ops.gated_delta_rule.triton.launch")
@@ -81,7 +79,7 @@ def chunk_gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     out: Tensor | None = None,
-    group: "ProcessGroup | None" = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Prefill. Returns the outputs [B, T, HV, V] and, if asked for, the fp32 final states.

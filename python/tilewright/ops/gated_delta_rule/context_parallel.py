@@ -5,8 +5,6 @@ pieces, one all-gather shares the maps, and chaining them gives the state that e
 Maps are fp32 [N, HV, K, K + V]: Phi, then P.
 """
 
-from typing import TYPE_CHECKING
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,13 +15,10 @@ from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule import pool, validate
 from tilewright.ops.gated_delta_rule.calls import Chunk
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
 _WITHOUT_FP64 = ("mps", "npu")
 
 
-def run(op: Op[Chunk], call: Chunk, group: "ProcessGroup", backend: str | None) -> None:
+def run(op: Op[Chunk], call: Chunk, group: "dist.ProcessGroup", backend: str | None) -> None:
     check = Checker(op.name)
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         check.wrong_type("group", "a process group that holds this rank", type(group).__name__)

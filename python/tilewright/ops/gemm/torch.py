@@ -5,11 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewright._runtime.backend import serves_every_call
+from tilewright._runtime.matmul import integer_matmul
 from tilewright.ops.gemm import dtypes
 from tilewright.ops.gemm.calls import GemmCall, activation_of
-
-# Products of two bytes are under 2^16, so fp32 holds any sum of this many exactly.
-_EXACT_RUN = 256
 
 
 @serves_every_call
@@ -33,17 +31,10 @@ def _product(call: GemmCall) -> Tensor:
     a, b = call.a, call.b
     sums = dtypes.accumulator(a.dtype, b.dtype)
     if sums == torch.int32:
-        return _integer_product(a, b)
+        return integer_matmul(a, b, torch.int64)
     if not call.allow_tf32 and _shortens_fp32(a.device):
         return a.double() @ b.double()
     return a.to(sums) @ b.to(sums)
-
-
-def _integer_product(a: Tensor, b: Tensor) -> Tensor:
-    """Few devices multiply integer matrices, or fp64 ones. A byte is exact even as tf32 or bf16."""
-    runs = zip(a.split(_EXACT_RUN, -1), b.split(_EXACT_RUN, -2), strict=True)
-    products = ((left.float() @ right.float()).long() for left, right in runs)
-    return sum(products, start=next(products))
 
 
 def _shortens_fp32(device: torch.device) -> bool:

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
-from tilewright._runtime.triton_support import grid, on_device, require_triton
+from tilewright._runtime.backend import Declined, Launch, do_nothing
+from tilewright._runtime.triton_support import grid, have_aligned_rows, on_device, require_triton
 from tilewright.ops.gemm import dtypes
 from tilewright.ops.gemm.calls import GemmCall, matrix_strides, scale_strides, sizes_of
 from tilewright.ops.gemm.triton import kernels
@@ -69,7 +69,7 @@ class _Epilogue:
 
     def __init__(self, call: GemmCall) -> None:
         self.layout = _layout_by_tokens(call.out)
-        if call.c is not None and not _in_vectors(call.c):
+        if call.c is not None and not have_aligned_rows(call.c):
             self.layout &= ~IN_VECTORS
         scale_a_row, scale_b_column = scale_strides(call)
         self._fixed = (
@@ -120,9 +120,9 @@ def _grid(matrices: int, m: int, n: int, tile: tuple[int, int]) -> tuple[int]:
 
 
 def _layout(matrix: Tensor) -> int:
-    if _in_vectors(matrix):
+    if have_aligned_rows(matrix):
         return IN_VECTORS
-    if _in_vectors(matrix.mT):
+    if have_aligned_rows(matrix.mT):
         return BY_COLUMNS | IN_VECTORS
     return BY_COLUMNS if 0 < matrix.stride(-2) < matrix.stride(-1) else 0
 
@@ -131,7 +131,3 @@ def _layout_by_tokens(matrix: Tensor) -> int:
     """No vectors along M: whether they fit would make the variant depend on the exact count."""
     layout = _layout(matrix)
     return BY_COLUMNS if layout & BY_COLUMNS else layout
-
-
-def _in_vectors(matrix: Tensor) -> bool:
-    return in_vectors([matrix], 16 // matrix.itemsize)

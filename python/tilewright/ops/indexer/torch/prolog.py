@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
+from tilewright._runtime.matmul import integer_matmul
 from tilewright.ops.indexer.calls import Prolog, head_weight_factor
-from tilewright.ops.indexer.torch.products import float_product, integer_product
 
 _TOKENS_AT_ONCE = 1024  # bounds the fp32 intermediates
 _LARGEST_CODE = 127
@@ -25,21 +25,21 @@ def indexer_prolog(call: Prolog) -> None:
 
 def _queries(call: Prolog, tokens: slice) -> Tensor:
     """bf16 [tokens, n, d]."""
-    q = integer_product(call.q_norm[tokens], call.w_qb)
+    q = integer_matmul(call.q_norm[tokens], call.w_qb, torch.float32)
     q = q.mul_(call.q_norm_scale[tokens]).mul_(call.w_qb_scale.T)
     return q.bfloat16().view(len(q), *call.q.shape[1:])
 
 
 def _keys(call: Prolog, x: Tensor) -> Tensor:
     """bf16 [tokens, 1, d]."""
-    k = float_product(x, call.wk)
+    k = x @ call.wk.float()
     k -= k.mean(-1, keepdim=True)
     k /= (k.square().mean(-1, keepdim=True) + call.eps).sqrt()
     return (k * call.ln_gamma.float() + call.ln_beta.float()).bfloat16()[:, None]
 
 
 def _head_weights(call: Prolog, x: Tensor) -> Tensor:
-    weights = float_product(x, call.w_proj).bfloat16()
+    weights = (x @ call.w_proj.float()).bfloat16()
     return (weights.float() * head_weight_factor(*call.q.shape[1:])).half()
 
 
@@ -51,7 +51,7 @@ def _encode(
     cos, sin = call.cos[tokens, None], call.sin[tokens, None]
     rotated[:] = _rope(rotated.float(), cos, sin, call.is_neox).bfloat16()
     if hadamard is not None:
-        heads = float_product(heads.flatten(0, 1), hadamard).bfloat16().view(heads.shape)
+        heads = (heads.flatten(0, 1).float() @ hadamard.float()).bfloat16().view(heads.shape)
     return _quantise(heads.float())
 
 

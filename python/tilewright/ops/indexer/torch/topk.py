@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
+from tilewright._runtime.matmul import integer_matmul
 from tilewright.ops.indexer.calls import TopK
-from tilewright.ops.indexer.torch.products import integer_product
 
 _KEYS_AT_ONCE = 4096
 _VALUES_AT_ONCE = 1 << 22  # in a block's products, and in its radix keys
@@ -73,7 +73,7 @@ def _weighted_products(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     equal keys would not tie.
     """
     queries, heads, _ = q.shape
-    terms = integer_product(q.flatten(0, 1), keys.T).view(queries, heads, len(keys))
+    terms = integer_matmul(q.flatten(0, 1), keys.T, torch.float32).view(queries, heads, len(keys))
     terms.relu_().mul_(weights)
     while heads > 1:
         half = heads // 2

@@ -7,8 +7,8 @@ functions turn off fused multiply-adds, which would skip the rounding of a code'
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import dot, round_to, widen
-from tilewright.ops.indexer.triton.rows import load_columns, tile
+from tilewright._runtime.triton_support import dot, round_to, tile, widen
+from tilewright.ops.indexer.triton.rows import load_columns
 
 _LARGEST_CODE = tl.constexpr(127.0)
 _LARGEST_SCALE = tl.constexpr(65504.0)
@@ -18,23 +18,14 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def rotate(
-    heads,
-    cos_rows,
-    sin_rows,
-    cos_column,
-    sin_column,
-    ROPE: tl.constexpr,
-    NEOX: tl.constexpr,
-    ALIGNED: tl.constexpr,
-):
-    """RoPE on the first ROPE columns of bf16 `heads`."""
+def rotate(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
+    """RoPE on the first ROPE columns of bf16 `heads`. `_turn` names the parts of `angles`."""
     WIDTH: tl.constexpr = heads.shape[1]
     if ROPE > WIDTH // 2:
-        heads = _turn(heads, cos_rows, sin_rows, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        heads = _turn(heads, angles, ROPE, NEOX, ALIGNED)
     elif ROPE > 0:
         turned, kept = _split_runs(heads, WIDTH // 2)
-        turned = _turn(turned, cos_rows, sin_rows, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        turned = _turn(turned, angles, ROPE, NEOX, ALIGNED)
         heads = _join_runs(turned, kept, WIDTH // 2)
     return heads
 
@@ -61,16 +52,8 @@ def quantise(heads):
 
 
 @triton.jit
-def _turn(
-    heads,
-    cos_rows,
-    sin_rows,
-    cos_column,
-    sin_column,
-    ROPE: tl.constexpr,
-    NEOX: tl.constexpr,
-    ALIGNED: tl.constexpr,
-):
+def _turn(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
+    cos_rows, sin_rows, cos_column, sin_column = angles
     column = tl.arange(0, heads.shape[1])
     cos = widen(load_columns(cos_rows, column, cos_column, ROPE, ALIGNED))
     sin = widen(load_columns(sin_rows, column, sin_column, ROPE, ALIGNED))

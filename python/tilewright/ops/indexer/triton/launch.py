@@ -12,16 +12,14 @@ from torch import Tensor
 from triton import cdiv, knobs
 
 from tilewright._runtime import modes
-from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
-from tilewright._runtime.triton_support import on_device, require_triton
+from tilewright._runtime.backend import Declined, Launch, do_nothing
+from tilewright._runtime.triton_support import grid, have_aligned_rows, on_device, require_triton
 from tilewright.ops.indexer import layout, scratch
 from tilewright.ops.indexer.calls import Plain, Prolog, TopK, head_weight_factor
 from tilewright.ops.indexer.triton import config
 from tilewright.ops.indexer.triton.prolog import encode_heads, project_hidden
 from tilewright.ops.indexer.triton.score import score_keys
 from tilewright.ops.indexer.triton.select import MARKS_IN_WORD, select_keys
-
-_LARGEST_COUNT = 2**31 - 2**16  # the kernels round counts up in 32 bits
 
 
 class _Sizes(NamedTuple):
@@ -55,7 +53,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     key, query, columns = tiles.key, tiles.query, sizes.WIDTH + sizes.HEAD_COLUMNS
     overlap = gpu.hopper and not knobs.runtime.interpret
 
-    project = project_hidden[_grid(cdiv(tokens, key.tokens) * parts, tokens)]
+    project = project_hidden[grid(cdiv(tokens, key.tokens) * parts, tokens)]
     project_layout = (tokens, parts, *call.x.stride())
     project_options = {
         "HIDDEN": hidden,
@@ -68,7 +66,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     }
 
     programs = cdiv(tokens, query.tokens) * sizes.HEADS + cdiv(tokens, tiles.finished_tokens)
-    encode = encode_heads[_grid(programs)]
+    encode = encode_heads[grid(programs)]
     blocks, page = call.k_cache.shape[:2]
     encode_layout = (
         *(head_weight_factor(*call.q.shape[1:]), tokens, parts, blocks * page, max(page, 1)),
@@ -114,7 +112,7 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
         return do_nothing
     if 0 in (blocks, room, sequences):
         return _choose_no_keys
-    _grid(tokens, sequences, call.top_k)
+    grid(tokens, sequences, call.top_k)
     gpu, aligned = _gpu(device), _aligned([call.q, call.k_cache[:, :, 0]])
     usual, invariant = aligned and sizes.usual, modes.batch_invariant
     tiles = config.score_tiles(tokens, usual=usual, invariant=invariant)
@@ -211,10 +209,4 @@ def _cache_strides(call: Prolog | TopK) -> tuple[int, ...]:
 
 
 def _aligned(tensors: Iterable[Tensor]) -> bool:
-    return all(in_vectors([x], 16 // x.itemsize) for x in tensors if x.numel())
-
-
-def _grid(programs: int, *counts: int) -> tuple[int]:
-    if (largest := max([programs, *counts])) > _LARGEST_COUNT:
-        raise Declined(f"it counts in 32 bits, and needs {largest}")
-    return (programs,)
+    return have_aligned_rows(*(x for x in tensors if x.numel()))

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tilewright._runtime.triton_support import aligned, dot, kernel, round_to, widen
+from tilewright._runtime.triton_support import aligned, dot, kernel, round_to, tile, widen
 from tilewright.ops.indexer.triton.encode import mix, quantise, rotate
-from tilewright.ops.indexer.triton.rows import load_columns, tile, token_tile
+from tilewright.ops.indexer.triton.rows import load_columns, token_tile
 
 
 @kernel
@@ -142,8 +142,8 @@ def encode_heads(
         column_scale = tl.load(aligned(column_scales + head * WIDTH, True) + column)
         queries = product.to(tl.float32) * token_scale[:, None] * column_scale[None, :]
         queries = round_to(_zero_padding(queries, HEAD_DIM), tl.bfloat16)
-        cos_rows, sin_rows = cos + token * cos_token, sin + token * sin_token
-        queries = rotate(queries, cos_rows, sin_rows, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        angles = (cos + token * cos_token, sin + token * sin_token, cos_column, sin_column)
+        queries = rotate(queries, angles, ROPE, NEOX, ALIGNED)
         if MIX_QUERIES:
             queries = mix(queries, hadamards)
 
@@ -164,8 +164,8 @@ def encode_heads(
         tl.store(outputs, scaled.to(tl.float16), exists[:, None] & (heads < HEADS)[None, :])
 
         keys = round_to(_normalise(keys, layer_norm, eps, HEAD_DIM), tl.bfloat16)
-        own_cos, own_sin = cos + own * cos_token, sin + own * sin_token
-        keys = rotate(keys, own_cos, own_sin, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        own_angles = (cos + own * cos_token, sin + own * sin_token, cos_column, sin_column)
+        keys = rotate(keys, own_angles, ROPE, NEOX, ALIGNED)
         if MIX_KEYS:
             keys = mix(keys, hadamards + WIDTH * WIDTH)
 

@@ -7,15 +7,7 @@ rows that start and end on 16 bytes.
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import aligned
-
-
-@triton.jit
-def tile(rows, columns, column_stride, ALIGNED: tl.constexpr):
-    """A matrix of pointers, from pointers to the start of each row."""
-    if not ALIGNED:
-        columns = columns.to(tl.int64) * column_stride
-    return aligned(rows, ALIGNED)[:, None] + columns[None, :]
+from tilewright._runtime.triton_support import tile
 
 
 @triton.jit

@@ -11,8 +11,8 @@ What lies past a query's own position is left for the selection to ignore.
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import aligned, kernel
-from tilewright.ops.indexer.triton.rows import load_columns, tile
+from tilewright._runtime.triton_support import aligned, kernel, tile
+from tilewright.ops.indexer.triton.rows import load_columns
 
 NO_KEY = tl.constexpr(-(2**31))
 _SEQUENCES_AT_ONCE = tl.constexpr(256)

@@ -14,7 +14,7 @@ rows that start and end on 16 bytes. `ranks` and `scales` are read only if their
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import aligned, dot, kernel, multiple_of, round_to, widen
+from tilewright._runtime.triton_support import dot, kernel, multiple_of, round_to, tile, widen
 from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD
 
 SLICES = 3
@@ -63,8 +63,8 @@ def shrink(
     """Fill the tiles' rows of `partials` [parts, S, T, R], with zeros past true ranks."""
     program, rank_block = _divmod(tl.program_id(0), tl.cdiv(max_rank, RANKS))
     program, own_slice = _divmod(program, slices)
-    tile, part = _divmod(program, parts)
-    adapter, start, count = _read_tile(table, tiles_start, tile, tokens, TOKENS)
+    index, part = _divmod(program, parts)
+    adapter, start, count = _read_tile(table, tiles_start, index, tokens, TOKENS)
     if count == 0:
         return
 
@@ -162,10 +162,10 @@ def expand(
     VECTOR: tl.constexpr = 8 if ALIGNED else 1
     end0 = tl.cdiv(width0, COLUMNS)
     end1 = end0 + tl.cdiv(width1, COLUMNS)
-    tile, block = _divmod(tl.program_id(0), end1 + tl.cdiv(width2, COLUMNS))
+    index, block = _divmod(tl.program_id(0), end1 + tl.cdiv(width2, COLUMNS))
     own_slice = (block >= end0).to(tl.int32) + (block >= end1).to(tl.int32)
     slice_ = (first_slice + own_slice).to(tl.int64)
-    adapter, start, count = _read_tile(table, tiles_start, tile, tokens, TOKENS)
+    adapter, start, count = _read_tile(table, tiles_start, index, tokens, TOKENS)
     ranks += slice_ * ranks_slice + adapter * ranks_adapter
     true_rank = _read_rank(ranks, (has_ranks != 0) & (count != 0), max_rank)
     if (count == 0) | ((true_rank == 0) & (accumulate != 0)):
@@ -175,7 +175,7 @@ def expand(
     column = (block - _pick(own_slice, 0, end0, end1)) * COLUMNS + tl.arange(0, COLUMNS)
     in_slice = column < multiple_of(_pick(own_slice, width0, width1, width2), VECTOR)
     offset = offset.to(tl.int64) + _pick(own_slice, 0, width0, width0 + width1)
-    outputs = _tile(y + token * y_token + offset * y_column, column, y_column, ALIGNED)
+    outputs = tile(y + token * y_token + offset * y_column, column, y_column, ALIGNED)
     written = present[:, None] & in_slice[None, :]
     before = tl.load(outputs, written & (accumulate != 0), 0.0)
 
@@ -187,7 +187,7 @@ def expand(
         # Loads take whole vectors. What they bring from past the true rank may be NaN.
         rank = step * RANKS + tl.arange(0, RANKS)
         loaded, used = rank < tl.cdiv(true_rank, VECTOR) * VECTOR, (rank < true_rank)[None, :]
-        inputs = _tile(hidden_rows, rank, hidden_rank, ALIGNED)
+        inputs = tile(hidden_rows, rank, hidden_rank, ALIGNED)
         weights = _load(b_rows, in_slice, rank, loaded, b_rank, ALIGNED)
         mask = present[:, None] & loaded[None, :]
         summed = _sum_parts(inputs, mask, parts, hidden_part, ALIGNED)
@@ -225,20 +225,20 @@ def _pick(index, first, second, third):
 
 
 @triton.jit
-def _read_tile(table, tiles_start, tile, tokens, TOKENS: tl.constexpr):
+def _read_tile(table, tiles_start, index, tokens, TOKENS: tl.constexpr):
     """The adapter, start and count of the call's tile of that number. Past the last, count is 0."""
     records = table + tiles_start
     total = tl.load(table + (0 if TOKENS == _SMALL else 1))
-    adapter, start, count = _read_record(records, tile)  # does not wait for the header
+    adapter, start, count = _read_record(records, index)  # does not wait for the header
     if tl.load(table + _TOKENS_FIELD) > tokens:
-        tile = _find_tile(records, total, tile, tokens)
-        adapter, start, count = _read_record(records, tl.where(tile < total, tile, 0))
-    return adapter, start, tl.where(tile < total, count, 0)
+        index = _find_tile(records, total, index, tokens)
+        adapter, start, count = _read_record(records, tl.where(index < total, index, 0))
+    return adapter, start, tl.where(index < total, count, 0)
 
 
 @triton.jit
-def _read_record(records, tile):
-    record = records + tile.to(tl.int64) * _FIELDS
+def _read_record(records, index):
+    record = records + index.to(tl.int64) * _FIELDS
     return tl.load(record).to(tl.int64), tl.load(record + 1), tl.load(record + 2)
 
 
@@ -247,10 +247,10 @@ def _find_tile(records, total, wanted, tokens):
     """Where number `wanted` is, among the tiles that start below `tokens`. `total` if nowhere."""
     found, served = 0, 0
     for first in range(0, total, _SEARCHED_AT_ONCE):
-        tile = first + tl.arange(0, _SEARCHED_AT_ONCE)
-        first_token = tl.load(records + tile.to(tl.int64) * _FIELDS + 3, tile < total, tokens)
+        index = first + tl.arange(0, _SEARCHED_AT_ONCE)
+        first_token = tl.load(records + index.to(tl.int64) * _FIELDS + 3, index < total, tokens)
         is_served = (first_token < tokens).to(tl.int32)
-        is_earlier = (served + tl.cumsum(is_served, axis=0) <= wanted) & (tile < total)
+        is_earlier = (served + tl.cumsum(is_served, axis=0) <= wanted) & (index < total)
         found += tl.sum(is_earlier.to(tl.int32), axis=0)
         served += tl.sum(is_served, axis=0)
     return found
@@ -270,17 +270,9 @@ def _read_rank(entry, is_given, max_rank):
 
 
 @triton.jit
-def _tile(rows, columns, column_stride, ALIGNED: tl.constexpr):
-    """A matrix of pointers, from pointers to the start of each row."""
-    if not ALIGNED:
-        columns = columns.to(tl.int64) * column_stride
-    return aligned(rows, ALIGNED)[:, None] + columns[None, :]
-
-
-@triton.jit
 def _load(rows, row_mask, columns, column_mask, column_stride, ALIGNED: tl.constexpr):
     mask = row_mask[:, None] & column_mask[None, :]
-    return tl.load(_tile(rows, columns, column_stride, ALIGNED), mask, 0.0)
+    return tl.load(tile(rows, columns, column_stride, ALIGNED), mask, 0.0)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from triton import cdiv, next_power_of_2
 from tilewright._runtime import modes
 from tilewright._runtime.backend import Declined, Launch, do_nothing
 from tilewright._runtime.checks import HALF_DTYPES
-from tilewright._runtime.triton_support import on_device, require_triton
+from tilewright._runtime.triton_support import grid, have_aligned_rows, on_device, require_triton
 from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
 from tilewright.ops.lora.table import TILE_SIZES, Layout, max_tiles
 from tilewright.ops.lora.triton import kernels, plan
@@ -28,7 +28,6 @@ _TOKENS_FOR_LARGE_TILES = 64  # per adapter slot
 _COLUMNS = 128
 _SUMS_PER_PROGRAM = 256
 _MAX_SORTERS = 128
-_LARGEST_COUNT = 2**31 - 2**10  # the kernels round counts up in 32 bits
 
 _Call = Shrink | Expand | Apply
 
@@ -56,7 +55,7 @@ def lora_shrink(call: Shrink) -> Launch[Shrink]:
     if call.max_loras == 0:
         return _write_zeros
     shape, shrink = _prepare_shrink(call)
-    add = kernels.add_partials[_grid(cdiv(size, _SUMS_PER_PROGRAM))]
+    add = kernels.add_partials[grid(cdiv(size, _SUMS_PER_PROGRAM))]
     ids_start = Layout(call.max_loras, call.max_tokens).ids
     fixed = (ids_start, shape[0], size, *shape[2:], *call.hidden.stride(), _SUMS_PER_PROGRAM)
 
@@ -111,19 +110,15 @@ def _prepare_shrink(
 ) -> tuple[tuple[int, ...], Callable[[Shrink | Apply], Tensor]]:
     """The shape of the partial sums, and a function that computes them."""
     rank, depth = call.a[0].shape[-2:]
-    aligned = all(map(_has_aligned_rows, (call.x, *call.a)))
+    aligned = have_aligned_rows(call.x, *call.a)
     tiling = _choose_tiling(call, aligned=aligned)
     rank_block = min(max(next_power_of_2(rank), 16), 64)
     per_slice = tiling.tiles * cdiv(rank, rank_block)
     parts = _choose_parts(call, per_slice * len(call.a))
     shape = (parts, len(call.a), call.tokens, rank)
-    step = (
-        64
-        if not aligned or tiling.tokens > 64
-        else 256
-        if tiling.tokens + rank_block <= 48
-        else 128
-    )
+    block_k = 256 if tiling.tokens + rank_block <= 48 else 128
+    if not aligned or tiling.tokens > 64:
+        block_k = 64
     stages = 3 if aligned else 1
 
     launches = []
@@ -133,9 +128,9 @@ def _prepare_shrink(
             *((0, 0) if call.scales is None else (1, call.scales.stride(0))),
             *(len(group), parts, depth, *call.x.stride(), *_strides(call.a[group[0]])),
             *(len(call.a) * call.tokens * rank, call.tokens * rank),
-            *(tiling.tokens, rank_block, step, aligned),
+            *(tiling.tokens, rank_block, block_k, aligned),
         )
-        run = kernels.shrink[_grid(per_slice * len(group) * parts, depth)]
+        run = kernels.shrink[grid(per_slice * len(group) * parts, depth)]
         launches.append((run, _padded(group), fixed))
 
     def shrink(call: Shrink | Apply) -> Tensor:
@@ -157,7 +152,7 @@ def _prepare_expand(
     """A function that expands the sum of anything laid out like `partials` [parts, S, T, R]."""
     widths, rank = [b.shape[-2] for b in call.b], partials.shape[3]
     outputs = call.y.narrow(1, call.offset, sum(widths)).split(widths, dim=1)
-    aligned = all(map(_has_aligned_rows, (partials, *call.b, *outputs)))
+    aligned = have_aligned_rows(partials, *call.b, *outputs)
     tiling = _choose_tiling(call, aligned=aligned)
 
     launches = []
@@ -171,7 +166,7 @@ def _prepare_expand(
             *(tiling.tokens, 16 if rank <= 16 else 32, _COLUMNS, aligned),
         )
         if blocks := sum(cdiv(width, _COLUMNS) for width in own_widths):
-            run = kernels.expand[_grid(tiling.tiles * blocks, sum(own_widths))]
+            run = kernels.expand[grid(tiling.tiles * blocks, sum(own_widths))]
             launches.append((run, _padded(group), fixed))
 
     def expand(call: Expand | Apply, partials: Tensor) -> None:
@@ -204,18 +199,6 @@ def _padded(group: list[int]) -> list[int]:
 
 def _strides(weights: Tensor) -> tuple[int, ...]:
     return weights.stride(0), *weights.stride()[-2:]
-
-
-def _has_aligned_rows(tensor: Tensor) -> bool:
-    *outer, column = tensor.stride()
-    lengths = (size * tensor.itemsize for size in (*outer, tensor.shape[-1]))
-    return column == 1 and all(offset % 16 == 0 for offset in (tensor.data_ptr(), *lengths))
-
-
-def _grid(programs: int, columns: int = 0) -> tuple[int]:
-    if max(programs, columns) > _LARGEST_COUNT:
-        raise Declined(f"it counts in 32 bits, and needs {programs} programs on {columns} columns")
-    return (programs,)
 
 
 def _require_served(tensor: Tensor) -> None:

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from tilewright._runtime.backend import Launch, do_nothing
-from tilewright._runtime.triton_support import grid, on_device, require_triton
+from tilewright._runtime.triton_support import grid, have_aligned_rows, on_device, require_triton
 from tilewright.ops.qknorm_rope.calls import Rotate, Store, deciding_rows
 from tilewright.ops.qknorm_rope.triton.kernels import norm_rotate_store
 
@@ -105,10 +105,4 @@ def _is_aligned(call: Rotate | Store) -> bool:
     if call.q.shape[2] % 16 or (call.is_neox and call.cos_sin_cache.shape[1] % 16):
         return False
     stored = (call.v, call.k_cache, call.v_cache) if isinstance(call, Store) else ()
-    return all(_has_aligned_heads(tensor) for tensor in (call.q, call.k, *stored))
-
-
-def _has_aligned_heads(tensor: Tensor) -> bool:
-    *outer, column = tensor.stride()
-    offsets = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in outer)]
-    return column == 1 and all(offset % 16 == 0 for offset in offsets)
+    return have_aligned_rows(call.q, call.k, *stored)
