@@ -27,7 +27,7 @@ class Add(NamedTuple):
 def validate(check, call):
     check.tensor("out", call.out, ["N"], [torch.float32], written=True)
     check.number("amount", call.amount)
-    check.integer("times", call.times, least=0)
+    check.integer("times", call.times, min=0)
 
 
 _toy = SimpleNamespace()

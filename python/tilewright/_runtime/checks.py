@@ -104,11 +104,11 @@ class Checker:
                 raise ReadsWhatItWrites(message, other.tensor)
         self._in_memory.append(new)
 
-    def integer(self, name: str, value: object, *, least: int, most: int | None = None) -> None:
+    def integer(self, name: str, value: object, *, min: int, max: int | None = None) -> None:
         if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
             self.wrong_type(name, "an int", repr(value))
-        if value < least or (most is not None and value > most):
-            expected = f"at least {least}" if most is None else f"from {least} to {most}"
+        if value < min or (max is not None and value > max):
+            expected = f"at least {min}" if max is None else f"from {min} to {max}"
             self.wrong_value(name, expected, value)
 
     def number(self, name: str, value: object, *, wide: bool = False) -> None:

@@ -116,8 +116,8 @@ def round_to(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + left @ right`, summed in fp32."""
+def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`acc + left @ right`, accumulated in fp32."""
     if _EMULATE_BF16 and left.dtype == tl.bfloat16:
         left, right = widen(left), widen(right)
-    return tl.dot(left, right, total)
+    return tl.dot(left, right, acc)

@@ -14,7 +14,7 @@ def warmup(step: Callable[[int], object], max_tokens: int) -> None:
     check = Checker("warmup")
     if not callable(step):
         check.wrong_type("step", "callable", type(step).__name__)
-    check.integer("max_tokens", max_tokens, least=0)
+    check.integer("max_tokens", max_tokens, min=0)
     if max_tokens:
         for exponent in range((max_tokens - 1).bit_length() + 1):
             step(min(1 << exponent, max_tokens))

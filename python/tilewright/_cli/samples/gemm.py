@@ -9,17 +9,17 @@ from tilewright._runtime.backend import require_hopper
 from tilewright.ops.gemm import api
 from tilewright.ops.gemm.cuda import library
 
-_DEPTH, _WIDTH = 4096, 14336
+_K, _WIDTH = 4096, 14336
 
 
 def _gate(device: torch.device, *, small: bool) -> Sample:
     tokens, width = (8, _WIDTH // 28) if small else (4096, _WIDTH)
-    x = torch.randn(tokens, _DEPTH, device=device).bfloat16()
-    weight = (torch.randn(width, _DEPTH, device=device) * _DEPTH**-0.5).bfloat16()
+    x = torch.randn(tokens, _K, device=device).bfloat16()
+    weight = (torch.randn(width, _K, device=device) * _K**-0.5).bfloat16()
     out = x.new_full((tokens, width), torch.nan)
     call = partial(api.gemm, x, weight.T, out=out, activation="silu")
     expected = torch.nn.functional.silu(x.float() @ weight.float().T)
-    shapes = f"Llama-3-8B gate + SiLU, {tokens} tokens, {_DEPTH} to {width}"
+    shapes = f"Llama-3-8B gate + SiLU, {tokens} tokens, {_K} to {width}"
     checks = {"cuda": partial(_require_prebuilt, device)}
     return Sample(api.GEMM, shapes, call, [out], [expected], unless_forced=checks)
 

@@ -9,7 +9,7 @@ from tilewright._cli.samples import Maker, Sample
 from tilewright.ops.lora import api
 from tilewright.ops.lora.plan import LoraPlan
 
-_DEPTH, _WIDTHS = 4096, (4096, 1024, 1024)
+_K, _WIDTHS = 4096, (4096, 1024, 1024)
 _RANK, _SCALE = 16, 2.0
 
 
@@ -22,8 +22,8 @@ class _Layer:
 
         tokens, adapters = (8, 2) if small else (256, 8)
         self.shapes = f"Llama-3-8B qkv, {tokens} tokens, {adapters} adapters of rank {_RANK}"
-        self.x, self.y = normal(tokens, _DEPTH), normal(tokens, sum(_WIDTHS))
-        self.a = [normal(adapters, _RANK, _DEPTH, terms=_DEPTH) for _ in _WIDTHS]
+        self.x, self.y = normal(tokens, _K), normal(tokens, sum(_WIDTHS))
+        self.a = [normal(adapters, _RANK, _K, terms=_K) for _ in _WIDTHS]
         self.b = [normal(adapters, width, _RANK, terms=_RANK) for width in _WIDTHS]
         ids = torch.arange(tokens, dtype=torch.int32, device=device) % (adapters + 1) - 1
         self.plan = LoraPlan(adapters, tokens, device)

@@ -79,8 +79,8 @@ class Stacks:
         for slot, scale, a in zip(adapters.slots, adapters.scales, adapters.a, strict=True):
             ranks[slot], scales[slot] = a.shape[0], scale
         rank = -(-max(ranks) // _RANK_MULTIPLE) * _RANK_MULTIPLE
-        depth, width = adapters.a[0].shape[1], adapters.b[0].shape[0]
-        self.a = torch.empty(slots, rank, depth, dtype=dtype, device=device)
+        k, width = adapters.a[0].shape[1], adapters.b[0].shape[0]
+        self.a = torch.empty(slots, rank, k, dtype=dtype, device=device)
         self.b = torch.empty(slots, width, rank, dtype=dtype, device=device)
         self.ranks = _upload(ranks, torch.int32, device)
         self.scales = _upload(scales, torch.float32, device)

@@ -30,8 +30,8 @@ class GatedDeltaPlan:
         self, max_sequences: int, max_tokens: int, device: torch.device | str | int
     ) -> None:
         check = Checker("GatedDeltaPlan")
-        check.integer("max_sequences", max_sequences, least=0, most=_MAX_COUNT)
-        check.integer("max_tokens", max_tokens, least=0, most=_MAX_COUNT)
+        check.integer("max_sequences", max_sequences, min=0, max=_MAX_COUNT)
+        check.integer("max_tokens", max_tokens, min=0, max=_MAX_COUNT)
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
         self._lengths = _lengths(max_tokens, max_sequences)
@@ -60,8 +60,8 @@ class GatedDeltaPlan:
             check.wrong_value("the call", "outside the capture of a CUDA graph", "one inside it")
         _check_bounds(check, cu_seqlens_host)
         tokens, sequences = cu_seqlens_host[-1], len(cu_seqlens_host) - 1
-        check.integer("the number of sequences", sequences, least=0, most=self.max_sequences)
-        check.integer("the number of tokens", tokens, least=0, most=self.max_tokens)
+        check.integer("the number of sequences", sequences, min=0, max=self.max_sequences)
+        check.integer("the number of tokens", tokens, min=0, max=self.max_tokens)
 
         # Tables are filled to their ends, as if with empty sequences: a replay may read that far.
         bounds = torch.full([self.max_sequences + 1], tokens, dtype=torch.int32, device="cpu")
@@ -96,9 +96,9 @@ def _check_bounds(check: Checker, bounds: Sequence[int]) -> None:
         check.wrong_type(name, "a list or tuple of ints", type(bounds).__name__)
     if not bounds:
         check.wrong_value(name, "at least one bound", bounds)
-    check.integer(f"{name}[0]", bounds[0], least=0)
+    check.integer(f"{name}[0]", bounds[0], min=0)
     if bounds[0]:
         check.wrong_value(f"{name}[0]", "0", bounds[0])
     for place, (last, bound) in enumerate(pairwise(bounds), start=1):
         if type(bound) is not int or bound < last:
-            check.integer(f"{name}[{place}]", bound, least=last)
+            check.integer(f"{name}[{place}]", bound, min=last)

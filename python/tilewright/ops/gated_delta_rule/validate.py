@@ -8,7 +8,7 @@ from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.tables import max_chunks
 
 GATED_DELTA_MAX_HEAD_DIM = 256
-_LARGEST_INDEX = 2**31 - 1
+_MAX_INDEX = 2**31 - 1
 _STATE_DTYPES = (torch.float32, torch.bfloat16)
 
 
@@ -51,7 +51,7 @@ def chunk_indices(check: Checker, call: Chunk) -> None:
     if call.cu_seqlens is not None and call.order is None:
         values, tokens = call.cu_seqlens.tolist(), call.q.shape[1]
         for place, (last, bound) in enumerate(zip([0, *values], values, strict=False)):
-            check.integer(f"cu_seqlens[{place}]", bound, least=last, most=tokens)
+            check.integer(f"cu_seqlens[{place}]", bound, min=last, max=tokens)
 
 
 def recurrent(check: Checker, call: Recurrent) -> None:
@@ -72,7 +72,7 @@ def _tokens(check: Checker, call: Chunk | Recurrent) -> None:
     check.tensor("beta", call.beta, call.v.shape[:3], same_or_fp32)
     check.tensor("out", call.o, call.v.shape, [call.q.dtype], written=True, may_be="v")
     check.number("scale", call.scale)
-    check.integer("null_index", call.null_index, least=-1, most=_LARGEST_INDEX)
+    check.integer("null_index", call.null_index, min=-1, max=_MAX_INDEX)
     if call.A_log is not None or call.dt_bias is not None:
         for name, other in (("A_log", "dt_bias"), ("dt_bias", "A_log")):
             if getattr(call, name) is None:

@@ -36,10 +36,10 @@ class GemmConfig:
     """One of "cooperative", "pingpong" (both Hopper), "multistage" (sm80) and "simt"."""
 
     accumulator: torch.dtype | None = None
-    """The type of the sums: the operands' usual one, or torch.float16 for fp16 operands."""
+    """The accumulator's type: the operands' usual one, or torch.float16 for fp16 operands."""
 
     split_k: int = 1
-    """Into how many runs K is cut. Their sums are added in a fixed order."""
+    """Into how many runs K is cut. Their partial sums are added in a fixed order."""
 
     split_k_mode: str = "serial"
     """One of "serial", "parallel" (partial sums, then a reduction) and "stream_k"."""
@@ -52,8 +52,8 @@ class GemmConfig:
         tile = _sizes(check, "tile", self.tile, "MNK")
         cluster = _sizes(check, "cluster", self.cluster, "MN")
         if self.stages is not None:
-            check.integer("stages", self.stages, least=1, most=_MAX_SIZE)
-        check.integer("split_k", self.split_k, least=1, most=_MAX_SIZE)
+            check.integer("stages", self.stages, min=1, max=_MAX_SIZE)
+        check.integer("split_k", self.split_k, min=1, max=_MAX_SIZE)
         code = (
             *(tile or (0, 0, 0)),
             self.stages or 0,
@@ -91,7 +91,7 @@ def _sizes(check: Checker, name: str, value: object, axes: str) -> tuple[int, ..
     if len(value) != len(axes):
         check.wrong_value(name, expected, repr(value))
     for axis, size in zip(axes, value, strict=True):
-        check.integer(f"the {axis} of {name}", size, least=1, most=_MAX_SIZE)
+        check.integer(f"the {axis} of {name}", size, min=1, max=_MAX_SIZE)
     return tuple(value)
 
 

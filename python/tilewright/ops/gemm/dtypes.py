@@ -10,7 +10,7 @@ from tilewright._runtime.checks import HALF_DTYPES
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 INT8_DTYPES = (torch.int8, torch.uint8)
-_LARGEST = {torch.int8: 128, torch.uint8: 255}  # in magnitude
+_MAX_MAGNITUDE = {torch.int8: 128, torch.uint8: 255}
 _BYTE_DTYPES = (*FP8_DTYPES, *INT8_DTYPES)
 OPERAND_DTYPES = (torch.float64, torch.float32, *HALF_DTYPES, *_BYTE_DTYPES)
 
@@ -25,7 +25,7 @@ DEFAULT_OUTPUT: dict[tuple[torch.dtype, torch.dtype], torch.dtype] = {
 
 
 def accumulator(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    """The type of the sums, unless a config asks for fp16."""
+    """The type of the accumulator, unless a config asks for fp16."""
     default = DEFAULT_OUTPUT[a, b]
     return torch.float32 if default in HALF_DTYPES else default
 
@@ -33,16 +33,16 @@ def accumulator(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 def require_room_for_sums(a: Tensor, b: Tensor) -> None:
     """Raises `Declined` if a sum of integer products could leave int32."""
     if accumulator(a.dtype, b.dtype) == torch.int32:
-        longest = torch.iinfo(torch.int32).max // (_LARGEST[a.dtype] * _LARGEST[b.dtype])
-        if a.shape[-1] > longest:
-            raise Declined(f"its int32 sums take K up to {longest}, not {a.shape[-1]}")
+        max_k = torch.iinfo(torch.int32).max // (_MAX_MAGNITUDE[a.dtype] * _MAX_MAGNITUDE[b.dtype])
+        if a.shape[-1] > max_k:
+            raise Declined(f"its int32 sums take K up to {max_k}, not {a.shape[-1]}")
 
 
 def outputs(a: torch.dtype, b: torch.dtype) -> tuple[torch.dtype, ...]:
-    sums = accumulator(a, b)
-    if sums == torch.float64:
-        return (sums,)
-    return tuple(dict.fromkeys((sums, torch.float32, *HALF_DTYPES)))
+    acc = accumulator(a, b)
+    if acc == torch.float64:
+        return (acc,)
+    return tuple(dict.fromkeys((acc, torch.float32, *HALF_DTYPES)))
 
 
 def biases(a: torch.dtype, b: torch.dtype, out: torch.dtype) -> tuple[torch.dtype, ...]:
@@ -53,5 +53,5 @@ def biases(a: torch.dtype, b: torch.dtype, out: torch.dtype) -> tuple[torch.dtyp
 
 
 def epilogue(out: torch.dtype) -> torch.dtype:
-    """The type in which the sums are scaled, shifted and activated, before the one rounding."""
+    """The type in which the epilogue scales, shifts and activates, before the one rounding."""
     return torch.float32 if out in HALF_DTYPES else out

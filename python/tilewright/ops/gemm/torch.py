@@ -29,12 +29,12 @@ def gemm(call: GemmCall) -> None:
 
 def _product(call: GemmCall) -> Tensor:
     a, b = call.a, call.b
-    sums = dtypes.accumulator(a.dtype, b.dtype)
-    if sums == torch.int32:
+    acc = dtypes.accumulator(a.dtype, b.dtype)
+    if acc == torch.int32:
         return integer_matmul(a, b, torch.int64)
     if not call.allow_tf32 and _shortens_fp32(a.device):
         return a.double() @ b.double()
-    return a.to(sums) @ b.to(sums)
+    return a.to(acc) @ b.to(acc)
 
 
 def _shortens_fp32(device: torch.device) -> bool:

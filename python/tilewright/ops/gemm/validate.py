@@ -57,7 +57,7 @@ def _batched(matrix: object, batch: int | str, *shape: int | str) -> list[int | 
 
 def _epilogue(check: Checker, call: GemmCall) -> None:
     m, n = call.out.shape[-2:]
-    check.integer("activation", call.activation, least=0, most=len(ACTIVATIONS) - 1)
+    check.integer("activation", call.activation, min=0, max=len(ACTIVATIONS) - 1)
     if call.out.dtype == torch.int32 and call.activation:
         check.wrong_value("activation", "None with an integer output", repr(activation_of(call)))
     for name, scale, shape in ("scale_a", call.scale_a, [m, 1]), ("scale_b", call.scale_b, [1, n]):

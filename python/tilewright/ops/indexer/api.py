@@ -110,7 +110,7 @@ def indexer_topk(
     go to the earlier position.
     """
     if out is None:
-        Checker(TOPK.name).integer("top_k", top_k, least=0)
+        Checker(TOPK.name).integer("top_k", top_k, min=0)
         out = torch.empty(_tokens(TOPK.name, "q", q), top_k, dtype=torch.int32, device=q.device)
     keys = (k_cache, k_scale_cache, block_table, seq_lens)
     TOPK(TopK(q, q_scale, head_weights, *keys, cu_seqlens_q, top_k, out), backend)

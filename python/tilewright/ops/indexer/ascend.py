@@ -14,7 +14,7 @@ from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor
 
 _PACKED = ("query_panels", "hidden_panels", "hadamards", "column_scales", "layer_norm")
 _FRACTAL_BYTES = 32
-_MAX_DEPTH = 65280  # in whole steps, of the longest row that the cube can load
+_MAX_K = 65280  # in whole steps, of the longest row that the cube can load
 
 
 def pack(w: Plain) -> list[Tensor]:
@@ -23,8 +23,8 @@ def pack(w: Plain) -> list[Tensor]:
     (hidden, head_dim), rank, heads = w.wk.shape, len(w.w_qb), w.w_proj.shape[1]
     if not 0 < head_dim <= sizes.WIDTH:
         raise Declined(f"it needs a head size from 1 to {sizes.WIDTH}, and got {head_dim}")
-    if max(hidden, rank) > _MAX_DEPTH:
-        raise Declined(f"it needs hidden and rank up to {_MAX_DEPTH}, and got {hidden} and {rank}")
+    if max(hidden, rank) > _MAX_K:
+        raise Declined(f"it needs hidden and rank up to {_MAX_K}, and got {hidden} and {rank}")
 
     by_head = w.w_qb.view(rank, heads, head_dim).transpose(0, 1)
     of_x = torch.cat([padded(weight, sizes.WIDTH) for weight in (w.wk, w.w_proj)], dim=1)
@@ -48,7 +48,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
 
 
 def _fractals(panels: Tensor) -> Tensor:
-    """[panels, depth, N] as [panels, depth / C, N, C], with C values in 32 bytes."""
+    """[panels, K, N] as [panels, K / C, N, C], with C values in 32 bytes."""
     return panels.unflatten(1, (-1, _FRACTAL_BYTES // panels.element_size())).mT.contiguous()
 
 

@@ -1,7 +1,7 @@
 """The packed weights that the `cuda` and `triton` back ends both read.
 
-They have the depth last, and are padded with zeros: each head to `width` values, the head weights
-to `head_columns`, and the depth to a `pitch`.
+They are K-major, and are padded with zeros: each head to `width` values, the head weights
+to `head_columns`, and K to a `pitch`.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright._runtime.backend import Declined
 from tilewright.ops.indexer.calls import Plain
 
-DEPTH_STEP = 256  # which the depth of every tile divides
+DEPTH_STEP = 256  # which every tile's K divides
 
 
 def pack(w: Plain) -> list[Tensor]:
@@ -43,8 +43,8 @@ def head_columns(heads: int) -> int:
     return 1 << (max(heads, 16) - 1).bit_length()
 
 
-def pitch(depth: int) -> int:
-    return -(-depth // DEPTH_STEP) * DEPTH_STEP
+def pitch(k: int) -> int:
+    return -(-k // DEPTH_STEP) * DEPTH_STEP
 
 
 def _padded(tensor: Tensor, *shape: int) -> Tensor:

@@ -62,7 +62,7 @@ def topk(check: Checker, call: TopK) -> None:
         check.wrong_value("the keys in a row of block_table", f"at most {MAX_POSITIONS}", room)
     check.tensor("seq_lens", call.seq_lens, [sequences], INDEX_DTYPES)
     check.tensor("cu_seqlens_q", call.cu_seqlens_q, [sequences + 1], INDEX_DTYPES)
-    check.integer("top_k", call.top_k, least=0)
+    check.integer("top_k", call.top_k, min=0)
     check.tensor("out", call.indices, [tokens, call.top_k], [torch.int32], written=True)
 
 
@@ -84,5 +84,5 @@ def _caches(check: Checker, call: Prolog | TopK, head_dim: int, *, written: bool
     check.tensor("k_scale_cache", call.k_scale_cache, shape, _FP16, written=written)
 
 
-def _brief(values: Tensor, most: int = 16) -> str:
-    return f"{values[:most].tolist()}{' and more' if len(values) > most else ''}"
+def _brief(values: Tensor, max_shown: int = 16) -> str:
+    return f"{values[:max_shown].tolist()}{' and more' if len(values) > max_shown else ''}"

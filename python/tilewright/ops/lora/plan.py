@@ -51,8 +51,8 @@ class LoraPlan:
         elastic: bool = False,
     ) -> None:
         check = Checker("LoraPlan")
-        check.integer("max_loras", max_loras, least=0, most=1 << 30)
-        check.integer("max_tokens", max_tokens, least=0, most=1 << 30)
+        check.integer("max_loras", max_loras, min=0, max=1 << 30)
+        check.integer("max_tokens", max_tokens, min=0, max=1 << 30)
         check.flag("elastic", elastic)
         self.max_loras = max_loras
         self.max_tokens = max_tokens

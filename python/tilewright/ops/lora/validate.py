@@ -37,7 +37,7 @@ def expand(check: Checker, call: Expand) -> None:
     _slices(check, "b", call.b)
     shape: list[int | str] = [len(call.b), call.tokens, "R"]
     check.tensor("hidden", call.hidden, shape, (torch.float32, call.y.dtype))
-    check.integer("the rank of hidden", call.hidden.shape[2], least=0, most=LORA_MAX_RANK)
+    check.integer("the rank of hidden", call.hidden.shape[2], min=0, max=LORA_MAX_RANK)
     _output_side(check, call, call.hidden.shape[2])
     check.flag("accumulate", call.accumulate)
     _ranks(check, call, len(call.b))
@@ -72,7 +72,7 @@ def _rows(
     """A matrix with a row for each of the plan's tokens."""
     check.tensor(name, tensor, ["T", "columns"], dtypes, written=written)
     _table(check, call)
-    check.integer("the plan's tokens", call.tokens, least=0, most=call.max_tokens)
+    check.integer("the plan's tokens", call.tokens, min=0, max=call.max_tokens)
     if tensor.shape[0] != call.tokens:
         expected = f"{call.tokens} rows long, like the ids last given to plan.update"
         check.wrong_value(name, expected, tensor.shape[0])
@@ -82,12 +82,12 @@ def _input_side(check: Checker, call: Shrink | Apply) -> int:
     """Check x, a and the scale, and return the rank."""
     _rows(check, call, "x", call.x, _DTYPES)
     _slices(check, "a", call.a)
-    depth, dtype = call.x.shape[1], call.x.dtype
-    _weights(check, "a[0]", call.a[0], (call.max_loras, "R", depth), dtype)
+    k, dtype = call.x.shape[1], call.x.dtype
+    _weights(check, "a[0]", call.a[0], (call.max_loras, "R", k), dtype)
     rank = call.a[0].shape[-2]
-    check.integer("the rank of a", rank, least=0, most=LORA_MAX_RANK)
+    check.integer("the rank of a", rank, min=0, max=LORA_MAX_RANK)
     for index, a in enumerate(call.a[1:], start=1):
-        _weights(check, f"a[{index}]", a, (call.max_loras, rank, depth), dtype)
+        _weights(check, f"a[{index}]", a, (call.max_loras, rank, k), dtype)
     check.number("scale", call.scale)
     if call.scales is not None:
         check.tensor("scale", call.scales, [call.max_loras], [torch.float32])
@@ -97,7 +97,7 @@ def _input_side(check: Checker, call: Shrink | Apply) -> int:
 def _output_side(check: Checker, call: Expand | Apply, rank: int) -> None:
     for index, b in enumerate(call.b):
         _weights(check, f"b[{index}]", b, (call.max_loras, "N", rank), call.y.dtype)
-    check.integer("offset", call.offset, least=0)
+    check.integer("offset", call.offset, min=0)
     end = call.offset + sum(b.shape[-2] for b in call.b)
     if call.y.shape[1] < end:
         expected = f"at least {end} columns wide (offset plus the widths of b)"

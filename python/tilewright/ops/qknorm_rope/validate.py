@@ -58,7 +58,7 @@ def _rope_dim(check: Checker, call: Rotate | Store) -> None:
         expected = f"even and at most the head size, {head_dim}"
         check.wrong_value("the width of cos_sin_cache (rope_dim)", expected, width)
     if call.rope_dim is not None:
-        check.integer("rope_dim", call.rope_dim, least=0)
+        check.integer("rope_dim", call.rope_dim, min=0)
         if call.rope_dim != width:
             check.wrong_value("rope_dim", f"{width}, the width of cos_sin_cache", call.rope_dim)
 
@@ -76,7 +76,7 @@ def _positions(check: Checker, call: Rotate | Store) -> None:
     if not isinstance(section, list | tuple):
         check.wrong_type("mrope_section", "a list or tuple of ints", type(section).__name__)
     for row, count in enumerate(section):
-        check.integer(f"mrope_section[{row}]", count, least=0)
+        check.integer(f"mrope_section[{row}]", count, min=0)
     frequencies = call.cos_sin_cache.shape[1] // 2
     if len(section) != 3 or sum(section) != frequencies:
         expected = f"three counts that add up to rope_dim / 2, {frequencies}"

@@ -20,7 +20,7 @@ _Replaced = resolve_obj_by_qualname(type(current_platform).get_punica_wrapper())
 
 _ID_OF_SLOT = [7, None, 3, 9]
 _TOKEN_IDS, _SAMPLE_IDS = (3, 3, 0, 7, 9, 9, 0, 3), (9, 0, 7)
-_RANK, _DEPTH, _WIDTHS, _VOCABULARY = 16, 64, (32, 32), 100
+_RANK, _K, _WIDTHS, _VOCABULARY = 16, 64, (32, 32), 100
 
 
 class TilewrightPunicaWrapper(Punica, _Replaced):  # type: ignore[misc,valid-type]
@@ -44,7 +44,7 @@ def require_compatible(device: torch.device) -> None:
 def _weights(device: torch.device) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """They are never freed, since vLLM's kernels remember weights by their address."""
     normal, slots = Normal(device, torch.float16), len(_ID_OF_SLOT)
-    a = tuple(normal(slots, 1, _RANK, _DEPTH) / 8 for _ in _WIDTHS)
+    a = tuple(normal(slots, 1, _RANK, _K) / 8 for _ in _WIDTHS)
     return a, tuple(normal(slots, 1, width, _RANK) / 2 for width in _WIDTHS)
 
 
@@ -57,7 +57,7 @@ def _outcome(kind: Any, device: torch.device) -> dict[str, Tensor]:
     wrapper.update_metadata(mapping, _ID_OF_SLOT, slots + 1, _VOCABULARY)
 
     normal, (a, b) = Normal(device, torch.float16), _weights(device)
-    x = normal(tokens, _DEPTH)
+    x = normal(tokens, _K)
     hidden = x.new_zeros(len(a), tokens, _RANK, dtype=torch.float32)
     linear, expanded = normal(2, tokens, sum(_WIDTHS))
     embedded, logits = normal(tokens, _WIDTHS[0]), normal(samples, _WIDTHS[0])

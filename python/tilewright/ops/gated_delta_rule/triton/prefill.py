@@ -36,8 +36,8 @@ from tilewright.ops.gated_delta_rule.triton.range import (
 from tilewright.ops.gated_delta_rule.triton.stages import (
     CHUNK,
     gate_sums,
+    mma,
     output,
-    product,
     scaled_kkt,
     solve,
     state_pass,
@@ -132,7 +132,7 @@ def prepare_chunks(
         column = (start + columns)[None, :]
         inside = present[:, None] & (column < key_dim)
         q_tile, k_tile = tl.load(q + column, inside, 0.0), tl.load(k + column, inside, 0.0)
-        kkt, qkt = product(k_tile, tl.trans(k_tile), kkt), product(q_tile, tl.trans(k_tile), qkt)
+        kkt, qkt = mma(k_tile, tl.trans(k_tile), kkt), mma(q_tile, tl.trans(k_tile), qkt)
         q_wide, k_wide = widen(q_tile), widen(k_tile)
         q_squares += tl.sum(q_wide * q_wide, 1)
         k_squares += tl.sum(k_wide * k_wide, 1)

@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import round_to, widen
-from tilewright.ops.gated_delta_rule.triton.stages import state_product
 
-_LARGEST_OPERAND = tl.constexpr(2.0**15)
+_MAX_OPERAND = tl.constexpr(2.0**15)
 
 
 @triton.jit
@@ -41,10 +40,10 @@ def divided_rows(tile, sizes):
 def sized_state_pass(state, w, w_sizes, u, u_sizes, keys, to_end, decay):
     """The next state, then this one as an operand and its size, then the writes in fp32."""
     operand, size = _operand(state)
-    recalled = size * state_product(w, operand, None)
+    recalled = size * state_mma(w, operand, None)
     writes = u_sizes[:, None] * widen(u) - w_sizes[:, None] * recalled
     decayed, decayed_size = _operand(to_end[:, None] * writes)
-    state = decay * state + decayed_size * state_product(tl.trans(keys), decayed, None)
+    state = decay * state + decayed_size * state_mma(tl.trans(keys), decayed, None)
     return state, operand, size, writes
 
 
@@ -53,10 +52,10 @@ def sized_output(q, q_factors, scores, score_sizes, state, writes):
     """The outputs, before the scale. `q_factors` have the size of `state`."""
     operand, size = _operand(writes)
     written = (size * score_sizes)[:, None] * tl.dot(scores, operand)
-    return q_factors[:, None] * state_product(q, state, None) + written
+    return q_factors[:, None] * state_mma(q, state, None) + written
 
 
 @triton.jit
 def _operand(tile):
-    size = size_of(tl.max(tl.abs(tile))) / _LARGEST_OPERAND
+    size = size_of(tl.max(tl.abs(tile))) / _MAX_OPERAND
     return round_to(tile * (1 / size), tl.float16), size

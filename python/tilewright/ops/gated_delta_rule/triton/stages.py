@@ -1,7 +1,7 @@
 """The stages of the chunked rule in Triton, on the tiles of one chunk and one head.
 
-`../stages.py` has the algebra. Products take their operands in the inputs' dtype, except the
-solve's, which take tf32. For fp32 inputs each product is three in tf32, nearly as exact as fp32.
+`../stages.py` has the algebra. MMAs take their operands in the inputs' dtype, except the
+solve's, which take tf32. For fp32 inputs each MMA is three in tf32, nearly as exact as fp32.
 """
 
 import torch
@@ -18,28 +18,28 @@ _FULL_PRECISION = tl.constexpr("ieee" if torch.version.hip else "tf32x3")
 
 
 @triton.jit
-def product(left, right, total):
-    """`total + left @ right` in fp32. `total` may be None."""
+def mma(left, right, acc):
+    """`acc + left @ right` in fp32. `acc` may be None."""
     if left.dtype == tl.float32:
-        result = tl.dot(left, right, total, input_precision=_FULL_PRECISION)
+        result = tl.dot(left, right, acc, input_precision=_FULL_PRECISION)
     else:
-        result = dot(left, right, total)
+        result = dot(left, right, acc)
     return result
 
 
 @triton.jit
-def state_product(left, right, total):
-    """`product`, where one side of `left` runs along the keys.
+def state_mma(left, right, acc):
+    """`mma`, where one side of `left` runs along the keys.
 
     For 256 keys the wgmma descriptors outgrow the uniform registers, and the code that ptxas then
-    writes faults. Transposed, the product has too few rows for wgmma, and takes mma instead.
+    writes faults. Transposed, the MMA has too few rows for wgmma, and takes mma instead.
     """
     if left.shape[0] > 128 or left.shape[1] > 128:
-        result = tl.trans(product(tl.trans(right), tl.trans(left), None))
-        if total is not None:
-            result += total
+        result = tl.trans(mma(tl.trans(right), tl.trans(left), None))
+        if acc is not None:
+            result += acc
     else:
-        result = product(left, right, total)
+        result = mma(left, right, acc)
     return result
 
 
@@ -78,7 +78,7 @@ def solve(system, FULL: tl.constexpr):
     for level in range(1, _LEVELS):
         corners = tl.where(apart >> level == 1, system, 0.0)
         if FULL:
-            inverse -= product(product(inverse, corners, None), inverse, None)
+            inverse -= mma(mma(inverse, corners, None), inverse, None)
         else:
             blocks = _round_to_tf32(inverse)
             inverse -= tl.dot(_round_to_tf32(tl.dot(blocks, _round_to_tf32(corners))), blocks)
@@ -92,9 +92,9 @@ def w_or_u(weights, rows):
     In 16 bits the weights are two terms: with correlated keys, the errors of one would add up.
     """
     leading = round_to(weights, rows.dtype)
-    result = product(leading, rows, None)
+    result = mma(leading, rows, None)
     if rows.dtype != tl.float32:
-        result = product(round_to(weights - widen(leading), rows.dtype), rows, result)
+        result = mma(round_to(weights - widen(leading), rows.dtype), rows, result)
     return result
 
 
@@ -102,14 +102,14 @@ def w_or_u(weights, rows):
 def state_pass(state, w, u, keys, decay):
     """The next state, then this one and the new values as operands. `keys` come decayed."""
     operand = round_to(state, w.dtype)
-    new_values = round_to(widen(u) - state_product(w, operand, None), w.dtype)
-    return state_product(tl.trans(keys), new_values, decay * state), operand, new_values
+    new_values = round_to(widen(u) - state_mma(w, operand, None), w.dtype)
+    return state_mma(tl.trans(keys), new_values, decay * state), operand, new_values
 
 
 @triton.jit
 def output(q, q_factors, scores, state, new_values):
     """The outputs, before the scale. `scores` is `between * (q @ k.T)`."""
-    return product(scores, new_values, q_factors[:, None] * state_product(q, state, None))
+    return mma(scores, new_values, q_factors[:, None] * state_mma(q, state, None))
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """The Triton kernels of GEMM.
 
-A program of `multiply` sums one ROWS x COLUMNS tile of one product over one part of K. With one
-part it applies the epilogue and writes the result. With more it is given a plain epilogue and a
-buffer of partial sums as `out`, and `add_parts` then adds those in order: there are no atomics.
+A program of `multiply` accumulates one BLOCK_M x BLOCK_N tile of one matrix over one part of K.
+With one part it applies the epilogue and writes the result. With more (split-K) it is given a plain
+epilogue and a buffer of partial sums as `out`, which `add_parts` adds in order, with no atomics.
 
 The grid has one axis, which holds 2^31 - 1 programs where the others hold 65,535. Tiles go down
 bands of _BAND tile rows, so that programs that run together share a and b through the L2 cache.
@@ -16,7 +16,7 @@ import triton.language as tl
 
 from tilewright._runtime.triton_support import kernel
 from tilewright.ops.gemm.triton.matrices import load, store
-from tilewright.ops.gemm.triton.numeric import activate, convert, multiply_add
+from tilewright.ops.gemm.triton.numeric import activate, convert, mma
 
 _BAND = tl.constexpr(8)
 
@@ -59,31 +59,31 @@ def multiply(
     b_column: tl.int64,
     A_LAYOUT: tl.constexpr,
     B_LAYOUT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SUMS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ACC: tl.constexpr,
     TF32: tl.constexpr,
 ):
     """Fill `out` [batch * parts, m, n]."""
-    matrix, rows, columns = _find_tile(m, n, ROWS, COLUMNS)
+    matrix, rows, columns = _find_tile(m, n, BLOCK_M, BLOCK_N)
     batch, part = matrix // parts, matrix % parts
-    steps = tl.cdiv(k, DEPTH)
+    steps = tl.cdiv(k, BLOCK_K)
     first, last = (part * steps // parts).to(tl.int32), ((part + 1) * steps // parts).to(tl.int32)
 
     a += batch * a_batch
     b += batch * b_batch
-    depths = tl.arange(0, DEPTH)
-    total = tl.zeros([ROWS, COLUMNS], SUMS)
+    ks = tl.arange(0, BLOCK_K)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], ACC)
     for step in range(first, last):
-        done = tl.cast(step, tl.int64) * DEPTH
-        rest = k - step * DEPTH
-        left = load((a + done * a_column, m, rest, a_row, a_column), rows, depths, A_LAYOUT)
-        right = load((b + done * b_row, rest, n, b_row, b_column), depths, columns, B_LAYOUT)
-        total = multiply_add(left, right, total, TF32)
+        done = tl.cast(step, tl.int64) * BLOCK_K
+        rest = k - step * BLOCK_K
+        left = load((a + done * a_column, m, rest, a_row, a_column), rows, ks, A_LAYOUT)
+        right = load((b + done * b_row, rest, n, b_row, b_column), ks, columns, B_LAYOUT)
+        acc = mma(left, right, acc, TF32)
 
-    _finish(
-        total,
+    _epilogue(
+        acc,
         rows,
         columns,
         (out + matrix * out_batch, m, n, out_row, out_column),
@@ -125,18 +125,18 @@ def add_parts(
     OUT_LAYOUT: tl.constexpr,
     parts: tl.int32,
     PARTIALS_LAYOUT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ):
     """Fill `out` [batch, m, n] from the compact `partials` [batch * parts, m, n]."""
-    batch, rows, columns = _find_tile(m, n, ROWS, COLUMNS)
-    total = tl.zeros([ROWS, COLUMNS], partials.dtype.element_ty)
+    batch, rows, columns = _find_tile(m, n, BLOCK_M, BLOCK_N)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], partials.dtype.element_ty)
     for part in range(parts):
         start = partials + (batch * parts + part) * m * n
-        total += load((start, m, n, n, 1), rows, columns, PARTIALS_LAYOUT)
+        acc += load((start, m, n, n, 1), rows, columns, PARTIALS_LAYOUT)
 
-    _finish(
-        total,
+    _epilogue(
+        acc,
         rows,
         columns,
         (out + batch * out_batch, m, n, out_row, out_column),
@@ -150,24 +150,24 @@ def add_parts(
 
 
 @triton.jit
-def _find_tile(m, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _find_tile(m, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     """This program's matrix of the output, and its rows and columns there."""
-    down, across = tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
+    down, across = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     top = tile // across // _BAND * _BAND
     height, place = tl.minimum(down - top, _BAND), tile - top * across
-    rows = (top + place % height) * ROWS + tl.arange(0, ROWS)
-    columns = place // height * COLUMNS + tl.arange(0, COLUMNS)
+    rows = (top + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
     return matrix.to(tl.int64), rows, columns
 
 
 @triton.jit
-def _finish(total, rows, columns, out, c, options, scale_a, scale_b, bias, LAYOUT: tl.constexpr):
-    """Apply the epilogue to a tile of sums, and store it."""
+def _epilogue(acc, rows, columns, out, c, options, scale_a, scale_b, bias, LAYOUT: tl.constexpr):
+    """Apply the epilogue to an accumulator, and store it."""
     m, n = out[1], out[2]
     dtype: tl.constexpr = out[0].dtype.element_ty
     wide: tl.constexpr = tl.float32 if dtype.primitive_bitwidth == 16 else dtype
-    value = total.to(wide) * tl.full([], options[0], wide)
+    value = acc.to(wide) * tl.full([], options[0], wide)
     if wide != tl.int32:
         value *= _load_vector(scale_a, rows, m, 1.0)[:, None]
         value *= _load_vector(scale_b, columns, n, 1.0)[None, :]

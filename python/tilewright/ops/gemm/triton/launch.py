@@ -1,6 +1,6 @@
 """The Triton back end of GEMM: one launch, or two with K split. Of `config` it reads `split_k`.
 
-The only scratch memory is that of a split: the sums of each part.
+The only scratch memory is that of a split: the partial sums of each part.
 """
 
 from typing import Any
@@ -18,8 +18,8 @@ from tilewright.ops.gemm.triton import kernels
 from tilewright.ops.gemm.triton.matrices import BY_COLUMNS, IN_VECTORS
 from tilewright.ops.gemm.triton.tiles import choose_parts, choose_tiling
 
-_LARGEST_SIZE = 2**31 - 2**10  # the kernels round sizes up in 32 bits
-_SUMS = {torch.float32: tl.float32, torch.float64: tl.float64, torch.int32: tl.int32}
+_MAX_SIZE = 2**31 - 2**10  # the kernels round sizes up in 32 bits
+_ACCUMULATORS = {torch.float32: tl.float32, torch.float64: tl.float64, torch.int32: tl.int32}
 _ADDED_TILE = (4, 128)
 
 # A fused multiply-add in one variant's epilogue and not in another's would give a row other bits.
@@ -31,32 +31,32 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     if call.out.numel() == 0:
         return do_nothing
     batch, m, n, k = sizes_of(call)
-    device, sums = call.out.device, dtypes.accumulator(call.a.dtype, call.b.dtype)
+    device, acc = call.out.device, dtypes.accumulator(call.a.dtype, call.b.dtype)
     layouts = _layout_by_tokens(call.a), _layout(call.b)
     tiling = choose_tiling(call, vectors=all(layout & IN_VECTORS for layout in layouts))
     parts = choose_parts(call, tiling)
-    tile = tiling.rows, tiling.columns
+    tile = tiling.block_m, tiling.block_n
     multiply = kernels.multiply[_grid(batch * parts, m, n, tile)]
     tf32 = call.allow_tf32 and call.a.dtype == torch.float32
     strides = *matrix_strides(call.a), *matrix_strides(call.b)
-    product = (parts, k, *strides, *layouts, *tile, tiling.depth, _SUMS[sums], tf32)
+    mainloop = (parts, k, *strides, *layouts, *tile, tiling.block_k, _ACCUMULATORS[acc], tf32)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **_UNFUSED}
     epilogue = _Epilogue(call)
 
     if parts == 1:
 
         def launch(call: GemmCall) -> None:
-            multiply(call.a, call.b, *epilogue.arguments(call), *product, **options)
+            multiply(call.a, call.b, *epilogue.arguments(call), *mainloop, **options)
 
         return on_device(device, launch)
 
     shape = (batch * parts, m, n)
-    plain = _Epilogue(_bare(call, torch.empty(shape, dtype=sums, device="meta")))
+    plain = _Epilogue(_bare(call, torch.empty(shape, dtype=acc, device="meta")))
     add_parts = kernels.add_parts[_grid(batch, m, n, _ADDED_TILE)]
 
     def launch_in_parts(call: GemmCall) -> None:
-        partials = torch.empty(shape, dtype=sums, device=device)
-        multiply(call.a, call.b, *plain.arguments(_bare(call, partials)), *product, **options)
+        partials = torch.empty(shape, dtype=acc, device=device)
+        multiply(call.a, call.b, *plain.arguments(_bare(call, partials)), *mainloop, **options)
         add_parts(
             partials, *epilogue.arguments(call), parts, plain.layout, *_ADDED_TILE, **_UNFUSED
         )
@@ -106,8 +106,8 @@ def _bare(call: GemmCall, out: Tensor) -> GemmCall:
 def _require_served(call: GemmCall) -> None:
     device = call.out.device
     require_triton(device)
-    if (size := max(sizes_of(call))) > _LARGEST_SIZE:
-        raise Declined(f"it takes sizes up to {_LARGEST_SIZE}, not {size}")
+    if (size := max(sizes_of(call))) > _MAX_SIZE:
+        raise Declined(f"it takes sizes up to {_MAX_SIZE}, not {size}")
     dtypes.require_room_for_sums(call.a, call.b)
     on_nvidia = device.type == "cuda" and not torch.version.hip
     needs_e4m3 = torch.float8_e4m3fn in (call.a.dtype, call.b.dtype)

@@ -1,4 +1,4 @@
-"""The arithmetic of the Triton GEMM: one step along K for each pair of types, and activations."""
+"""The arithmetic of the Triton GEMM: one MMA for each pair of types, and activations."""
 
 import triton
 import triton.language as tl
@@ -16,27 +16,27 @@ _SILU = tl.constexpr(ACTIVATIONS.index("silu"))
 
 
 @triton.jit
-def multiply_add(left, right, total, TF32: tl.constexpr):
-    """`total + left @ right`, in the type of `total`."""
+def mma(left, right, acc, TF32: tl.constexpr):
+    """`acc + left @ right`, in the type of `acc`."""
     if left.dtype == tl.int8 and right.dtype == tl.int8:
-        total = tl.dot(left, right, total, out_dtype=tl.int32)
-    elif total.dtype == tl.int32:
+        acc = tl.dot(left, right, acc, out_dtype=tl.int32)
+    elif acc.dtype == tl.int32:
         # Triton multiplies no uint8. fp16 holds any byte, and fp32 any sum of 256 such products.
         tl.static_assert(left.shape[1] <= 256)
-        total += tl.dot(left.to(tl.float16), right.to(tl.float16)).to(tl.int32)
+        acc += tl.dot(left.to(tl.float16), right.to(tl.float16)).to(tl.int32)
     elif left.dtype == tl.float64:
-        total = tl.dot(left, right, total, "ieee", out_dtype=tl.float64)
+        acc = tl.dot(left, right, acc, "ieee", out_dtype=tl.float64)
     elif left.dtype == tl.float32:
-        total = tl.dot(left, right, total, "tf32" if TF32 else "ieee")
+        acc = tl.dot(left, right, acc, "tf32" if TF32 else "ieee")
     elif _INTERPRETING:
-        total = tl.dot(convert(left, tl.float32), convert(right, tl.float32), total)
+        acc = tl.dot(convert(left, tl.float32), convert(right, tl.float32), acc)
     elif left.dtype.is_fp8() and right.dtype.is_fp8():
-        total = tl.dot(left, right, total, max_num_imprecise_acc=min(left.shape[1], _FP8_RUN))
+        acc = tl.dot(left, right, acc, max_num_imprecise_acc=min(left.shape[1], _FP8_RUN))
     elif left.dtype.primitive_bitwidth == 8:
-        total = tl.dot(convert(left, right.dtype), right, total)
+        acc = tl.dot(convert(left, right.dtype), right, acc)
     else:
-        total = tl.dot(left, convert(right, left.dtype), total)
-    return total
+        acc = tl.dot(left, convert(right, left.dtype), acc)
+    return acc
 
 
 @triton.jit

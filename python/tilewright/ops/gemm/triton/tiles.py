@@ -13,14 +13,14 @@ from tilewright.ops.gemm.calls import GemmCall, config_of, sizes_of
 
 MAX_PARTS = 8  # unless a config asks for more
 _BUSY_PROGRAMS = 128  # about one for each SM of a large GPU
-_MIN_PART_DEPTH = 512
+_MIN_PART_K = 512
 _MAX_SPLIT_ROWS = 128
 
 
 class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
     stages: int
 
@@ -49,11 +49,11 @@ def choose_parts(call: GemmCall, tiling: Tiling) -> int:
     """As many as a config says. Otherwise, where there are few rows, enough to fill the GPU."""
     batch, m, n, k = _rounded_sizes(call)
     if config := config_of(call):
-        return max(min(config.split_k, cdiv(k, tiling.depth)), 1)
+        return max(min(config.split_k, cdiv(k, tiling.block_k)), 1)
     if modes.batch_invariant or m > _MAX_SPLIT_ROWS:
         return 1
-    tiles = batch * cdiv(m, tiling.rows) * cdiv(n, tiling.columns)
-    return max(min(2 * _BUSY_PROGRAMS // tiles, k // _MIN_PART_DEPTH, MAX_PARTS), 1)
+    tiles = batch * cdiv(m, tiling.block_m) * cdiv(n, tiling.block_n)
+    return max(min(2 * _BUSY_PROGRAMS // tiles, k // _MIN_PART_K, MAX_PARTS), 1)
 
 
 def _rounded_sizes(call: GemmCall) -> tuple[int, int, int, int]:

@@ -8,8 +8,8 @@ from tilewright._runtime.matmul import integer_matmul
 from tilewright.ops.indexer.calls import Prolog, head_weight_factor
 
 _TOKENS_AT_ONCE = 1024  # bounds the fp32 intermediates
-_LARGEST_CODE = 127
-_LARGEST_SCALE = torch.finfo(torch.float16).max
+_MAX_CODE = 127
+_MAX_SCALE = torch.finfo(torch.float16).max
 
 
 @serves_every_call
@@ -66,9 +66,9 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
 
 def _quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     peak = x.abs().amax(-1, keepdim=True) if x.shape[-1] else x.new_zeros(*x.shape[:-1], 1)
-    gain = torch.full_like(peak, _LARGEST_CODE) / peak  # `127 / peak` would round a reciprocal
+    gain = torch.full_like(peak, _MAX_CODE) / peak  # `127 / peak` would round a reciprocal
     codes = (x * gain).round_().nan_to_num_(0, 0, 0)  # the gain of a zero row is infinite
-    return codes.to(torch.int8), gain.reciprocal().clamp_max(_LARGEST_SCALE).half()
+    return codes.to(torch.int8), gain.reciprocal().clamp_max(_MAX_SCALE).half()
 
 
 def _store(call: Prolog, tokens: slice, codes: Tensor, scales: Tensor) -> None:

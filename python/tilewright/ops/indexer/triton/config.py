@@ -13,36 +13,36 @@ MAX_HEAD_DIM = 256
 class Gpu(NamedTuple):
     num_sms: int
     shared_bytes: int  # that one program may have
-    hopper: bool  # or later: launches can overlap, and products keep operands out of registers
+    hopper: bool  # or later: launches can overlap, and MMAs keep operands out of registers
 
 
 H100 = Gpu(num_sms=132, shared_bytes=227 << 10, hopper=True)
 
 
-class Product(NamedTuple):
-    """A tile of a projection: its tokens, the depth of a step, and the steps in flight."""
+class Tile(NamedTuple):
+    """A tile of a projection: its tokens, its K, and the pipeline's stages."""
 
     tokens: int
-    depth: int
+    block_k: int
     warps: int
     stages: int
     registers: int | None = None  # the most that a thread may have on Hopper
 
 
 class PrologTiles(NamedTuple):
-    query: Product
-    key: Product
-    max_parts: int  # that the depth of the key's projection is split into
+    query: Tile
+    key: Tile
+    max_parts: int  # that the K of the key's projection is split into
     finished_tokens: int  # by each program that adds those parts
     parts_at_once: int  # in that program's loads
 
 
 # Weights bound the time. 64 heads and 68 parts give each of 132 SMs a stream of its own.
-FEW = PrologTiles(Product(16, 256, 8, 5), Product(16, 64, 4, 3), 68, 1, 64)
-SOME = PrologTiles(Product(64, 128, 4, 4), Product(64, 64, 4, 3), 28, 4, 8)
+FEW = PrologTiles(Tile(16, 256, 8, 5), Tile(16, 64, 4, 3), 68, 1, 64)
+SOME = PrologTiles(Tile(64, 128, 4, 4), Tile(64, 64, 4, 3), 28, 4, 8)
 # Two query programs share an SM, so that one multiplies while the other encodes.
-MANY = PrologTiles(Product(128, 128, 8, 3, 128), Product(64, 64, 4, 4), 14, 16, 4)
-HUGE = PrologTiles(Product(128, 128, 8, 3, 128), Product(128, 64, 8, 4), 8, 16, 4)
+MANY = PrologTiles(Tile(128, 128, 8, 3, 128), Tile(64, 64, 4, 4), 14, 16, 4)
+HUGE = PrologTiles(Tile(128, 128, 8, 3, 128), Tile(128, 64, 8, 4), 8, 16, 4)
 INVARIANT = MANY._replace(max_parts=8)
 NARROW = FEW._replace(max_parts=8, finished_tokens=16, parts_at_once=2)
 
@@ -56,11 +56,11 @@ def prolog_tiles(tokens: int, *, usual: bool, invariant: bool) -> PrologTiles:
     return FEW if tokens <= 16 else SOME if tokens <= 128 else MANY if tokens <= 1024 else HUGE
 
 
-def depth_parts(tiles: PrologTiles, tokens: int, hidden: int, gpu: Gpu, *, invariant: bool) -> int:
+def k_parts(tiles: PrologTiles, tokens: int, hidden: int, gpu: Gpu, *, invariant: bool) -> int:
     """As many as fill the GPU once, or, for batch invariance, as many whatever the batch."""
     filling = max(gpu.num_sms // -(-tokens // tiles.key.tokens), 2)
     wanted = tiles.max_parts if invariant else min(filling, tiles.max_parts)
-    return max(min(wanted, hidden // tiles.key.depth), 1)
+    return max(min(wanted, hidden // tiles.key.block_k), 1)
 
 
 class ScoreTiles(NamedTuple):

@@ -10,8 +10,8 @@ import triton.language as tl
 from tilewright._runtime.triton_support import dot, round_to, tile, widen
 from tilewright.ops.indexer.triton.rows import load_columns
 
-_LARGEST_CODE = tl.constexpr(127.0)
-_LARGEST_SCALE = tl.constexpr(65504.0)
+_MAX_CODE = tl.constexpr(127.0)
+_MAX_SCALE = tl.constexpr(65504.0)
 # Adding this rounds half to even, and leaves the whole number in the low bits. It runs at eight
 # times the rate of a conversion.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
@@ -44,11 +44,11 @@ def quantise(heads):
     values = widen(heads)
     sizes = tl.abs(values).to(tl.int32, bitcast=True)  # as integers, so that NaN is the largest
     peak = tl.max(sizes, 1).to(tl.float32, bitcast=True)
-    gain = tl.div_rn(tl.full(peak.shape, _LARGEST_CODE, tl.float32), peak)
+    gain = tl.div_rn(tl.full(peak.shape, _MAX_CODE, tl.float32), peak)
     scale = tl.div_rn(tl.full(peak.shape, 1.0, tl.float32), gain)
     codes = (values * gain[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
     codes = tl.where(((gain > 0) & (gain < float("inf")))[:, None], codes, 0)
-    return codes.to(tl.int8), tl.where(scale > _LARGEST_SCALE, _LARGEST_SCALE, scale).to(tl.float16)
+    return codes.to(tl.int8), tl.where(scale > _MAX_SCALE, _MAX_SCALE, scale).to(tl.float16)
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def _turn(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.con
 @triton.jit
 def _partners(values, GAP: tl.constexpr):
     """`(-second, first)` for each pair of columns GAP apart."""
-    if GAP & (GAP - 1) == 0:  # in a product's layout, this only renames a thread's registers
+    if GAP & (GAP - 1) == 0:  # in an MMA's layout, this only renames a thread's registers
         first, second = _split_runs(values, GAP)
         partners = _join_runs(-second, first, GAP)
     else:

@@ -49,7 +49,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     gpu, invariant = _gpu(device), modes.batch_invariant
     aligned = _aligned([call.x, call.q_norm, call.cos, call.sin, call.q, call.k_cache[:, :, 0]])
     tiles = config.prolog_tiles(tokens, usual=aligned and sizes.usual, invariant=invariant)
-    parts = config.depth_parts(tiles, tokens, hidden, gpu, invariant=invariant)
+    parts = config.k_parts(tiles, tokens, hidden, gpu, invariant=invariant)
     key, query, columns = tiles.key, tiles.query, sizes.WIDTH + sizes.HEAD_COLUMNS
     overlap = gpu.hopper and not knobs.runtime.interpret
 
@@ -62,7 +62,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
         "HEAD_COLUMNS": sizes.HEAD_COLUMNS,
         "ALIGNED": aligned,
         "OVERLAP": overlap,
-        **_product_options(key, 2 * (key.tokens + columns), gpu),
+        **_tile_options(key, 2 * (key.tokens + columns), gpu),
     }
 
     programs = cdiv(tokens, query.tokens) * sizes.HEADS + cdiv(tokens, tiles.finished_tokens)
@@ -86,7 +86,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
         "PARTS_AT_ONCE": tiles.parts_at_once,
         "ALIGNED": aligned,
         "OVERLAP": overlap,
-        **_product_options(query, query.tokens + sizes.WIDTH, gpu),
+        **_tile_options(query, query.tokens + sizes.WIDTH, gpu),
         "launch_pdl": overlap,
         "enable_fp_fusion": False,
     }
@@ -188,12 +188,12 @@ def _gpu(device: torch.device) -> config.Gpu:
     return config.Gpu(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
 
 
-def _product_options(tile: config.Product, depth_bytes: int, gpu: config.Gpu) -> dict[str, Any]:
-    """`depth_bytes` is what one unit of depth takes in shared memory."""
-    stages = min(tile.stages, gpu.shared_bytes // (tile.depth * depth_bytes))
+def _tile_options(tile: config.Tile, bytes_per_k: int, gpu: config.Gpu) -> dict[str, Any]:
+    """`bytes_per_k` is what one step of 1 along K takes in shared memory."""
+    stages = min(tile.stages, gpu.shared_bytes // (tile.block_k * bytes_per_k))
     return {
         "TOKENS": tile.tokens,
-        "DEPTH": tile.depth,
+        "BLOCK_K": tile.block_k,
         "num_warps": tile.warps,
         "num_stages": stages,
         "maxnreg": tile.registers if gpu.hopper else None,

@@ -1,15 +1,15 @@
 """The prolog's two kernels.
 
 `project_hidden` makes one pass over x for both the key and the head weights. A program takes a tile
-of tokens over one part of the depth, and stores its fp32 sums as they are.
+of tokens over one part of K, and stores its fp32 accumulators as they are.
 
 `encode_heads` has two kinds of program. The first multiplies a tile of tokens by one head of the
 int8 weights, and encodes the product in its registers. The second adds the parts in a fixed order,
 and finishes the keys and head weights of a few tokens. Only that kind needs `project_hidden`, so
 with OVERLAP the two kernels run side by side, and only it waits.
 
-Packed weights have the depth last, and are padded with zeros: heads to WIDTH values, the head
-weights to HEAD_COLUMNS, and the depth to a PITCH.
+Packed weights are K-major, and are padded with zeros: heads to WIDTH values, the head
+weights to HEAD_COLUMNS, and K to a PITCH.
 """
 
 import triton
@@ -35,7 +35,7 @@ def project_hidden(
     WIDTH: tl.constexpr,
     HEAD_COLUMNS: tl.constexpr,
     TOKENS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ALIGNED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
@@ -49,15 +49,15 @@ def project_hidden(
     key_rows = weights + column.to(tl.int64) * PITCH
     head_rows = weights + head.to(tl.int64) * PITCH
 
-    STEPS: tl.constexpr = (HIDDEN + DEPTH - 1) // DEPTH
+    STEPS: tl.constexpr = (HIDDEN + BLOCK_K - 1) // BLOCK_K
     keys = tl.zeros([TOKENS, WIDTH], tl.float32)
     head_weights = tl.zeros([TOKENS, HEAD_COLUMNS], tl.float32)
     for step in range(part * STEPS // parts, (part + 1) * STEPS // parts):
-        depth = step * DEPTH + tl.arange(0, DEPTH)
-        inputs = load_columns(x_rows, depth, x_column, HIDDEN, ALIGNED)
-        of_heads = tl.load(tile(head_rows, depth, 1, True))
-        of_keys = tl.load(tile(key_rows, depth, 1, True))
-        # Tensor cores truncate their running sum, which shows in a head weight that nearly
+        ks = step * BLOCK_K + tl.arange(0, BLOCK_K)
+        inputs = load_columns(x_rows, ks, x_column, HIDDEN, ALIGNED)
+        of_heads = tl.load(tile(head_rows, ks, 1, True))
+        of_keys = tl.load(tile(key_rows, ks, 1, True))
+        # Tensor cores truncate their accumulator, which shows in a head weight that nearly
         # cancels. Each step is added outside them, by an fma because `+` would be folded back in.
         term = dot(inputs, of_heads.T, tl.zeros_like(head_weights))
         head_weights = tl.fma(term, tl.full(term.shape, 1.0, tl.float32), head_weights)
@@ -122,7 +122,7 @@ def encode_heads(
     MIX_QUERIES: tl.constexpr,
     MIX_KEYS: tl.constexpr,
     TOKENS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     KEY_TOKENS: tl.constexpr,
     PARTS_AT_ONCE: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -137,7 +137,7 @@ def encode_heads(
         token_scale = tl.load(q_norm_scale + token * q_norm_scale_token)
         input_rows = q_norm + token * q_norm_token
         weight_rows = weights + (head * WIDTH + column) * PITCH
-        product = _multiply(input_rows, weight_rows, q_norm_column, RANK, DEPTH, ALIGNED)
+        product = _multiply(input_rows, weight_rows, q_norm_column, RANK, BLOCK_K, ALIGNED)
 
         column_scale = tl.load(aligned(column_scales + head * WIDTH, True) + column)
         queries = product.to(tl.float32) * token_scale[:, None] * column_scale[None, :]
@@ -182,24 +182,24 @@ def _multiply(
     weight_rows,
     input_column,
     RANK: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):
     """The int32 product of rows of int8 inputs and rows of packed weights."""
-    total = tl.zeros([input_rows.shape[0], weight_rows.shape[0]], tl.int32)
-    for start in range(0, RANK, DEPTH):
-        depth = start + tl.arange(0, DEPTH)
-        inputs = load_columns(input_rows, depth, input_column, RANK, ALIGNED)
-        weights = tl.load(tile(weight_rows, depth, 1, True))
-        total = tl.dot(inputs, weights.T, total, out_dtype=tl.int32)
-    return total
+    acc = tl.zeros([input_rows.shape[0], weight_rows.shape[0]], tl.int32)
+    for start in range(0, RANK, BLOCK_K):
+        ks = start + tl.arange(0, BLOCK_K)
+        inputs = load_columns(input_rows, ks, input_column, RANK, ALIGNED)
+        weights = tl.load(tile(weight_rows, ks, 1, True))
+        acc = tl.dot(inputs, weights.T, acc, out_dtype=tl.int32)
+    return acc
 
 
 @triton.jit
 def _add_parts(
     partials, token, parts, WIDTH: tl.constexpr, HEAD_COLUMNS: tl.constexpr, AT_ONCE: tl.constexpr
 ):
-    """The tokens' keys and head weights, summed over the whole depth."""
+    """The tokens' keys and head weights, summed over all of K."""
     TOKENS: tl.constexpr = token.shape[0]
     ROW: tl.constexpr = WIDTH + HEAD_COLUMNS
     starts = aligned(partials + token * parts * ROW, True)[:, None, None]

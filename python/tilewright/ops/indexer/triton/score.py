@@ -1,7 +1,7 @@
 """The top-k's first kernel: scores of a batch of query rows, on the int8 tensor cores.
 
 A program keeps QUERIES consecutive rows in shared memory, and streams one part of their sequence's
-keys past them. Keys are the rows of each product and heads its columns, so most of a sum over heads
+keys past them. Keys are the rows of each MMA and heads its columns, so most of a sum over heads
 stays inside a thread. A tile of rows that spans several sequences takes them in turn.
 
 Scores are stored as radix keys: int32 values in the contract's order, with NO_KEY below them all.
@@ -78,17 +78,17 @@ def score_keys(
     owner = tl.where(row < rows, owner, -1)
     tl.store(visible + row, seen, (row < rows) & (part == 0))
 
-    column, depth = tl.arange(0, QUERIES * HEAD_COLUMNS), tl.arange(0, WIDTH)
+    column, ks = tl.arange(0, QUERIES * HEAD_COLUMNS), tl.arange(0, WIDTH)
     token = (first_row + first + column // HEAD_COLUMNS).to(tl.int64)
     head = (column % HEAD_COLUMNS).to(tl.int64)
     real = (token < tokens) & (head < HEADS)
-    codes = tile(q + token * q_token + head * q_head, depth, q_column, ALIGNED)
+    codes = tile(q + token * q_token + head * q_head, ks, q_column, ALIGNED)
     scale = tl.load(q_scale + token * q_scale_token + head * q_scale_head, real, 0.0)
     weight = tl.load(
         head_weights + token * head_weights_token + head * head_weights_head, real, 0.0
     )
     weight = weight.to(tl.float32) * scale.to(tl.float32) * _WEIGHT_GAIN
-    queries = tl.load(codes, real[:, None] & (depth < HEAD_DIM)[None, :], 0)
+    queries = tl.load(codes, real[:, None] & (ks < HEAD_DIM)[None, :], 0)
     radix_key_rows = aligned(radix_keys + row * radix_keys_row, True)
 
     sequence = tl.max(owner)
@@ -104,11 +104,11 @@ def score_keys(
             step = part * share + done
             block, offset, present = _locate(pages, table_page, step, length, blocks, PAGE, KEYS)
             key_rows = k_cache + block * k_cache_block + offset * k_cache_row
-            keys = load_columns(key_rows, depth, k_cache_column, HEAD_DIM, ALIGNED)
+            keys = load_columns(key_rows, ks, k_cache_column, HEAD_DIM, ALIGNED)
             key_scale = tl.load(k_scales + block * k_scales_block + offset * k_scales_row)
 
-            products = tl.dot(keys, queries.T, out_dtype=tl.int32)
-            terms = tl.maximum(products, 0).to(tl.float32, bitcast=True) * weight[None, :]
+            acc = tl.dot(keys, queries.T, out_dtype=tl.int32)
+            terms = tl.maximum(acc, 0).to(tl.float32, bitcast=True) * weight[None, :]
             sums = tl.sum(terms.reshape(KEYS, QUERIES, HEAD_COLUMNS), 2)
             scores = sums * (key_scale.to(tl.float32) * _SCORE_GAIN)[:, None]
 

@@ -159,11 +159,11 @@ def _write_chosen(radix_key, position, cut, ties, result, column_stride):
 
 
 @triton.jit
-def _count_in_memory(row, length, least, RUN: tl.constexpr):
+def _count_in_memory(row, length, min_key, RUN: tl.constexpr):
     counts = tl.zeros([RUN], tl.int32)
     for start in tl.range(0, length, RUN, num_stages=_STAGES):
         radix_key, _ = _load_run(row, start, length, RUN)
-        counts += (radix_key >= least).to(tl.int32)
+        counts += (radix_key >= min_key).to(tl.int32)
     return tl.sum(counts)
 
 

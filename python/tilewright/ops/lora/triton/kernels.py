@@ -1,7 +1,7 @@
 """The Triton kernels of shrink and expand.
 
 A program takes one of the plan's tiles, TOKENS tokens of one adapter, in one of up to three slices.
-To shrink, it multiplies one block of RANKS ranks over one part of the depth, and stores the fp32
+To shrink, it multiplies one block of RANKS ranks over one part of K, and stores the fp32
 result as it is. Whoever reads those partial sums adds them in order, so there are no atomics. To
 expand, it multiplies one block of COLUMNS columns over the adapter's true rank.
 
@@ -47,7 +47,7 @@ def shrink(
     scales_adapter: tl.int64,
     slices: tl.int32,
     parts: tl.int32,
-    depth: tl.int32,
+    k: tl.int32,
     x_token: tl.int64,
     x_column: tl.int64,
     a_adapter: tl.int64,
@@ -57,7 +57,7 @@ def shrink(
     partials_slice: tl.int64,
     TOKENS: tl.constexpr,
     RANKS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):
     """Fill the tiles' rows of `partials` [parts, S, T, R], with zeros past true ranks."""
@@ -78,19 +78,19 @@ def shrink(
 
     x_rows = x + token * x_token
     a_rows = _pick(own_slice, a0, a1, a2) + adapter * a_adapter + rank.to(tl.int64) * a_rank
-    depth = multiple_of(depth, 8 if ALIGNED else 1)
-    steps = tl.cdiv(depth, DEPTH) * (rank_block * RANKS < true_rank)
+    k = multiple_of(k, 8 if ALIGNED else 1)
+    steps = tl.cdiv(k, BLOCK_K) * (rank_block * RANKS < true_rank)
     share = tl.cdiv(steps, parts)
-    total = tl.zeros([TOKENS, RANKS], tl.float32)
+    acc = tl.zeros([TOKENS, RANKS], tl.float32)
     for step in range(part * share, tl.minimum((part + 1) * share, steps)):
-        column = step * DEPTH + tl.arange(0, DEPTH)
-        inputs = _load(x_rows, present, column, column < depth, x_column, ALIGNED)
-        weights = _load(a_rows, used, column, column < depth, a_column, ALIGNED)
-        total = dot(inputs, weights.T, total)
+        column = step * BLOCK_K + tl.arange(0, BLOCK_K)
+        inputs = _load(x_rows, present, column, column < k, x_column, ALIGNED)
+        weights = _load(a_rows, used, column, column < k, a_column, ALIGNED)
+        acc = dot(inputs, weights.T, acc)
 
     rows = partials + part.to(tl.int64) * partials_part + slice_ * partials_slice + token * max_rank
-    total = tl.where(used[None, :], total * scale, 0.0)
-    tl.store(rows[:, None] + rank[None, :], total, present[:, None] & (rank < max_rank)[None, :])
+    acc = tl.where(used[None, :], acc * scale, 0.0)
+    tl.store(rows[:, None] + rank[None, :], acc, present[:, None] & (rank < max_rank)[None, :])
 
 
 @kernel
@@ -182,7 +182,7 @@ def expand(
     hidden_rows = hidden + slice_ * hidden_slice + token * hidden_token
     b_adapter = _pick(own_slice, b0_adapter, b1_adapter, b2_adapter)
     b_rows = _pick(own_slice, b0, b1, b2) + adapter * b_adapter + column.to(tl.int64) * b_column
-    total = tl.zeros([TOKENS, COLUMNS], tl.float32)
+    acc = tl.zeros([TOKENS, COLUMNS], tl.float32)
     for step in range(tl.cdiv(true_rank, RANKS)):
         # Loads take whole vectors. What they bring from past the true rank may be NaN.
         rank = step * RANKS + tl.arange(0, RANKS)
@@ -192,18 +192,18 @@ def expand(
         mask = present[:, None] & loaded[None, :]
         summed = _sum_parts(inputs, mask, parts, hidden_part, ALIGNED)
         weights = tl.where(used, weights, tl.zeros_like(weights))
-        total = _add_update(tl.where(used, summed, 0.0), weights, total)
-    tl.store(outputs, round_to(widen(before) + total, before.dtype), written)
+        acc = _add_update(tl.where(used, summed, 0.0), weights, acc)
+    tl.store(outputs, round_to(widen(before) + acc, before.dtype), written)
 
 
 @triton.jit
-def _add_update(hidden, weights, total):
-    """`total + hidden @ weights.T`, with `hidden` in the weights' precision and fp32's range."""
+def _add_update(hidden, weights, acc):
+    """`acc + hidden @ weights.T`, with `hidden` in the weights' precision and fp32's range."""
     if weights.dtype == tl.float16:
-        total = dot(_round_to_tf32(hidden), widen(weights).T, total)
+        acc = dot(_round_to_tf32(hidden), widen(weights).T, acc)
     else:
-        total = dot(round_to(hidden, weights.dtype), weights.T, total)
-    return total
+        acc = dot(round_to(hidden, weights.dtype), weights.T, acc)
+    return acc
 
 
 @triton.jit

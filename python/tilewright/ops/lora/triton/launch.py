@@ -1,7 +1,7 @@
 """The Triton back end of multi-LoRA.
 
 Shrink and expand are a launch each for every three slices. Between them lies the only scratch
-memory: the fp32 intermediate, once for each part that the depth is split into.
+memory: the fp32 intermediate, once for each part that K is split into.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ from tilewright.ops.lora.triton import kernels, plan
 
 MAX_PARTS = 8
 _INVARIANT_PARTS = 4
-_MIN_PART_DEPTH = 512
+_MIN_PART_K = 512
 _BUSY_PROGRAMS = 256  # enough to fill a large GPU
 _TOKENS_FOR_LARGE_TILES = 64  # per adapter slot
 _COLUMNS = 128
@@ -100,16 +100,16 @@ def _choose_tiling(call: _Call, *, aligned: bool) -> _Tiling:
 
 
 def _choose_parts(call: Shrink | Apply, programs: int) -> int:
-    """Split the depth until the GPU is full, or, for batch invariance, whatever the batch."""
+    """Split K until the GPU is full, or, for batch invariance, whatever the batch."""
     wanted = _INVARIANT_PARTS if modes.batch_invariant else cdiv(_BUSY_PROGRAMS, programs)
-    return int(max(min(wanted, MAX_PARTS, call.x.shape[1] // _MIN_PART_DEPTH), 1))
+    return int(max(min(wanted, MAX_PARTS, call.x.shape[1] // _MIN_PART_K), 1))
 
 
 def _prepare_shrink(
     call: Shrink | Apply,
 ) -> tuple[tuple[int, ...], Callable[[Shrink | Apply], Tensor]]:
     """The shape of the partial sums, and a function that computes them."""
-    rank, depth = call.a[0].shape[-2:]
+    rank, k = call.a[0].shape[-2:]
     aligned = have_aligned_rows(call.x, *call.a)
     tiling = _choose_tiling(call, aligned=aligned)
     rank_block = min(max(next_power_of_2(rank), 16), 64)
@@ -126,11 +126,11 @@ def _prepare_shrink(
         fixed = (
             *_shared_layout(call, tiling, group[0], rank),
             *((0, 0) if call.scales is None else (1, call.scales.stride(0))),
-            *(len(group), parts, depth, *call.x.stride(), *_strides(call.a[group[0]])),
+            *(len(group), parts, k, *call.x.stride(), *_strides(call.a[group[0]])),
             *(len(call.a) * call.tokens * rank, call.tokens * rank),
             *(tiling.tokens, rank_block, block_k, aligned),
         )
-        run = kernels.shrink[grid(per_slice * len(group) * parts, depth)]
+        run = kernels.shrink[grid(per_slice * len(group) * parts, k)]
         launches.append((run, _padded(group), fixed))
 
     def shrink(call: Shrink | Apply) -> Tensor:
@@ -172,7 +172,7 @@ def _prepare_expand(
     def expand(call: Expand | Apply, partials: Tensor) -> None:
         data = (call.y, call.table, call.table if call.ranks is None else call.ranks)
         for run, slices, fixed in launches:
-            # One stage: ptxas before 13.3 miscompiles a pipelined product of a value cast in-loop.
+            # One stage: ptxas before 13.3 miscompiles a pipelined MMA of a value cast in-loop.
             run(partials, *[call.b[s] for s in slices], *data, *fixed, num_stages=1)
 
     return expand
