@@ -30,7 +30,7 @@ def accumulator(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     return torch.float32 if default in HALF_DTYPES else default
 
 
-def require_room_for_sums(a: Tensor, b: Tensor) -> None:
+def require_no_overflow(a: Tensor, b: Tensor) -> None:
     """Raises `Declined` if a sum of integer products could leave int32."""
     if accumulator(a.dtype, b.dtype) == torch.int32:
         max_k = torch.iinfo(torch.int32).max // (_MAX_MAGNITUDE[a.dtype] * _MAX_MAGNITUDE[b.dtype])

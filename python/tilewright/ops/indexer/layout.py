@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright._runtime.backend import Declined
 from tilewright.ops.indexer.calls import Plain
 
-DEPTH_STEP = 256  # which every tile's K divides
+K_STEP = 256  # which every tile's K divides
 
 
 def pack(w: Plain) -> list[Tensor]:
@@ -44,7 +44,7 @@ def head_columns(heads: int) -> int:
 
 
 def pitch(k: int) -> int:
-    return -(-k // DEPTH_STEP) * DEPTH_STEP
+    return -(-k // K_STEP) * K_STEP
 
 
 def _padded(tensor: Tensor, *shape: int) -> Tensor:

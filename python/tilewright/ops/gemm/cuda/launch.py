@@ -35,7 +35,7 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     require_hopper(call.a.device)
     if not call.out.numel():
         return do_nothing
-    dtypes.require_room_for_sums(call.a, call.b)
+    dtypes.require_no_overflow(call.a, call.b)
     problem, config = describe(call), config_of(call)
     if max(problem[:4]) > _MAX_SIZE:
         raise Declined(f"it takes sizes up to {_MAX_SIZE}, not {max(problem[:4])}")

@@ -108,7 +108,7 @@ def _require_served(call: GemmCall) -> None:
     require_triton(device)
     if (size := max(sizes_of(call))) > _MAX_SIZE:
         raise Declined(f"it takes sizes up to {_MAX_SIZE}, not {size}")
-    dtypes.require_room_for_sums(call.a, call.b)
+    dtypes.require_no_overflow(call.a, call.b)
     on_nvidia = device.type == "cuda" and not torch.version.hip
     needs_e4m3 = torch.float8_e4m3fn in (call.a.dtype, call.b.dtype)
     if on_nvidia and needs_e4m3 and torch.cuda.get_device_capability(device) < (8, 9):

@@ -10,7 +10,7 @@ Times are in microseconds from the end of the kernel ahead, and were fitted on a
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright.ops.indexer.layout import DEPTH_STEP
+from tilewright.ops.indexer.layout import K_STEP
 
 _SLAB = 64  # the most tokens in one product
 _TEAMS = 2  # in a block
@@ -28,7 +28,7 @@ class Work(NamedTuple):
 
     @property
     def runs(self) -> int:
-        return _ceil_div(self.hidden, DEPTH_STEP)
+        return _ceil_div(self.hidden, K_STEP)
 
     @property
     def slabs(self) -> int:
