@@ -12,8 +12,8 @@ from tilewright._runtime.triton_support import kernel
 from tilewright.ops.gated_delta_rule import stages as in_torch
 from tilewright.ops.gated_delta_rule.triton.stages import (
     gate_sums,
+    mma,
     output,
-    product,
     scaled_kkt,
     solve,
     state_pass,
@@ -87,11 +87,11 @@ def _one_chunk(matrices, vectors, results):
     v, state = tl.load(matrices + 2 * 4096 + tile), tl.load(matrices + 3 * 4096 + tile)
     g, beta = tl.load(vectors + rows), tl.load(vectors + 64 + rows)
     since_start, between, to_end, whole = gate_sums(g)
-    system = scaled_kkt(product(k, tl.trans(k), None), beta, between)
+    system = scaled_kkt(mma(k, tl.trans(k), None), beta, between)
     inverse = solve(system, True)
     w, u = w_or_u(inverse * (beta * since_start)[None, :], k), w_or_u(inverse * beta[None, :], v)
     last, operand, new_values = state_pass(state, w, u, to_end[:, None] * k, whole)
-    o = output(q, since_start, between * product(q, tl.trans(k), None), operand, new_values)
+    o = output(q, since_start, between * mma(q, tl.trans(k), None), operand, new_values)
     stages = (between, system, inverse, w, u, new_values, last, o)
     for index in tl.static_range(8):
         tl.store(results + index * 4096 + tile, stages[index])
