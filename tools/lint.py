@@ -1,10 +1,12 @@
-"""Checks the checkout with ruff, mypy and clang-format."""
+"""Checks the checkout with ruff, mypy and clang-format, and holds it to its layers."""
 
 import argparse
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+from tools import layers
 
 _CPP_SUFFIXES = (".cc", ".cpp", ".cu", ".cuh", ".h")
 
@@ -32,6 +34,10 @@ def main() -> None:
         print(f"== {tool}", flush=True)
         if subprocess.call([*tool.split(), *options]):
             failed.append(tool)
+    print("== layers")
+    if violations := layers.violations(Path()):
+        print(*violations, sep="\n")
+        failed.append("layers")
     if failed:
         sys.exit(f"{', '.join(failed)} found faults; --fix mends those of layout")
 
