@@ -38,3 +38,7 @@ __all__ = [
     "set_batch_invariant",
     "warmup",
 ]
+
+# A pickle names a class by its module, so this keeps pickles loading wherever a class moves.
+for _class in (GatedDeltaPlan, GemmConfig, IndexerWeights, LoraPlan):
+    _class.__module__ = __name__

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from tilewright._runtime.checks import Checker
 from tilewright.ops.gated_delta_rule.tables import Tables, cut, max_chunks
 
 _MAX_COUNT = 1 << 30
+_TABLES = ("tables", "host_tables")
 
 
 class GatedDeltaPlan:
@@ -77,6 +79,13 @@ class GatedDeltaPlan:
         self.tokens = tokens
         self.tables = self._tables_in(self._memory, sequences)
         self.host_tables = self._tables_in(host, sequences)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With bare tuples, so that a pickle names no private class."""
+        return vars(self) | {name: tuple(vars(self)[name]) for name in _TABLES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, **{name: Tables(*state[name]) for name in _TABLES})
 
     def _tables_in(self, memory: Tensor, sequences: int) -> Tables:
         """Each starts at the same place after every update."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -69,6 +69,13 @@ class IndexerWeights:
             _NAME, _PACKERS, backend, wk.device, lambda name: _PACKERS[name](plain)
         )
         return cls(plain, layout, packed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With a bare tuple, so that a pickle names no private class."""
+        return vars(self) | {"plain": tuple(self.plain)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, plain=Plain(*state["plain"]))
 
     def __repr__(self) -> str:
         w = self.plain
