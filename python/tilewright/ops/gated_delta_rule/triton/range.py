@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import round_to, widen
+from tilewright.ops.gated_delta_rule.triton.stages import state_mma
 
 _MAX_OPERAND = tl.constexpr(2.0**15)
 
