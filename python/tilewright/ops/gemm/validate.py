@@ -17,11 +17,11 @@ def gemm(check: Checker, call: GemmCall) -> None:
     check.tensor("out", call.out, shape, outputs(call.a.dtype, call.b.dtype), written=True)
     if call.c is not None:
         check.tensor("c", call.c, shape, [call.out.dtype], may_be="out")
-    elif call.beta != 0:
-        check.wrong_value("c", f"given when beta is {call.beta}", None)
     wide = torch.float64 in (call.a.dtype, call.b.dtype)
     check.number("alpha", call.alpha, wide=wide)
     check.number("beta", call.beta, wide=wide)
+    if call.c is None and call.beta != 0:
+        check.wrong_value("c", f"given when beta is {call.beta}", None)
     if call.out.dtype == torch.int32:
         check.on_every_call = _whole_factors
     check.flag("allow_tf32", call.allow_tf32)
