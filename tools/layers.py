@@ -67,13 +67,18 @@ def _uses(node: ast.AST, package: str, eager: bool = True) -> Iterator[tuple[int
         case ast.Call(function, [ast.Constant(str(name)), *_]):
             if (called := ast.unparse(function)).endswith(("import_module", "Deferred")):
                 yield node.lineno, name, eager and called.endswith("import_module")
-        case ast.Attribute() if re.fullmatch(r"tilewright[.\w]+", ast.unparse(node)):
+        # In kernels/, `tilewright` is a parameter: a case is given what it runs.
+        case ast.Attribute() if package.startswith("tilewright") and _is_ours(node):
             yield node.lineno, ast.unparse(node), False
             return
     for child in ast.iter_child_nodes(node):
         is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
         is_late = isinstance(node, ast.FunctionDef) or is_for_types
         yield from _uses(child, package, eager and not is_late)
+
+
+def _is_ours(node: ast.Attribute) -> bool:
+    return bool(re.fullmatch(r"tilewright[.\w]+", ast.unparse(node)))
 
 
 def _broken_rule(user: str, used: str, public: set[str]) -> str | None:
