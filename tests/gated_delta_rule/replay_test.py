@@ -129,7 +129,7 @@ def test_an_update_inside_a_capture_is_refused(device, monkeypatch):
             plan.update([0, 3])
     else:
         monkeypatch.setattr(
-            "tilewright.ops.gated_delta_rule.plan._is_capturing", lambda memory: True
+            "tilewright.ops.gated_delta_rule.plan.is_capturing", lambda memory: True
         )
         with refused:
             plan.update([0, 3])
