@@ -10,9 +10,9 @@ from kernels.indexer import checks, reference
 from kernels.indexer.reference import Written
 from tests import harness
 from tests.harness import settings
-from tilewright.ops.indexer.calls import TOPK_BACKENDS
+from tilewright.ops.indexer.api import TOPK
 
-on_topk_backends = pytest.mark.backends(*TOPK_BACKENDS)
+on_topk_backends = pytest.mark.backends(*TOPK.backends)
 # The tiles of CUDA and Ascend are of fixed sizes, and Ascend's simulator is slow.
 at_any_size = pytest.mark.backends("triton", "torch")
 on_gpu_backends = harness.kernels_only

@@ -1,12 +1,13 @@
 """Argument checks whose messages name the op, the argument, what was expected and what came."""
 
 import sys
-from collections.abc import Collection, Sequence
-from typing import NamedTuple, NoReturn, TypeGuard
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import BACKENDS
 from tilewright._runtime.overlap import has_address, overlap, overlaps_itself, same_view
 from tilewright._runtime.signature import MAX_FINITE, MIN_NORMAL
 
@@ -39,6 +40,8 @@ class Checker:
         self._op = op
         self._first: tuple[str, torch.device] | None = None
         self._in_memory: list[_Argument] = []
+        self.on_every_call: Callable[[Checker, Any], None] | None = None
+        """An op's `validate` sets this to check what a signature does not hold."""
 
     def wrong_value(self, name: str, expected: str, got: object) -> NoReturn:
         raise ValueError(self._message(name, expected, got))
@@ -101,18 +104,18 @@ class Checker:
                 raise ReadsWhatItWrites(message, other.tensor)
         self._in_memory.append(new)
 
-    def integer(self, name: str, value: object, *, least: int, most: int | None = None) -> None:
+    def integer(self, name: str, value: object, *, min: int, max: int | None = None) -> None:
         if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
             self.wrong_type(name, "an int", repr(value))
-        if value < least or (most is not None and value > most):
-            expected = f"at least {least}" if most is None else f"from {least} to {most}"
+        if value < min or (max is not None and value > max):
+            expected = f"at least {min}" if max is None else f"from {min} to {max}"
             self.wrong_value(name, expected, value)
 
     def number(self, name: str, value: object, *, wide: bool = False) -> None:
         """Finite in fp32, or in fp64 if `wide`.
 
-        A signature holds little of a float, so no check may tell two normal fp32 numbers of one
-        sign apart.
+        A signature holds little of a float, so only `on_every_call` may tell two normal fp32
+        numbers of one sign apart.
         """
         if isinstance(value, bool) or not isinstance(value, int | float | torch.SymFloat):
             self.wrong_type(name, "a float", repr(value))
@@ -132,6 +135,10 @@ class Checker:
     def flag(self, name: str, value: object) -> None:
         if not isinstance(value, bool):
             self.wrong_type(name, "a bool", repr(value))
+
+    def backend(self, backend: str | None) -> None:
+        if backend is not None and backend not in BACKENDS:
+            self.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
 
     def indices(self, name: str, values: Tensor, limit: int, *, distinct: bool = False) -> None:
         """Read `values` back and check that each is -1 or below `limit`."""

@@ -1,12 +1,9 @@
 """Routes a call to a back end, deciding once per signature, and registers it with torch."""
 
-import importlib
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -15,15 +12,21 @@ from torch.utils._pytree import tree_map
 
 from tilewright._runtime import modes, mutating_op, native
 from tilewright._runtime.allocation import allocator_like
-from tilewright._runtime.backend import Declined, Launch, NotPreferred, do_nothing
+from tilewright._runtime.backend import (
+    Backend,
+    Call,
+    Declined,
+    Launch,
+    NotPreferred,
+    do_nothing,
+    is_capturing,
+    tensors_in,
+)
 from tilewright._runtime.checks import Checker, ReadsWhatItWrites
 from tilewright._runtime.selection import first_to_serve
 from tilewright._runtime.signature import is_wrapper, signature_of
 
-BACKENDS = ("cuda", "triton", "ascend", "torch")
 _MAX_SIGNATURES = 1 << 14
-
-Call = TypeVar("Call", bound=tuple[Any, ...])
 
 # How many are active. Under one such as `FakeTensorMode`, a new tensor may be no real one.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -32,9 +35,9 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 class Op(Generic[Call]):
     """An op that only writes into its arguments, which travel together as one named tuple.
 
-    `arguments` is that tuple in torch's schema language. `backends` names modules of `package`, in
-    order of preference. `pools` names the caches, of which a call writes only some rows. `validate`
-    sees each signature once; `check_indices` sees every call under TILEWRIGHT_CHECK=1.
+    `arguments` is that tuple in torch's schema language. `backends` is in order of preference.
+    `pools` names the caches, of which a call writes only some rows. `validate` sees each signature
+    once; `check_indices` sees every call under TILEWRIGHT_CHECK=1. `may_idle` allows `unless`.
     """
 
     def __init__(
@@ -43,30 +46,37 @@ class Op(Generic[Call]):
         call_type: type[Call],
         arguments: str,
         *,
-        package: str,
-        backends: Sequence[str],
+        family: str,
+        backends: Mapping[str, Backend[Call]],
         pools: Collection[str] = (),
+        may_idle: bool = False,
         validate: Callable[[Checker, Call], None],
         check_indices: Callable[[Checker, Call], None] | None = None,
     ) -> None:
         self.name = name
-        self.backends = tuple(backends)
-        self._package = package
+        self.backends = backends
+        self._family = family
         self._validate = validate
         self._check_indices = check_indices
         self._launches: dict[Hashable, Callable[[Any], Any]] = {}
+        self._copied: dict[Hashable, int] = {}  # by signature, an input that needs a copy
         self._call_type, self._fields = call_type, list(call_type.__annotations__)
         self._read: native.SignatureReader = native.read_no_signature
 
         size = len(self._fields)
 
+        def idle_of(values: Sequence[Any]) -> Tensor | None:
+            return values[size + 1] if len(values) > size + 1 else None
+
         def run(*values: Any) -> None:
-            self._run_registered(call_type(*values[:size]), *values[size:])
+            if not idle_of(values):
+                self._run_registered(call_type(*values[:size]), *values[size : size + 1])
 
         def trace(*values: Any) -> None:
-            validate(Checker(name), call_type(*values[:size]))
+            if idle_of(values) is None:  # or else the trace must hold for any sizes
+                validate(Checker(name), call_type(*values[:size]))
 
-        arguments += ", str? backend=None"
+        arguments += ", str? backend=None" + ", Tensor? idle=None" * may_idle
         self._registered = mutating_op.register(name, arguments, run, trace, pools)
         self._written = mutating_op.written_places(self._registered)
 
@@ -75,6 +85,13 @@ class Op(Generic[Call]):
             self._registered(*call, backend)
         else:
             self._run(call, backend)
+
+    def unless(self, idle: Tensor | None, call: Call, backend: str | None) -> None:
+        """Runs the call unless `idle`, a bool on the CPU, is set. A compiled call reads it anew."""
+        if idle is not None and is_compiling():
+            self._registered(*call, backend, idle)
+        elif not idle:
+            self(call, backend)
 
     def into_new(
         self,
@@ -105,21 +122,29 @@ class Op(Generic[Call]):
             self(call, backend)
         else:
             launch = self._prepare(call, backend)
-            self._remember(key, _on_new(launch, call, place))
+            _remember(self._launches, key, _on_new(launch, call, place))
             launch(call)
         return out
 
     def _run_registered(self, call: Call, backend: str | None = None) -> None:
         """Inductor drops a user's copy of a tensor that has no later use. We may need it back."""
-        try:
-            self._run(call, backend)
-        except ReadsWhatItWrites as overlap:
-            copy = partial(_copy_if_same, overlap.read)
-            fields = (
-                field if place in self._written else tree_map(copy, field)
-                for place, field in enumerate(call)
-            )
-            self._run_registered(self._call_type(*fields), backend)
+        place = self._copied.get(self._signature(call)) if self._copied else None
+        if place is None:
+            try:
+                return self._run(call, backend)
+            except ReadsWhatItWrites as overlap:
+                place = self._place_of(overlap.read, call)
+                _remember(self._copied, self._signature(call), place)
+        copy = tree_map(Tensor.clone, call[place])
+        fields = [*call[:place], copy, *call[place + 1 :]]
+        self._run_registered(self._call_type(*fields), backend)
+
+    def _signature(self, call: Call) -> Hashable:
+        return self._read(call, False) or signature_of(call)
+
+    def _place_of(self, read: Tensor, call: Call) -> int:
+        places = (place for place in range(len(call)) if place not in self._written)
+        return next(p for p in places if any(x is read for x in tensors_in([call[p]])))
 
     def _run(self, call: Call, backend: str | None = None) -> None:
         grad_enabled = torch.is_grad_enabled()
@@ -132,29 +157,34 @@ class Op(Generic[Call]):
             raise
         if launch is None:
             launch = _seen_by_autograd(self._prepare(call, backend), call, self._written)
-            self._remember(key, launch)
-        if modes.check_indices and self._check_indices and not _capturing():
+            _remember(self._launches, key, launch)
+        # A CUDA graph cannot hold a read-back, so index checks pause during capture.
+        if modes.check_indices and self._check_indices and not is_capturing(next(tensors_in(call))):
             self._check_indices(Checker(self.name), call)
         launch(call)
 
-    def _remember(self, key: Hashable, launch: Callable[[Any], Any]) -> None:
-        if len(self._launches) >= _MAX_SIGNATURES:
-            self._launches.clear()
-        self._launches[key] = launch
-
-    def _validate_all(self, call: Call, backend: str | None) -> None:
+    def _validate_all(self, call: Call, backend: str | None) -> Checker:
         check = Checker(self.name)
-        require_backend(check, backend)
+        check.backend(backend)
         self._validate(check, call)
+        return check
 
     def _prepare(self, call: Call, backend: str | None) -> Launch[Call]:
-        self._validate_all(call, backend)
-        device = next(_tensors(call)).device
+        recheck = self._validate_all(call, backend).on_every_call
+        device = next(tensors_in(call)).device
         attempt = partial(self._prepare_on, call=call, forced=backend is not None)
         name, launch = first_to_serve(self.name, self.backends, backend, device, attempt)
         if name == "cuda" and launch is not do_nothing:
-            self._read = native.signature_reader(self._package.rpartition(".")[2])
-        return launch
+            self._read = native.signature_reader(self._family)
+        if recheck is None:
+            return launch
+        check = Checker(self.name)  # a new one, which holds no tensor
+
+        def check_and_launch(call: Call) -> None:
+            recheck(check, call)
+            launch(call)
+
+        return check_and_launch
 
     def _prepare_on(self, backend: str, call: Call, *, forced: bool) -> Launch[Call]:
         """One back end's launch for a valid call. Raises `Declined` if it has none."""
@@ -162,34 +192,27 @@ class Op(Generic[Call]):
             raise Declined(f"{self.name} has only {', '.join(self.backends)}")
         if backend != "torch":
             _require_plain(call)
-        module = import_backend(self._package, backend)
         try:
-            launch: Launch[Call] = getattr(module, self.name)(call)
+            return self.backends[backend](call)
         except NotPreferred as not_preferred:
             if not forced:
                 raise
-            launch = not_preferred.prepare()
-        return _allowing_inference_tensors(launch) if backend == "torch" else launch
+            return not_preferred.prepare()
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    if len(table) >= _MAX_SIGNATURES:
+        table.clear()
+    table[key] = value
 
 
 def _require_plain(call: Iterable[Any]) -> None:
     """A kernel sees only a tensor's memory."""
-    for tensor in _tensors(call):
+    for tensor in tensors_in(call):
         if is_wrapper(tensor):
             raise Declined(f"it needs plain tensors, and one is of type {type(tensor).__name__}")
         if tensor.is_neg():
             raise Declined("it needs plain tensors, and one is negated lazily: see resolve_neg()")
-
-
-def _allowing_inference_tensors(launch: Launch[Call]) -> Launch[Call]:
-    """Outside inference mode, torch writes into such a tensor and only then refuses to."""
-
-    def launch_in_their_mode(call: Call) -> None:
-        has_any = any(tensor.is_inference() for tensor in _tensors(call))
-        with torch.inference_mode() if has_any else nullcontext():
-            launch(call)
-
-    return launch_in_their_mode
 
 
 def _seen_by_autograd(launch: Launch[Call], call: Call, written: Sequence[int]) -> Launch[Call]:
@@ -215,35 +238,3 @@ def _on_new(launch: Launch[Call], call: Call, place: int) -> Callable[[list[Any]
         return out
 
     return repeat
-
-
-def require_backend(check: Checker, backend: str | None) -> None:
-    if backend is not None and backend not in BACKENDS:
-        check.wrong_value("backend", f"None or one of {', '.join(BACKENDS)}", repr(backend))
-
-
-def import_backend(package: str, backend: str) -> ModuleType:
-    """Raises `Declined` if it needs a library that is missing."""
-    try:
-        module = importlib.import_module(f"{package}.{backend}")
-        is_folder = hasattr(module, "__path__")
-        return importlib.import_module(f"{module.__name__}.launch") if is_folder else module
-    except ModuleNotFoundError as error:
-        raise Declined(f"{error.name} is not installed") from error
-
-
-def _copy_if_same(tensor: Tensor, value: Any) -> Any:
-    return value.clone() if value is tensor else value
-
-
-def _tensors(call: Iterable[Any]) -> Iterator[Tensor]:
-    for value in call:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
-
-
-def _capturing() -> bool:
-    """A CUDA graph cannot hold a read-back, so index checks pause during capture."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

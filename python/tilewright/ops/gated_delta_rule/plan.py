@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import is_capturing
 from tilewright._runtime.checks import Checker
 from tilewright.ops.gated_delta_rule.tables import Tables, cut, max_chunks
 
 _MAX_COUNT = 1 << 30
+_TABLES = ("tables", "host_tables")
 
 
 class GatedDeltaPlan:
@@ -29,8 +32,8 @@ class GatedDeltaPlan:
         self, max_sequences: int, max_tokens: int, device: torch.device | str | int
     ) -> None:
         check = Checker("GatedDeltaPlan")
-        check.integer("max_sequences", max_sequences, least=0, most=_MAX_COUNT)
-        check.integer("max_tokens", max_tokens, least=0, most=_MAX_COUNT)
+        check.integer("max_sequences", max_sequences, min=0, max=_MAX_COUNT)
+        check.integer("max_tokens", max_tokens, min=0, max=_MAX_COUNT)
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
         self._lengths = _lengths(max_tokens, max_sequences)
@@ -55,12 +58,12 @@ class GatedDeltaPlan:
         It queues one copy on the current stream and does not sync. A CUDA graph cannot capture it.
         """
         check = Checker("GatedDeltaPlan.update")
-        if _is_capturing(self._memory):
+        if is_capturing(self._memory):
             check.wrong_value("the call", "outside the capture of a CUDA graph", "one inside it")
         _check_bounds(check, cu_seqlens_host)
         tokens, sequences = cu_seqlens_host[-1], len(cu_seqlens_host) - 1
-        check.integer("the number of sequences", sequences, least=0, most=self.max_sequences)
-        check.integer("the number of tokens", tokens, least=0, most=self.max_tokens)
+        check.integer("the number of sequences", sequences, min=0, max=self.max_sequences)
+        check.integer("the number of tokens", tokens, min=0, max=self.max_tokens)
 
         # Tables are filled to their ends, as if with empty sequences: a replay may read that far.
         bounds = torch.full([self.max_sequences + 1], tokens, dtype=torch.int32, device="cpu")
@@ -77,6 +80,13 @@ class GatedDeltaPlan:
         self.tables = self._tables_in(self._memory, sequences)
         self.host_tables = self._tables_in(host, sequences)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With bare tuples, so that a pickle names no private class."""
+        return vars(self) | {name: tuple(vars(self)[name]) for name in _TABLES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, **{name: Tables(*state[name]) for name in _TABLES})
+
     def _tables_in(self, memory: Tensor, sequences: int) -> Tables:
         """Each starts at the same place after every update."""
         pairs = zip(memory.split(self._lengths), _lengths(self.tokens, sequences), strict=True)
@@ -89,22 +99,15 @@ def _lengths(tokens: int, sequences: int) -> list[int]:
     return [sequences + 1, sequences, sequences + 1, 2 * max_chunks(tokens, sequences), 1]
 
 
-def _is_capturing(memory: Tensor) -> bool:
-    if not memory.is_cuda:
-        return False
-    with torch.cuda.device(memory.device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def _check_bounds(check: Checker, bounds: Sequence[int]) -> None:
     name = "cu_seqlens_host"
     if not isinstance(bounds, list | tuple):
         check.wrong_type(name, "a list or tuple of ints", type(bounds).__name__)
     if not bounds:
         check.wrong_value(name, "at least one bound", bounds)
-    check.integer(f"{name}[0]", bounds[0], least=0)
+    check.integer(f"{name}[0]", bounds[0], min=0)
     if bounds[0]:
         check.wrong_value(f"{name}[0]", "0", bounds[0])
     for place, (last, bound) in enumerate(pairwise(bounds), start=1):
         if type(bound) is not int or bound < last:
-            check.integer(f"{name}[{place}]", bound, least=last)
+            check.integer(f"{name}[{place}]", bound, min=last)

@@ -1,28 +1,36 @@
 """The GEMM op. docs/gemm.md states its types, roundings and limits."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.gemm import torch as pytorch
 from tilewright.ops.gemm import validate
 from tilewright.ops.gemm.calls import ACTIVATIONS, GemmCall
 from tilewright.ops.gemm.config import GemmConfig
+from tilewright.ops.gemm.cuda import launch as cuda
 from tilewright.ops.gemm.dtypes import DEFAULT_OUTPUT
+
+if TYPE_CHECKING:
+    from tilewright.ops.gemm.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.gemm.triton.launch")
 
 GEMM = Op(
     "gemm",
     GemmCall,
     "Tensor a, Tensor b, Tensor? c, Tensor(a!) out, Tensor? scale_a, Tensor? scale_b, "
     "Tensor? bias, float alpha, float beta, int activation, bool allow_tf32, int[]? config",
-    package="tilewright.ops.gemm",
-    backends=("cuda", "triton", "torch"),
+    family="gemm",
+    backends={"cuda": cuda.gemm, "triton": triton.gemm, "torch": pytorch.gemm},
     validate=validate.gemm,
 )
 
-# For what the op's own checks cannot see: arguments that are not passed on, and floats' values.
+# For what the op's own checks cannot see: arguments that are not passed on as they came.
 _check = Checker("gemm")
 
 
@@ -61,16 +69,12 @@ def gemm(
         alpha, beta = float(alpha), float(beta)
     if beta == 0:
         c = None
-    elif c is None:
-        _check.wrong_value("c", f"given when beta is {beta}", None)
     if activation not in ACTIVATIONS:
         _check.wrong_value("activation", "None, 'relu', 'gelu' or 'silu'", repr(activation))
     if config is not None and not isinstance(config, GemmConfig):
         _check.wrong_type("config", "a GemmConfig or None", type(config).__name__)
     if out is not None:
         _check_out(out, out_dtype)
-    if alpha != 1 or beta != 0:
-        _check_factors(alpha, beta, out_dtype if out is None else out.dtype, a, b)
     fields: list[Any] = [
         a,
         b,
@@ -115,18 +119,3 @@ def _check_out(out: Tensor, dtype: torch.dtype | None) -> None:
         _check.wrong_type("out", "a tensor", type(out).__name__)
     if dtype is not None and dtype != out.dtype:
         _check.wrong_type("out_dtype", f"None or {out.dtype}, the dtype of out", repr(dtype))
-
-
-def _check_factors(
-    alpha: float, beta: float, dtype: torch.dtype | None, a: Tensor, b: Tensor
-) -> None:
-    if dtype is None and isinstance(a, Tensor) and isinstance(b, Tensor):
-        dtype = DEFAULT_OUTPUT.get((a.dtype, b.dtype))
-    if dtype is torch.int32:
-        _check_whole("alpha", alpha)
-        _check_whole("beta", beta)
-
-
-def _check_whole(name: str, value: float) -> None:
-    if not -(2**31) <= value < 2**31 or value != int(value):
-        _check.wrong_value(name, "a whole number that fits an int32, like the output", value)

@@ -20,6 +20,10 @@ def gemm(check: Checker, call: GemmCall) -> None:
     wide = torch.float64 in (call.a.dtype, call.b.dtype)
     check.number("alpha", call.alpha, wide=wide)
     check.number("beta", call.beta, wide=wide)
+    if call.c is None and call.beta != 0:
+        check.wrong_value("c", f"given when beta is {call.beta}", None)
+    if call.out.dtype == torch.int32:
+        check.on_every_call = _whole_factors
     check.flag("allow_tf32", call.allow_tf32)
     _epilogue(check, call)
     _config(check, call)
@@ -41,13 +45,19 @@ def out_dtype(check: Checker, dtype: object, a: Tensor, b: Tensor) -> None:
         check.wrong_type("out_dtype (the dtype of out)", expected, repr(dtype))
 
 
+def _whole_factors(check: Checker, call: GemmCall) -> None:
+    for name, value in ("alpha", call.alpha), ("beta", call.beta):
+        if not -(2**31) <= value < 2**31 or value != int(value):
+            check.wrong_value(name, "a whole number that fits an int32, like the output", value)
+
+
 def _batched(matrix: object, batch: int | str, *shape: int | str) -> list[int | str]:
     return [batch, *shape] if isinstance(matrix, Tensor) and matrix.dim() > 2 else [*shape]
 
 
 def _epilogue(check: Checker, call: GemmCall) -> None:
     m, n = call.out.shape[-2:]
-    check.integer("activation", call.activation, least=0, most=len(ACTIVATIONS) - 1)
+    check.integer("activation", call.activation, min=0, max=len(ACTIVATIONS) - 1)
     if call.out.dtype == torch.int32 and call.activation:
         check.wrong_value("activation", "None with an integer output", repr(activation_of(call)))
     for name, scale, shape in ("scale_a", call.scale_a, [m, 1]), ("scale_b", call.scale_b, [1, n]):

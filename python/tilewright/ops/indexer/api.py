@@ -1,15 +1,25 @@
 """The lightning indexer's ops. docs/indexer.md states their shapes, roundings and limits."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker, nonzero_eps
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.indexer import validate
-from tilewright.ops.indexer.calls import PROLOG_BACKENDS, TOPK_BACKENDS, Prolog, TopK
+from tilewright.ops.indexer import ascend, validate
+from tilewright.ops.indexer.calls import Prolog, TopK
+from tilewright.ops.indexer.cuda import launch as cuda
+from tilewright.ops.indexer.torch import prolog as torch_prolog
+from tilewright.ops.indexer.torch import topk as torch_topk
 from tilewright.ops.indexer.weights import IndexerWeights
+
+if TYPE_CHECKING:
+    from tilewright.ops.indexer.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.indexer.triton.launch")
 
 PROLOG = Op(
     "indexer_prolog",
@@ -19,8 +29,13 @@ PROLOG = Op(
     "Tensor(c!) q, Tensor(d!) q_scale, Tensor(e!) head_weights, float eps, bool is_neox, "
     "Tensor w_qb, Tensor w_qb_scale, Tensor wk, Tensor w_proj, Tensor ln_gamma, Tensor ln_beta, "
     "Tensor? hadamard_q, Tensor? hadamard_k, str layout, Tensor[] packed",
-    package="tilewright.ops.indexer",
-    backends=PROLOG_BACKENDS,
+    family="indexer",
+    backends={
+        "cuda": cuda.indexer_prolog,
+        "triton": triton.indexer_prolog,
+        "ascend": ascend.indexer_prolog,
+        "torch": torch_prolog.indexer_prolog,
+    },
     pools=("k_cache", "k_scale_cache"),
     validate=validate.prolog,
     check_indices=validate.prolog_indices,
@@ -30,8 +45,12 @@ TOPK = Op(
     TopK,
     "Tensor q, Tensor q_scale, Tensor head_weights, Tensor k_cache, Tensor k_scale_cache, "
     "Tensor block_table, Tensor seq_lens, Tensor cu_seqlens_q, int top_k, Tensor(a!) indices",
-    package="tilewright.ops.indexer",
-    backends=TOPK_BACKENDS,
+    family="indexer",
+    backends={
+        "cuda": cuda.indexer_topk,
+        "triton": triton.indexer_topk,
+        "torch": torch_topk.indexer_topk,
+    },
     validate=validate.topk,
     check_indices=validate.topk_indices,
 )
@@ -91,35 +110,33 @@ def indexer_topk(
     go to the earlier position.
     """
     if out is None:
-        check = Checker(TOPK.name)
-        check.integer("top_k", top_k, least=0)
-        tokens = _tokens(check, "q", q)
-        out = torch.empty(tokens, top_k, dtype=torch.int32, device=q.device)
+        Checker(TOPK.name).integer("top_k", top_k, min=0)
+        out = torch.empty(_tokens(TOPK.name, "q", q), top_k, dtype=torch.int32, device=q.device)
     keys = (k_cache, k_scale_cache, block_table, seq_lens)
     TOPK(TopK(q, q_scale, head_weights, *keys, cu_seqlens_q, top_k, out), backend)
     return out
 
 
 def _new_queries(x: Tensor, w: IndexerWeights) -> tuple[Tensor, Tensor, Tensor]:
-    wk = w.plain.wk
-    shape = (_tokens(Checker(PROLOG.name), "x", x), w.plain.w_proj.shape[1])
+    """Sizes go one by one, which torch parses faster than a tuple."""
+    wk, tokens, heads = w.plain.wk, _tokens(PROLOG.name, "x", x), w.plain.w_proj.shape[1]
     return (
-        wk.new_empty((*shape, wk.shape[1]), dtype=torch.int8),
-        wk.new_empty((*shape, 1), dtype=torch.float16),
-        wk.new_empty(shape, dtype=torch.float16),
+        wk.new_empty(tokens, heads, wk.shape[1], dtype=torch.int8),
+        wk.new_empty(tokens, heads, 1, dtype=torch.float16),
+        wk.new_empty(tokens, heads, dtype=torch.float16),
     )
 
 
-def _tokens(check: Checker, name: str, tensor: Tensor) -> int:
+def _tokens(op: str, name: str, tensor: Tensor) -> int:
     """Just enough checking to allocate the outputs. The op does the rest."""
     if not isinstance(tensor, Tensor):
-        check.wrong_type(name, "a tensor", type(tensor).__name__)
-    return tensor.shape[0] if tensor.dim() else 0
+        Checker(op).wrong_type(name, "a tensor", type(tensor).__name__)
+    return tensor.shape[0] if tensor.ndim else 0
 
 
 def _three(out: Sequence[Tensor]) -> Sequence[Tensor]:
     expected = "a tuple of three tensors: q, q_scale and head_weights"
-    if not isinstance(out, list | tuple):
+    if not isinstance(out, (list, tuple)):
         Checker(PROLOG.name).wrong_type("out", expected, type(out).__name__)
     if len(out) != 3:
         Checker(PROLOG.name).wrong_value("out", expected, f"{len(out)} items")

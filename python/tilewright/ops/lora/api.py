@@ -1,32 +1,42 @@
 """The multi-LoRA ops. docs/lora.md states their shapes, roundings and limits."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.lora import torch as pytorch
 from tilewright.ops.lora import validate
 from tilewright.ops.lora.calls import Apply, Expand, Shrink
+from tilewright.ops.lora.cuda import launch as cuda
 from tilewright.ops.lora.plan import LoraPlan
 
-_BACKENDS = ("cuda", "triton", "torch")
+if TYPE_CHECKING:
+    from tilewright.ops.lora.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.lora.triton.launch")
+
 _PLAN = "Tensor table, int max_loras, int max_tokens, SymInt tokens"
 
 SHRINK = Op(
     "lora_shrink",
     Shrink,
     f"Tensor x, Tensor[] a, Tensor(a!) hidden, {_PLAN}, float scale, Tensor? scales, Tensor? ranks",
-    package="tilewright.ops.lora",
-    backends=_BACKENDS,
+    family="lora",
+    backends={"cuda": cuda.lora_shrink, "triton": triton.lora_shrink, "torch": pytorch.lora_shrink},
+    may_idle=True,
     validate=validate.shrink,
 )
 EXPAND = Op(
     "lora_expand",
     Expand,
     f"Tensor hidden, Tensor[] b, Tensor(a!) y, {_PLAN}, int offset, bool accumulate, Tensor? ranks",
-    package="tilewright.ops.lora",
-    backends=_BACKENDS,
+    family="lora",
+    backends={"cuda": cuda.lora_expand, "triton": triton.lora_expand, "torch": pytorch.lora_expand},
+    may_idle=True,
     validate=validate.expand,
 )
 APPLY = Op(
@@ -34,8 +44,9 @@ APPLY = Op(
     Apply,
     f"Tensor x, Tensor[] a, Tensor[] b, Tensor(a!) y, {_PLAN}, float scale, Tensor? scales, "
     "int offset, Tensor? ranks",
-    package="tilewright.ops.lora",
-    backends=_BACKENDS,
+    family="lora",
+    backends={"cuda": cuda.lora_apply, "triton": triton.lora_apply, "torch": pytorch.lora_apply},
+    may_idle=True,
     validate=validate.apply,
 )
 
@@ -54,7 +65,8 @@ def lora_shrink(
 
     Base-model tokens, and columns past an adapter's entry in `ranks`, get zeros.
     """
-    SHRINK(Shrink(x, a, hidden, *_unpack(SHRINK.name, plan), *_scales(scale), ranks), backend)
+    call = Shrink(x, a, hidden, *_unpack(SHRINK.name, plan, x), *_scales(scale), ranks)
+    SHRINK.unless(plan._idle, call, backend)
 
 
 def lora_expand(
@@ -72,7 +84,8 @@ def lora_expand(
 
     Slices lie side by side from column `offset`. Base-model rows keep their bits.
     """
-    EXPAND(Expand(hidden, b, y, *_unpack(EXPAND.name, plan), offset, accumulate, ranks), backend)
+    call = Expand(hidden, b, y, *_unpack(EXPAND.name, plan, y), offset, accumulate, ranks)
+    EXPAND.unless(plan._idle, call, backend)
 
 
 def lora_apply(
@@ -88,13 +101,16 @@ def lora_apply(
     backend: str | None = None,
 ) -> None:
     """Add `scale * b[s][id] @ a[s][id] @ x[t]` to slice s of `y[t]`: shrink, then expand."""
-    APPLY(Apply(x, a, b, y, *_unpack(APPLY.name, plan), *_scales(scale), offset, ranks), backend)
+    call = Apply(x, a, b, y, *_unpack(APPLY.name, plan, x), *_scales(scale), offset, ranks)
+    APPLY.unless(plan._idle, call, backend)
 
 
-def _unpack(op: str, plan: LoraPlan) -> tuple[Tensor, int, int, int]:
+def _unpack(op: str, plan: LoraPlan, rows: Tensor) -> tuple[Tensor, int, int, int]:
     if not isinstance(plan, LoraPlan):
         Checker(op).wrong_type("plan", "a LoraPlan", type(plan).__name__)
-    return plan._table, plan.max_loras, plan.max_tokens, plan._tokens
+    follows_rows = plan._idle is not None and isinstance(rows, Tensor) and rows.ndim
+    tokens = rows.shape[0] if follows_rows else plan._tokens
+    return plan._table, plan.max_loras, plan.max_tokens, tokens
 
 
 def _scales(scale: float | Tensor) -> tuple[float, Tensor | None]:

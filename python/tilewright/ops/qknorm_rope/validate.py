@@ -6,15 +6,16 @@ from torch import Tensor
 from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
 from tilewright.ops.qknorm_rope.calls import Rotate, Store, deciding_rows
 
-MAX_HEAD_DIM = 512
+QKNORM_ROPE_MAX_HEAD_DIM = 512
 _FP8 = torch.float8_e4m3fn
 
 
 def rotate(check: Checker, call: Rotate | Store) -> None:
     check.tensor("q", call.q, ["T", "Hq", "D"], HALF_DTYPES, written=True)
     tokens, _, head_dim = call.q.shape
-    if head_dim % 2 or head_dim > MAX_HEAD_DIM:
-        check.wrong_value("the head size of q", f"even and at most {MAX_HEAD_DIM}", head_dim)
+    if head_dim % 2 or head_dim > QKNORM_ROPE_MAX_HEAD_DIM:
+        expected = f"even and at most {QKNORM_ROPE_MAX_HEAD_DIM}"
+        check.wrong_value("the head size of q", expected, head_dim)
     check.tensor("k", call.k, [tokens, "Hk", head_dim], [call.q.dtype], written=True)
     same_or_fp32 = (call.q.dtype, torch.float32)
     check.tensor("q_weight", call.q_weight, [head_dim], same_or_fp32)
@@ -57,7 +58,7 @@ def _rope_dim(check: Checker, call: Rotate | Store) -> None:
         expected = f"even and at most the head size, {head_dim}"
         check.wrong_value("the width of cos_sin_cache (rope_dim)", expected, width)
     if call.rope_dim is not None:
-        check.integer("rope_dim", call.rope_dim, least=0)
+        check.integer("rope_dim", call.rope_dim, min=0)
         if call.rope_dim != width:
             check.wrong_value("rope_dim", f"{width}, the width of cos_sin_cache", call.rope_dim)
 
@@ -75,7 +76,7 @@ def _positions(check: Checker, call: Rotate | Store) -> None:
     if not isinstance(section, list | tuple):
         check.wrong_type("mrope_section", "a list or tuple of ints", type(section).__name__)
     for row, count in enumerate(section):
-        check.integer(f"mrope_section[{row}]", count, least=0)
+        check.integer(f"mrope_section[{row}]", count, min=0)
     frequencies = call.cos_sin_cache.shape[1] // 2
     if len(section) != 3 or sum(section) != frequencies:
         expected = f"three counts that add up to rope_dim / 2, {frequencies}"

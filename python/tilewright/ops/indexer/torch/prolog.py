@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import serves_every_call
+from tilewright._runtime.matmul import integer_matmul
 from tilewright.ops.indexer.calls import Prolog, head_weight_factor
-from tilewright.ops.indexer.torch.products import float_product, integer_product
 
 _TOKENS_AT_ONCE = 1024  # bounds the fp32 intermediates
-_LARGEST_CODE = 127
-_LARGEST_SCALE = torch.finfo(torch.float16).max
+_MAX_CODE = 127
+_MAX_SCALE = torch.finfo(torch.float16).max
 
 
-def run(call: Prolog) -> None:
+@serves_every_call
+def indexer_prolog(call: Prolog) -> None:
     for start in range(0, call.x.shape[0], _TOKENS_AT_ONCE):
         tokens = slice(start, start + _TOKENS_AT_ONCE)
         x = call.x[tokens].contiguous().float()
@@ -23,21 +25,21 @@ def run(call: Prolog) -> None:
 
 def _queries(call: Prolog, tokens: slice) -> Tensor:
     """bf16 [tokens, n, d]."""
-    q = integer_product(call.q_norm[tokens], call.w_qb)
+    q = integer_matmul(call.q_norm[tokens], call.w_qb, torch.float32)
     q = q.mul_(call.q_norm_scale[tokens]).mul_(call.w_qb_scale.T)
     return q.bfloat16().view(len(q), *call.q.shape[1:])
 
 
 def _keys(call: Prolog, x: Tensor) -> Tensor:
     """bf16 [tokens, 1, d]."""
-    k = float_product(x, call.wk)
+    k = x @ call.wk.float()
     k -= k.mean(-1, keepdim=True)
     k /= (k.square().mean(-1, keepdim=True) + call.eps).sqrt()
     return (k * call.ln_gamma.float() + call.ln_beta.float()).bfloat16()[:, None]
 
 
 def _head_weights(call: Prolog, x: Tensor) -> Tensor:
-    weights = float_product(x, call.w_proj).bfloat16()
+    weights = (x @ call.w_proj.float()).bfloat16()
     return (weights.float() * head_weight_factor(*call.q.shape[1:])).half()
 
 
@@ -49,7 +51,7 @@ def _encode(
     cos, sin = call.cos[tokens, None], call.sin[tokens, None]
     rotated[:] = _rope(rotated.float(), cos, sin, call.is_neox).bfloat16()
     if hadamard is not None:
-        heads = float_product(heads.flatten(0, 1), hadamard).bfloat16().view(heads.shape)
+        heads = (heads.flatten(0, 1).float() @ hadamard.float()).bfloat16().view(heads.shape)
     return _quantise(heads.float())
 
 
@@ -64,9 +66,9 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
 
 def _quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     peak = x.abs().amax(-1, keepdim=True) if x.shape[-1] else x.new_zeros(*x.shape[:-1], 1)
-    gain = torch.full_like(peak, _LARGEST_CODE) / peak  # `127 / peak` would round a reciprocal
+    gain = torch.full_like(peak, _MAX_CODE) / peak  # `127 / peak` would round a reciprocal
     codes = (x * gain).round_().nan_to_num_(0, 0, 0)  # the gain of a zero row is infinite
-    return codes.to(torch.int8), gain.reciprocal().clamp_max(_LARGEST_SCALE).half()
+    return codes.to(torch.int8), gain.reciprocal().clamp_max(_MAX_SCALE).half()
 
 
 def _store(call: Prolog, tokens: slice, codes: Tensor, scales: Tensor) -> None:

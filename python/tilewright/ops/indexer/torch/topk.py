@@ -10,8 +10,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import serves_every_call
+from tilewright._runtime.matmul import integer_matmul
 from tilewright.ops.indexer.calls import TopK
-from tilewright.ops.indexer.torch.products import integer_product
 
 _KEYS_AT_ONCE = 4096
 _VALUES_AT_ONCE = 1 << 22  # in a block's products, and in its radix keys
@@ -20,7 +21,8 @@ _LAST_POSITION = (1 << 31) - 1
 _NO_KEY = torch.iinfo(torch.int64).min  # below any radix key; reads back as _LAST_POSITION
 
 
-def run(call: TopK) -> None:
+@serves_every_call
+def indexer_topk(call: TopK) -> None:
     call.indices.fill_(-1)
     tokens, heads, _ = call.q.shape
     room = call.block_table.shape[1] * call.k_cache.shape[1]
@@ -71,7 +73,7 @@ def _weighted_products(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     equal keys would not tie.
     """
     queries, heads, _ = q.shape
-    terms = integer_product(q.flatten(0, 1), keys.T).view(queries, heads, len(keys))
+    terms = integer_matmul(q.flatten(0, 1), keys.T, torch.float32).view(queries, heads, len(keys))
     terms.relu_().mul_(weights)
     while heads > 1:
         half = heads // 2

@@ -7,34 +7,25 @@ functions turn off fused multiply-adds, which would skip the rounding of a code'
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import dot, round_to, widen
-from tilewright.ops.indexer.triton.rows import load_columns, tile
+from tilewright._runtime.triton_support import dot, round_to, tile, widen
+from tilewright.ops.indexer.triton.rows import load_columns
 
-_LARGEST_CODE = tl.constexpr(127.0)
-_LARGEST_SCALE = tl.constexpr(65504.0)
+_MAX_CODE = tl.constexpr(127.0)
+_MAX_SCALE = tl.constexpr(65504.0)
 # Adding this rounds half to even, and leaves the whole number in the low bits. It runs at eight
 # times the rate of a conversion.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def rotate(
-    heads,
-    cos_rows,
-    sin_rows,
-    cos_column,
-    sin_column,
-    ROPE: tl.constexpr,
-    NEOX: tl.constexpr,
-    ALIGNED: tl.constexpr,
-):
-    """RoPE on the first ROPE columns of bf16 `heads`."""
+def rotate(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
+    """RoPE on the first ROPE columns of bf16 `heads`. `_turn` names the parts of `angles`."""
     WIDTH: tl.constexpr = heads.shape[1]
     if ROPE > WIDTH // 2:
-        heads = _turn(heads, cos_rows, sin_rows, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        heads = _turn(heads, angles, ROPE, NEOX, ALIGNED)
     elif ROPE > 0:
         turned, kept = _split_runs(heads, WIDTH // 2)
-        turned = _turn(turned, cos_rows, sin_rows, cos_column, sin_column, ROPE, NEOX, ALIGNED)
+        turned = _turn(turned, angles, ROPE, NEOX, ALIGNED)
         heads = _join_runs(turned, kept, WIDTH // 2)
     return heads
 
@@ -53,24 +44,16 @@ def quantise(heads):
     values = widen(heads)
     sizes = tl.abs(values).to(tl.int32, bitcast=True)  # as integers, so that NaN is the largest
     peak = tl.max(sizes, 1).to(tl.float32, bitcast=True)
-    gain = tl.div_rn(tl.full(peak.shape, _LARGEST_CODE, tl.float32), peak)
+    gain = tl.div_rn(tl.full(peak.shape, _MAX_CODE, tl.float32), peak)
     scale = tl.div_rn(tl.full(peak.shape, 1.0, tl.float32), gain)
     codes = (values * gain[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
     codes = tl.where(((gain > 0) & (gain < float("inf")))[:, None], codes, 0)
-    return codes.to(tl.int8), tl.where(scale > _LARGEST_SCALE, _LARGEST_SCALE, scale).to(tl.float16)
+    return codes.to(tl.int8), tl.where(scale > _MAX_SCALE, _MAX_SCALE, scale).to(tl.float16)
 
 
 @triton.jit
-def _turn(
-    heads,
-    cos_rows,
-    sin_rows,
-    cos_column,
-    sin_column,
-    ROPE: tl.constexpr,
-    NEOX: tl.constexpr,
-    ALIGNED: tl.constexpr,
-):
+def _turn(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
+    cos_rows, sin_rows, cos_column, sin_column = angles
     column = tl.arange(0, heads.shape[1])
     cos = widen(load_columns(cos_rows, column, cos_column, ROPE, ALIGNED))
     sin = widen(load_columns(sin_rows, column, sin_column, ROPE, ALIGNED))
@@ -84,7 +67,7 @@ def _turn(
 @triton.jit
 def _partners(values, GAP: tl.constexpr):
     """`(-second, first)` for each pair of columns GAP apart."""
-    if GAP & (GAP - 1) == 0:  # in a product's layout, this only renames a thread's registers
+    if GAP & (GAP - 1) == 0:  # in an MMA's layout, this only renames a thread's registers
         first, second = _split_runs(values, GAP)
         partners = _join_runs(-second, first, GAP)
     else:

@@ -12,16 +12,14 @@ from torch import Tensor
 from triton import cdiv, knobs
 
 from tilewright._runtime import modes
-from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
-from tilewright._runtime.triton_support import on_device, require_triton
+from tilewright._runtime.backend import Declined, Launch, do_nothing
+from tilewright._runtime.triton_support import grid, have_aligned_rows, on_device, require_triton
 from tilewright.ops.indexer import layout, scratch
 from tilewright.ops.indexer.calls import Plain, Prolog, TopK, head_weight_factor
 from tilewright.ops.indexer.triton import config
 from tilewright.ops.indexer.triton.prolog import encode_heads, project_hidden
 from tilewright.ops.indexer.triton.score import score_keys
 from tilewright.ops.indexer.triton.select import MARKS_IN_WORD, select_keys
-
-_LARGEST_COUNT = 2**31 - 2**16  # the kernels round counts up in 32 bits
 
 
 class _Sizes(NamedTuple):
@@ -51,11 +49,11 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     gpu, invariant = _gpu(device), modes.batch_invariant
     aligned = _aligned([call.x, call.q_norm, call.cos, call.sin, call.q, call.k_cache[:, :, 0]])
     tiles = config.prolog_tiles(tokens, usual=aligned and sizes.usual, invariant=invariant)
-    parts = config.depth_parts(tiles, tokens, hidden, gpu, invariant=invariant)
+    parts = config.k_parts(tiles, tokens, hidden, gpu, invariant=invariant)
     key, query, columns = tiles.key, tiles.query, sizes.WIDTH + sizes.HEAD_COLUMNS
     overlap = gpu.hopper and not knobs.runtime.interpret
 
-    project = project_hidden[_grid(cdiv(tokens, key.tokens) * parts, tokens)]
+    project = project_hidden[grid(cdiv(tokens, key.tokens) * parts, tokens)]
     project_layout = (tokens, parts, *call.x.stride())
     project_options = {
         "HIDDEN": hidden,
@@ -64,11 +62,11 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
         "HEAD_COLUMNS": sizes.HEAD_COLUMNS,
         "ALIGNED": aligned,
         "OVERLAP": overlap,
-        **_product_options(key, 2 * (key.tokens + columns), gpu),
+        **_tile_options(key, 2 * (key.tokens + columns), gpu),
     }
 
     programs = cdiv(tokens, query.tokens) * sizes.HEADS + cdiv(tokens, tiles.finished_tokens)
-    encode = encode_heads[_grid(programs)]
+    encode = encode_heads[grid(programs)]
     blocks, page = call.k_cache.shape[:2]
     encode_layout = (
         *(head_weight_factor(*call.q.shape[1:]), tokens, parts, blocks * page, max(page, 1)),
@@ -88,7 +86,7 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
         "PARTS_AT_ONCE": tiles.parts_at_once,
         "ALIGNED": aligned,
         "OVERLAP": overlap,
-        **_product_options(query, query.tokens + sizes.WIDTH, gpu),
+        **_tile_options(query, query.tokens + sizes.WIDTH, gpu),
         "launch_pdl": overlap,
         "enable_fp_fusion": False,
     }
@@ -114,7 +112,7 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
         return do_nothing
     if 0 in (blocks, room, sequences):
         return _choose_no_keys
-    _grid(tokens, sequences, call.top_k)
+    grid(tokens, sequences, call.top_k)
     gpu, aligned = _gpu(device), _aligned([call.q, call.k_cache[:, :, 0]])
     usual, invariant = aligned and sizes.usual, modes.batch_invariant
     tiles = config.score_tiles(tokens, usual=usual, invariant=invariant)
@@ -190,12 +188,12 @@ def _gpu(device: torch.device) -> config.Gpu:
     return config.Gpu(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
 
 
-def _product_options(tile: config.Product, depth_bytes: int, gpu: config.Gpu) -> dict[str, Any]:
-    """`depth_bytes` is what one unit of depth takes in shared memory."""
-    stages = min(tile.stages, gpu.shared_bytes // (tile.depth * depth_bytes))
+def _tile_options(tile: config.Tile, bytes_per_k: int, gpu: config.Gpu) -> dict[str, Any]:
+    """`bytes_per_k` is what one step of 1 along K takes in shared memory."""
+    stages = min(tile.stages, gpu.shared_bytes // (tile.block_k * bytes_per_k))
     return {
         "TOKENS": tile.tokens,
-        "DEPTH": tile.depth,
+        "BLOCK_K": tile.block_k,
         "num_warps": tile.warps,
         "num_stages": stages,
         "maxnreg": tile.registers if gpu.hopper else None,
@@ -211,10 +209,4 @@ def _cache_strides(call: Prolog | TopK) -> tuple[int, ...]:
 
 
 def _aligned(tensors: Iterable[Tensor]) -> bool:
-    return all(in_vectors([x], 16 // x.itemsize) for x in tensors if x.numel())
-
-
-def _grid(programs: int, *counts: int) -> tuple[int]:
-    if (largest := max([programs, *counts])) > _LARGEST_COUNT:
-        raise Declined(f"it counts in 32 bits, and needs {largest}")
-    return (programs,)
+    return have_aligned_rows(*(x for x in tensors if x.numel()))
