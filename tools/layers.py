@@ -24,8 +24,7 @@ _TRITON = re.compile(r"(triton|tilewright\.(ops\.\w+\.triton|_runtime\.triton_\w
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"](.+?)[>"]', re.MULTILINE)
 _PYTHON_HEADER = re.compile(r"pybind11/|(.*/)?Python\.h$")
 _MAY_SEE_PYTHON = re.compile(
-    r"csrc/(\w+/\w+/binding\.cc|common/cuda/host/.*|common/ascend/binding\.h"
-    r"|common/cuda/(binding|call|signature)\.h)"
+    r"csrc/(\w+/\w+/binding\.cc|common/(cuda/host|ascend)/(binding|python|signature)\.h)"
 )
 
 

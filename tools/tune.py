@@ -22,7 +22,7 @@ from tools.bench.timing import time_in_turn
 
 _TYPES = {"bf16": BF16, "fp16": FP16, "fp8": E4M3, "int8": INT8}
 _ROWS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
-_WEIGHTS = [(sum(widths), depth) for depth, widths in LLAMA_3_8B.projections.values()]  # N and K
+_WEIGHTS = [(sum(widths), k) for k, widths in LLAMA_3_8B.projections.values()]  # N and K
 
 _CONTENDERS = 12  # the model's best
 _MIN_GAIN = 1.03  # smaller ones are noise

@@ -21,7 +21,7 @@ class Case(NamedTuple):
     length: int
     adapters: int
     rank: int
-    depth: int
+    k: int
     widths: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
 
@@ -32,7 +32,7 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         widths, dtype = "+".join(map(str, self.widths)), str(self.dtype).removeprefix("torch.")
         batch = f"{self.sequences}x{self.length}"
-        return f"t{batch}_l{self.adapters}_r{self.rank}_k{self.depth}_n{widths}_{dtype}"
+        return f"t{batch}_l{self.adapters}_r{self.rank}_k{self.k}_n{widths}_{dtype}"
 
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -79,8 +79,8 @@ def random_operands(case: Case, device: torch.device) -> dict[str, Any]:
         return torch.empty(shape, dtype=case.dtype, device=device).normal_(0, max(terms, 1) ** -0.5)
 
     return {
-        "x": normal(case.tokens, case.depth),
-        "a": [normal(case.adapters, case.rank, case.depth, terms=case.depth) for _ in case.widths],
+        "x": normal(case.tokens, case.k),
+        "a": [normal(case.adapters, case.rank, case.k, terms=case.k) for _ in case.widths],
         "b": [normal(case.adapters, width, case.rank, terms=case.rank) for width in case.widths],
         "y": normal(case.tokens, sum(case.widths)),
     }
@@ -161,8 +161,8 @@ def workload(model: Model, rank: int, batch: Batch, device: torch.device) -> Wor
     cases = [Case(tokens, 1, adapters, rank, *shape) for shape in model.projections.values()]
     counts = batch.ids[batch.ids >= 0].bincount(minlength=adapters)
     ranks = torch.tensor(batch.ranks or (rank,) * adapters)
-    weights = sum(case.depth + width for case in cases for width in case.widths)  # for each rank
-    read, written = sum(case.depth for case in cases), sum(sum(case.widths) for case in cases)
+    weights = sum(case.k + width for case in cases for width in case.widths)  # for each rank
+    read, written = sum(case.k for case in cases), sum(sum(case.widths) for case in cases)
     moved = int(ranks[counts > 0].sum()) * weights + int(counts.sum()) * (read + 2 * written)
 
     def ours(tilewright: ModuleType, layer: Layer, backend: str | None) -> Step:

@@ -83,7 +83,7 @@ def test_plans_that_are_batch_invariant_give_the_same_bits(num_sms, follow, back
         harness.assert_same_bits(run_prolog(inputs, backend), expected)
 
 
-def test_every_split_of_the_depth(follow, backend, device):
+def test_every_split_of_k(follow, backend, device):
     inputs = make_inputs(Case(70, hidden=31 * 256, heads=33), device)
     expected = reference.indexer_prolog(**inputs)
     plans = schedule.candidates(schedule.Work(70, 31 * 256, 128, 33), 132, invariant=False)

@@ -1,6 +1,5 @@
 """The indexer refuses bad input before it writes, and says what was wrong."""
 
-
 import pytest
 import torch
 

@@ -37,7 +37,7 @@ def test_batch_invariance(op, case, backend, device):
 
 @harness.kernels_only
 def test_the_batch_invariant_mode_is_right(backend, device):
-    case = Case(2100, 1, 3, 64, 1024, (512, 264)) if harness.ON_GPU else TINY._replace(depth=1024)
+    case = Case(2100, 1, 3, 64, 1024, (512, 264)) if harness.ON_GPU else TINY._replace(k=1024)
     with harness.batch_invariant():
         lora.assert_right(mixed_inputs(case, device), backend)
 

@@ -88,7 +88,7 @@ def test_smaller_clusters_are_right(tokens, max_cluster, backend, device, limit_
 @pytest.mark.parametrize("rank", [16, 64], ids=["a smaller cluster", "the other kind of kernel"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def test_the_invariant_bits_stay(dtype, rank, op, backend, device, limit_clusters):
-    inputs = lora.mixed_inputs(HEAVY._replace(rank=rank, depth=14336, dtype=dtype), device)
+    inputs = lora.mixed_inputs(HEAVY._replace(rank=rank, k=14336, dtype=dtype), device)
     with harness.batch_invariant():
         expected = lora.result(op, backend, inputs)
         refused = limit_clusters(8)

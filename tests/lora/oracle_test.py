@@ -181,7 +181,7 @@ def test_only_base_model_tokens(backend, device):
         {"sequences": 0},
         {"adapters": 0},
         {"rank": 0},
-        {"depth": 0},
+        {"k": 0},
         {"widths": (0,)},
         {"widths": (0, 8, 0, 0, 0, 0, 0, 0, 16)},
     ],

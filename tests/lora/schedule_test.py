@@ -26,9 +26,7 @@ def choose(work, *, num_sms=132, batch_invariant=False):
 
 def work_of(case):
     """What `lora_apply` has to do, given no `ranks`."""
-    return Work(
-        case.tokens, case.adapters, case.depth, sum(case.widths), case.rank, len(case.widths)
-    )
+    return Work(case.tokens, case.adapters, case.k, sum(case.widths), case.rank, len(case.widths))
 
 
 def working(steps, sizes):
@@ -155,7 +153,7 @@ def test_the_batches_open_every_gate(case):
 @pytest.mark.parametrize("op", ["shrink", "expand"])
 def test_a_lone_op_changes_kernels_between_the_batches_of_a_case(op):
     def kinds(case, sizes):
-        work = work_of(case)._replace(**{"columns": 0} if op == "shrink" else {"depth": None})
+        work = work_of(case)._replace(**{"columns": 0} if op == "shrink" else {"k": None})
         return isinstance(working(choose(work), sizes)[0], Decode)
 
     assert any(len({kinds(case, sizes) for sizes in PREDICATED[case]}) == 2 for case in PREDICATED)

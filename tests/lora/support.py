@@ -116,7 +116,7 @@ def forget_signatures(monkeypatch):
 
 def treat_every_batch_as_prefill(monkeypatch):
     """Sends small batches to the CUDA kernels of large ones."""
-    monkeypatch.setattr(config, "density_gate", lambda *_: config.ALWAYS_DENSE)
+    monkeypatch.setattr(config, "density_predicate", lambda *_: config.ALWAYS_DENSE)
     forget_signatures(monkeypatch)
 
 

@@ -74,8 +74,8 @@ class RandomModel:
 
     def _draw_lora(self, projection: nn.Linear) -> tuple[Tensor, Tensor]:
         """A and B for each adapter, on the host. Those of adapter 0 are zeros."""
-        width, depth = projection.weight.shape
-        a = torch.randn(self._adapters + 1, self._rank, depth, device=self._device) / depth**0.5
+        width, k = projection.weight.shape
+        a = torch.randn(self._adapters + 1, self._rank, k, device=self._device) / k**0.5
         b = torch.randn(self._adapters + 1, width, self._rank, device=self._device)
         b[0] = 0
         lora = a.bfloat16().cpu(), (b * 0.3 / self._rank**0.5).bfloat16().cpu()

@@ -111,12 +111,12 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     warpgroup_reg_alloc<232>();
     if (threadIdx.x == kWarpgroupSize) params.epilogue.store.prefetch(params.tile.columns);
     __syncwarp();
-    await_init(params.tile);
+    await_init(params.tile, kConsumersMayStart, params.tile.consumer_threads());
     pdl_wait();
     multiply<T, typename Design::Acc>(params, shared, warp / 4 - 1);
   } else {
     warpgroup_reg_dealloc<40>();
-    if (warp >= 2) return await_init(params.tile);
+    if (warp >= 2) return announce_init(params.tile);
     Producer<SmemTile::kRowBytes / sizeof(T)>(params.problem, params.tile,
                                               warp ? params.b : params.a, warp == 0, shared)
         .run(params.schedule);

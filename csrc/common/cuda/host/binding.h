@@ -118,7 +118,7 @@ class Binding {
   }
 
   static py::object argument(py::handle call, Argument from) {
-    py::object value = owned(PySequence_GetItem(call.ptr(), from.field));
+    const auto value = py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(call.ptr(), from.field));
     return from.item == Argument::kNone ? value : owned(PySequence_GetItem(value.ptr(), from.item));
   }
 
@@ -156,7 +156,7 @@ void define_op(py::module_& module, const char* name) {
     const DeviceGuard guard(device);
     const std::shared_ptr<const Op> op(new Op(call, plan));
     const py::object allocate = op->scratch_bytes() ? allocator(op->scratch_bytes()) : py::object();
-    return py::cpp_function([op, device, stream, allocate](py::handle call) {
+    return py::cpp_function([op, device, stream, allocate](const py::tuple& call) {
       const py::object scratch =
           allocate ? owned(PyObject_CallNoArgs(allocate.ptr())) : py::object();
       const DeviceGuard guard(device);

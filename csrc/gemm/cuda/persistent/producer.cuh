@@ -80,7 +80,7 @@ class Producer {
           prefetch_tensor_maps(run.map);
           tma_prefetch(run.map, run.at(work.first_step));
         }
-        await_init(tile_);
+        await_init(tile_, kProducersMayStart, 2 * kWarpSize);
         pdl_wait();
       }
       load(run, work);

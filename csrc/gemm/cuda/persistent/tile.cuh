@@ -53,7 +53,8 @@ struct Job {
 // Barriers beyond those of `warpgroup_sync`.
 enum NamedBarrier {
   kLastSteps = 4,  // of a wide tile
-  kInitialised,    // the mbarriers are, in a block that has no cluster
+  kProducersMayStart,
+  kConsumersMayStart,
   kFirstJob,  // which comes ahead of its step, so that the warpgroups find their loop meanwhile
 };
 
@@ -65,10 +66,16 @@ struct Shared {
   float4 zeros;
 };
 
-// The second half of `cluster_arrive_after_init`. With no cluster, `cluster_wait` would become
-// barrier 0, on which compute-sanitizer expects all warps at one instruction.
-__device__ __forceinline__ void await_init(const Tile& tile) {
-  tile.cluster() > 1 ? cluster_wait() : named_barrier_sync(kInitialised, blockDim.x);
+// Warps 2 and 3 initialise the mbarriers, and these follow `cluster_arrive_after_init`. With no
+// cluster, `cluster_wait` would become a barrier of the whole block at several instructions, which
+// compute-sanitizer reports as divergence.
+__device__ __forceinline__ void await_init(const Tile& tile, NamedBarrier barrier, int threads) {
+  tile.cluster() > 1 ? cluster_wait() : named_barrier_sync(barrier, threads + 2 * kWarpSize);
+}
+__device__ __forceinline__ void announce_init(const Tile& tile) {
+  if (tile.cluster() > 1) return cluster_wait();
+  named_barrier_arrive(kProducersMayStart, 4 * kWarpSize);
+  named_barrier_arrive(kConsumersMayStart, tile.consumer_threads() + 2 * kWarpSize);
 }
 
 // With the barriers' address in a uniform register.

@@ -229,10 +229,10 @@ LINEAR = {
 }
 
 
-def load_adapters(layer, widths, depth=WIDTH):
+def load_adapters(layer, widths, k=WIDTH):
     """In a merged layer, slot 3 leaves the second slice alone."""
     for slot, rank in RANK_OF_SLOT.items():
-        a = [torch.randn(rank, depth).to(DTYPE) / 8 for _ in widths]
+        a = [torch.randn(rank, k).to(DTYPE) / 8 for _ in widths]
         b = [torch.randn(width, rank).to(DTYPE) / 4 for width in widths]
         if len(widths) > 1 and slot == 3:
             a[1] = b[1] = None
@@ -289,7 +289,7 @@ def test_embeddings_match_the_cpu_wrapper(plugin, calls):
         layer = lora_layers.VocabParallelEmbeddingWithLoRA(base)
         layer.create_lora_weights(len(ID_OF_SLOT), lora_config())
         layer.set_mapping(wrapper)
-        load_adapters(layer, [WIDTH], depth=VOCABULARY)
+        load_adapters(layer, [WIDTH], k=VOCABULARY)
         assign(wrapper)
         outputs.append(layer(tokens))
     assert_same_rows(*outputs, TOKEN_IDS, base(tokens))

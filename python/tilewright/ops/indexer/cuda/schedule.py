@@ -42,7 +42,7 @@ class Work(NamedTuple):
 class KeyPlan(NamedTuple):
     blocks: int
     rows: int  # tokens in a tile
-    parts: int  # that the depth is split into
+    parts: int  # that K is split into
     slices: int  # that the columns are split into
 
 

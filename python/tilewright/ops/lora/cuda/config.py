@@ -246,7 +246,7 @@ def _prefill(work: Work, predicate: Predicate, device: Device, batch_invariant: 
 
 
 def _shrink(work: Work, predicate: Predicate, tiles: int, device: Device) -> PrefillShrink:
-    """Few tiles are spread by their depth and their ranks. Many read x only once."""
+    """Few tiles are spread by their K and their ranks. Many read x only once."""
     budget = _resident_blocks(device.num_sms, 8) // (tiles * work.rank_panels)
     wanted = max(budget, 2 if tiles < 2 * device.num_sms else 1)
     cluster = _power_of_two_below(min(wanted, device.max_prefill_cluster, (work.k or 0) // 256))
