@@ -10,8 +10,8 @@ LAWFUL = {
     OPS + "a/api.py": "from .cuda import launch\nDeferred('tilewright.ops.a.triton.launch')",
     OPS + "a/triton/launch.py": "import triton\nfrom ..calls import Call",
     ENGINES + "x/b.py": "from tilewright import op\nfrom tilewright._runtime import checks",
-    "csrc/common/cuda/host/call.h": "#include <pybind11/pybind11.h>",
-    "csrc/a/cuda/binding.cc": '#include "csrc/common/cuda/host/call.h"',
+    "csrc/common/cuda/host/python.h": "#include <pybind11/pybind11.h>",
+    "csrc/a/cuda/binding.cc": '#include "csrc/common/cuda/host/python.h"',
     "csrc/b/cuda/tile.cuh": '#include "csrc/common/cuda/pipeline.cuh"',
 }
 PLANTED = [
@@ -36,7 +36,7 @@ PLANTED = [
     ("csrc/a/cuda/k.cu", '#include "csrc/a/ascend/k.h"', "never include each other"),
     ("csrc/a/cuda/k.cu", '#include "tests/k.h"', "not shipped"),
     ("csrc/a/cuda/k.cu", "#include <Python.h>", "sees Python"),
-    ("csrc/a/cuda/k.cu", '#include "csrc/common/cuda/host/call.h"', "sees Python"),
+    ("csrc/a/cuda/k.cu", '#include "csrc/common/cuda/host/python.h"', "sees Python"),
 ]
 
 

@@ -60,6 +60,7 @@ struct Step {
   bool balances;        // see `Kernel::Shape`
   bool narrow;          // whether a prefill shrink gives each 64 ranks a cluster of their own
   int spans_per_block;  // of a prefill expand
+  int hidden_pitch, spans[kMaxSlices];  // see `decode::Config`
 };
 
 struct Params : Step {
@@ -95,7 +96,7 @@ enum class Variant {
 };
 
 // The prefill variants set `params.blocks_per_tile`. The decode ones fit `params.blocks` to the
-// grid.
+// grid, and set `hidden_pitch` and `spans`.
 Kernel<Params> bf16_kernel(Params& params, Variant variant, int64_t tiles);
 Kernel<Params> fp16_kernel(Params& params, Variant variant, int64_t tiles);
 

@@ -104,7 +104,8 @@ __device__ __forceinline__ void finish_subtiles(const Problem& p, const Epilogue
     });
   }
   for_each_subtile(decltype(acc_at(0)){}, [&](const auto& acc, int column) {
-    const Patch<2, 8, 8, 8> places = {coord.batch, row + lane_row(), column + 2 * lane_part(), end};
+    const Patch<2, 8, 8, 8> places = {coord.batch, unhoisted(row + lane_row()),
+                                      column + 2 * lane_part(), end};
     finish(p, places, acc, [&](const auto& patch) {
       epilogue.store.places ? send(patch.values, column) : patch.write();
     });

@@ -30,6 +30,13 @@ __device__ __forceinline__ void unrolled(Visit visit) {
   for (int i = 0; i < kCount; ++i) visit(i);
 }
 
+// Keeps the compiler from holding all that follows from `value` in registers for the whole
+// kernel, where it would spill.
+__device__ __forceinline__ int unhoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // `kCount` consecutive 16-bit values.
 template <int kCount>
 struct alignas(kCount < 8 ? 2 * kCount : 16) Packed {

@@ -47,10 +47,10 @@ __device__ __forceinline__ uint2 invert_quarters(SmemTile n, int block) {
 
 // Only what lies above the diagonal of the block counts.
 __device__ __forceinline__ Fragment invert_block(SmemTile smem, int block) {
-  const uint32_t coord = ldmatrix<true>(block_of(smem, block, block)).pairs[2];
+  const uint32_t corner = ldmatrix<true>(block_of(smem, block, block)).pairs[2];
   const uint2 w = invert_quarters(smem, block);
   const uint32_t second = transpose(w.y);
-  return {w.x, 0, multiply(multiply(w.x, coord), second), w.y};
+  return {w.x, 0, multiply(multiply(w.x, corner), second), w.y};
 }
 
 class BlockSum {
@@ -84,9 +84,8 @@ class BlockSum {
 //
 // With D the inverted diagonal blocks and M = D N above them, W = (I - M)^-1 D. Every warp runs the
 // same MMAs, on zeros where its row has none: their chain is what takes the time.
-template <class T>
-__device__ __forceinline__ void invert(Fragment (&w)[kBlocks], SmemTile n, int warp,
-                                       const float (&betas)[2]) {
+template <class T, class Beta>
+__device__ __forceinline__ void invert(Fragment (&w)[kBlocks], SmemTile n, int warp, Beta beta_of) {
   __syncwarp();
   Fragment right[kBlocks];
 #pragma unroll
@@ -111,6 +110,8 @@ __device__ __forceinline__ void invert(Fragment (&w)[kBlocks], SmemTile n, int w
     return row > warp ? ldmatrix<true>(block_of(n, row, column)) : Fragment{};
   };
   const Fragment m12 = m(1, 2), m13 = m(1, 3), m23 = m(2, 3);
+  const int token = 16 * warp + lane_row();
+  const float betas[2] = {beta_of(token), beta_of(token + 8)};  // read sooner, they would spill
   Fragment rows[kBlocks];
   rows[1] = sums[1].rounded();
   sums[2].add(rows[1], m12), sums[3].add(rows[1], m13);

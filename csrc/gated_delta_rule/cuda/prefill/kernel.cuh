@@ -48,28 +48,33 @@ __device__ __forceinline__ void set_up(Stage* stages) {
   cluster_wait();
 }
 
-template <class T, bool kHasHelper>
+// The registers of a block's warpgroups add up to 512 for each thread, or to 480 with a helper.
+template <class T, Block kBlock>
 __device__ __forceinline__ void find_outputs(const PrefillParams& p, Stage* stages, int role) {
-  using Blocks = Cluster<kHasHelper>;
+  using Blocks = Cluster<kBlock>;
+  constexpr int kSolverRegisters = kIsScaled<T> ? 96 : 104;
   set_up<Blocks, true>(stages);
   pdl_wait();
   if (role == 0) {
-    warpgroup_reg_dealloc<kHasHelper ? 64 : 72>();
+    warpgroup_reg_dealloc<kBlock == Block::kHelper ? 64 : 80>();
     Producer<T, Blocks, true>(p, stages).run();
-  } else if (role == 3 && !Blocks::is_helper()) {
-    warpgroup_reg_alloc<232>();
+  } else if constexpr (kBlock == Block::kHelper) {
+    warpgroup_reg_alloc<104>();
+    Solver<T, Blocks, true>(p, stages, role % 2).run((role - 1) / 2);
+  } else if (role == 3) {
+    warpgroup_reg_alloc<kBlock == Block::kHelped ? 248 : 512 - 80 - 2 * kSolverRegisters>();
     State<T, Blocks, true>(p, stages).run();
-  } else if (kHasHelper && !Blocks::is_helper()) {
+  } else if constexpr (kBlock == Block::kHelped) {
     warpgroup_reg_dealloc<24>();
   } else {
-    kHasHelper ? warpgroup_reg_alloc<104>() : warpgroup_reg_dealloc<104>();
-    Solver<T, Blocks, true>(p, stages, role % 2).run(kHasHelper ? (role - 1) / 2 : own_block());
+    warpgroup_reg_dealloc<kSolverRegisters>();
+    Solver<T, Blocks, true>(p, stages, role % 2).run(own_block());
   }
 }
 
 template <class T>
 __device__ __forceinline__ void find_map(const PrefillParams& p, Stage* stages, int role) {
-  using Blocks = Cluster<false>;
+  using Blocks = Cluster<Block::kUnhelped>;
   set_up<Blocks, false>(stages);
   if (role == 0) {
     warpgroup_reg_dealloc<64>();
@@ -104,10 +109,13 @@ __global__ void __launch_bounds__(kThreads<kHasHelper>, 1)
   }
 
   const int role = uniform(warpgroup_index());
-  if (!kHasHelper && __any_sync(kAllLanes, finds_map)) {
+  if constexpr (kHasHelper) {
+    own_block() == kPair ? find_outputs<T, Block::kHelper>(p, stages, role)
+                         : find_outputs<T, Block::kHelped>(p, stages, role);
+  } else if (__any_sync(kAllLanes, finds_map)) {
     find_map<T>(p, stages, role);
   } else {
-    find_outputs<T, kHasHelper>(p, stages, role);
+    find_outputs<T, Block::kUnhelped>(p, stages, role);
   }
   __syncwarp();
   cluster_sync();  // no block may end while another can still reach its barriers

@@ -94,9 +94,8 @@ class Solver {
       for (int block = 0; block < kBlocks; ++block)
         stmatrix(block_of(Blocks::scratch(at.step), warp_, block), rounded<fp16>(scores, block),
                  block >= warp_);
-      const int token = 16 * warp_ + lane_row();
       const auto beta = [&](int token) { return kIsScaled<T> ? 1.0f : stage.beta[token]; };
-      invert<T>(row, Blocks::scratch(at.step), warp_, {beta(token), beta(token + 8)});
+      invert<T>(row, Blocks::scratch(at.step), warp_, beta);
     }
     await_readers(at);
     if (sends_factors()) write_factors(at);

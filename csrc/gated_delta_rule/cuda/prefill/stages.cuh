@@ -110,15 +110,22 @@ constexpr int kTileBytes = kChunk * SmemTile::kRowBytes;
 constexpr int kSharedBytes =
     (kStages * StageTiles::kCount + kSolutionTiles) * kTileBytes + SmemTile::kAlignment;
 
+// One of a pair that has no helper, one of a pair that has, or that helper.
+enum class Block { kUnhelped, kHelped, kHelper };
+
 // How the blocks of a cluster share the solving.
-template <bool kHasHelper>
+template <Block kBlock>
 struct Cluster {
+  static constexpr bool kHasHelper = kBlock != Block::kUnhelped;
+
   // Chunks take the places for solutions in turn. A helper sends twice as much, so it needs a lead.
   static constexpr int kSolutions = kHasHelper ? kMaxSolutions : kPair;
 
-  __device__ static bool is_helper() { return kHasHelper && own_block() == kPair; }
+  __device__ static bool is_helper() { return kBlock == Block::kHelper; }
   __device__ static int solver_of(uint32_t n) { return kHasHelper ? kPair : n % kPair; }
-  __device__ static bool is_solved_here(uint32_t n) { return solver_of(n) == own_block(); }
+  __device__ static bool is_solved_here(uint32_t n) {
+    return kHasHelper ? is_helper() : solver_of(n) == own_block();
+  }
   __device__ static SolutionTiles solution(uint32_t n) { return SolutionTiles(n % kSolutions); }
 
   // Where a chunk's system is inverted: a helper has no v, and a pair has no third solution.

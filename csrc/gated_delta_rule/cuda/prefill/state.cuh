@@ -210,7 +210,7 @@ class State {
 
   // What a lane names to move 16 tokens of the warp's columns of v or o, transposed.
   __device__ static uint32_t values_of(SmemTile smem, int block) {
-    const int lane = lane_index();
+    const int lane = kIsScaled<T> ? unhoisted(lane_index()) : lane_index();
     return SmemTile{0}.vector(lane / 16 * 8 + lane % 8, warp_index() % 4 * 2 + lane / 8 % 2) +
            smem.below(16 * block).address;
   }

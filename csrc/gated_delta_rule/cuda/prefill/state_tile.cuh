@@ -36,12 +36,6 @@ __device__ __forceinline__ void for_each_smem_tile(const PrefillParams& p, State
 // The upper of the lane's two rows of the accumulator.
 __device__ __forceinline__ int own_row() { return warp_index() % 4 * 16 + lane_row(); }
 
-// Keeps the compiler from holding all that follows from `value` in registers for the whole kernel.
-__device__ __forceinline__ int unhoisted(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 // Calls `visit` with each of the lane's values, and its address in the stage.
 template <class Visit>
 __device__ __forceinline__ void for_each_staged(StateTile& tile, const StateTensor& tensor,

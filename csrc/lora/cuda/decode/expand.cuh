@@ -13,7 +13,7 @@ namespace tilewright::lora::decode {
 template <class C>
 __device__ int count_spans(const Work<C>& tile, int slice) {
   const bool needed = tile.ranks[slice] > 0 || !tile.accumulates();
-  return needed ? ceil_div(tile.p.slices[slice].columns, C::kSpan) : 0;
+  return needed ? tile.p.spans[slice] : 0;
 }
 
 template <class C>
@@ -31,6 +31,8 @@ class Span {
   using T = typename C::T;
   static constexpr int kVector = C::kGroup / 4;
   static constexpr int kGroups = C::kRankStep / C::kGroup;
+  // With no registers for its addresses between `load` and `finish`, it works them out again.
+  static constexpr bool kIsCrowded = kExpandsInTf32<T> && C::kRankStep == 64 && !C::kFastPath;
   using Vector = Packed<kVector>;
   using Weights = Vector[kGroups][4];
   using Accs = float[4][4];
@@ -64,6 +66,7 @@ class Span {
       if constexpr (C::kRankStep == 64 && !C::kFastPath) {
 #pragma unroll 1
         for (int rank = C::kRankStep; rank < true_rank; rank += C::kRankStep) {
+          if constexpr (kIsCrowded) b_row_ = b_row(column());
           load_weights(b_[i], i, rank);
           keep_true_ranks(b_[i], rank);
           multiply(acc, b_[i], rank);
@@ -90,12 +93,21 @@ class Span {
       if (slice_ == s && index >= spans) ++slice_, index -= spans;
     }
     const int column = index * C::kSpan;
-    const Slice& slice = tile_.p.slices[slice_];
-    left_ = slice.columns - column;
-    b_row_ = tile_.b_row(slice_, column + b_column());
-    const int64_t offset = slice.y_offset + (column + lane_part() * 8) * y_stride();
+    left_ = tile_.p.slices[slice_].columns - column;
+    b_row_ = b_row(column);
 #pragma unroll
-    for (int j = 0; j < 2; ++j) y_rows_[j] = tile_.y_row(j * 8 + lane_row()) + offset;
+    for (int j = 0; j < 2; ++j) y_rows_[j] = y_row(j, column);
+  }
+
+  // The span's first.
+  __device__ int column() const { return tile_.p.slices[slice_].columns - unhoisted(left_); }
+  __device__ const uint16_t* b_row(int column) const {
+    return tile_.b_row(slice_, column + b_column());
+  }
+  __device__ uint16_t* y_row(int j, int column) const {
+    const int64_t offset =
+        tile_.p.slices[slice_].y_offset + (column + lane_part() * 8) * y_stride();
+    return tile_.y_row(j * 8 + lane_row()) + offset;
   }
 
   __device__ void load_weights(Weights& b, int step, int first_rank) const {
@@ -182,7 +194,7 @@ class Span {
       for (int pair = 0; pair < 4; ++pair)
         y.pairs[pair] = pack<T>(acc[pair][2 * j], acc[pair][2 * j + 1]);
       const bool wanted = j * 8 + lane_row() < tile_.count && left > 0;
-      uint16_t* target = y_rows_[j] + step * kStep * y_stride();
+      uint16_t* target = (kIsCrowded ? y_row(j, column()) : y_rows_[j]) + step * kStep * y_stride();
       if constexpr (C::kVectorised) {
         store_vector(target, y, wanted);
       } else {

@@ -23,7 +23,6 @@ namespace tilewright::lora::decode {
 template <class C>
 __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
   const Stages stages = tile.stages();
-  const Range spans = stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
   const int groups = stages == Stages::kExpand ? 0 : count_groups(tile);
   const int passes = C::kFastPath ? groups > 0 : ceil_div(groups, kWarps);
   ShrinkPass<C> shrink(tile, inbox);
@@ -34,6 +33,7 @@ __device__ void shrink_and_expand(const Work<C>& tile, float4* inbox) {
     cluster_sync();  // the inbox and its barriers are free again
   }
 
+  const Range spans = stages == Stages::kShrink ? Range{0, 0} : span_range(tile);
   // The first span's loads fly during the last reduction.
   pdl_wait();
   int index = spans.begin + warp_index();
@@ -64,7 +64,8 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   __shared__ SharedState shared;
   extern __shared__ float4 dynamic_shared[];
   auto* hidden = reinterpret_cast<typename C::Hidden*>(dynamic_shared);
-  float4* inbox = dynamic_shared + kTokens * C::hidden_pitch(p) / kRanksPerVector<typename C::T>;
+  float4* inbox =
+      dynamic_shared + kTokens * uint32_t(p.hidden_pitch) / kRanksPerVector<typename C::T>;
 
   pdl_launch_dependents();
   // A short call cannot hide its start behind the kernel ahead, so every instruction here shows.
@@ -105,6 +106,8 @@ void prefer_l1() {
 template <class C>
 Kernel<Params> configure(Params& p, int64_t tiles) {
   p.blocks = std::min<int64_t>(p.blocks, tiles * p.blocks_per_tile);
+  p.hidden_pitch = C::hidden_pitch(p);
+  for (int s = 0; s < kMaxSlices; ++s) p.spans[s] = ceil_div(p.slices[s].columns, C::kSpan);
   prefer_l1<C>();
   return {decode_kernel<C>,
           {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster, 1, p.balances}};

@@ -29,7 +29,7 @@ struct Config {
   static constexpr int kSpan = kExpandBatch * kStep;
 
   // Elements between rows of the intermediate. The padding spreads rows over the banks.
-  __host__ __device__ static int hidden_pitch(const Params& p) {
+  static int hidden_pitch(const Params& p) {
     constexpr int kPadding = kExpandsInTf32<T> && kGroup == 32 ? 4 : kGroup;
     return round_up(p.slice_count * round_up(p.rank, kGroup), 64) + kPadding;
   }
@@ -77,7 +77,7 @@ struct Work : Tile {
   __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
 
   __device__ typename C::Hidden* hidden_at(int row, int slice, int rank) const {
-    return hidden + row * C::hidden_pitch(p) + slice * round_up(p.rank, C::kGroup) + rank;
+    return hidden + row * p.hidden_pitch + slice * round_up(p.rank, C::kGroup) + rank;
   }
 
   __device__ const uint16_t* x_row(int row) const {

@@ -72,7 +72,7 @@ class Expand {
   // A warp moves its own 16 rows of y, two at a time, so they need no barrier between warps.
   template <class Move>
   __device__ void for_each_y_vector(Move move) const {
-    const int index = threadIdx.x % 16, column = column_ + index * 8;
+    const int index = unhoisted(threadIdx.x) & 15, column = column_ + index * 8;
     if (column >= slice().columns) return;
     uint16_t* const y = p_.y + slice().y_offset + column;
 #pragma unroll

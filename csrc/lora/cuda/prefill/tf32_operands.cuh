@@ -34,7 +34,8 @@ class Tf32Operands {
     };
     if (!p.hidden_in_vectors) {
       return for_each_quad([&](float4& quad, int row, int rank) {
-        quad = read_hidden<T>(p, offset(row, rank), ranks - rank);
+        rank = unhoisted(rank);
+        quad = read_hidden<T>(p, offset(unhoisted(row), rank), ranks - rank);
       });
     }
     // All the loads go out before any is used.
