@@ -73,9 +73,10 @@ def _missed(got: Outputs, expected: Outputs) -> float:
     return 1 - checks.recall(got, expected)
 
 
-def topk_workload(search: Search, device: torch.device) -> Workload:
-    """For sequences that are all alike."""
-    sequences, (new, context) = len(search.sequences), search.sequences[0]
+def topk_workload(
+    sequences: int, new: int, context: int, device: torch.device, heads: int = DEEPSEEK.heads
+) -> Workload:
+    search = replace(deepseek_search(sequences, new, context), heads=heads)
     n, d = search.heads, search.head_dim
     every = 1 + new // 256  # the oracle is slow; the queries that it skips count for nothing
     return Workload(
@@ -97,12 +98,8 @@ def _prolog(tokens: int, device: torch.device) -> Workload:
     return prolog_workload(replace(DEEPSEEK, tokens=tokens), device)
 
 
-def _topk(sequences: int, new: int, context: int, device: torch.device) -> Workload:
-    return topk_workload(deepseek_search(sequences, new, context), device)
-
-
 BENCHMARKS: Benchmarks = {
     **{f"prolog_t{tokens}": partial(_prolog, tokens) for tokens in (8, 16, 512, 4096, 8192)},
-    "topk_decode_8x2_64k": partial(_topk, 8, 2, 65536),
-    "topk_prefill_1x4096_64k": partial(_topk, 1, 4096, 65536),
+    "topk_decode_8x2_64k": partial(topk_workload, 8, 2, 65536),
+    "topk_prefill_1x4096_64k": partial(topk_workload, 1, 4096, 65536),
 }
