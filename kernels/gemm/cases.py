@@ -148,16 +148,21 @@ def _ours(tilewright: ModuleType, inputs: Inputs, backend: str | None) -> Step:
     return partial(tilewright.gemm, **inputs, backend=backend)
 
 
+def library_product(inputs: Inputs) -> Callable[[], Tensor]:
+    """The one call of torch's that serves each type of operand. On a GPU, that is cuBLAS."""
+    a, b = inputs["a"], inputs["b"]
+    if a.dtype == E4M3:
+        one = torch.ones((), device=a.device)
+        return partial(torch._scaled_mm, a, b, one, one, out_dtype=inputs["out_dtype"])
+    return partial(torch._int_mm, a, b) if a.dtype == INT8 else lambda: a @ b.to(a.dtype)
+
+
 def _plain(inputs: Inputs) -> Step:
     """The library's product, and then each part of the epilogue as an op of its own."""
-    a, b, dtype = inputs["a"], inputs["b"], inputs["out_dtype"]
-    one = torch.ones((), device=a.device)
+    product, dtype = library_product(inputs), inputs["out_dtype"]
 
     def step() -> Tensor:
-        if a.dtype == E4M3:
-            d = torch._scaled_mm(a, b, one, one, out_dtype=dtype)
-        else:
-            d = torch._int_mm(a, b) if a.dtype == INT8 else a @ b.to(a.dtype)
+        d = product()
         if inputs["scale_a"] is not None:
             d = d * inputs["scale_a"] * inputs["scale_b"]
         if inputs["bias"] is not None:

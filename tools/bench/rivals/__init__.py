@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernels.gemm.cases import library_product
 from kernels.workload import Step
-from tools.bench.rivals import gated_delta_rule, gemm, indexer, lora, qknorm_rope
+from tools.bench.rivals import gated_delta_rule, indexer, lora, qknorm_rope
 
 SetUp = Callable[[Sequence[Any]], Sequence[Step]]
 
@@ -68,7 +69,7 @@ CONTESTS = [
     ),
     # Cases that a rival could serve only with help from other kernels are in no contest.
     Contest("QK-norm + RoPE", "qknorm_rope/(?!.*store)", {"sglang": qknorm_rope.sglang}),
-    Contest("GEMM", "gemm/(?!fused|mixed)", {"cublas": gemm.cublas}),
+    Contest("GEMM", "gemm/(?!fused|mixed)", {"cublas": lambda sets: [*map(library_product, sets)]}),
     Contest("Indexer, prolog", "indexer/prolog", {"compile": indexer.compiled_prolog}),
     Contest("Indexer, top-k", "indexer/topk", {"compile": indexer.compiled_topk}),
 ]
