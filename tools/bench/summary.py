@@ -2,19 +2,12 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from kernels.workload import series_and_count
 from tools.bench.results import Results, Row
 
 _SLOW = 0.9  # of the fastest rival's speed
 _CLIFF = 1.05  # of a larger count's time
-
-
-class Cliff(NamedTuple):
-    case: str
-    larger: str  # the fastest of its series' larger counts
-    ratio: float
 
 
 def standings(results: Results) -> list[str]:
@@ -33,10 +26,8 @@ def invariant_costs(results: Results) -> list[str]:
     lines = []
     for op, rows in results.by_op().items():
         if costs := {row.case: row.invariant_cost for row in rows if row.invariant_cost}:
-            mean, case = (
-                statistics.geometric_mean(costs.values()),
-                max(costs, key=costs.__getitem__),
-            )
+            mean = statistics.geometric_mean(costs.values())
+            case = max(costs, key=costs.__getitem__)
             worst = f"{costs[case]:.2f}x, {_short(case)}"
             lines.append(f"| {op} | {len(costs)} | {mean:.2f}x | {worst} |")
     head = ["| Batch-invariant cost | Cases | Geometric mean | Worst case |", "|---|--:|--:|---|"]
@@ -54,14 +45,11 @@ def weak_points(results: Results) -> list[str]:
         notes += [
             f"- Slow: {row.case} is at {row.speedup:.2f}x {row.fastest_rival}." for row in slow
         ]
-        notes += [
-            f"- Cliff: {case} takes {ratio - 1:.0%} longer than {larger.rpartition('/')[2]}."
-            for case, larger, ratio in cliffs
-        ]
+        notes += cliffs
     return [*table, "", *notes] if notes else table
 
 
-def _cliffs(rows: Sequence[Row]) -> list[Cliff]:
+def _cliffs(rows: Sequence[Row]) -> list[str]:
     """The time of a wrong result means nothing, so it is on neither side of one."""
     points = {series_and_count(row.case): row for row in rows if row.right}
     found = []
@@ -69,7 +57,8 @@ def _cliffs(rows: Sequence[Row]) -> list[Cliff]:
         larger = [other for (name, n), other in points.items() if name == series and n > count]
         fastest = min(larger, key=lambda other: other.ours.us, default=row)
         if (ratio := row.ours.us / fastest.ours.us) > _CLIFF:
-            found.append(Cliff(row.case, fastest.case, ratio))
+            than = fastest.case.rpartition("/")[2]
+            found.append(f"- Cliff: {row.case} takes {ratio - 1:.0%} longer than {than}.")
     return found
 
 

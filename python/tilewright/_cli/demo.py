@@ -7,7 +7,7 @@ import time
 import torch
 
 from tilewright._cli import samples
-from tilewright._cli.device import describe, synchronize, warn_of_compiling
+from tilewright._cli.device import describe, warn_of_compiling
 
 _ROW = "{:28}{:56}{:10}{:>12}{:>10}  {}"
 _BURSTS = 5
@@ -40,7 +40,7 @@ def run(device: torch.device) -> int:
 
 def _microseconds(sample: samples.Sample, backend: str, device: torch.device) -> float:
     calls = 1 if device.type == "cpu" else 20
-    times = []
+    synchronize, times = torch.get_device_module(device).synchronize, []
     for _ in range(_BURSTS):
         synchronize(device)
         start = time.perf_counter()

@@ -13,8 +13,3 @@ def describe(device: torch.device) -> str:
 def warn_of_compiling(device: torch.device) -> None:
     if device.type != "cpu":
         print("Kernels that are not in the cache yet compile now, which can take minutes.")
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.cuda.synchronize(device)

@@ -1,6 +1,7 @@
 """An attention layer's two norms and its rotation, as one call of `qknorm_rope`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -37,22 +38,15 @@ class DeferredNorm:
         return heads
 
 
+@dataclass(eq=False)
 class Rotation:
     """Stands in for `apply_rotary_pos_emb`, and hands that the calls which we cannot serve."""
 
-    def __init__(
-        self,
-        original: Callable[..., Any],
-        norm_type: type,
-        style: NormStyle,
-        backend: str | None,
-        decline: Decline,
-    ) -> None:
-        self._original = original
-        self._norm_type = norm_type
-        self._style = style
-        self._backend = backend
-        self._decline = decline
+    original: Callable[..., Any]
+    norm_type: type
+    style: NormStyle
+    backend: str | None
+    decline: Decline
 
     def __call__(
         self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
@@ -62,8 +56,8 @@ class Rotation:
         else:
             obstacle = self._module_obstacle(q, k) or self._tensor_obstacle(q, k, cos, sin)
         if obstacle:
-            self._decline(obstacle)
-            return self._original(q.compute(), k.compute(), cos, sin, *args, **kwargs)
+            self.decline(obstacle)
+            return self.original(q.compute(), k.compute(), cos, sin, *args, **kwargs)
 
         # The table is the model's own angles for these tokens, so every kind of RoPE is served.
         batch, length = q.heads.shape[:2]
@@ -79,18 +73,18 @@ class Rotation:
             torch.arange(batch * length, device=queries.device),
             is_neox=True,
             eps=self._eps(q),
-            weight_offset=self._style.weight_offset,
+            weight_offset=self.style.weight_offset,
             round_norm=True,
-            backend=self._backend,
+            backend=self.backend,
         )
         queries, keys = (heads.unflatten(0, (batch, length)) for heads in (queries, keys))
         return queries.transpose(1, 2), keys.transpose(1, 2)
 
     def _eps(self, deferred: DeferredNorm) -> float:
-        return getattr(deferred.norm, self._style.eps_name)
+        return getattr(deferred.norm, self.style.eps_name)
 
     def _module_obstacle(self, q: DeferredNorm, k: DeferredNorm) -> str | None:
-        if any(_hooked(norm) or type(norm) is not self._norm_type for norm in (q.norm, k.norm)):
+        if any(_hooked(norm) or type(norm) is not self.norm_type for norm in (q.norm, k.norm)):
             return "its q_norm or k_norm is wrapped or hooked"
         if self._eps(q) != self._eps(k):
             return "q and k have different epsilons"
