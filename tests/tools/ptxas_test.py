@@ -12,9 +12,6 @@ import pytest
 
 from tilewright._runtime import native_toolchain
 
-# Bytes of spill stores, by the kernel's name as a failure prints it. It may only shrink.
-ALLOWED_SPILLS: dict[str, int] = {}
-
 CHECKOUT = Path(__file__).parents[2]
 REPORTS = sorted(CHECKOUT.glob("kernels/*/*.ptxas"))
 needs_reports = pytest.mark.skipif("TEST_TARGET" not in os.environ, reason="run //tests:ptxas")
@@ -31,13 +28,9 @@ def spills(report):
     return {kernel: int(size) for kernel, size in found}
 
 
-def faults(report, allowed):
+def faults(report):
     spilled = spills(report)
-    found = [
-        f"{kernel} spills {size} bytes, where ALLOWED_SPILLS says {allowed.get(kernel, 0)}"
-        for kernel, size in spilled.items()
-        if size != allowed.get(kernel, 0)
-    ]
+    found = [f"{kernel} spills {size} bytes" for kernel, size in spilled.items() if size]
     for loss in re.findall(r"Potential Performance Loss: (.+)", report):
         is_named = "function '" in loss  # ptxas does not say whose setmaxnreg it ignored
         found.append(loss if is_named else f"{loss} It is in one of: {'; '.join(spilled)}")
@@ -47,16 +40,15 @@ def faults(report, allowed):
 @needs_reports
 @pytest.mark.parametrize("path", REPORTS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_ptxas_reports_no_fault(path):
-    if found := faults(demangle(path.read_text()), ALLOWED_SPILLS):
+    if found := faults(demangle(path.read_text())):
         pytest.fail("\n".join(found), pytrace=False)
 
 
 @needs_reports
-def test_every_family_has_kernels_and_so_has_every_allowance():
+def test_every_family_has_kernels():
     assert REPORTS
     kernels = {path: spills(demangle(path.read_text())) for path in REPORTS}
     assert {path.parent for path in REPORTS if kernels[path]} == {path.parent for path in REPORTS}
-    assert set(ALLOWED_SPILLS) <= set().union(*kernels.values())
 
 
 @pytest.fixture(scope="module")
@@ -69,13 +61,7 @@ def planted(tmp_path_factory):
 
 
 def test_each_planted_fault_is_found_and_named(planted):
-    setmaxnreg, spill, wgmma = sorted(faults(planted, {}))
+    setmaxnreg, spill, wgmma = sorted(faults(planted))
     assert re.match(r"'setmaxnreg' ignored.* one of: .*unbounded", setmaxnreg)
     assert re.match(r"spilling<64> spills [1-9]\d* bytes", spill)
     assert re.match(r"wgmma.mma_async instructions are serialized .* 'serialised'", wgmma)
-
-
-@pytest.mark.parametrize(("slack", "passes"), [(-4, False), (0, True), (4, False)])
-def test_an_allowance_must_be_exact(planted, slack, passes):
-    allowed = {"spilling<64>": spills(planted)["spilling<64>"] + slack}
-    assert passes == all("ALLOWED_SPILLS" not in fault for fault in faults(planted, allowed))
