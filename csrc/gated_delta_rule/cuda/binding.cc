@@ -15,10 +15,10 @@ class Rule : public Binding<P> {
   Rule(const Record& call, const char* state)
       : Binding<P>(call), state_v_first_(call.get<bool>("state_v_first")) {
     Params& p = params_;
-    const Tensor q = bind_view(p.q, "q"), v = bind_view(p.v, "v");
-    bind_view(p.k, "k"), bind_view(p.o, "o"), bind_view(p.g, "g"), bind_view(p.beta, "beta");
-    bind_view(p.a_log, "A_log"), bind_view(p.dt_bias, "dt_bias");
-    bind_view(p.state_indices, "state_indices"), bind(p.scale, "scale");
+    const Tensor q = bind(p.q, "q"), v = bind(p.v, "v");
+    bind(p.k, "k"), bind(p.o, "o"), bind(p.g, "g"), bind(p.beta, "beta");
+    bind(p.a_log, "A_log"), bind(p.dt_bias, "dt_bias");
+    bind(p.state_indices, "state_indices"), bind(p.scale, "scale");
     p.state_rows = bind_states(p.state, state).size(0);
     p.batches = q.size(0), p.tokens = q.size(1), p.key_heads = q.size(2), p.heads = v.size(2);
     p.sequences = call.get("sequences"), p.null_index = call.get("null_index");
@@ -27,15 +27,8 @@ class Rule : public Binding<P> {
     is_bf16_ = q.is("bfloat16");
   }
 
-  Tensor bind_view(View& view, const char* name) {
-    const Tensor given = bind(view.data, tensor(name));
-    for (int axis = 0; axis < 4; ++axis) view.strides[axis] = given.stride(axis);
-    view.is_wide = given.is("float32") || given.is("int64");
-    return given;
-  }
-
-  Tensor bind_states(View& view, const char* name) {
-    const Tensor given = bind_view(view, name);
+  Tensor bind_states(TensorView<>& view, const char* name) {
+    const Tensor given = bind(view, name);
     if (state_v_first_) std::swap(view.strides[2], view.strides[3]);
     return given;
   }
@@ -62,7 +55,7 @@ class Prefill : public Rule<PrefillParams> {
     const Record schedule = plan["schedule"];
     p.cut_above = schedule.get("cut_above"), p.piece_tokens = schedule.get("piece_tokens");
     p.cuts = schedule.get("cuts");
-    bind_states(p.final_state, "final_state"), bind_view(p.bounds, "cu_seqlens");
+    bind_states(p.final_state, "final_state"), bind(p.bounds, "cu_seqlens");
     bind(p.order, tensor("order")), bind(p.sequence_count, tensor("sequence_count"));
     if (p.tokens) {
       map_tokens(p.q_map, "q"), map_tokens(p.k_map, "k");
@@ -70,7 +63,7 @@ class Prefill : public Rule<PrefillParams> {
     }
 
     constexpr int64_t kValues = kDim * kDim;
-    const View maps = {nullptr, {p.heads * kValues, kValues, 1, kDim}, true};
+    const TensorView<> maps = {nullptr, {p.heads * kValues, kValues, 1, kDim}, true};
     map_states(kGiven, p.state, tensor(state_of(call)), p.state_rows,
                plan.get<bool>("state_is_mapped"));
     map_states(kFinal, p.final_state, tensor("final_state"), p.sequences,
@@ -100,7 +93,7 @@ class Prefill : public Rule<PrefillParams> {
   }
 
   // Rows of the contiguous axis must start on 16 bytes. Python has checked that if `is_mapped`.
-  void map_states(StateKind kind, const View& view, const Tensor& memory, int rows,
+  void map_states(StateKind kind, const TensorView<>& view, const Tensor& memory, int rows,
                   bool is_mapped) {
     StateTensor& states = params_.states[kind];
     states.view = view, states.is_mapped = is_mapped;

@@ -43,7 +43,7 @@ class StateTile {
     return value;
   }
 
-  __device__ void locate(const View& state, int row, int head, int column) {
+  __device__ void locate(const TensorView<>& state, int row, int head, int column) {
     first_ = static_cast<Element*>(state.data) + row * state.strides[0] + head * state.strides[1] +
              column * state.strides[3];
     stride_ = state.strides[kKeysAdjoin ? 3 : 2];

@@ -9,10 +9,6 @@ namespace tilewright::gated_delta_rule {
 
 constexpr float kNormEpsilon = 1e-6f;
 
-__device__ __forceinline__ int64_t read_index(const View& view, int index) {
-  return tilewright::read_index(view.data, index * view.strides[0], view.is_wide);
-}
-
 // The row of `state` that a sequence owns, or -1 if it is padding.
 __device__ __forceinline__ int state_row(const Params& p, int sequence) {
   if (!p.state_indices.data) return sequence;
@@ -20,7 +16,8 @@ __device__ __forceinline__ int state_row(const Params& p, int sequence) {
   return static_cast<uint64_t>(row) < p.state_rows && row != p.null_index ? row : -1;
 }
 
-__device__ __forceinline__ int64_t offset_of(const View& view, int batch, int token, int head) {
+__device__ __forceinline__ int64_t offset_of(const TensorView<>& view, int batch, int token,
+                                             int head) {
   return batch * view.strides[0] + token * view.strides[1] + head * view.strides[2];
 }
 
@@ -31,7 +28,7 @@ template <class T>
 class Scalar {
  public:
   Scalar() = default;
-  __device__ Scalar(const View& view, int64_t at) {
+  __device__ Scalar(const TensorView<>& view, int64_t at) {
     asm volatile(
         "{ .reg .pred wide; setp.ne.b32 wide, %3, 0;"
         "@wide ld.global.cg.b32 %0, [%2]; @!wide ld.global.cg.u16 %1, [%2]; }"

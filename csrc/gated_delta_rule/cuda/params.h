@@ -5,6 +5,7 @@
 
 #include "csrc/common/cuda/host/launch.h"
 #include "csrc/common/cuda/host/tensor_map.h"
+#include "csrc/common/cuda/tensor_view.h"
 
 namespace tilewright::gated_delta_rule {
 
@@ -12,19 +13,12 @@ constexpr int kDim = 128;
 constexpr int kChunk = 64;
 constexpr int kPair = 2;  // in prefill, the blocks of a cluster that take the two halves of V
 
-// A tensor, or none if `data` is null. Strides count elements.
-struct View {
-  void* data;
-  int64_t strides[4];
-  bool is_wide;  // fp32 rather than 16-bit, or int64 rather than int32
-};
-
 struct Params {
-  View q, k, v, o;          // [batch, token, head, 128]
-  View g, beta;             // [batch, token, head]
-  View a_log, dt_bias;      // [head]
-  View state, final_state;  // [row, head, K, V]
-  View state_indices, bounds;
+  TensorView<> q, k, v, o;          // [batch, token, head, 128]
+  TensorView<> g, beta;             // [batch, token, head]
+  TensorView<> a_log, dt_bias;      // [head]
+  TensorView<> state, final_state;  // [row, head, K, V]
+  TensorView<> state_indices, bounds;
   float scale;
   int batches, tokens, key_heads, heads, sequences, state_rows, null_index;
   bool normalises, beta_is_logit;
@@ -34,7 +28,7 @@ struct Params {
 // that axis to TMA as 256 16-bit values.
 struct StateTensor {
   CUtensorMap map;
-  View view;
+  TensorView<> view;
   bool is_mapped;
 };
 

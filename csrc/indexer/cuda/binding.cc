@@ -7,35 +7,14 @@
 namespace tilewright::indexer {
 namespace {
 
-template <class P>
-class StridedBinding : public Binding<P> {
- protected:
-  using Binding<P>::Binding;
-
-  // `target` gets the strides of these axes.
-  template <class T>
-  Tensor bind_strided(Strided<T>& target, const char* name, std::initializer_list<int> axes) {
-    const Tensor given = this->bind(target.data, this->tensor(name));
-    int64_t* stride = target.strides;
-    for (int axis : axes) *stride++ = given.stride(axis);
-    return given;
-  }
-
-  Tensor bind_indices(Indices& target, const char* name) {
-    const Tensor given = bind_strided(target, name, {0, 1});
-    target.is_int64 = given.is("int64");
-    return given;
-  }
-};
-
 struct PrologParams {
   ProjectParams project;
   EncodeParams encode;
 };
 
-class Prolog : public StridedBinding<PrologParams> {
+class Prolog : public Binding<PrologParams> {
  public:
-  Prolog(const Record& call, const Record& plan) : StridedBinding(call) {
+  Prolog(const Record& call, const Record& plan) : Binding(call) {
     bind_project(plan["keys"]);
     bind_keys(call, plan);
     bind_queries(plan["queries"]);
@@ -76,11 +55,10 @@ class Prolog : public StridedBinding<PrologParams> {
     p.mixes = call.has("hadamard_k"), p.cache_is_aligned = plan.get<bool>("cache_is_aligned");
     p.head_weight_factor = plan.get<float>("head_weight_factor");
     bind(p.eps, "eps"), bind(p.layer_norm, tensor("packed", kLayerNorm));
-    bind_strided(p.cos, "cos", {0}), bind_strided(p.sin, "sin", {0}),
-        bind_indices(p.slots, "slots");
-    bind_strided(p.k_scale_cache, "k_scale_cache", {0, 1});
-    p.heads = bind_strided(p.head_weights, "head_weights", {0, 1}).size(1);
-    const Tensor cache = bind_strided(p.k_cache, "k_cache", {0, 1, 3});
+    bind(p.cos, "cos"), bind(p.sin, "sin"), bind(p.slots, "slots");
+    bind(p.k_scale_cache, "k_scale_cache");
+    p.heads = bind(p.head_weights, "head_weights").size(1);
+    const Tensor cache = bind(p.k_cache, "k_cache");
     p.page = std::max<int>(cache.size(1), 1), p.cache_slots = cache.size(0) * cache.size(1);
   }
 
@@ -95,8 +73,8 @@ class Prolog : public StridedBinding<PrologParams> {
     p.steps = ceil_div(q_norm.size(1), kStageBytes);
     bind_map(p.q_norm, q_norm, p.plan.rows);
     bind_map(p.cos, tensor("cos"), p.plan.rows), bind_map(p.sin, tensor("sin"), p.plan.rows);
-    bind_strided(p.token_scales, "q_norm_scale", {0});
-    bind_strided(p.q, "q", {0, 1}), bind_strided(p.q_scale, "q_scale", {0, 1});
+    bind(p.token_scales, "q_norm_scale");
+    bind(p.q, "q"), bind(p.q_scale, "q_scale");
   }
 
   // The first kernel prefetches those of both.
@@ -117,16 +95,17 @@ class Prolog : public StridedBinding<PrologParams> {
 };
 
 // The queries go in batches that share one scratch tensor.
-class TopK : public StridedBinding<TopKParams> {
+class TopK : public Binding<TopKParams> {
  public:
-  TopK(const Record& call, const Record& given) : StridedBinding(call) {
+  TopK(const Record& call, const Record& given) : Binding(call) {
     TopKParams& p = params_;
     const Record plan = given["plan"];
     p.plan = {plan.get("rows"),        plan.get("pitch"),      plan.get("consumers"),
               plan.get("parts"),       plan.get("min_stages"), plan.get("select_threads"),
               plan.get("keys_in_copy")};
-    const Tensor q = bind_strided(p.q, "q", {0, 1, 2});
-    const Tensor keys = bind_strided(p.keys, "k_cache", {0, 1, 3});
+    const Tensor q = bind(p.q, "q");
+    const Tensor keys = bind(p.keys, "k_cache");
+    p.keys.strides[2] = keys.stride(3);  // its one head is left out
     p.tokens = q.size(0), p.heads = q.size(1), p.q.length = p.keys.length = q.size(2);
     p.room = plan.get("room"), p.blocks = keys.size(0), p.page = p.room ? keys.size(1) : 1;
     p.q.in_vectors = given.get<bool>("q_in_vectors");
@@ -136,12 +115,11 @@ class TopK : public StridedBinding<TopKParams> {
            map_matrices(1, {p.blocks, p.page, p.keys.length}, keys.stride(0), keys.stride(1),
                         p.plan.keys_in_copy));
     }
-    bind_strided(p.q_scale, "q_scale", {0, 1}),
-        bind_strided(p.head_weights, "head_weights", {0, 1});
-    bind_strided(p.key_scales, "k_scale_cache", {0, 1});
-    bind_indices(p.lengths, "seq_lens"), bind_indices(p.bounds, "cu_seqlens_q");
-    p.sequences = bind_indices(p.table, "block_table").size(0);
-    p.top_k = bind_strided(p.indices, "indices", {0, 1}).size(1);
+    bind(p.q_scale, "q_scale"), bind(p.head_weights, "head_weights");
+    bind(p.key_scales, "k_scale_cache");
+    bind(p.lengths, "seq_lens"), bind(p.bounds, "cu_seqlens_q");
+    p.sequences = bind(p.table, "block_table").size(0);
+    p.top_k = bind(p.indices, "indices").size(1);
 
     const int64_t key_bytes = sizeof(RadixKey) * p.plan.rows * p.plan.pitch;
     const Tensor memory = bind(p.radix_keys, scratch(key_bytes + sizeof(int) * p.plan.rows));

@@ -4,6 +4,7 @@
 #include "csrc/common/cuda/host/launch.h"
 #include "csrc/common/cuda/host/tensor_map.h"
 #include "csrc/common/cuda/pipeline_shape.h"
+#include "csrc/common/cuda/tensor_view.h"
 
 namespace tilewright::indexer {
 
@@ -32,17 +33,6 @@ struct OperandShape : PipelineShape {
   int token_rows;
 };
 
-// Strides count values.
-template <class T>
-struct Strided {
-  T* data;
-  int64_t strides[3];
-};
-
-struct Indices : Strided<const void> {
-  bool is_int64;
-};
-
 struct Span {
   const char* data;
   int bytes;
@@ -62,13 +52,13 @@ struct FinishParams {
   int share, batch;  // a consumer's tokens: in all, and at a time
   const float* sums;
   const float* layer_norm;  // gamma, then beta
-  Strided<const uint16_t> cos, sin;
-  Indices slots;
+  TensorView<const uint16_t> cos, sin;
+  TensorView<> slots;
   bool mixes, cache_is_aligned;
   float eps, head_weight_factor;
   int cache_slots, page;
-  Strided<int8_t> k_cache;
-  Strided<uint16_t> k_scale_cache, head_weights;
+  TensorView<int8_t> k_cache;
+  TensorView<uint16_t> k_scale_cache, head_weights;
 };
 
 struct EncodeParams {
@@ -76,10 +66,10 @@ struct EncodeParams {
   QueryPlan plan;
   OperandShape pipeline;
   int tokens, heads, steps, m_tiles;
-  Strided<const float> token_scales;
+  TensorView<const float> token_scales;
   const float* column_scales;
-  Strided<int8_t> q;
-  Strided<uint16_t> q_scale;
+  TensorView<int8_t> q;
+  TensorView<uint16_t> q_scale;
   FinishParams keys;
 };
 
@@ -107,8 +97,8 @@ struct TopKPlan {
   int rows, pitch, consumers, parts, min_stages, select_threads, keys_in_copy;
 };
 
-// Rows of `length` codes, which lie along the last stride.
-struct Codes : Strided<const int8_t> {
+// Rows of `length` codes, which lie along stride 2.
+struct Codes : TensorView<const int8_t> {
   int length;
   bool in_vectors;  // of 16 bytes, whole and aligned
 };
@@ -117,9 +107,9 @@ struct TopKParams {
   CUtensorMap key_map;
   TopKPlan plan;
   Codes q, keys;
-  Strided<const uint16_t> q_scale, head_weights, key_scales;
-  Indices table, lengths, bounds;
-  Strided<int> indices;
+  TensorView<const uint16_t> q_scale, head_weights, key_scales;
+  TensorView<> table, lengths, bounds;
+  TensorView<int> indices;
   int64_t blocks;
   int tokens, heads, sequences, page, room, top_k;
   int first_token, rows;  // of this batch

@@ -15,7 +15,10 @@ class QkNormRope : public Binding<Params> {
     p.tokens = q.size(0), p.head_dim = q.size(2), p.rounds = plan.get("rounds");
     p.is_neox = call.get<bool>("is_neox"), p.round_norm = call.get<bool>("round_norm");
     bind(p.eps, "eps"), bind(p.weight_offset, "weight_offset");
-    bind_angles();
+    const Tensor table = bind(p.table, "cos_sin_cache");
+    p.positions.limit = table.size(0), p.rope_dim = table.size(1);
+    int64_t* strides = p.positions.strides;
+    if (bind(p.positions, "positions").rank() == 2) std::swap(strides[0], strides[1]);
     if (call.has("mrope_section")) describe_sections(plan);
     if (call.has("v")) bind_store();
     const Variant variant = {plan.get<bool>("vectorised"), call.has("v")};
@@ -32,20 +35,6 @@ class QkNormRope : public Binding<Params> {
     bind(part.weight, weight);
     part.weight_stride = weight.stride(0), part.weight_is_fp32 = weight.is("float32");
     return heads;
-  }
-
-  void bind_indices(Indices& indices, const char* name, int limit) {
-    const Tensor given = bind(indices.data, tensor(name));
-    indices.row_stride = given.stride(0), indices.stride = given.stride(-1);
-    indices.is_int64 = given.is("int64"), indices.limit = limit;
-  }
-
-  void bind_angles() {
-    Params& p = params_;
-    const Tensor table = bind(p.table.data, tensor("cos_sin_cache"));
-    p.table.row_stride = table.stride(0), p.table.stride = table.stride(1);
-    p.table.is_fp32 = table.is("float32"), p.rope_dim = table.size(1);
-    bind_indices(p.positions, "positions", table.size(0));
   }
 
   void describe_sections(const Record& plan) {
@@ -71,7 +60,7 @@ class QkNormRope : public Binding<Params> {
     bind_part(p.parts[kV], "v");
     const Tensor cache = bind_cache(p.parts[kK].cache, "k_cache", "k_scale", "k_scale_tensor");
     bind_cache(p.parts[kV].cache, "v_cache", "v_scale", "v_scale_tensor");
-    bind_indices(p.slots, "slots", cache.size(0) * cache.size(1));
+    bind(p.slots, "slots"), p.slots.limit = cache.size(0) * cache.size(1);
     p.block_size = cache.size(0) ? cache.size(1) : 0;
     p.cache_format = cache.is("bfloat16")  ? Format::kBf16
                      : cache.is("float16") ? Format::kFp16

@@ -5,12 +5,6 @@
 
 namespace tilewright::qknorm_rope {
 
-// The index of a token, as it lies in memory.
-__device__ __forceinline__ int64_t read_index(const Indices& indices, int token, int row = 0) {
-  const int64_t at = token * indices.stride + row * indices.row_stride;
-  return tilewright::read_index(indices.data, at, indices.is_int64);
-}
-
 __device__ __forceinline__ bool is_padding(const Indices& indices, int64_t index) {
   return static_cast<uint64_t>(index) >= indices.limit;
 }
@@ -109,20 +103,20 @@ template <class Positions, class Share>
 __device__ __forceinline__ void prefetch_angles(const Params& p, const Positions& positions,
                                                 const Share& share) {
   if (positions.padded(p) || !share.rotated(0)) return;
-  const int64_t at = positions.driving(p, 0) * p.table.row_stride + share.column(0) * 2;
-  prefetch_line(static_cast<const char*>(p.table.data) + at * (p.table.is_fp32 ? 4 : 2));
+  const int64_t at = positions.driving(p, 0) * p.table.strides[0] + share.column(0) * 2;
+  prefetch_line(static_cast<const char*>(p.table.data) + at * (p.table.is_wide ? 4 : 2));
 }
 
 // Only the rotated pairs' angles are read.
 template <class T, class Positions, class Share>
 __device__ __forceinline__ void read_angles(Angles& angles, const Params& p,
                                             const Positions& positions, const Share& share) {
-  const Table& table = p.table;
+  const TensorView<>& table = p.table;
   const int half = p.rope_dim / 2;
-  with_type<T>(table.data, table.is_fp32, [&](auto* source) {
+  with_type<T>(table.data, table.is_wide, [&](auto* source) {
     if (Share::kVectorised && !share.rotated(0)) return;
     if constexpr (Share::kVectorised && Positions::kUniform) {
-      source += positions.driving(p, 0) * table.row_stride;
+      source += positions.driving(p, 0) * table.strides[0];
 #pragma unroll
       for (int pair = 0; pair < kPairs; pair += 4) {
         read_run<4>(angles.cos + pair, source + share.frequency(pair));
@@ -132,9 +126,9 @@ __device__ __forceinline__ void read_angles(Angles& angles, const Params& p,
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair) {
         if (!Share::kVectorised && !share.rotated(pair)) continue;
-        const int64_t stride = Share::kVectorised ? 1 : table.stride;
+        const int64_t stride = Share::kVectorised ? 1 : table.strides[1];
         const int frequency = share.frequency(pair);
-        const auto* row = source + positions.driving(p, frequency) * table.row_stride;
+        const auto* row = source + positions.driving(p, frequency) * table.strides[0];
         angles.cos[pair] = row[frequency * stride];
         angles.sin[pair] = row[(frequency + half) * stride];
       }

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "csrc/common/cuda/host/launch.h"
+#include "csrc/common/cuda/tensor_view.h"
 
 namespace tilewright::qknorm_rope {
 
@@ -29,17 +30,9 @@ struct Part {
   Cache cache;
 };
 
-struct Indices {
-  const void* data;
-  int64_t row_stride, stride;
-  bool is_int64;
+// By token, and then by the row of the positions.
+struct Indices : TensorView<> {
   int limit;  // an index is padding unless it lies below this
-};
-
-struct Table {
-  const void* data;
-  int64_t row_stride, stride;
-  bool is_fp32;
 };
 
 constexpr int kMaxFrequencies = 256;
@@ -55,7 +48,7 @@ constexpr int kQ = 0, kK = 1, kV = 2;
 struct Params {
   Part parts[3];
   Indices positions, slots;
-  Table table;
+  TensorView<> table;
   Sections sections;
   int tokens, head_dim, rope_dim;
   float eps, weight_offset;

@@ -16,6 +16,7 @@
 #include "csrc/common/cuda/host/python.h"
 #include "csrc/common/cuda/host/signature.h"
 #include "csrc/common/cuda/host/tensor_map.h"
+#include "csrc/common/cuda/tensor_view.h"
 
 namespace tilewright {
 
@@ -82,6 +83,13 @@ class Binding {
   Tensor bind(T*& target, Tensor tensor, int64_t offset = 0) {
     if (tensor) add(Kind::kPointer, &target, tensor.from, offset);
     return tensor;
+  }
+  template <class T>
+  Tensor bind(TensorView<T>& target, const char* name) {
+    const Tensor given = bind(target.data, tensor(name));
+    for (int axis = 0; axis < 4; ++axis) target.strides[axis] = given.stride(axis);
+    target.is_wide = given.is("float32") || given.is("int64");
+    return given;
   }
   void bind(CUtensorMap& target, const Tensor& tensor, const CUtensorMap& map) {
     target = map;

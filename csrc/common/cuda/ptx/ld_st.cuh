@@ -5,6 +5,7 @@
 
 #include "csrc/common/cuda/ptx/barrier.cuh"
 #include "csrc/common/cuda/ptx/math.cuh"
+#include "csrc/common/cuda/tensor_view.h"
 
 namespace tilewright {
 
@@ -68,10 +69,12 @@ __device__ __forceinline__ void store_strided(uint16_t* target, int64_t stride, 
   }
 }
 
-// Entry `at` of an array of int32 or int64.
-__device__ __forceinline__ int64_t read_index(const void* indices, int64_t at, bool is_int64) {
-  return is_int64 ? __ldcg(static_cast<const int64_t*>(indices) + at)
-                  : __ldcg(static_cast<const int*>(indices) + at);
+// An entry of a vector or a matrix of int32 or int64.
+__device__ __forceinline__ int64_t read_index(const TensorView<>& indices, int row,
+                                              int column = 0) {
+  const int64_t at = row * indices.strides[0] + column * indices.strides[1];
+  return indices.is_wide ? __ldcg(static_cast<const int64_t*>(indices.data) + at)
+                         : __ldcg(static_cast<const int*>(indices.data) + at);
 }
 
 // The L2 is coherent, so this is safe even while an earlier kernel still writes the line.

@@ -106,7 +106,7 @@ class KeyConsumer {
       cos.load(half, p_.cos.data + (first + rows[half]) * p_.cos.strides[0]);
       sin.load(half, p_.sin.data + (first + rows[half]) * p_.sin.strides[0]);
     }
-    const int64_t slot = slot_of(first + (own_half ? rows[1] : rows[0]));
+    const int64_t slot = read_index(p_.slots, first + (own_half ? rows[1] : rows[0]));
     load_sums(first, tokens, pass);
     if (p_.parts > 1) add_parts(tokens);
 
@@ -125,10 +125,6 @@ class KeyConsumer {
     const bool is_live = m_tile_row(own_half) < tokens && slot >= 0 && slot < p_.cache_slots;
     store_key(key, is_live ? slot : -1);
     store_head_weights(first, tokens);
-  }
-
-  __device__ int64_t slot_of(int token) const {
-    return read_index(p_.slots.data, token * p_.slots.strides[0], p_.slots.is_int64);
   }
 
   // The first part's, which becomes the total.
@@ -179,7 +175,7 @@ class KeyConsumer {
       if (p_.cache_is_aligned) {
         key.store_codes(half, gain, p_.k_cache.data + start, start >= 0);
       } else if (start >= 0) {
-        key.scatter_codes(half, gain, p_.k_cache.data + start, p_.k_cache.strides[2]);
+        key.scatter_codes(half, gain, p_.k_cache.data + start, p_.k_cache.strides[3]);
       }
     }
   }
@@ -188,7 +184,7 @@ class KeyConsumer {
     const int head = thread_in_group() % kMaxHeads;
     if (head >= p_.heads) return;
     const int column = kHeadDim + head / 16 * 16 + head % 8 / 2 * 4 + head % 16 / 8 * 2 + head % 2;
-    const auto& [weights, strides] = p_.head_weights;
+    const auto& [weights, strides, is_wide] = p_.head_weights;
 #pragma unroll 2
     for (int row = thread_in_group() / kMaxHeads; row < tokens; row += kWarpgroupSize / kMaxHeads) {
       const float sum = reinterpret_cast<const float*>(sums(row))[column];

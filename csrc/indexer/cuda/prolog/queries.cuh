@@ -219,7 +219,7 @@ class QueryConsumer {
   }
 
   template <class T>
-  __device__ static T* place(const Strided<T>& tensor, int token, int head) {
+  __device__ static T* place(const TensorView<T>& tensor, int token, int head) {
     return tensor.data + token * tensor.strides[0] + head * tensor.strides[1];
   }
 

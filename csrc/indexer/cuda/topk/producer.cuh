@@ -45,7 +45,7 @@ class Producer {
 #pragma unroll
     for (int i = 0; i < kOwnKeys; ++i) {
       const uint32_t key = min(number * kStageKeys + i * kWarpSize + lane_index(), run.length - 1);
-      blocks_[i] = tile_.at(p_.table, run.sequence, key / p_.page);
+      blocks_[i] = read_index(p_.table, run.sequence, key / p_.page);
       rows_[i] = key % p_.page;
     }
   }

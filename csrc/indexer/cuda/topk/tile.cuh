@@ -96,8 +96,9 @@ struct Tile {
   __device__ void find_owners() const {
 #pragma unroll 1
     for (int sequence = threadIdx.x; sequence < p.sequences; sequence += C::kThreads) {
-      const int64_t begin = at(p.bounds, sequence), end = at(p.bounds, sequence + 1);
-      const int64_t length = at(p.lengths, sequence);
+      const int64_t begin = read_index(p.bounds, sequence),
+                    end = read_index(p.bounds, sequence + 1);
+      const int64_t length = read_index(p.lengths, sequence);
       if (begin < 0 || end <= begin || end > p.tokens || length <= 0 || length > p.room) continue;
 #pragma unroll 1
       for (int64_t t = max(max(begin, end - length), token(0)); t < min(end, token(queries())); ++t)
@@ -126,11 +127,6 @@ struct Tile {
       const int begin = min(part * share, stages), end = min(begin + share, stages);
       visit(uniform(Run{first, last, owners[last].sequence, length, begin, end}));
     }
-  }
-
-  __device__ static int64_t at(const Indices& indices, int row, int column = 0) {
-    return read_index(indices.data, row * indices.strides[0] + column * indices.strides[1],
-                      indices.is_int64);
   }
 };
 
