@@ -1,4 +1,4 @@
-"""Pickles name only public classes, and the changelog's recipe loads those of release 0.2.0."""
+"""Pickles name only public classes, and the changelog's recipe loads those of the old layout."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ import torch
 
 import tilewright
 
-# What 0.2.0 pickled of the four objects that `assert_whole` describes, compressed.
+# What the old layout pickled of the four objects that `assert_whole` describes, compressed.
 OLD = """
 eNrtl29r20Ycx/XH/+Y0wYzRkQ1GYTC8J8aWFSV+VEhKu6Ity7rB/CQcF+lqaZF1lnRqm0HAfZCyDT3r7dlewN7aXsKgsP1OslI5
 s4IobCzBCnLuzl+fTp/vV3e6ee3X+YdSehzzbnKXuR55HroTh/UmZDrtWdR/6k540n4EtYOs8pp//pKfg7om1PwwaUQMT0gEpabl
