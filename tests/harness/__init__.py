@@ -29,6 +29,7 @@ from tests.harness.execution import (
     assert_runs_in_a_new_thread,
     outcome,
     replay_of,
+    run_python,
     scratch_bytes,
 )
 from tests.harness.settings import ON_GPU, batch_invariant, check_indices, kernels_only, sample

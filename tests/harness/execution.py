@@ -1,5 +1,8 @@
 """A step gives the same outcome however it is run: again, from a graph, or on another stream."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -111,6 +114,13 @@ def scratch_bytes(step, inputs):
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step(**inputs)
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def run_python(code, *arguments, **variables):
+    """What a fresh process prints. It has our import path, and these variables beside ours."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.check_output(command, env=environment, text=True)
 
 
 def _run(step, inputs):

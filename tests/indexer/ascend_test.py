@@ -1,7 +1,5 @@
 """The edges of the Ascend prolog's tiles, its packed layout, and what it declines."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -34,7 +32,7 @@ def test_the_kernels_load_in_a_fresh_process(backend, device):
     """There torch loads the system's libgcc, and under pytest another module may load a newer."""
     script = "import torch; from tilewright._runtime.ascend import Kernels; "
     script += f"Kernels('indexer', torch.device('{device}'))"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    harness.run_python(script)
 
 
 def test_weights_lie_in_fractals(backend, device):

@@ -1,15 +1,19 @@
 """Fixtures of the suites that drive our ops through an engine. List it in `pytest_plugins`."""
 
 import ast
+import copy
 import inspect
 import re
 import traceback
+from collections import Counter
 
 import pytest
 import torch
 
 from tilewright._runtime import triton_support
 from tilewright._runtime.dispatch import Op
+
+ROPE, CHUNK, RECURRENT = "qknorm_rope", "chunk_gated_delta_rule", "recurrent_gated_delta_rule"
 
 # Where `accelerate` compares us with the engine, on modules of its own.
 _TRIALS = ("Patch.__init__", "require_compatible")
@@ -45,6 +49,10 @@ def calls(monkeypatch):
     return record_calls(monkeypatch)
 
 
+def counts(calls):
+    return Counter(name for name, _ in calls)
+
+
 @pytest.fixture
 def rewrite(monkeypatch):
     """Makes a future release: edits the source of a function of a module or of a class."""
@@ -69,6 +77,17 @@ def _definition(tree, name):
     return next(node for node in tree.body if getattr(node, "name", None) == name)
 
 
-def random_states():
+def _random_states():
     """Of the CPU's generator, and of each GPU's."""
     return [state.tolist() for state in (torch.get_rng_state(), *torch.cuda.get_rng_state_all())]
+
+
+def assert_trial_leaves_no_trace(accelerate, model):
+    """In any setting, it runs none of the model, draws no random number and changes no weight."""
+    for module in model.modules():
+        module.register_forward_pre_hook(lambda *_: pytest.fail("the trial ran the model"))
+    weights, states = copy.deepcopy(model.state_dict()), _random_states()
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+        accelerate(model)
+    assert _random_states() == states
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)

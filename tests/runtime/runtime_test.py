@@ -1,9 +1,6 @@
 """The runtime, through a toy op whose back ends record what they are asked."""
 
 import logging
-import os
-import subprocess
-import sys
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -247,6 +244,7 @@ from tilewright._runtime import modes
 
 assert not torch.cuda.is_initialized()
 assert not [name for name in set(sys.modules) - before if name.endswith(("_cuda", "triton"))]
+assert not {"peft", "transformers", "tilewright.integrations"} & set(sys.modules)
 assert (modes.batch_invariant, modes.check_indices) == (True, False)
 
 device, *backends = sys.argv[1:]
@@ -262,6 +260,4 @@ for backend in backends:
 
 def test_a_fresh_process_imports_lazily_and_applies_its_first_call_once(device):
     switches = {"TILEWRIGHT_BATCH_INVARIANT": "1", "TILEWRIGHT_CHECK": "0"}
-    environment = {**os.environ, **switches, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", FRESH_PROCESS, str(device), *harness.settings.BACKENDS]
-    subprocess.run(command, env=environment, check=True)
+    harness.run_python(FRESH_PROCESS, str(device), *harness.settings.BACKENDS, **switches)

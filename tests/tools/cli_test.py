@@ -1,16 +1,14 @@
 """`python -m tilewright` tells the truth about this machine, and fails when it should."""
 
 import inspect
-import os
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 import tilewright
+from tests import harness
 from tilewright._cli import samples
 from tilewright._cli.main import main
 from tilewright._runtime import native
@@ -24,13 +22,11 @@ OPS -= NOT_OPS
 def as_a_user(*arguments):
     """The output of the command in a process with no GPU and none of the optional packages."""
     code = (
-        f"import runpy, sys; sys.path[:] = {sys.path!r}; "
+        "import runpy, sys; "
         "sys.modules |= dict.fromkeys(['kernels', 'matplotlib', 'peft', 'transformers', 'triton']);"
         "runpy.run_module('tilewright', run_name='__main__')"
     )
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-c", code, *arguments]
-    return subprocess.check_output(command, env=environment, text=True)
+    return harness.run_python(code, *arguments, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0")
 
 
 def demo_rows(output):

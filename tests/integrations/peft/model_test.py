@@ -4,7 +4,6 @@ import copy
 import logging
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,40 +16,16 @@ from accelerate.hooks import attach_align_device_hook
 from peft.helpers import rescale_adapter_scale
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
-from tests.integrations.peft.support import (
-    ADAPTERS,
-    LAYERS,
-    LLAMA_8B,
-    NAMES,
-    PROJECTIONS,
-    TINY,
-    TOLERANCE,
-    VOCABULARY,
-    adapt,
-    assert_matches_peft,
-    llama,
-    logits,
-    lora,
-    prompts,
-    unaccelerated,
-    worst_row,
-)
-from tests.integrations.support import record_calls
+from tests.integrations.peft import support
+from tests.integrations.peft.support import NAMES, adapt, assert_matches, llama, logits, prompts
+from tests.integrations.support import counts, record_calls
 from tilewright.integrations.peft import accelerate, restore
 from tools.bench import peft_step
 
+pytest_plugins = ["tests.integrations.support"]
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys did not match")
 
-
-def assert_as_accurate_as_peft(model, names, lengths, backend=None):
-    """In bf16 both sides round a lot, so each is held against PEFT's result in fp32."""
-    exact = copy.deepcopy(model).float()
-    for length in lengths:
-        truth = logits(exact, names, length)
-        theirs = worst_row(logits(restore(model), names, length), truth)
-        ours = worst_row(logits(accelerate(model, backend=backend), names, length), truth)
-        assert ours < 2 * theirs
-        assert worst_row(logits(exact, names[1:] + names[:1], length), truth) > 10 * theirs
+ADAPTED = support.LAYERS * len(support.PROJECTIONS)  # linear layers
 
 
 def q_proj(model):
@@ -76,20 +51,15 @@ def applies(monkeypatch):
     return record_calls(monkeypatch, "lora_apply")
 
 
-@pytest.fixture
-def updates(monkeypatch):
-    return record_calls(monkeypatch, "lora_plan_update")
-
-
-def test_every_layer_uses_our_kernel_and_one_plan(model, applies, updates):
-    assert_matches_peft(model)
-    assert (len(applies), len(updates)) == (LAYERS * len(PROJECTIONS), 1)
+def test_every_layer_uses_our_kernel_and_one_plan(model, calls):
+    assert_matches(model)
+    assert counts(calls) == {"lora_apply": ADAPTED, "lora_plan_update": 1}
 
 
 def test_every_back_end_serves_fp32_adapters_on_a_half_model(device, backend):
     model = accelerate(adapt(llama(device, torch.float16)), backend=backend)
     assert q_proj(model).lora_A["plain"].weight.dtype == torch.float32
-    assert_matches_peft(model)
+    assert_matches(model)
 
 
 @pytest.mark.parametrize(
@@ -116,10 +86,10 @@ def test_an_fp32_adapter_keeps_its_range_on_an_fp16_model(
     accelerate(model, backend=backend)
     for b_factor in (1, 2**-3):  # the second fills the stacks that the first allocated
         down.normal_(std=a_size), up.normal_(std=b_size * b_factor)
-        exact = unaccelerated(model).double()(x.double(), adapter_names=names).flatten(0, 1)
-        assert unaccelerated(model)(x, adapter_names=names).isfinite().all()
+        exact = support.unaccelerated(model).double()(x.double(), adapter_names=names).flatten(0, 1)
+        assert support.unaccelerated(model)(x, adapter_names=names).isfinite().all()
         got = model(x, adapter_names=names).flatten(0, 1)
-        assert worst_row(got, exact) < 2 * torch.finfo(torch.float16).eps
+        assert support.worst_row(got, exact) < 2 * torch.finfo(torch.float16).eps
     assert len(applies) == 2
 
 
@@ -132,7 +102,7 @@ def test_a_fresh_adapter_with_a_zero_b_changes_nothing(device, backend):
 def test_batches_may_change_from_call_to_call(model):
     for names in (["rs"], ["plain", "rs"], ["rs", "patterned"], ["__base__"] * 2, tuple(NAMES)):
         for length in (1, 19):
-            assert_matches_peft(model, names, length=length)
+            assert_matches(model, names, length=length)
 
 
 def test_base_rows_keep_their_bits(model):
@@ -141,17 +111,17 @@ def test_base_rows_keep_their_bits(model):
     row = NAMES.index("__base__")
     mixed = logits(model)
     assert torch.equal(mixed[row], bare[row])
-    assert worst_row(mixed, bare) > 0.3
+    assert support.worst_row(mixed, bare) > 0.3
 
 
-def test_generate_plans_once_for_the_prompt_and_once_for_the_rest(model, applies, updates):
+def test_generate_plans_once_for_the_prompt_and_once_for_the_rest(model, calls):
     ids = prompts(model, len(NAMES))
     options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     output = model.generate(ids, adapter_names=NAMES, do_sample=False, **options)
-    assert (len(applies), len(updates)) == (5 * LAYERS * len(PROJECTIONS), 2)
+    assert counts(calls) == {"lora_apply": 5 * ADAPTED, "lora_plan_update": 2}
     with torch.no_grad():
         expected = restore(model)(output.sequences[:, :-1], adapter_names=NAMES).logits[:, -5:]
-    assert worst_row(torch.stack(output.logits, dim=1), expected) < TOLERANCE[expected.dtype]
+    support.assert_close(torch.stack(output.logits, dim=1), expected)
 
 
 @pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
@@ -160,7 +130,8 @@ def test_beam_search(device, kind, applies):
         model = adapt(llama(device, torch.float32))
     else:
         sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
-        config = transformers.T5Config(**sizes, vocab_size=VOCABULARY, decoder_start_token_id=0)
+        sizes["vocab_size"] = support.VOCABULARY
+        config = transformers.T5Config(**sizes, decoder_start_token_id=0)
         base = transformers.T5ForConditionalGeneration(config).to(device)
         model = adapt(base, target_modules=["q", "k", "v", "wo"], task_type="SEQ_2_SEQ_LM")
     options = {"input_ids": prompts(model, len(NAMES)), "adapter_names": NAMES, "num_beams": 3}
@@ -221,26 +192,26 @@ CHANGES |= {f"swap_to_rank_{rank}": swap(rank) for rank in (4, 16, 32)} | {"padd
 def test_later_changes_to_an_adapter_are_seen(model, change, tmp_path):
     before = logits(model)
     CHANGES[change](model, tmp_path)
-    assert worst_row(assert_matches_peft(model), before) > 0.03
+    assert support.worst_row(assert_matches(model), before) > 0.03
 
 
 def test_a_temporary_scale_is_seen_and_forgotten(model):
     before = logits(model)
     with rescale_adapter_scale(model, 0.25):
-        assert worst_row(assert_matches_peft(model), before) > 0.1
+        assert support.worst_row(assert_matches(model), before) > 0.1
     assert torch.equal(logits(model), before)
 
 
 def test_a_later_adapter_may_adapt_new_layers(model, applies):
-    model.add_adapter("head", lora(target_modules=["lm_head"]))
-    assert_matches_peft(model.eval(), ["head", "plain"])
-    assert len(applies) == LAYERS * len(PROJECTIONS) + 1
-    assert_matches_peft(model, ["head", "plain"], logits_to_keep=1)
+    model.add_adapter("head", support.lora(target_modules=["lm_head"]))
+    assert_matches(model.eval(), ["head", "plain"])
+    assert len(applies) == ADAPTED + 1
+    assert_matches(model, ["head", "plain"], logits_to_keep=1)
 
 
 def test_the_model_may_be_cast_and_moved(model, device):
-    assert_matches_peft(model.float().cpu())
-    assert_matches_peft(model.half().to(device))
+    assert_matches(model.float().cpu())
+    assert_matches(model.half().to(device))
 
 
 def test_grad_modes_may_alternate(model, applies):
@@ -249,21 +220,21 @@ def test_grad_modes_may_alternate(model, applies):
     with torch.inference_mode():
         first = model(ids, adapter_names=names).logits
     assert torch.equal(model(ids, adapter_names=names).logits, first)
-    assert len(applies) == 2 * LAYERS * len(PROJECTIONS)
+    assert len(applies) == 2 * ADAPTED
 
 
 def test_autocast(device, applies):
     model = accelerate(adapt(llama(device, torch.float32)))
     with torch.autocast(device.type, torch.float16):
-        assert_matches_peft(model)
+        assert_matches(model)
     assert {call.x.dtype for _, call in applies} == {torch.float16}
 
 
 def test_conv1d_layers_are_served(device, dtype, applies):
-    config = transformers.GPT2Config(n_embd=64, n_layer=1, n_head=4, vocab_size=VOCABULARY)
+    config = transformers.GPT2Config(n_embd=64, n_layer=1, n_head=4, vocab_size=support.VOCABULARY)
     base = transformers.GPT2LMHeadModel(config).to(device, dtype)
     model = adapt(base, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True)
-    assert_matches_peft(accelerate(model))
+    assert_matches(accelerate(model))
     assert len(applies) == 2
 
 
@@ -286,8 +257,8 @@ def test_peft_serves_the_rest_beside_us(device, dtype, options, reason, applies,
         if "modules_to_save" in name:
             weight.data.normal_(std=0.02)
     for _ in range(2):
-        assert_matches_peft(model, ["odd", "plain", "__base__", "odd"])
-    assert len(applies) == 2 * LAYERS * len(PROJECTIONS)
+        assert_matches(model, ["odd", "plain", "__base__", "odd"])
+    assert len(applies) == 2 * ADAPTED
     notes = [message for message in caplog.messages if "left to PEFT" in message]
     assert ["'odd'" in note and reason in note for note in notes] == [True] * bool(reason)
 
@@ -301,20 +272,20 @@ def test_the_hooks_of_a_device_map_keep_working(model, device, offload, applies)
     applies.clear()
     with torch.no_grad():
         got = model(ids, adapter_names=NAMES).logits
-    assert worst_row(got, expected) < TOLERANCE[got.dtype]
-    assert len(applies) == (LAYERS - offload) * len(PROJECTIONS)
+    support.assert_close(got, expected)
+    assert len(applies) == ADAPTED - offload * len(support.PROJECTIONS)
     assert q_proj(model).forward == forward
 
 
 def test_alora_calls_stay_with_peft(model, applies):
     invocation = prompts(model, 2)[0, 2:4].tolist()
-    model.add_adapter("activated", lora(alora_invocation_tokens=invocation))
-    assert_matches_peft(model.eval(), ["activated", "plain"])
+    model.add_adapter("activated", support.lora(alora_invocation_tokens=invocation))
+    assert_matches(model.eval(), ["activated", "plain"])
     assert not applies
 
 
 def test_dropout_that_is_switched_on_stays_with_peft(model, caplog):
-    model.add_adapter("noisy", lora(lora_dropout=0.5))
+    model.add_adapter("noisy", support.lora(lora_dropout=0.5))
     q_proj(model).lora_dropout["noisy"].train()
     assert not torch.equal(logits(model, ["noisy"]), logits(model, ["noisy"]))
     assert "dropout in training mode" in caplog.text
@@ -325,26 +296,26 @@ def test_gradients_come_from_peft(model):
         model(prompts(model, len(NAMES)), adapter_names=NAMES).logits.float().sum().backward()
         return q_proj(model).lora_A["plain"].weight.grad
 
-    expected = gradient(unaccelerated(model))
-    assert worst_row(gradient(model)[None], expected[None]) < TOLERANCE[model.dtype]
+    expected = gradient(support.unaccelerated(model))
+    assert support.worst_row(gradient(model)[None], expected[None]) < support.TOLERANCE[model.dtype]
 
 
 def test_calls_without_names_stay_with_peft(model, applies):
     ids = prompts(model, 2)
-    assert torch.equal(model(ids).logits, unaccelerated(model)(ids).logits)
+    assert torch.equal(model(ids).logits, support.unaccelerated(model)(ids).logits)
     assert not applies
 
 
 def test_a_compiled_model_stays_right(model):
     expected = logits(model)
     model.base_model.model.model.layers[0].mlp.compile(backend="eager")
-    assert worst_row(logits(model), expected) < TOLERANCE[expected.dtype]
+    support.assert_close(logits(model), expected)
 
 
 @pytest.mark.parametrize(
     ("spoil", "names", "message"),
     [
-        (lambda model: model.add_adapter("dora", lora(use_dora=True)), ["dora"], "DoRA"),
+        (lambda model: model.add_adapter("dora", support.lora(use_dora=True)), ["dora"], "DoRA"),
         (lambda model: model.merge_adapter(["plain"]), NAMES, "merged adapters"),
         (lambda model: model.train(), NAMES, "training mode"),
         (lambda model: model.delete_adapter("rs"), NAMES, "non-existing adapter.*rs"),
@@ -363,7 +334,7 @@ def test_a_failed_call_leaves_nothing_behind(model, applies):
     with pytest.raises(ValueError, match="Length of `adapter_names`"):
         model(ids, adapter_names=NAMES)
     assert torch.equal(model(ids).logits, before)
-    assert_matches_peft(model)
+    assert_matches(model)
     assert applies
 
 
@@ -380,13 +351,13 @@ def test_a_copy_is_accelerated_and_independent(model, applies):
     twin = copy.deepcopy(model)
     edit(twin, None)
     applies.clear()
-    assert_matches_peft(twin)
+    assert_matches(twin)
     assert applies
     assert torch.equal(logits(model), before)
 
 
 def test_accelerate_logs_what_it_replaced(model, caplog):
-    model.add_adapter("words", lora(target_modules=["embed_tokens"]))
+    model.add_adapter("words", support.lora(target_modules=["embed_tokens"]))
     with caplog.at_level(logging.INFO, "tilewright"):
         accelerate(model)
     assert "serves 14 linear layers, PEFT keeps 1 Embedding" in caplog.text
@@ -402,16 +373,10 @@ def test_accelerate_refuses_what_it_does_not_know(model):
         accelerate(model, backend="fast")
 
 
-def test_the_core_package_does_not_import_peft():
-    code = f"import sys; sys.path[:] = {sys.path!r}; import tilewright; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "tilewright" in modules
-    assert not {"peft", "transformers", "tilewright.integrations"} & set(modules)
-
-
 def test_the_example_runs(tmp_path, monkeypatch, capsys, applies):
     llama("cpu", torch.float32).save_pretrained(tmp_path)
-    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w3")
+    vocabulary = {f"w{i}": i for i in range(support.VOCABULARY)}
+    words = tokenizers.models.WordLevel(vocabulary, unk_token="w3")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
     tokenizer.save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["multi_lora", "--model", str(tmp_path), "--new-tokens", "2"])
@@ -450,17 +415,24 @@ def test_smollm2(device, tmp_path):
 
     expected, expected_tokens = run(model)
     got, tokens = run(accelerate(model))
-    assert worst_row(got, expected) < 1e-3
+    assert support.worst_row(got, expected) < 1e-3
     assert torch.equal(tokens, expected_tokens)
 
 
 def test_bf16_at_llama_3_8b_sizes_on_a_gpu(device, backend, applies):
-    """The CPU checks the same thing on small layers."""
+    """Both sides round a lot, so each is held against PEFT in fp32. A CPU takes small layers."""
     on_cpu = device.type == "cpu"
     if on_cpu and backend != "torch":
         pytest.skip("Triton's interpreter cannot multiply bf16")
-    adapters = ADAPTERS | {f"more_{index}": {"r": 16, "lora_alpha": 16} for index in range(5)}
-    model = adapt(llama(device, torch.bfloat16, TINY if on_cpu else LLAMA_8B), adapters)
+    adapters = support.ADAPTERS | {f"more_{n}": {"r": 16, "lora_alpha": 16} for n in range(5)}
+    sizes = support.TINY if on_cpu else support.LLAMA_8B
+    model = adapt(llama(device, torch.bfloat16, sizes), adapters)
     names = ([*adapters, "__base__"] * 4)[:32]
-    assert_as_accurate_as_peft(model, names, [1, 3 if on_cpu else 70], backend)
-    assert len(applies) == 2 * LAYERS * len(PROJECTIONS)
+    exact = copy.deepcopy(model).float()
+    for length in (1, 3 if on_cpu else 70):
+        truth = logits(exact, names, length)
+        theirs = support.worst_row(logits(restore(model), names, length), truth)
+        ours = support.worst_row(logits(accelerate(model, backend=backend), names, length), truth)
+        assert ours < 2 * theirs
+        assert support.worst_row(logits(exact, names[1:] + names[:1], length), truth) > 10 * theirs
+    assert len(applies) == 2 * ADAPTED

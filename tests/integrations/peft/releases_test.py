@@ -8,8 +8,8 @@ import pytest
 import torch
 from peft.tuners.lora import Embedding, Linear, LoraLayer, LoraModel
 
-from tests.integrations.peft.support import adapt, assert_matches_peft, llama
-from tests.integrations.support import random_states
+from tests.integrations.peft.support import adapt, assert_matches, llama
+from tests.integrations.support import assert_trial_leaves_no_trace
 from tilewright.integrations.peft import accelerate
 
 pytest_plugins = ["tests.integrations.support"]
@@ -20,7 +20,16 @@ pytestmark = [
 
 MIXED, HOOKS = "_mixed_batch_forward", "_enable_peft_forward_hooks"
 SCALING = r"scaling = self\.scaling\[active_adapter\]"
-NAMES_ARE_READ = r"adapter_names = kwargs.pop\('adapter_names', None\)"
+READ_NAMES = r"adapter_names = kwargs.pop\('adapter_names', None\)"
+
+
+def scaled_by(factor, *edits):
+    return LoraLayer, MIXED, *edits, (SCALING, rf"\g<0> * {factor}")
+
+
+def passes_gain(gain):
+    return Linear, "forward", ("adapter_names=adapter_names", rf"\g<0>, gain={gain}")
+
 
 # The edits, and what the one warning must say if PEFT then keeps the batch.
 RELEASES = {
@@ -32,43 +41,25 @@ RELEASES = {
         f"{MIXED} takes (self, x, args, names, kwargs)",
     ),
     "takes_a_gain": (
-        [
-            (LoraLayer, MIXED, ("adapter_names:", r"gain=1, \g<0>"), (SCALING, r"\g<0> * gain")),
-            (Linear, "forward", ("adapter_names=adapter_names", r"\g<0>, gain=2")),
-        ],
+        [scaled_by("gain", ("adapter_names:", r"gain=1, \g<0>")), passes_gain("2")],
         "gain",
     ),
     "finds_a_gain_in_its_kwargs": (
         [
-            (
-                LoraLayer,
-                MIXED,
-                ("variant_kwargs = ", r"gain = kwargs.pop('gain') or 1; \g<0>"),
-                (SCALING, r"\g<0> * gain"),
-            ),
-            (
-                Linear,
-                "forward",
-                ("adapter_names=adapter_names", r"\g<0>, gain=2 if x.shape[-1] > 8 else None"),
-            ),
+            scaled_by("gain", ("variant_kwargs = ", r"gain = kwargs.pop('gain') or 1; \g<0>")),
+            passes_gain("2 if x.shape[-1] > 8 else None"),
         ],
         "given gain",
     ),
     "heeds_another_argument_of_the_model": (
-        [
-            (
-                LoraModel,
-                HOOKS,
-                (NAMES_ARE_READ, r"\g<0>[:: -1 if kwargs.get('logits_to_keep') else 1]"),
-            )
-        ],
+        [(LoraModel, HOOKS, (READ_NAMES, r"\g<0>[:: -1 if kwargs.get('logits_to_keep') else 1]"))],
         "calls with logits_to_keep",
     ),
     "heeds_another_attribute_of_a_layer": (
-        [(LoraLayer, MIXED, (SCALING, r"\g<0> * (2 if self.in_features > 8 else 1)"))],
+        [scaled_by("(2 if self.in_features > 8 else 1)")],
         "reads in_features",
     ),
-    "has_other_arithmetic": ([(LoraLayer, MIXED, (SCALING, r"\g<0> * 1.1"))], "differs from ours"),
+    "has_other_arithmetic": ([scaled_by("1.1")], "differs from ours"),
     "orders_beams_differently": (
         [(LoraModel, HOOKS, (r"\[n for n in adapter_names .*", "adapter_names * num_beams"))],
         "differs from ours",
@@ -84,7 +75,7 @@ RELEASES = {
 def assert_right(device, difference, calls, caplog):
     model = accelerate(adapt(llama(device, torch.float32)))
     for _ in range(2):
-        assert_matches_peft(model, logits_to_keep=3)
+        assert_matches(model, logits_to_keep=3)
     notes = [message for message in caplog.messages if "left to PEFT" in message]
     assert [difference in note for note in notes] == [True] * bool(difference), notes
     assert bool(calls) == (difference is None)
@@ -111,11 +102,5 @@ def test_the_number_of_a_release_does_not_count(device, monkeypatch, calls, capl
 
 
 def test_the_trial_passes_in_any_setting_and_leaves_no_trace(device, caplog):
-    model = adapt(llama(device, torch.bfloat16))
-    for module in model.modules():
-        module.register_forward_pre_hook(lambda *_: pytest.fail("the trial ran the model"))
-    states = random_states()
-    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
-        accelerate(model)
+    assert_trial_leaves_no_trace(accelerate, adapt(llama(device, torch.bfloat16)))
     assert "left to PEFT" not in caplog.text
-    assert random_states() == states

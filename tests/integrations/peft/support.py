@@ -71,8 +71,12 @@ def unaccelerated(model):
     return restore(copy.deepcopy(model))
 
 
-def assert_matches_peft(model, names=NAMES, **options):
-    got, expected = logits(model, names, **options), logits(unaccelerated(model), names, **options)
+def assert_close(got, expected):
     assert got.dtype == expected.dtype
     assert worst_row(got, expected) < TOLERANCE[got.dtype]
+
+
+def assert_matches(model, names=NAMES, **options):
+    got = logits(model, names, **options)
+    assert_close(got, logits(unaccelerated(model), names, **options))
     return got

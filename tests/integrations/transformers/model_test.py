@@ -15,28 +15,9 @@ from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
 from transformers.cache_utils import LinearAttentionLayer
 
 from tests import harness
-from tests.integrations.transformers.support import (
-    CACHE,
-    CHUNK,
-    COMMON,
-    FAMILIES,
-    HYBRID,
-    MROPE,
-    REAL_HEADS,
-    RECURRENT,
-    ROPE,
-    TOLERANCE,
-    assert_matches,
-    attention,
-    counts,
-    delta_net,
-    logits,
-    notes,
-    qwen,
-    tokens,
-    unsettle,
-    worst_token,
-)
+from tests.integrations.support import CHUNK, RECURRENT, ROPE, counts
+from tests.integrations.transformers import support
+from tests.integrations.transformers.support import assert_matches, logits, notes, qwen, tokens
 from tilewright._runtime.backend import in_vectors
 from tilewright.integrations import peft as peft_integration
 from tilewright.integrations.transformers import accelerate, restore
@@ -52,10 +33,10 @@ def model(device):
 
 
 @pytest.mark.parametrize("padding", [(0, 0), (0, 66, 5)], ids=["dense", "left_padded"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", support.FAMILIES)
 def test_prefill_and_32_cached_steps(device, family, padding, calls):
     assert_matches(qwen(family, device), lambda model: logits(model, [70] + [1] * 32, padding))
-    hybrid = "layer_types" in FAMILIES[family][1]
+    hybrid = "layer_types" in support.FAMILIES[family][1]
     assert counts(calls) == ({ROPE: 33, CHUNK: 1, RECURRENT: 32} if hybrid else {ROPE: 66})
 
 
@@ -71,8 +52,10 @@ def test_in_fp32_the_delta_rule_is_ours_and_close(device, family, calls, caplog,
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
 def test_every_back_end_serves_real_head_sizes(device, family, backend):
-    model = qwen(family, device, **REAL_HEADS, linear_num_key_heads=1, linear_num_value_heads=2)
-    assert_matches(model, lambda model: logits(model, (5, 1), (0, 2)), backend)
+    sizes = support.REAL_HEADS | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    assert_matches(
+        qwen(family, device, **sizes), lambda model: logits(model, (5, 1), (0, 2)), backend
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 2])
@@ -90,12 +73,12 @@ def test_bf16_is_as_accurate_as_transformers(device, family):
     """Both sides round a lot, so each is held against fp32. A GPU takes Qwen3-Next's sizes."""
     sizes = {"hidden_size": 2048, "num_attention_heads": 16, "initializer_range": 0.02}
     if family != "qwen3":
-        sizes |= REAL_HEADS | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+        sizes |= support.REAL_HEADS | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     model = qwen(family, device, torch.bfloat16, **sizes if harness.ON_GPU else {})
     batch = ([300 if harness.ON_GPU else 20] + [1] * 32, (0, 13))
     truth = logits(copy.deepcopy(model).float(), *batch)
-    theirs = worst_token(logits(model, *batch), truth)
-    assert worst_token(logits(accelerate(model), *batch), truth) < 2 * theirs < 0.5
+    theirs = support.worst_token(logits(model, *batch), truth)
+    assert support.worst_token(logits(accelerate(model), *batch), truth) < 2 * theirs < 0.5
 
 
 @pytest.mark.parametrize("pieces", [(1, 1, 2), (2, 66, 1, 3)])
@@ -131,12 +114,12 @@ def test_a_cache_may_be_rolled_back(model):
     @torch.no_grad()
     def run(model):
         ids, cache = tokens(model, 2, 12), transformers.DynamicCache(config=model.config)
-        model(ids[:, :6], **{CACHE: cache})
+        model(ids[:, :6], **{support.CACHE: cache})
         cache.layers[0].activate_past_recording(3)
         for guess in (ids[:, 6:7], ids[:, 7:10]):
-            model(guess, **{CACHE: cache})
+            model(guess, **{support.CACHE: cache})
             cache.crop(-1)
-        return model(ids[:, 10:], **{CACHE: cache}).logits
+        return model(ids[:, 10:], **{support.CACHE: cache}).logits
 
     assert_matches(model, run)
 
@@ -146,8 +129,9 @@ def test_a_cache_may_pass_between_us_and_transformers(model):
     cache, got = transformers.DynamicCache(config=model.config), []
     for step, piece in enumerate(ids.split([6] + [1] * 4, dim=1)):
         with torch.no_grad():
-            got.append((accelerate, restore)[step % 2](model)(piece, **{CACHE: cache}).logits)
-    assert worst_token(torch.cat(got, dim=1).flatten(0, 1), expected) < TOLERANCE[model.dtype]
+            (accelerate, restore)[step % 2](model)
+            got.append(model(piece, **{support.CACHE: cache}).logits)
+    support.assert_close(torch.cat(got, dim=1).flatten(0, 1), expected)
 
 
 def test_beam_search(device, calls):
@@ -186,9 +170,9 @@ def test_qwen3_5_with_an_image(device, calls):
     """Its tokens have three different positions, and its vision tower is left alone."""
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
     vision |= {"patch_size": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
-    text = copy.deepcopy(COMMON | HYBRID | MROPE)
+    text = copy.deepcopy(support.COMMON | support.HYBRID | support.MROPE)
     config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, image_token_id=0)
-    model = unsettle(transformers.Qwen3_5ForConditionalGeneration(config)).to(device, torch.half)
+    model = support.unsettle(transformers.Qwen3_5ForConditionalGeneration(config)).to(device).half()
     ids = tokens(model, 1, 12)
     ids[0, 2:8] = config.image_token_id
     inputs = {
@@ -208,8 +192,7 @@ def test_a_compiled_model_has_our_ops_in_one_graph(device, family, calls):
     torch.compiler.reset()
     accelerate(model).compile(fullgraph=True, backend="aot_eager")
     cache = transformers.StaticCache(model.config, max_cache_len=8)
-    got = logits(model, (5, 1), cache=cache)
-    assert worst_token(got, expected) < TOLERANCE[got.dtype]
+    support.assert_close(logits(model, (5, 1), cache=cache), expected)
     assert counts(calls) == ({ROPE: 4} if family == "qwen3" else {ROPE: 2, CHUNK: 1, RECURRENT: 1})
 
 
@@ -234,24 +217,24 @@ def test_it_composes_with_mixed_adapters(model, order, calls):
     assert counts(calls) == served
     expected = logits(restore(peft_integration.restore(mixed)), **batch)
     assert counts(calls) == served
-    assert worst_token(ours_alone, expected) < TOLERANCE[expected.dtype]
-    assert worst_token(both, expected) < TOLERANCE[expected.dtype]
+    support.assert_close(ours_alone, expected)
+    support.assert_close(both, expected)
 
 
 def test_later_changes_to_the_weights_are_seen(model):
     before = logits(accelerate(model))
-    attention(model).q_norm.weight.data.neg_()
-    delta_net(model).A_log = torch.nn.Parameter(delta_net(model).A_log.float() + 3)
+    support.attention(model).q_norm.weight.data.neg_()
+    support.delta_net(model).A_log = torch.nn.Parameter(support.delta_net(model).A_log.float() + 3)
     got = logits(model)
-    assert worst_token(got, logits(restore(model))) < TOLERANCE[got.dtype]
-    assert worst_token(got, before) > 0.2
+    support.assert_close(got, logits(restore(model)))
+    assert support.worst_token(got, before) > 0.2
 
 
 def test_gradients_come_from_transformers(model, calls, caplog):
     def gradient(model):
         model.zero_grad()
         model(tokens(model, 2, 9)).logits.float().mean().backward()
-        return delta_net(model).in_proj_qkv.weight.grad.flatten()
+        return support.delta_net(model).in_proj_qkv.weight.grad.flatten()
 
     assert_matches(model, gradient)
     assert not calls
@@ -293,7 +276,7 @@ def patch_the_layer(layer):
     [hook_a_norm, wrap_a_norm, patch_a_norm, change_an_eps, watch_a_projection, patch_the_layer],
 )
 def test_altered_attention_stays_with_transformers(model, change, calls, caplog):
-    change(attention(model))
+    change(support.attention(model))
     assert_matches(model)
     assert counts(calls) == {CHUNK: 1, RECURRENT: 2}
     (note,) = notes(caplog)
@@ -302,7 +285,7 @@ def test_altered_attention_stays_with_transformers(model, change, calls, caplog)
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_a_decorator_on_the_class_keeps_running(model, order, monkeypatch, calls, caplog):
-    kind, plain = type(attention(model)), logits(model)
+    kind, plain = type(support.attention(model)), logits(model)
     original = kind.forward
 
     @functools.wraps(original)
@@ -314,8 +297,8 @@ def test_a_decorator_on_the_class_keeps_running(model, order, monkeypatch, calls
     monkeypatch.setattr(kind, "forward", negated)
     got = logits(accelerate(model) if order == "before" else model)
     assert (counts(calls)[ROPE], len(notes(caplog))) == ((3, 0) if order == "before" else (0, 1))
-    assert worst_token(got, logits(restore(model))) < TOLERANCE[got.dtype]
-    assert worst_token(got, plain) > 0.2
+    support.assert_close(got, logits(restore(model)))
+    assert support.worst_token(got, plain) > 0.2
 
 
 def test_oversized_heads_stay_with_transformers(device, calls, caplog):
@@ -331,6 +314,10 @@ def packed(ids, lengths):
     return {"position_ids": positions.view_as(ids), "cu_seq_lens_q": bounds}
 
 
+def each_alone(model, ids, lengths):
+    return torch.cat([model(sample[None]).logits[0] for sample in ids.flatten().split(lengths)])
+
+
 @torch.no_grad()
 @pytest.mark.parametrize(("rows", "lengths"), [(1, [5, 1, 2, 66]), (2, [4, 1, 3, 2, 6])])
 @pytest.mark.parametrize("bounds", ["given", "from_positions"])
@@ -338,12 +325,11 @@ def packed(ids, lengths):
 def test_packed_samples_do_not_see_each_other(device, family, bounds, rows, lengths, calls, caplog):
     model = qwen(family, device)
     ids = tokens(model, rows, sum(lengths) // rows)
-    alone = [model(sample[None]).logits[0] for sample in ids.flatten().split(lengths)]
-    packing = packed(ids, lengths)
+    expected, packing = each_alone(model, ids, lengths), packed(ids, lengths)
     if bounds == "from_positions":
         del packing["cu_seq_lens_q"]
     got = accelerate(model)(ids, use_cache=False, **packing).logits
-    assert worst_token(got.flatten(0, 1), torch.cat(alone)) < TOLERANCE[got.dtype]
+    support.assert_close(got.flatten(0, 1), expected)
     assert counts(calls) == {ROPE: 1, CHUNK: 1}
     assert not notes(caplog)
 
@@ -352,15 +338,12 @@ def test_packed_samples_do_not_see_each_other(device, family, bounds, rows, leng
 def test_one_compiled_graph_keeps_any_packing_apart(device):
     model = qwen("qwen3_5", device)
     ids, packings = tokens(model, 2, 70), ([70, 70], [4, 66, 1, 1, 68], [1] * 140)
-    alone = [
-        torch.cat([model(sample[None]).logits[0] for sample in ids.flatten().split(lengths)])
-        for lengths in packings
-    ]
+    alone = [each_alone(model, ids, lengths) for lengths in packings]
     torch.compiler.reset()
     accelerate(model).compile(fullgraph=True, backend="aot_eager")
     for lengths, expected in zip(packings, alone, strict=True):
         got = model(ids, position_ids=packed(ids, lengths)["position_ids"], use_cache=False).logits
-        assert worst_token(got.flatten(0, 1), expected) < TOLERANCE[got.dtype]
+        support.assert_close(got.flatten(0, 1), expected)
 
 
 @torch.no_grad()
@@ -382,7 +365,7 @@ def test_samples_that_flash_attention_keeps_apart_stay_apart_before_it(mask, dev
     )
     model.config._attn_implementation = "flash_attention_2"
     accelerate(model)
-    assert worst_token(first_layer(ids, **options), alone) < TOLERANCE[alone.dtype]
+    support.assert_close(first_layer(ids, **options), alone)
 
 
 @pytest.mark.parametrize("case", ["cache", "mask", "gradients", "restored"])
@@ -395,18 +378,18 @@ def test_positions_that_restart_do_not_always_pack(model, case):
         expected = model(ids, **options).logits.detach()
         accelerate(accelerate(model))
         got = (restore(model) if case == "restored" else model)(ids, **options).logits.detach()
-    assert worst_token(got, expected) < TOLERANCE[got.dtype]
+    support.assert_close(got, expected)
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("lengths", [[4, 5], [1, 2]])
 def test_packed_samples_stay_apart_in_a_delta_net_with_a_new_cache(model, lengths):
-    layer, cache = delta_net(model), transformers.DynamicCache(config=model.config)
+    layer, cache = support.delta_net(model), transformers.DynamicCache(config=model.config)
     x = torch.randn(1, sum(lengths), 64, device=model.device, dtype=model.dtype)
     alone = torch.cat([layer(sample) for sample in x.split(lengths, dim=1)], dim=1)
     accelerate(model)
     got = layer(x, cache, cu_seq_lens_q=packed(x[..., 0], lengths)["cu_seq_lens_q"])
-    assert worst_token(got, alone) < TOLERANCE[got.dtype]
+    support.assert_close(got, alone)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -425,7 +408,7 @@ def test_the_hooks_of_a_device_map_keep_working(model, device, order, offload, c
     attach_align_device_hook(model.model.layers, device, offload=offload)
     if order == "after_the_map":
         accelerate(model)
-    assert worst_token(logits(model), expected) < TOLERANCE[expected.dtype]
+    support.assert_close(logits(model), expected)
     assert len(calls) == (3 if offload else 6)
     calls.clear()
     assert torch.equal(logits(restore(model)), expected)
@@ -437,7 +420,7 @@ def test_the_hooks_of_a_device_map_keep_working(model, device, order, offload, c
 
 def test_restore_undoes_any_number_of_accelerates(model, calls):
     def attributes():
-        return [set(vars(layer)) for layer in (attention(model), delta_net(model))]
+        return [set(vars(layer)) for layer in (support.attention(model), support.delta_net(model))]
 
     expected, keys, before = logits(model), list(model.state_dict()), attributes()
     assert accelerate(accelerate(model)) is model
@@ -458,7 +441,7 @@ def test_other_models_are_left_alone(model, device, calls):
 def test_a_copy_is_accelerated_and_independent(model, clone, calls):
     twin = clone(accelerate(model))
     before = logits(model)
-    unsettle(model)
+    support.unsettle(model)
     calls.clear()
     assert torch.equal(logits(twin), before)
     assert len(calls) == 6

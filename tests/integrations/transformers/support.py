@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections import Counter
 
 import torch
 import transformers
@@ -46,7 +45,6 @@ FAMILIES = {
 }
 REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}
-ROPE, CHUNK, RECURRENT = "qknorm_rope", "chunk_gated_delta_rule", "recurrent_gated_delta_rule"
 
 
 @torch.no_grad()
@@ -100,12 +98,14 @@ def worst_token(got, expected):
     return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 
-def assert_matches(model, run=logits, backend=None):
-    expected = run(restore(model))
-    got = run(accelerate(model, backend=backend))
+def assert_close(got, expected):
     assert got.dtype == expected.dtype
     assert worst_token(got, expected) < TOLERANCE[got.dtype]
-    return got
+
+
+def assert_matches(model, run=logits, backend=None):
+    expected = run(restore(model))
+    assert_close(run(accelerate(model, backend=backend)), expected)
 
 
 def delta_net(model):
@@ -118,7 +118,3 @@ def attention(model):
 
 def notes(caplog):
     return [message for message in caplog.messages if "left to transformers" in message]
-
-
-def counts(calls):
-    return Counter(name for name, _ in calls)

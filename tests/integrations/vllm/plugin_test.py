@@ -3,8 +3,6 @@
 The vllm_wheel suites run them inside vLLM itself.
 """
 
-import subprocess
-import sys
 from dataclasses import dataclass
 from enum import Enum
 from itertools import accumulate
@@ -105,6 +103,13 @@ def assert_rows(got, expected, ids=None):
     assert ids is None or not miss[..., ids < 0].any()
 
 
+def assert_adds_lora(wrapper, slots, x, a, b, y, ranks=None):
+    ids = padded(slots, len(x), x.device)
+    expected = reference.apply(x, a, b, y, ids, ranks=ranks)
+    wrapper.add_lora_linear(y, x, a, b, 1.0, tuple(weights.shape[2] for weights in b))
+    assert_rows(y, expected, ids)
+
+
 @pytest.mark.parametrize("newer", [{}, {"specialize_active_lora": True}])
 @pytest.mark.parametrize("stacked", [False, True])
 def test_the_kernels_take_vllms_arguments(device, backend, stacked, newer):
@@ -168,17 +173,10 @@ def test_a_batch_may_have_other_rows_than_were_mapped(device, backend, rows):
 def test_a_cross_decoder_takes_the_adapters_of_the_tokens_that_it_is_given(device, backend):
     wrapper, tokens = make_wrapper(device, backend), [1, 4, 5]
     assign(wrapper, IDS)
-    x, a, b, y = operands(device, len(IDS))
-
-    def assert_follows(slots):
-        ids = padded(slots, len(IDS), device)
-        expected = reference.apply(x, a, b, y, ids)
-        wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
-        assert_rows(y, expected, ids)
-
+    tensors = operands(device, len(IDS))
     with wrapper.only_tokens(torch.tensor(tokens, dtype=torch.int32, device=device)):
-        assert_follows([IDS[token] for token in tokens])
-    assert_follows(IDS)
+        assert_adds_lora(wrapper, [IDS[token] for token in tokens], *tensors)
+    assert_adds_lora(wrapper, IDS, *tensors)
 
 
 def test_each_method_of_the_wrapper(device, backend, calls):
@@ -273,22 +271,16 @@ def test_true_ranks_reach_the_kernels(device, backend):
     layer.reset_lora(2)
     assert ranks_of(b).T.tolist() == [[4, 0, 9], [5, 5, 5], [0, 0, 0]]
 
-    wrapper, ids = make_wrapper(device, backend), torch.tensor(IDS, device=device)
-    assign(wrapper, IDS)
-    expected = reference.apply(x, a, b, y, ids, ranks=ranks_of(b))
-    wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
-    assert_rows(y, expected, ids)
+    assign(wrapper := make_wrapper(device, backend), IDS)
+    assert_adds_lora(wrapper, IDS, x, a, b, y, ranks_of(b))
 
 
 @pytest.mark.parametrize("part", [slice(0, 2), slice(1, 3)], ids=["first", "last"])
 def test_a_model_may_call_with_some_of_a_layers_stacks(part, device):
     x, a, b, y = operands(device, len(IDS))
     tracked_layer(b)
-    wrapper, ids = make_wrapper(device), torch.tensor(IDS, device=device)
-    assign(wrapper, IDS)
-    expected = reference.apply(x, a[part], b[part], y, ids)
-    wrapper.add_lora_linear(y, x, a[part], b[part], 1.0, WIDTHS[part])
-    assert_rows(y, expected, ids)
+    assign(wrapper := make_wrapper(device), IDS)
+    assert_adds_lora(wrapper, IDS, x, a[part], b[part], y)
 
 
 def test_one_trace_with_no_guards_serves_every_step(device):
@@ -445,12 +437,7 @@ def test_any_prompts_and_checkpoints(device, drawn):
 
 def test_it_imports_without_vllm_and_is_inert_by_default(monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_VLLM", raising=False)
-    lines = [
-        f"import sys; sys.path[:] = {sys.path!r}",
-        "from tilewright.integrations.vllm import register",
-        "register()",
-        "print(*sys.modules)",
-    ]
-    modules = subprocess.check_output([sys.executable, "-c", "\n".join(lines)], text=True).split()
+    code = "import sys, tilewright.integrations.vllm as ours; ours.register(); print(*sys.modules)"
+    modules = harness.run_python(code).split()
     assert "tilewright.integrations.vllm" in modules
     assert not {"vllm", "transformers"} & set(modules)

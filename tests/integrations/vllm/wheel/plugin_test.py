@@ -1,9 +1,6 @@
 """The plug-in's loading and its LoRA, inside the real vLLM."""
 
 import inspect
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -21,17 +18,14 @@ from vllm.lora.punica_wrapper import get_punica_wrapper
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
-from vllm.model_executor.layers import linear
+from vllm.model_executor.layers import linear, vocab_parallel_embedding
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
 from vllm.platforms import current_platform
 from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kernels.workload import relative_error
+from tests import harness
 from tilewright._runtime import modes
 from tilewright.integrations import vllm as integration
 from tilewright.integrations.vllm._lora import layers
@@ -113,8 +107,7 @@ configure_logging(wrapper.vllm_config.logging_config)
 wrapper.worker = types.SimpleNamespace(load_model=lambda: None, get_model=torch.nn.Identity)
 wrapper.load_model()
 """
-    variables = os.environ | {"PYTHONPATH": str(installed), "TILEWRIGHT_VLLM": "1"}
-    output = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+    output = harness.run_python(code, PYTHONPATH=str(installed), TILEWRIGHT_VLLM="1")
     assert str(installed) in output
     assert "TilewrightQwenGatedDeltaNetAttention" in output
     assert output.count("runs nothing in this model") == 1
@@ -229,24 +222,24 @@ LINEAR = {
 }
 
 
-def load_adapters(layer, widths, k=WIDTH):
+def with_adapters(layer, wrapper, widths, k=WIDTH, **options):
     """In a merged layer, slot 3 leaves the second slice alone."""
+    layer.create_lora_weights(len(ID_OF_SLOT), lora_config(**options))
+    layer.set_mapping(wrapper)
     for slot, rank in RANK_OF_SLOT.items():
         a = [torch.randn(rank, k).to(DTYPE) / 8 for _ in widths]
         b = [torch.randn(width, rank).to(DTYPE) / 4 for width in widths]
         if len(widths) > 1 and slot == 3:
             a[1] = b[1] = None
         layer.set_lora(slot, *((a, b) if len(widths) > 1 else (a[0], b[0])))
+    return layer
 
 
 def linear_layer(name, wrapper):
     kind, base, widths = LINEAR[name]
     torch.manual_seed(1)
     layer = getattr(lora_layers, kind)(base())
-    layer.create_lora_weights(len(ID_OF_SLOT), lora_config(fully_sharded_loras="sharded" in name))
-    layer.set_mapping(wrapper)
-    load_adapters(layer, widths)
-    return layer
+    return with_adapters(layer, wrapper, widths, fully_sharded_loras="sharded" in name)
 
 
 def assert_same_rows(got, expected, ids, bare):
@@ -282,14 +275,12 @@ def test_layers_pass_their_true_ranks(plugin, calls):
 
 
 def test_embeddings_match_the_cpu_wrapper(plugin, calls):
-    base = filled(VocabParallelEmbedding(VOCABULARY, WIDTH, DTYPE))
+    base = filled(vocab_parallel_embedding.VocabParallelEmbedding(VOCABULARY, WIDTH, DTYPE))
     tokens, outputs = torch.randint(VOCABULARY, [len(TOKEN_IDS)]), []
     for wrapper in (make_wrapper(), make_wrapper(PunicaWrapperCPU)):
         torch.manual_seed(1)
         layer = lora_layers.VocabParallelEmbeddingWithLoRA(base)
-        layer.create_lora_weights(len(ID_OF_SLOT), lora_config())
-        layer.set_mapping(wrapper)
-        load_adapters(layer, [WIDTH], k=VOCABULARY)
+        with_adapters(layer, wrapper, [WIDTH], k=VOCABULARY)
         assign(wrapper)
         outputs.append(layer(tokens))
     assert_same_rows(*outputs, TOKEN_IDS, base(tokens))
@@ -299,15 +290,13 @@ def test_embeddings_match_the_cpu_wrapper(plugin, calls):
 @pytest.mark.parametrize("head_dtype", [DTYPE, torch.float32])
 def test_logits_match_the_cpu_wrapper(plugin, engine, head_dtype, monkeypatch, calls):
     monkeypatch.setattr(engine.model_config, "head_dtype", head_dtype)
-    head = filled(ParallelLMHead(VOCABULARY, WIDTH, params_dtype=DTYPE))
+    head = filled(vocab_parallel_embedding.ParallelLMHead(VOCABULARY, WIDTH, params_dtype=DTYPE))
     base, outputs = LogitsProcessor(VOCABULARY), []
     x = torch.randn(len(SAMPLE_IDS), WIDTH).to(DTYPE)
     for wrapper in (make_wrapper(), make_wrapper(PunicaWrapperCPU)):
         torch.manual_seed(1)
         layer = lora_layers.LogitsProcessorWithLoRA(base, WIDTH, DTYPE, x.device, None)
-        layer.create_lora_weights(len(ID_OF_SLOT), lora_config())
-        layer.set_mapping(wrapper)
-        load_adapters(layer, [VOCABULARY])
+        with_adapters(layer, wrapper, [VOCABULARY])
         assign(wrapper)
         outputs.append(layer(head, x))
     assert outputs[0].dtype == head_dtype
