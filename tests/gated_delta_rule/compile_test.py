@@ -61,22 +61,20 @@ def test_rows_and_decode_states_move_as_vectors(sm90, name):
 
 def test_counts_and_options_share_the_variants_of_a_prefill():
     launch(PATHS["plain"])
-    with harness.count_compilations() as compiled:
+    with harness.compiles_nothing():
         for tokens in (1, 2, 16, 17, 300):
             launch(replace(PATHS["plain"], lengths=(tokens,)))
         for name in ("dense", "engine", "grouped", "dense_pool"):
             launch(replace(PATHS[name], key_dim=99, value_dim=7, index_dtype=torch.int64))
         launch(PATHS["plain"], plan=tilewright.GatedDeltaPlan.build([0, 70, 70, 73], "cpu"))
-    assert compiled == []
 
 
 def test_counts_and_options_share_the_variant_of_a_decode_step():
     case = replace(PATHS["decode"], v_first=True)
     launch(case)
-    with harness.count_compilations() as compiled:
+    with harness.compiles_nothing():
         launch(replace(case, lengths=(8,) * 17, heads=2))
         launch(PATHS["decode_engine"])
-    assert compiled == []
 
 
 @pytest.mark.parametrize("name", ["plain", "k256_v100"])

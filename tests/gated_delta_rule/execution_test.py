@@ -10,19 +10,8 @@ import tilewright
 from kernels.gated_delta_rule import cases
 from kernels.gated_delta_rule.cases import BENCHMARK_CASES, BENCHMARKS, RAW, Case, decoding
 from tests import harness
-from tests.gated_delta_rule.support import (
-    BF16,
-    NAN,
-    PER_TOKEN,
-    SPLIT,
-    assert_close,
-    both_ops,
-    half_dtypes,
-    make,
-    nothing_read_back_or_rebuilt,
-    planned,
-    some_tokens,
-)
+from tests.gated_delta_rule import support
+from tests.gated_delta_rule.support import BF16, PER_TOKEN, assert_close, make, planned
 from tests.harness import settings
 
 
@@ -44,7 +33,7 @@ def test_slow_first_touches_of_the_outputs_change_nothing(step, device):
 
 
 @harness.kernels_only
-@half_dtypes
+@support.half_dtypes
 @pytest.mark.parametrize("raw", [{}, RAW], ids=["plain", "raw"])
 def test_a_sequences_bits_do_not_depend_on_its_batch(step, device, dtype, raw):
     """On a GPU, alone and in the batch are on both sides of every way of splitting the work."""
@@ -59,7 +48,7 @@ def test_a_sequences_bits_do_not_depend_on_its_batch(step, device, dtype, raw):
         del inputs["cu_seqlens"]
         got, expected = [], []
         for n, (first, end) in enumerate(pairwise(bounds_of(lengths))):
-            dense = some_tokens(inputs, slice(first, end))
+            dense = support.some_tokens(inputs, slice(first, end))
             dense["initial_state"] = inputs["initial_state"][n : n + 1]
             twice = {name: torch.cat([dense[name]] * 2) for name in (*PER_TOKEN, "initial_state")}
             plan = tilewright.GatedDeltaPlan.build([0, end - first], device)
@@ -140,13 +129,12 @@ def test_compiling_with_dynamic_shapes(backend, device):
 def test_with_a_plan_nothing_is_read_back_or_rebuilt(step, device):
     inputs = planned(make("engine", device, lengths=(2, 2), value_heads=1, final=True))
     expected = harness.outcome(step, inputs)
-    with nothing_read_back_or_rebuilt():
+    with support.nothing_read_back_or_rebuilt():
         got = harness.outcome(step, inputs)
     harness.assert_same_bits(got, expected)
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("invariant", [False, True])
 def test_a_graph_replays_after_updates_of_its_plan(step, device, invariant):
     inputs = make("engine", device, lengths=(3250,) * 4, final=True, decay=1e-3, beta_shift=-3.0)
@@ -169,11 +157,10 @@ def test_a_graph_replays_after_updates_of_its_plan(step, device, invariant):
     harness.assert_same_bits(got, expected)
 
 
-@pytest.mark.gpu
-@harness.kernels_only
-@both_ops
+@harness.gpu_kernels
+@support.both_ops
 def test_an_input_written_straight_before_the_call_is_seen(step, device, path):
-    inputs = make(path, device, **SPLIT if path == "engine" else {})
+    inputs = make(path, device, **support.SPLIT if path == "engine" else {})
 
     def late(name, **inputs):
         source, inputs[name] = inputs[name], torch.zeros_like(inputs[name])
@@ -186,8 +173,7 @@ def test_an_input_written_straight_before_the_call_is_seen(step, device, path):
     harness.assert_same_bits(got, [harness.outcome(step, inputs)["returned"]] * len(names))
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("length", [70, 4500])
 def test_calls_that_feed_each_other_keep_their_order(step, device, length):
     """Each call takes q, k, v and its gates from the last one's output, and all share a pool."""
@@ -196,7 +182,7 @@ def test_calls_that_feed_each_other_keep_their_order(step, device, length):
     counts = (length, length, 8, 8, 8, length, 8, length)
 
     def chain(between, q, k, v, g, beta, initial_state, output_final_state, **options):
-        outputs = v.new_full((len(counts), *v.shape), NAN)
+        outputs = v.new_full((len(counts), *v.shape), support.NAN)
         outputs[:, :, 8:] = v[:, 8:]
         torch.cuda._sleep(4_000_000)
         for count, output in zip(counts, outputs, strict=True):
@@ -221,8 +207,7 @@ def assert_frugal(step, inputs):
     assert harness.scratch_bytes(step, inputs) - results <= allowed
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("name", [name for name in BENCHMARKS if "327680" not in name])
 def test_error_and_scratch_of_the_benchmarks(backend, step, device, name, request):
     if name not in ("prefill_1x2048_h32", "prefill_1x32768_h8_slow_decay", "decode_b16_h32"):
@@ -240,14 +225,13 @@ def test_error_and_scratch_of_the_benchmarks(backend, step, device, name, reques
     assert workload.error(got, expected) <= workload.tolerance
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 def test_327680_tokens_equal_ten_calls_of_32768(step, device):
     inputs = make(Case((327680,), packed=False, decay=1e-5, beta_shift=-6.0), device)
     assert_frugal(step, inputs)
     o, final = step(**inputs)
     for first in range(0, 327680, 32768):
         tokens = slice(first, first + 32768)
-        part, inputs["initial_state"] = step(**some_tokens(inputs, tokens))
+        part, inputs["initial_state"] = step(**support.some_tokens(inputs, tokens))
         assert_close(o[:, tokens], part.double(), cases.PREFILL_TOLERANCE[BF16])
     assert_close(final, inputs["initial_state"].double(), cases.PREFILL_TOLERANCE[BF16], axes=2)

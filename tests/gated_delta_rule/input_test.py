@@ -1,7 +1,5 @@
 """The gated delta rule's plan, and its refusals of bad input."""
 
-import logging
-
 import pytest
 import torch
 
@@ -186,6 +184,5 @@ def test_check_mode_refuses_a_stray_index(device, case, name, values, message):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", ["k21_v5", "decode_k21_v5"])
 def test_triton_and_not_torch_takes_other_head_sizes(device, shape, caplog):
-    with caplog.at_level(logging.WARNING, "tilewright"):
-        check(step_on(None), make(cases.SHAPES[shape], device))
+    check(step_on(None), make(cases.SHAPES[shape], device))
     assert "falls back to torch" not in caplog.text

@@ -8,22 +8,8 @@ import torch
 from kernels.gated_delta_rule import cases
 from kernels.gated_delta_rule.cases import Case, decoding
 from tests import harness
-from tests.gated_delta_rule.support import (
-    BF16,
-    NAN,
-    PER_TOKEN,
-    any_shape,
-    assert_close,
-    at_scale,
-    both_ops,
-    check,
-    check_guarded,
-    make,
-    planned,
-    state_name,
-    step_on,
-    with_padding,
-)
+from tests.gated_delta_rule import support
+from tests.gated_delta_rule.support import BF16, both_ops, check, check_guarded, make, planned
 
 SHORT = {"lengths": (3, 3, 3)}
 
@@ -39,7 +25,7 @@ def with_final(inputs):
 def test_only_the_rows_of_live_indices_change(step, device, path):
     inputs = with_final(make(path, device, **SHORT))
     inputs["state_indices"].copy_(torch.tensor([2, -1, 0]))
-    check_guarded(step, with_padding(inputs, sequence=1))
+    check_guarded(step, support.with_padding(inputs, sequence=1))
 
 
 @both_ops
@@ -63,14 +49,14 @@ def test_the_null_index_is_padding_however_often_it_comes(step, device, path, nu
     nulls = {"state_indices": torch.tensor([null, 2, null], device=device), "null_index": null}
     with harness.check_indices():
         got = harness.outcome(step, inputs | nulls)
-    for name in ("returned", state_name(inputs)):
+    for name in ("returned", support.state_name(inputs)):
         harness.assert_same_bits(got[name], expected[name])
 
 
 @both_ops
 def test_a_pool_with_no_rows(step, device, path):
     inputs = with_final(make(path, device, **SHORT, value_heads=1))
-    name = state_name(inputs)
+    name = support.state_name(inputs)
     check_guarded(step, inputs | {name: inputs[name][:0]})
 
 
@@ -105,7 +91,7 @@ def test_a_count_of_zero(step, device, name):
     check(step, planned(inputs))
 
 
-@any_shape
+@support.any_shape
 @both_ops
 @pytest.mark.parametrize("size", ["key_dim", "value_dim"])
 def test_a_head_size_of_zero(step, device, path, size):
@@ -127,8 +113,8 @@ def test_bounds_are_clamped_and_tokens_outside_them_get_zeros(step, device, boun
     inputs = make(Case((80, 0), value_heads=1), device)
     inputs["cu_seqlens"] = torch.tensor(bounds, device=device)
     inputs["initial_state"] = inputs["initial_state"][: len(bounds) - 1]
-    for name in PER_TOKEN:
-        inputs[name][0, : max(bounds[0], 0)] = inputs[name][0, min(bounds[-1], 80) :] = NAN
+    for name in support.PER_TOKEN:
+        inputs[name][0, : max(bounds[0], 0)] = inputs[name][0, min(bounds[-1], 80) :] = support.NAN
     check_guarded(step, inputs)
 
 
@@ -144,7 +130,7 @@ def test_decreasing_bounds_stay_inside_the_tensors(step, device):
     run_among_guards(step, inputs)
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize("invariant", [False, True])
 def test_long_overlapping_sequences_stay_inside_the_tensors(step, device, invariant):
     inputs = make("engine", device, lengths=(13000, 0, 0, 0, 0), value_heads=1, final=True)
@@ -160,7 +146,7 @@ def test_long_overlapping_sequences_stay_inside_the_tensors(step, device, invari
 @both_ops
 def test_some_back_end_serves_an_unaligned_operand(device, path):
     for name in ("q", "k", "v", "out", "state"):
-        check_guarded(step_on(None), make(path, device), **{name: "offset"})
+        check_guarded(support.step_on(None), make(path, device), **{name: "offset"})
 
 
 @both_ops
@@ -174,7 +160,8 @@ def test_gates_as_even_and_odd_columns_of_one_tensor(step, device, path):
 def test_heads_ahead_of_tokens_in_memory(step, device, path):
     inputs = make(path, device, lengths=(5, 5), heads=1 + harness.ON_GPU, value_heads=2)
     inputs["out"] = inputs["v"].clone()
-    views = {n: inputs[n].transpose(1, 2).contiguous().transpose(1, 2) for n in (*PER_TOKEN, "out")}
+    names = (*support.PER_TOKEN, "out")
+    views = {name: inputs[name].transpose(1, 2).contiguous().transpose(1, 2) for name in names}
     check(step, inputs | views)
 
 
@@ -184,8 +171,7 @@ def test_broadcast_gates_and_initial_state(step, device):
     check(step, inputs | {name: inputs[name][:1].expand_as(inputs[name]) for name in names})
 
 
-@pytest.mark.gpu
-@pytest.mark.backends("cuda")
+@harness.cuda_kernels
 @pytest.mark.parametrize("v_first", [False, True])
 def test_a_pool_that_tma_cannot_move_gives_the_same_bits(step, device, v_first):
     inputs = make(Case((130, 0, 4500), state="pool", v_first=v_first), device)
@@ -205,7 +191,7 @@ def test_out_may_be_v(step, device, interpreted, case):
     expected = harness.outcome(step, inputs)
     o, final = step(**inputs, out=inputs["v"])
     assert o is inputs["v"]
-    name = state_name(inputs)
+    name = support.state_name(inputs)
     harness.assert_same_bits([o, final, inputs[name]], [*expected["returned"], expected[name]])
 
 
@@ -218,7 +204,7 @@ def first_outputs(inputs):
     return (q * k).sum(-1, keepdim=True) * inputs["beta"][..., None] * v * q.shape[-1] ** -0.5
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize(("sequences", "value_heads"), [(2050, 32), (66000, 1)])
 def test_many_sequences_of_one_token(step, device, sequences, value_heads):
     if not harness.ON_GPU:
@@ -226,7 +212,7 @@ def test_many_sequences_of_one_token(step, device, sequences, value_heads):
     inputs = make(Case((1,) * sequences, value_heads=value_heads, state=None, final=False), device)
     for call in (inputs, planned(inputs)):
         o, _ = step(**call)
-        assert_close(o, first_outputs(inputs).double(), cases.PREFILL_TOLERANCE[BF16])
+        support.assert_close(o, first_outputs(inputs).double(), cases.PREFILL_TOLERANCE[BF16])
 
 
 @pytest.mark.gpu
@@ -238,4 +224,4 @@ def test_a_decode_step_of_more_than_65535_sequences(step, device):
     o, _ = step(**inputs, state=pool, state_indices=indices)
     expected = first_outputs(inputs).double()
     expected[:-3] = 0
-    assert_close(o, expected, cases.ROUNDING_TOLERANCE[BF16])
+    support.assert_close(o, expected, cases.ROUNDING_TOLERANCE[BF16])

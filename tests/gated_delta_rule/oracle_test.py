@@ -12,28 +12,8 @@ import tilewright
 from kernels.gated_delta_rule import cases
 from kernels.gated_delta_rule.cases import PATHS, RAW, SHAPES, Case, decoding
 from tests import harness
-from tests.gated_delta_rule.support import (
-    BF16,
-    FP16,
-    FP32,
-    INF,
-    NAN,
-    PER_TOKEN,
-    any_shape,
-    assert_close,
-    assert_right,
-    at_scale,
-    check,
-    check_guarded,
-    either_op,
-    half_dtypes,
-    make,
-    oracle,
-    planned,
-    some_tokens,
-    state_name,
-    with_padding,
-)
+from tests.gated_delta_rule import support
+from tests.gated_delta_rule.support import BF16, FP16, check, check_guarded, make, planned
 
 # Against the oracle
 
@@ -41,34 +21,34 @@ from tests.gated_delta_rule.support import (
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path(step, device, path):
-    check_guarded(step, with_padding(make(path, device)), "fused")
+    check_guarded(step, support.with_padding(make(path, device)), "fused")
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_in_the_other_dtype_with_a_plan(step, device, path):
     dtype = BF16 if PATHS[path].dtype == FP16 else FP16
     check(step, planned(make(path, device, dtype=dtype)))
 
 
-@any_shape
+@support.any_shape
 @pytest.mark.parametrize("shape", SHAPES)
 def test_other_shapes(step, device, shape):
-    check_guarded(step, with_padding(make(SHAPES[shape], device)))
+    check_guarded(step, support.with_padding(make(SHAPES[shape], device)))
 
 
-@at_scale
-@half_dtypes
+@support.at_scale
+@support.half_dtypes
 def test_lengths_on_both_sides_of_a_chunk(step, device, dtype):
     lengths = (1, 2, 15, 17, 63, 64, 65, 127, 128, 129, 192, 257, 0, 320)
     check_guarded(step, planned(make(Case(lengths, dtype=dtype), device)))
 
 
 @pytest.mark.parametrize("tokens", range(1, 9))
-@at_scale
+@support.at_scale
 def test_each_length_of_a_decode_step(step, device, tokens):
     case = decoding(5, tokens, heads=2, value_heads=8, state="pool", v_first=tokens % 2 == 0, **RAW)
-    check_guarded(step, with_padding(make(case, device), sequence=1))
+    check_guarded(step, support.with_padding(make(case, device), sequence=1))
 
 
 @st.composite
@@ -92,7 +72,7 @@ def random_cases(draw, interpreted, any_sizes):
         narrow=tuple(draw(st.sets(st.sampled_from(["g", "beta", "A_log", "dt_bias"])))),
         index_dtype=draw(st.sampled_from([torch.int32, torch.int64])),
         state=draw(st.sampled_from(["given", "pool"] + [None] * (not needs_state))),
-        state_dtype=draw(st.sampled_from([FP32, BF16])),
+        state_dtype=draw(st.sampled_from([support.FP32, BF16])),
         decay=draw(st.sampled_from([0.1, 1.0, 1e-3])),
         **{name: draw(st.booleans()) for name in ("v_first", "final", *RAW)},
     )
@@ -111,7 +91,7 @@ def test_random_calls(step, device, interpreted):
 # Work that is split, and put together again
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize(
     ("sequences", "value_heads"),
     [(1, 16), (1, 17), (3, 11), (2, 17), (3, 22), pytest.param(4, 17, marks=pytest.mark.sanitizer)],
@@ -121,14 +101,14 @@ def test_counts_of_heads_around_those_that_fill_a_gpu(step, device, sequences, v
     check_guarded(step, planned(make(case, device)))
 
 
-@at_scale
-@half_dtypes
+@support.at_scale
+@support.half_dtypes
 def test_more_heads_than_a_gpu_runs_at_once(step, device, dtype):
     case = Case((3, 200, 0, 65, 129, 64, 300), heads=16, value_heads=48, dtype=dtype, v_first=True)
     check(step, planned(make(case, device)))
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.sanitizer
 def test_a_block_runs_on_from_one_long_sequence_into_the_next(step, device):
     case = Case((130, 129, 70, 65), value_heads=34, state="pool")
@@ -151,11 +131,11 @@ LONG = {
 }
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize("name", LONG)
 def test_long_sequences_keep_their_far_past(step, backend, device, name):
     inputs = make(LONG[name], device)
-    expected = oracle(inputs)
+    expected = support.oracle(inputs)
     ways = [(False, planned(inputs))]
     if backend != "ascend":  # which never splits a sequence, and whose simulator is slow
         ways += [(False, inputs), (True, planned(inputs))]
@@ -163,21 +143,21 @@ def test_long_sequences_keep_their_far_past(step, backend, device, name):
         with harness.batch_invariant(invariant):
             after = harness.outcome(step, call)
         results = after.pop("returned")
-        assert_right(call, after, *results, expected)
+        support.assert_right(call, after, *results, expected)
 
 
 @pytest.mark.sanitizer
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize(("length", "invariant"), [(2900, False), (10300, True)])
 def test_a_long_sequence_beside_padding(step, device, length, invariant):
     inputs = make("engine", device, lengths=(3, length, 70), value_heads=1, final=True, decay=1e-3)
     with harness.batch_invariant(invariant):
-        check_guarded(step, with_padding(inputs))
+        check_guarded(step, support.with_padding(inputs))
 
 
-@at_scale
+@support.at_scale
 def test_long_padding_and_a_long_gap_get_zeros(step, device):
-    inputs = with_padding(make("engine", device, lengths=(4500, 9000), final=True))
+    inputs = support.with_padding(make("engine", device, lengths=(4500, 9000), final=True))
     check_guarded(step, inputs)
     inputs["cu_seqlens"][2] = 4600
     check_guarded(step, inputs)
@@ -185,22 +165,23 @@ def test_long_padding_and_a_long_gap_get_zeros(step, device):
 
 def test_prefill_in_two_calls_and_then_decode_equals_one_pass(step, device):
     inputs = make("engine", device, lengths=(80,), packed=False)
-    whole, final = oracle(inputs)
+    whole, final = support.oracle(inputs)
     pool, outputs = inputs["initial_state"], []
     for tokens in (slice(0, 7), slice(7, 77)):
-        outputs.append(step(**some_tokens(inputs, tokens))[0])
+        outputs.append(step(**support.some_tokens(inputs, tokens))[0])
     del inputs["initial_state"], inputs["output_final_state"]
     for tokens in (slice(77, 78), slice(78, 80)):
-        outputs.append(step(**some_tokens(inputs, tokens), state=pool)[0])
-    assert_close(torch.cat(outputs, dim=1), whole, cases.PREFILL_TOLERANCE[BF16])
-    assert_close(pool[inputs["state_indices"]], final, cases.PREFILL_TOLERANCE[BF16], axes=2)
+        outputs.append(step(**support.some_tokens(inputs, tokens), state=pool)[0])
+    tolerance = cases.PREFILL_TOLERANCE[BF16]
+    support.assert_close(torch.cat(outputs, dim=1), whole, tolerance)
+    support.assert_close(pool[inputs["state_indices"]], final, tolerance, axes=2)
 
 
 # Conventions, worked out on paper
 
 
 def zeroed(inputs):
-    for name in (*PER_TOKEN, state_name(inputs)):
+    for name in (*support.PER_TOKEN, support.state_name(inputs)):
         inputs[name].zero_()
     return inputs
 
@@ -215,7 +196,7 @@ def test_one_hot_heads(step, device, decode, v_first):
     """
     case = Case((1,), packed=False, decode=decode, heads=2, value_heads=4, v_first=v_first)
     inputs = zeroed(make(case, device))
-    start = inputs[state_name(inputs)]
+    start = inputs[support.state_name(inputs)]
     for name in "qk":
         inputs[name][0, 0, 0, 1] = inputs[name][0, 0, 1, 2] = 1
     inputs["v"][..., 5] = 2
@@ -235,9 +216,9 @@ def test_one_hot_heads(step, device, decode, v_first):
 
 def test_arguments_go_in_the_order_of_flash_linear_attention(backend, device):
     inputs = make(Case((5,), packed=False, l2_norm=True), device) | {"scale": -0.7}
-    arguments = [inputs[name] for name in (*PER_TOKEN, "scale", "initial_state")]
+    arguments = [inputs[name] for name in (*support.PER_TOKEN, "scale", "initial_state")]
     results = tilewright.chunk_gated_delta_rule(*arguments, True, True, backend=backend)
-    assert_right(inputs, inputs, *results)
+    support.assert_right(inputs, inputs, *results)
 
 
 # Numerical extremes
@@ -248,7 +229,7 @@ def extreme(device, decode=False, **fields):
     return make(Case(lengths, packed=False, decode=decode, value_heads=1, **fields), device)
 
 
-@either_op
+@support.either_op
 def test_a_strong_decay_leaves_half_of_each_value(step, device, decode):
     inputs = extreme(device, decode)
     for name in "qk":
@@ -258,22 +239,22 @@ def test_a_strong_decay_leaves_half_of_each_value(step, device, decode):
     harness.assert_within(step(**inputs, scale=1.0)[0], inputs["v"] / 2, 1e-9)
 
 
-@either_op
-@pytest.mark.parametrize("gate", [-1e4, -1e30, -INF])
+@support.either_op
+@pytest.mark.parametrize("gate", [-1e4, -1e30, -support.INF])
 def test_one_huge_gate_among_small_ones(step, device, decode, gate):
     inputs = extreme(device, decode, dtype=FP16)
     inputs["g"].fill_(-0.01)[:, 3::97] = gate
     check(step, inputs)
 
 
-@any_shape
+@support.any_shape
 def test_small_gates_after_many_large_ones_keep_fp32_precision(step, device):
-    inputs = extreme(device, dtype=FP32, key_dim=24, value_dim=16)
+    inputs = extreme(device, dtype=support.FP32, key_dim=24, value_dim=16)
     inputs["g"].fill_(-0.0123)[:, :40] = -111.1
     check(step, inputs)
 
 
-@either_op
+@support.either_op
 def test_raw_gates_far_from_zero(step, device, decode):
     inputs = extreme(device, decode, **RAW)
     raw = torch.tensor([-1e4, -100, 100, 25, -20, 1e4, 0, -5], device=device)
@@ -281,7 +262,7 @@ def test_raw_gates_far_from_zero(step, device, decode):
     check(step, inputs)
 
 
-@half_dtypes
+@support.half_dtypes
 @pytest.mark.parametrize(("noise", "beta"), [(0.0, 1.0), (0.3, 0.9), (0.1, 0.1)])
 def test_correlated_keys_with_no_decay(step, device, dtype, noise, beta):
     """Terms then cancel, and roundings weigh more. An unstable solve is off by far more still."""
@@ -290,20 +271,20 @@ def test_correlated_keys_with_no_decay(step, device, dtype, noise, beta):
     inputs["q"] = inputs["k"] = torch.nn.functional.normalize(keys, dim=-1).to(dtype)
     inputs["beta"].fill_(beta)
     o, final = step(**inputs)
-    right_o, right_final = oracle(inputs)
-    assert_close(o, right_o, 6 * cases.PREFILL_TOLERANCE[dtype])
-    assert_close(final, right_final, 6 * cases.PREFILL_TOLERANCE[dtype], axes=2)
+    right_o, right_final = support.oracle(inputs)
+    support.assert_close(o, right_o, 6 * cases.PREFILL_TOLERANCE[dtype])
+    support.assert_close(final, right_final, 6 * cases.PREFILL_TOLERANCE[dtype], axes=2)
 
 
-@either_op
+@support.either_op
 def test_beta_up_to_two(step, device, decode):
     inputs = extreme(device, decode)
     inputs["beta"] *= 2
     check(step, inputs)
 
 
-@either_op
-@half_dtypes
+@support.either_op
+@support.half_dtypes
 def test_the_norm_of_zero_tiny_and_huge_rows(step, device, decode, dtype):
     inputs = extreme(device, decode, dtype=dtype)
     for shift, name in enumerate("qk"):
@@ -312,11 +293,11 @@ def test_the_norm_of_zero_tiny_and_huge_rows(step, device, decode, dtype):
     check(step, inputs | {"use_qk_l2norm_in_kernel": True})
 
 
-@either_op
+@support.either_op
 def test_no_gate_and_no_beta_keep_the_bits_of_the_state(step, device, decode):
     inputs = extreme(device, decode, decay=0.0)
     inputs["beta"].zero_()
-    start = inputs[state_name(inputs)].clone()
+    start = inputs[support.state_name(inputs)].clone()
     _, final = check(step, inputs)
     harness.assert_same_bits(inputs["state"] if decode else final, start)
 
@@ -324,9 +305,9 @@ def test_no_gate_and_no_beta_keep_the_bits_of_the_state(step, device, decode):
 def test_nan_stays_in_its_own_sequence(step, device):
     inputs = make("plain", device, lengths=(5, 3, 66), value_heads=1)
     clean_o, clean_final = step(**inputs)
-    for name in PER_TOKEN:
-        inputs[name][0, 5:8] = NAN
-    inputs["initial_state"][1] = NAN
+    for name in support.PER_TOKEN:
+        inputs[name][0, 5:8] = support.NAN
+    inputs["initial_state"][1] = support.NAN
     o, final = step(**inputs)
     assert o[0, 5:8].isnan().all()
     for tokens, sequence in ((slice(0, 5), 0), (slice(8, None), 2)):

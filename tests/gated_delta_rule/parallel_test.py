@@ -13,16 +13,8 @@ import torch.distributed as dist
 
 from kernels.gated_delta_rule.cases import PATHS, Case
 from tests import harness
-from tests.gated_delta_rule.support import (
-    FP16,
-    FP32,
-    PER_TOKEN,
-    assert_right,
-    make,
-    oracle,
-    run,
-    with_padding,
-)
+from tests.gated_delta_rule import support
+from tests.gated_delta_rule.support import FP16, FP32, PER_TOKEN, assert_right, make, oracle
 from tilewright.ops.gated_delta_rule import context_parallel
 
 _SLOW = {"decay": 1e-2, "beta_shift": -2.0}  # so that what enters a piece still shows at its end
@@ -59,7 +51,7 @@ def jobs_for(backend):
 
 
 def whole_inputs(name, case, pieces, device):
-    inputs = with_padding(make(case, device, lengths=tuple(map(sum, pieces))))
+    inputs = support.with_padding(make(case, device, lengths=tuple(map(sum, pieces))))
     if name == "no_change":  # the initial state must count once, and not once for each rank
         inputs["g"].zero_()
         inputs["beta"].zero_()
@@ -120,7 +112,7 @@ def test_the_null_index_names_a_row_of_the_pool_and_not_a_sequence(device, monke
     monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
     monkeypatch.setattr(dist, "get_rank", lambda group: 1)
     monkeypatch.setattr(dist, "all_gather", lambda maps, own, group: [m.copy_(own) for m in maps])
-    step = partial(run, "torch", group=dist.ProcessGroup(0, 2))
+    step = partial(support.run, "torch", group=dist.ProcessGroup(0, 2))
     inputs = make(ENGINE, device, lengths=(5, 3))
     padded, nulled = (
         harness.outcome(step, inputs | {"state_indices": rows.to(device), "null_index": null})

@@ -5,17 +5,8 @@ import torch
 
 from kernels.gated_delta_rule.cases import Case
 from tests import harness
-from tests.gated_delta_rule.support import (
-    BF16,
-    FP16,
-    PER_TOKEN,
-    at_scale,
-    check,
-    either_op,
-    make,
-    oracle,
-    state_name,
-)
+from tests.gated_delta_rule import support
+from tests.gated_delta_rule.support import BF16, FP16, check, either_op, make, oracle
 
 NORMED = {"use_qk_l2norm_in_kernel": True}
 
@@ -23,7 +14,7 @@ NORMED = {"use_qk_l2norm_in_kernel": True}
 def times(inputs, tokens=slice(None), **factors):
     """Multiply some tokens of each tensor that is named. `state` is multiplied whole."""
     for name, factor in factors.items():
-        x = inputs[state_name(inputs)] if name == "state" else inputs[name][:, tokens]
+        x = inputs[support.state_name(inputs)] if name == "state" else inputs[name][:, tokens]
         x.copy_(x.double() * factor)
     return inputs
 
@@ -112,7 +103,7 @@ def test_a_value_that_is_not_finite_makes_no_finite_result_wrong(step, device, w
         assert miss.norm() < 0.01 * right.norm()
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize(
     "kind",
     [
@@ -127,7 +118,7 @@ def test_a_sequence_that_is_cut_into_pieces(step, device, kind):
     check_in_range(step, KINDS[kind](inputs))
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.sanitizer
 def test_a_block_runs_on_into_a_sequence_of_another_size(step, device):
     inputs = make(Case((130, 70, 0, 65), value_heads=34, dtype=FP16, state="pool"), device)
@@ -141,7 +132,7 @@ def test_a_neighbours_size_changes_no_bit(step, device):
     inputs = make(Case((70, 5), value_heads=1, dtype=FP16), device) | NORMED
     with harness.batch_invariant():
         o, final = step(**inputs)
-        times(inputs, slice(70, None), **dict.fromkeys(PER_TOKEN[:3], 1e4))
+        times(inputs, slice(70, None), **dict.fromkeys(support.PER_TOKEN[:3], 1e4))
         inputs["initial_state"][1] *= 1e9
         other_o, other_final = step(**inputs)
     harness.assert_same_bits([other_o[:, :70], other_final[0]], [o[:, :70], final[0]])

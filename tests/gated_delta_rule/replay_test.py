@@ -94,8 +94,7 @@ def test_any_updates(backend, device, lengths, updates):
         replay.assert_follows(update)
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize(
     ("length", "value_heads"),

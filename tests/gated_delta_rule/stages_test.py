@@ -10,15 +10,7 @@ from tests import harness
 from tests.gated_delta_rule.support import BF16, INF, assert_right, oracle
 from tilewright._runtime.triton_support import kernel
 from tilewright.ops.gated_delta_rule import stages as in_torch
-from tilewright.ops.gated_delta_rule.triton.stages import (
-    gate_sums,
-    mma,
-    output,
-    scaled_kkt,
-    solve,
-    state_pass,
-    w_or_u,
-)
+from tilewright.ops.gated_delta_rule.triton import stages as in_triton
 
 CPU = torch.device("cpu")
 
@@ -84,15 +76,17 @@ def _one_chunk(matrices, vectors, results):
     q, k = tl.load(matrices + tile), tl.load(matrices + 4096 + tile)
     v, state = tl.load(matrices + 2 * 4096 + tile), tl.load(matrices + 3 * 4096 + tile)
     g, beta = tl.load(vectors + rows), tl.load(vectors + 64 + rows)
-    since_start, between, to_end, whole = gate_sums(g)
-    system = scaled_kkt(mma(k, tl.trans(k), None), beta, between)
-    inverse = solve(system, True)
-    w, u = w_or_u(inverse * (beta * since_start)[None, :], k), w_or_u(inverse * beta[None, :], v)
-    last, operand, new_values = state_pass(state, w, u, to_end[:, None] * k, whole)
-    o = output(q, since_start, between * mma(q, tl.trans(k), None), operand, new_values)
-    stages = (between, system, inverse, w, u, new_values, last, o)
+    since_start, between, to_end, whole = in_triton.gate_sums(g)
+    system = in_triton.scaled_kkt(in_triton.mma(k, tl.trans(k), None), beta, between)
+    inverse = in_triton.solve(system, True)
+    w = in_triton.w_or_u(inverse * (beta * since_start)[None, :], k)
+    u = in_triton.w_or_u(inverse * beta[None, :], v)
+    last, operand, new_values = in_triton.state_pass(state, w, u, to_end[:, None] * k, whole)
+    scores = between * in_triton.mma(q, tl.trans(k), None)
+    o = in_triton.output(q, since_start, scores, operand, new_values)
+    parts = (between, system, inverse, w, u, new_values, last, o)
     for index in tl.static_range(8):
-        tl.store(results + index * 4096 + tile, stages[index])
+        tl.store(results + index * 4096 + tile, parts[index])
 
 
 def triton_stages(q, k, v, state, g, beta):

@@ -7,20 +7,8 @@ import pytest
 import torch
 
 import tilewright
-from kernels.gemm.cases import (
-    BF16,
-    E4M3,
-    E5M2,
-    FP16,
-    FP32,
-    FP64,
-    INT8,
-    PAIRS,
-    UINT8,
-    Case,
-    fused,
-    make_inputs,
-)
+from kernels.gemm import cases
+from kernels.gemm.cases import BF16, E4M3, E5M2, FP16, FP32, FP64, INT8, UINT8, Case, fused
 from tests import harness
 from tests.harness import compilation
 
@@ -33,7 +21,7 @@ def launch(case):
     def undrawn(shape, dtype, generator):
         return torch.empty(shape, dtype=dtype)
 
-    tilewright.gemm(**make_inputs(case, torch.device("cpu"), draw=undrawn), backend="triton")
+    tilewright.gemm(**cases.make_inputs(case, torch.device("cpu"), draw=undrawn), backend="triton")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +60,7 @@ def test_fp8_accumulators_are_promoted_to_fp32_after_every_tile(sm90):
 
 GRID = [
     (a, b, size, layouts)
-    for a, b in PAIRS
+    for a, b in cases.PAIRS
     for size in (SMALL, MEDIUM, LARGE, (63, 255, 255))
     for layouts in ("rcrr", "rrrr", "cccc")
 ]
@@ -100,12 +88,11 @@ def test_a_split_is_two_launches_with_no_atomics(sm90):
 def test_sizes_and_the_epilogues_options_share_one_variant():
     case = Case(*SMALL)
     launch(case)
-    with harness.count_compilations() as compiled:
+    with harness.compiles_nothing():
         launch(replace(case, m=1, n=8, k=8, batch=3))
         launch(replace(case, alpha=2, scales="single"))
         for activation in (None, "relu", "gelu", "silu"):
             launch(fused(case, activation))
-    assert compiled == []
 
 
 @pytest.mark.parametrize("layouts", ["rcrr", "cccc"])

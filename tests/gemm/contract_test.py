@@ -71,8 +71,7 @@ class TestGemm(Contract):
         self.check_among_guards(backend, make_inputs(fused(case), device))
         support.assert_case(case, backend, device, out=None)
 
-    @pytest.mark.gpu
-    @harness.kernels_only
+    @harness.gpu_kernels
     @also_on("on_gpu")
     def test_a_graph_owns_the_result_that_it_allocates(self, step, inputs):
         inputs["out"] = None
@@ -84,8 +83,7 @@ class TestGemm(Contract):
         assert len({tensor.data_ptr() for tensor in (*earlier, captured)}) == 4
         harness.assert_same_bits([*earlier[1:], captured], earlier[:1] * 3)
 
-    @pytest.mark.gpu
-    @harness.kernels_only
+    @harness.gpu_kernels
     @also_on("on_gpu")
     def test_two_streams_at_once_share_no_scratch(self, step, case, device):
         sets = [self.make_inputs(case, device, seed) | {"out": None} for seed in range(2)]

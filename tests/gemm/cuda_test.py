@@ -16,15 +16,9 @@ from tests.gemm import support, testbed
 from tilewright import GemmConfig
 from tilewright._runtime import native_cache
 from tilewright._runtime.backend import Unavailable
+from tilewright.ops.gemm.cuda import candidates, library, tuning
 from tilewright.ops.gemm.cuda import launch as cuda
-from tilewright.ops.gemm.cuda import library, tuning
-from tilewright.ops.gemm.cuda.candidates import (
-    PERSISTENT_CLUSTERS,
-    PERSISTENT_ROWS,
-    Choice,
-    Tiling,
-    persistent_widths,
-)
+from tilewright.ops.gemm.cuda.candidates import PERSISTENT_ROWS, Tiling, persistent_widths
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
 from tilewright.ops.gemm.cuda.problem import NAMES
 
@@ -50,7 +44,7 @@ def every_tile(kernel):
     tiles = [
         (r, columns) for r in PERSISTENT_ROWS for columns in persistent_widths(r, kernel.operands.a)
     ]
-    clusters = itertools.cycle(PERSISTENT_CLUSTERS)
+    clusters = itertools.cycle(candidates.PERSISTENT_CLUSTERS)
     return [Tiling(*tile, *next(clusters)) for tile in tiles]
 
 
@@ -74,7 +68,7 @@ def choose(monkeypatch):
 
     def force(kernel, splits=1, transposed=False, tiling=None):
         def choice(choices, problem, gpu, num_sms):
-            forced = Choice(kernel, problem.transposed() if transposed else problem)
+            forced = candidates.Choice(kernel, problem.transposed() if transposed else problem)
             if kernel in PERSISTENT:  # it splits as the config says
                 return choices[0]._replace(problem=forced.problem, kernel=kernel, own_tiling=tiling)
             return forced._replace(splits=min(splits, forced.steps))

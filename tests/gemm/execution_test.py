@@ -83,8 +83,7 @@ def test_a_result_lies_on_its_operands_gpu_whichever_is_current(device, monkeypa
     assert (new.device, new.dtype, new.shape, new.stride()) == (like.device, FP16, (5, 3), (1, 5))
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("rows", [16, 600])
 def test_each_call_of_a_chain_waits_for_the_last(rows, backend, device):
     """A result feeds the next call as a, as b and as c, with no sync between them."""
@@ -103,8 +102,7 @@ def test_each_call_of_a_chain_waits_for_the_last(rows, backend, device):
     harness.assert_same_bits(chain(lambda: None), chain(torch.cuda.synchronize))
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize(
     ("case", "parts"), [(Case(16, 1024, 4096), MAX_PARTS), (Case(4096, 4096, 512), 0)], ids=str
 )
@@ -113,8 +111,7 @@ def test_scratch_is_only_the_partial_sums(case, parts, backend, device):
     assert scratch <= parts * case.m * case.n * 4
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 def test_no_product_of_torchs_runs(backend, device):
     sizes = [(16, 1024, 4096), (600, 1024, 1024), (21, 131, 1027)]
     inputs = [make_inputs(fused(Case(*size)), device) for size in sizes]

@@ -10,33 +10,18 @@ from hypothesis import strategies as st
 
 import tilewright
 from kernels.gemm import bounds, cases
-from kernels.gemm.cases import (
-    BF16,
-    E4M3,
-    E5M2,
-    FP16,
-    FP32,
-    FP64,
-    INT8,
-    INT32,
-    PAIRS,
-    UINT8,
-    Case,
-    fused,
-    make_inputs,
-    small_integers,
-)
+from kernels.gemm.cases import BF16, E4M3, FP16, FP32, INT8, UINT8, Case, fused, make_inputs
 from tests import harness
 from tests.gemm import support
 from tests.gemm.support import assert_case, on_gpu
 from tilewright import GemmConfig
 
-each_pair = pytest.mark.parametrize(("a", "b"), PAIRS, ids=cases.NAMES.get)
+each_pair = pytest.mark.parametrize(("a", "b"), cases.PAIRS, ids=cases.NAMES.get)
 each_activation = pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
 
 
 def matrix(values, dtype, device):
-    return torch.tensor(values, dtype=FP64).to(dtype).to(device)
+    return torch.tensor(values, dtype=cases.FP64).to(dtype).to(device)
 
 
 @pytest.mark.sanitizer
@@ -44,7 +29,7 @@ def matrix(values, dtype, device):
 def test_every_pair_of_types_gives_its_default_output(a, b, backend, device):
     inputs = make_inputs(Case(16, 48, 144, a, b), device)
     got = tilewright.gemm(inputs["a"], inputs["b"], backend=backend)
-    assert (got.dtype, got.stride()) == (PAIRS[a, b], (48, 1))
+    assert (got.dtype, got.stride()) == (cases.PAIRS[a, b], (48, 1))
     support.assert_near_oracle(got, inputs)
 
 
@@ -57,9 +42,9 @@ def test_every_pair_of_types_gives_its_default_output(a, b, backend, device):
         Case(16, a=FP16, out=BF16),
         Case(16, a=FP32),
         Case(16, a=FP32, out=FP16, allow_tf32=True),
-        Case(16, a=FP64),
+        Case(16, a=cases.FP64),
         Case(16, a=E4M3, out=FP16),
-        Case(16, a=E5M2, b=E4M3, out=FP32),
+        Case(16, a=cases.E5M2, b=E4M3, out=FP32),
         Case(16, a=INT8),
         Case(16, a=INT8, out=BF16),
         Case(16, a=UINT8, b=INT8, out=FP32),
@@ -74,7 +59,7 @@ def test_the_whole_epilogue(case, backend, device):
 
 
 @each_activation
-@pytest.mark.parametrize("dtype", [BF16, FP32, FP64], ids=cases.NAMES.get)
+@pytest.mark.parametrize("dtype", [BF16, FP32, cases.FP64], ids=cases.NAMES.get)
 def test_each_activation(activation, dtype, backend, device):
     assert_case(Case(16, 48, 32, dtype, alpha=0.4, activation=activation), backend, device)
 
@@ -201,7 +186,7 @@ def test_fp32_stays_exact_whatever_torch_is_told(precision, backend, device):
 
 
 def test_fp64_keeps_every_bit_of_alpha_and_beta(backend, device):
-    one = torch.ones(1, 1, dtype=FP64, device=device)
+    one = torch.ones(1, 1, dtype=cases.FP64, device=device)
     got = tilewright.gemm(one, one, one, alpha=1 + 2**-40, beta=1 + 2**-45, backend=backend)
     assert got.item() == 2 + 2**-40 + 2**-45
 
@@ -247,11 +232,11 @@ def test_an_integer_sum_past_int32_is_right_in_a_float(a, b, k, backend, device)
 def test_an_integer_alpha_keeps_all_its_bits(backend, device):
     one = torch.ones(1, 1, dtype=INT8, device=device)
     got = tilewright.gemm(one, one, alpha=2**24 + 1, backend=backend)
-    assert (got.dtype, got.item()) == (INT32, 2**24 + 1)
+    assert (got.dtype, got.item()) == (cases.INT32, 2**24 + 1)
 
 
 @pytest.mark.parametrize("wide", [BF16, FP16], ids=cases.NAMES.get)
-@pytest.mark.parametrize("narrow", [E4M3, E5M2, INT8, UINT8], ids=cases.NAMES.get)
+@pytest.mark.parametrize("narrow", [E4M3, cases.E5M2, INT8, UINT8], ids=cases.NAMES.get)
 def test_every_byte_of_a_mixed_operand_keeps_its_value(narrow, wide, backend, device):
     """Subnormals, infinities and NaN are among them."""
     b = torch.zeros(256, 16, dtype=UINT8, device=device)
@@ -300,7 +285,8 @@ def test_the_bound_refuses_a_wrong_kernel(fault, device):
 
 def test_the_bound_refuses_truncation(device):
     inputs = make_inputs(Case(), device)
-    truncated = (bounds.exact(inputs, BF16).float().view(INT32) & -0x10000).view(FP32).to(BF16)
+    bits = bounds.exact(inputs, BF16).float().view(torch.int32)
+    truncated = (bits & -0x10000).view(FP32).to(BF16)
     with pytest.raises(AssertionError, match="past its bound"):
         support.assert_near_oracle(truncated, inputs)
 
@@ -325,7 +311,7 @@ def test_any_size_is_right(case, alpha, beta, bias, backend, device):
 @given(case=random_cases, cut=st.floats(0, 1))
 def test_two_calls_over_the_halves_of_k_equal_one(case, cut, backend, device):
     case = replace(case, m=min(case.m, 9), n=min(case.n, 9))
-    inputs = make_inputs(case, device, draw=small_integers)
+    inputs = make_inputs(case, device, draw=cases.small_integers)
     a, b, out, k = inputs["a"], inputs["b"], inputs["out"], round(cut * case.k)
     tilewright.gemm(a[..., :k], b[..., :k, :], out=out, backend=backend)
     tilewright.gemm(a[..., k:], b[..., k:, :], out, beta=1, out=out, backend=backend)

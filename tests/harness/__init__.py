@@ -17,7 +17,7 @@ from tests.harness.compilation import (
     assert_compiles_whole,
     assert_opcheck,
     assert_warms_up,
-    count_compilations,
+    compiles_nothing,
 )
 from tests.harness.execution import (
     assert_chain_keeps_its_order,
@@ -32,4 +32,12 @@ from tests.harness.execution import (
     run_python,
     scratch_bytes,
 )
-from tests.harness.settings import ON_GPU, batch_invariant, check_indices, kernels_only, sample
+from tests.harness.settings import (
+    ON_GPU,
+    batch_invariant,
+    check_indices,
+    cuda_kernels,
+    gpu_kernels,
+    kernels_only,
+    sample,
+)

@@ -42,23 +42,23 @@ def assert_opcheck(step, inputs, only=None):
 
 
 @contextmanager
-def count_compilations():
-    """Yields a list that gains the name of each Triton variant that this process first needs."""
+def compiles_nothing():
+    """Fails if what runs inside is the first in this process to need some Triton variant."""
     import triton
 
     names = []
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: names.append(fn.name)
-        yield names
+        yield
+    assert names == []
 
 
 def assert_warms_up(step, max_tokens):
     """After `warmup`, `step(tokens)` compiles nothing for any count up to `max_tokens`."""
     tilewright.warmup(step, max_tokens)
-    with count_compilations() as compiled:
+    with compiles_nothing():
         for tokens in range(1, max_tokens + 1):
             step(tokens)
-    assert compiled == []
 
 
 @contextmanager

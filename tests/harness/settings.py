@@ -18,6 +18,15 @@ full_grid = False
 kernels_only = pytest.mark.backends("cuda", "triton")
 
 
+def gpu_kernels(test):
+    """Marks a test that needs a GPU, and runs on its two kinds of kernels."""
+    return pytest.mark.gpu(kernels_only(test))
+
+
+def cuda_kernels(test):
+    return pytest.mark.gpu(pytest.mark.backends("cuda")(test))
+
+
 def sample(grid, count):
     """The whole grid of tuples under --full-grid, and otherwise the same `count` in every run.
 

@@ -13,8 +13,9 @@ def inputs(device):
     return make_inputs(Case(64, heads=4), device)
 
 
-def check(got, inputs):
-    checks.check_prolog(got, reference.indexer_prolog(**inputs), inputs["slots"])
+def assert_fails(got, inputs, message):
+    with pytest.raises(AssertionError, match=message):
+        checks.check_prolog(got, reference.indexer_prolog(**inputs), inputs["slots"])
 
 
 @pytest.mark.parametrize("skipped", range(7))
@@ -27,23 +28,20 @@ def test_each_rounding_counts(skipped, inputs, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(reference, "project", lambda *a, **kw: project(*a, **kw, rounded=rounded))
         got = reference.indexer_prolog(**inputs)
-    with pytest.raises(AssertionError, match="off"):
-        check(got, inputs)
+    assert_fails(got, inputs, "off")
 
 
 def test_truncated_codes(inputs, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "round", torch.Tensor.trunc)
         got = reference.indexer_prolog(**inputs)
-    with pytest.raises(AssertionError, match="codes off by one"):
-        check(got, inputs)
+    assert_fails(got, inputs, "codes off by one")
 
 
 def test_one_code_of_the_wrong_sign(inputs):
     got = reference.indexer_prolog(**inputs)
     got.q[tuple((got.q == 64).nonzero()[0])] = -64
-    with pytest.raises(AssertionError, match="off by up to 128"):
-        check(got, inputs)
+    assert_fails(got, inputs, "off by up to 128")
 
 
 @pytest.mark.parametrize("factor", [1.02, torch.nan])
@@ -51,16 +49,14 @@ def test_one_code_of_the_wrong_sign(inputs):
 def test_one_value_far_off(name, factor, inputs):
     got = reference.indexer_prolog(**inputs)
     getattr(got, name)[0, 0] *= factor
-    with pytest.raises(AssertionError, match="over a bf16 step off"):
-        check(got, inputs)
+    assert_fails(got, inputs, "over a bf16 step off")
 
 
 def test_a_write_outside_the_slots(inputs):
     free = min(set(range(65)) - set(inputs["slots"].tolist()))
     got = reference.indexer_prolog(**inputs)
     got.k_cache.flatten(0, 1)[free, 0, 0] ^= 1
-    with pytest.raises(AssertionError, match="outside the slots"):
-        check(got, inputs)
+    assert_fails(got, inputs, "outside the slots")
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,8 @@ import tilewright
 from kernels.indexer import cases, checks, reference
 from kernels.indexer.inputs import Case, make_inputs
 from tests import harness
-from tests.indexer.support import (
-    CACHES,
-    assert_prolog_right,
-    examples,
-    pack,
-    prolog_step,
-    run_prolog,
-)
+from tests.indexer import support
+from tests.indexer.support import CACHES, assert_prolog_right, pack, prolog_step, run_prolog
 from tilewright._runtime import native
 from tilewright._runtime.backend import Declined
 from tilewright.ops.indexer import api
@@ -62,7 +56,7 @@ def test_random_calls(backend, device):
         is_neox=st.booleans(),
     )
 
-    @examples(backend, 40)
+    @support.examples(backend, 40)
     @given(case=served, seed=st.integers(0, 999))
     def check(case, seed):
         assert_prolog_right(make_inputs(case, device, seed), backend)
@@ -102,8 +96,7 @@ def test_slow_first_touches_of_the_outputs_change_nothing(backend, device):
         harness.assert_same_bits(tilewright.indexer_prolog(**inputs, backend=backend), expected)
 
 
-def test_tokens_may_share_their_angles(backend, device):
-    inputs = make_inputs(Case(), device)
+def test_tokens_may_share_their_angles(backend, inputs):
     inputs |= {name: inputs[name][:1].expand(5, -1) for name in ("cos", "sin")}
     expected = reference.indexer_prolog(**inputs)
     got = reference.Written(*prolog_step(backend)(**inputs), *(inputs[name] for name in CACHES))
@@ -122,11 +115,7 @@ def test_a_call_waits_for_the_one_that_writes_its_input(backend, device):
             after_each()
         return q
 
-    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        got = chain(lambda: None)
-    graph.replay()
-    harness.assert_same_bits(got, expected)
+    harness.assert_chain_keeps_its_order(chain, {})
 
 
 @pytest.mark.parametrize(

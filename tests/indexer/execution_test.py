@@ -10,14 +10,8 @@ import tilewright
 from kernels.indexer import cases
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests import harness
-from tests.indexer.support import (
-    assert_prolog_right,
-    on_gpu_backends,
-    on_topk_backends,
-    pack,
-    run_prolog,
-    some_tokens,
-)
+from tests.indexer import support
+from tests.indexer.support import assert_prolog_right, pack, run_prolog, some_tokens
 
 
 def test_a_call_leaves_nothing_to_the_next(backend, device):
@@ -25,8 +19,7 @@ def test_a_call_leaves_nothing_to_the_next(backend, device):
         assert_prolog_right(make_inputs(Case(eps=eps), device, seed), backend)
 
 
-def test_packed_weights_are_a_copy_and_can_be_copied(backend, device):
-    inputs = make_inputs(Case(), device)
+def test_packed_weights_are_a_copy_and_can_be_copied(backend, inputs):
     expected, w = run_prolog(inputs, backend), pack(inputs["w"], backend)
     for weight in inputs.pop("w"):
         weight.zero_()
@@ -35,22 +28,20 @@ def test_packed_weights_are_a_copy_and_can_be_copied(backend, device):
         harness.assert_same_bits(got, expected[:3])
 
 
-def test_the_torch_back_end_reads_weights_packed_for_any_other(backend, device):
-    inputs = make_inputs(Case(), device)
+def test_the_torch_back_end_reads_weights_packed_for_any_other(backend, inputs):
     expected = run_prolog(inputs, "torch")
     got = tilewright.indexer_prolog(**inputs | {"w": pack(inputs["w"], backend)}, backend="torch")
     harness.assert_same_bits(got, expected[:3])
 
 
 @pytest.mark.backends("cuda", "triton", "ascend")
-def test_weights_that_were_packed_for_another_back_end_are_declined(backend, device):
-    inputs = make_inputs(Case(), device)
+def test_weights_that_were_packed_for_another_back_end_are_declined(backend, inputs):
     inputs["w"] = pack(inputs["w"], "torch")
     step = partial(tilewright.indexer_prolog, backend=backend)
     harness.assert_refused(step, inputs, ValueError, "packed for it, and not for torch")
 
 
-@on_topk_backends
+@support.on_topk_backends
 def test_the_pair_compiles_whole_with_dynamic_shapes(backend, device):
     def inputs_of(tokens):
         search = make_search(Search(((tokens, 32),), top_k=8), device)
@@ -69,7 +60,7 @@ def test_the_pair_compiles_whole_with_dynamic_shapes(backend, device):
     harness.assert_compiles_whole(step, first, second, dynamic=True)
 
 
-@on_gpu_backends
+@harness.kernels_only
 def test_a_tokens_bits_do_not_depend_on_its_batch(backend, device):
     case = replace(cases.DEEPSEEK, tokens=2100) if harness.ON_GPU else Case(20, 640, heads=1)
     inputs = make_inputs(case, device)

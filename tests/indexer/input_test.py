@@ -19,16 +19,8 @@ def narrower(x):
     return x[..., 1:]
 
 
-def broadcast(x):
-    return x[:1].expand_as(x)
-
-
 def trained(x):
     return x.detach().requires_grad_()
-
-
-def constant(value):
-    return lambda x: value
 
 
 FLOAT, HALF, FLAT = torch.Tensor.float, torch.Tensor.half, torch.Tensor.flatten
@@ -44,7 +36,7 @@ FLOAT, HALF, FLAT = torch.Tensor.float, torch.Tensor.half, torch.Tensor.flatten
         ("wk", trained, ValueError, "detached"),
         ("w_proj", shorter, ValueError, r"of shape \[128, n\]"),
         ("ln_gamma", HALF, TypeError, "torch.bfloat16 or torch.float32"),
-        ("ln_beta", constant(None), TypeError, "a tensor, got NoneType"),
+        ("ln_beta", lambda x: None, TypeError, "a tensor, got NoneType"),
         ("hadamard_q", narrower, ValueError, r"of shape \[128, 128\]"),
         ("hadamard_k", lambda x: x.to("meta"), ValueError, "on .* got meta"),
     ],
@@ -75,8 +67,7 @@ def test_bad_weights(name, spoil, error, message, backend, device):
         ("k_scale_cache", shorter, ValueError, r"of shape \[2, 16, 1, 1\]"),
     ],
 )
-def test_bad_prolog_arguments(name, spoil, error, message, backend, device):
-    inputs = make_inputs(Case(), device)
+def test_bad_prolog_arguments(name, spoil, error, message, backend, inputs):
     inputs[name] = spoil(inputs[name])
     pattern = f"indexer_prolog: (the width of )?{name} must be {message}"
     harness.assert_refused(prolog_step(backend), inputs, error, pattern)
@@ -92,19 +83,16 @@ def test_bad_prolog_arguments(name, spoil, error, message, backend, device):
         (lambda out: (out[0], None, out[2]), TypeError, r"out\[1\] must be a tensor"),
     ],
 )
-def test_bad_outputs(spoil, error, message, backend, device):
-    inputs = make_inputs(Case(), device)
+def test_bad_outputs(spoil, error, message, backend, inputs, device):
     inputs["out"] = spoil(prolog_step("torch")(**make_inputs(Case(), device, seed=1)))
     harness.assert_refused(prolog_step(backend), inputs, error, message)
 
 
-def test_weights_must_be_packed(device):
-    inputs = make_inputs(Case(), device)
+def test_weights_must_be_packed(inputs):
     harness.assert_refused(tilewright.indexer_prolog, inputs, TypeError, "w must be an IndexerW")
 
 
-def test_parameters_are_packed_without_grad_mode(backend, device):
-    inputs = make_inputs(Case(), device)
+def test_parameters_are_packed_without_grad_mode(backend, inputs):
     with torch.no_grad():
         w = pack(with_weights(inputs, wk=trained(inputs["w"].wk))["w"], backend)
     tilewright.indexer_prolog(**inputs | {"w": w}, backend=backend)
@@ -114,7 +102,7 @@ def test_parameters_are_packed_without_grad_mode(backend, device):
 @pytest.mark.parametrize(
     ("name", "spoil", "error", "message"),
     [
-        ("q", constant(None), TypeError, "a tensor, got NoneType"),
+        ("q", lambda x: None, TypeError, "a tensor, got NoneType"),
         ("q", FLAT, ValueError, r"of shape \[T, n, d\]"),
         ("q", HALF, TypeError, "torch.int8"),
         ("q_scale", lambda x: x[..., 0], ValueError, r"of shape \[10, 4, 1\], got \[10, 4\]"),
@@ -125,11 +113,11 @@ def test_parameters_are_packed_without_grad_mode(backend, device):
         ("seq_lens", shorter, ValueError, r"of shape \[3\], got \[2\]"),
         ("seq_lens", torch.Tensor.tolist, TypeError, "a tensor, got list"),
         ("cu_seqlens_q", shorter, ValueError, r"of shape \[4\], got \[3\]"),
-        ("top_k", constant(-1), ValueError, "at least 0, got -1"),
-        ("top_k", constant(16.0), TypeError, "an int, got 16.0"),
+        ("top_k", lambda x: -1, ValueError, "at least 0, got -1"),
+        ("top_k", lambda x: 16.0, TypeError, "an int, got 16.0"),
         ("out", torch.Tensor.long, TypeError, "torch.int32"),
         ("out", narrower, ValueError, r"of shape \[10, 16\]"),
-        ("out", broadcast, ValueError, "a view whose elements do not share memory"),
+        ("out", lambda x: x[:1].expand_as(x), ValueError, "a view whose elements do not share"),
     ],
 )
 def test_bad_topk_arguments(name, spoil, error, message, backend, device):

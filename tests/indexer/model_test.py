@@ -11,17 +11,10 @@ import torch
 from kernels.indexer import cases, checks, reference
 from kernels.indexer.inputs import Search, make_inputs, make_paging, new_slots
 from tests import harness
-from tests.indexer.support import (
-    TOKEN_INPUTS,
-    interpreted,
-    on_topk_backends,
-    run_prolog,
-    skip_if_interpreted,
-    topk_step,
-    whole_sizes,
-)
+from tests.indexer import support
+from tests.indexer.support import TOKEN_INPUTS, run_prolog, topk_step, whole_sizes
 
-pytestmark = on_topk_backends
+pytestmark = support.on_topk_backends
 
 
 def step_inputs(case, search, device):
@@ -34,9 +27,9 @@ def step_inputs(case, search, device):
 
 @pytest.mark.usefixtures("much_memory")
 @pytest.mark.parametrize(("sequences", "new", "context"), cases.UPSTREAM)
-def test_upstream_case(sequences, new, context, backend, device):
+def test_upstream_case(sequences, new, context, backend, device, interpreted):
     case, search = cases.DEEPSEEK, cases.deepseek_search(sequences, new, context)
-    if interpreted(backend):
+    if interpreted:
         case = replace(case, hidden=256, rank=192, heads=2)
         search = cases.deepseek_search(min(sequences, 3), min(new, 6), context // 128)
         search = replace(search, top_k=32)
@@ -55,7 +48,7 @@ def test_upstream_case(sequences, new, context, backend, device):
 
 
 def test_the_keys_agree_with_an_unquantised_indexer(backend, device):
-    skip_if_interpreted(backend)
+    support.skip_if_interpreted(backend)
     case, length, top_k, queries = replace(cases.DEEPSEEK, hadamard="real"), 16384, 2048, 32
     if not whole_sizes():
         case, length, top_k = replace(case, hidden=256, rank=128, heads=8), 2048, 256

@@ -10,26 +10,21 @@ from hypothesis import strategies as st
 from kernels.indexer import cases
 from kernels.indexer.inputs import Case, make_inputs
 from tests import harness
-from tests.indexer.support import (
-    CACHES,
-    assert_prolog_right,
-    at_any_size,
-    examples,
-    prolog_step,
-    run_prolog,
-    skip_if_interpreted,
-    some_tokens,
-    with_weights,
-)
+from tests.indexer import support
+from tests.indexer.support import CACHES, assert_prolog_right, prolog_step, run_prolog, with_weights
+
+COUNTS = {f"{count}_tokens": Case(count, heads=1) for count in (1, 16, 17, 65, 128, 129)}
+SIZES = {"deepseek": cases.DEEPSEEK, "no_tokens": Case(0), "no_cache": Case(blocks=0)} | COUNTS
 
 
-def test_deepseek_sizes(backend, device):
-    assert_prolog_right(make_inputs(cases.DEEPSEEK, device), backend)
+@pytest.mark.parametrize("name", SIZES)
+def test_a_model_empty_input_and_counts_around_a_tile(name, backend, device):
+    assert_prolog_right(make_inputs(SIZES[name], device), backend)
 
 
 @pytest.mark.backends("cuda", "triton", "torch")
 def test_glm5_sizes(backend, device):
-    skip_if_interpreted(backend)
+    support.skip_if_interpreted(backend)
     assert_prolog_right(make_inputs(cases.GLM5, device), backend)
 
 
@@ -40,7 +35,7 @@ def test_each_option(name, backend, device):
     assert_prolog_right(make_inputs(cases.PATHS[name], device), backend)
 
 
-@at_any_size
+@support.at_any_size
 @pytest.mark.parametrize("name", cases.ODD_SIZES)
 def test_sizes_that_fill_no_tile(name, backend, device):
     assert_prolog_right(make_inputs(cases.ODD_SIZES[name], device), backend)
@@ -51,20 +46,15 @@ def test_one_hadamard_matrix_alone(missing, backend, device):
     assert_prolog_right(with_weights(make_inputs(Case(), device), **{missing: None}), backend)
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 17, 65, 128, 129])
-def test_token_counts_around_a_tile(tokens, backend, device):
-    assert_prolog_right(make_inputs(Case(tokens, heads=1), device), backend)
-
-
-@at_any_size
+@support.at_any_size
 @pytest.mark.parametrize("tokens", [1023, 1024, 1025, 65537])
 def test_many_tokens(tokens, backend, device):
-    skip_if_interpreted(backend)
+    support.skip_if_interpreted(backend)
     case = Case(tokens, hidden=16, rank=16, heads=2, head_dim=8, rope=4)
     assert_prolog_right(make_inputs(case, device), backend)
 
 
-@at_any_size
+@support.at_any_size
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1024, 1025])
 def test_aligned_rows_on_both_sides_of_the_largest_tile(tokens, backend, device):
@@ -92,7 +82,7 @@ def cases_of(head_dim):
 
 @pytest.mark.backends("triton", "ascend", "torch")
 def test_random_calls(backend, device):
-    @examples(backend, 40)
+    @support.examples(backend, 40)
     @given(case=st.sampled_from([16, 34, 128]).flatmap(cases_of), seed=st.integers(0, 999))
     def check(case, seed):
         assert_prolog_right(make_inputs(case, device, seed), backend)
@@ -125,20 +115,14 @@ def assert_both_encode(inputs, backend, codes, scale):
         assert its_scale.flatten()[0].item() == torch.tensor(scale).half().item()
 
 
-@pytest.mark.parametrize(
-    ("is_neox", "source", "codes"),
-    [(True, 0, {32: 127}), (True, 32, {0: -127}), (False, 0, {1: 127}), (False, 1, {0: -127})],
-)
-def test_a_quarter_turn(is_neox, source, codes, backend, device):
+TURNS = [(True, 0, {32: 127}), (True, 32, {0: -127}), (False, 0, {1: 127}), (False, 1, {0: -127})]
+
+
+@pytest.mark.parametrize(("is_neox", "source", "codes"), [*TURNS, (True, 64, {64: 127})])
+def test_a_quarter_turn_moves_only_the_values_within_rope(is_neox, source, codes, backend, device):
     inputs = constant_heads([0.0] * source + [1.0], device, is_neox=is_neox)
     inputs["cos"].zero_(), inputs["sin"].fill_(1)
     assert_both_encode(inputs, backend, codes, 1 / 127)
-
-
-def test_values_past_rope_are_not_rotated(backend, device):
-    inputs = constant_heads([0.0] * 64 + [1.0], device)
-    inputs["cos"].zero_(), inputs["sin"].fill_(1)
-    assert_both_encode(inputs, backend, {64: 127}, 1 / 127)
 
 
 def test_the_hadamard_matrix_is_on_the_right(backend, device):
@@ -152,17 +136,13 @@ def test_codes_round_half_to_even(backend, device):
     assert_both_encode(inputs, backend, {0: 127, 2: 2, 3: 2, 5: -2, 6: -2, 7: 1, 8: -126}, 1.0)
 
 
-def test_a_zero_row_has_zero_codes_and_scale(backend, device):
-    assert_both_encode(constant_heads([], device), backend, {}, 0.0)
-
-
-def test_a_scale_past_fp16_saturates(backend, device):
-    inputs = constant_heads([2.0**40, -(2.0**38)], device)
-    assert_both_encode(inputs, backend, {0: 127, 1: -32}, 65504.0)
-
-
-def test_a_scale_below_fp16_leaves_the_codes(backend, device):
-    assert_both_encode(constant_heads([2.0**-60], device), backend, {0: 127}, 0.0)
+@pytest.mark.parametrize(
+    ("values", "codes", "scale"),
+    [([], {}, 0.0), ([2.0**40, -(2.0**38)], {0: 127, 1: -32}, 65504), ([2.0**-60], {0: 127}, 0.0)],
+    ids=["a zero row", "past fp16 it saturates", "below fp16 it leaves the codes"],
+)
+def test_a_scale_at_the_ends_of_its_range(values, codes, scale, backend, device):
+    assert_both_encode(constant_heads(values, device), backend, codes, scale)
 
 
 def test_head_weights_are_rounded_before_they_are_scaled(backend, device):
@@ -184,9 +164,8 @@ def test_the_int8_product_is_exact_past_fp32(backend, device):
     assert_both_encode(inputs, backend, {0: 127}, 1 / 127)
 
 
-def test_the_norm_survives_a_large_mean(backend, device):
+def test_the_norm_survives_a_large_mean(backend, inputs):
     """The mean of the squares less the square of the mean would lose the variance."""
-    inputs = make_inputs(Case(), device)
     wk = inputs["w"].wk
     inputs["x"].sign_()[:, 0] = 1
     wk.sign_()[0] = 32768
@@ -194,21 +173,18 @@ def test_the_norm_survives_a_large_mean(backend, device):
 
 
 @pytest.mark.parametrize("size", [0.0, 2.0**-12, 2.0**8])
-def test_eps_decides_small_keys_alone(size, backend, device):
-    inputs = make_inputs(Case(), device)
+def test_eps_decides_small_keys_alone(size, backend, inputs):
     inputs["x"] *= size
     assert_prolog_right(inputs, backend)
 
 
-def test_a_key_of_zeros_needs_no_eps(backend, device):
-    inputs = make_inputs(Case(), device)
+def test_a_key_of_zeros_needs_no_eps(backend, inputs):
     inputs["x"].zero_()
     harness.assert_same_bits(run_prolog(inputs | {"eps": 0}, backend), run_prolog(inputs, backend))
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_padded_token_of_nan_touches_no_other(poison, backend, device):
-    inputs = make_inputs(Case(), device)
+def test_a_padded_token_of_nan_touches_no_other(poison, backend, inputs):
     inputs["slots"][2] = -1
     clean = run_prolog(inputs, backend)
     for name in ("x", "q_norm_scale", "cos", "sin"):
@@ -236,21 +212,15 @@ def test_a_slot_out_of_range_stores_nothing(dtype, stray, backend, device):
     assert (inputs["k_cache"] != before).any(-1).flatten().nonzero()[:, 0].tolist() == [0, 2]
 
 
-@pytest.mark.parametrize("size", ["tokens", "blocks"])
-def test_no_tokens_or_no_cache(size, backend, device):
-    assert_prolog_right(make_inputs(replace(Case(), **{size: 0}), device), backend)
-
-
-@at_any_size
+@support.at_any_size
 @pytest.mark.parametrize("size", ["hidden", "rank", "heads", "head_dim", "rope", "page"])
-def test_any_other_size_may_be_zero(size, backend, device):
+def test_the_models_sizes_and_the_page_may_be_zero(size, backend, device):
     case = replace(Case(rope=0, blocks=2), **{size: 0})
     assert_prolog_right(make_inputs(case, device), backend)
 
 
-def test_codes_and_scales_may_share_a_page(backend, device):
+def test_codes_and_scales_may_share_a_page(backend, inputs):
     """As engines keep them: each block holds its codes, then its scales."""
-    inputs = make_inputs(Case(), device)
     expected = run_prolog(inputs, backend)
     pool = torch.cat([inputs[name].flatten(1).view(torch.int8) for name in CACHES], dim=1)
     codes, scales = pool.split([16 * 128, 16 * 2], dim=1)
@@ -265,6 +235,6 @@ def test_any_split_of_a_batch_fills_the_same_cache(backend, device):
     inputs["x"].sign_(), inputs["w"].wk.sign_(), inputs["w"].w_proj.sign_()
     expected = run_prolog(inputs, backend)
     pieces = [slice(0, 1), slice(1, 1), slice(1, 7)]
-    parts = [prolog_step(backend)(**some_tokens(inputs, piece)) for piece in pieces]
+    parts = [prolog_step(backend)(**support.some_tokens(inputs, piece)) for piece in pieces]
     joined = map(torch.cat, zip(*parts, strict=True))
     harness.assert_same_bits([*joined, *(inputs[name] for name in CACHES)], expected)

@@ -15,7 +15,6 @@ from tilewright.ops.indexer.api import TOPK
 on_topk_backends = pytest.mark.backends(*TOPK.backends)
 # The tiles of CUDA and Ascend are of fixed sizes, and Ascend's simulator is slow.
 at_any_size = pytest.mark.backends("triton", "torch")
-on_gpu_backends = harness.kernels_only
 
 TOKEN_INPUTS = ("x", "q_norm", "q_norm_scale", "cos", "sin", "slots")
 CACHES = ("k_cache", "k_scale_cache")
@@ -25,12 +24,8 @@ def whole_sizes():
     return harness.ON_GPU or settings.full_grid
 
 
-def interpreted(backend):
-    return backend == "triton" and not harness.ON_GPU
-
-
 def skip_if_interpreted(backend, *, slow=True):
-    if slow and interpreted(backend):
+    if slow and backend == "triton" and not harness.ON_GPU:
         pytest.skip("too slow in Triton's interpreter")
 
 

@@ -8,12 +8,12 @@ import torch
 from kernels.indexer import cases, checks
 from kernels.indexer.inputs import Search, make_search
 from tests import harness
-from tests.indexer.support import assert_topk_exact, on_gpu_backends, topk_step
+from tests.indexer.support import assert_topk_exact, topk_step
 from tilewright.ops.indexer import api, scratch
 from tilewright.ops.indexer.cuda import topk
 from tilewright.ops.indexer.triton import config
 
-pytestmark = on_gpu_backends
+pytestmark = harness.kernels_only
 
 
 def one_query(scores, top_k, device):

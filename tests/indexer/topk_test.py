@@ -11,16 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernels.indexer import checks
 from kernels.indexer.inputs import Search, make_search
 from tests import harness
-from tests.indexer.support import (
-    CACHES,
-    assert_topk_exact,
-    examples,
-    on_topk_backends,
-    skip_if_interpreted,
-    topk_step,
-)
+from tests.indexer import support
+from tests.indexer.support import CACHES, assert_topk_exact, skip_if_interpreted, topk_step
 
-pytestmark = on_topk_backends
+pytestmark = support.on_topk_backends
 
 EXACT = Search(exact=True)
 PAGES = (16, 128)  # shorter and longer than a step of keys
@@ -73,7 +67,7 @@ def test_random_calls(backend, device):
         exact=st.just(True),
     )
 
-    @examples(backend, 60)
+    @support.examples(backend, 60)
     @given(search=searches, seed=st.integers(0, 999))
     def check(search, seed):
         assert_topk_exact(make_search(search, device, seed), backend)

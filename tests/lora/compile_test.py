@@ -13,12 +13,6 @@ CPU = torch.device("cpu")
 MAX_SHARED_BYTES = 99 << 10  # the least that a block may have on any GPU from sm_80 on
 
 
-def run_ops(plan, inputs):
-    plan.update(inputs["ids"], backend="triton")
-    for op in lora.OPS:
-        lora.call(op, "triton", plan, **inputs)
-
-
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=["fp16", "bf16"])
 @pytest.mark.parametrize("rank", [16, 32, 64])
 @pytest.mark.parametrize(
@@ -28,7 +22,7 @@ def test_every_variant(tokens, width, rank, dtype, sm90):
     for hidden_dtype in (torch.float32, dtype):
         case = Case(tokens, 1, 1, rank, width, (width,), dtype)
         inputs = lora.make_inputs(case, CPU, hidden_dtype=hidden_dtype)
-        run_ops(lora.make_plan(inputs), inputs)
+        lora.run_on_triton(lora.make_plan(inputs), inputs)
 
     names = {"sort_tokens", "settle", "shrink", "add_partials", "expand"}
     assert {kernel.name for kernel in sm90} == names
@@ -52,7 +46,7 @@ def test_warmup_reaches_every_variant(sm90):
     plan = tilewright.LoraPlan(3, 300, CPU)
 
     def step(tokens):
-        run_ops(plan, lora.mixed_inputs(Case(tokens, 1, 3, 16, 1024, (64, 8)), CPU))
+        lora.run_on_triton(plan, lora.mixed_inputs(Case(tokens, 1, 3, 16, 1024, (64, 8)), CPU))
 
     tilewright.warmup(step, 300)
     warm = {kernel.hash for kernel in sm90}

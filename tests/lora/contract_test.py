@@ -54,16 +54,14 @@ class Lora(Contract):
                 lora.treat_every_batch_as_prefill(monkeypatch)
                 lora.assert_right(inputs, backend, ops=[self.kind], place=place)
 
-    @pytest.mark.gpu
-    @harness.kernels_only
+    @harness.gpu_kernels
     @also_on("on_gpu")
     def test_it_may_be_a_threads_first_call_with_no_update_ahead(self, backend, inputs):
         plan = lora.make_plan(inputs)
         plan.update(inputs["ids"])
         harness.assert_runs_in_a_new_thread(partial(lora.call, self.kind, backend, plan), inputs)
 
-    @pytest.mark.gpu
-    @harness.kernels_only
+    @harness.gpu_kernels
     @also_on("on_gpu")
     def test_scratch_is_at_most_the_intermediate_times_its_split(self, step, inputs):
         limit = 0 if self.op == "lora_expand" else MAX_PARTS * inputs["hidden"].nbytes

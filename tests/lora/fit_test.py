@@ -66,8 +66,7 @@ def limit_clusters(monkeypatch):
     return limit
 
 
-@pytest.mark.gpu
-@pytest.mark.backends("cuda")
+@harness.cuda_kernels
 @pytest.mark.parametrize("max_cluster", [1, 2, 4])
 @pytest.mark.parametrize("tokens", [3, 1100])
 def test_smaller_clusters_are_right(tokens, max_cluster, backend, device, limit_clusters):
@@ -82,8 +81,7 @@ def test_smaller_clusters_are_right(tokens, max_cluster, backend, device, limit_
     assert not refused, "a signature asks only once"
 
 
-@pytest.mark.gpu
-@pytest.mark.backends("cuda")
+@harness.cuda_kernels
 @pytest.mark.parametrize("op", ["shrink", "apply"])
 @pytest.mark.parametrize("rank", [16, 64], ids=["a smaller cluster", "the other kind of kernel"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
@@ -96,8 +94,7 @@ def test_the_invariant_bits_stay(dtype, rank, op, backend, device, limit_cluster
     assert refused
 
 
-@pytest.mark.gpu
-@pytest.mark.backends("cuda")
+@harness.cuda_kernels
 def test_the_next_back_end_serves_an_order_that_does_not_fit(backend, device, limit_clusters):
     inputs = lora.mixed_inputs(HEAVY, device)
     limit_clusters(4)

@@ -152,8 +152,8 @@ def test_ranks_are_clamped(backend, device):
     assert_right(poisoned(inputs), backend)
 
 
-def test_ids_out_of_range_are_padding(backend, device):
-    ids = [1, 2, -2, 1 << 32, -(1 << 40), (1 << 31) - 1, 1]
+@pytest.mark.parametrize("ids", [[-1] * 7, [1, 2, -2, 1 << 32, -(1 << 40), (1 << 31) - 1, 1]])
+def test_the_base_model_and_ids_out_of_range_are_padding(ids, backend, device):
     assert_right_in_guards(poisoned(mixed_inputs(SMALL, device, ids=ids)), backend)
 
 
@@ -169,10 +169,6 @@ def test_what_is_not_written_keeps_its_bits(op, backend, device):
         expected[0, 32:72], expected[2, 8:32] = 0, 0
         assert y[::2, 8:72].isfinite().all()
     harness.assert_same_bits(y, expected)
-
-
-def test_only_base_model_tokens(backend, device):
-    assert_right_in_guards(poisoned(mixed_inputs(SMALL, device, ids=[-1] * 7)), backend)
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,8 @@ def expected_parts(ids, max_loras, max_tokens):
 
 
 def assert_sorts(ids, max_loras, sorter, spare_tokens=5):
-    plan, guards = (
-        tilewright.LoraPlan(max_loras, len(ids) + spare_tokens, ids.device),
-        harness.Guards(),
-    )
+    plan = tilewright.LoraPlan(max_loras, len(ids) + spare_tokens, ids.device)
+    guards = harness.Guards()
     plan._table = guards.place(plan._table.fill_(STALE), written=True)
     plan.update(ids, backend=sorter)
     table = plan._table.tolist()

@@ -71,8 +71,7 @@ def test_the_calls_one_tile_lies_behind_many_that_are_not_its_own(backend, devic
     replay.assert_follows(torch.arange(140, device=device).flip(0))
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("invariant", [False, True])
 @each_op
 @pytest.mark.parametrize(
@@ -94,14 +93,12 @@ def test_every_schedule_follows_updates_of_any_length(case, op, invariant, backe
                 replay.assert_follows(ids)
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("sorter", ["torch", "triton"])
 @pytest.mark.parametrize("checked", [False, True])
 def test_a_captured_update_replaces_any_made_since(checked, sorter, backend, device):
     inputs = lora.mixed_inputs(SMALL._replace(sequences=8), device)
-    plan, graph = tilewright.LoraPlan(3, 64, device), torch.cuda.CUDAGraph()
-    guards = harness.Guards()
+    plan, guards = tilewright.LoraPlan(3, 64, device), harness.Guards()
     y = guards.place(inputs["y"], written=True)
 
     def step():
@@ -109,13 +106,11 @@ def test_a_captured_update_replaces_any_made_since(checked, sorter, backend, dev
         lora.call("apply", backend, plan, **{**inputs, "y": y})
 
     with harness.check_indices(checked):
-        step()
-        with torch.cuda.graph(graph):
-            step()
+        replay = harness.replay_of(step)
     for count in (64, 3, 0):
         plan.update(torch.randint(-1, 3, (count,), device=device))
         inputs["ids"].random_(-1, 3)
         y.copy_(inputs["y"])
-        graph.replay()
+        replay()
         harness.assert_same_bits(y, lora.result("apply", backend, inputs))
     guards.assert_intact()

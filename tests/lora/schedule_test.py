@@ -15,7 +15,6 @@ from tilewright.ops.lora.cuda import config
 from tilewright.ops.lora.cuda.config import Decode, PrefillExpand, PrefillShrink, Work
 from tilewright.ops.lora.table import TILE_SIZES
 
-on_cuda = pytest.mark.backends("cuda")
 each_op = pytest.mark.parametrize("op", ["shrink", "expand", "apply"])
 
 
@@ -159,16 +158,14 @@ def test_a_lone_op_changes_kernels_between_the_batches_of_a_case(op):
     assert any(len({kinds(case, sizes) for sizes in PREDICATED[case]}) == 2 for case in PREDICATED)
 
 
-@pytest.mark.gpu
-@on_cuda
+@harness.cuda_kernels
 @pytest.mark.parametrize("case", PREDICATED, ids=str)
 def test_every_schedule_is_right(case, backend, device):
     for sizes in PREDICATED[case]:
         lora.assert_right(lora.mixed_inputs(case, device, ids=batch(case, sizes)), backend)
 
 
-@pytest.mark.gpu
-@on_cuda
+@harness.cuda_kernels
 @each_op
 @pytest.mark.parametrize("case", PREDICATED, ids=str)
 def test_one_graph_replays_every_schedule(case, op, backend, device):
@@ -179,8 +176,7 @@ def test_one_graph_replays_every_schedule(case, op, backend, device):
     harness.assert_graph_replays(lora.make_step(op, backend, idle), idle, *later)
 
 
-@pytest.mark.gpu
-@on_cuda
+@harness.cuda_kernels
 @pytest.mark.parametrize("sizes", [[], [1], [17, 3], [2] * 19, [1] * 33, [1] * 64], ids=len)
 def test_idle_clusters_join_the_tiles_that_exist(sizes, backend, device):
     case = Case(64, 1, 64, 16, 1024, (16_384, 8))
@@ -189,8 +185,7 @@ def test_idle_clusters_join_the_tiles_that_exist(sizes, backend, device):
     lora.assert_right(lora.mixed_inputs(case, device, ids=batch(case, sizes)), backend)
 
 
-@pytest.mark.gpu
-@on_cuda
+@harness.cuda_kernels
 def test_expand_blocks_take_several_turns(backend, device):
     case = Case(600, 1, 4, 64, 64, (32_000, 8))
     *_, expand = choose(work_of(case))
@@ -199,8 +194,7 @@ def test_expand_blocks_take_several_turns(backend, device):
     lora.assert_right(inputs, backend, ops=("apply",))
 
 
-@pytest.mark.gpu
-@on_cuda
+@harness.cuda_kernels
 @pytest.mark.parametrize("op", lora.OPS)
 @pytest.mark.parametrize(
     "case",
@@ -226,8 +220,7 @@ def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device,
     harness.assert_same_bits(*results)
 
 
-@pytest.mark.gpu
-@on_cuda
+@harness.cuda_kernels
 @pytest.mark.parametrize("op", ["shrink", "apply"])
 @pytest.mark.parametrize("options", [{}, {"ranks": None}], ids=["mixed ranks", "prefetched"])
 @pytest.mark.parametrize(
@@ -268,8 +261,7 @@ def full_and_sparse(device):
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (full, sparse))
 
 
-@pytest.mark.gpu
-@on_cuda
+@harness.cuda_kernels
 @pytest.mark.parametrize("op", ["shrink", "apply"])
 def test_a_token_keeps_its_invariant_bits_when_its_batch_changes_the_cluster(op, backend, device):
     """Only the shrink's fp32 shows the order of the sums: `apply` rounds the difference away."""

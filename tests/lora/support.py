@@ -108,6 +108,13 @@ def make_step(op, backend, inputs):
     return step
 
 
+def run_on_triton(plan, inputs):
+    """For the suites that compile: the update, and then every op."""
+    plan.update(inputs["ids"], backend="triton")
+    for op in OPS:
+        call(op, "triton", plan, **inputs)
+
+
 def forget_signatures(monkeypatch):
     """Every call is prepared afresh, and the test's own launches do not outlive it."""
     for op in (api.SHRINK, api.EXPAND, api.APPLY):

@@ -38,12 +38,11 @@ def test_slices_of_a_fused_qkv_move_as_vectors(sm90, path):
 def test_counts_and_options_share_one_variant():
     case = PATHS["store_bf16"]
     launch(case)
-    with harness.count_compilations() as compiled:
+    with harness.compiles_nothing():
         for tokens in (1, 2, 16, 17, 300):
             launch(replace(case, tokens=tokens))
         launch(replace(case, q_heads=1, k_heads=16, head_dim=96, rope_dim=32, block_size=1))
         launch(replace(case, eps=1, round_norm=True, mrope_section=(16, 24, 24)))
-    assert compiled == []
 
 
 def test_an_fp8_cache_needs_no_fp8_hardware():

@@ -3,7 +3,6 @@
 # ruff: noqa: RUF012
 from dataclasses import replace
 
-import pytest
 import torch
 
 from kernels.qknorm_rope.cases import PATHS, make_inputs, some_tokens
@@ -29,8 +28,7 @@ class TestRotate(Contract):
     def check(self, backend, inputs):
         check(step_on(backend), inputs)
 
-    @pytest.mark.gpu
-    @harness.kernels_only
+    @harness.gpu_kernels
     @also_on("on_gpu")
     def test_it_needs_no_scratch(self, step, inputs):
         assert harness.scratch_bytes(step, inputs) == 0

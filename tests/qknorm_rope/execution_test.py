@@ -85,8 +85,7 @@ def written_by_a_store(step, carrier, x):
     return copy.view(x.dtype).view(x.shape)
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("name", ["q", "k", *READ, "k_scale"])
 def test_an_input_written_straight_before_the_call_is_seen(step, device, name):
     inputs, later = (make_inputs(EVERYTHING, device, seed) for seed in range(2))
@@ -111,8 +110,7 @@ def test_an_input_written_straight_before_the_call_is_seen(step, device, name):
         harness.assert_graph_replays(partial(chain, producer), inputs, later)
 
 
-@pytest.mark.gpu
-@harness.kernels_only
+@harness.gpu_kernels
 @pytest.mark.parametrize("path", ["qwen3", "store_bf16", "store_d70"])
 def test_back_to_back_calls_on_the_same_tokens_keep_their_order(step, device, path):
     inputs = make_inputs(replace(PATHS[path], tokens=2048, q_heads=32, k_heads=8), device)

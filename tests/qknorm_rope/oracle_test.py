@@ -13,20 +13,8 @@ import tilewright
 from kernels.qknorm_rope import cases, reference
 from kernels.qknorm_rope.cases import PATHS, Case, make_inputs, some_tokens
 from tests import harness
-from tests.qknorm_rope.support import (
-    BF16,
-    EVERYTHING,
-    FP16,
-    INF,
-    NAN,
-    ROTATE,
-    STORE,
-    assert_right,
-    at_scale,
-    check,
-    check_guarded,
-    of_size,
-)
+from tests.qknorm_rope import support
+from tests.qknorm_rope.support import BF16, FP16, NAN, ROTATE, STORE, check, check_guarded
 
 SAMPLED = 12 if harness.ON_GPU else 6
 
@@ -50,18 +38,18 @@ def test_every_path(step, device, path):
     check_guarded(step, with_padding(make_inputs(case, device)))
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_however_heads_are_dealt_to_warps(step, device, path):
     for exponent in (17, 19, 20, 21, 23, 24) if harness.ON_GPU else (15,):
-        check(step, with_padding(make_inputs(of_size(PATHS[path], 2**exponent), device)))
+        check(step, with_padding(make_inputs(support.of_size(PATHS[path], 2**exponent), device)))
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("path", ["qwen3", "flux", "store_fp16", "store_fp8_mrope", "store_d70"])
 def test_a_large_call_writes_nothing_stray(step, device, path):
-    case = of_size(PATHS[path], 2**22 if harness.ON_GPU else 2**15)
+    case = support.of_size(PATHS[path], 2**22 if harness.ON_GPU else 2**15)
     check_guarded(step, with_padding(make_inputs(case, device)))
 
 
@@ -91,11 +79,11 @@ def test_sglang_grid(step, device, interpreted, case):
         after = before | {name: before[name].clone() for name in "qk"}
         for start, end in itertools.pairwise([0, *itertools.accumulate(batch)]):
             step(**some_tokens(after, slice(start, end)))
-        assert_right(before, after)
+        support.assert_right(before, after)
         assert_near_unfused(before, after)
 
 
-@at_scale
+@support.at_scale
 @pytest.mark.parametrize("is_neox", [True, False])
 @pytest.mark.parametrize("rope_dim", [64, 96])
 def test_partial_rotation_around_512_tokens(step, device, rope_dim, is_neox):
@@ -103,8 +91,7 @@ def test_partial_rotation_around_512_tokens(step, device, rope_dim, is_neox):
         check(step, make_inputs(Case(tokens, 8, 2, 128, rope_dim, is_neox), device))
 
 
-@pytest.mark.gpu
-@pytest.mark.backends("cuda")
+@harness.cuda_kernels
 @pytest.mark.parametrize("is_neox", [True, False])
 def test_every_head_size_that_is_a_multiple_of_8(step, device, is_neox):
     for size in range(8, 513, 8):
@@ -229,7 +216,7 @@ def test_the_oracle_agrees_with_qwen3_5_in_transformers(device):
     qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
     rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5}
     config = qwen.Qwen3_5TextConfig(head_dim=128, rope_parameters=rope)
-    case = replace(EVERYTHING, cache_dtype=None, weight_offset=1.0)
+    case = replace(support.EVERYTHING, cache_dtype=None, weight_offset=1.0)
     inputs = make_inputs(case, device)
     normed = []
     for name in "qk":
@@ -253,7 +240,7 @@ def test_extreme_heads_are_right_and_disturb_no_other(step, device, path):
     heads[0] = 0
     heads[2] = heads[2].sign() * huge
     heads[4] = heads[4].sign() * tiny
-    heads[6, 1], heads[8, -1], heads[10, 0] = huge, NAN, INF
+    heads[6, 1], heads[8, -1], heads[10, 0] = huge, NAN, support.INF
     check(step, inputs)
 
 

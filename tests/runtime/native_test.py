@@ -84,10 +84,13 @@ def start_loading():
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
 
 
-def test_eight_processes_on_an_empty_cache_compile_once(package, cache, compilations):
+@pytest.mark.parametrize("damaged", [False, True], ids=["an empty cache", "a damaged one"])
+def test_eight_processes_compile_once(damaged, package, cache, compilations):
+    if damaged:
+        DAMAGE["halved"](native.build("toy"))
     processes = [start_loading() for _ in range(8)]
     assert [process.communicate()[0] for process in processes] == ["42\n"] * 8
-    assert compilations() == 1
+    assert compilations() == 1 + damaged
     assert not list(cache.glob("native/*/work-*"))
 
 
@@ -99,13 +102,6 @@ def test_a_killed_build_leaves_nothing_in_the_way(package, cache, compilations):
         os.killpg(process.pid, signal.SIGKILL)
     assert not list(cache.glob("native/*/*.so"))
     assert native.load("toy").answer == 42
-
-
-def test_eight_processes_on_a_damaged_cache_compile_once(package, compilations):
-    DAMAGE["halved"](native.build("toy"))
-    processes = [start_loading() for _ in range(8)]
-    assert [process.communicate()[0] for process in processes] == ["42\n"] * 8
-    assert compilations() == 2
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

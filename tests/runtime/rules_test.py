@@ -15,7 +15,7 @@ from tilewright._cli import samples
 from tilewright._runtime.backend import do_nothing
 
 pytest_plugins = ["tests.integrations.support"]
-pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
+pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced", "plain_inductor")
 
 # The samples are too large for Triton's interpreter.
 on_fast_backends = pytest.mark.backends("torch", "cuda", *["triton"] * harness.ON_GPU)
@@ -64,19 +64,14 @@ def test_versions_move_whatever_the_back_end_does(registered, sample, call, monk
         assert moved == written_fields(sample.op, call)
 
 
-def test_inference_tensors_have_no_version_to_move(sample, call):
+@pytest.mark.parametrize(("inside", "forced"), [(True, None), (False, "torch")])
+def test_inference_tensors_are_written_in_and_out_of_inference_mode(inside, forced, sample, call):
+    """They have no version to move."""
     with torch.inference_mode():
         copies = pytree.tree_map_only(torch.Tensor, torch.clone, call)
-        sample.op(copies, None)
-    sample.op(call, None)
-    harness.assert_same_bits(copies, call)
-
-
-def test_inference_tensors_are_written_outside_inference_mode(sample, call):
-    with torch.inference_mode():
-        copies = pytree.tree_map_only(torch.Tensor, torch.clone, call)
-    sample.op(copies, "torch")
-    sample.op(call, "torch")
+    with torch.inference_mode(inside):
+        sample.op(copies, forced)
+    sample.op(call, forced)
     harness.assert_same_bits(copies, call)
 
 
@@ -105,7 +100,6 @@ def test_no_kernel_gets_an_eps_that_is_not_positive(value, minimum, sample, call
             sample.op(call._replace(**{name: value}), None)
 
 
-@pytest.mark.usefixtures("plain_inductor")
 def test_under_inductor(sample):
     def step():
         sample.call()
@@ -140,7 +134,6 @@ def queries_that_equal_the_keys(h, w):
     return q, k
 
 
-@pytest.mark.usefixtures("plain_inductor")
 @pytest.mark.parametrize(
     "use",
     [
@@ -158,7 +151,6 @@ def test_a_copy_that_inductor_drops_makes_no_overlap(use, device):
     harness.assert_compiles_whole(step, {"x": x, "w": w}, compiler="inductor")
 
 
-@pytest.mark.usefixtures("plain_inductor")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_a_compiled_call_is_right_or_refused(compiler, device):
     def over_its_input(a, b):

@@ -1,6 +1,5 @@
 """The runtime, through a toy op whose back ends record what they are asked."""
 
-import logging
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import torch
 import tilewright
 from tests import harness
 from tilewright._runtime import dispatch, modes, selection
-from tilewright._runtime.backend import Declined, Deferred, Unavailable, require_hopper
+from tilewright._runtime.backend import Declined, Unavailable
 from tilewright._runtime.checks import Checker
 
 
@@ -82,27 +81,19 @@ def test_when_all_decline_every_reason_is_shown(toy):
         add()
 
 
-def test_a_back_end_that_is_not_installed_declines(toy, monkeypatch):
-    monkeypatch.setitem(ADD.backends, "cuda", Deferred("no_such_library").toy_add)
-    with pytest.raises(ValueError, match="no_such_library is not installed"):
-        add(backend="cuda")
-
-
 @pytest.mark.parametrize(("where", "warnings"), [("cpu", 0), ("meta", 1)])
 def test_falling_back_to_torch_off_the_cpu_is_logged_once(where, warnings, toy, caplog):
     toy.declining = {"cuda", "triton"}
-    with caplog.at_level(logging.WARNING, "tilewright"):
-        for size in (1, 2):
-            add(torch.zeros(size, device=where))
+    for size in (1, 2):
+        add(torch.zeros(size, device=where))
     assert ["cuda is busy" in message for message in caplog.messages] == [True] * warnings
 
 
 @pytest.mark.parametrize("refusal", [Declined, Unavailable])
 def test_a_slow_path_that_can_be_mended_is_logged_once(refusal, toy, caplog):
     toy.declining, toy.refusal = {"cuda"}, refusal
-    with caplog.at_level(logging.WARNING, "tilewright"):
-        for size in (1, 2):
-            add(torch.zeros(size))
+    for size in (1, 2):
+        add(torch.zeros(size))
     line = "toy_add runs on triton, since its cuda back end is unavailable: cuda is busy"
     assert caplog.messages == [line] * (refusal is Unavailable)
 
@@ -194,12 +185,6 @@ def test_indices_are_checked_on_every_call_and_only_when_asked(toy):
         add(torch.full((4,), 10.0))
 
 
-def test_live_indices_must_differ():
-    Checker("op").indices("slots", torch.tensor([-1, 0, -1, 3]), 4, distinct=True)
-    with pytest.raises(ValueError, match="op: slots must be free of repeats, got 3 more than once"):
-        Checker("op").indices("slots", torch.tensor([3, 0, 3]), 4, distinct=True)
-
-
 def test_a_written_view_must_not_overlap_itself():
     windows = torch.zeros(6).unfold(0, 3, 1)
     Checker("op").tensor("x", windows, [4, 3], [torch.float32])
@@ -211,11 +196,6 @@ def test_the_registered_op_runs_the_same_back_ends(toy):
     out = torch.zeros(4)
     torch.ops.tilewright.toy_add(out, 2.0, 2, "triton")
     assert (out[0], toy.prepared) == (4, ["triton"])
-
-
-def test_cuda_kernels_decline_a_cpu():
-    with pytest.raises(Declined, match="needs an NVIDIA GPU, and the tensors are on cpu"):
-        require_hopper(torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

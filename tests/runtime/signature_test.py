@@ -67,20 +67,8 @@ def devices():
 
 def scalars():
     edges = [0, 1, 2, 4, 127, 128, 1 << 32, (1 << 63) - 1, 1 << 63, 1 << 64, (1 << 64) - 1]
-    return [
-        None,
-        False,
-        True,
-        *(sign * size for sign in (1, -1) for size in _FLOATS),
-        "",
-        "a",
-        "b",
-        "ab",
-        "é",
-        np.int64(1),
-        *edges,
-        *(-edge for edge in edges),
-    ]
+    numbers = [sign * size for sign in (1, -1) for size in (*_FLOATS, *edges)]
+    return [None, False, True, "", "a", "b", "ab", "é", np.int64(1), *numbers]
 
 
 def neighbours():

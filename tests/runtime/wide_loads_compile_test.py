@@ -40,10 +40,7 @@ def run_gemm(case):
 
 def run_lora(tokens):
     inputs = lora_support.make_inputs(lora.Case(tokens, 1, 1, 16, 1024, (256,)), CPU)
-    plan = lora_support.make_plan(inputs)
-    plan.update(inputs["ids"], backend="triton")
-    for op in lora_support.OPS:
-        lora_support.call(op, "triton", plan, **inputs)
+    lora_support.run_on_triton(lora_support.make_plan(inputs), inputs)
 
 
 def run_path(family, path):

@@ -47,20 +47,26 @@ def bench(device, tmp_path):
     return run
 
 
-def test_every_family_is_listed(capsys):
+def test_every_family_and_contest_has_cases_and_every_library_a_contest(capsys):
     assert main(["--list"]) == 0
-    some = {f"lora/{SMALLEST}", "qknorm_rope/qwen3_t1", "gemm/bf16_16x4096x4096"}
-    assert some <= set(capsys.readouterr().out.split())
+    names = set(capsys.readouterr().out.split())
+    assert {f"lora/{SMALLEST}", "qknorm_rope/qwen3_t1", "gemm/bf16_16x4096x4096"} <= names
+    contested = {entry.op for name in names if (entry := rivals.contest_of(name))}
+    assert contested == {entry.op for entry in rivals.CONTESTS}
+    assert {name for entry in rivals.CONTESTS for name in entry.rivals} == set(rivals.LIBRARIES)
 
 
-@pytest.mark.parametrize(
-    "name", ["fp8_32x4096x14336", "fused_int8_32x8192x1536", "mixed_bf16_int8_16x4096x4096"]
-)
-def test_a_gemm_case_and_its_plain_form_agree_with_the_oracle(name, bench, monkeypatch):
+UNFUSED = ["bf16_16x4096x4096", "fp8_32x4096x14336", "int8_32x8192x1536"]
+FUSED = ["fused_int8_32x8192x1536", "mixed_bf16_int8_16x4096x4096"]
+
+
+@pytest.mark.parametrize("name", UNFUSED + FUSED)
+def test_a_gemm_case_its_plain_form_and_cublas_agree_with_the_oracle(name, bench, monkeypatch):
     case = replace(gemm_cases.NAMED[name], m=32, n=48, k=64)
     monkeypatch.setattr(gemm_cases, "BENCHMARKS", {name: partial(gemm_cases.workload, case)})
-    status, (row,) = bench("gemm")
-    assert (status, row["right"]) == (0, True)
+    status, (row,) = bench("gemm", against=["cublas"] * (name in UNFUSED))
+    assert (status, row["right"], row["failures"]) == (0, True, {})
+    assert list(row["rivals"]) == ["cuBLAS"] * (name in UNFUSED)
     assert row["plain"]["error"] < 5e-3
 
 
@@ -267,23 +273,6 @@ def test_runs_are_redrawn_as_one_with_losses_in_their_own_colour(bench, contest,
     files[1].write_text(replace(both, device="another card").to_json())
     with pytest.raises(ValueError, match=r"must share a setting.*another card"):
         results.load(files)
-
-
-def test_every_contest_has_cases_and_every_library_a_contest(capsys):
-    main(["--list"])
-    names = capsys.readouterr().out.split()
-    assert {entry.op for name in names if (entry := rivals.contest_of(name))} == {
-        entry.op for entry in rivals.CONTESTS
-    }
-    assert {name for entry in rivals.CONTESTS for name in entry.rivals} == set(rivals.LIBRARIES)
-
-
-@pytest.mark.parametrize("name", ["bf16_16x4096x4096", "fp8_32x4096x14336", "int8_32x8192x1536"])
-def test_cublas_is_right_on_each_type(name, bench, monkeypatch):
-    case = replace(gemm_cases.NAMED[name], m=32, n=48, k=64)
-    monkeypatch.setattr(gemm_cases, "BENCHMARKS", {name: partial(gemm_cases.workload, case)})
-    _, (row,) = bench("gemm", against=["cublas"])
-    assert (list(row["rivals"]), row["failures"]) == (["cuBLAS"], {})
 
 
 def test_the_indexers_formulas_trace_whole_and_are_right(bench, monkeypatch):

@@ -45,7 +45,7 @@ def test_info_gives_each_back_end_a_verdict():
     assert tilewright.__version__ in facts
     assert {section.split()[0] for section in sections} == OPS
     for section in sections:
-        assert "cuda    no: it needs an NVIDIA GPU" in section
+        assert "cuda    no: it needs an NVIDIA GPU, and the tensors are on cpu" in section
         assert "triton  no: triton is not installed" in section
         assert "torch   yes, the default" in section
 

@@ -91,19 +91,15 @@ def test_right_engines_are_timed_beside_the_floor(run):
     assert "| on / off | 2.00x | 2.00x |" in main.table(rows)
 
 
-def test_rounds_that_disagree_show_as_spread(run, monkeypatch):
+def test_with_no_adapters_there_is_no_floor_and_rounds_that_disagree_show(run, monkeypatch):
     steps = [(9, 9), (4, 4), (5, 4), (4, 4), (3, 4)]  # of each engine; the first round is a warm-up
     times = iter([(1.0, step) for turn in steps for step in turn])
     monkeypatch.setattr(measure, "_time", lambda _: next(times))
     rows = run("qwen3.5-4b", adapters=None, layers=4, rounds=4, **TINY_DELTA_NET)
-    assert [row.spread for row in rows.values()] == [0.5, 0]
-    assert "| 50% |" in main.table(rows)
-
-
-def test_a_model_with_no_adapters_is_its_own_floor(run):
-    rows = run("qwen3.5-4b", adapters=None, layers=4, **TINY_DELTA_NET)
     assert list(rows) == [main.OFF, main.ON]
     assert rows[main.ON].max_error < 1e-2
+    assert [row.spread for row in rows.values()] == [0.5, 0]
+    assert "| 50% |" in main.table(rows)
 
 
 @pytest.mark.parametrize(

@@ -53,9 +53,8 @@ def test_in_fp32_the_delta_rule_is_ours_and_close(device, family, calls, caplog,
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
 def test_every_back_end_serves_real_head_sizes(device, family, backend):
     sizes = support.REAL_HEADS | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    assert_matches(
-        qwen(family, device, **sizes), lambda model: logits(model, (5, 1), (0, 2)), backend
-    )
+    model = qwen(family, device, **sizes)
+    assert_matches(model, lambda model: logits(model, (5, 1), (0, 2)), backend)
 
 
 @pytest.mark.parametrize("rows", [1, 2])
@@ -335,8 +334,7 @@ def test_packed_samples_do_not_see_each_other(device, family, bounds, rows, leng
 
 
 @torch.no_grad()
-def test_one_compiled_graph_keeps_any_packing_apart(device):
-    model = qwen("qwen3_5", device)
+def test_one_compiled_graph_keeps_any_packing_apart(model):
     ids, packings = tokens(model, 2, 70), ([70, 70], [4, 66, 1, 1, 68], [1] * 140)
     alone = [each_alone(model, ids, lengths) for lengths in packings]
     torch.compiler.reset()

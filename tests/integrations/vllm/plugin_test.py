@@ -76,6 +76,13 @@ def make_wrapper(device, backend=None):
     return kind(MAX_TOKENS, 8, device, lora_config=SimpleNamespace(max_loras=SLOTS))
 
 
+@pytest.fixture
+def wrapper(device, request):
+    """On the test's back end, if it has one."""
+    forced = "backend" in request.fixturenames
+    return make_wrapper(device, request.getfixturevalue("backend") if forced else None)
+
+
 def assign(wrapper, tokens, samples=(), part=Part.LANGUAGE):
     ids = ([slot + 1 for slot in slots] for slots in (tokens, samples))
     wrapper.update_metadata(Mapping(*ids, True, part))
@@ -153,9 +160,8 @@ def test_the_kernels_refuse_bad_input(device):
 
 
 @pytest.mark.parametrize("rows", [4, len(IDS), 24, MAX_TOKENS])
-def test_a_batch_may_have_other_rows_than_were_mapped(device, backend, rows):
+def test_a_batch_may_have_other_rows_than_were_mapped(wrapper, device, backend, rows):
     """vLLM pads a batch after mapping it. A longer step before it must leave nothing behind."""
-    wrapper = make_wrapper(device, backend)
     assign(wrapper, [token % SLOTS for token in range(MAX_TOKENS)])
     assign(wrapper, IDS)
     x, a, b, y = operands(device, rows + 8)
@@ -204,8 +210,7 @@ def test_each_method_of_the_wrapper(device, backend, calls):
     assert calls[-1][0] == "lora_apply"
 
 
-def test_no_method_takes_an_argument_that_it_would_ignore(device):
-    wrapper = make_wrapper(device)
+def test_no_method_takes_an_argument_that_it_would_ignore(wrapper, device):
     x, a, b, y = operands(device, 4)
     with pytest.raises(TypeError, match="row_scales"):
         wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS, row_scales=x[:, 0])
@@ -213,8 +218,7 @@ def test_no_method_takes_an_argument_that_it_would_ignore(device):
         wrapper.add_lora_linear(y, x, a, b, 1.0, (40, 24, 16))
 
 
-def test_a_step_with_no_adapter_launches_nothing(device, calls):
-    wrapper = make_wrapper(device)
+def test_a_step_with_no_adapter_launches_nothing(wrapper, device, calls):
     x, a, b, y = operands(device, 4)
     assign(wrapper, [0, 1, 2, 0], [0])
     assign(wrapper, [-1] * 4)
@@ -262,7 +266,7 @@ def tracked_layer(b):
     return layer
 
 
-def test_true_ranks_reach_the_kernels(device, backend):
+def test_true_ranks_reach_the_kernels(wrapper, device, backend):
     x, a, b, y = operands(device, len(IDS))
     layer = tracked_layer(b)
     assert ranks_of(b).tolist() == [[RANK] * SLOTS] * 3
@@ -271,21 +275,20 @@ def test_true_ranks_reach_the_kernels(device, backend):
     layer.reset_lora(2)
     assert ranks_of(b).T.tolist() == [[4, 0, 9], [5, 5, 5], [0, 0, 0]]
 
-    assign(wrapper := make_wrapper(device, backend), IDS)
+    assign(wrapper, IDS)
     assert_adds_lora(wrapper, IDS, x, a, b, y, ranks_of(b))
 
 
 @pytest.mark.parametrize("part", [slice(0, 2), slice(1, 3)], ids=["first", "last"])
-def test_a_model_may_call_with_some_of_a_layers_stacks(part, device):
+def test_a_model_may_call_with_some_of_a_layers_stacks(part, wrapper, device):
     x, a, b, y = operands(device, len(IDS))
     tracked_layer(b)
-    assign(wrapper := make_wrapper(device), IDS)
+    assign(wrapper, IDS)
     assert_adds_lora(wrapper, IDS, x, a[part], b[part], y)
 
 
-def test_one_trace_with_no_guards_serves_every_step(device):
+def test_one_trace_with_no_guards_serves_every_step(wrapper, device):
     """As vLLM compiles: once, on a step that need not resemble the later ones."""
-    wrapper = make_wrapper(device)
     _, a, b, _ = operands(device, 0)
     layer = tracked_layer(b)
 
@@ -316,8 +319,7 @@ def test_one_trace_with_no_guards_serves_every_step(device):
     assert len(graphs) == 1
 
 
-def test_a_head_with_more_labels_than_any_rank_stays_with_vllm(device):
-    wrapper = make_wrapper(device)
+def test_a_head_with_more_labels_than_any_rank_stays_with_vllm(wrapper, device):
     assign(wrapper, [0, 1])
     x, head = torch.ones(2, DEPTH, device=device), torch.ones(SLOTS, 1, 513, DEPTH, device=device)
     wrapper.add_shrink(torch.zeros(1, 2, 513, device=device), x, (head,), 1.0)
@@ -327,8 +329,7 @@ def test_a_head_with_more_labels_than_any_rank_stays_with_vllm(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mapped", [False, True], ids=["before any mapping", "after one"])
 @pytest.mark.parametrize("rows", [32, MAX_TOKENS])
-def test_a_graph_replays_after_shorter_and_longer_mappings(device, backend, rows, mapped):
-    wrapper = make_wrapper(device, backend)
+def test_a_graph_replays_after_shorter_and_longer_mappings(wrapper, device, backend, rows, mapped):
     x, a, b, start = operands(device, rows)
     guards = harness.Guards()
     y = guards.place(start, written=True)
@@ -353,8 +354,7 @@ def test_a_graph_replays_after_shorter_and_longer_mappings(device, backend, rows
 
 
 @pytest.mark.gpu
-def test_a_step_of_the_wrapper_never_syncs(device):
-    wrapper = make_wrapper(device)
+def test_a_step_of_the_wrapper_never_syncs(wrapper, device):
     x, a, b, y = operands(device, len(IDS))
 
     def step(y):
