@@ -3,8 +3,6 @@
 The vllm_wheel suites run them inside vLLM itself.
 """
 
-import subprocess
-import sys
 from dataclasses import dataclass
 from enum import Enum
 from itertools import accumulate
@@ -78,6 +76,13 @@ def make_wrapper(device, backend=None):
     return kind(MAX_TOKENS, 8, device, lora_config=SimpleNamespace(max_loras=SLOTS))
 
 
+@pytest.fixture
+def wrapper(device, request):
+    """On the test's back end, if it has one."""
+    forced = "backend" in request.fixturenames
+    return make_wrapper(device, request.getfixturevalue("backend") if forced else None)
+
+
 def assign(wrapper, tokens, samples=(), part=Part.LANGUAGE):
     ids = ([slot + 1 for slot in slots] for slots in (tokens, samples))
     wrapper.update_metadata(Mapping(*ids, True, part))
@@ -103,6 +108,13 @@ def assert_rows(got, expected, ids=None):
     miss = (got.double() - expected).norm(dim=-1)
     assert (miss <= 3e-3 * expected.norm(dim=-1)).all()
     assert ids is None or not miss[..., ids < 0].any()
+
+
+def assert_adds_lora(wrapper, slots, x, a, b, y, ranks=None):
+    ids = padded(slots, len(x), x.device)
+    expected = reference.apply(x, a, b, y, ids, ranks=ranks)
+    wrapper.add_lora_linear(y, x, a, b, 1.0, tuple(weights.shape[2] for weights in b))
+    assert_rows(y, expected, ids)
 
 
 @pytest.mark.parametrize("newer", [{}, {"specialize_active_lora": True}])
@@ -148,9 +160,8 @@ def test_the_kernels_refuse_bad_input(device):
 
 
 @pytest.mark.parametrize("rows", [4, len(IDS), 24, MAX_TOKENS])
-def test_a_batch_may_have_other_rows_than_were_mapped(device, backend, rows):
+def test_a_batch_may_have_other_rows_than_were_mapped(wrapper, device, backend, rows):
     """vLLM pads a batch after mapping it. A longer step before it must leave nothing behind."""
-    wrapper = make_wrapper(device, backend)
     assign(wrapper, [token % SLOTS for token in range(MAX_TOKENS)])
     assign(wrapper, IDS)
     x, a, b, y = operands(device, rows + 8)
@@ -168,17 +179,10 @@ def test_a_batch_may_have_other_rows_than_were_mapped(device, backend, rows):
 def test_a_cross_decoder_takes_the_adapters_of_the_tokens_that_it_is_given(device, backend):
     wrapper, tokens = make_wrapper(device, backend), [1, 4, 5]
     assign(wrapper, IDS)
-    x, a, b, y = operands(device, len(IDS))
-
-    def assert_follows(slots):
-        ids = padded(slots, len(IDS), device)
-        expected = reference.apply(x, a, b, y, ids)
-        wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
-        assert_rows(y, expected, ids)
-
+    tensors = operands(device, len(IDS))
     with wrapper.only_tokens(torch.tensor(tokens, dtype=torch.int32, device=device)):
-        assert_follows([IDS[token] for token in tokens])
-    assert_follows(IDS)
+        assert_adds_lora(wrapper, [IDS[token] for token in tokens], *tensors)
+    assert_adds_lora(wrapper, IDS, *tensors)
 
 
 def test_each_method_of_the_wrapper(device, backend, calls):
@@ -206,8 +210,7 @@ def test_each_method_of_the_wrapper(device, backend, calls):
     assert calls[-1][0] == "lora_apply"
 
 
-def test_no_method_takes_an_argument_that_it_would_ignore(device):
-    wrapper = make_wrapper(device)
+def test_no_method_takes_an_argument_that_it_would_ignore(wrapper, device):
     x, a, b, y = operands(device, 4)
     with pytest.raises(TypeError, match="row_scales"):
         wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS, row_scales=x[:, 0])
@@ -215,8 +218,7 @@ def test_no_method_takes_an_argument_that_it_would_ignore(device):
         wrapper.add_lora_linear(y, x, a, b, 1.0, (40, 24, 16))
 
 
-def test_a_step_with_no_adapter_launches_nothing(device, calls):
-    wrapper = make_wrapper(device)
+def test_a_step_with_no_adapter_launches_nothing(wrapper, device, calls):
     x, a, b, y = operands(device, 4)
     assign(wrapper, [0, 1, 2, 0], [0])
     assign(wrapper, [-1] * 4)
@@ -264,7 +266,7 @@ def tracked_layer(b):
     return layer
 
 
-def test_true_ranks_reach_the_kernels(device, backend):
+def test_true_ranks_reach_the_kernels(wrapper, device, backend):
     x, a, b, y = operands(device, len(IDS))
     layer = tracked_layer(b)
     assert ranks_of(b).tolist() == [[RANK] * SLOTS] * 3
@@ -273,27 +275,20 @@ def test_true_ranks_reach_the_kernels(device, backend):
     layer.reset_lora(2)
     assert ranks_of(b).T.tolist() == [[4, 0, 9], [5, 5, 5], [0, 0, 0]]
 
-    wrapper, ids = make_wrapper(device, backend), torch.tensor(IDS, device=device)
     assign(wrapper, IDS)
-    expected = reference.apply(x, a, b, y, ids, ranks=ranks_of(b))
-    wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
-    assert_rows(y, expected, ids)
+    assert_adds_lora(wrapper, IDS, x, a, b, y, ranks_of(b))
 
 
 @pytest.mark.parametrize("part", [slice(0, 2), slice(1, 3)], ids=["first", "last"])
-def test_a_model_may_call_with_some_of_a_layers_stacks(part, device):
+def test_a_model_may_call_with_some_of_a_layers_stacks(part, wrapper, device):
     x, a, b, y = operands(device, len(IDS))
     tracked_layer(b)
-    wrapper, ids = make_wrapper(device), torch.tensor(IDS, device=device)
     assign(wrapper, IDS)
-    expected = reference.apply(x, a[part], b[part], y, ids)
-    wrapper.add_lora_linear(y, x, a[part], b[part], 1.0, WIDTHS[part])
-    assert_rows(y, expected, ids)
+    assert_adds_lora(wrapper, IDS, x, a[part], b[part], y)
 
 
-def test_one_trace_with_no_guards_serves_every_step(device):
+def test_one_trace_with_no_guards_serves_every_step(wrapper, device):
     """As vLLM compiles: once, on a step that need not resemble the later ones."""
-    wrapper = make_wrapper(device)
     _, a, b, _ = operands(device, 0)
     layer = tracked_layer(b)
 
@@ -324,8 +319,7 @@ def test_one_trace_with_no_guards_serves_every_step(device):
     assert len(graphs) == 1
 
 
-def test_a_head_with_more_labels_than_any_rank_stays_with_vllm(device):
-    wrapper = make_wrapper(device)
+def test_a_head_with_more_labels_than_any_rank_stays_with_vllm(wrapper, device):
     assign(wrapper, [0, 1])
     x, head = torch.ones(2, DEPTH, device=device), torch.ones(SLOTS, 1, 513, DEPTH, device=device)
     wrapper.add_shrink(torch.zeros(1, 2, 513, device=device), x, (head,), 1.0)
@@ -335,8 +329,7 @@ def test_a_head_with_more_labels_than_any_rank_stays_with_vllm(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mapped", [False, True], ids=["before any mapping", "after one"])
 @pytest.mark.parametrize("rows", [32, MAX_TOKENS])
-def test_a_graph_replays_after_shorter_and_longer_mappings(device, backend, rows, mapped):
-    wrapper = make_wrapper(device, backend)
+def test_a_graph_replays_after_shorter_and_longer_mappings(wrapper, device, backend, rows, mapped):
     x, a, b, start = operands(device, rows)
     guards = harness.Guards()
     y = guards.place(start, written=True)
@@ -361,8 +354,7 @@ def test_a_graph_replays_after_shorter_and_longer_mappings(device, backend, rows
 
 
 @pytest.mark.gpu
-def test_a_step_of_the_wrapper_never_syncs(device):
-    wrapper = make_wrapper(device)
+def test_a_step_of_the_wrapper_never_syncs(wrapper, device):
     x, a, b, y = operands(device, len(IDS))
 
     def step(y):
@@ -445,12 +437,7 @@ def test_any_prompts_and_checkpoints(device, drawn):
 
 def test_it_imports_without_vllm_and_is_inert_by_default(monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_VLLM", raising=False)
-    lines = [
-        f"import sys; sys.path[:] = {sys.path!r}",
-        "from tilewright.integrations.vllm import register",
-        "register()",
-        "print(*sys.modules)",
-    ]
-    modules = subprocess.check_output([sys.executable, "-c", "\n".join(lines)], text=True).split()
+    code = "import sys, tilewright.integrations.vllm as ours; ours.register(); print(*sys.modules)"
+    modules = harness.run_python(code).split()
     assert "tilewright.integrations.vllm" in modules
     assert not {"vllm", "transformers"} & set(modules)
