@@ -45,7 +45,7 @@ class CutlassSm90 {
   using Operands = typename Mainloop::TensorStorage;
 
   static constexpr int kTileWarps = kPingpong ? 4 : 8;
-  static constexpr int kRuns = D::kTileM / (16 * kTileWarps);  // of 64 rows, in a warpgroup
+  static constexpr int kMBlocks = D::kTileM / (16 * kTileWarps);  // in a warpgroup
   static constexpr int kClusterSize = D::kClusterM * D::kClusterN;
 
   struct Barriers {
@@ -189,10 +189,10 @@ class CutlassSm90 {
       auto acc = mainloop(params, pipeline, state, work.steps(), thread, [&] {
         if (kPingpong) barriers.multiplied[group].arrive_as_warp();
       });
-      if (take_turn<Acc, kRuns * D::kTileN / 2>(params.schedule, work, rank() * kTileWarps + warp,
-                                                kTileWarps * kClusterSize, acc)) {
-        finish_runs(params, buffer, acc,
-                    {work.out_batch, row + (kPingpong ? 0 : 64 * group), column});
+      if (take_turn<Acc, kMBlocks * D::kTileN / 2>(
+              params.schedule, work, rank() * kTileWarps + warp, kTileWarps * kClusterSize, acc)) {
+        finish_m_blocks(params, buffer, acc,
+                        {work.out_batch, row + (kPingpong ? 0 : 64 * group), column});
       }
     }
     buffer.clear();
@@ -223,13 +223,14 @@ class CutlassSm90 {
 
   // `acc` is [the values of one wgmma, wgmmas down, wgmmas across].
   template <class Accs>
-  __device__ __forceinline__ static void finish_runs(const Params& params, TmaStoreBuffer& buffer,
-                                                     const Accs& acc, Coord3 coord) {
+  __device__ __forceinline__ static void finish_m_blocks(const Params& params,
+                                                         TmaStoreBuffer& buffer, const Accs& acc,
+                                                         Coord3 coord) {
     constexpr int kValues = cute::size<0>(typename Accs::layout_type{});
-    unrolled<kRuns>([&](int run) {
+    unrolled<kMBlocks>([&](int m) {
       finish_subtiles<D::kTileN>(
           params.problem, params.epilogue, buffer, coord, D::kTileN,
-          [&](int i) { return Widened<Acc>(acc(i % kValues, run, i / kValues)); });
+          [&](int i) { return Widened<Acc>(acc(i % kValues, m, i / kValues)); });
       coord.row += 16 * kTileWarps;
     });
   }

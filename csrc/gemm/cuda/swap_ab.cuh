@@ -129,7 +129,7 @@ class SwapAbBlock {
     acc.fence_operand();
   }
 
-  // Writes the block's accumulators over the pipeline, as rows of the output.
+  // Writes the block's accumulators over the stages, as rows of the output.
   __device__ __forceinline__ static void lay_out(const Accs& acc) {
     Acc* own = static_cast<Acc*>(__cvta_shared_to_generic(smem_base().address)) +
                2 * lane_part() * kAccStride + 16 * warp_index() + lane_row();

@@ -1,4 +1,5 @@
-// What the indexer's kernels are told. docs/indexer.md says how two of them divide each op.
+// What the indexer's kernels are told. docs/internals/indexer.md says how two of them divide each
+// op.
 #pragma once
 
 #include "csrc/common/cuda/host/launch.h"

@@ -56,7 +56,7 @@ struct Params {
   Format cache_format;
   int block_size;
   int rounds;      // the most heads that a lane group takes
-  int group_bits;  // a lane group has 2^lane group_bits lanes
+  int group_bits;  // a lane group has 2^group_bits lanes
   int groups_per_token;
   float inverse_head_dim;
 };

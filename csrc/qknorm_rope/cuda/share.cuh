@@ -70,7 +70,7 @@ class VectorShare {
   bool rotated_, present_;
 };
 
-// Every lane group-th pair of the head, value by value: any even widths, strides and alignment.
+// The lanes take the head's pairs in turn, value by value: any even widths, strides and alignment.
 class StridedShare {
  public:
   static constexpr bool kVectorised = false;

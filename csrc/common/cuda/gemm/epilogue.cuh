@@ -63,9 +63,8 @@ __device__ __forceinline__ int plus(int x, int y) { return uint32_t(x) + uint32_
 
 __device__ __forceinline__ float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
 __device__ __forceinline__ float silu(float x) {
-  float decay = x * -1.44269504f, gate;  // flushing denormals spares five instructions
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(decay));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(gate) : "f"(1.0f + decay));
+  float gate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(gate) : "f"(1.0f + exp2_fast(x * -1.44269504f)));
   return x * gate;
 }
 __device__ __noinline__ inline double gelu(double x) { return x * normcdf(x); }

@@ -72,8 +72,9 @@ class Binding {
             {field(name), item}};
   }
 
-  // Memory that is new for each launch.
+  // Memory that is new for each launch, in one piece.
   Tensor scratch(int64_t bytes) {
+    if (scratch_bytes_) throw std::logic_error("tilewright: scratch asked for twice");
     scratch_bytes_ = bytes;
     return {{}, {bytes ? Argument::kScratch : Argument::kNone}};
   }
@@ -93,7 +94,7 @@ class Binding {
   }
   void bind(CUtensorMap& target, const Tensor& tensor, const CUtensorMap& map) {
     target = map;
-    add(Kind::kTensorMap, &target, tensor.from);
+    if (tensor) add(Kind::kTensorMap, &target, tensor.from);
   }
   // It keeps its value if the call has no such number.
   template <class T, class = std::enable_if_t<std::is_floating_point_v<T>>>

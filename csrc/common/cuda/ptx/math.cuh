@@ -30,6 +30,12 @@ __device__ __forceinline__ void unrolled(Visit visit) {
   for (int i = 0; i < kCount; ++i) visit(i);
 }
 
+// Flushes denormals, which spares five instructions.
+__device__ __forceinline__ float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Keeps the compiler from holding all that follows from `value` in registers for the whole
 // kernel, where it would spill.
 __device__ __forceinline__ int unhoisted(int value) {

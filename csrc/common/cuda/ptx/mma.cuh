@@ -23,7 +23,7 @@ __device__ __forceinline__ uint32_t transpose(uint32_t matrix) {
 //
 // Lane 4g + t brings four values each of left's rows g (`upper`) and g + 8 (`lower`) and of right's
 // row g. They may be any four columns, if all three agree and the four t cover all 16. It holds
-// columns 2t and 2t + 1 of the acc: of row g in acc[0..1], of row g + 8 in acc[2..3].
+// columns 2t and 2t + 1 of `acc`: of row g in acc[0..1], of row g + 8 in acc[2..3].
 template <class T>
 __device__ __forceinline__ void mma(float (&acc)[4], const uint32_t* upper, const uint32_t* lower,
                                     const uint32_t* right) {

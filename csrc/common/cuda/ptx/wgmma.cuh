@@ -52,11 +52,14 @@ __device__ __forceinline__ void warpgroup_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+template <class T>
+constexpr bool kIsHalf = std::is_same_v<T, bf16> || std::is_same_v<T, fp16>;
+
 // acc = a[64, K] * b[N, K]^T, plus acc if `add`. K is 32 bytes. N is `kN`, or all of `acc`.
 template <class T, int kN = 0, int kColumns, class Acc>
 __device__ __forceinline__ void wgmma(Accumulator<kColumns, Acc>& acc, KMajorDescriptor a,
                                       KMajorDescriptor b, bool add = true) {
-  static_assert(sizeof(T) == 2 || std::is_same_v<T, e4m3> || std::is_same_v<T, int8_t>);
+  static_assert(kIsHalf<T> || std::is_same_v<T, e4m3> || std::is_same_v<T, int8_t>);
   wgmma_shapes::Ss<kN ? kN : kColumns>::template issue<T>(acc.values, a.descriptor, b.descriptor,
                                                           add);
 }
@@ -65,7 +68,7 @@ __device__ __forceinline__ void wgmma(Accumulator<kColumns, Acc>& acc, KMajorDes
 template <class T, int kColumns, bool kIsMnMajor>
 __device__ __forceinline__ void wgmma(Accumulator<kColumns>& acc, const Fragment& a,
                                       SmemDescriptor<kIsMnMajor> b, bool add = true) {
-  static_assert(sizeof(T) == 2);
+  static_assert(kIsHalf<T>);
   wgmma_shapes::Rs<kColumns>::template issue<T, kIsMnMajor>(acc.values, a.pairs, b.descriptor, add);
 }
 

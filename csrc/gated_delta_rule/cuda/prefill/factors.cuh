@@ -67,11 +67,6 @@ __device__ __forceinline__ void scale_all(Accumulator<kWidth>& acc, float scale)
   for (int i = 0; i < kWidth / 2; ++i) acc[i] *= scale;
 }
 
-__device__ __forceinline__ float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // The floor of log2 |x|: -127 for 0, and 128 for what is not finite.
 __device__ __forceinline__ int exponent_of(float x) {
   return (__float_as_int(x) >> 23 & 0xff) - 127;

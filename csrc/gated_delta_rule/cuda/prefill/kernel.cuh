@@ -48,7 +48,7 @@ __device__ __forceinline__ void set_up(Stage* stages) {
   cluster_wait();
 }
 
-// The registers of a block's warpgroups add up to 512 for each thread, or to 480 with a helper.
+// A block's warpgroups may have 512 registers for each thread in all, or 480 with a helper.
 template <class T, Block kBlock>
 __device__ __forceinline__ void find_outputs(const PrefillParams& p, Stage* stages, int role) {
   using Blocks = Cluster<kBlock>;

@@ -138,8 +138,8 @@ class Producer {
 #pragma unroll 1
     for (int row = tokens + lane_index() / 8; row < kChunk; row += 4) {
 #pragma unroll
-      for (int smem = 0; smem < StageTiles::kCount; ++smem) {
-        store_shared(tiles_.first.below(smem * kChunk).vector(row, lane_index() % 8), {});
+      for (int tile = 0; tile < StageTiles::kCount; ++tile) {
+        store_shared(tiles_.first.below(tile * kChunk).vector(row, lane_index() % 8), {});
       }
     }
     fence_async_proxy();

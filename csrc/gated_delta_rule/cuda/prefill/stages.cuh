@@ -8,8 +8,7 @@
 //   normed     the gates have the norms of q and k, if they need any; only where it is solved
 //   ready      v is there too, and so is the solution: W, P and the factors
 //   empty      this block's state is done with all that, and has left the outputs where v was
-//   released   both blocks' states are, so the solution's smem tiles are free; only where it was
-//   solved
+//   released   both blocks' states are, so the solution's tiles are free; only where it is solved
 //
 // A state that TMA can move travels where q and k do. It arrives as a chunk of no tokens, and
 // leaves from the stage of its unit's last chunk.

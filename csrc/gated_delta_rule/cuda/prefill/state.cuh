@@ -229,7 +229,7 @@ class State {
     }
   }
 
-  // Starts sum = S^T rows^T, for the rows of k or q.
+  // Starts acc = S^T rows^T, for the rows of k or q.
   __device__ static void read_with(Tokens& acc, const Fragment (&state)[kDim / 16],
                                    SmemTile first_half) {
     warpgroup_arrive();
@@ -241,7 +241,7 @@ class State {
     warpgroup_commit_batch();
   }
 
-  // Starts sum = left * the matrix in `right`, plus sum if `add`.
+  // Starts acc = left * the matrix in `right`, plus acc if `add`.
   template <int kWidth>
   __device__ static void multiply(Accumulator<kWidth>& acc, const Fragments& left, SmemTile right,
                                   bool add) {

@@ -40,8 +40,8 @@ __device__ __forceinline__ int own_row() { return warp_index() % 4 * 16 + lane_r
 template <class Visit>
 __device__ __forceinline__ void for_each_staged(StateTile& tile, const StateTensor& tensor,
                                                 StageTiles tiles, Visit visit) {
-  const auto address = [&](int smem, int row, int column) {
-    return tiles.state(smem + column / 32).vector(row, column / 4) + column % 4 * 4;
+  const auto address = [&](int tile, int row, int column) {
+    return tiles.state(tile + column / 32).vector(row, column / 4) + column % 4 * 4;
   };
   const int row = unhoisted(own_row()), key = unhoisted(2 * lane_part());
   if (keys_adjoin(tensor)) {

@@ -157,8 +157,9 @@ class Span {
     for (int group = 0; group < kGroups; ++group) {
       if (group > 0 && first_rank + group * C::kGroup >= tile_.ranks[slice_]) break;
       const int rank = rank_of(first_rank, group);
-      multiply_group(acc, tile_.hidden_at(lane_row(), slice_, rank),
-                     tile_.hidden_at(lane_row() + 8, slice_, rank), b[group]);
+      const int row = kIsCrowded ? unhoisted(lane_row()) : lane_row();
+      multiply_group(acc, tile_.hidden_at(row, slice_, rank),
+                     tile_.hidden_at(row + 8, slice_, rank), b[group]);
     }
   }
 

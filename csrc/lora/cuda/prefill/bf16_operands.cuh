@@ -12,6 +12,7 @@ class Bf16Operands {
   using T = bf16;
   static constexpr int kSharedRows = kTokens + kSpan;
   static constexpr int kBlocksPerSm = 3;
+  static constexpr bool kUnhoistsY = false;
 
   __device__ static int padded(int ranks) { return kArranged ? round_up(ranks, 32) : ranks; }
 

@@ -122,8 +122,8 @@ class Expand {
 
   // The row that this lane names, of the warp's 16 x 16 block `block` of a half of y.
   __device__ static uint32_t y_block(int half, int block) {
-    return y_vector(warp_index() * 16 + threadIdx.x % 16,
-                    8 * half + 2 * block + threadIdx.x / 16 % 2);
+    const auto thread = Operands::kUnhoistsY ? unhoisted(threadIdx.x) : threadIdx.x;
+    return y_vector(warp_index() * 16 + thread % 16, 8 * half + 2 * block + thread / 16 % 2);
   }
 
   __device__ static void start_from_y(Accumulator<64>& acc, int half) {

@@ -19,6 +19,7 @@ class Tf32Operands {
   using T = fp16;
   static constexpr int kSharedRows = kSpan;
   static constexpr int kBlocksPerSm = kRanks == 64 ? 2 : 3;
+  static constexpr bool kUnhoistsY = kRanks != 32;  // either way, the one that does not spill
 
   __device__ static int padded(int ranks) { return round_up(ranks, kGroup); }
 
