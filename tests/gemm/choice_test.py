@@ -1,5 +1,7 @@
 """Which CUDA kernel a call gets, and why a config gets none. Deciding needs no GPU."""
 
+import json
+import subprocess
 from dataclasses import replace
 from functools import partial
 
@@ -142,14 +144,26 @@ def test_the_table_overrides_the_model_only_with_a_choice_that_is_open(monkeypat
     assert tuning.best([rule], problem, "x", NUM_SMS) == rule
 
 
-def test_the_table_names_choices_that_are_open():
-    entries = [entry for gpu in tuning.read_table().values() for entry in gpu.items()]
+def assert_open(entries):
     assert entries
     for key, label in entries:
         name, sizes = key.split()
         _, m, n, k = map(int, sizes.split("x"))
         problem = cuda_problem(Case(m, n, k, {"bf16": BF16, "e4m3": E4M3}[name]))
         assert label in {choice.label for choice in candidates(problem)}, key
+
+
+def test_the_table_names_choices_that_are_open():
+    assert_open([entry for gpu in tuning.read_table().values() for entry in gpu.items()])
+
+
+def test_the_changelogs_upgrade_step_mends_an_old_table():
+    old = {
+        "bf16 1x128x4096x4096": "linear_bf16_bf16_tn_f32_256x128x64_4_2x1 64x64x2x1 / 1",
+        "bf16 1x16x2560x8192": "skinny_bf16_bf16_tn_f32_16x64x64_8_1x1 16x64x1x1 / 5",
+    }
+    sed = ["sed", 's/"linear_/"persistent_/; s/"skinny_/"swap_ab_/']
+    assert_open(json.loads(subprocess.check_output(sed, input=json.dumps(old), text=True)).items())
 
 
 def test_each_prebuilt_kernel_is_in_one_source():
