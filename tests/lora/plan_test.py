@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 import torch
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 import tilewright
 from tests import harness
@@ -141,3 +142,26 @@ def test_an_update_never_syncs_and_replays(sorter, device):
     harness.assert_never_syncs(step, one)
     harness.assert_repeatable(step, one)
     harness.assert_graph_replays(step, one, other)
+
+
+def apply_to(plan, x_rows, y_rows):
+    ones = [torch.ones(1, 2, 2)]
+    tilewright.lora_apply(torch.ones(x_rows, 2), ones, ones, torch.ones(y_rows, 2), plan)
+
+
+def test_an_elastic_plan_names_what_is_wrong():
+    plan, ids = tilewright.LoraPlan(1, 8, "cpu", elastic=True), torch.zeros(3, dtype=torch.int32)
+    with pytest.raises(ValueError, match="x must be at most max_tokens = 8 rows long, got 9"):
+        apply_to(plan, 9, 9)
+    with pytest.raises(ValueError, match="y must be 5 rows long"):
+        apply_to(plan, 5, 4)
+    with pytest.raises(TypeError, match="idle must be a bool"):
+        plan.update(ids, idle=(ids < 0).all())
+    with pytest.raises(ValueError, match="idle must be False, as the plan is not elastic"):
+        tilewright.LoraPlan(1, 8, "cpu").update(ids, idle=True)
+
+
+def test_an_elastic_plan_serves_fake_tensors():
+    with FakeTensorMode(), torch.profiler.profile() as profile:
+        apply_to(tilewright.LoraPlan(1, 8, "cpu", elastic=True), 5, 5)
+    assert "tilewright::lora_apply" in {event.name for event in profile.events()}

@@ -27,7 +27,7 @@ def op_family(name, cpu, gpu, cuda_deps = [], cuda_generator = None):
     """Declares a family. The wheel, the demo, the benchmark and //tests all follow from it.
 
     Args:
-      name: the name of this folder, and of the family's in csrc/ and python/tilewright/.
+      name: the name of this folder, and of the family's in csrc/ and python/tilewright/ops/.
       cpu: the back ends that //tests:<name>_cpu forces.
       gpu: the back ends that //tests:<name>_gpu forces.
       cuda_deps: outside headers that the CUDA sources include, such as "@cutlass".

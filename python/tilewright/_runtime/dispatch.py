@@ -88,7 +88,7 @@ class Op(Generic[Call]):
 
     def unless(self, idle: Tensor | None, call: Call, backend: str | None) -> None:
         """Runs the call unless `idle`, a bool on the CPU, is set. A compiled call reads it anew."""
-        if idle is not None and is_compiling():
+        if idle is not None and (is_compiling() or _dispatch_modes()):
             self._registered(*call, backend, idle)
         elif not idle:
             self(call, backend)

@@ -6,7 +6,7 @@
 - Of a float: its sign alone if fp32 holds it as a normal number, and otherwise its value.
 - Of anything else: its value.
 
-csrc/common/cuda/signature.h reads the same, several times faster.
+csrc/common/cuda/host/signature.h reads the same, several times faster.
 """
 
 import functools

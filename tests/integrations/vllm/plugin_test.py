@@ -17,7 +17,6 @@ from kernels.gated_delta_rule.reference import gated_delta_rule
 from kernels.lora import reference
 from kernels.workload import relative_error
 from tests import harness
-from tilewright import LoraPlan
 from tilewright.integrations.vllm import LoRAKernelMeta, lora_expand, lora_shrink
 from tilewright.integrations.vllm._delta_net.prefill import Prefill
 from tilewright.integrations.vllm._lora.punica import Punica
@@ -151,8 +150,6 @@ def test_the_kernels_refuse_bad_input(device):
         lora_expand(hidden, b, y.float(), *meta.meta_args(7))
     with pytest.raises(ValueError, match="max_tokens, 8, got 9"):
         meta.prepare_tensors(torch.zeros(9, dtype=torch.int32, device=device))
-    with pytest.raises(ValueError, match="idle must be False, or True for an elastic plan"):
-        LoraPlan(SLOTS, 8, device).update(torch.tensor(IDS, device=device), idle=True)
     with pytest.raises(ValueError, match=r"backend must be .* got 'fast'"):
         LoRAKernelMeta.make(SLOTS, 8, device, backend="fast")
     lora_shrink(x, a, hidden, *meta.meta_args(7), 1.0)

@@ -73,10 +73,13 @@ class LoraPlan:
         """Take each token's adapter slot, in any order; -1 is the base model. Does not sync.
 
         Any back end's update serves the ops of every back end. While an elastic plan is `idle`,
-        its ops check, launch and write nothing, and a CUDA graph captures none of them.
+        its ops do nothing, not even check their arguments, and a CUDA graph captures none of them.
         """
-        if idle is not False and (idle is not True or self._idle is None):
-            Checker(UPDATE.name).wrong_value("idle", "False, or True for an elastic plan", idle)
+        if idle is not False:
+            check = Checker(UPDATE.name)
+            check.flag("idle", idle)
+            if self._idle is None:
+                check.wrong_value("idle", "False, as the plan is not elastic", idle)
         if backend == "cuda":  # the CUDA kernels have no sort of their own
             backend = "triton"
         UPDATE(Update(token_lora_ids, self._table, self.max_loras, self.max_tokens), backend)

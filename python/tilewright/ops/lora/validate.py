@@ -72,9 +72,11 @@ def _rows(
     """A matrix with a row for each of the plan's tokens."""
     check.tensor(name, tensor, ["T", "columns"], dtypes, written=written)
     _table(check, call)
-    check.integer("the plan's tokens", call.tokens, min=0, max=call.max_tokens)
+    if call.tokens > call.max_tokens:
+        check.wrong_value(name, f"at most max_tokens = {call.max_tokens} rows long", call.tokens)
     if tensor.shape[0] != call.tokens:
-        expected = f"{call.tokens} rows long, like the ids last given to plan.update"
+        like = "the ids last given to plan.update (or, if that is elastic, the first tensor)"
+        expected = f"{call.tokens} rows long, like {like}"
         check.wrong_value(name, expected, tensor.shape[0])
 
 

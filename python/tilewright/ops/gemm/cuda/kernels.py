@@ -69,7 +69,7 @@ def simt(accumulator: str, tile: tuple[int, ...] = (64, 64, 16)) -> Kernel:
 
 
 def source(kernels: Sequence[Kernel]) -> str:
-    lines = ["#define NDEBUG"]  # an assert in a main loop would serialise its wgmmas
+    lines = ["#define NDEBUG"]  # an assert in a mainloop would serialise its wgmmas
     if any(map(_needs_rare_wgmma, kernels)):
         lines.append("#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
     lines += [f'#include "{header}"' for header in sorted({kernel.header for kernel in kernels})]

@@ -12,7 +12,7 @@ from tilewright.ops.gemm.cuda.kernels import CUTLASS_SM90, FP8, TYPES, Kernel, O
 from tilewright.ops.gemm.cuda.problem import Problem
 
 _SHARED_BYTES = 225 << 10  # of a block's 227 KiB, less barriers and alignment
-_OUTBOX_BYTES = 32 << 10  # which a Hopper kernel uses if its stages leave room
+_STORE_BUFFER_BYTES = 32 << 10  # which a Hopper kernel uses if its stages leave room
 _MAX_USUAL_STAGES = 8
 
 
@@ -73,7 +73,7 @@ def _complete(config: GemmConfig, schedule: str, problem: Problem) -> Kernel:
         tile = config.tile or (side, side, 128 // operands.widest)
         return Kernel(schedule, operands, accumulator, tile, config.stages or 3)
     tile = config.tile or (128 if schedule == "cooperative" else 64, 128, 128 // operands.widest)
-    room = (_SHARED_BYTES - _OUTBOX_BYTES) // _stage_bytes(operands, tile)
+    room = (_SHARED_BYTES - _STORE_BUFFER_BYTES) // _stage_bytes(operands, tile)
     stages = config.stages or max(2, min(room, _MAX_USUAL_STAGES))
     return Kernel(schedule, operands, accumulator, tile, stages, config.cluster or (1, 1))
 
@@ -90,8 +90,8 @@ def _faults(kernel: Kernel, problem: Problem, config: GemmConfig) -> Iterator[st
     else:
         yield from _operand_faults(problem)
         if kernel.schedule in CUTLASS_SM90:
-            yield from _hopper_type_faults(kernel.operands)
-            yield from _hopper_shape_faults(kernel)
+            yield from _cutlass_sm90_type_faults(kernel.operands)
+            yield from _cutlass_sm90_shape_faults(kernel)
         else:
             yield from _multistage_faults(kernel, problem)
     if kernel.stages < 2:
@@ -117,7 +117,7 @@ def _operand_faults(problem: Problem) -> Iterator[str]:
             yield f"needs rows or columns of {name} that are contiguous and start on 16 bytes"
 
 
-def _hopper_type_faults(operands: Operands) -> Iterator[str]:
+def _cutlass_sm90_type_faults(operands: Operands) -> Iterator[str]:
     a, b, a_is_k_major, b_is_k_major = operands
     if a == "f64":
         yield "has no fp64"
@@ -127,7 +127,7 @@ def _hopper_type_faults(operands: Operands) -> Iterator[str]:
         yield "needs a row-major a or a column-major b, unless both have 16 bits"
 
 
-def _hopper_shape_faults(kernel: Kernel) -> Iterator[str]:
+def _cutlass_sm90_shape_faults(kernel: Kernel) -> Iterator[str]:
     (rows, columns, tile_k), (down, across) = kernel.tile, kernel.cluster
     a, b, a_is_k_major, _ = kernel.operands
     row_step = 128 if kernel.schedule == "cooperative" else 64

@@ -24,11 +24,11 @@ _L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 5470, 8230
 _START, _START_OF_A_SWAP_AB_KERNEL = 1520, 1120
 _START_OF_A_CLUSTER = {1: 0, 2: 542, 4: 630}  # by its blocks, or more
 _SHORTEST_STEP, _SHORTEST_SWAP_AB_STEP = 87.5, 81.3
-_SHORTEST_TURN_OF_THE_RING = 1520  # in which a stage is asked for, lands and is used
+_SHORTEST_TURN_OF_THE_PIPELINE = 1520  # in which a stage is asked for, lands and is used
 _ROW_FROM_THE_L2 = 0.0543  # for its energy, which a long kernel pays for with a slower clock
 _FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.84  # which has no other to hide its additions behind
 _FP8_ROW_OF_A_SWAP_AB_BLOCK = 2.69
-_ENDING, _ENDING_OF_A_COLUMN = 979, 1.78
+_EPILOGUE, _EPILOGUE_OF_A_COLUMN = 979, 1.78
 _PART_OF_A_SPLIT = 296
 _LATER_SWAP_AB_WAVE = 2200  # if an SM has room for one block alone
 _OUTPUT_THROUGH_SHARED_MEMORY = 1.21  # as those of a swap_ab kernel go
@@ -37,10 +37,10 @@ _SCATTERED_OUTPUT = 0.002  # written value by value
 _COST_OF_ASKING_TWICE = 1.36  # to memory, when several clusters ask for the same weights
 _COST_OF_TOKENS = 0.0908  # to memory's stream, when the blocks read the smaller operand from the L2
 _COST_OF_UNSHARED_ROWS = 0.577  # in a cluster: the L2 merges some plain reads, and no multicasts
-_COST_OF_TWO_STRIPS = 1.04  # against one of twice the width
+_COST_OF_TWO_M_BLOCKS = 1.04  # against one of twice the width
 _POWER_OF_IDLENESS = 0.121  # tensor cores that are busy for a share s of the time cost s ** this
 
-# Roughly as `Tile` and `Planner`, in csrc/gemm/cuda, lay out the work:
+# Roughly as `Tile` and `SchedulePlanner`, in csrc, lay out the work:
 _ROWS_IN_SHARED_MEMORY, _MAX_STAGES = 1800, 16
 _BAND_ROWS, _SQUARE_SIDE = 2048, 4
 
@@ -84,11 +84,11 @@ def _swap_ab(choice: Choice, num_sms: int) -> _Cost:
 
 def _tiled(choice: Choice, num_sms: int) -> _Cost:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
-    units = p.batches * math.prod(choice.tiling.clusters(p)) * choice.splits
+    work_tiles = p.batches * math.prod(choice.tiling.clusters(p)) * choice.splits
     room = resident_clusters(down * across, num_sms)
     is_even = choice.split_mode == "stream_k"
-    waves = units / room if is_even else math.ceil(units / room)
-    blocks = (room if is_even else min(units, room)) * down * across
+    waves = work_tiles / room if is_even else math.ceil(work_tiles / room)
+    blocks = (room if is_even else min(work_tiles, room)) * down * across
     steps = waves * -(-choice.steps // choice.splits)
 
     a_rows, b_rows = min(rows, p.m), min(columns, p.n)
@@ -97,18 +97,18 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
     stages = min((_ROWS_IN_SHARED_MEMORY - min(rows, 128)) // (rows + columns), _MAX_STAGES)
     outputs = rows * _paid_columns(columns, p)
     busy = p.batches * p.m * p.n * choice.splits / (waves * num_sms * outputs)
-    products = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
+    mma = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
     step = sum(own_rows) * _ROW_FROM_THE_L2 + _slowest(
-        products * _COST_OF_TWO_STRIPS if rows > 128 else products,
-        _SHORTEST_TURN_OF_THE_RING / stages,
+        mma * _COST_OF_TWO_M_BLOCKS if rows > 128 else mma,
+        _SHORTEST_TURN_OF_THE_PIPELINE / stages,
         weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
         blocks * _l2_step(choice, waves),
         columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP if rows == 64 and p.a.type in FP8 else 0,
         _SHORTEST_STEP,
     )
-    ending = _ENDING + -(-rows // 128) * columns * _ENDING_OF_A_COLUMN
+    epilogue = _EPILOGUE + -(-rows // 128) * columns * _EPILOGUE_OF_A_COLUMN
     start = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
-    return _Cost(start, steps * step + waves * ending, blocks * steps * token_rows * 128)
+    return _Cost(start, steps * step + waves * epilogue, blocks * steps * token_rows * 128)
 
 
 def _l2_step(choice: Choice, waves: float) -> float:
@@ -125,7 +125,7 @@ def _l2_step(choice: Choice, waves: float) -> float:
 
 
 def _paid_columns(columns: int, p: Problem) -> float:
-    """Integers have only every other width, and a narrow product waits for its 64 rows of a."""
+    """Integers have only every other width, and a narrow MMA waits for its 64 rows of a."""
     return max(columns + columns % 16 * (p.accumulator == "i32"), (64 + columns) / 2)
 
 
@@ -135,11 +135,11 @@ def _slowest(*times: float) -> float:
 
 
 def _writes_lines(choice: Choice) -> bool:
-    """An outbox can turn whole vectors of 16-bit results on their way out."""
+    """A TMA store buffer can turn whole vectors of 16-bit results on their way out."""
     p = choice.problem
-    has_outbox = choice.kernel.schedule != "swap_ab" and choice.split_mode != "parallel"
+    has_buffer = choice.kernel.schedule != "swap_ab" and choice.split_mode != "parallel"
     in_vectors = TYPES[p.out.type] == 2 and p.m % 8 == 0 and p.out.transposed().has_vector_rows
-    return p.out.column_stride == 1 or (has_outbox and in_vectors)
+    return p.out.column_stride == 1 or (has_buffer and in_vectors)
 
 
 def fastest(choices: list[Choice], num_sms: int) -> Choice:

@@ -2,7 +2,7 @@
 
 The first kernel projects x on some of the SMs. Meanwhile the second kernel's early blocks make
 queries on the others. Its late blocks finish the keys, and then make queries too.
-csrc/indexer/cuda/schedule.cuh says how those are dealt.
+csrc/indexer/cuda/prolog/schedule.cuh says how those are dealt.
 
 Times are in microseconds from the end of the kernel ahead, and were fitted on an H200.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tilewright.ops.indexer.layout import K_STEP
 
-_M_TILE = 64  # the most tokens in one product
+_M_TILE = 64  # the most tokens in one MMA
 _CONSUMERS = 2  # in a block
 _SLICES = 3  # of 64 columns
 _SUM_ROWS = 104  # tokens times parts, that a consumer finishes at a time

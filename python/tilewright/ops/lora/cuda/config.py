@@ -49,8 +49,8 @@ class Work(NamedTuple):
         return self.slices * -(-self.rank // (16 if self.rank <= 16 else 32))
 
     @property
-    def rank_panels(self) -> int:
-        """A narrow prefill cluster shrinks one panel."""
+    def rank_tiles(self) -> int:
+        """A narrow prefill cluster shrinks one tile of ranks."""
         return max(-(-self.slices * self.rank // 64), 1)
 
 
@@ -247,7 +247,7 @@ def _prefill(work: Work, predicate: Predicate, device: Device, batch_invariant: 
 
 def _shrink(work: Work, predicate: Predicate, tiles: int, device: Device) -> PrefillShrink:
     """Few tiles are spread by their K and their ranks. Many read x only once."""
-    budget = _resident_blocks(device.num_sms, 8) // (tiles * work.rank_panels)
+    budget = _resident_blocks(device.num_sms, 8) // (tiles * work.rank_tiles)
     wanted = max(budget, 2 if tiles < 2 * device.num_sms else 1)
     cluster = _power_of_two_below(min(wanted, device.max_prefill_cluster, (work.k or 0) // 256))
     return PrefillShrink(predicate, SumOrder(), cluster, narrow=budget >= 2)
@@ -271,7 +271,7 @@ def _invariant_order(work: Work) -> SumOrder:
     k, cluster = work.k or 0, _min_invariant_cluster(work)
     ways = _power_of_two_below(min(8 // max(work.rank_groups, 1), k // (64 * cluster)))
     chains = cluster * ways
-    bundles = min(chains, 8 if work.rank_panels == 1 else 4, _power_of_two_below(k // 256))
+    bundles = min(chains, 8 if work.rank_tiles == 1 else 4, _power_of_two_below(k // 256))
     return SumOrder(chains, 64 * max(-(-k // (64 * chains)), 1), bundles)
 
 
