@@ -13,6 +13,9 @@ namespace {
 
 constexpr int kThreads = 64;
 constexpr int kLaneK = 16;  // values of K in a lane
+// A small grid hides its latency by prefetching a guessed row. In an engine, a larger one is faster
+// without, and so are the kernels that follow it.
+constexpr int kMostBlocksThatGuess = 512;
 
 // Four values on a vector boundary.
 template <class Element>
@@ -180,11 +183,14 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
   const int column = State::first_column(warp % State::kWarpsPerHead);
   Token<T, State> token(p, batch, head, column);
 
-  // The kernel ahead may still write the indices, and then the prefetch was in vain.
+  // The kernel ahead may still write the indices, so the row that they give here is a guess.
   State state;
-  int row = state_row(p, batch);
-  state.locate(p.state, row, head, column);
-  if (row >= 0) state.prefetch();
+  int row = -1;
+  if (!p.state_indices.data || gridDim.x <= kMostBlocksThatGuess) {
+    row = state_row(p, batch);
+    state.locate(p.state, row, head, column);
+    if (row >= 0) state.prefetch();
+  }
   pdl_wait();
 
   token.load();
