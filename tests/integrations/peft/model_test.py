@@ -121,7 +121,7 @@ def test_generate_plans_once_for_the_prompt_and_once_for_the_rest(model, calls):
     assert counts(calls) == {"lora_apply": 5 * ADAPTED, "lora_plan_update": 2}
     with torch.no_grad():
         expected = restore(model)(output.sequences[:, :-1], adapter_names=NAMES).logits[:, -5:]
-    support.assert_close(torch.stack(output.logits, dim=1), expected)
+    support.assert_close(torch.stack(output.logits, dim=1).to(expected.dtype), expected)
 
 
 @pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
