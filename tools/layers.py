@@ -19,7 +19,7 @@ _FOR_ANY_LAYER = ("tilewright._runtime.checks", "tilewright._runtime.modes")
 _API = ("api", "plan", "weights")  # an op's modules that hold public names
 _BACKENDS = ("cuda", "triton", "ascend", "torch")
 _UNSHIPPED = ("kernels", "tests", "tools", "examples")
-_TRITON = re.compile(r"(triton|tilewright\.(ops\.\w+\.triton|_runtime\.triton_\w+))(\.|$)")
+_TRITON = re.compile(r"(triton|tilewright\.(ops(\.\w+){1,2}\.triton|_runtime\.triton_\w+))(\.|$)")
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"](.+?)[>"]', re.MULTILINE)
 _PYTHON_HEADER = re.compile(r"pybind11/|(.*/)?Python\.h$")
@@ -81,9 +81,9 @@ def _is_ours(node: ast.Attribute) -> bool:
 
 
 def _broken_rule(user: str, used: str, public: set[str]) -> str | None:
-    # As in tilewright.ops.lora.cuda: the top, the layer, the family and its part.
-    own_top, own_layer, own_family, own_part = _padded(user)
-    top, layer, family, part = _padded(used)
+    # As in tilewright.ops.lora: the top, the layer and the family.
+    own_top, own_layer, own_family, _ = _padded(user)
+    top, layer, family, _ = _padded(used)
     if own_top == "kernels":
         is_product = top in ("tilewright", "tests", "tools")  # the latter two import it
         return "oracles never import the product" if is_product else None
@@ -104,9 +104,15 @@ def _broken_rule(user: str, used: str, public: set[str]) -> str | None:
         return None
     if (layer, family) != ("ops", own_family):
         return "an op imports only itself and the runtime"
-    if own_part not in _API and part in (*_API, *_BACKENDS) and part != own_part:
+    own_part, part = _part(user), _part(used)
+    if own_part not in _API and part not in (None, own_part):
         return "back ends, and what they share, import neither the API nor another back end"
     return None
+
+
+def _part(name: str) -> str | None:
+    """The API module or back end that it lies in, in a family or in a subpackage of one."""
+    return next((part for part in name.split(".")[3:5] if part in (*_API, *_BACKENDS)), None)
 
 
 def _padded(name: str) -> list[str]:
