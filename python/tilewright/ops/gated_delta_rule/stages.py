@@ -12,7 +12,10 @@ Rows past the end of a sequence hold zeros, in g and beta too, and so change not
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from tilewright.ops.gated_delta_rule.calls import L2_NORM_EPS
 
 
 class Decays(NamedTuple):
@@ -21,6 +24,22 @@ class Decays(NamedTuple):
 
     between: Tensor
     """[..., 64, 64]: exp(G_i - G_j) for j <= i, and 0 above the diagonal."""
+
+
+def l2_norm(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + L2_NORM_EPS).rsqrt()
+
+
+def log_decay(raw: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
+    return -a_log.float().exp() * F.softplus(raw + dt_bias.float())
+
+
+def one_token(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor) -> Tensor:
+    """The rule itself: advances `states` [..., K, V] in place. The outputs are before the scale."""
+    key = k[..., None, :]
+    states *= g[..., None, None].exp()
+    states.addcmul_(key.mT, beta[..., None, None] * (v[..., None, :] - key @ states))
+    return (q[..., None, :] @ states)[..., 0, :]
 
 
 def gate_sums(g: Tensor) -> Decays:

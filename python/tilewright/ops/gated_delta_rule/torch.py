@@ -32,9 +32,6 @@ def recurrent_gated_delta_rule(call: Recurrent) -> None:
     q, k, v, g, beta = windows.activate(call, *call[:5])
     states, o = pool.read(call), torch.empty_like(v)
     for t in range(v.shape[1]):
-        key = k[:, t, :, None]
-        states *= g[:, t, :, None, None].exp()
-        states.addcmul_(key.mT, beta[:, t, :, None, None] * (v[:, t, :, None] - key @ states))
-        o[:, t, :, None] = call.scale * (q[:, t, :, None] @ states)
+        o[:, t] = call.scale * stages.one_token(*(x[:, t] for x in (q, k, v, g, beta)), states)
     call.o.copy_(o.where(pool.live(call)[:, None, None, None], 0))
     pool.write(call, states)

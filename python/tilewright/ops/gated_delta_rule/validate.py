@@ -16,20 +16,32 @@ def operands(check: Checker, q: Tensor, k: Tensor, v: Tensor) -> None:
     check.tensor("q", q, ["B", "T", "H", "K"], (*HALF_DTYPES, torch.float32))
     check.tensor("k", k, q.shape, [q.dtype])
     check.tensor("v", v, [*q.shape[:2], "HV", "V"], [q.dtype])
-    for name, size in (("q", q.shape[3]), ("v", v.shape[3])):
-        if size > GATED_DELTA_MAX_HEAD_DIM:
-            check.wrong_value(
-                f"the head size of {name}", f"at most {GATED_DELTA_MAX_HEAD_DIM}", size
-            )
+    head_size(check, "q", q.shape[3])
+    head_size(check, "v", v.shape[3])
     heads, value_heads = q.shape[2], v.shape[2]
     if value_heads % heads if heads else value_heads:
         check.wrong_value("the heads of v", f"a multiple of the {heads} of q", value_heads)
+
+
+def head_size(check: Checker, name: str, size: int) -> None:
+    if size > GATED_DELTA_MAX_HEAD_DIM:
+        check.wrong_value(f"the head size of {name}", f"at most {GATED_DELTA_MAX_HEAD_DIM}", size)
+
+
+def null_index(check: Checker, index: int) -> None:
+    check.integer("null_index", index, min=-1, max=_MAX_INDEX)
 
 
 def bounds(check: Checker, cu_seqlens: Tensor, name: str = "cu_seqlens") -> None:
     check.tensor(name, cu_seqlens, ["N + 1"], INDEX_DTYPES)
     if cu_seqlens.shape[0] == 0:
         check.wrong_value(name, "at least one bound", "none")
+
+
+def bound_values(check: Checker, cu_seqlens: Tensor, tokens: int) -> None:
+    values = cu_seqlens.tolist()
+    for place, (last, bound) in enumerate(zip([0, *values], values, strict=False)):
+        check.integer(f"cu_seqlens[{place}]", bound, min=last, max=tokens)
 
 
 def chunk(check: Checker, call: Chunk) -> None:
@@ -49,9 +61,7 @@ def chunk(check: Checker, call: Chunk) -> None:
 def chunk_indices(check: Checker, call: Chunk) -> None:
     state_indices(check, call)
     if call.cu_seqlens is not None and call.order is None:
-        values, tokens = call.cu_seqlens.tolist(), call.q.shape[1]
-        for place, (last, bound) in enumerate(zip([0, *values], values, strict=False)):
-            check.integer(f"cu_seqlens[{place}]", bound, min=last, max=tokens)
+        bound_values(check, call.cu_seqlens, call.q.shape[1])
 
 
 def recurrent(check: Checker, call: Recurrent) -> None:
@@ -72,7 +82,7 @@ def _tokens(check: Checker, call: Chunk | Recurrent) -> None:
     check.tensor("beta", call.beta, call.v.shape[:3], same_or_fp32)
     check.tensor("out", call.o, call.v.shape, [call.q.dtype], written=True, may_be="v")
     check.number("scale", call.scale)
-    check.integer("null_index", call.null_index, min=-1, max=_MAX_INDEX)
+    null_index(check, call.null_index)
     if call.A_log is not None or call.dt_bias is not None:
         for name, other in (("A_log", "dt_bias"), ("dt_bias", "A_log")):
             if getattr(call, name) is None:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.ops.gated_delta_rule import pool, stages
-from tilewright.ops.gated_delta_rule.calls import L2_NORM_EPS, Chunk, Recurrent
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.tables import CHUNK, cut
 
 # Chunks times heads that go through the stages together: on a CPU, few enough to stay in its cache.
@@ -83,9 +83,9 @@ def activate(call: Chunk | Recurrent, *inputs: Tensor) -> tuple[Tensor, ...]:
     """q, k, v, g and beta in fp32, as the rule takes them, with q and k for each value head."""
     q, k, v, g, beta = (x.float().contiguous() for x in inputs)
     if call.use_qk_l2norm_in_kernel:
-        q, k = (x * (x.square().sum(-1, keepdim=True) + L2_NORM_EPS).rsqrt() for x in (q, k))
+        q, k = stages.l2_norm(q), stages.l2_norm(k)
     if call.A_log is not None and call.dt_bias is not None:
-        g = -call.A_log.float().exp() * F.softplus(g + call.dt_bias.float())
+        g = stages.log_decay(g, call.A_log, call.dt_bias)
     if call.use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid()
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))

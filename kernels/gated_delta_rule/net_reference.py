@@ -1,0 +1,104 @@
+"""What the gated delta net must compute, in fp64, a sequence at a time. Nothing works in place.
+
+Each op returns the outputs before their rounding, then both pools as they should be afterwards.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernels.gated_delta_rule import reference
+
+
+class Result(NamedTuple):
+    o: Tensor
+    conv_state: Tensor
+    state: Tensor
+
+
+@dataclass
+class Layer:
+    """The arguments that both ops have."""
+
+    qkv: Tensor
+    z: Tensor
+    g: Tensor
+    beta: Tensor
+    conv_weight: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    conv_state: Tensor
+    state: Tensor
+    conv_bias: Tensor | None = None
+    eps: float = 1e-6
+    gate_activation: str = "silu"
+    null_index: int = -1
+    dtype: torch.dtype = torch.float64
+
+    def untouched(self) -> Result:
+        o = torch.zeros_like(self.z, dtype=self.dtype)
+        return Result(o, self.conv_state.clone(), self.state.to(self.dtype, copy=True))
+
+    def has_row(self, index: int) -> bool:
+        return index != self.null_index and 0 <= index < min(len(self.state), len(self.conv_state))
+
+    def spans(self, cu_seqlens: Tensor | None) -> list[range]:
+        tokens = len(self.qkv)
+        bounds = range(tokens + 1) if cu_seqlens is None else cu_seqlens.clamp(0, tokens).tolist()
+        return [range(*pair) for pair in pairwise(bounds)]
+
+    def advance(self, span: range, history: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs of these tokens, then the last three inputs [C, 3] and state [HV, V, K]."""
+        tokens, (heads, value_dim, key_dim) = slice(span.start, span.stop), state.shape
+        inputs = torch.cat([history.to(self.dtype), self.qkv[tokens].T.to(self.dtype)], dim=1)
+        mixed = torch.einsum("ctw,cw->tc", inputs.unfold(1, 4, 1), self.conv_weight.to(self.dtype))
+        mixed = F.silu(mixed if self.conv_bias is None else mixed + self.conv_bias)
+        key_channels = mixed.shape[1] - heads * value_dim
+        key_heads = key_channels // (2 * key_dim) if key_dim else 1
+        q, k = mixed[None, :, :key_channels].unflatten(2, (2, key_heads, key_dim)).unbind(2)
+        v = mixed[None, :, key_channels:].unflatten(2, (heads, value_dim))
+        o, states = reference.gated_delta_rule(
+            *(q, k, v, self.g[None, tokens], self.beta[None, tokens], state[None]),
+            state_v_first=True,
+            use_qk_l2norm_in_kernel=True,
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            use_beta_sigmoid_in_kernel=True,
+            rule=reference.token_by_token if len(span) == 1 else reference.chunk_by_chunk,
+            dtype=self.dtype,
+        )
+        z = self.z[tokens].to(self.dtype)
+        gate = z.sigmoid() * (z if self.gate_activation == "silu" else 1)
+        rms = (o[0].square().mean(-1, keepdim=True) + self.eps).sqrt()
+        return o[0] / rms * self.norm_weight * gate, inputs[:, -3:], states[0]
+
+
+def gated_delta_step(
+    state_indices: Tensor,
+    cu_seqlens: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    **arguments: Any,
+) -> Result:
+    layer = Layer(**arguments)
+    result = layer.untouched()
+    for n, span in enumerate(layer.spans(cu_seqlens)):
+        rows = state_indices[n].reshape(-1).tolist()
+        accepted = 1 if num_accepted_tokens is None else int(num_accepted_tokens[n])
+        if not (1 <= accepted <= len(rows) and 1 <= len(span) <= len(rows)):
+            continue
+        if not (layer.has_row(rows[0]) and layer.has_row(rows[accepted - 1])):
+            continue
+        history = layer.conv_state[rows[0], :, accepted - 1 : accepted + 2]
+        state = layer.state[rows[accepted - 1]]
+        for t, token in enumerate(span):
+            result.o[token], history, state = layer.advance(span[t : t + 1], history, state)
+            result.conv_state[rows[0], :, t : t + 3] = history
+            if layer.has_row(rows[t]):
+                result.state[rows[t]] = state
+            state = state.to(layer.state.dtype)
+    return result

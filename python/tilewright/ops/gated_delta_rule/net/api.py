@@ -1,0 +1,92 @@
+"""The delta net's ops. docs/gated_delta_net.md states their shapes, roundings and limits."""
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime.checks import nonzero_eps
+from tilewright._runtime.dispatch import Op
+from tilewright.ops.gated_delta_rule.net import torch as pytorch
+from tilewright.ops.gated_delta_rule.net import validate
+from tilewright.ops.gated_delta_rule.net.calls import Step
+
+_SHARED = (
+    "Tensor qkv, Tensor z, Tensor g, Tensor beta, Tensor conv_weight, Tensor? conv_bias, "
+    "Tensor A_log, Tensor dt_bias, Tensor norm_weight, Tensor(a!) conv_state, Tensor(b!) state, "
+    "Tensor state_indices, Tensor(c!) o, float eps, str gate_activation, int null_index"
+)
+
+STEP = Op(
+    "gated_delta_step",
+    Step,
+    f"{_SHARED}, Tensor? cu_seqlens, Tensor? num_accepted_tokens",
+    family="gated_delta_rule",
+    backends={
+        "torch": pytorch.gated_delta_step,
+    },
+    pools=("conv_state", "state"),
+    validate=validate.step,
+    check_indices=validate.step_indices,
+)
+
+
+def gated_delta_step(
+    qkv: Tensor,
+    z: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    conv_weight: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    state_indices: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    conv_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    gate_activation: str = "silu",
+    null_index: int = -1,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Decode: a gated delta net from its input projections to its output projection.
+
+    It runs the causal convolution and SiLU on `qkv` [T, C], the rule with raw gates and normed q
+    and k, and then `rms_norm(o) * norm_weight * activation(z)`, which it returns as [T, HV, V].
+    Sequence n updates row `state_indices[n]` of `conv_state` and of `state` in place.
+
+    With `cu_seqlens` and `state_indices` [N, S], a sequence has up to S draft tokens. It starts
+    from row `[n, num_accepted_tokens[n] - 1]`, and token t leaves its state in row `[n, t]`.
+    """
+    o = _output_like(z) if out is None else out
+    call = Step(
+        qkv,
+        z,
+        g,
+        beta,
+        conv_weight,
+        conv_bias,
+        A_log,
+        dt_bias,
+        norm_weight,
+        conv_state,
+        state,
+        state_indices,
+        o,
+        nonzero_eps(eps),
+        gate_activation,
+        null_index,
+        cu_seqlens,
+        num_accepted_tokens,
+    )
+    STEP(call, backend)
+    return o
+
+
+def _output_like(z: Tensor) -> Tensor:
+    """This runs ahead of validation, so it passes a bad `z` on, to be refused there."""
+    if not (isinstance(z, Tensor) and z.layout == torch.strided):
+        return z
+    return torch.empty_like(z, memory_format=torch.contiguous_format)

@@ -1,0 +1,98 @@
+"""The arguments of the delta net's ops as back ends get them, in the registered ops' order.
+
+Tensors, all with any strides
+    qkv           [T, C]         bf16, fp16 or fp32: H heads of q, H of k, then HV of v
+    z, o          [T, HV, V]     the dtype of qkv; value head j reads key head j // (HV // H)
+    g, beta       [T, HV]        raw
+    conv_weight   [C, 4]         the last tap is the token's own; conv_bias is [C] or None
+    A_log, dt_bias  [HV]
+    norm_weight   [V]
+    conv_state    [rows, C, at least S + 2]   raw inputs, the oldest first
+    state         [rows, HV, V, K]            fp32, bf16 or fp16
+    state_indices [N] or [N, S], cu_seqlens [N + 1], num_accepted_tokens [N]   int32 or int64
+
+The gates, the weights and `conv_state` are each fp32 or the dtype of qkv. K and V are 0 to 256, and
+H follows from C = 2 H K + HV V. S is 1 to 8, and 1 for indices of one axis. Any other size may be
+0. The scale is K ** -0.5. Nothing that is written overlaps another argument.
+
+Rows
+    The two pools may differ in their counts of rows. An index is live if it lies inside both and is
+    not `null_index`. Any other is padding.
+
+Sequences
+    Without `cu_seqlens`, sequence n is token n. With it, each bound is clamped to [0, T], and
+    sequence n is the tokens from bound n up to bound n + 1, or none if that is smaller. Tokens
+    before bound 0, and from bound N on, get zeros in `o`. If bounds decrease, sequences may
+    overlap: `o` is then unspecified, but each sequence still writes only its own rows.
+
+    A sequence that is padding gets zeros in `o`, and no row is read or written for it. Its inputs,
+    NaN included, have no effect. An empty sequence keeps its rows.
+
+A step
+    With a = `num_accepted_tokens[n]`, or 1, sequence n starts from row [n, a - 1] of `state`, and
+    from columns a - 1 to a + 1 of row [n, 0] of `conv_state`. It is padding if either of those
+    indices is, if a is outside 1 to S, or if it has more than S tokens.
+
+    All arithmetic is fp32. Token t's output comes from its state before any rounding. That state is
+    then rounded to the pool's dtype, and stored in row [n, t] unless that index is padding. Stored
+    or not, the next token continues from the rounded value, so drafts give the same bits as one
+    token at a time.
+
+    Columns 0 to tokens + 1 of the row of `conv_state` get the last two of the three values that
+    were read, then the tokens. Its other columns keep their bits.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+TAPS = 4
+HISTORY = TAPS - 1  # the earlier inputs that a token's convolution reads
+MAX_DRAFTS = 8
+
+
+class Step(NamedTuple):
+    qkv: Tensor
+    z: Tensor
+    g: Tensor
+    beta: Tensor
+    conv_weight: Tensor
+    conv_bias: Tensor | None
+    A_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    conv_state: Tensor
+    state: Tensor
+    state_indices: Tensor
+    o: Tensor
+    eps: float
+    gate_activation: str
+    null_index: int
+    cu_seqlens: Tensor | None
+    num_accepted_tokens: Tensor | None
+
+    @property
+    def draft_indices(self) -> Tensor:
+        """`state_indices` as [N, S]."""
+        return self.state_indices if self.state_indices.dim() == 2 else self.state_indices[:, None]
+
+
+class Sizes(NamedTuple):
+    heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    rows: int
+    """Those that both pools have."""
+
+    @property
+    def scale(self) -> float:
+        return (self.key_dim or 1) ** -0.5
+
+
+def sizes_of(call: Step) -> Sizes:
+    """With K = 0 any H would fit, and it is 1."""
+    (value_heads, value_dim), key_dim = call.z.shape[1:], call.state.shape[3]
+    heads = (call.qkv.shape[1] - value_heads * value_dim) // (2 * key_dim) if key_dim else 1
+    rows = min(call.state.shape[0], call.conv_state.shape[0])
+    return Sizes(heads, value_heads, key_dim, value_dim, rows)
