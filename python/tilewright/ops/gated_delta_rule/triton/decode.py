@@ -14,6 +14,7 @@ from tilewright.ops.gated_delta_rule.triton.inputs import (
     norm_factor,
     state_row,
 )
+from tilewright.ops.gated_delta_rule.triton.stages import one_token
 
 
 @kernel
@@ -117,11 +118,8 @@ def decode(
         query *= norm_factor(tl.sum(query * query, 0), normalise)
         keys *= norm_factor(tl.sum(keys * keys, 0), normalise)
 
-        state *= tl.exp(gate)
-        new_values = strength * (values - tl.sum(keys[:, None] * state, 0))
-        state += keys[:, None] * new_values[None, :]
-        outputs = tl.where(live, scale * tl.sum(query[:, None] * state, 0), 0.0)
-        tl.store(o, round_to(outputs, dtype), is_value)
+        state, outputs = one_token(state, query, keys, values, gate, strength)
+        tl.store(o, round_to(tl.where(live, scale * outputs, 0.0), dtype), is_value)
 
         q += q_token
         k += k_token

@@ -17,11 +17,11 @@ from tilewright.ops.gated_delta_rule.triton.prefill import prepare_chunks, scan_
 _VECTOR = 8  # values that move together
 _VALUES = 32  # columns of a state for each program
 _STEP_BYTES = 128  # of each row that `prepare_chunks` takes at a time
-_MIN_KEYS = 64  # smaller heads share this variant
+_MIN_TILE = 64  # smaller heads share this variant
 
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
-    _require(call.q.device)
+    require(call.q.device)
     if 0 in call.v.shape[2:]:
         return do_nothing
     if call.q.shape[3] == 0 or call.sequences == 0:
@@ -30,7 +30,7 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
 
 
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
-    _require(call.q.device)
+    require(call.q.device)
     if call.o.numel() == 0:
         return do_nothing
     if call.q.shape[3] == 0:
@@ -42,15 +42,15 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
         *(tokens, heads, heads // call.q.shape[2], key_dim, value_dim),
         *(stride for x in (call.q, call.k, call.v, call.o) for stride in x.stride()),
         *(len(states), *states.stride()),
-        *(*_layout(call.state_indices, 1), call.null_index),
+        *(*layout(call.state_indices, 1), call.null_index),
         *_gate_layout(call),
-        *(_keys(key_dim), _VALUES, _vector_axis(states)),
+        *(tile_size(key_dim), _VALUES, _vector_axis(states)),
     )
 
     def launch(call: Recurrent) -> None:
         tensors = call.q, call.k, call.v, call.o, call.state
-        addresses = _addresses(call.g, call.beta, call.A_log, call.dt_bias, call.state_indices)
-        run(*tensors, float(call.scale), *addresses, *fixed, num_stages=1)
+        inputs = addresses(call.g, call.beta, call.A_log, call.dt_bias, call.state_indices)
+        run(*tensors, float(call.scale), *inputs, *fixed, num_stages=1)
 
     return triton_support.on_device(call.q.device, launch)
 
@@ -68,7 +68,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
     scan = scan_chunks[triton_support.grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
     sizes = (
         *(batches, tokens, sequences, heads, heads // call.q.shape[2], key_dim, value_dim),
-        *_layout(call.cu_seqlens, 1),
+        *layout(call.cu_seqlens, 1),
     )
     factor_count = 6 if call.q.dtype == torch.float16 else 2
     for_prepare = (*_gate_layout(call), _STEP_BYTES // call.q.itemsize, factor_count)
@@ -76,9 +76,9 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         *(0 if call.state is None else len(call.state), keys, values),
         *_state_layout(call, call.state),
         *_state_layout(call, call.final_state),
-        *(*_layout(call.state_indices, 1), call.null_index),
+        *(*layout(call.state_indices, 1), call.null_index),
         int(call.sequence_count is not None),
-        *(_keys(keys), _VALUES, factor_count),
+        *(tile_size(keys), _VALUES, factor_count),
     )
     options = {"num_stages": _scan_stages(call), "num_warps": _scan_warps(keys)}
 
@@ -90,21 +90,21 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         records = q.new_empty(heads, batches * tokens, 2 * key_dim + value_dim + CHUNK)
         factors = q.new_empty(heads, batches * tokens, factor_count, dtype=torch.float32)
         if tokens:
-            inputs = _addresses(call.g, call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
-            layout = *sizes, *_row_strides(q, k, v), *for_prepare
-            prepare(q, k, v, records, factors, *inputs, *layout, num_stages=1)
-        states = _addresses(call.state, call.final_state, call.state_indices)
-        tables = _addresses(call.order, call.sequence_count, call.cu_seqlens)
-        layout = *sizes, *_row_strides(q, o), *for_scan
+            inputs = addresses(call.g, call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
+            shapes = *sizes, *_row_strides(q, k, v), *for_prepare
+            prepare(q, k, v, records, factors, *inputs, *shapes, num_stages=1)
+        states = addresses(call.state, call.final_state, call.state_indices)
+        tables = addresses(call.order, call.sequence_count, call.cu_seqlens)
+        shapes = *sizes, *_row_strides(q, o), *for_scan
         scale = float(call.scale)
-        scan(q, o, records, factors, scale, *states, *tables, *layout, **options)
+        scan(q, o, records, factors, scale, *states, *tables, *shapes, **options)
         if copy_o:
             call.o.copy_(o[..., :values])
 
     return launch
 
 
-def _require(device: torch.device) -> None:
+def require(device: torch.device) -> None:
     triton_support.require_triton(device)
     if triton_support.INTERPRETING and device.type != "cpu":
         raise Declined(f"under TRITON_INTERPRET=1 it needs tensors on the CPU, not on {device}")
@@ -114,8 +114,8 @@ def _write_zeros(call: Chunk | Recurrent) -> None:
     call.o.zero_()
 
 
-def _keys(key_dim: int) -> int:
-    return max(_MIN_KEYS, triton.next_power_of_2(key_dim))
+def tile_size(head_size: int) -> int:
+    return max(_MIN_TILE, triton.next_power_of_2(head_size))
 
 
 def _vector_axis(states: Tensor) -> str | None:
@@ -156,7 +156,7 @@ def _vectorised(x: Tensor) -> Tensor:
     return copy
 
 
-def _addresses(*tensors: Tensor | None) -> list[int]:
+def addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if x is None else x.data_ptr() for x in tensors]
 
 
@@ -164,22 +164,22 @@ def _row_strides(*tensors: Tensor) -> Iterable[int]:
     return (stride for x in tensors for stride in x.stride()[:3])
 
 
-def _layout(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
+def layout(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
     """The bytes of an element, then the strides; or zeros for a tensor that is absent."""
     return (0,) * (1 + axes) if tensor is None else (tensor.itemsize, *tensor.stride())
 
 
 def _state_layout(call: Chunk, states: Tensor | None) -> tuple[int, ...]:
-    return _layout(None if states is None else key_first(call, states), 4)
+    return layout(None if states is None else key_first(call, states), 4)
 
 
 def _gate_layout(call: Chunk | Recurrent) -> tuple[int, ...]:
     """The kernels' arguments from `g_size` to `sigmoid`."""
     return (
-        *_layout(call.g, 3),
-        *_layout(call.beta, 3),
-        *_layout(call.A_log, 1),
-        *_layout(call.dt_bias, 1),
+        *layout(call.g, 3),
+        *layout(call.beta, 3),
+        *layout(call.A_log, 1),
+        *layout(call.dt_bias, 1),
         int(call.use_qk_l2norm_in_kernel),
         int(call.use_beta_sigmoid_in_kernel),
     )

@@ -19,13 +19,13 @@ import triton.language as tl
 from tilewright._runtime.triton_support import aligned, kernel, multiple_of, round_to, widen
 from tilewright.ops.gated_delta_rule.triton.inputs import (
     load_floats,
-    load_index,
     load_state,
     log_decay,
     norm_factor,
     state_row,
     store_state,
 )
+from tilewright.ops.gated_delta_rule.triton.packing import packed_chunk, packed_sequence
 from tilewright.ops.gated_delta_rule.triton.range import (
     divided_rows,
     size_of,
@@ -100,7 +100,7 @@ def prepare_chunks(
         batch, first, end = slot // chunks, slot % chunks * CHUNK, tokens.to(tl.int64)
     else:
         batch = slot * 0
-        first, end = _packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
+        first, end = packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
     if first >= end:
         return
     rows, columns = tl.arange(0, CHUNK), tl.arange(0, COLUMNS)
@@ -250,7 +250,7 @@ def scan_chunks(
         batch, first, end = sequence, sequence * 0, tokens.to(tl.int64)
     else:
         batch = sequence * 0
-        first, end = _packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
+        first, end = packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
     row, live = sequence, sequence < served
     if live:
         row, live = state_row(sequence, indices, indices_size, indices_step, null_index, state_rows)
@@ -319,39 +319,3 @@ def _lengths(rows, present, width, COLUMNS: tl.constexpr):
         tile = widen(tl.load(rows + column, present[:, None] & (column < width), 0.0))
         squares += tl.sum(tile * tile, 1)
     return tl.sqrt(squares)
-
-
-@triton.jit
-def _bound(place, bounds, size, step, tokens):
-    return tl.minimum(tl.maximum(load_index(bounds, size, place * step), 0), tokens)
-
-
-@triton.jit
-def _packed_sequence(sequence, bounds, size, step, sequences, tokens):
-    """Its first token and its end. Sequence N lies after the last bound, N + 1 before the first."""
-    first, end = sequence * 0, tokens.to(tl.int64)
-    if sequence <= sequences:
-        first = _bound(sequence, bounds, size, step, tokens)
-    if sequence != sequences:
-        end = _bound((sequence + 1) % (sequences + 2), bounds, size, step, tokens)
-    return first, end
-
-
-@triton.jit
-def _packed_chunk(slot, bounds, size, step, sequences, tokens):
-    """The first token of the chunk in `slot`, and the end of its sequence.
-
-    The chunks of sequence n take the slots from `bounds[n] // 64 + n` on. That leaves a few slots
-    empty, and lets a binary search over the bounds stand in for a table.
-    """
-    low, high = slot * 0, sequences.to(tl.int64)
-    while high - low > 1:
-        middle = (low + high) // 2
-        if _bound(middle, bounds, size, step, tokens) // CHUNK + middle <= slot:
-            low = middle
-        else:
-            high = middle
-    start = _bound(low, bounds, size, step, tokens)
-    end = _bound(low + 1, bounds, size, step, tokens)
-    place = slot - (start // CHUNK + low)
-    return tl.where(place < 0, end, start + place * CHUNK), end

@@ -44,6 +44,15 @@ def state_mma(left, right, acc):
 
 
 @triton.jit
+def one_token(state, q, k, v, g, beta):
+    """The rule itself, on an fp32 tile [K, V]: the next state, and the outputs before the scale."""
+    state *= tl.exp(g)
+    new_values = beta * (v - tl.sum(k[:, None] * state, 0))
+    state += k[:, None] * new_values[None, :]
+    return state, tl.sum(q[:, None] * state, 0)
+
+
+@triton.jit
 def gate_sums(g):
     """The decays from the start to i, from j to i (0 for j > i), from j to the end, and in all.
 
