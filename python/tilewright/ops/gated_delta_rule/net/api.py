@@ -1,13 +1,21 @@
 """The delta net's ops. docs/gated_delta_net.md states their shapes, roundings and limits."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import nonzero_eps
 from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule.net import torch as pytorch
 from tilewright.ops.gated_delta_rule.net import validate
 from tilewright.ops.gated_delta_rule.net.calls import Step
+
+if TYPE_CHECKING:
+    from tilewright.ops.gated_delta_rule.net.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.gated_delta_rule.net.triton.launch")
 
 _SHARED = (
     "Tensor qkv, Tensor z, Tensor g, Tensor beta, Tensor conv_weight, Tensor? conv_bias, "
@@ -21,6 +29,7 @@ STEP = Op(
     f"{_SHARED}, Tensor? cu_seqlens, Tensor? num_accepted_tokens",
     family="gated_delta_rule",
     backends={
+        "triton": triton.gated_delta_step,
         "torch": pytorch.gated_delta_step,
     },
     pools=("conv_state", "state"),
