@@ -118,7 +118,7 @@ BAD_FOR_BOTH = [
     ("dt_bias", lambda x: None, ValueError, "dt_bias must be given with A_log, got None"),
     ("dt_bias", lambda x: x.double(), TypeError, "dt_bias must be .*, got torch.float64"),
     ("state_v_first", lambda x: True, ValueError, r"STATE must be of shape \[rows, 4, 8, 16\]"),
-    ("STATE", lambda x: x.half(), TypeError, "STATE must be .*, got torch.float16"),
+    ("STATE", lambda x: x.double(), TypeError, "STATE must be .*, got torch.float64"),
     ("state_indices", lambda x: None, ValueError, r"STATE must be of shape \[2, 4, 16, 8\]"),
     ("state_indices", lambda x: x[:1], ValueError, r"state_indices must be of shape \[2\]"),
     ("state_indices", lambda x: x.float(), TypeError, "state_indices must be .*torch.float32"),

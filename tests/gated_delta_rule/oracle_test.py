@@ -313,3 +313,9 @@ def test_nan_stays_in_its_own_sequence(step, device):
     for tokens, sequence in ((slice(0, 5), 0), (slice(8, None), 2)):
         clean = [clean_o[0, tokens], clean_final[sequence]]
         harness.assert_same_bits([o[0, tokens], final[sequence]], clean)
+
+
+@pytest.mark.backends("torch", "triton")
+@support.both_ops
+def test_a_pool_in_fp16(step, device, path):
+    check(step, make(path, device, state_dtype=FP16))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.ascend import Kernels, padded
-from tilewright._runtime.backend import Launch, do_nothing
+from tilewright._runtime.backend import Declined, Launch, do_nothing
 from tilewright.ops.gated_delta_rule import pool, windows
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.tables import CHUNK
@@ -17,6 +17,8 @@ from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
     kernels = Kernels("gated_delta_rule", call.q.device)
+    if call.state is not None and call.state.dtype == torch.float16:
+        raise Declined("it takes states in fp32 and bf16, not fp16")
     if 0 in call.v.shape[2:]:
         return do_nothing
     return torch.autocast(call.q.device.type, enabled=False)(partial(_prefill, kernels))

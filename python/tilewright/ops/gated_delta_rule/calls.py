@@ -5,7 +5,7 @@ Tensors, all with any strides
     v, o          [B, T, HV, V]  the dtype of q; value head j reads key head j // (HV // H)
     g, beta       [B, T, HV]     each fp32 or the dtype of q
     A_log, dt_bias  [HV]         both or neither; each fp32 or the dtype of q
-    states        [rows, HV, K, V], or [rows, HV, V, K] if `state_v_first`; fp32 or bf16
+    states        [rows, HV, K, V], or [rows, HV, V, K] if `state_v_first`; fp32, bf16 or fp16
     final_state   as the states, with N rows; always fp32
     state_indices [N], cu_seqlens [N + 1]   int32 or int64
 

@@ -9,7 +9,7 @@ from tilewright.ops.gated_delta_rule.tables import max_chunks
 
 GATED_DELTA_MAX_HEAD_DIM = 256
 _MAX_INDEX = 2**31 - 1
-_STATE_DTYPES = (torch.float32, torch.bfloat16)
+_STATE_DTYPES = (torch.float32, *HALF_DTYPES)
 
 
 def operands(check: Checker, q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -34,26 +34,26 @@ def load_floats(address, size, offsets, mask, NARROW: tl.constexpr):
 
 
 @triton.jit
-def load_state(address, size, rows, value, value_step, mask):
+def load_state(address, size, rows, value, value_step, mask, NARROW: tl.constexpr):
     """The tile at the offsets `rows[:, None] + value * value_step`, as fp32.
 
     The compiler lays threads along K unless it can see a unit stride along V, hence the branch.
     """
     if value_step == 1:
-        state = load_floats(address, size, rows[:, None] + value[None, :], mask, tl.bfloat16)
+        state = load_floats(address, size, rows[:, None] + value[None, :], mask, NARROW)
     else:
         offsets = rows[:, None] + value[None, :].to(tl.int64) * value_step
-        state = load_floats(address, size, offsets, mask, tl.bfloat16)
+        state = load_floats(address, size, offsets, mask, NARROW)
     return state
 
 
 @triton.jit
-def store_state(address, size, rows, value, value_step, state, mask):
+def store_state(address, size, rows, value, value_step, state, mask, NARROW: tl.constexpr):
     if value_step == 1:
-        _store_floats(address, size, rows[:, None] + value[None, :], state, mask)
+        _store_floats(address, size, rows[:, None] + value[None, :], state, mask, NARROW)
     else:
         offsets = rows[:, None] + value[None, :].to(tl.int64) * value_step
-        _store_floats(address, size, offsets, state, mask)
+        _store_floats(address, size, offsets, state, mask, NARROW)
 
 
 @triton.jit
@@ -83,9 +83,8 @@ def norm_factor(squares, normalise):
 
 
 @triton.jit
-def _store_floats(address, size, offsets, state, mask):
+def _store_floats(address, size, offsets, state, mask, NARROW: tl.constexpr):
     if size == 4:
         tl.store(address.to(tl.pointer_type(tl.float32)) + offsets, state, mask)
     else:
-        narrow = round_to(state, tl.bfloat16)
-        tl.store(address.to(tl.pointer_type(tl.bfloat16)) + offsets, narrow, mask)
+        tl.store(address.to(tl.pointer_type(NARROW)) + offsets, round_to(state, NARROW), mask)

@@ -79,6 +79,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         *(*layout(call.state_indices, 1), call.null_index),
         int(call.sequence_count is not None),
         *(tile_size(keys), _VALUES, factor_count),
+        call.state is not None and call.state.dtype == torch.float16,
     )
     options = {"num_stages": _scan_stages(call), "num_warps": _scan_warps(keys)}
 

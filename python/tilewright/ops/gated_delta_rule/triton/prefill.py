@@ -230,12 +230,14 @@ def scan_chunks(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     FACTORS: tl.constexpr,
+    FP16_STATES: tl.constexpr,
 ):
     """`state_keys` and `state_values` are K and V before they were rounded up.
 
     Sequences N and N + 1, if the grid has them, are the tokens outside the bounds, as padding.
     """
     dtype: tl.constexpr = q.dtype.element_ty
+    narrow: tl.constexpr = tl.float16 if FP16_STATES else tl.bfloat16
     key_dim, value_dim = multiple_of(key_dim, 8), multiple_of(value_dim, 8)
     blocks = (value_dim + (VALUES - 1)) // VALUES
     head = (tl.program_id(0) // blocks % heads).to(tl.int64)
@@ -261,7 +263,7 @@ def scan_chunks(
     state_offsets = row * states_row + head * states_head + key.to(tl.int64) * states_key
     state = tl.full((KEYS, VALUES), 0, tl.float32)
     if live & (states_size != 0):
-        state = load_state(states, states_size, state_offsets, value, states_value, inside)
+        state = load_state(states, states_size, state_offsets, value, states_value, inside, narrow)
 
     record = (head * batches + batch) * tokens + first
     width = 2 * key_dim + value_dim + CHUNK
@@ -299,10 +301,10 @@ def scan_chunks(
         tl.store(o + start * o_step, round_to(tl.full(o.shape, 0, tl.float32), dtype), by_value)
 
     if live & (indices_size != 0):
-        store_state(states, states_size, state_offsets, value, states_value, state, inside)
+        store_state(states, states_size, state_offsets, value, states_value, state, inside, narrow)
     if (sequence < sequences) & (final_size != 0):
         final_offsets = sequence * final_row + head * final_head + key.to(tl.int64) * final_key
-        store_state(final, 4, final_offsets, value, final_value, state, inside)
+        store_state(final, 4, final_offsets, value, final_value, state, inside, narrow)
 
 
 @triton.jit
