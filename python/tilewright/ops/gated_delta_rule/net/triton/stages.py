@@ -1,7 +1,8 @@
 """The stages around the rule, which the step and the prefill share.
 
 A sequence's raw inputs are numbered by `place`, from 0. Places -3 to -1 are its history, which
-comes from `conv_state`. `x_axis` is the stride of x along that axis.
+comes from `conv_state`. Tiles have channels first, since the compiler lays threads along the first
+axis when it sees no unit stride. `x_axis` is the stride of x along that axis.
 """
 
 import triton
@@ -15,13 +16,13 @@ TAPS, HISTORY = tl.constexpr(calls.TAPS), tl.constexpr(calls.HISTORY)
 
 @triton.jit
 def raw_inputs(source, place, mask):
-    """The fp32 tile [places, channels], with zeros outside the mask.
+    """The fp32 tile [channels, places], with zeros outside the mask.
 
-    `source` is a row of pointers to place 0 and the stride between tokens, the same for place -3,
+    `source` is a column of pointers to place 0 and the stride between tokens, the same for place -3,
     and whether to read the history. Unread, it is zeros.
     """
     tokens, token_step, history, column_step, reads_history = source
-    place = place.to(tl.int64)[:, None]
+    place = place.to(tl.int64)[None, :]
     values = widen(tl.load(tokens + place * token_step, mask & (place >= 0), 0.0))
     if reads_history:
         earlier = tl.load(history + (place + HISTORY) * column_step, mask & (place < 0), 0.0)
@@ -31,7 +32,7 @@ def raw_inputs(source, place, mask):
 
 @triton.jit
 def load_taps(weight, weight_channel, weight_tap, bias, bias_channel, channel, is_channel):
-    """The bias and the four taps of these channels, as fp32 rows. `bias` may be None."""
+    """The bias and the four taps of these channels, in fp32. `bias` may be None."""
     weight += channel * weight_channel
     if bias is None:
         offset = tl.full(channel.shape, 0, tl.float32)
@@ -54,15 +55,15 @@ def convolve(source, place, mask, bias, taps):
 
 @triton.jit
 def store_history(row, column_step, source, end, count, is_channel, COLUMNS: tl.constexpr):
-    """Copies the `count` raw inputs before place `end` to the first columns of a row of pointers.
+    """Copies the `count` raw inputs before place `end` to the first columns of a pool's `row`.
 
     That row may be the source's, so every thread reads before any writes.
     """
     column = tl.arange(0, COLUMNS)
-    mask = (column < count)[:, None] & is_channel
+    mask = (column < count)[None, :] & is_channel
     values = round_to(raw_inputs(source, end - count + column, mask), row.dtype.element_ty)
     tl.debug_barrier()
-    tl.store(row + column.to(tl.int64)[:, None] * column_step, values, mask)
+    tl.store(row + column.to(tl.int64)[None, :] * column_step, values, mask)
 
 
 @triton.jit

@@ -134,7 +134,7 @@ def step(
     scratch += program * drafts * width
     draft = tl.arange(0, _DRAFTS)
     for block in range(0, channels, _CHANNELS):
-        own = block + tl.arange(0, _CHANNELS)[None, :]
+        own = block + tl.arange(0, _CHANNELS)[:, None]
         channel = _channel(own, key_head, heads, key_dim, group * value_dim)
         is_channel = own < channels
         inputs = qkv + first * qkv_token + channel * qkv_channel
@@ -143,9 +143,9 @@ def step(
         bias, taps = load_taps(
             conv_weight, weight_channel, weight_tap, conv_bias, bias_channel, channel, is_channel
         )
-        present = (draft < length)[:, None] & is_channel
+        present = (draft < length)[None, :] & is_channel
         mixed = convolve(source, draft, present, bias, taps)
-        tl.store(scratch + draft[:, None] * width + own, mixed, present)
+        tl.store(scratch + draft[None, :] * width + own, mixed, present)
         stored = length + (HISTORY - 1)
         store_history(history, conv_column, source, length, stored, is_channel, 2 * _DRAFTS)
     tl.debug_barrier()
