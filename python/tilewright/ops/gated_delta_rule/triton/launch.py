@@ -1,6 +1,6 @@
 """The Triton back end of the delta rule: two launches for a prefill, and one for a decode step."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import triton
@@ -26,7 +26,7 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
         return do_nothing
     if call.q.shape[3] == 0 or call.sequences == 0:
         return _write_zeros
-    return triton_support.on_device(call.q.device, _prefill(call))
+    return triton_support.on_device(call.q.device, prefill(call))
 
 
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
@@ -55,8 +55,11 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
     return triton_support.on_device(call.q.device, launch)
 
 
-def _prefill(call: Chunk) -> Launch[Chunk]:
-    """Operands whose rows are not aligned vectors go through copies whose rows are."""
+def prefill(call: Chunk) -> Callable[..., None]:
+    """The launch of a call with keys, values and sequences. It also takes `routes`, with a pool.
+
+    Operands whose rows are not aligned vectors go through copies whose rows are. `o` may be fp32.
+    """
     (batches, tokens, heads, values), keys = call.v.shape, call.q.shape[3]
     key_dim, value_dim, sequences = _round_up(keys), _round_up(values), call.sequences
     copy_q, copy_k, copy_v, copy_o = (not in_vectors([x], _VECTOR) for x in (*call[:3], call.o))
@@ -83,11 +86,11 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
     )
     options = {"num_stages": _scan_stages(call), "num_warps": _scan_warps(keys)}
 
-    def launch(call: Chunk) -> None:
+    def launch(call: Chunk, routes: Tensor | None = None) -> None:
         q = _vectorised(call.q) if copy_q else call.q
         k = _vectorised(call.k) if copy_k else call.k
         v = _vectorised(call.v) if copy_v else call.v
-        o = v.new_empty(v.shape) if copy_o else call.o
+        o = call.o.new_empty(v.shape) if copy_o else call.o
         records = q.new_empty(heads, batches * tokens, 2 * key_dim + value_dim + CHUNK)
         factors = q.new_empty(heads, batches * tokens, factor_count, dtype=torch.float32)
         if tokens:
@@ -98,7 +101,7 @@ def _prefill(call: Chunk) -> Launch[Chunk]:
         tables = addresses(call.order, call.sequence_count, call.cu_seqlens)
         shapes = *sizes, *_row_strides(q, o), *for_scan
         scale = float(call.scale)
-        scan(q, o, records, factors, scale, *states, *tables, *shapes, **options)
+        scan(q, o, records, factors, routes, scale, *states, *tables, *shapes, **options)
         if copy_o:
             call.o.copy_(o[..., :values])
 

@@ -25,7 +25,7 @@ def packed_sequence(sequence, bounds, size, step, sequences, tokens):
 
 @triton.jit
 def packed_chunk(slot, bounds, size, step, sequences, tokens):
-    """The first token of the chunk in `slot`, and the end of its sequence.
+    """The chunk's sequence, the first token of that and of the chunk, and the sequence's end.
 
     The chunks of sequence n take the slots from `bounds[n] // 64 + n` on. That leaves a few slots
     empty, and lets a binary search over the bounds stand in for a table.
@@ -40,4 +40,4 @@ def packed_chunk(slot, bounds, size, step, sequences, tokens):
     start = _bound(low, bounds, size, step, tokens)
     end = _bound(low + 1, bounds, size, step, tokens)
     place = slot - (start // CHUNK + low)
-    return tl.where(place < 0, end, start + place * CHUNK), end
+    return low, start, tl.where(place < 0, end, start + place * CHUNK), end

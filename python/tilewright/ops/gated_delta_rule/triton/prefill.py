@@ -33,6 +33,7 @@ from tilewright.ops.gated_delta_rule.triton.range import (
     sized_state_pass,
     unit_rows,
 )
+from tilewright.ops.gated_delta_rule.triton.routes import load_route
 from tilewright.ops.gated_delta_rule.triton.stages import (
     CHUNK,
     gate_sums,
@@ -100,7 +101,7 @@ def prepare_chunks(
         batch, first, end = slot // chunks, slot % chunks * CHUNK, tokens.to(tl.int64)
     else:
         batch = slot * 0
-        first, end = packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
+        first, end = packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)[2:]
     if first >= end:
         return
     rows, columns = tl.arange(0, CHUNK), tl.arange(0, COLUMNS)
@@ -188,6 +189,7 @@ def scan_chunks(
     o,
     records,
     factors,
+    routes,
     scale: tl.float32,
     states: tl.int64,
     final: tl.int64,
@@ -235,6 +237,9 @@ def scan_chunks(
     """`state_keys` and `state_values` are K and V before they were rounded up.
 
     Sequences N and N + 1, if the grid has them, are the tokens outside the bounds, as padding.
+
+    With `routes`, a sequence is walked in two legs, of which the first ends at its checkpoint. Both
+    run the same code, so a checkpoint has the bits of a prefill that ends there.
     """
     dtype: tl.constexpr = q.dtype.element_ty
     narrow: tl.constexpr = tl.float16 if FP16_STATES else tl.bfloat16
@@ -256,13 +261,17 @@ def scan_chunks(
     row, live = sequence, sequence < served
     if live:
         row, live = state_row(sequence, indices, indices_size, indices_step, null_index, state_rows)
+    legs: tl.constexpr = 1 if routes is None else 2
+    resumes, offset, checkpoint = live, sequence * 0, row
+    if routes is not None and live:
+        resumes, offset, checkpoint = load_route(routes, sequence)
 
     rows, key = tl.arange(0, CHUNK), tl.arange(0, KEYS)
     value = tl.program_id(0) % blocks * VALUES + tl.arange(0, VALUES)
     inside = (key < state_keys)[:, None] & (value < state_values)[None, :]
     state_offsets = row * states_row + head * states_head + key.to(tl.int64) * states_key
     state = tl.full((KEYS, VALUES), 0, tl.float32)
-    if live & (states_size != 0):
+    if resumes & (states_size != 0):
         state = load_state(states, states_size, state_offsets, value, states_value, inside, narrow)
 
     record = (head * batches + batch) * tokens + first
@@ -272,35 +281,48 @@ def scan_chunks(
     q_step, o_step = multiple_of(q_token, 8).to(tl.int64), multiple_of(o_token, 8).to(tl.int64)
     records = _rows(records, head * 0, record + rows, width)
     factors += FACTORS * record
-    for start in range(0, tl.where(live, end - first, 0), CHUNK):
-        present = start + rows < end - first
-        by_key = present[:, None] & (key < key_dim)[None, :]
-        by_value = present[:, None] & (value < value_dim)[None, :]
-        chunk = records + tl.cast(start, tl.int64) * width
-        w = tl.load(chunk + key[None, :], by_key, 0.0)
-        keys = tl.load(chunk + key_dim + key[None, :], by_key, 0.0)
-        u = tl.load(chunk + 2 * key_dim + value[None, :], by_value, 0.0)
-        scores = tl.load(chunk + (2 * key_dim + value_dim) + rows[None, :], present[:, None], 0.0)
-        queries = tl.load(q + start * q_step, by_key, 0.0)
-        own = factors + FACTORS * (start + rows)
-        q_factors = tl.load(own, present, 0.0)
-        decay = tl.load(factors + FACTORS * start + 1)
-        if dtype == tl.float16:
-            w_sizes, to_end = tl.load(own + 2, present, 0.0), tl.load(own + 3, present, 0.0)
-            u_sizes, score_sizes = tl.load(own + 4, present, 0.0), tl.load(own + 5, present, 0.0)
-            state, operand, size, writes = sized_state_pass(
-                state, w, w_sizes, u, u_sizes, keys, to_end, decay
-            )
-            outputs = sized_output(queries, size * q_factors, scores, score_sizes, operand, writes)
-        else:
-            state, operand, new_values = state_pass(state, w, u, keys, decay)
-            outputs = output(queries, q_factors, scores, operand, new_values)
-        tl.store(o + start * o_step, round_to(scale * outputs, dtype), by_value)
+    for leg in range(legs):
+        is_last = leg == legs - 1
+        stop = tl.where(is_last, tl.where(live, end - first, 0), offset)
+        for start in range(tl.where(is_last, offset, 0), stop, CHUNK):
+            present = start + rows < end - first
+            by_key = present[:, None] & (key < key_dim)[None, :]
+            by_value = present[:, None] & (value < value_dim)[None, :]
+            chunk = records + tl.cast(start, tl.int64) * width
+            w = tl.load(chunk + key[None, :], by_key, 0.0)
+            keys = tl.load(chunk + key_dim + key[None, :], by_key, 0.0)
+            u = tl.load(chunk + 2 * key_dim + value[None, :], by_value, 0.0)
+            scores_at = chunk + (2 * key_dim + value_dim) + rows[None, :]
+            scores = tl.load(scores_at, present[:, None], 0.0)
+            queries = tl.load(q + start * q_step, by_key, 0.0)
+            own = factors + FACTORS * (start + rows)
+            q_factors = tl.load(own, present, 0.0)
+            decay = tl.load(factors + FACTORS * start + 1)
+            if dtype == tl.float16:
+                w_sizes, to_end = tl.load(own + 2, present, 0.0), tl.load(own + 3, present, 0.0)
+                u_sizes = tl.load(own + 4, present, 0.0)
+                score_sizes = tl.load(own + 5, present, 0.0)
+                state, operand, size, writes = sized_state_pass(
+                    state, w, w_sizes, u, u_sizes, keys, to_end, decay
+                )
+                outputs = sized_output(
+                    queries, size * q_factors, scores, score_sizes, operand, writes
+                )
+            else:
+                state, operand, new_values = state_pass(state, w, u, keys, decay)
+                outputs = output(queries, q_factors, scores, operand, new_values)
+            tl.store(o + start * o_step, round_to(scale * outputs, o.dtype.element_ty), by_value)
+        if routes is not None and live & (is_last | (offset != 0)):
+            saved = tl.where(is_last, row, checkpoint) * states_row + head * states_head
+            saved += key.to(tl.int64) * states_key
+            store_state(states, states_size, saved, value, states_value, state, inside, narrow)
     for start in range(0, tl.where(live, 0, end - first), CHUNK):
         by_value = (start + rows < end - first)[:, None] & (value < value_dim)[None, :]
-        tl.store(o + start * o_step, round_to(tl.full(o.shape, 0, tl.float32), dtype), by_value)
+        zeros = round_to(tl.full(o.shape, 0, tl.float32), o.dtype.element_ty)
+        tl.store(o + start * o_step, zeros, by_value)
 
-    if live & (indices_size != 0):
+    # Storing here, outside the legs, spills fewer addresses.
+    if routes is None and live & (indices_size != 0):
         store_state(states, states_size, state_offsets, value, states_value, state, inside, narrow)
     if (sequence < sequences) & (final_size != 0):
         final_offsets = sequence * final_row + head * final_head + key.to(tl.int64) * final_key
