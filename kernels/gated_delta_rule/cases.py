@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels.gated_delta_rule import reference
+from kernels.gated_delta_rule import net_cases, reference
 from kernels.workload import Benchmarks, Outputs, Step, Workload
 
 # The keyword arguments of `chunk_gated_delta_rule`, or of the decode step if "state" is among them.
@@ -213,3 +213,4 @@ BENCHMARK_CASES = {
     "decode_b128_h32": decoding(128, **_DECODE),
 }
 BENCHMARKS: Benchmarks = {name: partial(workload, case) for name, case in BENCHMARK_CASES.items()}
+BENCHMARKS |= net_cases.BENCHMARKS

@@ -102,3 +102,31 @@ def gated_delta_step(
                 result.state[rows[t]] = state
             state = state.to(layer.state.dtype)
     return result
+
+
+def gated_delta_prefill(
+    state_indices: Tensor,
+    cu_seqlens: Tensor,
+    has_initial_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    **arguments: Any,
+) -> Result:
+    layer = Layer(**arguments)
+    result = layer.untouched()
+    for n, span in enumerate(layer.spans(cu_seqlens)):
+        home = int(state_indices[n])
+        if not (span and layer.has_row(home)):
+            continue
+        start = [layer.conv_state[home, :, :3], layer.state[home]]
+        if has_initial_state is not None and not has_initial_state[n]:
+            start = [torch.zeros_like(x) for x in start]
+        ends = {home: len(span)}
+        if checkpoint_offsets is not None and checkpoint_indices is not None:
+            row, offset = int(checkpoint_indices[n]), int(checkpoint_offsets[n])
+            if layer.has_row(row) and offset in range(64, len(span) + 1, 64):
+                ends = {row: offset} | ends
+        for row, end in ends.items():
+            o, result.conv_state[row, :, :3], result.state[row] = layer.advance(span[:end], *start)
+        result.o[span.start : span.stop] = o
+    return result

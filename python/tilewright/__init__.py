@@ -3,7 +3,7 @@
 from tilewright._runtime.modes import set_batch_invariant
 from tilewright._runtime.warmup import warmup
 from tilewright.ops.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
-from tilewright.ops.gated_delta_rule.net.api import gated_delta_step
+from tilewright.ops.gated_delta_rule.net.api import gated_delta_prefill, gated_delta_step
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 from tilewright.ops.gated_delta_rule.validate import GATED_DELTA_MAX_HEAD_DIM
 from tilewright.ops.gemm.api import gemm
@@ -27,6 +27,7 @@ __all__ = [
     "IndexerWeights",
     "LoraPlan",
     "chunk_gated_delta_rule",
+    "gated_delta_prefill",
     "gated_delta_step",
     "gemm",
     "indexer_prolog",

@@ -2,10 +2,12 @@
 
 # ruff: noqa: RUF012
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from kernels.gated_delta_rule.net_cases import PATHS, Case
+import tilewright
+from kernels.gated_delta_rule.net_cases import PATHS, Case, op_for
 from tests import harness
 from tests.gated_delta_rule import net_support
 from tests.gated_delta_rule.support import BF16, NAN
@@ -52,3 +54,29 @@ class TestStep(DeltaNet):
         else:
             changes = {"state_indices": inputs["state_indices"][tokens]}
         return net_support.some_tokens(inputs, tokens) | changes
+
+
+class TestPrefill(DeltaNet):
+    op = "gated_delta_prefill"
+    backends = ("triton", "torch")
+    ignored = ("cu_seqlens",)
+    lone_views = ("qkv", "out")
+    sample = Case((2, 1), prefill=True, checkpoints=(0, 0), bias=True, **HEADS)
+    long_sample = Case((LONG,), prefill=True, checkpoints=(128,))
+    on_gpu = {
+        "cached": Case((70, 400, 0, 3), prefill=True, checkpoints=(64, 256, 0, 0), value_heads=8)
+    }
+
+    def make_inputs(self, case, device, seed=0):
+        inputs = net_support.make(case, device, seed)
+        return inputs | {
+            "plan": tilewright.GatedDeltaPlan.build(inputs["cu_seqlens"].tolist(), device)
+        }
+
+    def make_step(self, backend, inputs):
+        return partial(op_for(tilewright, inputs), backend=backend)
+
+    def some_tokens(self, inputs, tokens):
+        bounds = inputs["cu_seqlens"].clamp(max=tokens.stop)
+        plan = tilewright.GatedDeltaPlan.build(bounds.tolist(), bounds.device)
+        return net_support.some_tokens(inputs, tokens) | {"plan": plan}

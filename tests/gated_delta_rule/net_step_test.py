@@ -18,13 +18,13 @@ POOLS = (FP32, BF16, FP16)
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("name", [name for name in PATHS if not name.startswith("prefill")])
+@pytest.mark.parametrize("name", [name for name, case in PATHS.items() if not case.prefill])
 def test_every_path(backend, device, name):
     check(backend, make(name, device))
 
 
 @any_shape
-@pytest.mark.parametrize("name", [name for name in SHAPES if name.startswith("step")])
+@pytest.mark.parametrize("name", [name for name, case in SHAPES.items() if not case.prefill])
 def test_other_shapes(backend, device, name):
     check(backend, make(name, device))
 
@@ -37,13 +37,15 @@ def test_other_shapes(backend, device, name):
     ),
     ids=str,
 )
-def test_the_shapes_of_engines(backend, device, dtype, group, sequences, drafts, pool):
+def test_the_shapes_of_engines(backend, device, dtype, group, sequences, drafts, pool, request):
+    if sequences * drafts > 100:
+        request.getfixturevalue("much_memory")
     heads = 16 if sequences <= 2 else 4 if sequences <= 33 else 1
     lengths = tuple((drafts - n) % (drafts + 1) if drafts else 1 for n in range(sequences))
-    case = Case(lengths, drafts, heads, heads * group, dtype=dtype, state_dtype=pool)
+    case = Case(lengths, drafts=drafts, heads=heads, value_heads=heads * group, dtype=dtype)
     layout, activation = (group + drafts) % 2 == 0, "sigmoid" if group == 3 else "silu"
     options = {"channels_last": layout, "bias": dtype == FP16, "activation": activation}
-    check(backend, make(case, device, **options))
+    check(backend, make(case, device, state_dtype=pool, **options))
 
 
 def test_eps_is_the_rms_norms_alone(backend, device):

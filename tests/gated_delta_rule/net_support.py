@@ -1,12 +1,13 @@
 """What the suites of the gated delta net share. As in `support.py`, a CPU gets smaller heads."""
 
+import math
 from dataclasses import replace
 
 import torch
 
 import tilewright
 from kernels.gated_delta_rule import net_cases
-from kernels.gated_delta_rule.cases import ROUNDING_TOLERANCE
+from kernels.gated_delta_rule.cases import PREFILL_TOLERANCE, ROUNDING_TOLERANCE
 from tests import harness
 from tests.gated_delta_rule.support import NAN, assert_close
 from tests.harness.execution import copied
@@ -33,22 +34,33 @@ def some_tokens(inputs, tokens):
 
 
 def check(backend, inputs, *, outputs=True):
-    """Run the op on `inputs` as they lie. All that the oracle leaves alone must keep its bits."""
+    """Run the op on `inputs` as they lie, and hold the outcome to the oracle."""
     __tracebackhide__ = True
     before = copied(inputs)
-    o, right = run(backend, **inputs), net_cases.expected(before)
-    of_states = ROUNDING_TOLERANCE[inputs["state"].dtype]
+    o = run(backend, **inputs)
     assert o.dtype == inputs["qkv"].dtype
+    assert_right(before, inputs, o, outputs=outputs)
+    return o
+
+
+def assert_right(before, inputs, o, *, outputs=True):
+    """All that the oracle leaves alone must keep its bits."""
+    __tracebackhide__ = True
+    right = net_cases.expected(before)
+    of_states = ROUNDING_TOLERANCE[inputs["state"].dtype]
+    if net_cases.is_prefill(inputs):
+        of_outputs = PREFILL_TOLERANCE[o.dtype]
+        of_states = math.hypot(of_states, of_outputs)
+    else:  # a draft continues from a rounded state, of which a few values may round the other way
+        of_outputs = max(ROUNDING_TOLERANCE[o.dtype], of_states / 4)
     if outputs:
-        # A draft continues from a rounded state, of which a few values may round the other way.
-        assert_close(o, right.o, max(ROUNDING_TOLERANCE[o.dtype], of_states / 4))
+        assert_close(o, right.o, of_outputs)
 
     kept = right.state.isclose(before["state"].double(), 0, 0, equal_nan=True).flatten(1).all(1)
     assert_close(inputs["state"][~kept], right.state[~kept], of_states, axes=2)
     before["state"][~kept] = inputs["state"][~kept]
     written = {"conv_state": right.conv_state} | ({"out": o} if "out" in inputs else {})
     harness.assert_same_bits(inputs, before | written)
-    return o
 
 
 def check_guarded(backend, inputs, **options):

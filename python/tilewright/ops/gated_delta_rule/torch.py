@@ -32,6 +32,7 @@ def recurrent_gated_delta_rule(call: Recurrent) -> None:
     q, k, v, g, beta = windows.activate(call, *call[:5])
     states, o = pool.read(call), torch.empty_like(v)
     for t in range(v.shape[1]):
-        o[:, t] = call.scale * stages.one_token(*(x[:, t] for x in (q, k, v, g, beta)), states)
+        token = q[:, t], k[:, t], v[:, t], g[:, t], beta[:, t]
+        o[:, t] = call.scale * stages.one_token(*token, states)
     call.o.copy_(o.where(pool.live(call)[:, None, None, None], 0))
     pool.write(call, states)

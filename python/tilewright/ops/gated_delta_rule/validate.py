@@ -44,6 +44,17 @@ def bound_values(check: Checker, cu_seqlens: Tensor, tokens: int) -> None:
         check.integer(f"cu_seqlens[{place}]", bound, min=last, max=tokens)
 
 
+def plan_tables(check: Checker, tokens: int, sequences: int, *tables: Tensor | None) -> None:
+    shapes = {
+        "order": [sequences],
+        "chunk_offsets": [sequences + 1],
+        "chunk_indices": [max_chunks(tokens, sequences), 2],
+        "sequence_count": [1],
+    }
+    for (name, shape), table in zip(shapes.items(), tables, strict=True):
+        check.tensor(name, table, shape, [torch.int32])
+
+
 def chunk(check: Checker, call: Chunk) -> None:
     _tokens(check, call)
     _packing(check, call)
@@ -104,12 +115,7 @@ def _packing(check: Checker, call: Chunk) -> None:
     if batch != 1:
         check.wrong_value("the batch size of q", "1 with cu_seqlens or a plan", batch)
     if planned:
-        sequences, int32 = call.sequences, [torch.int32]
-        check.tensor("order", call.order, [sequences], int32)
-        check.tensor("chunk_offsets", call.chunk_offsets, [sequences + 1], int32)
-        shape = [max_chunks(tokens, sequences), 2]
-        check.tensor("chunk_indices", call.chunk_indices, shape, int32)
-        check.tensor("sequence_count", call.sequence_count, [1], int32)
+        plan_tables(check, tokens, call.sequences, *tables)
 
 
 def _states(check: Checker, call: Chunk | Recurrent, name: str, *, written: bool) -> None:

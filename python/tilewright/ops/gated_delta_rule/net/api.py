@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.backend import Deferred
-from tilewright._runtime.checks import nonzero_eps
+from tilewright._runtime.checks import Checker, nonzero_eps
 from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule.net import torch as pytorch
 from tilewright.ops.gated_delta_rule.net import validate
-from tilewright.ops.gated_delta_rule.net.calls import Step
+from tilewright.ops.gated_delta_rule.net.calls import Prefill, Step
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
     from tilewright.ops.gated_delta_rule.net.triton import launch as triton
@@ -35,6 +36,21 @@ STEP = Op(
     pools=("conv_state", "state"),
     validate=validate.step,
     check_indices=validate.step_indices,
+)
+PREFILL = Op(
+    "gated_delta_prefill",
+    Prefill,
+    f"{_SHARED}, Tensor? has_initial_state, Tensor? checkpoint_offsets, "
+    "Tensor? checkpoint_indices, Tensor cu_seqlens, Tensor order, Tensor chunk_offsets, "
+    "Tensor chunk_indices, Tensor sequence_count",
+    family="gated_delta_rule",
+    backends={
+        "triton": triton.gated_delta_prefill,
+        "torch": pytorch.gated_delta_prefill,
+    },
+    pools=("conv_state", "state"),
+    validate=validate.prefill,
+    check_indices=validate.prefill_indices,
 )
 
 
@@ -92,6 +108,71 @@ def gated_delta_step(
     )
     STEP(call, backend)
     return o
+
+
+def gated_delta_prefill(
+    qkv: Tensor,
+    z: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    conv_weight: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    state_indices: Tensor,
+    *,
+    plan: GatedDeltaPlan,
+    has_initial_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    conv_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    gate_activation: str = "silu",
+    null_index: int = -1,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Prefill: the layer of `gated_delta_step`, for the packed sequences of `plan`.
+
+    Where `has_initial_state` is false, a sequence starts from zeros. After `checkpoint_offsets[n]`
+    tokens, a multiple of 64, sequence n also leaves both states in row `checkpoint_indices[n]`.
+    """
+    o = _output_like(z) if out is None else out
+    call = Prefill(
+        qkv,
+        z,
+        g,
+        beta,
+        conv_weight,
+        conv_bias,
+        A_log,
+        dt_bias,
+        norm_weight,
+        conv_state,
+        state,
+        state_indices,
+        o,
+        nonzero_eps(eps),
+        gate_activation,
+        null_index,
+        has_initial_state,
+        checkpoint_offsets,
+        checkpoint_indices,
+        *_packing(plan, qkv),
+    )
+    PREFILL(call, backend)
+    return o
+
+
+def _packing(plan: GatedDeltaPlan, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    if not isinstance(plan, GatedDeltaPlan):
+        Checker(PREFILL.name).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
+    if isinstance(qkv, Tensor) and qkv.dim() == 2 and qkv.shape[0] != plan.tokens:
+        expected = f"{plan.tokens}, as in the plan's last update"
+        Checker(PREFILL.name).wrong_value("the tokens of qkv", expected, qkv.shape[0])
+    return *plan.tables, plan.sequence_count
 
 
 def _output_like(z: Tensor) -> Tensor:

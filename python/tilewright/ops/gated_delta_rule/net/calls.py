@@ -40,11 +40,24 @@ A step
 
     Columns 0 to tokens + 1 of the row of `conv_state` get the last two of the three values that
     were read, then the tokens. Its other columns keep their bits.
+
+A prefill
+    `state_indices` is [N]. `cu_seqlens` and the fields after it are a plan's, and a replay treats
+    them as `../calls.py` says. A sequence is padding if its index is. Where `has_initial_state`
+    (bool [N], or None for all) is false, it starts from zeros and its rows are not read. Its state
+    is rounded once, as it is stored, and its last three raw inputs go to columns 0 to 2.
+
+    `checkpoint_offsets` and `checkpoint_indices` are [N], int32 or int64, and come together. If a
+    sequence's offset is a multiple of 64 from 64 to its length, and its checkpoint index is live,
+    that row of both pools gets what a prefill ending there would leave. The sequence goes on from
+    the state before its rounding.
 """
 
 from typing import NamedTuple
 
 from torch import Tensor
+
+from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 TAPS = 4
 HISTORY = TAPS - 1  # the earlier inputs that a token's convolution reads
@@ -77,6 +90,33 @@ class Step(NamedTuple):
         return self.state_indices if self.state_indices.dim() == 2 else self.state_indices[:, None]
 
 
+class Prefill(NamedTuple):
+    qkv: Tensor
+    z: Tensor
+    g: Tensor
+    beta: Tensor
+    conv_weight: Tensor
+    conv_bias: Tensor | None
+    A_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    conv_state: Tensor
+    state: Tensor
+    state_indices: Tensor
+    o: Tensor
+    eps: float
+    gate_activation: str
+    null_index: int
+    has_initial_state: Tensor | None
+    checkpoint_offsets: Tensor | None
+    checkpoint_indices: Tensor | None
+    cu_seqlens: Tensor
+    order: Tensor
+    chunk_offsets: Tensor
+    chunk_indices: Tensor
+    sequence_count: Tensor
+
+
 class Sizes(NamedTuple):
     heads: int
     value_heads: int
@@ -90,9 +130,13 @@ class Sizes(NamedTuple):
         return (self.key_dim or 1) ** -0.5
 
 
-def sizes_of(call: Step) -> Sizes:
+def sizes_of(call: Step | Prefill) -> Sizes:
     """With K = 0 any H would fit, and it is 1."""
     (value_heads, value_dim), key_dim = call.z.shape[1:], call.state.shape[3]
     heads = (call.qkv.shape[1] - value_heads * value_dim) // (2 * key_dim) if key_dim else 1
     rows = min(call.state.shape[0], call.conv_state.shape[0])
     return Sizes(heads, value_heads, key_dim, value_dim, rows)
+
+
+def is_checkpoint(offsets: Tensor, lengths: Tensor) -> Tensor:
+    return (offsets > 0) & (offsets <= lengths) & (offsets % CHUNK == 0)

@@ -1,12 +1,24 @@
 """The delta net in PyTorch, in fp32, for any device. It reads back which sequences are live."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
-from tilewright.ops.gated_delta_rule import stages
-from tilewright.ops.gated_delta_rule.net.calls import HISTORY, TAPS, Step, sizes_of
+from tilewright.ops.gated_delta_rule import pool, stages, windows
+from tilewright.ops.gated_delta_rule.calls import Chunk
+from tilewright.ops.gated_delta_rule.net.calls import (
+    HISTORY,
+    TAPS,
+    Prefill,
+    Step,
+    is_checkpoint,
+    sizes_of,
+)
+from tilewright.ops.gated_delta_rule.net.rule import as_chunk, split_heads
+from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 
 @serves_every_call
@@ -28,7 +40,7 @@ def gated_delta_step(call: Step) -> None:
         )
         token = first + t
         window = torch.cat([history, call.qkv[token, None].float()], dim=1)
-        q, k, v = _split(call, _convolve(call, window)[:, 0])
+        q, k, v = split_heads(call, _convolve(call, window)[:, 0])
         group = sizes.value_heads // max(sizes.heads, 1)
         q, k = (stages.l2_norm(x).repeat_interleave(group, dim=1) for x in (q, k))
         g = stages.log_decay(call.g[token].float(), call.A_log, call.dt_bias)
@@ -39,6 +51,85 @@ def gated_delta_step(call: Step) -> None:
         call.state[rows[stored, t]] = rounded[stored]
         call.conv_state[rows[:, 0], :, HISTORY - 1 + t] = window[:, -1].to(call.conv_state.dtype)
         history, states = window[:, 1:], rounded.float()
+
+
+@serves_every_call
+def gated_delta_prefill(call: Prefill) -> None:
+    route = _route(call)
+    mixed = _convolve_sequences(call, route)
+    if call.o.numel() == 0:
+        return
+    raw = torch.empty_like(call.o, dtype=torch.float32, memory_format=torch.contiguous_format)
+    _apply_rule(as_chunk(call, mixed, raw, route.homes), route)
+    o = _gated_norm(call, raw, call.z)
+    call.o.zero_()
+    for first, length, home in zip(*(x.tolist() for x in route[:3]), strict=True):
+        if home >= 0:
+            call.o[first : first + length] = o[first : first + length]
+
+
+class _Route(NamedTuple):
+    """Where each sequence of a prefill lies, and what it reads and writes. All are [N]."""
+
+    first: Tensor
+    lengths: Tensor
+    homes: Tensor  # -1 if it is padding or empty
+    resumes: Tensor
+    offsets: Tensor  # 0 for no checkpoint
+    checkpoints: Tensor
+
+
+def _route(call: Prefill) -> _Route:
+    bounds, homes = call.cu_seqlens.long().clamp(0, len(call.qkv)), call.state_indices.long()
+    lengths = bounds.diff()
+    live = _is_live(call, homes) & (lengths > 0)
+    resumes = live if call.has_initial_state is None else live & call.has_initial_state
+    offsets = checkpoints = torch.zeros_like(homes)
+    if call.checkpoint_offsets is not None and call.checkpoint_indices is not None:
+        offsets, checkpoints = call.checkpoint_offsets.long(), call.checkpoint_indices.long()
+        saves = live & _is_live(call, checkpoints) & is_checkpoint(offsets, lengths)
+        offsets = offsets.where(saves, 0)
+    return _Route(bounds[:-1], lengths, homes.where(live, -1), resumes, offsets, checkpoints)
+
+
+def _convolve_sequences(call: Prefill, route: _Route) -> Tensor:
+    """Returns the rule's inputs as fp32 [T, C], and writes `conv_state`."""
+    mixed = call.qkv.new_zeros(call.qkv.shape, dtype=torch.float32)
+    histories = call.conv_state.mT[:, :HISTORY]
+    for first, length, home, resumes, offset, checkpoint in zip(
+        *(x.tolist() for x in route), strict=True
+    ):
+        if home < 0:
+            continue
+        window = F.pad(call.qkv[first : first + length].float(), (0, 0, HISTORY, 0))
+        if resumes:
+            window[:HISTORY] = histories[home]
+        mixed[first : first + length] = _convolve(call, window)
+        histories[home] = window[length:]
+        if offset:
+            histories[checkpoint] = window[offset : offset + HISTORY]
+    return mixed
+
+
+def _apply_rule(call: Chunk, route: _Route) -> None:
+    """A checkpoint is the state that one of its sequence's chunks starts from, or the last."""
+    assert call.pool is not None
+    rows = pool.key_first(call, call.pool)
+    starts = pool.read(call._replace(state_indices=route.homes.where(route.resumes, -1)))
+    running = F.pad(starts, (0, 0) * 3 + (0, 1))  # padding goes to the spare row
+    saves, at_end = route.offsets > 0, route.offsets == route.lengths
+
+    def finish(window: windows.Window) -> Tensor:
+        q, k, w, u, decays, owners = window[:6]
+        states, new_values = stages.state_pass(k, w, u, decays, owners, running)
+        chunks = window.chunk_offsets[:-1] + route.offsets // CHUNK - window.first_chunk
+        here = saves & ~at_end & (chunks >= 0) & (chunks < len(states))
+        rows[route.checkpoints[here]] = states[chunks[here]].to(rows.dtype)
+        return call.scale * stages.output(q, k, new_values, states, decays)
+
+    windows.write_outputs(call, finish)
+    pool.write(call, running[:-1])
+    rows[route.checkpoints[saves & at_end]] = running[:-1][saves & at_end].to(rows.dtype)
 
 
 def _live_drafts(call: Step) -> list[Tensor]:
@@ -57,11 +148,11 @@ def _live_drafts(call: Step) -> list[Tensor]:
     return [x[live] for x in (bounds[:-1], lengths, accepted, rows)]
 
 
-def _is_live(call: Step, indices: Tensor) -> Tensor:
+def _is_live(call: Step | Prefill, indices: Tensor) -> Tensor:
     return (indices >= 0) & (indices < sizes_of(call).rows) & (indices != call.null_index)
 
 
-def _convolve(call: Step, window: Tensor) -> Tensor:
+def _convolve(call: Step | Prefill, window: Tensor) -> Tensor:
     """The convolution and SiLU of fp32 raw inputs [..., 3 + tokens, C], for those tokens."""
     tokens, weight = window.shape[-2] - HISTORY, call.conv_weight.float()
     mixed = window[..., :tokens, :] * weight[:, 0]
@@ -70,15 +161,7 @@ def _convolve(call: Step, window: Tensor) -> Tensor:
     return F.silu(mixed if call.conv_bias is None else mixed + call.conv_bias)
 
 
-def _gated_norm(call: Step, o: Tensor, z: Tensor) -> Tensor:
+def _gated_norm(call: Step | Prefill, o: Tensor, z: Tensor) -> Tensor:
     activation = F.silu if call.gate_activation == "silu" else torch.sigmoid
     normed = o * (o.square().mean(-1, keepdim=True) + call.eps).rsqrt()
     return (normed * call.norm_weight * activation(z.float())).to(z.dtype)
-
-
-def _split(call: Step, mixed: Tensor) -> list[Tensor]:
-    """Views of [..., C] as the heads of q, k and v."""
-    sizes = sizes_of(call)
-    shapes = [(sizes.heads, sizes.key_dim)] * 2 + [(sizes.value_heads, sizes.value_dim)]
-    parts = mixed.split([heads * size for heads, size in shapes], dim=-1)
-    return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -1,11 +1,21 @@
 """What the delta net's ops accept."""
 
+from itertools import permutations
+
 import torch
 from torch import Tensor
 
 from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
 from tilewright.ops.gated_delta_rule import validate as rule
-from tilewright.ops.gated_delta_rule.net.calls import HISTORY, MAX_DRAFTS, TAPS, Step, sizes_of
+from tilewright.ops.gated_delta_rule.net.calls import (
+    HISTORY,
+    MAX_DRAFTS,
+    TAPS,
+    Prefill,
+    Step,
+    is_checkpoint,
+    sizes_of,
+)
 
 _FLOATS = (*HALF_DTYPES, torch.float32)
 _ACTIVATIONS = ("silu", "sigmoid")
@@ -43,7 +53,35 @@ def step_indices(check: Checker, call: Step) -> None:
             check.integer(f"num_accepted_tokens[{n}]", accepted[n], min=1, max=drafts)
 
 
-def _layer(check: Checker, call: Step) -> None:
+def prefill(check: Checker, call: Prefill) -> None:
+    _layer(check, call)
+    check.integer("the columns of conv_state", call.conv_state.shape[2], min=HISTORY)
+    rule.bounds(check, call.cu_seqlens, "plan")
+    if call.cu_seqlens.dtype != torch.int32 or call.cu_seqlens.stride(0) != 1:
+        check.wrong_value("cu_seqlens", "a plan's, in contiguous int32", "another tensor")
+    sequences = call.cu_seqlens.shape[0] - 1
+    tables = (call.order, call.chunk_offsets, call.chunk_indices, call.sequence_count)
+    rule.plan_tables(check, call.qkv.shape[0], sequences, *tables)
+    check.tensor("state_indices", call.state_indices, [sequences], INDEX_DTYPES)
+    if call.has_initial_state is not None:
+        check.tensor("has_initial_state", call.has_initial_state, [sequences], [torch.bool])
+    if call.checkpoint_offsets is not None or call.checkpoint_indices is not None:
+        for name, other in permutations(("checkpoint_offsets", "checkpoint_indices")):
+            if getattr(call, name) is None:
+                check.wrong_value(name, f"given with {other}", None)
+            check.tensor(name, getattr(call, name), [sequences], INDEX_DTYPES)
+
+
+def prefill_indices(check: Checker, call: Prefill) -> None:
+    """Any offset is lawful, and the index of one that means no checkpoint may be anything."""
+    homes = _rows(check, call, "state_indices", call.state_indices)
+    if call.checkpoint_offsets is not None and call.checkpoint_indices is not None:
+        saving = (homes >= 0) & is_checkpoint(call.checkpoint_offsets, call.cu_seqlens.diff())
+        rows = torch.cat([homes, call.checkpoint_indices[saving]])
+        _rows(check, call, "checkpoint_indices, with state_indices,", rows)
+
+
+def _layer(check: Checker, call: Step | Prefill) -> None:
     check.tensor("qkv", call.qkv, ["T", "C"], _FLOATS)
     (tokens, channels), dtype = call.qkv.shape, call.qkv.dtype
     check.tensor("z", call.z, [tokens, "HV", "V"], [dtype])
@@ -69,7 +107,7 @@ def _layer(check: Checker, call: Step) -> None:
     rule.null_index(check, call.null_index)
 
 
-def _heads(check: Checker, call: Step) -> None:
+def _heads(check: Checker, call: Step | Prefill) -> None:
     heads, value_heads, key_dim, value_dim, _ = sizes_of(call)
     rule.head_size(check, "z", value_dim)
     rule.head_size(check, "state", key_dim)
@@ -80,7 +118,7 @@ def _heads(check: Checker, call: Step) -> None:
         check.wrong_value("the width of qkv", expected, width)
 
 
-def _rows(check: Checker, call: Step, name: str, indices: Tensor) -> Tensor:
+def _rows(check: Checker, call: Step | Prefill, name: str, indices: Tensor) -> Tensor:
     """Checks the values of `indices`, and returns them with -1 for `null_index`."""
     indices = indices.masked_fill(indices == call.null_index, -1)
     check.indices(name, indices, sizes_of(call).rows, distinct=True)

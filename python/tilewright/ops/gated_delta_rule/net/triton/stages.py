@@ -18,8 +18,8 @@ TAPS, HISTORY = tl.constexpr(calls.TAPS), tl.constexpr(calls.HISTORY)
 def raw_inputs(source, place, mask):
     """The fp32 tile [channels, places], with zeros outside the mask.
 
-    `source` is a column of pointers to place 0 and the stride between tokens, the same for place -3,
-    and whether to read the history. Unread, it is zeros.
+    `source` is a column of pointers to place 0 and the stride between places, the same for place
+    -3, and whether to read the history. Unread, it is zeros.
     """
     tokens, token_step, history, column_step, reads_history = source
     place = place.to(tl.int64)[None, :]
@@ -38,9 +38,7 @@ def load_taps(weight, weight_channel, weight_tap, bias, bias_channel, channel, i
         offset = tl.full(channel.shape, 0, tl.float32)
     else:
         offset = widen(tl.load(bias + channel * bias_channel, is_channel, 0.0))
-    taps = ()
-    for tap in tl.static_range(TAPS):
-        taps += (widen(tl.load(weight + tap * weight_tap, is_channel, 0.0)),)
+    taps = [widen(tl.load(weight + tap * weight_tap, is_channel, 0.0)) for tap in (0, 1, 2, 3)]
     return offset, taps
 
 

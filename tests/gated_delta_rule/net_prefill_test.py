@@ -1,0 +1,152 @@
+"""The delta net's prefill against the oracle, with checkpoints, replays and bad values."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewright
+from kernels.gated_delta_rule.net_cases import Case, op_for
+from tests import harness
+from tests.gated_delta_rule import net_support
+from tests.gated_delta_rule.net_support import CASES, TOKENS, check, check_guarded, make, run
+from tests.gated_delta_rule.support import BF16, FP16, FP32, NAN, nothing_read_back_or_rebuilt
+from tests.harness.execution import copied
+
+pytestmark = pytest.mark.backends("torch", "triton")
+
+PER_SEQUENCE = ("state_indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices")
+
+
+def prefill(lengths, checkpoints=(), **fields):
+    heads = {"value_heads": 2 if harness.ON_GPU else 1}
+    return Case(lengths, prefill=True, checkpoints=checkpoints, **heads | fields)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.prefill])
+def test_every_path(backend, device, name):
+    """New sequences hold NaN in their rows."""
+    inputs = make(name, device)
+    new = inputs["state_indices"][~inputs["has_initial_state"]]
+    inputs["state"][new] = inputs["conv_state"][new] = NAN
+    check_guarded(backend, inputs)
+
+
+@pytest.mark.backends("torch", *["triton"] * harness.ON_GPU)
+def test_long_sequences_that_all_resume(backend, device):
+    case = prefill((700, 64, 515), (640, 64, 128), heads=2, value_heads=8, decay=1e-3)
+    check(backend, make(case, device) | {"has_initial_state": None, "eps": 1e-3})
+
+
+@pytest.mark.backends("triton")
+@pytest.mark.parametrize("pool", [FP32, BF16, FP16] if harness.ON_GPU else [BF16], ids=str)
+def test_a_checkpoint_has_the_bits_of_a_prefill_that_ends_there(backend, device, pool):
+    inputs = make(prefill((130, 5), (128, 0), state_dtype=pool, decay=1e-2), device)
+    cut = net_support.some_tokens(copied(inputs), slice(128))
+    cut |= {name: inputs[name][:1] for name in PER_SEQUENCE[:2]} | dict.fromkeys(PER_SEQUENCE[2:])
+    cut["cu_seqlens"] = inputs["cu_seqlens"][:2].clamp(max=128)
+    with harness.batch_invariant():
+        whole, part = run(backend, **inputs), run(backend, **cut)
+    saved, home = inputs["checkpoint_indices"][0], inputs["state_indices"][0]
+    harness.assert_same_bits(
+        [whole[:128], inputs["state"][saved], inputs["conv_state"][saved]],
+        [part, cut["state"][home], cut["conv_state"][home]],
+    )
+
+
+def test_outputs_past_the_range_of_fp16_are_normed(backend, device):
+    inputs = make(prefill((3,), dtype=FP16), device)
+    inputs["state"] *= 1e8
+    assert check(backend, inputs).isfinite().all()
+
+
+@pytest.mark.sanitizer
+@settings(max_examples=40 if harness.ON_GPU else 6)
+@given(data=st.data())
+def test_no_value_reaches_another_sequences_rows(backend, device, data):
+    inputs = make(prefill((64, 2), (64, 0), index_dtype=torch.int64), device)
+    bad = st.sampled_from([-1, -64, 6, 2**31, 2**32 + 64, -(2**63)])
+    for name, values in [
+        ("state_indices", bad),
+        ("checkpoint_indices", bad),
+        ("checkpoint_offsets", bad | st.sampled_from([2, 32, 64, 128])),
+    ]:
+        for n, value in data.draw(st.dictionaries(st.integers(0, 1), values, max_size=1)).items():
+            inputs[name][n] = value
+    inputs["null_index"] = data.draw(st.integers(-1, 5))
+    check_guarded(backend, inputs)
+
+
+@pytest.mark.sanitizer
+def test_padding_gets_zeros_whatever_it_holds(backend, device):
+    inputs = make(prefill((2, 64), (0, 64)), device)
+    inputs["null_index"] = int(inputs["state_indices"][1])
+    for name in TOKENS:
+        inputs[name][2:] = NAN
+    assert not check_guarded(backend, inputs)[2:].any()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("bounds", [[0, 5], [0, 2, 3, 4, 70], [0, 130, 140], [0]], ids=str)
+def test_a_replay_serves_what_the_capture_and_the_update_both_have(backend, device, bounds):
+    inputs = make(prefill((3, 64), (64, 64)), device)
+    plan = tilewright.GatedDeltaPlan(4, 200, device)
+    plan.update(inputs["cu_seqlens"].tolist())
+    inputs |= {"plan": copy.copy(plan), "out": torch.full_like(inputs["z"], NAN)}
+    inputs["cu_seqlens"] = torch.tensor((bounds + bounds[-1:] * 2)[:3], device=device)
+    with harness.among_guards(inputs, net_support.WRITTEN) as placed:
+        replay = partial(run, backend, **placed)
+        if harness.ON_GPU and backend != "torch":
+            replay = harness.replay_of(replay)
+        before = copied(placed)
+        plan.update(bounds)
+        replay()
+        net_support.assert_right(before, placed, placed["out"])
+
+
+@pytest.mark.backends("triton")
+def test_nothing_is_read_back(backend, device):
+    inputs = make(prefill((2,), (0,)), device)
+    step = partial(op_for(tilewright, inputs), **inputs, backend=backend)
+    with nothing_read_back_or_rebuilt():
+        step()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"lengths": ()}, {"lengths": (0, 0)}, {"key_dim": 0}, {"value_dim": 0}, {"value_heads": 0}],
+    ids=str,
+)
+def test_sizes_of_0(backend, device, changes):
+    check_guarded(backend, make(prefill((2,), key_dim=8, value_dim=8), device, **changes))
+
+
+def test_the_checked_mode_refuses_a_checkpoint_in_a_live_row(device):
+    inputs, step = make("prefill", device), partial(run, "torch")
+    inputs["checkpoint_indices"][1:] = 99  # of sequences that save nothing
+    with harness.check_indices():
+        step(**inputs)
+        inputs["checkpoint_indices"][0] = inputs["state_indices"][1]
+        harness.assert_refused(step, inputs, ValueError, "checkpoint_indices.* free of repeats")
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("plan", lambda _: [0, 73], "plan must be a GatedDeltaPlan, got list"),
+        ("qkv", lambda x: x[1:], "the tokens of qkv must be 73, as in the plan's last update"),
+        ("state_indices", lambda x: x[:, None], r"state_indices must be of shape \[4\]"),
+        ("has_initial_state", lambda x: x.int(), "has_initial_state must be torch.bool"),
+        ("checkpoint_indices", lambda _: None, "checkpoint_indices must be given with checkpoint_"),
+        ("conv_state", lambda x: x[..., :2], "the columns of conv_state must be at least 3"),
+    ],
+)
+def test_what_does_not_fit_is_refused(device, name, spoil, message):
+    inputs = make("prefill", device)
+    inputs[name] = spoil(inputs.get(name))
+    errors = (ValueError, TypeError)
+    harness.assert_refused(partial(run, None), inputs, errors, f"^gated_delta_prefill: {message}")
