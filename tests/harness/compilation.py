@@ -1,5 +1,7 @@
 """torch.compile, and Triton's compiler."""
 
+import re
+import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -89,3 +91,14 @@ def compile_only(capability):
         mock.patch.object(triton_support, "INTERPRETING", True),  # admits CPU tensors
     ):
         yield kernels
+
+
+def registers_and_spills(kernel, folder):
+    """Of each thread of a compiled Triton kernel. Spills are in bytes."""
+    import triton
+
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+    report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups()))

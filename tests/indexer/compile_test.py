@@ -1,7 +1,6 @@
 """The indexer's Triton kernels compile for Hopper as their tiles intend, with no GPU at hand."""
 
 import re
-import subprocess
 from dataclasses import replace
 from unittest import mock
 
@@ -12,6 +11,7 @@ import triton
 import tilewright
 from kernels.indexer import cases
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
+from tests.harness.compilation import registers_and_spills
 from tests.indexer.support import pack, some_tokens, topk_step
 from tilewright.ops.indexer import scratch
 from tilewright.ops.indexer.triton import config
@@ -40,11 +40,7 @@ def topk(sequences, new, context=4096):
 
 def usage(kernel, folder):
     """The programs that an SM holds at once, and the bytes that each thread spills."""
-    cubin = folder / "kernel.cubin"
-    cubin.write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-    report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
+    registers, spilled = registers_and_spills(kernel, folder)
     by_registers = SM_REGISTERS // (triton.cdiv(registers, 8) * 8 * 32 * kernel.metadata.num_warps)
     return min(by_registers, SM_SHARED_BYTES // (kernel.metadata.shared + RESERVED_BYTES)), spilled
 

@@ -13,6 +13,7 @@ import torch
 
 import tilewright
 from kernels.gated_delta_rule import cases as delta
+from kernels.gated_delta_rule import net_cases as delta_net
 from kernels.gemm import cases as gemm
 from kernels.indexer import cases as indexer
 from kernels.indexer.inputs import make_inputs, make_search
@@ -76,6 +77,7 @@ CALLS = {
         partial(run_path, delta, "engine"),
         {"prepare_chunks": 16, "scan_chunks": 90},
     ),
+    "delta_net_step": (partial(run_path, delta_net, "step"), {"step": 4}),
     "qknorm_rope": (partial(run_path, rope, "qwen3"), {"norm_rotate_store": 8}),
     "qknorm_rope_store": (partial(run_path, rope, "store_fp8"), {"norm_rotate_store": 12}),
     "indexer_prolog": (partial(run_prolog, 128), {"project_hidden": 48, "encode_heads": 100}),
