@@ -9,27 +9,50 @@ from tilewright.ops.gated_delta_rule.tables import max_chunks
 
 GATED_DELTA_MAX_HEAD_DIM = 256
 _MAX_INDEX = 2**31 - 1
-_STATE_DTYPES = (torch.float32, torch.bfloat16)
+_STATE_DTYPES = (torch.float32, *HALF_DTYPES)
 
 
 def operands(check: Checker, q: Tensor, k: Tensor, v: Tensor) -> None:
     check.tensor("q", q, ["B", "T", "H", "K"], (*HALF_DTYPES, torch.float32))
     check.tensor("k", k, q.shape, [q.dtype])
     check.tensor("v", v, [*q.shape[:2], "HV", "V"], [q.dtype])
-    for name, size in (("q", q.shape[3]), ("v", v.shape[3])):
-        if size > GATED_DELTA_MAX_HEAD_DIM:
-            check.wrong_value(
-                f"the head size of {name}", f"at most {GATED_DELTA_MAX_HEAD_DIM}", size
-            )
+    head_size(check, "q", q.shape[3])
+    head_size(check, "v", v.shape[3])
     heads, value_heads = q.shape[2], v.shape[2]
     if value_heads % heads if heads else value_heads:
         check.wrong_value("the heads of v", f"a multiple of the {heads} of q", value_heads)
+
+
+def head_size(check: Checker, name: str, size: int) -> None:
+    if size > GATED_DELTA_MAX_HEAD_DIM:
+        check.wrong_value(f"the head size of {name}", f"at most {GATED_DELTA_MAX_HEAD_DIM}", size)
+
+
+def null_index(check: Checker, index: int) -> None:
+    check.integer("null_index", index, min=-1, max=_MAX_INDEX)
 
 
 def bounds(check: Checker, cu_seqlens: Tensor, name: str = "cu_seqlens") -> None:
     check.tensor(name, cu_seqlens, ["N + 1"], INDEX_DTYPES)
     if cu_seqlens.shape[0] == 0:
         check.wrong_value(name, "at least one bound", "none")
+
+
+def bound_values(check: Checker, cu_seqlens: Tensor, tokens: int) -> None:
+    values = cu_seqlens.tolist()
+    for place, (last, bound) in enumerate(zip([0, *values], values, strict=False)):
+        check.integer(f"cu_seqlens[{place}]", bound, min=last, max=tokens)
+
+
+def plan_tables(check: Checker, tokens: int, sequences: int, *tables: Tensor | None) -> None:
+    shapes = {
+        "order": [sequences],
+        "chunk_offsets": [sequences + 1],
+        "chunk_indices": [max_chunks(tokens, sequences), 2],
+        "sequence_count": [1],
+    }
+    for (name, shape), table in zip(shapes.items(), tables, strict=True):
+        check.tensor(name, table, shape, [torch.int32])
 
 
 def chunk(check: Checker, call: Chunk) -> None:
@@ -49,9 +72,7 @@ def chunk(check: Checker, call: Chunk) -> None:
 def chunk_indices(check: Checker, call: Chunk) -> None:
     state_indices(check, call)
     if call.cu_seqlens is not None and call.order is None:
-        values, tokens = call.cu_seqlens.tolist(), call.q.shape[1]
-        for place, (last, bound) in enumerate(zip([0, *values], values, strict=False)):
-            check.integer(f"cu_seqlens[{place}]", bound, min=last, max=tokens)
+        bound_values(check, call.cu_seqlens, call.q.shape[1])
 
 
 def recurrent(check: Checker, call: Recurrent) -> None:
@@ -72,7 +93,7 @@ def _tokens(check: Checker, call: Chunk | Recurrent) -> None:
     check.tensor("beta", call.beta, call.v.shape[:3], same_or_fp32)
     check.tensor("out", call.o, call.v.shape, [call.q.dtype], written=True, may_be="v")
     check.number("scale", call.scale)
-    check.integer("null_index", call.null_index, min=-1, max=_MAX_INDEX)
+    null_index(check, call.null_index)
     if call.A_log is not None or call.dt_bias is not None:
         for name, other in (("A_log", "dt_bias"), ("dt_bias", "A_log")):
             if getattr(call, name) is None:
@@ -94,12 +115,7 @@ def _packing(check: Checker, call: Chunk) -> None:
     if batch != 1:
         check.wrong_value("the batch size of q", "1 with cu_seqlens or a plan", batch)
     if planned:
-        sequences, int32 = call.sequences, [torch.int32]
-        check.tensor("order", call.order, [sequences], int32)
-        check.tensor("chunk_offsets", call.chunk_offsets, [sequences + 1], int32)
-        shape = [max_chunks(tokens, sequences), 2]
-        check.tensor("chunk_indices", call.chunk_indices, shape, int32)
-        check.tensor("sequence_count", call.sequence_count, [1], int32)
+        plan_tables(check, tokens, call.sequences, *tables)
 
 
 def _states(check: Checker, call: Chunk | Recurrent, name: str, *, written: bool) -> None:

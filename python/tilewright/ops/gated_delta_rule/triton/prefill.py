@@ -19,13 +19,13 @@ import triton.language as tl
 from tilewright._runtime.triton_support import aligned, kernel, multiple_of, round_to, widen
 from tilewright.ops.gated_delta_rule.triton.inputs import (
     load_floats,
-    load_index,
     load_state,
     log_decay,
     norm_factor,
     state_row,
     store_state,
 )
+from tilewright.ops.gated_delta_rule.triton.packing import packed_chunk, packed_sequence
 from tilewright.ops.gated_delta_rule.triton.range import (
     divided_rows,
     size_of,
@@ -33,6 +33,7 @@ from tilewright.ops.gated_delta_rule.triton.range import (
     sized_state_pass,
     unit_rows,
 )
+from tilewright.ops.gated_delta_rule.triton.routes import load_route
 from tilewright.ops.gated_delta_rule.triton.stages import (
     CHUNK,
     gate_sums,
@@ -100,7 +101,7 @@ def prepare_chunks(
         batch, first, end = slot // chunks, slot % chunks * CHUNK, tokens.to(tl.int64)
     else:
         batch = slot * 0
-        first, end = _packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
+        first, end = packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)[2:]
     if first >= end:
         return
     rows, columns = tl.arange(0, CHUNK), tl.arange(0, COLUMNS)
@@ -188,6 +189,7 @@ def scan_chunks(
     o,
     records,
     factors,
+    routes,
     scale: tl.float32,
     states: tl.int64,
     final: tl.int64,
@@ -230,12 +232,17 @@ def scan_chunks(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     FACTORS: tl.constexpr,
+    FP16_STATES: tl.constexpr,
 ):
     """`state_keys` and `state_values` are K and V before they were rounded up.
 
     Sequences N and N + 1, if the grid has them, are the tokens outside the bounds, as padding.
+
+    With `routes`, a sequence is walked in two legs, of which the first ends at its checkpoint. Both
+    run the same code, so a checkpoint has the bits of a prefill that ends there.
     """
     dtype: tl.constexpr = q.dtype.element_ty
+    narrow: tl.constexpr = tl.float16 if FP16_STATES else tl.bfloat16
     key_dim, value_dim = multiple_of(key_dim, 8), multiple_of(value_dim, 8)
     blocks = (value_dim + (VALUES - 1)) // VALUES
     head = (tl.program_id(0) // blocks % heads).to(tl.int64)
@@ -250,18 +257,22 @@ def scan_chunks(
         batch, first, end = sequence, sequence * 0, tokens.to(tl.int64)
     else:
         batch = sequence * 0
-        first, end = _packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
+        first, end = packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
     row, live = sequence, sequence < served
     if live:
         row, live = state_row(sequence, indices, indices_size, indices_step, null_index, state_rows)
+    legs: tl.constexpr = 1 if routes is None else 2
+    resumes, offset, checkpoint = live, sequence * 0, row
+    if routes is not None and live:
+        resumes, offset, checkpoint = load_route(routes, sequence)
 
     rows, key = tl.arange(0, CHUNK), tl.arange(0, KEYS)
     value = tl.program_id(0) % blocks * VALUES + tl.arange(0, VALUES)
     inside = (key < state_keys)[:, None] & (value < state_values)[None, :]
     state_offsets = row * states_row + head * states_head + key.to(tl.int64) * states_key
     state = tl.full((KEYS, VALUES), 0, tl.float32)
-    if live & (states_size != 0):
-        state = load_state(states, states_size, state_offsets, value, states_value, inside)
+    if resumes & (states_size != 0):
+        state = load_state(states, states_size, state_offsets, value, states_value, inside, narrow)
 
     record = (head * batches + batch) * tokens + first
     width = 2 * key_dim + value_dim + CHUNK
@@ -270,39 +281,52 @@ def scan_chunks(
     q_step, o_step = multiple_of(q_token, 8).to(tl.int64), multiple_of(o_token, 8).to(tl.int64)
     records = _rows(records, head * 0, record + rows, width)
     factors += FACTORS * record
-    for start in range(0, tl.where(live, end - first, 0), CHUNK):
-        present = start + rows < end - first
-        by_key = present[:, None] & (key < key_dim)[None, :]
-        by_value = present[:, None] & (value < value_dim)[None, :]
-        chunk = records + tl.cast(start, tl.int64) * width
-        w = tl.load(chunk + key[None, :], by_key, 0.0)
-        keys = tl.load(chunk + key_dim + key[None, :], by_key, 0.0)
-        u = tl.load(chunk + 2 * key_dim + value[None, :], by_value, 0.0)
-        scores = tl.load(chunk + (2 * key_dim + value_dim) + rows[None, :], present[:, None], 0.0)
-        queries = tl.load(q + start * q_step, by_key, 0.0)
-        own = factors + FACTORS * (start + rows)
-        q_factors = tl.load(own, present, 0.0)
-        decay = tl.load(factors + FACTORS * start + 1)
-        if dtype == tl.float16:
-            w_sizes, to_end = tl.load(own + 2, present, 0.0), tl.load(own + 3, present, 0.0)
-            u_sizes, score_sizes = tl.load(own + 4, present, 0.0), tl.load(own + 5, present, 0.0)
-            state, operand, size, writes = sized_state_pass(
-                state, w, w_sizes, u, u_sizes, keys, to_end, decay
-            )
-            outputs = sized_output(queries, size * q_factors, scores, score_sizes, operand, writes)
-        else:
-            state, operand, new_values = state_pass(state, w, u, keys, decay)
-            outputs = output(queries, q_factors, scores, operand, new_values)
-        tl.store(o + start * o_step, round_to(scale * outputs, dtype), by_value)
+    for leg in range(legs):
+        is_last = leg == legs - 1
+        stop = tl.where(is_last, tl.where(live, end - first, 0), offset)
+        for start in range(tl.where(is_last, offset, 0), stop, CHUNK):
+            present = start + rows < end - first
+            by_key = present[:, None] & (key < key_dim)[None, :]
+            by_value = present[:, None] & (value < value_dim)[None, :]
+            chunk = records + tl.cast(start, tl.int64) * width
+            w = tl.load(chunk + key[None, :], by_key, 0.0)
+            keys = tl.load(chunk + key_dim + key[None, :], by_key, 0.0)
+            u = tl.load(chunk + 2 * key_dim + value[None, :], by_value, 0.0)
+            scores_at = chunk + (2 * key_dim + value_dim) + rows[None, :]
+            scores = tl.load(scores_at, present[:, None], 0.0)
+            queries = tl.load(q + start * q_step, by_key, 0.0)
+            own = factors + FACTORS * (start + rows)
+            q_factors = tl.load(own, present, 0.0)
+            decay = tl.load(factors + FACTORS * start + 1)
+            if dtype == tl.float16:
+                w_sizes, to_end = tl.load(own + 2, present, 0.0), tl.load(own + 3, present, 0.0)
+                u_sizes = tl.load(own + 4, present, 0.0)
+                score_sizes = tl.load(own + 5, present, 0.0)
+                state, operand, size, writes = sized_state_pass(
+                    state, w, w_sizes, u, u_sizes, keys, to_end, decay
+                )
+                outputs = sized_output(
+                    queries, size * q_factors, scores, score_sizes, operand, writes
+                )
+            else:
+                state, operand, new_values = state_pass(state, w, u, keys, decay)
+                outputs = output(queries, q_factors, scores, operand, new_values)
+            tl.store(o + start * o_step, round_to(scale * outputs, o.dtype.element_ty), by_value)
+        if routes is not None and live & (is_last | (offset != 0)):
+            saved = tl.where(is_last, row, checkpoint) * states_row + head * states_head
+            saved += key.to(tl.int64) * states_key
+            store_state(states, states_size, saved, value, states_value, state, inside, narrow)
     for start in range(0, tl.where(live, 0, end - first), CHUNK):
         by_value = (start + rows < end - first)[:, None] & (value < value_dim)[None, :]
-        tl.store(o + start * o_step, round_to(tl.full(o.shape, 0, tl.float32), dtype), by_value)
+        zeros = round_to(tl.full(o.shape, 0, tl.float32), o.dtype.element_ty)
+        tl.store(o + start * o_step, zeros, by_value)
 
-    if live & (indices_size != 0):
-        store_state(states, states_size, state_offsets, value, states_value, state, inside)
+    # Storing here, outside the legs, spills fewer addresses.
+    if routes is None and live & (indices_size != 0):
+        store_state(states, states_size, state_offsets, value, states_value, state, inside, narrow)
     if (sequence < sequences) & (final_size != 0):
         final_offsets = sequence * final_row + head * final_head + key.to(tl.int64) * final_key
-        store_state(final, 4, final_offsets, value, final_value, state, inside)
+        store_state(final, 4, final_offsets, value, final_value, state, inside, narrow)
 
 
 @triton.jit
@@ -319,39 +343,3 @@ def _lengths(rows, present, width, COLUMNS: tl.constexpr):
         tile = widen(tl.load(rows + column, present[:, None] & (column < width), 0.0))
         squares += tl.sum(tile * tile, 1)
     return tl.sqrt(squares)
-
-
-@triton.jit
-def _bound(place, bounds, size, step, tokens):
-    return tl.minimum(tl.maximum(load_index(bounds, size, place * step), 0), tokens)
-
-
-@triton.jit
-def _packed_sequence(sequence, bounds, size, step, sequences, tokens):
-    """Its first token and its end. Sequence N lies after the last bound, N + 1 before the first."""
-    first, end = sequence * 0, tokens.to(tl.int64)
-    if sequence <= sequences:
-        first = _bound(sequence, bounds, size, step, tokens)
-    if sequence != sequences:
-        end = _bound((sequence + 1) % (sequences + 2), bounds, size, step, tokens)
-    return first, end
-
-
-@triton.jit
-def _packed_chunk(slot, bounds, size, step, sequences, tokens):
-    """The first token of the chunk in `slot`, and the end of its sequence.
-
-    The chunks of sequence n take the slots from `bounds[n] // 64 + n` on. That leaves a few slots
-    empty, and lets a binary search over the bounds stand in for a table.
-    """
-    low, high = slot * 0, sequences.to(tl.int64)
-    while high - low > 1:
-        middle = (low + high) // 2
-        if _bound(middle, bounds, size, step, tokens) // CHUNK + middle <= slot:
-            low = middle
-        else:
-            high = middle
-    start = _bound(low, bounds, size, step, tokens)
-    end = _bound(low + 1, bounds, size, step, tokens)
-    place = slot - (start // CHUNK + low)
-    return tl.where(place < 0, end, start + place * CHUNK), end
