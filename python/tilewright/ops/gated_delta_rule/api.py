@@ -1,6 +1,6 @@
 """The delta rule's ops. docs/gated_delta_rule.md states their shapes, roundings and limits."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -8,10 +8,11 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.gated_delta_rule import ascend, context_parallel, validate
+from tilewright.ops.gated_delta_rule import ascend, context_parallel, fla, validate
 from tilewright.ops.gated_delta_rule import torch as pytorch
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.cuda import launch as cuda
+from tilewright.ops.gated_delta_rule.defaults import new_states, output_and_scale
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
@@ -19,18 +20,25 @@ if TYPE_CHECKING:
 else:
     triton = Deferred("tilewright.ops.gated_delta_rule.triton.launch")
 
+# A prefill's fields from `cu_seqlens` to `sequence_count`.
+Packing = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
 _SHARED = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) o, float scale, "
     "Tensor? A_log, Tensor? dt_bias, bool use_qk_l2norm_in_kernel, "
     "bool use_beta_sigmoid_in_kernel, bool state_v_first, Tensor? state_indices, int null_index"
 )
+CHUNK_SCHEMA = (
+    f"{_SHARED}, Tensor? initial_state, Tensor(b!)? pool, Tensor(c!)? final_state, "
+    "Tensor? cu_seqlens, Tensor? order, Tensor? chunk_offsets, Tensor? chunk_indices, "
+    "Tensor? sequence_count"
+)
+RECURRENT_SCHEMA = f"{_SHARED}, Tensor(b!) state"
 
 CHUNK = Op(
     "chunk_gated_delta_rule",
     Chunk,
-    f"{_SHARED}, Tensor? initial_state, Tensor(b!)? pool, Tensor(c!)? final_state, "
-    "Tensor? cu_seqlens, Tensor? order, Tensor? chunk_offsets, Tensor? chunk_indices, "
-    "Tensor? sequence_count",
+    CHUNK_SCHEMA,
     family="gated_delta_rule",
     backends={
         "cuda": cuda.chunk_gated_delta_rule,
@@ -45,7 +53,7 @@ CHUNK = Op(
 RECURRENT = Op(
     "recurrent_gated_delta_rule",
     Recurrent,
-    f"{_SHARED}, Tensor(b!) state",
+    RECURRENT_SCHEMA,
     family="gated_delta_rule",
     backends={
         "cuda": cuda.recurrent_gated_delta_rule,
@@ -81,6 +89,7 @@ def chunk_gated_delta_rule(
     out: Tensor | None = None,
     group: "torch.distributed.ProcessGroup | None" = None,
     backend: str | None = None,
+    **fla_keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Prefill. Returns the outputs [B, T, HV, V] and, if asked for, the fp32 final states.
 
@@ -89,14 +98,20 @@ def chunk_gated_delta_rule(
 
     With `plan` or `cu_seqlens`, B is 1 and sequences are packed. With `state_indices`,
     `initial_state` is a pool whose rows are updated in place. With `group`, each rank passes its
-    own consecutive piece of every sequence.
+    own consecutive piece of every sequence. Other keywords are flash-linear-attention's.
     """
-    o, scale = _output_and_scale(CHUNK.name, q, k, v, out, scale)
-    packing = (cu_seqlens, None, None, None, None) if plan is None else _packing(plan, q.shape[1])
+    o, scale = output_and_scale(CHUNK.name, q, k, v, out, scale)
+    if fla_keywords:
+        A_log, dt_bias, state_v_first = fla.translate(
+            CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
+        )
+    packing: Packing = cu_seqlens, None, None, None, None
+    if plan is not None:
+        packing = packing_of(CHUNK.name, plan, q.shape[1])
     final_state = None
     if output_final_state is not False:
         Checker(CHUNK.name).flag("output_final_state", output_final_state)
-        final_state = _new_states(q, v, packing[0], state_v_first)
+        final_state = new_states(CHUNK.name, q, v, packing[0], state_v_first)
     call = Chunk(
         q,
         k,
@@ -130,7 +145,7 @@ def recurrent_gated_delta_rule(
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    state: Tensor,
+    state: Tensor | None = None,
     *,
     scale: float | None = None,
     state_indices: Tensor | None = None,
@@ -142,13 +157,24 @@ def recurrent_gated_delta_rule(
     use_beta_sigmoid_in_kernel: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
-) -> Tensor:
+    **fla_keywords: Any,
+) -> Any:
     """Decode: the rule of `chunk_gated_delta_rule` for a few tokens, updating `state` in place.
 
     Sequence b owns row b of `state`, or row `state_indices[b]`. An index of -1 or `null_index`
-    gives zeros.
+    gives zeros. Returns the outputs [B, T, HV, V].
+
+    Other keywords are flash-linear-attention's. With its `initial_state` or `output_final_state` in
+    place of `state`, nothing is updated, and the result is a pair like the prefill's.
     """
-    o, scale = _output_and_scale(RECURRENT.name, q, k, v, out, scale)
+    o, scale = output_and_scale(RECURRENT.name, q, k, v, out, scale)
+    if fla_keywords:
+        A_log, dt_bias, state_v_first = fla.translate(
+            RECURRENT.name, fla_keywords, g, A_log, dt_bias, state_v_first
+        )
+        state = fla.state_to_update(
+            RECURRENT.name, fla_keywords, q, v, state, state_indices, state_v_first
+        )
     call = Recurrent(
         q,
         k,
@@ -164,40 +190,16 @@ def recurrent_gated_delta_rule(
         state_v_first,
         state_indices,
         null_index,
-        state,
+        state,  # type: ignore[arg-type]  # validation refuses None
     )
     RECURRENT(call, backend)
-    return o
+    return fla.decode_result(fla_keywords, o, state) if fla_keywords else o
 
 
-def _output_and_scale(
-    op: str, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, scale: float | None
-) -> tuple[Tensor, float]:
-    """This runs on every call, ahead of validation, so it checks only what it relies on."""
-    tensors = isinstance(q, Tensor) and isinstance(v, Tensor)
-    if not (tensors and q.dim() == v.dim() == 4 and v.layout == torch.strided):
-        validate.operands(Checker(op), q, k, v)
-    if out is None:
-        out = torch.empty_like(v, memory_format=torch.contiguous_format)
-    if scale is None:
-        return out, (q.shape[3] or 1) ** -0.5
-    return out, scale
-
-
-def _packing(plan: GatedDeltaPlan, tokens: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def packing_of(op: str, plan: GatedDeltaPlan, tokens: int) -> Packing:
     if not isinstance(plan, GatedDeltaPlan):
-        Checker(CHUNK.name).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
+        Checker(op).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
     if tokens != plan.tokens:
         expected = f"{plan.tokens}, as in the plan's last update"
-        Checker(CHUNK.name).wrong_value("the tokens of q", expected, tokens)
+        Checker(op).wrong_value("the tokens of q", expected, tokens)
     return *plan.tables, plan.sequence_count
-
-
-def _new_states(q: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool) -> Tensor:
-    sequences, _, heads, value_dim = v.shape
-    if cu_seqlens is not None:
-        if not (isinstance(cu_seqlens, Tensor) and cu_seqlens.dim() == 1 and cu_seqlens.shape[0]):
-            validate.bounds(Checker(CHUNK.name), cu_seqlens)
-        sequences = cu_seqlens.shape[0] - 1
-    sizes = (value_dim, q.shape[3]) if v_first is True else (q.shape[3], value_dim)
-    return v.new_empty((sequences, heads, *sizes), dtype=torch.float32)
