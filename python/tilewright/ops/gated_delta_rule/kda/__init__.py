@@ -1,0 +1,1 @@
+"""Kimi delta attention (KDA): the gated delta rule with a decay for each key channel."""

@@ -1,0 +1,166 @@
+"""The ops of Kimi delta attention. docs/kda.md states their shapes, roundings and limits."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from tilewright._runtime.backend import Deferred
+from tilewright._runtime.checks import Checker
+from tilewright._runtime.dispatch import Op
+from tilewright.ops.gated_delta_rule import fla
+from tilewright.ops.gated_delta_rule.api import CHUNK_SCHEMA, RECURRENT_SCHEMA, Packing, packing_of
+from tilewright.ops.gated_delta_rule.defaults import new_states, output_and_scale
+from tilewright.ops.gated_delta_rule.kda import torch as pytorch
+from tilewright.ops.gated_delta_rule.kda import validate
+from tilewright.ops.gated_delta_rule.kda.calls import KdaChunk, KdaRecurrent
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
+
+if TYPE_CHECKING:
+    from tilewright.ops.gated_delta_rule.kda.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.gated_delta_rule.kda.triton.launch")
+
+CHUNK = Op(
+    "chunk_kda",
+    KdaChunk,
+    f"{CHUNK_SCHEMA}, float? lower_bound",
+    family="gated_delta_rule",
+    backends={"triton": triton.chunk_kda, "torch": pytorch.chunk_kda},
+    pools=("pool",),
+    validate=validate.chunk,
+    check_indices=validate.chunk_indices,
+)
+RECURRENT = Op(
+    "recurrent_kda",
+    KdaRecurrent,
+    f"{RECURRENT_SCHEMA}, float? lower_bound",
+    family="gated_delta_rule",
+    backends={"triton": triton.recurrent_kda, "torch": pytorch.recurrent_kda},
+    pools=("state",),
+    validate=validate.recurrent,
+    check_indices=validate.state_indices,
+)
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    *,
+    cu_seqlens: Tensor | None = None,
+    plan: GatedDeltaPlan | None = None,
+    state_v_first: bool = False,
+    state_indices: Tensor | None = None,
+    null_index: int = -1,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    out: Tensor | None = None,
+    group: None = None,
+    backend: str | None = None,
+    **fla_keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Prefill: `chunk_gated_delta_rule` with a decay for each key channel, and no `group`.
+
+    `g` is [B, T, H, K], `A_log` [H] and `dt_bias` [H * K]. With `lower_bound`, the log of the decay
+    is `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
+    """
+    if group is not None:
+        expected = "None, as context parallel is not implemented for this op"
+        Checker(CHUNK.name).wrong_value("group", expected, f"a {type(group).__name__}")
+    o, scale = output_and_scale(CHUNK.name, q, k, v, out, scale)
+    if fla_keywords:
+        A_log, dt_bias, state_v_first = fla.translate(
+            CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
+        )
+        lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
+    packing: Packing = cu_seqlens, None, None, None, None
+    if plan is not None:
+        packing = packing_of(CHUNK.name, plan, q.shape[1])
+    final_state = None
+    if output_final_state is not False:
+        Checker(CHUNK.name).flag("output_final_state", output_final_state)
+        final_state = new_states(CHUNK.name, q, v, packing[0], state_v_first)
+    call = KdaChunk(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        o,
+        scale,
+        A_log,
+        dt_bias,
+        use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        state_v_first,
+        state_indices,
+        null_index,
+        initial_state if state_indices is None else None,
+        None if state_indices is None else initial_state,
+        final_state,
+        *packing,
+        lower_bound,
+    )
+    CHUNK(call, backend)
+    return o, final_state
+
+
+def recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    state_indices: Tensor | None = None,
+    null_index: int = -1,
+    state_v_first: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    out: Tensor | None = None,
+    backend: str | None = None,
+    **fla_keywords: Any,
+) -> Any:
+    """Decode: `recurrent_gated_delta_rule` with the gates of `chunk_kda`."""
+    o, scale = output_and_scale(RECURRENT.name, q, k, v, out, scale)
+    if fla_keywords:
+        A_log, dt_bias, state_v_first = fla.translate(
+            RECURRENT.name, fla_keywords, g, A_log, dt_bias, state_v_first
+        )
+        lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
+        state = fla.state_to_update(
+            RECURRENT.name, fla_keywords, q, v, state, state_indices, state_v_first
+        )
+    call = KdaRecurrent(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        o,
+        scale,
+        A_log,
+        dt_bias,
+        use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        state_v_first,
+        state_indices,
+        null_index,
+        state,  # type: ignore[arg-type]  # validation refuses None
+        lower_bound,
+    )
+    RECURRENT(call, backend)
+    return fla.decode_result(fla_keywords, o, state) if fla_keywords else o

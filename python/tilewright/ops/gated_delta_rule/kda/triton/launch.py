@@ -1,0 +1,133 @@
+"""The Triton back end of KDA: two launches for a prefill, and one for a decode step."""
+
+import torch
+import triton
+
+from tilewright._runtime import triton_support
+from tilewright._runtime.backend import Launch, do_nothing, in_vectors
+from tilewright.ops.gated_delta_rule.kda.calls import KdaChunk, KdaRecurrent
+from tilewright.ops.gated_delta_rule.kda.triton.decode import kda_decode
+from tilewright.ops.gated_delta_rule.kda.triton.prepare import kda_prepare
+from tilewright.ops.gated_delta_rule.kda.triton.scan import kda_scan
+from tilewright.ops.gated_delta_rule.kda.triton.stages import MILD_LOG_DECAY
+from tilewright.ops.gated_delta_rule.pool import key_first
+from tilewright.ops.gated_delta_rule.tables import CHUNK
+from tilewright.ops.gated_delta_rule.triton.launch import (
+    _VALUES,
+    _VECTOR,
+    _addresses,
+    _keys,
+    _layout,
+    _require,
+    _round_up,
+    _row_strides,
+    _scan_stages,
+    _scan_warps,
+    _vector_axis,
+    _vectorised,
+)
+
+_STEP_BYTES = 64  # of each row of operands that `kda_prepare` takes at a time
+
+
+def chunk_kda(call: KdaChunk) -> Launch[KdaChunk]:
+    _require(call.q.device)
+    if 0 in call.v.shape[2:]:
+        return do_nothing
+    if call.q.shape[3] == 0 or call.rule.sequences == 0:
+        return _write_zeros
+    return triton_support.on_device(call.q.device, _prefill(call))
+
+
+def recurrent_kda(call: KdaRecurrent) -> Launch[KdaRecurrent]:
+    _require(call.q.device)
+    if call.o.numel() == 0:
+        return do_nothing
+    if call.q.shape[3] == 0:
+        return _write_zeros
+    (batches, tokens, heads, value_dim), key_dim = call.v.shape, call.q.shape[3]
+    states = key_first(call.rule, call.state)
+    run = kda_decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, _VALUES))]
+    fixed = (
+        *(tokens, heads, key_dim, value_dim),
+        *(stride for x in (*call[:4], call.o) for stride in x.stride()),
+        *(len(states), *states.stride()),
+        *(*_layout(call.state_indices, 1), call.null_index),
+        *_gate_layout(call),
+        *(_keys(key_dim), _VALUES, _vector_axis(states), call.lower_bound is not None),
+    )
+
+    def launch(call: KdaRecurrent) -> None:
+        floats = float(call.scale), float(call.lower_bound or 0)
+        addresses = _addresses(call.beta, call.A_log, call.dt_bias, call.state_indices)
+        run(*call[:4], call.o, call.state, *floats, *addresses, *fixed, num_stages=1)
+
+    return triton_support.on_device(call.q.device, launch)
+
+
+def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
+    """Tensors whose rows are not aligned vectors go through copies whose rows are.
+
+    fp16 lacks the range for decayed rows and for states, so its MMAs take fp32 operands.
+    """
+    rule, (batches, tokens, heads, values), keys = call.rule, call.v.shape, call.q.shape[3]
+    key_dim, value_dim, sequences = _round_up(keys), _round_up(values), rule.sequences
+    *copies, copy_o = (not in_vectors([x], _VECTOR) for x in (*call[:4], call.o))
+    packed, is_bf16 = call.cu_seqlens is not None, call.q.dtype == torch.bfloat16
+    operands = torch.bfloat16 if is_bf16 else torch.float32
+    may_be_mild = is_bf16 and call.use_qk_l2norm_in_kernel and call.lower_bound is not None
+
+    slots = tokens // CHUNK + sequences if packed else batches * triton.cdiv(tokens, CHUNK)
+    spans = sequences + 2 * packed
+    prepare = kda_prepare[triton_support.grid(slots * heads)]
+    scan = kda_scan[triton_support.grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
+    sizes = (
+        *(batches, tokens, sequences, slots, heads, key_dim, value_dim),
+        *_layout(call.cu_seqlens, 1),
+    )
+    columns = _STEP_BYTES // operands.itemsize
+    for_prepare = (keys, *_gate_layout(call), columns, call.lower_bound is not None)
+    states = [None if x is None else key_first(rule, x) for x in (rule.state, call.final_state)]
+    for_scan = (
+        *(0 if rule.state is None else len(rule.state), keys, values),
+        *(stride for x in states for stride in _layout(x, 4)[1:]),
+        *(*_layout(call.state_indices, 1), call.null_index),
+        int(call.sequence_count is not None),
+        *(_keys(keys), _VALUES, *(None if x is None else _vector_axis(x) for x in states)),
+    )
+    options = {"num_stages": _scan_stages(rule) if is_bf16 else 1, "num_warps": _scan_warps(keys)}
+
+    def launch(call: KdaChunk) -> None:
+        rows = [_vectorised(x) if copy else x for x, copy in zip(call[:4], copies, strict=True)]
+        o = call.o.new_empty(batches, tokens, heads, value_dim) if copy_o else call.o
+        width = 3 * key_dim + value_dim + CHUNK
+        records = o.new_empty(heads, batches * tokens, width, dtype=operands)
+        decays = o.new_empty(heads, slots, key_dim, dtype=torch.float32)
+        if tokens:
+            bound = float(call.lower_bound or 0)
+            inputs = _addresses(call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
+            mild = may_be_mild and bound >= MILD_LOG_DECAY
+            layout = *sizes, *_row_strides(*rows), *for_prepare, mild
+            prepare(*rows, records, decays, bound, *inputs, *layout, num_stages=1)
+        tensors = o, records, decays, call.rule.state, call.final_state
+        tables = _addresses(call.state_indices, call.order, call.sequence_count, call.cu_seqlens)
+        scan(*tensors, float(call.scale), *tables, *sizes, *_row_strides(o), *for_scan, **options)
+        if copy_o:
+            call.o.copy_(o[..., :values])
+
+    return launch
+
+
+def _write_zeros(call: KdaChunk | KdaRecurrent) -> None:
+    call.o.zero_()
+
+
+def _gate_layout(call: KdaChunk | KdaRecurrent) -> tuple[int, ...]:
+    """The kernels' arguments from `beta_size` to `sigmoid`."""
+    return (
+        *_layout(call.beta, 3),
+        *_layout(call.A_log, 1),
+        *_layout(call.dt_bias, 1),
+        int(call.use_qk_l2norm_in_kernel),
+        int(call.use_beta_sigmoid_in_kernel),
+    )
