@@ -59,8 +59,8 @@ def recurrent_kda(call: KdaRecurrent) -> Launch[KdaRecurrent]:
 
     def launch(call: KdaRecurrent) -> None:
         floats = float(call.scale), float(call.lower_bound or 0)
-        addresses = _addresses(call.beta, call.A_log, call.dt_bias, call.state_indices)
-        run(*call[:4], call.o, call.state, *floats, *addresses, *fixed, num_stages=1)
+        inputs = _addresses(call.beta, call.A_log, call.dt_bias, call.state_indices)
+        run(*call[:4], call.o, call.state, *floats, *inputs, *fixed, num_stages=1)
 
     return triton_support.on_device(call.q.device, launch)
 
@@ -107,8 +107,8 @@ def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
             bound = float(call.lower_bound or 0)
             inputs = _addresses(call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
             mild = may_be_mild and bound >= MILD_LOG_DECAY
-            layout = *sizes, *_row_strides(*rows), *for_prepare, mild
-            prepare(*rows, records, decays, bound, *inputs, *layout, num_stages=1)
+            shapes = *sizes, *_row_strides(*rows), *for_prepare, mild
+            prepare(*rows, records, decays, bound, *inputs, *shapes, num_stages=1)
         tensors = o, records, decays, call.rule.state, call.final_state
         tables = _addresses(call.state_indices, call.order, call.sequence_count, call.cu_seqlens)
         scan(*tensors, float(call.scale), *tables, *sizes, *_row_strides(o), *for_scan, **options)
