@@ -3,6 +3,7 @@
 from tilewright._runtime.modes import set_batch_invariant
 from tilewright._runtime.warmup import warmup
 from tilewright.ops.gated_delta_rule.api import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from tilewright.ops.gated_delta_rule.kda.api import chunk_kda, recurrent_kda
 from tilewright.ops.gated_delta_rule.net.api import gated_delta_prefill, gated_delta_step
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 from tilewright.ops.gated_delta_rule.validate import GATED_DELTA_MAX_HEAD_DIM
@@ -27,6 +28,7 @@ __all__ = [
     "IndexerWeights",
     "LoraPlan",
     "chunk_gated_delta_rule",
+    "chunk_kda",
     "gated_delta_prefill",
     "gated_delta_step",
     "gemm",
@@ -38,6 +40,7 @@ __all__ = [
     "qknorm_rope",
     "qknorm_rope_store",
     "recurrent_gated_delta_rule",
+    "recurrent_kda",
     "set_batch_invariant",
     "warmup",
 ]

@@ -15,23 +15,23 @@ from tilewright.ops.gated_delta_rule.tables import CHUNK
 from tilewright.ops.gated_delta_rule.triton.launch import (
     _VALUES,
     _VECTOR,
-    _addresses,
-    _keys,
-    _layout,
-    _require,
     _round_up,
     _row_strides,
     _scan_stages,
     _scan_warps,
     _vector_axis,
     _vectorised,
+    addresses,
+    layout,
+    require,
+    tile_size,
 )
 
 _STEP_BYTES = 64  # of each row of operands that `kda_prepare` takes at a time
 
 
 def chunk_kda(call: KdaChunk) -> Launch[KdaChunk]:
-    _require(call.q.device)
+    require(call.q.device)
     if 0 in call.v.shape[2:]:
         return do_nothing
     if call.q.shape[3] == 0 or call.rule.sequences == 0:
@@ -40,7 +40,7 @@ def chunk_kda(call: KdaChunk) -> Launch[KdaChunk]:
 
 
 def recurrent_kda(call: KdaRecurrent) -> Launch[KdaRecurrent]:
-    _require(call.q.device)
+    require(call.q.device)
     if call.o.numel() == 0:
         return do_nothing
     if call.q.shape[3] == 0:
@@ -52,14 +52,14 @@ def recurrent_kda(call: KdaRecurrent) -> Launch[KdaRecurrent]:
         *(tokens, heads, key_dim, value_dim),
         *(stride for x in (*call[:4], call.o) for stride in x.stride()),
         *(len(states), *states.stride()),
-        *(*_layout(call.state_indices, 1), call.null_index),
+        *(*layout(call.state_indices, 1), call.null_index),
         *_gate_layout(call),
-        *(_keys(key_dim), _VALUES, _vector_axis(states), call.lower_bound is not None),
+        *(tile_size(key_dim), _VALUES, _vector_axis(states), call.lower_bound is not None),
     )
 
     def launch(call: KdaRecurrent) -> None:
         floats = float(call.scale), float(call.lower_bound or 0)
-        inputs = _addresses(call.beta, call.A_log, call.dt_bias, call.state_indices)
+        inputs = addresses(call.beta, call.A_log, call.dt_bias, call.state_indices)
         run(*call[:4], call.o, call.state, *floats, *inputs, *fixed, num_stages=1)
 
     return triton_support.on_device(call.q.device, launch)
@@ -83,17 +83,17 @@ def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
     scan = kda_scan[triton_support.grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
     sizes = (
         *(batches, tokens, sequences, slots, heads, key_dim, value_dim),
-        *_layout(call.cu_seqlens, 1),
+        *layout(call.cu_seqlens, 1),
     )
     columns = _STEP_BYTES // operands.itemsize
     for_prepare = (keys, *_gate_layout(call), columns, call.lower_bound is not None)
     states = [None if x is None else key_first(rule, x) for x in (rule.state, call.final_state)]
     for_scan = (
         *(0 if rule.state is None else len(rule.state), keys, values),
-        *(stride for x in states for stride in _layout(x, 4)[1:]),
-        *(*_layout(call.state_indices, 1), call.null_index),
+        *(stride for x in states for stride in layout(x, 4)[1:]),
+        *(*layout(call.state_indices, 1), call.null_index),
         int(call.sequence_count is not None),
-        *(_keys(keys), _VALUES, *(None if x is None else _vector_axis(x) for x in states)),
+        *(tile_size(keys), _VALUES, *(None if x is None else _vector_axis(x) for x in states)),
     )
     options = {"num_stages": _scan_stages(rule) if is_bf16 else 1, "num_warps": _scan_warps(keys)}
 
@@ -105,12 +105,12 @@ def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
         decays = o.new_empty(heads, slots, key_dim, dtype=torch.float32)
         if tokens:
             bound = float(call.lower_bound or 0)
-            inputs = _addresses(call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
+            inputs = addresses(call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
             mild = may_be_mild and bound >= MILD_LOG_DECAY
             shapes = *sizes, *_row_strides(*rows), *for_prepare, mild
             prepare(*rows, records, decays, bound, *inputs, *shapes, num_stages=1)
         tensors = o, records, decays, call.rule.state, call.final_state
-        tables = _addresses(call.state_indices, call.order, call.sequence_count, call.cu_seqlens)
+        tables = addresses(call.state_indices, call.order, call.sequence_count, call.cu_seqlens)
         scan(*tensors, float(call.scale), *tables, *sizes, *_row_strides(o), *for_scan, **options)
         if copy_o:
             call.o.copy_(o[..., :values])
@@ -125,9 +125,9 @@ def _write_zeros(call: KdaChunk | KdaRecurrent) -> None:
 def _gate_layout(call: KdaChunk | KdaRecurrent) -> tuple[int, ...]:
     """The kernels' arguments from `beta_size` to `sigmoid`."""
     return (
-        *_layout(call.beta, 3),
-        *_layout(call.A_log, 1),
-        *_layout(call.dt_bias, 1),
+        *layout(call.beta, 3),
+        *layout(call.A_log, 1),
+        *layout(call.dt_bias, 1),
         int(call.use_qk_l2norm_in_kernel),
         int(call.use_beta_sigmoid_in_kernel),
     )

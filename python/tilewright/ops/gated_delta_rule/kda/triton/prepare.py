@@ -21,7 +21,8 @@ from tilewright.ops.gated_delta_rule.kda.triton.stages import (
     to_end,
 )
 from tilewright.ops.gated_delta_rule.triton.inputs import load_floats, norm_factor
-from tilewright.ops.gated_delta_rule.triton.prefill import _packed_chunk, _rows
+from tilewright.ops.gated_delta_rule.triton.packing import packed_chunk
+from tilewright.ops.gated_delta_rule.triton.prefill import _rows
 from tilewright.ops.gated_delta_rule.triton.stages import CHUNK, solve, w_or_u
 
 
@@ -83,7 +84,7 @@ def kda_prepare(
         batch, first, end = slot // chunks, slot % chunks * CHUNK, tokens.to(tl.int64)
     else:
         batch = slot * 0
-        first, end = _packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
+        _, _, first, end = packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
     if first >= end:
         return
     rows, columns = tl.arange(0, CHUNK), tl.arange(0, COLUMNS)

@@ -9,7 +9,8 @@ import triton.language as tl
 from tilewright._runtime.triton_support import kernel, multiple_of, round_to, widen
 from tilewright.ops.gated_delta_rule.kda.triton.inputs import state_tile
 from tilewright.ops.gated_delta_rule.triton.inputs import state_row
-from tilewright.ops.gated_delta_rule.triton.prefill import _packed_sequence, _rows
+from tilewright.ops.gated_delta_rule.triton.packing import packed_sequence
+from tilewright.ops.gated_delta_rule.triton.prefill import _rows
 from tilewright.ops.gated_delta_rule.triton.stages import CHUNK, mma, state_mma, state_pass
 
 
@@ -77,7 +78,7 @@ def kda_scan(
         slot = sequence * ((tokens + (CHUNK - 1)) // CHUNK)
     else:
         batch = sequence * 0
-        first, end = _packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
+        first, end = packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
         slot = first // CHUNK + sequence
     row, live = sequence, sequence < served
     if live:
