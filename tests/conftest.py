@@ -71,7 +71,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("backends")
-        served = only.args if only else getattr(metafunc.cls, "backends", settings.BACKENDS)
+        served = set(getattr(metafunc.cls, "backends", settings.BACKENDS))
+        served &= set(only.args if only else served)
         metafunc.parametrize("backend", [name for name in settings.BACKENDS if name in served])
 
 
