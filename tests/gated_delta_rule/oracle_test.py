@@ -315,7 +315,7 @@ def test_nan_stays_in_its_own_sequence(step, device):
         harness.assert_same_bits([o[0, tokens], final[sequence]], clean)
 
 
-@pytest.mark.backends("torch", "triton")
+@pytest.mark.backends("torch", "triton", "cuda")
 @support.both_ops
 def test_a_pool_in_fp16(step, device, path):
     check(step, make(path, device, state_dtype=FP16))

@@ -1,4 +1,4 @@
-// Binds a `Recurrent` and a `Chunk` of calls.py to their kernels.
+// Binds a `Recurrent`, a `Chunk` and a `Step` to their kernels.
 #include "csrc/common/cuda/host/binding.h"
 
 #include "csrc/gated_delta_rule/cuda/params.h"
@@ -6,25 +6,32 @@
 namespace tilewright::gated_delta_rule {
 namespace {
 
-// What both kinds of call have.
+// What every kind of call has.
 template <class P>
 class Rule : public Binding<P> {
  protected:
   using Binding<P>::bind, Binding<P>::tensor, Binding<P>::params_;
 
   Rule(const Record& call, const char* state)
-      : Binding<P>(call), state_v_first_(call.get<bool>("state_v_first")) {
+      : Binding<P>(call), state_v_first_(call.get("state_v_first", true)) {
+    Params& p = params_;
+    is_bf16_ = bind(p.o, "o").is("bfloat16");
+    bind(p.g, "g"), bind(p.beta, "beta"), bind(p.a_log, "A_log"), bind(p.dt_bias, "dt_bias");
+    bind(p.state_indices, "state_indices"), bind(p.bounds, "cu_seqlens");
+    const Tensor states = bind_states(p.state, state);
+    p.state_rows = states.size(0), p.state_is_fp16 = states.is("float16");
+    p.null_index = call.get("null_index");
+  }
+
+  // Of a call to the bare rule.
+  void bind_operands(const Record& call) {
     Params& p = params_;
     const Tensor q = bind(p.q, "q"), v = bind(p.v, "v");
-    bind(p.k, "k"), bind(p.o, "o"), bind(p.g, "g"), bind(p.beta, "beta");
-    bind(p.a_log, "A_log"), bind(p.dt_bias, "dt_bias");
-    bind(p.state_indices, "state_indices"), bind(p.scale, "scale");
-    p.state_rows = bind_states(p.state, state).size(0);
+    bind(p.k, "k"), bind(p.scale, "scale");
     p.batches = q.size(0), p.tokens = q.size(1), p.key_heads = q.size(2), p.heads = v.size(2);
-    p.sequences = call.get("sequences"), p.null_index = call.get("null_index");
+    p.sequences = call.get("sequences");
     p.normalises = call.get<bool>("use_qk_l2norm_in_kernel");
     p.beta_is_logit = call.get<bool>("use_beta_sigmoid_in_kernel");
-    is_bf16_ = q.is("bfloat16");
   }
 
   Tensor bind_states(TensorView<>& view, const char* name) {
@@ -39,23 +46,50 @@ class Rule : public Binding<P> {
 
 class Decode : public Rule<Params> {
  public:
-  Decode(const Record& call, const Record&)
-      : Rule(call, "state"), kernel_(decode_kernel(params_, is_bf16_)) {}
+  Decode(const Record& call, const Record&) : Rule(call, "state") {
+    bind_operands(call);
+    kernel_ = decode_kernel(params_, is_bf16_);
+  }
 
-  void launch(Params& p, uintptr_t stream) const { kernel_.launch(p, stream); }
+  void launch(Params& p, uintptr_t stream) const { kernel_->launch(p, stream); }
 
  private:
-  Kernel<Params> kernel_;
+  std::optional<Kernel<Params>> kernel_;
+};
+
+class Step : public Rule<StepParams> {
+ public:
+  Step(const Record& call, const Record& plan) : Rule(call, "state") {
+    StepParams& p = params_;
+    const Tensor qkv = bind(p.qkv, "qkv"), indices = tensor("state_indices");
+    p.tokens = qkv.size(0), p.heads = bind(p.z, "z").size(1);
+    p.key_heads = (qkv.size(1) / kDim - p.heads) / 2, p.group = p.heads / p.key_heads;
+    p.sequences = indices.size(0), p.drafts = indices.rank() == 2 ? indices.size(1) : 1;
+    bind(p.conv_weight, "conv_weight"), bind(p.conv_bias, "conv_bias");
+    p.state_rows = std::min<int64_t>(p.state_rows, bind(p.conv_state, "conv_state").size(0));
+    bind(p.norm_weight, "norm_weight"), bind(p.eps, "eps");
+    bind(p.accepted, "num_accepted_tokens");
+    p.gate_is_sigmoid = call.get<std::string>("gate_activation") == "sigmoid";
+    p.scale = 1 / std::sqrt(double{kDim}), p.normalises = p.beta_is_logit = true;
+    p.cluster_bits = plan.get("cluster_bits");
+    kernel_ = step_kernel(p, is_bf16_);
+  }
+
+  void launch(StepParams& p, uintptr_t stream) const { kernel_->launch(p, stream); }
+
+ private:
+  std::optional<Kernel<StepParams>> kernel_;
 };
 
 class Prefill : public Rule<PrefillParams> {
  public:
   Prefill(const Record& call, const Record& plan) : Rule(call, state_of(call)) {
     PrefillParams& p = params_;
+    bind_operands(call);
     const Record schedule = plan["schedule"];
     p.cut_above = schedule.get("cut_above"), p.piece_tokens = schedule.get("piece_tokens");
     p.cuts = schedule.get("cuts");
-    bind_states(p.final_state, "final_state"), bind(p.bounds, "cu_seqlens");
+    bind_states(p.final_state, "final_state");
     bind(p.order, tensor("order")), bind(p.sequence_count, tensor("sequence_count"));
     if (p.tokens) {
       map_tokens(p.q_map, "q"), map_tokens(p.k_map, "k");
@@ -136,6 +170,7 @@ class Prefill : public Rule<PrefillParams> {
 PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
   define_common(module);
   define_op<Decode>(module, "decode");
+  define_op<Step>(module, "step");
   define_op<Prefill>(module, "prefill");
 }
 

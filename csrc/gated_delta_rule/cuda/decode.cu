@@ -1,100 +1,14 @@
 // The delta rule token by token, which is one read and one write of the state.
-//
-// A warp holds all of K for a few columns of one head's state in registers, so it needs no other
-// warp. Eight lanes share a column, with 16 values each. Either axis of the state may be the
-// contiguous one: that changes which lanes those are, and not the order of any sum.
-#include "csrc/common/cuda/ptx/ld_st.cuh"
-#include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/gated_delta_rule/cuda/inputs.cuh"
+#include "csrc/gated_delta_rule/cuda/recurrence.cuh"
 
 namespace tilewright::gated_delta_rule {
 namespace {
 
 constexpr int kThreads = 64;
-constexpr int kLaneK = 16;  // values of K in a lane
 // A small grid hides its latency by prefetching a guessed row. In an engine, a larger one is faster
 // without, and so are the kernels that follow it.
 constexpr int kMostBlocksThatGuess = 512;
-
-// Four values on a vector boundary.
-template <class Element>
-struct alignas(4 * sizeof(Element)) Quad {
-  Element values[4];
-};
-
-template <class Element, bool kKeysAdjoin, int kColumns_ = 4>
-class StateTile {
- public:
-  static constexpr int kColumns = kColumns_;  // in a lane
-  static constexpr int kWarpsPerHead = kDim / (4 * kColumns);
-
-  float values[kColumns][kLaneK];
-
-  __device__ static int first_column(int warp) {
-    return (warp * 4 + (kKeysAdjoin ? lane_index() / 8 : lane_index() % 4)) * kColumns;
-  }
-  __device__ static int key(int i) {
-    return i / 4 * 32 + (kKeysAdjoin ? lane_index() % 8 : lane_index() / 4) * 4 + i % 4;
-  }
-
-  // Over the lanes that share a column.
-  __device__ static float total(float value) {
-#pragma unroll
-    for (int bit = 1; bit < 8; bit *= 2)
-      value += __shfl_xor_sync(kAllLanes, value, kKeysAdjoin ? bit : 4 * bit);
-    return value;
-  }
-
-  __device__ void locate(const TensorView<>& state, int row, int head, int column) {
-    first_ = static_cast<Element*>(state.data) + row * state.strides[0] + head * state.strides[1] +
-             column * state.strides[3];
-    stride_ = state.strides[kKeysAdjoin ? 3 : 2];
-  }
-
-  __device__ void prefetch() {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) prefetch_line(quad(i));
-  }
-
-  __device__ void load() {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const Quad<Element> four = *quad(i);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) value(i, j) = four.values[j];
-    }
-  }
-
-  __device__ void store() {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i)
-      *quad(i) = {value(i, 0), value(i, 1), value(i, 2), value(i, 3)};
-  }
-
- private:
-  static constexpr int kQuads = kColumns * kLaneK / 4;
-
-  __device__ Quad<Element>* quad(int i) const {
-    return reinterpret_cast<Quad<Element>*>(kKeysAdjoin ? first_ + i / 4 * stride_ + key(i % 4 * 4)
-                                                        : first_ + key(i) * stride_);
-  }
-  __device__ float& value(int i, int j) {
-    return kKeysAdjoin ? values[i / 4][i % 4 * 4 + j] : values[j][i];
-  }
-
-  Element* first_;
-  int64_t stride_;
-};
-
-template <class State>
-__device__ __forceinline__ float dot(const float (&left)[kLaneK], const float (&right)[kLaneK]) {
-  float even = 0.0f, odd = 0.0f;
-#pragma unroll
-  for (int i = 0; i < kLaneK; i += 2)
-    even = fmaf(left[i], right[i], even), odd = fmaf(left[i + 1], right[i + 1], odd);
-  return State::total(even + odd);
-}
 
 // A lane's view of the current token. Its addresses are ready before the kernel ahead has ended.
 template <class T, class State>
@@ -128,23 +42,9 @@ class Token {
   }
 
   __device__ void apply(State& state) const {
-    float q[kLaneK], k[kLaneK], writes[State::kColumns], outputs[State::kColumns];
+    float q[kLaneK], k[kLaneK], outputs[State::kColumns];
     widen(q, q_bits_), widen(k, k_bits_);
-    const float q_length = dot<State>(q, q), k_length = dot<State>(k, k);
-    const float q_norm = p_.normalises ? p_.scale * rsqrtf(q_length + kNormEpsilon) : p_.scale;
-    const float k_norm = p_.normalises ? rsqrtf(k_length + kNormEpsilon) : 1.0f;
-    const float decay = __expf(gates_.log_decay(p_)), gain = gates_.beta(p_) * k_norm;
-#pragma unroll
-    for (int c = 0; c < State::kColumns; ++c) {
-      writes[c] = gain * fmaf(-decay * k_norm, dot<State>(state.values[c], k), float{values_[c]});
-    }
-#pragma unroll
-    for (int c = 0; c < State::kColumns; ++c) {
-#pragma unroll
-      for (int i = 0; i < kLaneK; ++i)
-        state.values[c][i] = fmaf(writes[c], k[i], decay * state.values[c][i]);
-      outputs[c] = q_norm * dot<State>(state.values[c], q);
-    }
+    advance(p_, state, q, k, values_, __expf(gates_.log_decay(p_)), gates_.beta(p_), outputs);
     write(outputs);
   }
 
@@ -229,7 +129,8 @@ Kernel<Params> select_by_layout(const Params& p) {
 
 template <class T>
 Kernel<Params> select_by_state(const Params& p) {
-  return p.state.is_wide ? select_by_layout<T, float>(p) : select_by_layout<T, bf16>(p);
+  if (p.state.is_wide) return select_by_layout<T, float>(p);
+  return p.state_is_fp16 ? select_by_layout<T, fp16>(p) : select_by_layout<T, bf16>(p);
 }
 
 }  // namespace

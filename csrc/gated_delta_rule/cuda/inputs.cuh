@@ -9,11 +9,13 @@ namespace tilewright::gated_delta_rule {
 
 constexpr float kNormEpsilon = 1e-6f;
 
-// The row of `state` that a sequence owns, or -1 if it is padding.
+// The row of `state` that an index names, or -1 if it is padding.
+__device__ __forceinline__ int row_named(const Params& p, int64_t index) {
+  return static_cast<uint64_t>(index) < p.state_rows && index != p.null_index ? index : -1;
+}
+
 __device__ __forceinline__ int state_row(const Params& p, int sequence) {
-  if (!p.state_indices.data) return sequence;
-  const int64_t row = read_index(p.state_indices, sequence);
-  return static_cast<uint64_t>(row) < p.state_rows && row != p.null_index ? row : -1;
+  return p.state_indices.data ? row_named(p, read_index(p.state_indices, sequence)) : sequence;
 }
 
 __device__ __forceinline__ int64_t offset_of(const TensorView<>& view, int batch, int token,
@@ -45,6 +47,8 @@ class Scalar {
   uint32_t wide_ = 0, narrow_ = 0;
 };
 
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+
 // The series keeps the relative error small where 1 + exp(x) would round to nearly 1.
 __device__ __forceinline__ float softplus(float x) {
   const float e = __expf(x), series = e * fmaf(e, fmaf(e, fmaf(e, -0.25f, 1.0f / 3), -0.5f), 1.0f);
@@ -70,8 +74,8 @@ class Gates {
   }
 
   __device__ float beta(const Params& p) const {
-    const float x = beta_.value(), sigmoid = __fdividef(1.0f, 1.0f + __expf(-x));
-    return p.beta_is_logit ? sigmoid : x;
+    const float x = beta_.value(), squashed = sigmoid(x);
+    return p.beta_is_logit ? squashed : x;
   }
 
  private:

@@ -21,7 +21,22 @@ struct Params {
   TensorView<> state_indices, bounds;
   float scale;
   int batches, tokens, key_heads, heads, sequences, state_rows, null_index;
-  bool normalises, beta_is_logit;
+  bool normalises, beta_is_logit, state_is_fp16;
+};
+
+constexpr int kTaps = 4, kMaxDrafts = 8;
+
+// The fused step. Its `o`, `g` and `beta` have no batch axis, and `state_indices` is [N, drafts].
+struct StepParams : Params {
+  TensorView<> qkv, z;                  // [token, channel] and [token, head, 128]
+  TensorView<> conv_weight, conv_bias;  // [channel, tap] and [channel]
+  TensorView<> conv_state;              // [row, channel, column]
+  TensorView<> norm_weight, accepted;
+  float eps;
+  bool gate_is_sigmoid;
+  int drafts;
+  int group;         // the value heads of a key head
+  int cluster_bits;  // 2^cluster_bits blocks share a key head's columns
 };
 
 // States [row, head, K, V]. If `is_mapped`, they are fp32 with one contiguous axis, and `map` shows
@@ -63,5 +78,6 @@ struct PrefillKernels {
 PrefillKernels bf16_prefill_kernels();
 PrefillKernels fp16_prefill_kernels();
 Kernel<Params> decode_kernel(const Params& params, bool is_bf16);
+Kernel<StepParams> step_kernel(const StepParams& params, bool is_bf16);
 
 }  // namespace tilewright::gated_delta_rule

@@ -71,7 +71,7 @@ class State {
       read_staged(state_, p_.states[source.kind], tiles());
       fence_async_proxy();  // or the release could overtake these reads, and a copy overwrite them
     } else {
-      for_each_in_memory(state_, p_.states[source.kind].view, source.row, route.head,
+      for_each_in_memory(state_, p_, source.kind, source.row, route.head,
                          [](float& value, auto* place) { value = *place; });
     }
   }
@@ -90,7 +90,7 @@ class State {
 #pragma unroll 1
       for (int i = 0; i < 2; ++i, target = route.targets[1]) {
         if (!target.exists() || target.is_mapped(p_)) continue;
-        for_each_in_memory(state_, p_.states[target.kind].view, target.row, route.head,
+        for_each_in_memory(state_, p_, target.kind, target.row, route.head,
                            [](float value, auto* place) { *place = value; });
       }
     } else {

@@ -81,8 +81,9 @@ __device__ __forceinline__ void write_staged(StateTile& tile, const StateTensor&
 
 // Calls `visit` with each of the lane's values, and a pointer to its place in memory.
 template <class Visit>
-__device__ __forceinline__ void for_each_in_memory(StateTile& tile, const TensorView<>& view,
-                                                   int row, int head, Visit visit) {
+__device__ __forceinline__ void for_each_in_memory(StateTile& tile, const PrefillParams& p,
+                                                   int kind, int row, int head, Visit visit) {
+  const TensorView<>& view = p.states[kind].view;
   const int64_t k_stride = view.strides[2], v_stride = view.strides[3];
   const int64_t first = row * view.strides[0] + head * view.strides[1] +
                         2 * lane_part() * k_stride + (own_column() + own_row()) * v_stride;
@@ -97,6 +98,8 @@ __device__ __forceinline__ void for_each_in_memory(StateTile& tile, const Tensor
   };
   if (view.is_wide) {
     walk(static_cast<float*>(view.data) + first);
+  } else if (p.state_is_fp16) {
+    walk(static_cast<fp16*>(view.data) + first);
   } else {
     walk(static_cast<bf16*>(view.data) + first);
   }

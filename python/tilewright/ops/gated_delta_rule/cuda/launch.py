@@ -63,8 +63,6 @@ def _require_served(call: Chunk | Recurrent) -> None:
     require_hopper(call.q.device)
     if call.q.dtype not in HALF_DTYPES:
         raise Declined(f"it takes fp16 and bf16, not {call.q.dtype}")
-    if call.state is not None and call.state.dtype == torch.float16:
-        raise Declined("it takes states in fp32 and bf16, not fp16")
     batches, tokens, heads, value_dim = call.v.shape
     if (call.q.shape[3], value_dim) != (_DIM, _DIM):
         raise Declined(f"it takes K = V = {_DIM}, not {call.q.shape[3]} and {value_dim}")
