@@ -33,7 +33,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 const char* cudaGetErrorString(cudaError_t) { return "an error"; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaDriverGetVersion(int*) { return cudaSuccess; }
-cudaError_t cudaGetDevice(int*) { return cudaSuccess; }
+cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 cudaError_t cudaDeviceGetAttribute(int*, cudaDeviceAttr, int) { return cudaSuccess; }
 cudaError_t cudaGetKernel(cudaKernel_t*, const void*) { return cudaSuccess; }
