@@ -28,8 +28,8 @@ def gated_delta_step(call: Step) -> Launch[Step]:
         raise Declined(f"it takes 1 to {_MAX_GROUP} value heads for each key head")
     if sizes.rows and not in_vectors([call.state], 4):
         raise Declined("it needs a state whose K is contiguous, in rows aligned to 4 values")
-    if max(*call.qkv.shape, sizes.rows) > _MAX_COUNT:
-        raise Declined(f"it takes up to {_MAX_COUNT} tokens, channels and rows")
+    if max(*call.qkv.shape, sizes.rows, clusters) > _MAX_COUNT:
+        raise Declined(f"it takes up to {_MAX_COUNT} tokens, channels, rows and key heads in all")
     # Every block has much to do before its first tile, so there are only as many as fill the SMs.
     most_bits = (_BLOCKS_PER_SM * count_sms(device) // clusters).bit_length() - 1
     for bits in range(min(most_bits, _MAX_CLUSTER_BITS), 0, -1):
