@@ -40,6 +40,8 @@ def call(sample, monkeypatch):
 
 @on_fast_backends
 def test_a_backward_pass_notices_every_write(sample, backend):
+    if backend not in sample.op.backends:
+        pytest.skip(f"{sample.op.name} has no {backend} back end")
     sample.call(backend=backend)
     factor = torch.ones((), device=sample.outputs[0].device, requires_grad=True)
     losses = [(output * factor).sum() for output in sample.outputs]

@@ -45,4 +45,12 @@ def _sample(device: torch.device, *, small: bool, decode: bool) -> Sample:
     return Sample(op, shapes, call, [o, pool], expected, tolerance=1e-2)
 
 
-MAKERS: list[Maker] = [partial(_sample, decode=False), partial(_sample, decode=True)]
+def _prefill(device: torch.device, *, small: bool) -> Sample:
+    return _sample(device, small=small, decode=False)
+
+
+def _decode(device: torch.device, *, small: bool) -> Sample:
+    return _sample(device, small=small, decode=True)
+
+
+MAKERS: list[Maker] = [_prefill, _decode]
