@@ -60,6 +60,12 @@ def test_gates_that_are_not_for_the_kernel_are_taken_as_they_are(step, inputs):
     assert_same_call(step, without(inputs, "A_log", "dt_bias") | {"safe_gate": True}, ours)
 
 
+@pytest.mark.parametrize("op", ["chunk_kda", "recurrent_kda"])
+def test_safe_gate_false_does_not_pass_raw_gates_off_as_final(step, inputs):
+    raw = without(inputs, "A_log", "dt_bias") | {"safe_gate": False}
+    harness.assert_refused(step, raw, ValueError, "A_log must be given with lower_bound")
+
+
 @every_op
 def test_gates_for_the_kernel_need_no_bias(step, inputs):
     theirs = without(inputs, "dt_bias") | {"use_gate_in_kernel": True}
@@ -99,10 +105,13 @@ def test_what_is_not_implemented_is_refused(op, step, inputs, keywords, error, m
 @decodes
 def test_what_only_a_decode_step_refuses(op, step, inputs):
     bare = without(inputs, "state", "state_indices")
+    start, v = inputs["state"][:2].to(inputs["v"].dtype), inputs["v"]
+    overlapping = {"initial_state": start, "out": start.flatten()[: v.numel()].view(v.shape)}
     for call, error, message in (
         (inputs | {"cu_seqlens": torch.arange(3)}, ValueError, "cu_seqlens must be None"),
         (inputs | {"output_final_state": True}, ValueError, "state must be None beside"),
         (bare | {"initial_state": inputs["state"]}, ValueError, "initial_state must be of shape"),
+        (bare | overlapping, ValueError, "out must be apart from initial_state"),
         (bare, TypeError, "state must be a tensor"),
     ):
         harness.assert_refused(step, call, error, f"^{op}: {message}")

@@ -173,7 +173,7 @@ def recurrent_gated_delta_rule(
             RECURRENT.name, fla_keywords, g, A_log, dt_bias, state_v_first
         )
         state = fla.state_to_update(
-            RECURRENT.name, fla_keywords, q, v, state, state_indices, state_v_first
+            RECURRENT.name, fla_keywords, q, v, o, state, state_indices, state_v_first
         )
     call = Recurrent(
         q,

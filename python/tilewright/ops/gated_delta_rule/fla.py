@@ -1,5 +1,6 @@
 """flash-linear-attention's keywords, in terms of ours. A call that has none never comes here."""
 
+import math
 from typing import Any
 
 import torch
@@ -67,13 +68,13 @@ def translate(
         if A_log is None:
             check.wrong_value("A_log", "given with use_gate_in_kernel=True", None)
         if dt_bias is None and isinstance(g, Tensor):
-            dt_bias = g.new_zeros(g.shape[2:]).flatten()
+            dt_bias = torch.zeros(math.prod(g.shape[2:]), dtype=g.dtype, device=g.device)
     return A_log, dt_bias, state_v_first
 
 
 def gates_are_final(keywords: Keywords, A_log: Tensor | None) -> bool:
     """Whether `g` is the log of the decay already, so that a `lower_bound` only describes it."""
-    return A_log is None and ("use_gate_in_kernel" in keywords or "safe_gate" in keywords)
+    return A_log is None and ("use_gate_in_kernel" in keywords or keywords.get("safe_gate") is True)
 
 
 def state_to_update(
@@ -81,6 +82,7 @@ def state_to_update(
     keywords: Keywords,
     q: Tensor,
     v: Tensor,
+    o: Tensor,
     state: Tensor | None,
     state_indices: Tensor | None,
     state_v_first: bool,
@@ -99,6 +101,8 @@ def state_to_update(
         return state.zero_()
     check.tensor("v", v, v.shape, [v.dtype])  # sets the device
     check.tensor("initial_state", initial, state.shape, (torch.float32, *HALF_DTYPES))
+    # The op sees only the copy, so it could not tell that `out` overlaps the original.
+    check.tensor("out", o, v.shape, [v.dtype], written=True, may_be="v")
     return state.copy_(initial)
 
 

@@ -142,7 +142,7 @@ def recurrent_kda(
         )
         lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
         state = fla.state_to_update(
-            RECURRENT.name, fla_keywords, q, v, state, state_indices, state_v_first
+            RECURRENT.name, fla_keywords, q, v, o, state, state_indices, state_v_first
         )
     call = KdaRecurrent(
         q,
