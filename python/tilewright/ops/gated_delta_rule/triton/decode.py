@@ -7,11 +7,12 @@ variants. Nothing depends on the batch but the size of the grid.
 
 import triton.language as tl
 
-from tilewright._runtime.triton_support import aligned, kernel, multiple_of, round_to, widen
+from tilewright._runtime.triton_support import kernel, round_to, widen
 from tilewright.ops.gated_delta_rule.triton.inputs import (
     load_floats,
     log_decay,
     norm_factor,
+    state_pointers,
     state_row,
 )
 from tilewright.ops.gated_delta_rule.triton.stages import one_token
@@ -87,15 +88,9 @@ def decode(
     key = tl.arange(0, KEYS).to(tl.int64)
     value = (tl.program_id(0) % blocks * VALUES + tl.arange(0, VALUES)).to(tl.int64)
     states += row * states_row + head * states_head
-    if VECTORS == "K":
-        key_dim = multiple_of(key_dim, 8)
-        tile = aligned(states + value * states_value, True)[None, :] + key[:, None]
-    elif VECTORS == "V":
-        value_dim = multiple_of(value_dim, 8)
-        tile = aligned(states + key * states_key, True)[:, None] + value[None, :]
-    else:
-        tile = states + key[:, None] * states_key + value[None, :] * states_value
-    is_key, is_value = key < key_dim, value < value_dim
+    tile, is_key, is_value = state_pointers(
+        states, key, value, key_dim, value_dim, states_key, states_value, VECTORS
+    )
     in_state = live & is_key[:, None] & is_value[None, :]
     state = widen(tl.load(tile, in_state, 0.0))
 

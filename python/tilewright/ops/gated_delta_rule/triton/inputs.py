@@ -8,7 +8,7 @@ stride of x along that axis.
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import round_to, widen
+from tilewright._runtime.triton_support import aligned, multiple_of, round_to, widen
 from tilewright.ops.gated_delta_rule import calls
 
 _L2_NORM_EPS = tl.constexpr(calls.L2_NORM_EPS)
@@ -31,6 +31,32 @@ def load_floats(address, size, offsets, mask, NARROW: tl.constexpr):
     else:
         values = widen(tl.load(address.to(tl.pointer_type(NARROW)) + offsets, mask, 0.0))
     return values
+
+
+@triton.jit
+def rows_at(base, offset, indices, step):
+    """A column of pointers to aligned rows."""
+    return (aligned(base + offset, True) + indices * multiple_of(step, 8))[:, None]
+
+
+@triton.jit
+def state_pointers(
+    state, key, value, key_dim, value_dim, key_step, value_step, VECTORS: tl.constexpr
+):
+    """Pointers [keys, values] into one state, and which keys and values it has.
+
+    VECTORS names the axis, "K" or "V", along which states are aligned runs of 8, if any.
+    """
+    key, value = key.to(tl.int64), value.to(tl.int64)
+    if VECTORS == "K":
+        key_dim = multiple_of(key_dim, 8)
+        tile = aligned(state + value * value_step, True)[None, :] + key[:, None]
+    elif VECTORS == "V":
+        value_dim = multiple_of(value_dim, 8)
+        tile = aligned(state + key * key_step, True)[:, None] + value[None, :]
+    else:
+        tile = state + key[:, None] * key_step + value[None, :] * value_step
+    return tile, key < key_dim, value < value_dim
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The Triton back end of the delta rule: two launches for a prefill, and one for a decode step."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import triton
@@ -14,8 +15,8 @@ from tilewright.ops.gated_delta_rule.tables import CHUNK
 from tilewright.ops.gated_delta_rule.triton.decode import decode
 from tilewright.ops.gated_delta_rule.triton.prefill import prepare_chunks, scan_chunks
 
-_VECTOR = 8  # values that move together
-_VALUES = 32  # columns of a state for each program
+VECTOR = 8  # values that move together
+VALUES = 32  # columns of a state for each program
 _STEP_BYTES = 128  # of each row that `prepare_chunks` takes at a time
 _MIN_TILE = 64  # smaller heads share this variant
 
@@ -25,7 +26,7 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
     if 0 in call.v.shape[2:]:
         return do_nothing
     if call.q.shape[3] == 0 or call.sequences == 0:
-        return _write_zeros
+        return write_zeros
     return triton_support.on_device(call.q.device, prefill(call))
 
 
@@ -34,17 +35,17 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
     if call.o.numel() == 0:
         return do_nothing
     if call.q.shape[3] == 0:
-        return _write_zeros
+        return write_zeros
     (batches, tokens, heads, value_dim), key_dim = call.v.shape, call.q.shape[3]
     states = key_first(call, call.state)
-    run = decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, _VALUES))]
+    run = decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, VALUES))]
     fixed = (
         *(tokens, heads, heads // call.q.shape[2], key_dim, value_dim),
         *(stride for x in (call.q, call.k, call.v, call.o) for stride in x.stride()),
         *(len(states), *states.stride()),
         *(*layout(call.state_indices, 1), call.null_index),
-        *_gate_layout(call),
-        *(tile_size(key_dim), _VALUES, _vector_axis(states)),
+        *(*layout(call.g, 3), *gate_layout(call)),
+        *(tile_size(key_dim), VALUES, vector_axis(states)),
     )
 
     def launch(call: Recurrent) -> None:
@@ -61,45 +62,46 @@ def prefill(call: Chunk) -> Callable[..., None]:
     Operands whose rows are not aligned vectors go through copies whose rows are. `o` may be fp32.
     """
     (batches, tokens, heads, values), keys = call.v.shape, call.q.shape[3]
-    key_dim, value_dim, sequences = _round_up(keys), _round_up(values), call.sequences
-    copy_q, copy_k, copy_v, copy_o = (not in_vectors([x], _VECTOR) for x in (*call[:3], call.o))
+    key_dim, value_dim, sequences = round_up(keys), round_up(values), call.sequences
+    copy_q, copy_k, copy_v, copy_o = (not in_vectors([x], VECTOR) for x in (*call[:3], call.o))
     packed = call.cu_seqlens is not None
 
     slots = tokens // CHUNK + sequences if packed else batches * triton.cdiv(tokens, CHUNK)
     spans = sequences + 2 * packed
     prepare = prepare_chunks[triton_support.grid(slots * heads)]
-    scan = scan_chunks[triton_support.grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
+    scan = scan_chunks[triton_support.grid(spans * heads * triton.cdiv(value_dim, VALUES))]
     sizes = (
         *(batches, tokens, sequences, heads, heads // call.q.shape[2], key_dim, value_dim),
         *layout(call.cu_seqlens, 1),
     )
     factor_count = 6 if call.q.dtype == torch.float16 else 2
-    for_prepare = (*_gate_layout(call), _STEP_BYTES // call.q.itemsize, factor_count)
+    columns = _STEP_BYTES // call.q.itemsize
+    for_prepare = (*layout(call.g, 3), *gate_layout(call), columns, factor_count)
     for_scan = (
         *(0 if call.state is None else len(call.state), keys, values),
         *_state_layout(call, call.state),
         *_state_layout(call, call.final_state),
         *(*layout(call.state_indices, 1), call.null_index),
         int(call.sequence_count is not None),
-        *(tile_size(keys), _VALUES, factor_count),
+        *(tile_size(keys), VALUES, factor_count),
         call.state is not None and call.state.dtype == torch.float16,
     )
-    options = {"num_stages": _scan_stages(call), "num_warps": _scan_warps(keys)}
+    options = {"num_stages": scan_stages(call), "num_warps": scan_warps(keys)}
 
     def launch(call: Chunk, routes: Tensor | None = None) -> None:
-        q = _vectorised(call.q) if copy_q else call.q
-        k = _vectorised(call.k) if copy_k else call.k
-        v = _vectorised(call.v) if copy_v else call.v
+        q = vectorised(call.q) if copy_q else call.q
+        k = vectorised(call.k) if copy_k else call.k
+        v = vectorised(call.v) if copy_v else call.v
         o = call.o.new_empty(v.shape) if copy_o else call.o
         records = q.new_empty(heads, batches * tokens, 2 * key_dim + value_dim + CHUNK)
         factors = q.new_empty(heads, batches * tokens, factor_count, dtype=torch.float32)
         if tokens:
             inputs = addresses(call.g, call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
-            shapes = *sizes, *_row_strides(q, k, v), *for_prepare
+            shapes = *sizes, *row_strides(q, k, v), *for_prepare
             prepare(q, k, v, records, factors, *inputs, *shapes, num_stages=1)
         states = addresses(call.state, call.final_state, call.state_indices)
         tables = addresses(call.order, call.sequence_count, call.cu_seqlens)
-        shapes = *sizes, *_row_strides(q, o), *for_scan
+        shapes = *sizes, *row_strides(q, o), *for_scan
         scale = float(call.scale)
         scan(q, o, records, factors, routes, scale, *states, *tables, *shapes, **options)
         if copy_o:
@@ -114,7 +116,8 @@ def require(device: torch.device) -> None:
         raise Declined(f"under TRITON_INTERPRET=1 it needs tensors on the CPU, not on {device}")
 
 
-def _write_zeros(call: Chunk | Recurrent) -> None:
+def write_zeros(call: Any) -> None:
+    """The launch for any call of the family whose outputs are all zeros."""
     call.o.zero_()
 
 
@@ -122,13 +125,13 @@ def tile_size(head_size: int) -> int:
     return max(_MIN_TILE, triton.next_power_of_2(head_size))
 
 
-def _vector_axis(states: Tensor) -> str | None:
-    if in_vectors([states], _VECTOR):
+def vector_axis(states: Tensor) -> str | None:
+    if in_vectors([states], VECTOR):
         return "V"
-    return "K" if in_vectors([states.mT], _VECTOR) else None
+    return "K" if in_vectors([states.mT], VECTOR) else None
 
 
-def _scan_stages(call: Chunk) -> int:
+def scan_stages(call: Chunk) -> int:
     """Load chunks as far ahead as shared memory allows.
 
     Never for fp32, whose left operands are split in registers: ptxas before 13.3 is reported to
@@ -139,7 +142,7 @@ def _scan_stages(call: Chunk) -> int:
     return 3 if _is_hopper(call.q.device) else 2
 
 
-def _scan_warps(key_dim: int) -> int:
+def scan_warps(key_dim: int) -> int:
     """With four warps, the variant for 256 keys runs out of registers."""
     return 8 if key_dim > 128 else 4
 
@@ -149,13 +152,13 @@ def _is_hopper(device: torch.device) -> bool:
     return device.type == "cpu" or torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def _round_up(size: int) -> int:
-    return size + -size % _VECTOR
+def round_up(size: int) -> int:
+    return size + -size % VECTOR
 
 
-def _vectorised(x: Tensor) -> Tensor:
+def vectorised(x: Tensor) -> Tensor:
     """A compact copy, with zeros after each row up to a whole vector."""
-    copy = x.new_zeros(*x.shape[:3], _round_up(x.shape[3]))
+    copy = x.new_zeros(*x.shape[:3], round_up(x.shape[3]))
     copy[..., : x.shape[3]] = x
     return copy
 
@@ -164,7 +167,7 @@ def addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if x is None else x.data_ptr() for x in tensors]
 
 
-def _row_strides(*tensors: Tensor) -> Iterable[int]:
+def row_strides(*tensors: Tensor) -> Iterable[int]:
     return (stride for x in tensors for stride in x.stride()[:3])
 
 
@@ -177,10 +180,9 @@ def _state_layout(call: Chunk, states: Tensor | None) -> tuple[int, ...]:
     return layout(None if states is None else key_first(call, states), 4)
 
 
-def _gate_layout(call: Chunk | Recurrent) -> tuple[int, ...]:
-    """The kernels' arguments from `g_size` to `sigmoid`."""
+def gate_layout(call: Chunk | Recurrent) -> tuple[int, ...]:
+    """The kernels' arguments from `beta_size` to `sigmoid`."""
     return (
-        *layout(call.g, 3),
         *layout(call.beta, 3),
         *layout(call.A_log, 1),
         *layout(call.dt_bias, 1),

@@ -41,3 +41,38 @@ def packed_chunk(slot, bounds, size, step, sequences, tokens):
     end = _bound(low + 1, bounds, size, step, tokens)
     place = slot - (start // CHUNK + low)
     return low, start, tl.where(place < 0, end, start + place * CHUNK), end
+
+
+@triton.jit
+def find_chunk(slot, bounds, size, step, sequences, tokens):
+    """The batch of a dense or packed chunk, its first token, and its sequence's end."""
+    if size == 0:
+        chunks = (tokens + (CHUNK - 1)) // CHUNK
+        batch, first, end = slot // chunks, slot % chunks * CHUNK, tokens.to(tl.int64)
+    else:
+        batch = slot * 0
+        first, end = packed_chunk(slot, bounds, size, step, sequences, tokens)[2:]
+    return batch, first, end
+
+
+@triton.jit
+def find_sequence(turn, planned, order, sequence_count, bounds, size, step, sequences, tokens):
+    """The dense or packed sequence whose turn it is in a scan, and how many the scan serves.
+
+    Then come its batch, its first token, its end and its first chunk's slot. A plan puts the
+    longest first, unless this is a replay that has fewer sequences than the last update.
+    """
+    sequence, served = turn.to(tl.int64), sequences.to(tl.int64)
+    if (planned != 0) & (sequence < sequences):
+        count = tl.load(sequence_count.to(tl.pointer_type(tl.int32)))
+        ordered = tl.load(order.to(tl.pointer_type(tl.int32)) + sequence)
+        sequence = tl.where(count <= sequences, ordered, sequence)
+        served = tl.minimum(served, count)
+    if size == 0:
+        batch, first, end = sequence, sequence * 0, tokens.to(tl.int64)
+        slot = sequence * ((tokens + (CHUNK - 1)) // CHUNK)
+    else:
+        batch = sequence * 0
+        first, end = packed_sequence(sequence, bounds, size, step, sequences, tokens)
+        slot = first // CHUNK + sequence
+    return sequence, served, batch, first, end, slot

@@ -16,16 +16,17 @@ No program's arithmetic depends on where its sequence lies, so the bits are batc
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import aligned, kernel, multiple_of, round_to, widen
+from tilewright._runtime.triton_support import kernel, multiple_of, round_to, widen
 from tilewright.ops.gated_delta_rule.triton.inputs import (
     load_floats,
     load_state,
     log_decay,
     norm_factor,
+    rows_at,
     state_row,
     store_state,
 )
-from tilewright.ops.gated_delta_rule.triton.packing import packed_chunk, packed_sequence
+from tilewright.ops.gated_delta_rule.triton.packing import find_chunk, find_sequence
 from tilewright.ops.gated_delta_rule.triton.range import (
     divided_rows,
     size_of,
@@ -96,12 +97,7 @@ def prepare_chunks(
     """It takes K and V in steps of COLUMNS, so that one variant serves every size."""
     dtype: tl.constexpr = q.dtype.element_ty
     slot, head = (tl.program_id(0) // heads).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
-    if bounds_size == 0:
-        chunks = (tokens + (CHUNK - 1)) // CHUNK
-        batch, first, end = slot // chunks, slot % chunks * CHUNK, tokens.to(tl.int64)
-    else:
-        batch = slot * 0
-        first, end = packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)[2:]
+    batch, first, end = find_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
     if first >= end:
         return
     rows, columns = tl.arange(0, CHUNK), tl.arange(0, COLUMNS)
@@ -120,11 +116,11 @@ def prepare_chunks(
         betas = tl.where(present, tl.sigmoid(betas), 0.0)
 
     key_dim, value_dim = multiple_of(key_dim, 8), multiple_of(value_dim, 8)
-    q = _rows(q, batch * q_batch + head // group * q_head, token, q_token)
-    k = _rows(k, batch * k_batch + head // group * k_head, token, k_token)
-    v = _rows(v, batch * v_batch + head * v_head, token, v_token)
+    q = rows_at(q, batch * q_batch + head // group * q_head, token, q_token)
+    k = rows_at(k, batch * k_batch + head // group * k_head, token, k_token)
+    v = rows_at(v, batch * v_batch + head * v_head, token, v_token)
     record = (head * batches + batch) * tokens + token
-    w = _rows(records, head * 0, record, 2 * key_dim + value_dim + CHUNK)
+    w = rows_at(records, head * 0, record, 2 * key_dim + value_dim + CHUNK)
     keys, u, scores = w + key_dim, w + 2 * key_dim, w + (2 * key_dim + value_dim)
 
     kkt, qkt = tl.full((CHUNK, CHUNK), 0, tl.float32), tl.full((CHUNK, CHUNK), 0, tl.float32)
@@ -246,18 +242,10 @@ def scan_chunks(
     key_dim, value_dim = multiple_of(key_dim, 8), multiple_of(value_dim, 8)
     blocks = (value_dim + (VALUES - 1)) // VALUES
     head = (tl.program_id(0) // blocks % heads).to(tl.int64)
-    sequence = (tl.program_id(0) // blocks // heads).to(tl.int64)
-    served = sequences.to(tl.int64)
-    if (planned != 0) & (sequence < sequences):
-        count = tl.load(sequence_count.to(tl.pointer_type(tl.int32)))
-        ordered = tl.load(order.to(tl.pointer_type(tl.int32)) + sequence)
-        sequence = tl.where(count <= sequences, ordered, sequence)
-        served = tl.minimum(served, count)
-    if bounds_size == 0:
-        batch, first, end = sequence, sequence * 0, tokens.to(tl.int64)
-    else:
-        batch = sequence * 0
-        first, end = packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
+    packing = (bounds, bounds_size, bounds_step, sequences, tokens)
+    sequence, served, batch, first, end, _ = find_sequence(
+        tl.program_id(0) // blocks // heads, planned, order, sequence_count, *packing
+    )
     row, live = sequence, sequence < served
     if live:
         row, live = state_row(sequence, indices, indices_size, indices_step, null_index, state_rows)
@@ -276,10 +264,10 @@ def scan_chunks(
 
     record = (head * batches + batch) * tokens + first
     width = 2 * key_dim + value_dim + CHUNK
-    q = _rows(q, batch * q_batch + head // group * q_head, first + rows, q_token) + key[None, :]
-    o = _rows(o, batch * o_batch + head * o_head, first + rows, o_token) + value[None, :]
+    q = rows_at(q, batch * q_batch + head // group * q_head, first + rows, q_token) + key[None, :]
+    o = rows_at(o, batch * o_batch + head * o_head, first + rows, o_token) + value[None, :]
     q_step, o_step = multiple_of(q_token, 8).to(tl.int64), multiple_of(o_token, 8).to(tl.int64)
-    records = _rows(records, head * 0, record + rows, width)
+    records = rows_at(records, head * 0, record + rows, width)
     factors += FACTORS * record
     for leg in range(legs):
         is_last = leg == legs - 1
@@ -327,12 +315,6 @@ def scan_chunks(
     if (sequence < sequences) & (final_size != 0):
         final_offsets = sequence * final_row + head * final_head + key.to(tl.int64) * final_key
         store_state(final, 4, final_offsets, value, final_value, state, inside, narrow)
-
-
-@triton.jit
-def _rows(base, offset, indices, step):
-    """A column of pointers to aligned rows."""
-    return (aligned(base + offset, True) + indices * multiple_of(step, 8))[:, None]
 
 
 @triton.jit

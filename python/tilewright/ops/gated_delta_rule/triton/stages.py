@@ -46,7 +46,12 @@ def state_mma(left, right, acc):
 @triton.jit
 def one_token(state, q, k, v, g, beta):
     """The rule itself, on an fp32 tile [K, V]: the next state, and the outputs before the scale."""
-    state *= tl.exp(g)
+    return write_and_read(state * tl.exp(g), q, k, v, beta)
+
+
+@triton.jit
+def write_and_read(state, q, k, v, beta):
+    """`one_token`, on a state that has had its decay."""
     new_values = beta * (v - tl.sum(k[:, None] * state, 0))
     state += k[:, None] * new_values[None, :]
     return state, tl.sum(q[:, None] * state, 0)

@@ -9,6 +9,7 @@ import triton.language as tl
 from tilewright._runtime.triton_support import kernel, round_to, widen
 from tilewright.ops.gated_delta_rule.kda.triton.inputs import channel_log_decay, state_tile
 from tilewright.ops.gated_delta_rule.triton.inputs import load_floats, norm_factor, state_row
+from tilewright.ops.gated_delta_rule.triton.stages import write_and_read
 
 
 @kernel
@@ -108,10 +109,8 @@ def kda_decode(
         keys *= norm_factor(tl.sum(keys * keys, 0), normalise)
 
         state *= tl.exp(gates)[:, None]
-        new_values = strength * (values - tl.sum(keys[:, None] * state, 0))
-        state += keys[:, None] * new_values[None, :]
-        outputs = tl.where(live, scale * tl.sum(query[:, None] * state, 0), 0.0)
-        tl.store(o, round_to(outputs, dtype), is_value)
+        state, outputs = write_and_read(state, query, keys, values, strength)
+        tl.store(o, round_to(tl.where(live, scale * outputs, 0.0), dtype), is_value)
 
         q += q_token
         k += k_token

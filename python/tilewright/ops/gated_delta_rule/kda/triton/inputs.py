@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import aligned, multiple_of
-from tilewright.ops.gated_delta_rule.triton.inputs import log_decay
+from tilewright.ops.gated_delta_rule.triton.inputs import log_decay, state_pointers
 
 
 @triton.jit
@@ -18,17 +17,8 @@ def channel_log_decay(raw, a_log, dt_bias, lower_bound, BOUNDED: tl.constexpr):
 
 @triton.jit
 def state_tile(state, key, value, key_dim, value_dim, key_step, value_step, VECTORS: tl.constexpr):
-    """Pointers [keys, values] into one state, and their mask.
-
-    VECTORS names the axis, "K" or "V", along which states are aligned runs of 8, if any.
-    """
-    key, value = key.to(tl.int64), value.to(tl.int64)
-    if VECTORS == "K":
-        key_dim = multiple_of(key_dim, 8)
-        tile = aligned(state + value * value_step, True)[None, :] + key[:, None]
-    elif VECTORS == "V":
-        value_dim = multiple_of(value_dim, 8)
-        tile = aligned(state + key * key_step, True)[:, None] + value[None, :]
-    else:
-        tile = state + key[:, None] * key_step + value[None, :] * value_step
-    return tile, (key < key_dim)[:, None] & (value < value_dim)[None, :]
+    """`state_pointers`, with one mask for the tile."""
+    tile, is_key, is_value = state_pointers(
+        state, key, value, key_dim, value_dim, key_step, value_step, VECTORS
+    )
+    return tile, is_key[:, None] & is_value[None, :]

@@ -13,18 +13,20 @@ from tilewright.ops.gated_delta_rule.kda.triton.stages import MILD_LOG_DECAY
 from tilewright.ops.gated_delta_rule.pool import key_first
 from tilewright.ops.gated_delta_rule.tables import CHUNK
 from tilewright.ops.gated_delta_rule.triton.launch import (
-    _VALUES,
-    _VECTOR,
-    _round_up,
-    _row_strides,
-    _scan_stages,
-    _scan_warps,
-    _vector_axis,
-    _vectorised,
+    VALUES,
+    VECTOR,
     addresses,
+    gate_layout,
     layout,
     require,
+    round_up,
+    row_strides,
+    scan_stages,
+    scan_warps,
     tile_size,
+    vector_axis,
+    vectorised,
+    write_zeros,
 )
 
 _STEP_BYTES = 64  # of each row of operands that `kda_prepare` takes at a time
@@ -35,7 +37,7 @@ def chunk_kda(call: KdaChunk) -> Launch[KdaChunk]:
     if 0 in call.v.shape[2:]:
         return do_nothing
     if call.q.shape[3] == 0 or call.rule.sequences == 0:
-        return _write_zeros
+        return write_zeros
     return triton_support.on_device(call.q.device, _prefill(call))
 
 
@@ -44,17 +46,17 @@ def recurrent_kda(call: KdaRecurrent) -> Launch[KdaRecurrent]:
     if call.o.numel() == 0:
         return do_nothing
     if call.q.shape[3] == 0:
-        return _write_zeros
+        return write_zeros
     (batches, tokens, heads, value_dim), key_dim = call.v.shape, call.q.shape[3]
     states = key_first(call.rule, call.state)
-    run = kda_decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, _VALUES))]
+    run = kda_decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, VALUES))]
     fixed = (
         *(tokens, heads, key_dim, value_dim),
         *(stride for x in (*call[:4], call.o) for stride in x.stride()),
         *(len(states), *states.stride()),
         *(*layout(call.state_indices, 1), call.null_index),
-        *_gate_layout(call),
-        *(tile_size(key_dim), _VALUES, _vector_axis(states), call.lower_bound is not None),
+        *gate_layout(call.rule),
+        *(tile_size(key_dim), VALUES, vector_axis(states), call.lower_bound is not None),
     )
 
     def launch(call: KdaRecurrent) -> None:
@@ -71,8 +73,8 @@ def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
     fp16 lacks the range for decayed rows and for states, so its MMAs take fp32 operands.
     """
     rule, (batches, tokens, heads, values), keys = call.rule, call.v.shape, call.q.shape[3]
-    key_dim, value_dim, sequences = _round_up(keys), _round_up(values), rule.sequences
-    *copies, copy_o = (not in_vectors([x], _VECTOR) for x in (*call[:4], call.o))
+    key_dim, value_dim, sequences = round_up(keys), round_up(values), rule.sequences
+    *copies, copy_o = (not in_vectors([x], VECTOR) for x in (*call[:4], call.o))
     packed, is_bf16 = call.cu_seqlens is not None, call.q.dtype == torch.bfloat16
     operands = torch.bfloat16 if is_bf16 else torch.float32
     may_be_mild = is_bf16 and call.use_qk_l2norm_in_kernel and call.lower_bound is not None
@@ -80,25 +82,25 @@ def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
     slots = tokens // CHUNK + sequences if packed else batches * triton.cdiv(tokens, CHUNK)
     spans = sequences + 2 * packed
     prepare = kda_prepare[triton_support.grid(slots * heads)]
-    scan = kda_scan[triton_support.grid(spans * heads * triton.cdiv(value_dim, _VALUES))]
+    scan = kda_scan[triton_support.grid(spans * heads * triton.cdiv(value_dim, VALUES))]
     sizes = (
         *(batches, tokens, sequences, slots, heads, key_dim, value_dim),
         *layout(call.cu_seqlens, 1),
     )
     columns = _STEP_BYTES // operands.itemsize
-    for_prepare = (keys, *_gate_layout(call), columns, call.lower_bound is not None)
+    for_prepare = (keys, *gate_layout(rule), columns, call.lower_bound is not None)
     states = [None if x is None else key_first(rule, x) for x in (rule.state, call.final_state)]
     for_scan = (
         *(0 if rule.state is None else len(rule.state), keys, values),
         *(stride for x in states for stride in layout(x, 4)[1:]),
         *(*layout(call.state_indices, 1), call.null_index),
         int(call.sequence_count is not None),
-        *(tile_size(keys), _VALUES, *(None if x is None else _vector_axis(x) for x in states)),
+        *(tile_size(keys), VALUES, *(None if x is None else vector_axis(x) for x in states)),
     )
-    options = {"num_stages": _scan_stages(rule) if is_bf16 else 1, "num_warps": _scan_warps(keys)}
+    options = {"num_stages": scan_stages(rule) if is_bf16 else 1, "num_warps": scan_warps(keys)}
 
     def launch(call: KdaChunk) -> None:
-        rows = [_vectorised(x) if copy else x for x, copy in zip(call[:4], copies, strict=True)]
+        rows = [vectorised(x) if copy else x for x, copy in zip(call[:4], copies, strict=True)]
         o = call.o.new_empty(batches, tokens, heads, value_dim) if copy_o else call.o
         width = 3 * key_dim + value_dim + CHUNK
         records = o.new_empty(heads, batches * tokens, width, dtype=operands)
@@ -107,27 +109,12 @@ def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
             bound = float(call.lower_bound or 0)
             inputs = addresses(call.beta, call.A_log, call.dt_bias, call.cu_seqlens)
             mild = may_be_mild and bound >= MILD_LOG_DECAY
-            shapes = *sizes, *_row_strides(*rows), *for_prepare, mild
+            shapes = *sizes, *row_strides(*rows), *for_prepare, mild
             prepare(*rows, records, decays, bound, *inputs, *shapes, num_stages=1)
         tensors = o, records, decays, call.rule.state, call.final_state
         tables = addresses(call.state_indices, call.order, call.sequence_count, call.cu_seqlens)
-        scan(*tensors, float(call.scale), *tables, *sizes, *_row_strides(o), *for_scan, **options)
+        scan(*tensors, float(call.scale), *tables, *sizes, *row_strides(o), *for_scan, **options)
         if copy_o:
             call.o.copy_(o[..., :values])
 
     return launch
-
-
-def _write_zeros(call: KdaChunk | KdaRecurrent) -> None:
-    call.o.zero_()
-
-
-def _gate_layout(call: KdaChunk | KdaRecurrent) -> tuple[int, ...]:
-    """The kernels' arguments from `beta_size` to `sigmoid`."""
-    return (
-        *layout(call.beta, 3),
-        *layout(call.A_log, 1),
-        *layout(call.dt_bias, 1),
-        int(call.use_qk_l2norm_in_kernel),
-        int(call.use_beta_sigmoid_in_kernel),
-    )

@@ -20,9 +20,8 @@ from tilewright.ops.gated_delta_rule.kda.triton.stages import (
     since_start,
     to_end,
 )
-from tilewright.ops.gated_delta_rule.triton.inputs import load_floats, norm_factor
-from tilewright.ops.gated_delta_rule.triton.packing import packed_chunk
-from tilewright.ops.gated_delta_rule.triton.prefill import _rows
+from tilewright.ops.gated_delta_rule.triton.inputs import load_floats, norm_factor, rows_at
+from tilewright.ops.gated_delta_rule.triton.packing import find_chunk
 from tilewright.ops.gated_delta_rule.triton.stages import CHUNK, solve, w_or_u
 
 
@@ -79,12 +78,7 @@ def kda_prepare(
     narrow: tl.constexpr = q.dtype.element_ty
     dtype: tl.constexpr = records.dtype.element_ty
     slot, head = (tl.program_id(0) // heads).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
-    if bounds_size == 0:
-        chunks = (tokens + (CHUNK - 1)) // CHUNK
-        batch, first, end = slot // chunks, slot % chunks * CHUNK, tokens.to(tl.int64)
-    else:
-        batch = slot * 0
-        _, _, first, end = packed_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
+    batch, first, end = find_chunk(slot, bounds, bounds_size, bounds_step, sequences, tokens)
     if first >= end:
         return
     rows, columns = tl.arange(0, CHUNK), tl.arange(0, COLUMNS)
@@ -92,11 +86,11 @@ def kda_prepare(
     present = token < end
 
     key_dim, value_dim = multiple_of(key_dim, 8), multiple_of(value_dim, 8)
-    q = _rows(q, batch * q_batch + head * q_head, token, q_token)
-    k = _rows(k, batch * k_batch + head * k_head, token, k_token)
-    g = _rows(g, batch * g_batch + head * g_head, token, g_token)
+    q = rows_at(q, batch * q_batch + head * q_head, token, q_token)
+    k = rows_at(k, batch * k_batch + head * k_head, token, k_token)
+    g = rows_at(g, batch * g_batch + head * g_head, token, g_token)
     record = (head * batches + batch) * tokens + token
-    w = _rows(records, head * 0, record, 3 * key_dim + value_dim + CHUNK)
+    w = rows_at(records, head * 0, record, 3 * key_dim + value_dim + CHUNK)
     decays += (head * slots + slot) * key_dim
 
     q_norm, k_norm, own_scores = _norms(q, k, present, key_dim, normalise, 2 * COLUMNS)
@@ -135,7 +129,7 @@ def kda_prepare(
     weights = inverse * betas[None, :]
     tl.debug_barrier()  # other threads stored the decayed keys
     _store_weighted(w, weights, w, present, key_dim, 2 * COLUMNS)
-    v = _rows(v, batch * v_batch + head * v_head, token, v_token)
+    v = rows_at(v, batch * v_batch + head * v_head, token, v_token)
     _store_weighted(u, weights, v, present, value_dim, 2 * COLUMNS)
 
 

@@ -8,9 +8,8 @@ import triton.language as tl
 
 from tilewright._runtime.triton_support import kernel, multiple_of, round_to, widen
 from tilewright.ops.gated_delta_rule.kda.triton.inputs import state_tile
-from tilewright.ops.gated_delta_rule.triton.inputs import state_row
-from tilewright.ops.gated_delta_rule.triton.packing import packed_sequence
-from tilewright.ops.gated_delta_rule.triton.prefill import _rows
+from tilewright.ops.gated_delta_rule.triton.inputs import rows_at, state_row
+from tilewright.ops.gated_delta_rule.triton.packing import find_sequence
 from tilewright.ops.gated_delta_rule.triton.stages import CHUNK, mma, state_mma, state_pass
 
 
@@ -66,20 +65,10 @@ def kda_scan(
     key_dim, value_dim = multiple_of(key_dim, 8), multiple_of(value_dim, 8)
     blocks = (value_dim + (VALUES - 1)) // VALUES
     head = (tl.program_id(0) // blocks % heads).to(tl.int64)
-    sequence = (tl.program_id(0) // blocks // heads).to(tl.int64)
-    served = sequences.to(tl.int64)
-    if (planned != 0) & (sequence < sequences):
-        count = tl.load(sequence_count.to(tl.pointer_type(tl.int32)))
-        ordered = tl.load(order.to(tl.pointer_type(tl.int32)) + sequence)
-        sequence = tl.where(count <= sequences, ordered, sequence)
-        served = tl.minimum(served, count)
-    if bounds_size == 0:
-        batch, first, end = sequence, sequence * 0, tokens.to(tl.int64)
-        slot = sequence * ((tokens + (CHUNK - 1)) // CHUNK)
-    else:
-        batch = sequence * 0
-        first, end = packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
-        slot = first // CHUNK + sequence
+    packing = (bounds, bounds_size, bounds_step, sequences, tokens)
+    sequence, served, batch, first, end, slot = find_sequence(
+        tl.program_id(0) // blocks // heads, planned, order, sequence_count, *packing
+    )
     row, live = sequence, sequence < served
     if live:
         row, live = state_row(sequence, indices, indices_size, indices_step, null_index, state_rows)
@@ -95,9 +84,9 @@ def kda_scan(
         state = widen(tl.load(tile, live & inside, 0.0))
 
     width = 3 * key_dim + value_dim + CHUNK
-    o = _rows(o, batch * o_batch + head * o_head, first + rows, o_token) + value[None, :]
+    o = rows_at(o, batch * o_batch + head * o_head, first + rows, o_token) + value[None, :]
     o_step = multiple_of(o_token, 8).to(tl.int64)
-    records = _rows(records, head * 0, (head * batches + batch) * tokens + first + rows, width)
+    records = rows_at(records, head * 0, (head * batches + batch) * tokens + first + rows, width)
     decays += (head * slots + slot) * key_dim + key
     decay = tl.load(decays, live & (first < end) & (key < key_dim), 0.0)
     for start in range(0, tl.where(live, end - first, 0), CHUNK):

@@ -59,9 +59,9 @@ def gated_delta_step(call: Step) -> Launch[Step]:
 def gated_delta_prefill(call: Prefill) -> Launch[Prefill]:
     rule.require(call.qkv.device)
     if not (call.qkv.numel() and len(call.state_indices)):
-        return _write_zeros
+        return rule.write_zeros
     route, convolve = _router(call), _convolution(call)
-    finish = _rule_and_norm(call) if call.state.numel() else lambda call, _: _write_zeros(call)
+    finish = _rule_and_norm(call) if call.state.numel() else lambda call, _: rule.write_zeros(call)
 
     def launch(call: Prefill) -> None:
         scratch = _Scratch.of(call)
@@ -149,10 +149,6 @@ def _rule_call(call: Prefill, scratch: _Scratch) -> Chunk:
 def _per_sequence(call: Prefill) -> tuple[Tensor | None, ...]:
     checkpoints = call.checkpoint_offsets, call.checkpoint_indices
     return call.state_indices, call.has_initial_state, *checkpoints
-
-
-def _write_zeros(call: Prefill) -> None:
-    call.o.zero_()
 
 
 def _strides(*tensors: Tensor | None) -> Iterator[int]:
