@@ -35,9 +35,12 @@ def log_decay(raw: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
 
 
 def one_token(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor) -> Tensor:
-    """The rule itself: advances `states` [..., K, V] in place. The outputs are before the scale."""
+    """The rule itself: advances `states` [..., K, V] in place. The outputs are before the scale.
+
+    `g` is [..., 1], or [..., K] for a decay for each key channel.
+    """
     key = k[..., None, :]
-    states *= g[..., None, None].exp()
+    states *= g[..., None].exp()
     states.addcmul_(key.mT, beta[..., None, None] * (v[..., None, :] - key @ states))
     return (q[..., None, :] @ states)[..., 0, :]
 

@@ -30,6 +30,12 @@ def recurrent_gated_delta_rule(call: Recurrent) -> None:
     if call.o.numel() == 0:
         return
     q, k, v, g, beta = windows.activate(call, *call[:5])
+    token_by_token(call, q, k, v, g[..., None], beta)
+
+
+def token_by_token(call: Recurrent, *activated: Tensor) -> None:
+    """Writes the outputs and the states. `g` has a last axis of 1 or K."""
+    q, k, v, g, beta = activated
     states, o = pool.read(call), torch.empty_like(v)
     for t in range(v.shape[1]):
         token = q[:, t], k[:, t], v[:, t], g[:, t], beta[:, t]

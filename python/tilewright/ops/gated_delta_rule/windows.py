@@ -3,7 +3,8 @@
 The torch and Ascend back ends each finish it in their own way. Nothing here reads back.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -37,18 +38,37 @@ class Window(NamedTuple):
 
 def write_outputs(call: Chunk, finish: Callable[[Window], Tensor]) -> None:
     """`finish` takes the windows in order, and returns their outputs [C, HV, 64, V]."""
-    offsets, owners, tokens, present = _chunks(call)
-    count, (heads, value_dim) = call.q.shape[:2].numel(), call.v.shape[2:]
-    o = call.o.new_zeros(count + 1, heads, value_dim)  # padding goes to the spare row
-    window = max(1, (_WINDOW_ON_CPU if o.is_cpu else _WINDOW_ELSEWHERE) // heads)
-    for start in range(0, len(owners), window):
-        part = slice(start, start + window)
-        q, k, v, g, beta = _gather(call, tokens[part], present[part])
+
+    def run(rows: list[Tensor], owners: Tensor, first_chunk: int, offsets: Tensor) -> Tensor:
+        q, k, v, g, beta = rows
         decays = stages.gate_sums(g)
         inverse = stages.solve(stages.scaled_kkt(k, beta, decays))
         w, u = stages.w_and_u(inverse, k, v, beta, decays)
-        outputs = finish(Window(q, k, w, u, decays, owners[part], start, offsets))
-        o[tokens[part].where(present[part], count)] = outputs.transpose(1, 2).to(o.dtype)
+        return finish(Window(q, k, w, u, decays, owners, first_chunk, offsets))
+
+    walk(call, partial(activate, call), run)
+
+
+def walk(
+    call: Chunk,
+    activation: Callable[..., Iterable[Tensor]],
+    run: Callable[[list[Tensor], Tensor, int, Tensor], Tensor],
+) -> None:
+    """Writes the outputs that `run` returns for each window, in order.
+
+    It gets what `activation` makes of q, k, v, g and beta, as [C, HV, 64, ...] with zeros where no
+    token is present, and then the last three fields of a `Window`.
+    """
+    offsets, owners, tokens, present = _chunks(call)
+    batches, length, heads, value_dim = call.v.shape
+    o = call.o.new_zeros(batches * length + 1, heads, value_dim)  # padding goes to the spare row
+    window = max(1, (_WINDOW_ON_CPU if o.is_cpu else _WINDOW_ELSEWHERE) // heads)
+    for start in range(0, len(owners), window):
+        part = slice(start, start + window)
+        places = tokens[part] // length, tokens[part] % length
+        rows = [_by_head(x, present[part]) for x in activation(*(x[places] for x in call[:5]))]
+        outputs = run(rows, owners[part], start, offsets)
+        o[tokens[part].where(present[part], len(o) - 1)] = outputs.transpose(1, 2).to(o.dtype)
     call.o.copy_(o[:-1].view(call.o.shape))
 
 
@@ -70,13 +90,9 @@ def _chunks(call: Chunk) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return offsets, owners.where(real, call.sequences), tokens.where(present, 0), present
 
 
-def _gather(call: Chunk, tokens: Tensor, present: Tensor) -> list[Tensor]:
-    """Activated q, k, v, g and beta as [C, HV, 64, ...], with zeros where no token is present."""
-    length = call.q.shape[1]
-    rows = activate(call, *(x[tokens // length, tokens % length] for x in call[:5]))
-    masks = [present[..., None, None]] * 3 + [present[..., None]] * 2
-    pairs = zip(rows, masks, strict=True)
-    return [x.where(mask, 0).transpose(1, 2).contiguous() for x, mask in pairs]
+def _by_head(rows: Tensor, present: Tensor) -> Tensor:
+    mask = present.view(*present.shape, *[1] * (rows.dim() - 2))
+    return rows.where(mask, 0).transpose(1, 2).contiguous()
 
 
 def activate(call: Chunk | Recurrent, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -43,7 +43,7 @@ def gated_delta_step(call: Step) -> None:
         q, k, v = split_heads(call, _convolve(call, window)[:, 0])
         group = sizes.value_heads // max(sizes.heads, 1)
         q, k = (stages.l2_norm(x).repeat_interleave(group, dim=1) for x in (q, k))
-        g = stages.log_decay(call.g[token].float(), call.A_log, call.dt_bias)
+        g = stages.log_decay(call.g[token].float(), call.A_log, call.dt_bias)[..., None]
         o = stages.one_token(q, k, v, g, call.beta[token].float().sigmoid(), states.mT)
         call.o[token] = _gated_norm(call, sizes.scale * o, call.z[token])
 
