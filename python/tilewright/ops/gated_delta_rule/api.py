@@ -12,7 +12,7 @@ from tilewright.ops.gated_delta_rule import ascend, context_parallel, fla, valid
 from tilewright.ops.gated_delta_rule import torch as pytorch
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.cuda import launch as cuda
-from tilewright.ops.gated_delta_rule.defaults import new_states, output_and_scale
+from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
@@ -105,13 +105,8 @@ def chunk_gated_delta_rule(
         A_log, dt_bias, state_v_first = fla.translate(
             CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
         )
-    packing: Packing = cu_seqlens, None, None, None, None
-    if plan is not None:
-        packing = packing_of(CHUNK.name, plan, q.shape[1])
-    final_state = None
-    if output_final_state is not False:
-        Checker(CHUNK.name).flag("output_final_state", output_final_state)
-        final_state = new_states(CHUNK.name, q, v, packing[0], state_v_first)
+    packing = packing_of(CHUNK.name, cu_seqlens, plan, q.shape[1])
+    final_state = final_states(CHUNK.name, output_final_state, q, v, packing[0], state_v_first)
     call = Chunk(
         q,
         k,
@@ -196,7 +191,11 @@ def recurrent_gated_delta_rule(
     return fla.decode_result(fla_keywords, o, state) if fla_keywords else o
 
 
-def packing_of(op: str, plan: GatedDeltaPlan, tokens: int) -> Packing:
+def packing_of(
+    op: str, cu_seqlens: Tensor | None, plan: GatedDeltaPlan | None, tokens: int
+) -> Packing:
+    if plan is None:
+        return cu_seqlens, None, None, None, None
     if not isinstance(plan, GatedDeltaPlan):
         Checker(op).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
     if tokens != plan.tokens:

@@ -23,6 +23,15 @@ def output_and_scale(
     return out, scale
 
 
+def final_states(
+    op: str, wanted: bool, q: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool
+) -> Tensor | None:
+    if wanted is False:
+        return None
+    Checker(op).flag("output_final_state", wanted)
+    return new_states(op, q, v, cu_seqlens, v_first)
+
+
 def new_states(op: str, q: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool) -> Tensor:
     sequences, _, heads, value_dim = v.shape
     if cu_seqlens is not None:

@@ -1,5 +1,8 @@
 """What the delta rule's ops accept."""
 
+from collections.abc import Collection
+from itertools import permutations
+
 import torch
 from torch import Tensor
 
@@ -30,6 +33,17 @@ def head_size(check: Checker, name: str, size: int) -> None:
 
 def null_index(check: Checker, index: int) -> None:
     check.integer("null_index", index, min=-1, max=_MAX_INDEX)
+
+
+def both_or_neither(
+    check: Checker, call: object, dtypes: Collection[torch.dtype], **lengths: int
+) -> None:
+    """Two optional vectors of the call, by their names."""
+    if any(getattr(call, name) is not None for name in lengths):
+        for name, other in permutations(lengths):
+            if getattr(call, name) is None:
+                check.wrong_value(name, f"given with {other}", None)
+            check.tensor(name, getattr(call, name), [lengths[name]], dtypes)
 
 
 def bounds(check: Checker, cu_seqlens: Tensor, name: str = "cu_seqlens") -> None:
@@ -94,11 +108,7 @@ def _tokens(check: Checker, call: Chunk | Recurrent) -> None:
     check.tensor("out", call.o, call.v.shape, [call.q.dtype], written=True, may_be="v")
     check.number("scale", call.scale)
     null_index(check, call.null_index)
-    if call.A_log is not None or call.dt_bias is not None:
-        for name, other in (("A_log", "dt_bias"), ("dt_bias", "A_log")):
-            if getattr(call, name) is None:
-                check.wrong_value(name, f"given with {other}", None)
-            check.tensor(name, getattr(call, name), [call.v.shape[2]], same_or_fp32)
+    both_or_neither(check, call, same_or_fp32, A_log=call.v.shape[2], dt_bias=call.v.shape[2])
     for name in ("use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel", "state_v_first"):
         check.flag(name, getattr(call, name))
 

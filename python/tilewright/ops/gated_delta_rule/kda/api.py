@@ -8,8 +8,8 @@ from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule import fla
-from tilewright.ops.gated_delta_rule.api import CHUNK_SCHEMA, RECURRENT_SCHEMA, Packing, packing_of
-from tilewright.ops.gated_delta_rule.defaults import new_states, output_and_scale
+from tilewright.ops.gated_delta_rule.api import CHUNK_SCHEMA, RECURRENT_SCHEMA, packing_of
+from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
 from tilewright.ops.gated_delta_rule.kda import torch as pytorch
 from tilewright.ops.gated_delta_rule.kda import validate
 from tilewright.ops.gated_delta_rule.kda.calls import KdaChunk, KdaRecurrent
@@ -81,13 +81,8 @@ def chunk_kda(
             CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
         )
         lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
-    packing: Packing = cu_seqlens, None, None, None, None
-    if plan is not None:
-        packing = packing_of(CHUNK.name, plan, q.shape[1])
-    final_state = None
-    if output_final_state is not False:
-        Checker(CHUNK.name).flag("output_final_state", output_final_state)
-        final_state = new_states(CHUNK.name, q, v, packing[0], state_v_first)
+    packing = packing_of(CHUNK.name, cu_seqlens, plan, q.shape[1])
+    final_state = final_states(CHUNK.name, output_final_state, q, v, packing[0], state_v_first)
     call = KdaChunk(
         q,
         k,

@@ -34,11 +34,7 @@ def _gates(check: Checker, call: KdaChunk | KdaRecurrent) -> None:
     same_or_fp32 = (call.q.dtype, torch.float32)
     check.tensor("g", call.g, call.q.shape, same_or_fp32)
     check.tensor("beta", call.beta, call.q.shape[:3], same_or_fp32)
-    if call.A_log is not None or call.dt_bias is not None:
-        for name, size, other in ("A_log", heads, "dt_bias"), ("dt_bias", heads * key_dim, "A_log"):
-            if getattr(call, name) is None:
-                check.wrong_value(name, f"given with {other}", None)
-            check.tensor(name, getattr(call, name), [size], same_or_fp32)
+    validate.both_or_neither(check, call, same_or_fp32, A_log=heads, dt_bias=heads * key_dim)
     if call.lower_bound is not None:
         check.number("lower_bound", call.lower_bound)
         if isinstance(call.lower_bound, int | float) and call.lower_bound >= 0:

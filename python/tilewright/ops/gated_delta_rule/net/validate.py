@@ -1,7 +1,5 @@
 """What the delta net's ops accept."""
 
-from itertools import permutations
-
 import torch
 from torch import Tensor
 
@@ -65,11 +63,9 @@ def prefill(check: Checker, call: Prefill) -> None:
     check.tensor("state_indices", call.state_indices, [sequences], INDEX_DTYPES)
     if call.has_initial_state is not None:
         check.tensor("has_initial_state", call.has_initial_state, [sequences], [torch.bool])
-    if call.checkpoint_offsets is not None or call.checkpoint_indices is not None:
-        for name, other in permutations(("checkpoint_offsets", "checkpoint_indices")):
-            if getattr(call, name) is None:
-                check.wrong_value(name, f"given with {other}", None)
-            check.tensor(name, getattr(call, name), [sequences], INDEX_DTYPES)
+    rule.both_or_neither(
+        check, call, INDEX_DTYPES, checkpoint_offsets=sequences, checkpoint_indices=sequences
+    )
 
 
 def prefill_indices(check: Checker, call: Prefill) -> None:
