@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels.gated_delta_rule import net_cases, reference
+from kernels.gated_delta_rule import reference
 from kernels.workload import Benchmarks, Outputs, Step, Workload
 
 # The keyword arguments of `chunk_gated_delta_rule`, or of the decode step if "state" is among them.
@@ -112,8 +112,8 @@ def op_for(tilewright: ModuleType, inputs: Inputs) -> Any:
 
 def for_reference(inputs: Inputs) -> Inputs:
     """The same call, as arguments of `reference.gated_delta_rule`."""
-    ours = ("initial_state", "output_final_state", "cu_seqlens", "plan", "out")
-    arguments = {name: x for name, x in inputs.items() if name not in ours}
+    own = ("initial_state", "output_final_state", "cu_seqlens", "plan", "out")
+    arguments = {name: x for name, x in inputs.items() if name not in own}
     if "initial_state" in inputs:
         arguments["state"] = inputs["initial_state"]
     if "cu_seqlens" in inputs:
@@ -158,8 +158,8 @@ SHAPES = {
 }
 
 
-def _ours(tilewright: ModuleType, inputs: Inputs, backend: str | None) -> Step:
-    run = partial(op_for(tilewright, inputs), **inputs, backend=backend)
+def ours(find_op: Any, tilewright: ModuleType, inputs: Inputs, backend: str | None) -> Step:
+    run = partial(find_op(tilewright, inputs), **inputs, backend=backend)
     if "state" in inputs:
         return lambda: (run(), inputs["state"])
     bounds = inputs["cu_seqlens"]
@@ -186,7 +186,7 @@ def workload(case: Case, device: torch.device) -> Workload:
         bytes_moved=tokens * per_token + 8 * len(case.lengths) * heads * size,
         flops=tokens * heads * (6 * size + within_chunk),
         inputs=partial(make_inputs, case, device, portable=False),
-        ours=_ours,
+        ours=partial(ours, op_for),
         plain=_plain,
         expected=_expected,
         tolerance=ROUNDING_TOLERANCE[case.dtype] if case.decode else 6e-3,
@@ -213,4 +213,3 @@ BENCHMARK_CASES = {
     "decode_b128_h32": decoding(128, **_DECODE),
 }
 BENCHMARKS: Benchmarks = {name: partial(workload, case) for name, case in BENCHMARK_CASES.items()}
-BENCHMARKS |= net_cases.BENCHMARKS

@@ -1,12 +1,16 @@
-"""Shapes and inputs of Kimi delta attention. Its tolerances are the gated delta rule's."""
+"""Shapes, inputs and benchmarks of Kimi delta attention. Its tolerances are the delta rule's."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from kernels.gated_delta_rule import cases
+from kernels.gated_delta_rule import cases, kda_reference
 from kernels.gated_delta_rule.cases import RAW, Case, Inputs
+from kernels.workload import Benchmarks, Outputs, Step, Workload
 
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -17,19 +21,27 @@ class KdaCase(Case):
     lower_bound: float | None = None
 
 
-def make_inputs(case: KdaCase, device: torch.device, seed: int = 0) -> Inputs:
+def make_inputs(
+    case: KdaCase, device: torch.device, seed: int = 0, portable: bool = True
+) -> Inputs:
     """Within a head, some channels forget in a few tokens, and others last for many chunks."""
-    inputs = cases.make_inputs(replace(case, value_heads=case.heads), device, seed)
-    generator = torch.Generator().manual_seed(seed)
-    g = torch.randn(inputs["q"].shape, generator=generator)
-    a_log = torch.rand(case.heads, generator=generator) - 0.5
-    bias = 8 * torch.rand(case.heads, case.key_dim, generator=generator) - 9
+    inputs = cases.make_inputs(replace(case, value_heads=case.heads), device, seed, portable)
+    generator = torch.Generator("cpu" if portable else device).manual_seed(seed)
+    g = torch.randn(inputs["q"].shape, generator=generator, device=generator.device)
+    a_log = torch.rand(case.heads, generator=generator, device=generator.device) - 0.5
+    bias = (
+        8 * torch.rand(case.heads, case.key_dim, generator=generator, device=generator.device) - 9
+    )
     gates = {"g": -a_log.exp()[:, None] * F.softplus(g + bias)}
     if case.raw_gates:
         gates = {"g": g, "A_log": a_log, "dt_bias": bias.flatten()}
     for name, x in gates.items():
         inputs[name] = x.to(device, case.dtype if name in case.narrow else _FP32)
     return inputs if case.lower_bound is None else inputs | {"lower_bound": case.lower_bound}
+
+
+def op_for(tilewright: ModuleType, inputs: Inputs) -> Any:
+    return tilewright.recurrent_kda if "state" in inputs else tilewright.chunk_kda
 
 
 _ENGINE = KdaCase(state="pool", v_first=True, narrow=("g", "beta"), lower_bound=-5.0, **RAW)
@@ -61,3 +73,40 @@ PATHS = {
     "decode_fp16": _decoding(_FP16_POOL, 2, 3),
     "decode_k21_v37": _decoding(KdaCase(heads=2, key_dim=21, value_dim=37, **RAW), 1, 2),
 }
+
+
+def _expected(inputs: Inputs, dtype: torch.dtype = torch.float64) -> Outputs:
+    return kda_reference.kda(**cases.for_reference(inputs), dtype=dtype)
+
+
+def _plain(inputs: Inputs) -> Step:
+    """The oracle's own operations, in fp32. It goes token by token, in a prefill too."""
+    return partial(_expected, inputs, _FP32)
+
+
+def workload(case: KdaCase, device: torch.device) -> Workload:
+    """The delta rule's work, with its two fp32 gates traded for K + 1 of 16 bits."""
+    rule = cases.workload(replace(case, value_heads=case.heads), device)
+    return replace(
+        rule,
+        bytes_moved=rule.bytes_moved + sum(case.lengths) * case.heads * (2 * case.key_dim - 6),
+        inputs=partial(make_inputs, case, device, portable=False),
+        ours=partial(cases.ours, op_for),
+        plain=_plain,
+        expected=_expected,
+        tolerance=rule.tolerance if case.decode else cases.PREFILL_TOLERANCE[case.dtype],
+    )
+
+
+_KIMI = replace(_ENGINE, heads=32, state="given")
+_MIXED = (7001, 4099, 2500, 1500, 777, 300, 130, 64, 12, 1)
+
+BENCHMARK_CASES = {
+    "kda_prefill_1x8192_h32": replace(_KIMI, lengths=(8192,)),
+    "kda_prefill_1x8192_h32_unbounded": replace(_KIMI, lengths=(8192,), lower_bound=None),
+    "kda_prefill_mixed_16384_h32": replace(_KIMI, lengths=_MIXED),
+    "kda_decode_b1_h32": _decoding(_KIMI, 1, 1),
+    "kda_decode_b16_h32": _decoding(_KIMI, 16, 1),
+    "kda_decode_b128_h32": _decoding(_KIMI, 128, 1),
+}
+BENCHMARKS: Benchmarks = {name: partial(workload, case) for name, case in BENCHMARK_CASES.items()}

@@ -10,6 +10,7 @@ import pytest
 import torch
 from matplotlib.colors import to_hex
 
+from kernels.gated_delta_rule import kda_cases
 from kernels.gemm import cases as gemm_cases
 from kernels.indexer import cases as indexer_cases
 from kernels.lora import cases
@@ -51,6 +52,7 @@ def test_every_family_and_contest_has_cases_and_every_library_a_contest(capsys):
     assert main(["--list"]) == 0
     names = set(capsys.readouterr().out.split())
     assert {f"lora/{SMALLEST}", "qknorm_rope/qwen3_t1", "gemm/bf16_16x4096x4096"} <= names
+    assert {"gated_delta_rule/net_step_b1_h32", "gated_delta_rule/kda_decode_b1_h32"} <= names
     contested = {entry.op for name in names if (entry := rivals.contest_of(name))}
     assert contested == {entry.op for entry in rivals.CONTESTS}
     assert {name for entry in rivals.CONTESTS for name in entry.rivals} == set(rivals.LIBRARIES)
@@ -68,6 +70,15 @@ def test_a_gemm_case_its_plain_form_and_cublas_agree_with_the_oracle(name, bench
     assert (status, row["right"], row["failures"]) == (0, True, {})
     assert list(row["rivals"]) == ["cuBLAS"] * (name in UNFUSED)
     assert row["plain"]["error"] < 5e-3
+
+
+@pytest.mark.parametrize("name", ["kda_prefill_1x8192_h32", "kda_decode_b1_h32"])
+def test_a_kda_case_and_its_plain_form_agree_with_the_oracle(name, bench, monkeypatch):
+    case = replace(kda_cases.BENCHMARK_CASES[name], lengths=(3,), heads=2)
+    monkeypatch.setattr(kda_cases, "BENCHMARKS", {name: partial(kda_cases.workload, case)})
+    status, (row,) = bench("gated_delta_rule", "--match", name)
+    assert (status, row["right"], row["failures"]) == (0, True, {})
+    assert row["plain"]["error"] < 5e-5
 
 
 def test_a_real_case_gives_a_table_and_json(bench, device, tmp_path, capsys):

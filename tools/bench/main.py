@@ -1,7 +1,7 @@
 """Check and time ops at their named cases, against the floor, plain PyTorch and other libraries."""
 
 import argparse
-import importlib.util
+import importlib
 import math
 import os
 import shlex
@@ -174,7 +174,7 @@ def _ops() -> list[str]:
 
 
 def _benchmarks(op: str, sweep: bool) -> Benchmarks:
-    file, table = ("sweep", "SWEEP") if sweep else ("cases", "BENCHMARKS")
-    if importlib.util.find_spec(module := f"kernels.{op}.{file}") is None:
-        return {}
-    return getattr(importlib.import_module(module), table, {})
+    pattern, table = ("sweep.py", "SWEEP") if sweep else ("*cases.py", "BENCHMARKS")
+    files = {file.stem for root in kernels.__path__ for file in Path(root, op).glob(pattern)}
+    modules = (importlib.import_module(f"kernels.{op}.{file}") for file in sorted(files))
+    return {name: case for module in modules for name, case in getattr(module, table, {}).items()}
