@@ -13,6 +13,7 @@ import torch
 
 import tilewright
 from kernels.gated_delta_rule import cases as delta
+from kernels.gated_delta_rule import kda_cases as kda
 from kernels.gated_delta_rule import net_cases as delta_net
 from kernels.gemm import cases as gemm
 from kernels.indexer import cases as indexer
@@ -27,6 +28,7 @@ PIPELINED = {
     "multiply",
     "shrink",
     "scan_chunks",
+    "kda_scan",
     "project_hidden",
     "encode_heads",
     "score_keys",
@@ -77,6 +79,8 @@ CALLS = {
         partial(run_path, delta, "engine"),
         {"prepare_chunks": 16, "scan_chunks": 90},
     ),
+    "kda_decode": (partial(run_path, kda, "decode_engine"), {"kda_decode": 8}),
+    "kda_prefill": (partial(run_path, kda, "engine"), {"kda_prepare": 22, "kda_scan": 98}),
     "delta_net_step": (partial(run_path, delta_net, "step"), {"step": 4}),
     "qknorm_rope": (partial(run_path, rope, "qwen3"), {"norm_rotate_store": 8}),
     "qknorm_rope_store": (partial(run_path, rope, "store_fp8"), {"norm_rotate_store": 12}),
