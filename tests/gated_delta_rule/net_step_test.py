@@ -11,8 +11,11 @@ from hypothesis import strategies as st
 from kernels.gated_delta_rule.net_cases import PATHS, SHAPES, Case
 from tests import harness
 from tests.gated_delta_rule.net_support import TOKENS, check, check_guarded, make, run, some_tokens
-from tests.gated_delta_rule.support import BF16, FP16, FP32, NAN, any_shape
+from tests.gated_delta_rule.support import BF16, FP16, FP32, NAN
 from tests.harness.execution import copied
+
+pytestmark = pytest.mark.backends("torch", "triton", "cuda")
+any_shape = pytest.mark.backends("torch", "triton")
 
 POOLS = (FP32, BF16, FP16)
 

@@ -1,15 +1,15 @@
 """Lets the `cuda` back ends prepare calls on CPU tensors, as if those were on a Hopper."""
 
 import importlib
-import pkgutil
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 import tilewright
-from tilewright._runtime import native, triton_support
+from tilewright._runtime import triton_support
 
 H100 = SimpleNamespace(name="NVIDIA H100", multi_processor_count=132)
 _FIRST_CPU = torch.device("cpu", 0)  # an extension takes a device by its index
@@ -30,6 +30,7 @@ def pretend():
 
 
 def _cuda_modules():
-    for family in native.families():
-        for module in pkgutil.iter_modules([f"{tilewright.__path__[0]}/ops/{family}/cuda"]):
-            yield importlib.import_module(f"tilewright.ops.{family}.cuda.{module.name}")
+    ops = Path(tilewright.__path__[0], "ops")
+    for path in [*ops.glob("*/cuda/[a-z]*.py"), *ops.glob("*/*/cuda.py")]:
+        parts = path.relative_to(ops).with_suffix("").parts
+        yield importlib.import_module(".".join(["tilewright.ops", *parts]))

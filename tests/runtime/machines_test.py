@@ -23,6 +23,8 @@ def test_the_next_back_end_serves_where_the_driver_is_too_old(make, caplog):
     """To the CUDA runtime, no driver is a driver that is too old."""
     with hopper.pretend():
         sample = make(torch.device("cpu"), small=True)
+        if "cuda" not in sample.op.backends:
+            pytest.skip(f"{sample.op.name} has no cuda back end")
         refusal = sample.attempt("cuda")
         assert "update the NVIDIA driver" in refusal
         reason = sample.not_preferred("cuda") or refusal  # a GEMM that is not built says that first
