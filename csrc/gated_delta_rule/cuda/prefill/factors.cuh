@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/common/cuda/ptx/wgmma.cuh"
-#include "csrc/gated_delta_rule/cuda/params.h"
+#include "csrc/gated_delta_rule/cuda/prefill/params.h"
 
 namespace tilewright::gated_delta_rule::prefill {
 

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/inputs.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/params.h"
 
 namespace tilewright::gated_delta_rule::prefill {
 

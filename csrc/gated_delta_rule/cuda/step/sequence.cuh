@@ -3,6 +3,7 @@
 
 #include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/gated_delta_rule/cuda/inputs.cuh"
+#include "csrc/gated_delta_rule/cuda/step/params.h"
 
 namespace tilewright::gated_delta_rule::step {
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker, nonzero_eps
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.gated_delta_rule.net import cuda, validate
 from tilewright.ops.gated_delta_rule.net import torch as pytorch
+from tilewright.ops.gated_delta_rule.net import validate
 from tilewright.ops.gated_delta_rule.net.calls import Prefill, Step
+from tilewright.ops.gated_delta_rule.net.cuda import step as cuda_step
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ STEP = Op(
     f"{_SHARED}, Tensor? cu_seqlens, Tensor? num_accepted_tokens",
     family="gated_delta_rule",
     backends={
-        "cuda": cuda.gated_delta_step,
+        "cuda": cuda_step.gated_delta_step,
         "triton": triton.gated_delta_step,
         "torch": pytorch.gated_delta_step,
     },

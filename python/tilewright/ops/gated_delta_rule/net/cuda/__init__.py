@@ -1,0 +1,1 @@
+"""The delta net's `cuda` back end: a file for each op."""
