@@ -58,7 +58,7 @@ class TestStep(DeltaNet):
 
 class TestPrefill(DeltaNet):
     op = "gated_delta_prefill"
-    backends = ("triton", "torch")
+    aligned_on_cuda = ("qkv", "z", "out")
     ignored = ("cu_seqlens",)
     lone_views = ("qkv", "out")
     sample = Case((2, 1), prefill=True, checkpoints=(0, 0), bias=True, **HEADS)

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,14 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright
-from kernels.gated_delta_rule.net_cases import Case, op_for
+from kernels.gated_delta_rule.net_cases import PATHS, Case, op_for
 from tests import harness
 from tests.gated_delta_rule import net_support
 from tests.gated_delta_rule.net_support import CASES, TOKENS, check, check_guarded, make, run
 from tests.gated_delta_rule.support import BF16, FP16, FP32, NAN, nothing_read_back_or_rebuilt
 from tests.harness.execution import copied
+from tilewright.ops.gated_delta_rule.cuda import config
 
-pytestmark = pytest.mark.backends("torch", "triton")
+pytestmark = pytest.mark.backends("torch", "triton", "cuda")
+any_dtype = pytest.mark.backends("torch", "triton")
+on_kernels = pytest.mark.backends("triton", "cuda")
 
 PER_SEQUENCE = ("state_indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices")
 
@@ -26,23 +30,56 @@ def prefill(lengths, checkpoints=(), **fields):
     return Case(lengths, prefill=True, checkpoints=checkpoints, **heads | fields)
 
 
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.prefill])
-def test_every_path(backend, device, name):
-    """New sequences hold NaN in their rows."""
-    inputs = make(name, device)
+def check_with_nan_in_new_rows(backend, inputs):
     new = inputs["state_indices"][~inputs["has_initial_state"]]
     inputs["state"][new] = inputs["conv_state"][new] = NAN
     check_guarded(backend, inputs)
 
 
-@pytest.mark.backends("torch", *["triton"] * harness.ON_GPU)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", [name for name, case in PATHS.items() if case.prefill])
+def test_every_path(backend, device, name):
+    check_with_nan_in_new_rows(backend, make(name, device, dtype=BF16))
+
+
+@any_dtype
+@pytest.mark.parametrize(
+    "name",
+    [name for name, case in CASES.items() if case.prefill and case.dtype != BF16]
+    + ["prefill_k256_v40"],
+)
+def test_other_dtypes_and_shapes(backend, device, name):
+    check_with_nan_in_new_rows(backend, make(name, device))
+
+
+@harness.gpu_kernels
+@pytest.mark.parametrize("pool", [FP32, BF16], ids=str)
+@pytest.mark.parametrize(("heads", "group"), [(1, 1), (2, 3), (16, 2)])
+def test_many_uneven_sequences(backend, device, heads, group, pool):
+    lengths = (700, 0, 1, 2, 3, 64, 65, 128, 300, 17, 449, 256)
+    checkpoints = [length // 128 * (64, 128)[n % 2] for n, length in enumerate(lengths)]
+    case = prefill(lengths, tuple(checkpoints), heads=heads, value_heads=heads * group, decay=1e-2)
+    check_with_nan_in_new_rows(backend, make(case, device, seed=heads, state_dtype=pool))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("pool", [FP32, FP16], ids=str)
+@pytest.mark.parametrize("offset", [64, 192, 256, 384, 576, 640, 704])
+def test_a_checkpoint_anywhere_among_the_pieces(backend, device, offset, pool, monkeypatch):
+    """The cuts are at 192, 384 and 576."""
+    monkeypatch.setattr(config, "_cut", lambda *_: (192, 192))
+    case = prefill((704, 9), (offset, 0), decay=1e-3, state_dtype=pool)  # of no other test's shape
+    check_with_nan_in_new_rows(backend, make(case, device, seed=offset // 64))
+
+
+@pytest.mark.backends("torch", *["triton", "cuda"] * harness.ON_GPU)
 def test_long_sequences_that_all_resume(backend, device):
     case = prefill((700, 64, 515), (640, 64, 128), heads=2, value_heads=8, decay=1e-3)
     check(backend, make(case, device) | {"has_initial_state": None, "eps": 1e-3})
 
 
-@pytest.mark.backends("triton")
+@on_kernels
 @pytest.mark.parametrize("pool", [FP32, BF16, FP16] if harness.ON_GPU else [BF16], ids=str)
 def test_a_checkpoint_has_the_bits_of_a_prefill_that_ends_there(backend, device, pool):
     inputs = make(prefill((130, 5), (128, 0), state_dtype=pool, decay=1e-2), device)
@@ -58,6 +95,22 @@ def test_a_checkpoint_has_the_bits_of_a_prefill_that_ends_there(backend, device,
     )
 
 
+@harness.gpu_kernels
+@pytest.mark.parametrize("value_heads", [2, 48])
+def test_no_bit_depends_on_how_an_engine_divides_a_prompt(backend, device, value_heads):
+    inputs = make(prefill((11000,), value_heads=value_heads, heads=2, decay=1e-2), device)
+    divided, parts = copied(inputs), []
+    with harness.batch_invariant():
+        whole = run(backend, **inputs)
+        for begin, end in pairwise([0, 64, 4288, 10944, 11000]):
+            bounds = {"cu_seqlens": inputs["cu_seqlens"].clamp(max=end - begin)}
+            parts.append(
+                run(backend, **net_support.some_tokens(divided, slice(begin, end)) | bounds)
+            )
+    harness.assert_same_bits([torch.cat(parts), divided], [whole, inputs])
+
+
+@any_dtype
 def test_outputs_past_the_range_of_fp16_are_normed(backend, device):
     inputs = make(prefill((3,), dtype=FP16), device)
     inputs["state"] *= 1e8
@@ -108,7 +161,7 @@ def test_a_replay_serves_what_the_capture_and_the_update_both_have(backend, devi
         net_support.assert_right(before, placed, placed["out"])
 
 
-@pytest.mark.backends("triton")
+@on_kernels
 def test_nothing_is_read_back(backend, device):
     inputs = make(prefill((2,), (0,)), device)
     step = partial(op_for(tilewright, inputs), **inputs, backend=backend)
@@ -116,9 +169,15 @@ def test_nothing_is_read_back(backend, device):
         step()
 
 
+@pytest.mark.parametrize("lengths", [(), (0, 0)], ids=str)
+def test_no_tokens(backend, device, lengths):
+    check_guarded(backend, make(prefill(lengths), device))
+
+
+@any_dtype
 @pytest.mark.parametrize(
     "changes",
-    [{"lengths": ()}, {"lengths": (0, 0)}, {"key_dim": 0}, {"value_dim": 0}, {"value_heads": 0}],
+    [{"key_dim": 0}, {"value_dim": 0}, {"value_heads": 0}],
     ids=str,
 )
 def test_sizes_of_0(backend, device, changes):

@@ -8,14 +8,17 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from kernels.gated_delta_rule.cases import PATHS, Case
 from tests import harness
 from tests.gated_delta_rule import support
-from tests.gated_delta_rule.support import FP16, FP32, PER_TOKEN, assert_right, make, oracle
-from tilewright.ops.gated_delta_rule import context_parallel
+from tests.gated_delta_rule.support import BF16, FP16, FP32, PER_TOKEN, assert_right, make, oracle
+from tests.harness.execution import copied
+from tilewright.ops.gated_delta_rule.parallel import rank as parallel
+from tilewright.ops.gated_delta_rule.parallel.chain import chain
 
 _SLOW = {"decay": 1e-2, "beta_shift": -2.0}  # so that what enters a piece still shows at its end
 PLAIN, ENGINE = Case(**_SLOW), replace(PATHS["engine"], final=True, **_SLOW)
@@ -94,24 +97,57 @@ def run_ranks(folder, ranks):
     return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
 
 
-def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(device):
+def pretend_to_be_second(monkeypatch):
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(dist, "get_rank", lambda group: 1)
+    monkeypatch.setattr(dist, "all_gather", lambda maps, own, group: [m.copy_(own) for m in maps])
+
+
+def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(backend, device):
     states = torch.randn(2, 3, 128, 128, device=device)
-    empty = torch.eye(128, 256, device=device).expand(2, 3, -1, -1)
+    empty = torch.eye(256, 128, device=device).roll(128, 0).expand(2, 2, 3, -1, -1)
     previous = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
-        chained = context_parallel.chain([empty, empty], states, rank=1)
+        chained = chain(empty, states, backend)
     finally:
         torch.set_float32_matmul_precision(previous)
-    for result in chained:
-        harness.assert_same_bits(result, states)
+    harness.assert_same_bits(chained[:, 1], states)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.backends("cuda", "torch")
+@pytest.mark.parametrize(("heads", "columns"), [(1, 128), (5, 128), (9, 256), (40, 256)])
+def test_a_chain_of_maps(backend, device, heads, columns):
+    maps = torch.randn(3, 2, heads, 256, 128, device=device).transpose(0, 1) / 11
+    start = torch.randn(2, heads, columns, 128, device=device)
+    states, expected = chain(maps, start, backend), start.double()
+    for step, (p, phi) in enumerate(each.double().chunk(2, 2) for each in maps.unbind(1)):
+        expected = expected @ phi + torch.nn.functional.pad(p, (0, 0, 0, columns - 128))
+        support.assert_close(states[:, step], expected, 1e-6, axes=2)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("case", [PLAIN, ENGINE, replace(DENSE, dtype=BF16)])
+def test_a_rank_may_cut_its_shares_into_pieces(backend, device, monkeypatch, case):
+    """The second of two ranks with the same tokens."""
+    pretend_to_be_second(monkeypatch)
+    monkeypatch.setattr(parallel, "count_pieces", lambda call: 3)
+    lengths = (131, 5) if case.packed else (131,)
+    own = support.with_padding(make(case, device, lengths=lengths))
+    pieces = [(length, length) for length in lengths]
+    twice = [token for span in pairwise([0, *accumulate(lengths)]) for token in [*range(*span)] * 2]
+    whole = copied(own) | {name: own[name][:, twice] for name in PER_TOKEN}
+    if case.packed:
+        whole["cu_seqlens"] *= 2
+    before, (o, final) = copied(own), oracle(whole)
+    results = support.run(backend, **own, group=dist.ProcessGroup(0, 2))
+    assert_right(before, own, *results, (o[:, tokens_of(1, pieces, case.packed)], final))
 
 
 def test_the_null_index_names_a_row_of_the_pool_and_not_a_sequence(device, monkeypatch):
     """Two ranks with the same pieces."""
-    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
-    monkeypatch.setattr(dist, "get_rank", lambda group: 1)
-    monkeypatch.setattr(dist, "all_gather", lambda maps, own, group: [m.copy_(own) for m in maps])
+    pretend_to_be_second(monkeypatch)
     step = partial(support.run, "torch", group=dist.ProcessGroup(0, 2))
     inputs = make(ENGINE, device, lengths=(5, 3))
     padded, nulled = (

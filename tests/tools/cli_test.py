@@ -17,7 +17,7 @@ from tilewright._runtime.backend import Declined
 NOT_OPS = {"set_batch_invariant", "warmup"}
 OPS = {name for name in tilewright.__all__ if inspect.isfunction(getattr(tilewright, name))}
 OPS -= NOT_OPS
-ON_CUDA = OPS - {"gated_delta_prefill", "chunk_kda", "recurrent_kda"}
+ON_CUDA = OPS - {"chunk_kda", "recurrent_kda"}
 
 
 def as_a_user(*arguments):

@@ -26,6 +26,9 @@ PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
   define_op<Decode>(module, "decode");
   define_op<Step>(module, "step");
   define_op<Prefill>(module, "prefill");
+  define_op<Maps>(module, "maps");
+  define_op<Chain>(module, "chain");
+  define_op<NetPrefill>(module, "net_prefill");
 }
 
 }  // namespace tilewright::gated_delta_rule

@@ -7,7 +7,7 @@
 
 namespace tilewright::gated_delta_rule {
 
-constexpr float kNormEpsilon = 1e-6f;
+constexpr float kNormEpsilon = 1e-6f, kLog2OfE = 1.44269504f;
 
 // The row of `state` that an index names, or -1 if it is padding.
 __device__ __forceinline__ int row_named(const Params& p, int64_t index) {

@@ -23,6 +23,16 @@ struct Params {
   bool normalises, beta_is_logit, state_is_fp16;
 };
 
+// What the delta net has around its rule.
+struct Layer {
+  TensorView<> qkv, z;                  // [token, channel] and [token, head, 128]
+  TensorView<> conv_weight, conv_bias;  // [channel, tap] and [channel]
+  TensorView<> conv_state;              // [row, channel, column]
+  TensorView<> norm_weight;
+  float eps;
+  bool gate_is_sigmoid;
+};
+
 Kernel<Params> decode_kernel(const Params& params, bool is_bf16);
 
 }  // namespace tilewright::gated_delta_rule

@@ -2,6 +2,8 @@
 
 namespace tilewright::gated_delta_rule {
 
-PrefillKernels bf16_prefill_kernels() { return prefill::kernels<bf16>(); }
+PrefillKernels<PrefillParams> bf16_prefill_kernels() {
+  return prefill::kernels<bf16, PrefillParams>();
+}
 
 }  // namespace tilewright::gated_delta_rule

@@ -2,6 +2,8 @@
 
 namespace tilewright::gated_delta_rule {
 
-PrefillKernels fp16_prefill_kernels() { return prefill::kernels<fp16>(); }
+PrefillKernels<PrefillParams> fp16_prefill_kernels() {
+  return prefill::kernels<fp16, PrefillParams>();
+}
 
 }  // namespace tilewright::gated_delta_rule

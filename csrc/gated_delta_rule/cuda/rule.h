@@ -34,6 +34,20 @@ class Rule : public Binding<P> {
     p.beta_is_logit = call.get<bool>("use_beta_sigmoid_in_kernel");
   }
 
+  // Of a call to the delta net.
+  void bind_layer(const Record& call) {
+    P& p = params_;
+    const Tensor qkv = bind(p.qkv, "qkv");
+    p.tokens = qkv.size(0), p.heads = bind(p.z, "z").size(1);
+    p.key_heads = (qkv.size(1) / kDim - p.heads) / 2;
+    p.sequences = tensor("state_indices").size(0);
+    bind(p.conv_weight, "conv_weight"), bind(p.conv_bias, "conv_bias");
+    p.state_rows = std::min<int64_t>(p.state_rows, bind(p.conv_state, "conv_state").size(0));
+    bind(p.norm_weight, "norm_weight"), bind(p.eps, "eps");
+    p.gate_is_sigmoid = call.get<std::string>("gate_activation") == "sigmoid";
+    p.scale = 1 / std::sqrt(double{kDim}), p.normalises = p.beta_is_logit = true;
+  }
+
   Tensor bind_states(TensorView<>& view, const char* name) {
     const Tensor given = bind(view, name);
     if (state_v_first_) std::swap(view.strides[2], view.strides[3]);

@@ -92,9 +92,9 @@ class Binding {
     target.is_wide = given.is("float32") || given.is("int64");
     return given;
   }
-  void bind(CUtensorMap& target, const Tensor& tensor, const CUtensorMap& map) {
+  void bind(CUtensorMap& target, const Tensor& tensor, const CUtensorMap& map, int64_t offset = 0) {
     target = map;
-    if (tensor) add(Kind::kTensorMap, &target, tensor.from);
+    if (tensor) add(Kind::kTensorMap, &target, tensor.from, offset);
   }
   // It keeps its value if the call has no such number.
   template <class T, class = std::enable_if_t<std::is_floating_point_v<T>>>

@@ -71,6 +71,12 @@ class Mbarrier {
                  : "memory");
   }
 
+  // The same, and publishes what this thread has written or seen in this block's shared memory.
+  __device__ void publish_in(int block) {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    arrive_in(block);
+  }
+
   // One arrival for a whole warp, after all that its lanes did before.
   __device__ void arrive_as_warp() {
     __syncwarp();

@@ -54,6 +54,11 @@ __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Coord3 at) 
                "r"(at.column), "r"(at.row), "r"(at.batch));
 }
 
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Coord4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.column), "r"(at.head), "r"(at.row), "r"(at.batch));
+}
+
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, Coord4 at, SmemTile source) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"

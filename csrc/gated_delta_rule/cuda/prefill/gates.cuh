@@ -20,7 +20,7 @@ class ChunkGates {
     }
 
     // Any lower decay is 0 as well, and would cost the running sum its precision.
-    constexpr float kLog2OfE = 1.44269504f, kLowest = -160.0f;
+    constexpr float kLowest = -160.0f;
     float steps[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

@@ -17,7 +17,6 @@
 #pragma once
 
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/gated_delta_rule/cuda/prefill/join.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/producer.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/solver.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/state.cuh"
@@ -27,16 +26,20 @@ namespace tilewright::gated_delta_rule::prefill {
 template <bool kHasHelper>
 constexpr int kThreads = (4 + kHasHelper) * kWarpgroupSize;
 
-template <class Blocks, bool kOutputs>
+// With `kNormsApart`, the norm has a warpgroup of its own, which follows the chunks of its block.
+template <class Blocks, bool kOutputs, bool kNormsApart = false>
 __device__ __forceinline__ void set_up(Stage* stages) {
   if (threadIdx.x < kStages) {
     Stage& stage = stages[threadIdx.x];
     stage.full.init(kWarpSize);
     stage.tail_full.init(1);
+    const bool is_normed_here = threadIdx.x % kPair == own_block();
+    stage.outputs_full.init(kPair);
+    stage.outputs_empty.init(is_normed_here ? kWarpgroupSize : 4);
     stage.normed.init(kSolutionParts<kOutputs> * kWarpgroupSize);
     stage.ready.init(1 + Blocks::is_solved_here(threadIdx.x) * kSolutionParts<kOutputs> *
                              kWarpgroupSize);
-    stage.empty.init(kStates<kOutputs> * kWarpgroupSize);
+    stage.empty.init((kStates<kOutputs> + (kNormsApart && is_normed_here)) * kWarpgroupSize);
     stage.released.init(kStates<kOutputs> * 4 * kPair);
   }
   // Solutions are triangular, and their zeros are never written again.
@@ -49,26 +52,33 @@ __device__ __forceinline__ void set_up(Stage* stages) {
 }
 
 // A block's warpgroups may have 512 registers for each thread in all, or 480 with a helper.
-template <class T, Block kBlock>
-__device__ __forceinline__ void find_outputs(const PrefillParams& p, Stage* stages, int role) {
+template <class T, Block kBlock, class P>
+__device__ __forceinline__ void find_outputs(const P& p, Stage* stages, int role) {
   using Blocks = Cluster<kBlock>;
   constexpr int kSolverRegisters = kIsScaled<T> ? 96 : 104;
-  set_up<Blocks, true>(stages);
+  set_up<Blocks, true, kIsNet<P> && kBlock == Block::kHelped>(stages);
   pdl_wait();
   if (role == 0) {
     warpgroup_reg_dealloc<kBlock == Block::kHelper ? 64 : 80>();
-    Producer<T, Blocks, true>(p, stages).run();
+    Producer<T, Blocks, true, P>(p, stages).run();
   } else if constexpr (kBlock == Block::kHelper) {
     warpgroup_reg_alloc<104>();
-    Solver<T, Blocks, true>(p, stages, role % 2).run((role - 1) / 2);
+    Solver<T, Blocks, true, P>(p, stages, role % 2).run((role - 1) / 2);
   } else if (role == 3) {
     warpgroup_reg_alloc<kBlock == Block::kHelped ? 248 : 512 - 80 - 2 * kSolverRegisters>();
-    State<T, Blocks, true>(p, stages).run();
+    State<T, Blocks, true>(p, stages).template run<kIsNet<P>>();
   } else if constexpr (kBlock == Block::kHelped) {
+    if constexpr (kIsNet<P>) {
+      if (role == 1) return warpgroup_reg_alloc<104>(), GatedNorm<T>(p).run(stages);
+    }
     warpgroup_reg_dealloc<24>();
   } else {
     warpgroup_reg_dealloc<kSolverRegisters>();
-    Solver<T, Blocks, true>(p, stages, role % 2).run(own_block());
+    if (kIsNet<P> && role == 1) {
+      Solver<T, Blocks, true, P>(p, stages, true).run(own_block());
+    } else {
+      Solver<T, Blocks, true, P>(p, stages, !kIsNet<P> && role == 1).run(own_block());
+    }
   }
 }
 
@@ -78,10 +88,10 @@ __device__ __forceinline__ void find_map(const PrefillParams& p, Stage* stages, 
   set_up<Blocks, false>(stages);
   if (role == 0) {
     warpgroup_reg_dealloc<64>();
-    Producer<T, Blocks, false>(p, stages).run();
+    Producer<T, Blocks, false, PrefillParams>(p, stages).run();
   } else if (role == 1) {
     warpgroup_reg_dealloc<112>();
-    Solver<T, Blocks, false>(p, stages).run(own_block());
+    Solver<T, Blocks, false, PrefillParams>(p, stages).run(own_block());
   } else {
     warpgroup_reg_alloc<168>();
     State<T, Blocks, false>(p, stages, role == 3).run();
@@ -89,9 +99,9 @@ __device__ __forceinline__ void find_map(const PrefillParams& p, Stage* stages, 
 }
 
 // Before the join, each cluster has one unit.
-template <class T, bool kHasHelper>
+template <class T, bool kHasHelper, class P>
 __global__ void __launch_bounds__(kThreads<kHasHelper>, 1)
-    prefill_kernel(const __grid_constant__ PrefillParams p) {
+    prefill_kernel(const __grid_constant__ P p) {
   __shared__ Stage stages[kStages];
   pdl_launch_dependents();
   if (threadIdx.x == kWarpSize && p.tokens) {
@@ -121,11 +131,10 @@ __global__ void __launch_bounds__(kThreads<kHasHelper>, 1)
   cluster_sync();  // no block may end while another can still reach its barriers
 }
 
-template <class T>
-PrefillKernels kernels() {
-  return {{prefill_kernel<T, false>, kThreads<false>, kSharedBytes},
-          {prefill_kernel<T, true>, kThreads<true>, kSharedBytes},
-          {join_kernel, kJoinWarps * kWarpSize, 0}};
+template <class T, class P>
+PrefillKernels<P> kernels() {
+  return {{prefill_kernel<T, false, P>, kThreads<false>, kSharedBytes},
+          {prefill_kernel<T, true, P>, kThreads<true>, kSharedBytes}};
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

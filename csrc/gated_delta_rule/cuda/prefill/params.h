@@ -1,6 +1,8 @@
 // What the prefill is told.
 #pragma once
 
+#include <type_traits>
+
 #include "csrc/common/cuda/host/tensor_map.h"
 #include "csrc/gated_delta_rule/cuda/params.h"
 
@@ -16,8 +18,9 @@ struct StateTensor {
   bool is_mapped;
 };
 
-// The caller's `state` and `final_state`, and the scratch of pieces.cuh.
-enum StateKind { kGiven, kFinal, kMaps, kNoState };
+// The caller's `state` and `final_state`, and the scratch of pieces.cuh. A state that goes on past
+// a checkpoint is kept where it is.
+enum StateKind { kGiven, kFinal, kMaps, kNoState, kKept };
 
 struct PrefillParams : Params {
   CUtensorMap q_map, k_map, v_map, o_map;
@@ -32,19 +35,49 @@ struct PrefillParams : Params {
   int cut_above, piece_tokens;
   int cuts;
   bool is_before_join;
+  bool maps_sequences;  // and does nothing else
 };
 
-constexpr int kJoinBlocksPerHead = 16;
+// The delta net's. Its convolution writes v to `o`, and to scratch q and k, normalised, and the
+// norm's weights in fp32.
+struct NetParams : PrefillParams, Layer {
+  CUtensorMap z_map;
+  TensorView<const bool> has_initial_state;
+  TensorView<> checkpoint_offsets, checkpoint_indices;
+  const int* chunk_indices;  // the plan's
+  float* wide_norm_weight;
+  int chunks;
+  int run_bits;  // a thread convolves 2^run_bits tokens
+};
 
+template <class P>
+constexpr bool kIsNet = std::is_same_v<P, NetParams>;
+
+// Takes states through maps, one after another. The last two axes are contiguous: [column, K].
+struct ChainParams {
+  TensorView<float> maps, states;  // [sequence, step, head]; `states` gets what each step leaves
+  TensorView<float> start;         // [sequence, head]
+  int sequences, steps, heads;
+  int columns;  // 128, or 256 if the states are maps themselves
+  int groups;   // of eight columns, in a block
+};
+
+template <class P>
+struct KernelEntry {
+  typename Kernel<P>::Function function;
+  int threads, shared_bytes;
+};
+
+template <class P>
 struct PrefillKernels {
-  struct Entry {
-    Kernel<PrefillParams>::Function function;
-    int threads, shared_bytes;
-  };
-  Entry pairs, helped_pairs, join;
+  KernelEntry<P> pairs, helped_pairs;
 };
 
-PrefillKernels bf16_prefill_kernels();
-PrefillKernels fp16_prefill_kernels();
+PrefillKernels<PrefillParams> bf16_prefill_kernels();
+PrefillKernels<PrefillParams> fp16_prefill_kernels();
+PrefillKernels<NetParams> net_prefill_kernels();
+Kernel<NetParams> convolve_kernel(const NetParams& params);
+Kernel<PrefillParams> join_kernel(const PrefillParams& params);
+Kernel<ChainParams> chain_kernel(const ChainParams& params);
 
 }  // namespace tilewright::gated_delta_rule

@@ -6,10 +6,10 @@
 //
 // Cuts are at least `piece_tokens` apart, so cut number c can be the one that lies in window c + 1
 // of the token axis, with windows of that length. This numbers them with no table, and some numbers
-// stand for no cut. The scratch is a tensor of states with K contiguous:
+// stand for no cut. The scratch is [cut, head, 256, K]: the columns of P and then of Phi, for the
+// piece that ends at the cut. The join replaces P with the state there.
 //
-//   row 2c        P of the piece that ends at cut c, or once that is known, the state there
-//   row 2c + 1    Phi of that piece
+// Context parallel asks for the maps of whole sequences, in the same layout.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/inputs.cuh"
@@ -90,8 +90,8 @@ struct Cut {
 // One of the 256 columns of a head's [P, Phi] at a cut.
 __device__ __forceinline__ float* map_column(const PrefillParams& p, int cut, int head,
                                              int column) {
-  const int64_t matrix = int64_t{2 * cut + column / kDim} * p.heads + head;
-  return static_cast<float*>(p.states[kMaps].view.data) + (matrix * kDim + column % kDim) * kDim;
+  return static_cast<float*>(p.states[kMaps].view.data) +
+         offset_of(p.states[kMaps].view, cut, head, 0) + column * kDim;
 }
 
 }  // namespace tilewright::gated_delta_rule::prefill

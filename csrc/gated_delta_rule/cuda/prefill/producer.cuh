@@ -9,13 +9,13 @@
 
 namespace tilewright::gated_delta_rule::prefill {
 
-template <class T, class Blocks, bool kOutputs>
+template <class T, class Blocks, bool kOutputs, class P>
 class Producer {
   static constexpr int kKeyBytes = (kOutputs ? 4 : 2) * kTileBytes;
   static constexpr int kSolutionBytes = kSolutionParts<kOutputs> * kTileBytes + kFactorBytes<T>;
 
  public:
-  __device__ Producer(const PrefillParams& p, Stage* stages)
+  __device__ Producer(const P& p, Stage* stages)
       : p_(p),
         pipeline_(stages, warp_in_group()),
         stage_(pipeline_.stage()),
@@ -37,9 +37,10 @@ class Producer {
     }
     if (kOutputs && p_.bounds.data && !p_.is_before_join) clear_outside_sequences();
     await_stage();
-    store_outputs();
-    if (elect_one()) tma_store_wait<0>(), stage_.chunk.is_end = true;
+    if (elect_one()) stage_.chunk.is_end = true;
     stage_.full.arrive();
+    store_outputs();
+    if (elect_one()) tma_store_wait<0>();
     if (pipeline_.phase() && solves_)
       stage_.released.wait(pipeline_.phase() - 1);  // the other blocks' last arrivals
   }
@@ -55,11 +56,15 @@ class Producer {
     const int chunks = max(ahead + ceil_div(unit.length(), kChunk), 1);
     for (int i = first; i < chunks; i += kStages, pipeline_.advance()) {
       const int offset = (i - ahead) * kChunk;
-      const Chunk chunk = {i < ahead ? 0 : min(unit.length() - offset, kChunk), i == chunks - 1};
-      if (chunk.tokens) {
-        load_tokens(unit, route, chunk, unit.begin + offset);
-      } else {
+      Chunk chunk = {i < ahead ? 0 : min(unit.length() - offset, kChunk), i == chunks - 1};
+      const int token = unit.begin + offset;
+      if (!chunk.tokens) {
         load_state(route, chunk);
+      } else if constexpr (kIsNet<P>) {
+        chunk.is_last |= token + chunk.tokens == unit.checkpoint.token;
+        load_tokens(unit, unit.route_of_chunk(route, token, chunk.tokens), chunk, token);
+      } else {
+        load_tokens(unit, route, chunk, token);
       }
     }
     return chunks;
@@ -68,7 +73,6 @@ class Producer {
   __device__ void load_state(const StateRoute& route, Chunk chunk) {
     const bool copies = writes() && elect_one() && route.source.is_mapped(p_);
     await_stage();
-    store_outputs();
     if (copies) {
       for_each_smem_tile(p_, route.source, route.head,
                          [&](const CUtensorMap& map, Coord4 at, int i) {
@@ -78,6 +82,7 @@ class Producer {
     if (elect_one()) stage_.chunk = chunk, stage_.route = route;
     stage_.full.arrive_and_expect_tx(copies ? kSmemTilesOfState * kTileBytes : 0);
     if (elect_one()) stage_.ready.arrive();
+    store_outputs();
     left_ = chunk;
   }
 
@@ -90,6 +95,9 @@ class Producer {
     if (is_early && elect_one()) copy_keys(keys, stage_.full);
     ChunkGates<T> gates;
     if (solves_) gates.read(p_, unit, token, chunk.tokens);
+    if constexpr (kIsNet<P>) {
+      if (writes() && elect_one()) tma_prefetch(p_.v_map, values), tma_prefetch(p_.z_map, values);
+    }
 
     await_stage();
     if (is_whole && !is_early && elect_one()) copy_keys(keys, stage_.full);
@@ -150,6 +158,10 @@ class Producer {
     if (!pipeline_.phase()) return;
     stage_.ready.wait(pipeline_.phase() - 1);
     if (!Blocks::is_helper()) pipeline_.producer_acquire();
+    if (kIsNet<P> && writes() && elect_one()) {
+      stage_.outputs = {outputs_.row, outputs_.head, left_.tokens};
+      stage_.outputs_full.publish_in(pipeline_.index() % kPair);
+    }
     if (writes() && left_.is_last) store_state();
   }
 
@@ -168,9 +180,14 @@ class Producer {
     __syncwarp();
   }
 
-  // TMA may still be reading them when this returns.
+  // TMA may still be reading them when this returns. In the delta net, they are the norm's to
+  // store.
   __device__ void store_outputs() const {
     if (!writes()) return;
+    if constexpr (kIsNet<P>) {
+      if (pipeline_.phase()) stage_.outputs_empty.wait(pipeline_.phase() - 1);
+      return;
+    }
     if (!copies_whole(left_, outputs_.row)) return write_rows(left_.tokens);
     fence_async_proxy();
     if (elect_one()) tma_store(p_.o_map, outputs_, tiles_.v());
@@ -208,7 +225,7 @@ class Producer {
     }
   }
 
-  const PrefillParams& p_;
+  const P& p_;
   Pipeline<OneStageState, Stage> pipeline_;
   Stage& stage_;
   const StageTiles tiles_;

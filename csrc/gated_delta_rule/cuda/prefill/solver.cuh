@@ -18,17 +18,19 @@
 #pragma once
 
 #include "csrc/common/cuda/ptx/tma.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/gated_norm.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/inverse.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
-template <class T, class Blocks, bool kOutputs>
+template <class T, class Blocks, bool kOutputs, class P>
 class Solver {
   using Scores = Accumulator<kChunk>;
   using Row = Fragment[kBlocks];
+  static constexpr bool kNorms = kIsNet<P> && !Blocks::kHasHelper;
 
  public:
-  __device__ Solver(const PrefillParams& p, Stage* stages, bool scores = false)
+  __device__ Solver(const P& p, Stage* stages, bool scores = false)
       : p_(p), stages_(stages), warp_(warp_in_group()), scores_(kOutputs && scores) {}
 
   // Takes every second chunk.
@@ -38,13 +40,18 @@ class Solver {
       Stage& stage = at.stage();
       at.consumer_wait();
       const Chunk chunk = stage.chunk;
-      if (chunk.is_end) return;
-      if (chunk.tokens) {
+      if (!kNorms && chunk.is_end) return;
+      if (kNorms && chunk.is_end) {
+      } else if (chunk.tokens) {
         solve(at);
       } else {
         await_readers(at);
         if (needs_lengths()) await_norms(at);
         stage.ready.arrive();
+      }
+      if constexpr (kNorms) {
+        if (scores_ && at.step >= kPair) GatedNorm<T>(p_).write(at.after(-kPair));
+        if (chunk.is_end) return;
       }
     }
   }
@@ -57,7 +64,7 @@ class Solver {
   // waits for it.
   __device__ bool sends_factors() const { return scores_ || !kOutputs; }
 
-  __device__ bool needs_lengths() const { return kIsScaled<T> || p_.normalises; }
+  __device__ bool needs_lengths() const { return kIsScaled<T> || (!kIsNet<P> && p_.normalises); }
 
   __device__ PerToken& gains_of(Stage& stage) const {
     return scores_ ? stage.query_gain : stage.key_gain;
@@ -116,14 +123,9 @@ class Solver {
     const int row = own_token(), half = lane_index() / 16;
     float even = 0.0f, odd = 0.0f;
 #pragma unroll 4
-    for (int vector = 0; vector < 8; ++vector) {
-      const Packed<8> values = load_shared(first_half.below(half * 2 * kChunk).vector(row, vector));
-#pragma unroll
-      for (const uint32_t pair : values.pairs) {
-        const float2 x = unpack<T>(pair);
-        even = fmaf(x.x, x.x, even), odd = fmaf(x.y, x.y, odd);
-      }
-    }
+    for (int vector = 0; vector < 8; ++vector)
+      add_squares<T>(even, odd,
+                     load_shared(first_half.below(half * 2 * kChunk).vector(row, vector)));
     const float sum = even + odd;
     return sum + __shfl_xor_sync(kAllLanes, sum, 16);
   }
@@ -262,7 +264,7 @@ class Solver {
     }
   }
 
-  const PrefillParams& p_;
+  const P& p_;
   Stage* const stages_;
   const int warp_;
   const bool scores_;

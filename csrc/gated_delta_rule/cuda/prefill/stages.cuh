@@ -10,6 +10,11 @@
 //   empty      this block's state is done with all that, and has left the outputs where v was
 //   released   both blocks' states are, so the solution's tiles are free; only where it is solved
 //
+// In the delta net, block n % 2 then norms both halves of the outputs:
+//
+//   outputs_full    both producers have seen `empty`, and written `outputs`; only in that block
+//   outputs_empty   the norm has read them
+//
 // A state that TMA can move travels where q and k do. It arrives as a chunk of no tokens, and
 // leaves from the stage of its unit's last chunk.
 //
@@ -56,11 +61,18 @@ struct RangeFactors {
 // In base 2, the u that the update's operand has room for.
 constexpr int kSmallestKeyUnit = -8, kLargestKeyUnit = 4;
 
+// Where the outputs that a stage holds belong.
+struct Outputs {
+  int token, head, tokens;
+};
+
 struct Stage {
   Mbarrier full, normed, ready, empty, released;
   Mbarrier tail_full;  // a short chunk, which its producer pads before anyone else sees it
+  Mbarrier outputs_full, outputs_empty;
   Chunk chunk;
   StateRoute route;
+  Outputs outputs;
   PerToken decay;        // G, in base 2
   PerToken beta;         // beta n / u
   PerToken key_decay;    // G - log u, in base 2

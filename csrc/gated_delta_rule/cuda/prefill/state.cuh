@@ -29,12 +29,14 @@ class State {
   __device__ State(const PrefillParams& p, Stage* stages, bool finds_phi = false)
       : p_(p), at_(stages), finds_phi_(finds_phi) {}
 
+  template <bool kMayKeep = false>
   __device__ void run() {
+    if (kMayKeep) state_ = {};
 #pragma unroll 1
     for (;; at_.advance()) {
       Chunk chunk = await_chunk(at_);
       if (chunk.is_end) return;
-      start(stage().route);
+      if (!kMayKeep || stage().route.source.kind != kKept) start(stage().route);
       if (!chunk.tokens) stage().ready.wait(at_.phase());
       if (!chunk.tokens && !chunk.is_last) {
         release();
@@ -95,7 +97,7 @@ class State {
       }
     } else {
       release();
-      const int cut = route.targets[0].row / 2;
+      const int cut = route.targets[0].row;
       write_columns(state_, map_column(p_, cut, route.head, finds_phi_ * kDim + own_column()));
     }
   }

@@ -1,7 +1,7 @@
 // The work of one block at a time: a piece of a sequence, one head, and 64 columns of its state.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/pieces.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/checkpoint.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
@@ -17,7 +17,7 @@ struct StateRow {
   StateKind kind;
   int row;
 
-  __device__ bool exists() const { return kind != kNoState; }
+  __device__ bool exists() const { return kind < kNoState; }
   __device__ bool is_mapped(const PrefillParams& p) const {
     return exists() && p.states[kind].is_mapped;
   }
@@ -37,13 +37,15 @@ struct Unit {
   int index = 0, batch = 0, row = 0;  // of the sequence
   int begin = 0, end = 0;
   int cut_before = kNoCut, cut_after = kNoCut;
-  bool exists;
+  bool exists, starts_from_row = true;
+  Checkpoint checkpoint;
 
   __device__ static int count(const PrefillParams& p) {
-    return (p.cuts + (p.is_before_join ? 0 : p.sequences)) * p.heads;
+    return (p.cuts + (p.is_before_join && p.cuts ? 0 : p.sequences)) * p.heads;
   }
 
-  __device__ Unit(const PrefillParams& p, int number)
+  template <class P>
+  __device__ Unit(const P& p, int number)
       : head(number % p.heads), key_head(head / (p.heads / p.key_heads)) {
     const int piece = number / p.heads;
     if (piece < p.cuts) {
@@ -59,7 +61,7 @@ struct Unit {
 
   // Whether the state that enters it is still unknown.
   __device__ bool finds_map(const PrefillParams& p) const {
-    return p.is_before_join && cut_before != kNoCut;
+    return p.maps_sequences || (p.is_before_join && cut_before != kNoCut);
   }
 
   // The tokens to run. Padding has none.
@@ -68,17 +70,37 @@ struct Unit {
   __device__ StateRoute route(const PrefillParams& p) const {
     constexpr StateRow kNone = {kNoState, 0};
     const StateRow given = p.state.data && row >= 0 ? StateRow{kGiven, row} : kNone;
-    StateRoute route = {head, given, {kNone, kNone}};
-    if (cut_before != kNoCut) route.source = finds_map(p) ? kNone : StateRow{kMaps, 2 * cut_before};
-    if (p.is_before_join) route.targets[0] = {kMaps, 2 * cut_after};
+    StateRoute route = {head, starts_from_row ? given : kNone, {kNone, kNone}};
+    if (cut_before != kNoCut) route.source = finds_map(p) ? kNone : StateRow{kMaps, cut_before};
+    if (p.is_before_join) route.targets[0] = {kMaps, p.maps_sequences ? index : cut_after};
     if (cut_after == kNoCut && p.final_state.data) route.targets[0] = {kFinal, index};
     if (cut_after == kNoCut && p.state_indices.data) route.targets[1] = given;
     return route;
   }
 
+  // To the state, a checkpoint is the end of one unit and the start of another. The target that it
+  // takes is one that the delta net leaves free.
+  __device__ StateRoute route_of_chunk(StateRoute route, int token, int tokens) const {
+    if (token == checkpoint.token && token > begin) route.source.kind = kKept;
+    if (token + tokens != checkpoint.token) return route;
+    if (checkpoint.token < end) route.targets[0].kind = route.targets[1].kind = kNoState;
+    const StateRow saved = {kGiven, checkpoint.row};
+    if (cut_after == kNoCut) {
+      route.targets[0] = saved;
+    } else {
+      route.targets[1] = saved;
+    }
+    return route;
+  }
+
  private:
-  __device__ void start_at(const PrefillParams& p, const Sequence& sequence, int token) {
+  template <class P>
+  __device__ void start_at(const P& p, const Sequence& sequence, int token) {
     index = sequence.index, batch = sequence.batch, row = sequence.row;
+    if constexpr (kIsNet<P>) {
+      starts_from_row = resumes(p, index), checkpoint = {p, sequence};
+      if (sequence.begin == sequence.end) row = -1;  // it keeps its rows, even if it is new
+    }
     begin = token, end = sequence.end;
     if (begin > sequence.begin) cut_before = sequence.cut_at(p, begin);
     if (sequence.is_cut(p) && end - begin > p.piece_tokens) {

@@ -8,11 +8,13 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.gated_delta_rule import ascend, context_parallel, fla, validate
+from tilewright.ops.gated_delta_rule import ascend, fla, validate
 from tilewright.ops.gated_delta_rule import torch as pytorch
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.cuda import launch as cuda
 from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
+from tilewright.ops.gated_delta_rule.parallel import rank
+from tilewright.ops.gated_delta_rule.parallel.passes import Passes
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ CHUNK = Op(
     validate=validate.chunk,
     check_indices=validate.chunk_indices,
 )
+_PASSES = Passes(CHUNK, CHUNK_SCHEMA)
 RECURRENT = Op(
     "recurrent_gated_delta_rule",
     Recurrent,
@@ -130,7 +133,7 @@ def chunk_gated_delta_rule(
     if group is None:
         CHUNK(call, backend)
     else:
-        context_parallel.run(CHUNK, call, group, backend)
+        rank.run(_PASSES, call, group, backend)
     return o, final_state
 
 

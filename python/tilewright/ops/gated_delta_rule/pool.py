@@ -22,22 +22,29 @@ def key_first(call: Chunk | Recurrent, states: Tensor) -> Tensor:
     return states.mT if call.state_v_first else states
 
 
-def read(call: Chunk | Recurrent) -> Tensor:
-    """A copy of the states that the sequences start from. Padding starts from zeros."""
-    shape = (call.sequences, call.v.shape[2], call.q.shape[3], call.v.shape[3])
-    states = call.q.new_zeros(shape, dtype=torch.float32)
+def read(call: Chunk | Recurrent, *, v_first: bool = False) -> Tensor:
+    """A contiguous copy of the states that the sequences start from. Padding starts from zeros."""
+    sizes = (call.q.shape[3], call.v.shape[3])[:: -1 if v_first else 1]
+    states = call.q.new_empty(call.sequences, call.v.shape[2], *sizes, dtype=torch.float32)
     if call.state is None or len(call.state) == 0:
-        return states
-    source = key_first(call, call.state)
+        return states.zero_()
+    source = call.state if v_first == call.state_v_first else call.state.mT
     if call.state_indices is not None:
         source = source[call.state_indices.clamp(0, len(source) - 1)]
-    return states.copy_(source).masked_fill_(~live(call)[:, None, None, None], 0)
+    return states.copy_(_without_padding(call, source))
+
+
+def _without_padding(call: Chunk | Recurrent, states: Tensor) -> Tensor:
+    may_replay = isinstance(call, Chunk) and call.sequence_count is not None
+    if call.state_indices is None and not may_replay:
+        return states
+    return states.where(live(call)[:, None, None, None], 0)
 
 
 def write(call: Chunk | Recurrent, states: Tensor) -> None:
     """Store the states that the sequences end with, wherever the call wants them."""
     if isinstance(call, Chunk) and call.final_state is not None:
-        key_first(call, call.final_state).copy_(states.where(live(call)[:, None, None, None], 0))
+        key_first(call, call.final_state).copy_(_without_padding(call, states))
     pool = call.pool if isinstance(call, Chunk) else call.state
     if pool is None or len(pool) == 0 or len(states) == 0:
         return

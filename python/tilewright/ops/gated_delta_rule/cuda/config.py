@@ -34,7 +34,7 @@ def choose(
 ) -> Schedule:
     """`tokens` counts all sequences, which come longest first if `in_order`.
 
-    No sequence has more than `longest` tokens.
+    None is cut unless one of `longest` tokens would be.
     """
     pairs = num_sms // 2
     max_pieces = pairs // heads + 1  # the first pass leaves out the last, the second the first

@@ -1,40 +1,29 @@
 """The delta rule on Hopper: plans a call for the kernels in csrc/gated_delta_rule/cuda."""
 
-import torch
-from torch import Tensor
-
 from tilewright._runtime import modes
-from tilewright._runtime.backend import (
-    Declined,
-    Launch,
-    do_nothing,
-    in_vectors,
-    require_hopper,
-    tma_supports,
-)
+from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
 from tilewright._runtime.binding import bind, count_sms
-from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.cuda import config
+from tilewright.ops.gated_delta_rule.cuda.limits import (
+    can_map,
+    require_counts,
+    require_operands,
+    require_tma,
+    require_vectors,
+)
 
-_DIM = 128
-_MAX_TOKENS = 1 << 29
-_MAX_HEADS = 1 << 26  # of all sequences together, or of all rows of a pool
 
-
-def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
+def chunk_gated_delta_rule(call: Chunk, *, may_cut: bool = True) -> Launch[Chunk]:
     _require_served(call)
-    heads = call.v.shape[2]
-    if not heads or not call.q.shape[0]:
+    if not call.v.shape[2] or not call.q.shape[0]:
         return do_nothing
-    for tensor in (call.q, call.k, call.v, call.o):
-        if tensor.numel() and not tma_supports(tensor):
-            raise Declined(f"TMA cannot follow the strides {list(tensor.stride())}")
+    require_tma(call.q, call.k, call.v, call.o)
     schedule = config.choose(
         call.q.shape[0] * call.q.shape[1],
         call.sequences,
-        heads,
-        longest=call.q.shape[1],
+        call.v.shape[2],
+        longest=call.q.shape[1] if may_cut else 0,
         in_order=call.cu_seqlens is None or call.order is not None,
         num_sms=count_sms(call.q.device),
         batch_invariant=modes.batch_invariant,
@@ -45,9 +34,18 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
         call,
         call.q.device,
         schedule=schedule,
-        state_is_mapped=_can_map(call.state),
-        final_is_mapped=_can_map(call.final_state),
+        state_is_mapped=can_map(call.state),
+        final_is_mapped=can_map(call.final_state),
     )
+
+
+def maps(call: Chunk) -> Launch[Chunk]:
+    """See ../parallel/passes.py."""
+    _require_served(call)
+    if not call.v.shape[2] or not call.sequences:
+        return do_nothing
+    require_tma(call.q, call.k, call.v, call.o)
+    return bind("gated_delta_rule", "maps", call, call.q.device)
 
 
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
@@ -60,21 +58,8 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
 
 
 def _require_served(call: Chunk | Recurrent) -> None:
-    require_hopper(call.q.device)
-    if call.q.dtype not in HALF_DTYPES:
-        raise Declined(f"it takes fp16 and bf16, not {call.q.dtype}")
     batches, tokens, heads, value_dim = call.v.shape
-    if (call.q.shape[3], value_dim) != (_DIM, _DIM):
-        raise Declined(f"it takes K = V = {_DIM}, not {call.q.shape[3]} and {value_dim}")
-    if not in_vectors([rows for rows in (call.q, call.k, call.v, call.o) if rows.numel()], 8):
-        raise Declined("it needs q, k, v and out in contiguous rows that are aligned to 16 bytes")
+    require_operands(call.q, call.q.shape[3], value_dim)
+    require_vectors(q=call.q, k=call.k, v=call.v, out=call.o)
     states = max(call.sequences, 0 if call.state is None else call.state.shape[0])
-    if batches * tokens > _MAX_TOKENS or states * heads > _MAX_HEADS:
-        raise Declined(f"it takes up to {_MAX_TOKENS} tokens, and {_MAX_HEADS} states of a head")
-
-
-def _can_map(states: Tensor | None) -> bool:
-    """Whether TMA moves these states, which is faster than value by value."""
-    if states is None or states.dtype != torch.float32 or not states.numel():
-        return False
-    return in_vectors([states], 4) and tma_supports(states)
+    require_counts(batches * tokens, states * heads)

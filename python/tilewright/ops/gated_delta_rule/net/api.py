@@ -11,6 +11,7 @@ from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule.net import torch as pytorch
 from tilewright.ops.gated_delta_rule.net import validate
 from tilewright.ops.gated_delta_rule.net.calls import Prefill, Step
+from tilewright.ops.gated_delta_rule.net.cuda import prefill as cuda_prefill
 from tilewright.ops.gated_delta_rule.net.cuda import step as cuda_step
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
@@ -47,6 +48,7 @@ PREFILL = Op(
     "Tensor chunk_indices, Tensor sequence_count",
     family="gated_delta_rule",
     backends={
+        "cuda": cuda_prefill.gated_delta_prefill,
         "triton": triton.gated_delta_prefill,
         "torch": pytorch.gated_delta_prefill,
     },

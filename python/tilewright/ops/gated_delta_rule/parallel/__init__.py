@@ -1,0 +1,1 @@
+"""Context parallel: one sequence across several ranks. Start at `rank.py`."""
