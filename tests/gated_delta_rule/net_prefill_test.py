@@ -110,6 +110,26 @@ def test_no_bit_depends_on_how_an_engine_divides_a_prompt(backend, device, value
     harness.assert_same_bits([torch.cat(parts), divided], [whole, inputs])
 
 
+@harness.gpu_kernels
+def test_a_prompt_has_the_same_bits_alone_and_in_a_batch(backend, device):
+    """On `cuda`, the rule's kernel norms the lone one's outputs, and another kernel the batch's."""
+    inputs = make(prefill((6001, 700, 3), heads=16, value_heads=32, decay=1e-2), device)
+    alone = net_support.some_tokens(copied(inputs), slice(6001))
+    alone |= {name: inputs[name][:1] for name in PER_SEQUENCE[:2]}
+    alone["cu_seqlens"] = inputs["cu_seqlens"][:2]
+    with harness.batch_invariant():
+        expected = run(backend, **inputs)[:6001]
+        for _ in range(8):
+            harness.assert_same_bits(run(backend, **copied(alone)), expected)
+
+
+def test_activations_far_below_zero_keep_their_precision(backend, device):
+    inputs = make(prefill((70,), bias=True), device)
+    inputs["conv_bias"] -= 6
+    inputs["z"] -= 6
+    check(backend, inputs)
+
+
 @any_dtype
 def test_outputs_past_the_range_of_fp16_are_normed(backend, device):
     inputs = make(prefill((3,), dtype=FP16), device)

@@ -47,6 +47,12 @@ __device__ __forceinline__ void store_vector(void* target, const Packed<8>& valu
       "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(int{wanted}));
 }
 
+__device__ __forceinline__ void store_vector(void* target, const Packed<4>& values, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(target),
+      "r"(values.pairs[0]), "r"(values.pairs[1]), "r"(int{wanted}));
+}
+
 // Loads the first `count` values one by one, at any stride and alignment. The rest are zeros.
 template <int kCount>
 __device__ __forceinline__ Packed<kCount> load_strided(const uint16_t* source, int64_t stride,

@@ -36,12 +36,12 @@ __device__ __forceinline__ float exp2_fast(float x) {
   return x;
 }
 
-__device__ __forceinline__ float reciprocal_fast(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+__device__ __forceinline__ float rsqrt_fast(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Within about 1e-5.
+// One instruction, with a relative error of at most 2^-11.
 __device__ __forceinline__ float tanh_fast(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -77,6 +77,16 @@ __device__ __forceinline__ float2 unpack(uint32_t pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   } else {
     return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
+// To two sums, which halves the chain of additions.
+template <class T>
+__device__ __forceinline__ void add_squares(float& even, float& odd, const Packed<8>& values) {
+#pragma unroll
+  for (const uint32_t pair : values.pairs) {
+    const float2 x = unpack<T>(pair);
+    even = fmaf(x.x, x.x, even), odd = fmaf(x.y, x.y, odd);
   }
 }
 

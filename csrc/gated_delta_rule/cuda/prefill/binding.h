@@ -76,7 +76,7 @@ class Chunked : public Rule<P> {
     if (p.cuts || clusters < p.sequences * p.heads) return;
     try {
       const auto helped = configure(kernels.helped_pairs, clusters, kPair + 1);
-      if (clusters <= helped.resident_clusters()) kernel_ = helped;
+      if (clusters <= helped.resident_clusters()) kernel_ = helped, is_helped_ = true;
     } catch (const DoesNotFit&) {  // a MIG slice may hold pairs and nothing larger
     }
   }
@@ -89,6 +89,7 @@ class Chunked : public Rule<P> {
 
   std::optional<Kernel<P>> before_join_, kernel_;
   std::optional<Kernel<PrefillParams>> join_;
+  bool is_helped_ = false;
 };
 
 // What a `Chunk` is to each op that takes one.
@@ -166,33 +167,31 @@ class NetPrefill : public Chunked<NetParams> {
     bind(p.checkpoint_offsets, "checkpoint_offsets");
     bind(p.checkpoint_indices, "checkpoint_indices");
     p.chunks = bind(p.chunk_indices, tensor("chunk_indices")).size(0);
-    p.run_bits = plan.get("run_bits");
     map_states(kGiven, p.state, tensor("state"), p.state_rows, plan.get<bool>("state_is_mapped"));
 
-    // The scratch has the maps, the norm's weights, and then each token's queries and keys.
-    constexpr int64_t kWeightBytes = kDim * sizeof(float);
+    // Each token's keys follow its queries.
     const int64_t query_bytes = p.key_heads * kDim * sizeof(uint16_t);
-    const Tensor memory =
-        cut_into_pieces(plan["schedule"], kWeightBytes + 2 * query_bytes * p.tokens);
-    const int64_t queries = map_bytes() + kWeightBytes;
+    const Tensor memory = cut_into_pieces(plan["schedule"], 2 * query_bytes * p.tokens);
     p.q = {nullptr, {0, 2 * p.key_heads * kDim, kDim, 1}};
-    bind(p.wide_norm_weight, memory, map_bytes()), bind(p.q.data, memory, queries);
-    map_tokens(p.q_map, p.q, p.key_heads, memory, queries);
-    map_tokens(p.k_map, p.q, p.key_heads, memory, queries + query_bytes);
+    bind(p.q.data, memory, map_bytes());
+    map_tokens(p.q_map, p.q, p.key_heads, memory, map_bytes());
+    map_tokens(p.k_map, p.q, p.key_heads, memory, map_bytes() + query_bytes);
     map_tokens(p.v_map, p.o, p.heads, tensor("o"));
     map_tokens(p.o_map, p.o, p.heads, tensor("o"));
     map_tokens(p.z_map, {nullptr, {0, p.z.strides[0], p.z.strides[1]}}, p.heads, tensor("z"));
     convolve_ = convolve_kernel(p);
     choose_kernels(net_prefill_kernels(), plan);
+    if (!is_helped_) norm_ = gated_norm_kernel(p);
   }
 
   void launch(NetParams& p, uintptr_t stream) const {
     convolve_->launch(p, stream);
     Chunked::launch(p, stream);
+    if (norm_) norm_->launch(p, stream);
   }
 
  private:
-  std::optional<Kernel<NetParams>> convolve_;
+  std::optional<Kernel<NetParams>> convolve_, norm_;
 };
 
 }  // namespace tilewright::gated_delta_rule

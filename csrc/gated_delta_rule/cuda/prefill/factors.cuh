@@ -67,15 +67,6 @@ __device__ __forceinline__ void scale_all(Accumulator<kWidth>& acc, float scale)
   for (int i = 0; i < kWidth / 2; ++i) acc[i] *= scale;
 }
 
-template <class T>
-__device__ __forceinline__ void add_squares(float& even, float& odd, const Packed<8>& values) {
-#pragma unroll
-  for (const uint32_t pair : values.pairs) {
-    const float2 x = unpack<T>(pair);
-    even = fmaf(x.x, x.x, even), odd = fmaf(x.y, x.y, odd);
-  }
-}
-
 // The floor of log2 |x|: -127 for 0, and 128 for what is not finite.
 __device__ __forceinline__ int exponent_of(float x) {
   return (__float_as_int(x) >> 23 & 0xff) - 127;

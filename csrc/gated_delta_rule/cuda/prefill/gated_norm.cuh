@@ -1,105 +1,91 @@
-// The delta net's last step, which takes a chunk's outputs from both blocks of a pair to memory.
-//
-// A warpgroup does it, for every second chunk: the scorer, or where there is a helper, one that
-// would be idle. Eight lanes share a row. The MMAs keep shared memory so busy that any load takes
-// hundreds of cycles, so all of them go out together.
+// The delta net's last step, on rows of one head. A warpgroup does it, eight lanes to a row.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/stages.cuh"
+#include "csrc/common/cuda/ptx/wgmma.cuh"
+#include "csrc/gated_delta_rule/cuda/inputs.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/params.h"
 
 namespace tilewright::gated_delta_rule::prefill {
 
-template <class T>
+struct OutputRows {
+  int token, head, tokens;
+};
+
 class GatedNorm {
-  static constexpr int kRows = 4, kRowStep = kChunk / kRows;  // a lane's
-
  public:
-  __device__ explicit GatedNorm(const NetParams& p)
-      : p_(p), thread_(unhoisted(thread_in_group())) {}
+  struct alignas(16) Weights {
+    float2 pairs[4];
+  };
 
-  // As a warpgroup of its own.
-  __device__ void run(Stage* stages) const {
-#pragma unroll 1
-    for (Chunks at(stages, {uint32_t(own_block())});; at.advance(kPair)) {
-      at.consumer_wait();
-      const bool is_end = at.stage().chunk.is_end;
-      at.stage().empty.arrive();
-      if (at.step >= kPair) write(at.after(-kPair));
-      if (is_end) return;
-    }
+  // `weights` is this warpgroup's own shared memory.
+  __device__ GatedNorm(const NetParams& p, Weights (&weights)[kDim / 8])
+      : p_(p), weights_(weights) {
+    const int i = thread_in_group();
+    reinterpret_cast<float*>(weights)[i] =
+        Scalar<bf16>(p.norm_weight, i * p.norm_weight.strides[0]).value();
+    warpgroup_sync();
   }
 
-  __device__ void write(Chunks at) const {
-    Stage& stage = at.stage();
-    stage.outputs_full.wait(at.phase());
-    const Outputs outputs = stage.outputs;
-    if (!outputs.tokens) return release(stage);
+  __device__ static int vector() { return thread_in_group() % 8; }
+  __device__ static int column(int half) { return half * kColumns + 8 * vector(); }
 
-    const int first_row = thread_ / 8, column = thread_ % 8 * 8;
-    const T* z = static_cast<const T*>(p_.z.data) + outputs.head * p_.z.strides[1] + column;
-    Packed<8> values[kPair][kRows], gates[kPair][kRows];
-    unrolled<kPair * kRows>([&](int i) {
-      const int block = i % kPair;
-      const uint32_t first = StageTiles(at.index()).v().vector(first_row, thread_ % 8);
-      values[block][i / kPair] =
-          load_dsmem(mapa(block, first) + i / kPair * kRowStep * SmemTile::kRowBytes);
-    });
-    unrolled<kRows>([&](int i) {
-      const int token = outputs.token + min(first_row + i * kRowStep, outputs.tokens - 1);
-      unrolled<kPair>([&](int block) {
-        gates[block][i] = load_vector<8>(z + token * p_.z.strides[0] + block * kColumns);
-      });
+  __device__ bf16* output(OutputRows rows, int row, int half) const {
+    return static_cast<bf16*>(p_.o.data) + offset_of(p_.o, 0, rows.token + row, rows.head) +
+           column(half);
+  }
+
+  // Writes `kCount` rows from `first` on. `load(row, half)` gives the lane's vector of the rule's
+  // outputs. All loads go out together.
+  template <int kCount, class Load>
+  __device__ void write(OutputRows rows, int first, Load load) const {
+    constexpr int kRows = kCount / 16;  // a lane's
+    const auto row_of = [&](int i) { return first + thread_in_group() / 8 + 16 * i; };
+    const bf16* z = static_cast<const bf16*>(p_.z.data) + rows.head * p_.z.strides[1];
+    Packed<8> values[kRows][kPair], gates[kRows][kPair];
+    unrolled<kRows * kPair>([&](int i) {
+      const int row = row_of(i / kPair), half = i % kPair;
+      values[i / kPair][half] = load(row, half);
+      gates[i / kPair][half] = load_vector<8>(
+          z + (rows.token + row) * p_.z.strides[0] + column(half), row < rows.tokens);
     });
 
-    float scales[kRows];  // halved, for the sigmoid
+    float norms[kRows];
     unrolled<kRows>([&](int i) {
       float even = 0.0f, odd = 0.0f;
-      unrolled<kPair>([&](int block) { add_squares<T>(even, odd, values[block][i]); });
+      unrolled<kPair>([&](int half) { add_squares<bf16>(even, odd, values[i][half]); });
       float sum = even + odd;
       unrolled<3>([&](int bit) { sum += __shfl_xor_sync(kAllLanes, sum, 1 << bit); });
-      scales[i] = 0.5f * rsqrtf(fmaf(sum, 1.0f / kDim, p_.eps));
+      norms[i] = rsqrtf(fmaf(sum, 1.0f / kDim, p_.eps));
     });
-    release(stage);
-
-    T* o = static_cast<T*>(p_.o.data) +
-           offset_of(p_.o, 0, outputs.token + first_row, outputs.head) + column;
-    const float4* weights = reinterpret_cast<const float4*>(p_.wide_norm_weight + column);
-#pragma unroll 1
-    for (int block = 0; block < kPair; ++block, o += kColumns, weights += kColumns / 4) {
-      const float4 low = __ldca(weights), high = __ldca(weights + 1);
-      const float weight[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll 1  // or ptxas would move loads down to their uses
+    for (int half = 0; half < kPair; ++half) {
+      const Weights own = weights_[column(half) / 8];
       unrolled<kRows>([&](int i) {
-        store_vector(o + i * kRowStep * p_.o.strides[1],
-                     gated(values[0][i], gates[0][i], weight, scales[i]),
-                     first_row + i * kRowStep < outputs.tokens);
-        values[0][i] = values[1][i], gates[0][i] = gates[1][i];
+        store_vector(output(rows, row_of(i), half), gated(values[i][0], gates[i][0], own, norms[i]),
+                     row_of(i) < rows.tokens);
+        values[i][0] = values[i][1], gates[i][0] = gates[i][1];
       });
     }
   }
 
  private:
-  __device__ static void release(Stage& stage) {
-    stage.outputs_empty.arrive();
-    __syncwarp();
-    if (lane_index() == 0) stage.outputs_empty.arrive_in(own_block() ^ 1);
-  }
-
-  __device__ Packed<8> gated(Packed<8> values, const Packed<8>& gates, const float (&weights)[8],
-                             float half_scale) const {
+  // The sigmoid of z is (1 + tanh(z / 2)) / 2.
+  __device__ Packed<8> gated(Packed<8> values, const Packed<8>& gates, const Weights& own,
+                             float norm) const {
     const auto one = [&](float value, float z, float weight) {
-      value *= fmaf(tanh_fast(0.5f * z), half_scale, half_scale);
+      value *= fmaf(tanh_fast(0.5f * z), 0.5f * norm, 0.5f * norm);
       if (!p_.gate_is_sigmoid) value *= z;
       return value * weight;
     };
     unrolled<4>([&](int i) {
-      const float2 x = unpack<T>(values.pairs[i]), z = unpack<T>(gates.pairs[i]);
-      values.pairs[i] = pack<T>(one(x.x, z.x, weights[2 * i]), one(x.y, z.y, weights[2 * i + 1]));
+      const float2 x = unpack<bf16>(values.pairs[i]), z = unpack<bf16>(gates.pairs[i]);
+      values.pairs[i] = pack<bf16>(one(x.x, z.x, own.pairs[i].x), one(x.y, z.y, own.pairs[i].y));
     });
     return values;
   }
 
   const NetParams& p_;
-  const int thread_;
+  const Weights* const weights_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -13,10 +13,12 @@
 //
 // Where the GPU has room for three blocks to a unit, each pair has one unit and a helper, which
 // solves and scores every chunk. Blocks then have five warpgroups, so that the helper can run two
-// solvers and two scorers. The pair runs only its states, and the bits are the same.
+// solvers and two scorers. The pair runs only its states, and the bits are the same. In the delta
+// net, a warpgroup that would be idle there norms the outputs (normer.cuh).
 #pragma once
 
 #include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/normer.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/producer.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/solver.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/state.cuh"
@@ -26,8 +28,7 @@ namespace tilewright::gated_delta_rule::prefill {
 template <bool kHasHelper>
 constexpr int kThreads = (4 + kHasHelper) * kWarpgroupSize;
 
-// With `kNormsApart`, the norm has a warpgroup of its own, which follows the chunks of its block.
-template <class Blocks, bool kOutputs, bool kNormsApart = false>
+template <class Blocks, bool kOutputs, bool kNorms = false>
 __device__ __forceinline__ void set_up(Stage* stages) {
   if (threadIdx.x < kStages) {
     Stage& stage = stages[threadIdx.x];
@@ -35,11 +36,11 @@ __device__ __forceinline__ void set_up(Stage* stages) {
     stage.tail_full.init(1);
     const bool is_normed_here = threadIdx.x % kPair == own_block();
     stage.outputs_full.init(kPair);
-    stage.outputs_empty.init(is_normed_here ? kWarpgroupSize : 4);
+    stage.outputs_empty.init(kNormers * (is_normed_here ? kWarpgroupSize : 4));
     stage.normed.init(kSolutionParts<kOutputs> * kWarpgroupSize);
     stage.ready.init(1 + Blocks::is_solved_here(threadIdx.x) * kSolutionParts<kOutputs> *
                              kWarpgroupSize);
-    stage.empty.init((kStates<kOutputs> + (kNormsApart && is_normed_here)) * kWarpgroupSize);
+    stage.empty.init((kStates<kOutputs> + (kNorms && is_normed_here) * kNormers) * kWarpgroupSize);
     stage.released.init(kStates<kOutputs> * 4 * kPair);
   }
   // Solutions are triangular, and their zeros are never written again.
@@ -56,29 +57,26 @@ template <class T, Block kBlock, class P>
 __device__ __forceinline__ void find_outputs(const P& p, Stage* stages, int role) {
   using Blocks = Cluster<kBlock>;
   constexpr int kSolverRegisters = kIsScaled<T> ? 96 : 104;
-  set_up<Blocks, true, kIsNet<P> && kBlock == Block::kHelped>(stages);
+  set_up<Blocks, true, kNormsOutputs<Blocks, P>>(stages);
   pdl_wait();
   if (role == 0) {
-    warpgroup_reg_dealloc<kBlock == Block::kHelper ? 64 : 80>();
+    warpgroup_reg_dealloc<kBlock == Block::kHelper ? 64 : 80 - 8 * kNormsOutputs<Blocks, P>>();
     Producer<T, Blocks, true, P>(p, stages).run();
   } else if constexpr (kBlock == Block::kHelper) {
     warpgroup_reg_alloc<104>();
-    Solver<T, Blocks, true, P>(p, stages, role % 2).run((role - 1) / 2);
+    Solver<T, Blocks, true>(p, stages, role % 2).run((role - 1) / 2);
   } else if (role == 3) {
-    warpgroup_reg_alloc<kBlock == Block::kHelped ? 248 : 512 - 80 - 2 * kSolverRegisters>();
+    warpgroup_reg_alloc<kBlock == Block::kHelped ? 248 - 24 * kIsNet<P>
+                                                 : 512 - 80 - 2 * kSolverRegisters>();
     State<T, Blocks, true>(p, stages).template run<kIsNet<P>>();
   } else if constexpr (kBlock == Block::kHelped) {
     if constexpr (kIsNet<P>) {
-      if (role == 1) return warpgroup_reg_alloc<104>(), GatedNorm<T>(p).run(stages);
+      if (role <= kNormers) return warpgroup_reg_dealloc<80>(), norm_outputs(p, stages, role - 1);
     }
     warpgroup_reg_dealloc<24>();
   } else {
     warpgroup_reg_dealloc<kSolverRegisters>();
-    if (kIsNet<P> && role == 1) {
-      Solver<T, Blocks, true, P>(p, stages, true).run(own_block());
-    } else {
-      Solver<T, Blocks, true, P>(p, stages, !kIsNet<P> && role == 1).run(own_block());
-    }
+    Solver<T, Blocks, true>(p, stages, role % 2).run(own_block());
   }
 }
 
@@ -91,7 +89,7 @@ __device__ __forceinline__ void find_map(const PrefillParams& p, Stage* stages, 
     Producer<T, Blocks, false, PrefillParams>(p, stages).run();
   } else if (role == 1) {
     warpgroup_reg_dealloc<112>();
-    Solver<T, Blocks, false, PrefillParams>(p, stages).run(own_block());
+    Solver<T, Blocks, false>(p, stages).run(own_block());
   } else {
     warpgroup_reg_alloc<168>();
     State<T, Blocks, false>(p, stages, role == 3).run();

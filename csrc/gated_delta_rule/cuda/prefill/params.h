@@ -9,6 +9,7 @@
 namespace tilewright::gated_delta_rule {
 
 constexpr int kPair = 2;  // the blocks of a cluster that take the two halves of V
+constexpr int kColumns = kDim / kPair;
 
 // States [row, head, K, V]. If `is_mapped`, they are fp32 with one contiguous axis, and `map` shows
 // that axis to TMA as 256 16-bit values.
@@ -38,16 +39,13 @@ struct PrefillParams : Params {
   bool maps_sequences;  // and does nothing else
 };
 
-// The delta net's. Its convolution writes v to `o`, and to scratch q and k, normalised, and the
-// norm's weights in fp32.
+// The delta net's. Its convolution writes q and k, normalised, to scratch, and v to `o`.
 struct NetParams : PrefillParams, Layer {
   CUtensorMap z_map;
   TensorView<const bool> has_initial_state;
   TensorView<> checkpoint_offsets, checkpoint_indices;
   const int* chunk_indices;  // the plan's
-  float* wide_norm_weight;
   int chunks;
-  int run_bits;  // a thread convolves 2^run_bits tokens
 };
 
 template <class P>
@@ -77,6 +75,7 @@ PrefillKernels<PrefillParams> bf16_prefill_kernels();
 PrefillKernels<PrefillParams> fp16_prefill_kernels();
 PrefillKernels<NetParams> net_prefill_kernels();
 Kernel<NetParams> convolve_kernel(const NetParams& params);
+Kernel<NetParams> gated_norm_kernel(const NetParams& params);
 Kernel<PrefillParams> join_kernel(const PrefillParams& params);
 Kernel<ChainParams> chain_kernel(const ChainParams& params);
 

@@ -11,6 +11,7 @@ namespace tilewright::gated_delta_rule::prefill {
 
 template <class T, class Blocks, bool kOutputs, class P>
 class Producer {
+  static constexpr bool kIsNormed = kNormsOutputs<Blocks, P>;
   static constexpr int kKeyBytes = (kOutputs ? 4 : 2) * kTileBytes;
   static constexpr int kSolutionBytes = kSolutionParts<kOutputs> * kTileBytes + kFactorBytes<T>;
 
@@ -95,8 +96,8 @@ class Producer {
     if (is_early && elect_one()) copy_keys(keys, stage_.full);
     ChunkGates<T> gates;
     if (solves_) gates.read(p_, unit, token, chunk.tokens);
-    if constexpr (kIsNet<P>) {
-      if (writes() && elect_one()) tma_prefetch(p_.v_map, values), tma_prefetch(p_.z_map, values);
+    if constexpr (kIsNormed) {
+      if (elect_one()) tma_prefetch(p_.v_map, values), tma_prefetch(p_.z_map, values);
     }
 
     await_stage();
@@ -158,7 +159,7 @@ class Producer {
     if (!pipeline_.phase()) return;
     stage_.ready.wait(pipeline_.phase() - 1);
     if (!Blocks::is_helper()) pipeline_.producer_acquire();
-    if (kIsNet<P> && writes() && elect_one()) {
+    if (kIsNormed && elect_one()) {
       stage_.outputs = {outputs_.row, outputs_.head, left_.tokens};
       stage_.outputs_full.publish_in(pipeline_.index() % kPair);
     }
@@ -180,11 +181,10 @@ class Producer {
     __syncwarp();
   }
 
-  // TMA may still be reading them when this returns. In the delta net, they are the norm's to
-  // store.
+  // TMA may still be reading them when this returns. If they are normed, it waits for that instead.
   __device__ void store_outputs() const {
     if (!writes()) return;
-    if constexpr (kIsNet<P>) {
+    if constexpr (kIsNormed) {
       if (pipeline_.phase()) stage_.outputs_empty.wait(pipeline_.phase() - 1);
       return;
     }

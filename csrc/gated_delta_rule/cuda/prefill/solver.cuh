@@ -18,19 +18,17 @@
 #pragma once
 
 #include "csrc/common/cuda/ptx/tma.cuh"
-#include "csrc/gated_delta_rule/cuda/prefill/gated_norm.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/inverse.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
-template <class T, class Blocks, bool kOutputs, class P>
+template <class T, class Blocks, bool kOutputs>
 class Solver {
   using Scores = Accumulator<kChunk>;
   using Row = Fragment[kBlocks];
-  static constexpr bool kNorms = kIsNet<P> && !Blocks::kHasHelper;
 
  public:
-  __device__ Solver(const P& p, Stage* stages, bool scores = false)
+  __device__ Solver(const PrefillParams& p, Stage* stages, bool scores = false)
       : p_(p), stages_(stages), warp_(warp_in_group()), scores_(kOutputs && scores) {}
 
   // Takes every second chunk.
@@ -40,18 +38,13 @@ class Solver {
       Stage& stage = at.stage();
       at.consumer_wait();
       const Chunk chunk = stage.chunk;
-      if (!kNorms && chunk.is_end) return;
-      if (kNorms && chunk.is_end) {
-      } else if (chunk.tokens) {
+      if (chunk.is_end) return;
+      if (chunk.tokens) {
         solve(at);
       } else {
         await_readers(at);
         if (needs_lengths()) await_norms(at);
         stage.ready.arrive();
-      }
-      if constexpr (kNorms) {
-        if (scores_ && at.step >= kPair) GatedNorm<T>(p_).write(at.after(-kPair));
-        if (chunk.is_end) return;
       }
     }
   }
@@ -64,7 +57,7 @@ class Solver {
   // waits for it.
   __device__ bool sends_factors() const { return scores_ || !kOutputs; }
 
-  __device__ bool needs_lengths() const { return kIsScaled<T> || (!kIsNet<P> && p_.normalises); }
+  __device__ bool needs_lengths() const { return kIsScaled<T> || p_.normalises; }
 
   __device__ PerToken& gains_of(Stage& stage) const {
     return scores_ ? stage.query_gain : stage.key_gain;
@@ -264,7 +257,7 @@ class Solver {
     }
   }
 
-  const P& p_;
+  const PrefillParams& p_;
   Stage* const stages_;
   const int warp_;
   const bool scores_;

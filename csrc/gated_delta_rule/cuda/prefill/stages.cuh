@@ -10,7 +10,7 @@
 //   empty      this block's state is done with all that, and has left the outputs where v was
 //   released   both blocks' states are, so the solution's tiles are free; only where it is solved
 //
-// In the delta net, block n % 2 then norms both halves of the outputs:
+// Where outputs are normed, block n % 2 then takes both halves of the outputs:
 //
 //   outputs_full    both producers have seen `empty`, and written `outputs`; only in that block
 //   outputs_empty   the norm has read them
@@ -24,6 +24,7 @@
 
 #include "csrc/common/cuda/pipeline.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/factors.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/gated_norm.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/unit.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
@@ -61,18 +62,13 @@ struct RangeFactors {
 // In base 2, the u that the update's operand has room for.
 constexpr int kSmallestKeyUnit = -8, kLargestKeyUnit = 4;
 
-// Where the outputs that a stage holds belong.
-struct Outputs {
-  int token, head, tokens;
-};
-
 struct Stage {
   Mbarrier full, normed, ready, empty, released;
   Mbarrier tail_full;  // a short chunk, which its producer pads before anyone else sees it
   Mbarrier outputs_full, outputs_empty;
   Chunk chunk;
   StateRoute route;
-  Outputs outputs;
+  OutputRows outputs;
   PerToken decay;        // G, in base 2
   PerToken beta;         // beta n / u
   PerToken key_decay;    // G - log u, in base 2
@@ -144,6 +140,9 @@ struct Cluster {
     return kHasHelper ? StageTiles(n % kStages).v() : SolutionTiles(kPair).w();
   }
 };
+
+template <class Blocks, class P>
+constexpr bool kNormsOutputs = kIsNet<P> && std::is_same_v<Blocks, Cluster<Block::kHelped>>;
 
 // A block that finds outputs has one state, and needs W and P. One that finds a map has two states,
 // and needs W alone.

@@ -1,11 +1,9 @@
 // The work of one block at a time: a piece of a sequence, one head, and 64 columns of its state.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/prefill/checkpoint.cuh"
+#include "csrc/gated_delta_rule/cuda/prefill/net_sequence.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
-
-constexpr int kColumns = 64;
 
 // The first two blocks of a cluster take the two halves of V. A third, if there is one, is their
 // helper.

@@ -8,8 +8,6 @@ from tilewright._runtime.binding import bind, count_sms
 from tilewright.ops.gated_delta_rule.cuda import config, limits
 from tilewright.ops.gated_delta_rule.net.calls import Prefill, sizes_of, write_zeros
 
-_LONG_RUNS_FROM = 1 << 24  # values of qkv
-
 
 def gated_delta_prefill(call: Prefill) -> Launch[Prefill]:
     device, sizes = call.qkv.device, sizes_of(call)
@@ -41,5 +39,4 @@ def gated_delta_prefill(call: Prefill) -> Launch[Prefill]:
         device,
         schedule=schedule,
         state_is_mapped=sizes.rows > 0 and limits.can_map(call.state),
-        run_bits=6 if call.qkv.numel() >= _LONG_RUNS_FROM else 4,
     )
