@@ -103,6 +103,17 @@ class Mbarrier {
     } while (!done);
   }
 
+  // The same, and then it sees what other blocks sent by `st_async`.
+  __device__ void wait_for_peers(int phase) {
+    asm volatile(
+        "{ .reg .pred p; again:"
+        "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%0], %1;"
+        "@!p bra again; fence.acquire.sync_restrict::shared::cluster.cluster; }" ::"r"(
+            shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
+  }
+
  private:
   uint64_t state_;
 };

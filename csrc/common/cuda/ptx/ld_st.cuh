@@ -89,6 +89,11 @@ __device__ __forceinline__ void cp_async(uint32_t target, const void* source, in
                : "memory");
 }
 
+// The same for four bytes.
+__device__ __forceinline__ void cp_async_word(uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
