@@ -26,6 +26,7 @@ class Case:
     prefill: bool = False  # in which every second sequence is new
     checkpoints: tuple[int, ...] = ()  # a prefill's offsets
     drafts: int = 0  # S, or 0 for indices of one axis and no bounds
+    records: bool = False  # in place of a row for each draft
     heads: int = 1
     value_heads: int = 2
     key_dim: int = 128
@@ -90,6 +91,14 @@ def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
         inputs["state_indices"] = order[: sequences * slots].view(sequences, slots)
         accepted = [1 + (n + seed + 1) % slots for n in range(sequences)]
         inputs["num_accepted_tokens"] = integers(accepted)
+    if case.records:
+        keys = normal(rows, slots - 1, case.heads * case.key_dim) / max(case.key_dim, 1) ** 0.5
+        parts = (
+            keys,
+            normal(rows, slots - 1, heads * case.value_dim),
+            uniform(rows, slots - 1, heads),
+        )
+        inputs |= {"draft_records": torch.cat(parts, dim=2), "state_indices": order[:sequences]}
     return inputs
 
 
@@ -133,6 +142,10 @@ PATHS = {
     "drafts": Case((4, 0, 1, 3), drafts=4, heads=2, value_heads=4),
     "drafts_narrow": Case((2, 3), drafts=3, dtype=_FP16, state_dtype=_FP16, wide=(), bias=True),
     "drafts_unusual": Case((8, 2), drafts=8, value_heads=3, state_dtype=_BF16, **_UNUSUAL),
+    "records": Case((4, 0, 1, 3, 0), drafts=4, records=True, heads=2, value_heads=4),
+    "records_unusual": Case(
+        (8, 2), drafts=8, records=True, value_heads=3, dtype=_FP16, state_dtype=_BF16, **_UNUSUAL
+    ),
     "prefill": Case((70, 2, 1, 0), prefill=True, checkpoints=(64, 0, 64, 0)),
     "prefill_unusual": Case(
         (3, 64), prefill=True, checkpoints=(3, 64), dtype=_FP16, state_dtype=_FP16, **_UNUSUAL
@@ -144,6 +157,7 @@ SHAPES = {
     "step_k21_v5_fp32": Case((2, 1), drafts=2, key_dim=21, value_dim=5, dtype=_FP32),
     "step_k256_v100": Case((1,), value_heads=1, key_dim=256, value_dim=100),
     "step_k8_v256": Case((2,), drafts=2, value_heads=1, key_dim=8, value_dim=256),
+    "records_k21_v200": Case((3, 0), drafts=3, records=True, key_dim=21, value_dim=200),
     "prefill_k21_v5_fp32": Case((20,), prefill=True, heads=2, key_dim=21, value_dim=5, dtype=_FP32),
     "prefill_k256_v40": Case((9,), prefill=True, value_heads=1, key_dim=256, value_dim=40),
 }
@@ -157,7 +171,8 @@ def _ours(tilewright: ModuleType, inputs: Inputs, backend: str | None) -> Step:
 def workload(case: Case, device: torch.device) -> Workload:
     tokens, sequences, heads = sum(case.lengths), len(case.lengths), case.value_heads
     size, saved = case.key_dim * case.value_dim, sum(offset > 0 for offset in case.checkpoints)
-    rows = sequences + (sequences // 2 + saved if case.prefill else tokens)
+    written = sequences if case.records else tokens
+    rows = sequences + (sequences // 2 + saved if case.prefill else written)
     per_token = 2 * (case.channels + 2 * heads * (case.value_dim + 1))
     within_chunk = 2 * 64 * (case.key_dim + case.value_dim) if case.prefill else 0
     return Workload(
@@ -183,5 +198,6 @@ BENCHMARK_CASES = {
     "net_step_b16_h32": Case((1,) * 16, **_QWEN3_NEXT),
     "net_step_b128_h32": Case((1,) * 128, **_QWEN3_NEXT),
     "net_step_b16_drafts4_h32": Case((4,) * 16, drafts=4, **_QWEN3_NEXT),
+    "net_step_b16_records4_h32": Case((4,) * 16, drafts=4, records=True, **_QWEN3_NEXT),
 }
 BENCHMARKS: Benchmarks = {name: partial(workload, case) for name, case in BENCHMARK_CASES.items()}

@@ -77,24 +77,40 @@ class Layer:
         rms = (o[0].square().mean(-1, keepdim=True) + self.eps).sqrt()
         return o[0] / rms * self.norm_weight * gate, inputs[:, -3:], states[0]
 
+    def replay(self, record: Tensor, state: Tensor) -> Tensor:
+        heads, value_dim, key_dim = state.shape
+        parts = [len(record) - heads * (value_dim + 1), heads * value_dim, heads]
+        k, writes, decays = record.to(self.dtype).split(parts)
+        outer = k.view(-1, 1, 1, key_dim) * writes.view(len(k) // key_dim, -1, value_dim, 1)
+        return (decays[:, None, None] * state + outer.flatten(0, 1)).to(state.dtype)
+
 
 def gated_delta_step(
     state_indices: Tensor,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    draft_records: Tensor | None = None,
     **arguments: Any,
 ) -> Result:
+    """Of `draft_records`, this says only what reading them does."""
     layer = Layer(**arguments)
     result = layer.untouched()
     for n, span in enumerate(layer.spans(cu_seqlens)):
         rows = state_indices[n].reshape(-1).tolist()
         accepted = 1 if num_accepted_tokens is None else int(num_accepted_tokens[n])
-        if not (1 <= accepted <= len(rows) and 1 <= len(span) <= len(rows)):
+        if draft_records is not None:
+            rows = [rows[0] if rows[0] < len(draft_records) else -1] + [-1] * draft_records.shape[1]
+        if not (1 <= accepted <= len(rows) and len(span) <= len(rows)):
             continue
-        if not (layer.has_row(rows[0]) and layer.has_row(rows[accepted - 1])):
+        source = rows[accepted - 1 if draft_records is None else 0]
+        if not (layer.has_row(rows[0]) and layer.has_row(source)):
             continue
         history = layer.conv_state[rows[0], :, accepted - 1 : accepted + 2]
-        state = layer.state[rows[accepted - 1]]
+        state = layer.state[source]
+        if draft_records is not None:
+            for record in draft_records[source, : accepted - 1]:
+                state = layer.replay(record, state)
+            result.conv_state[source, :, :3], result.state[source] = history, state
         for t, token in enumerate(span):
             result.o[token], history, state = layer.advance(span[t : t + 1], history, state)
             result.conv_state[rows[0], :, t : t + 3] = history

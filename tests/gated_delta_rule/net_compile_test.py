@@ -20,7 +20,7 @@ def launch(name, **changes):
     op_for(tilewright, inputs)(**inputs, backend="triton")
 
 
-@pytest.mark.parametrize("name", ["step", "drafts_unusual"])
+@pytest.mark.parametrize("name", ["step", "drafts_unusual", "records"])
 def test_a_step_is_one_kernel_that_spills_nothing(sm90, name, tmp_path):
     launch(name)
     (kernel,) = sm90

@@ -56,6 +56,13 @@ class TestStep(DeltaNet):
         return net_support.some_tokens(inputs, tokens) | changes
 
 
+class TestStepWithRecords(TestStep):
+    far_axes = (("draft_records", 0),)
+    sample = Case((3, 2), drafts=3, records=True, **HEADS)
+    long_sample = Case((2,) * (LONG // 2), drafts=2, records=True)
+    on_gpu = {"records": replace(PATHS["records"], lengths=(4, 0, 1, 3, 2) * 8, value_heads=16)}
+
+
 class TestPrefill(DeltaNet):
     op = "gated_delta_prefill"
     aligned_on_cuda = ("qkv", "z", "out")

@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 
 from kernels.gated_delta_rule.net_cases import PATHS, SHAPES, Case
 from tests import harness
-from tests.gated_delta_rule.net_support import TOKENS, check, check_guarded, make, run, some_tokens
+from tests.gated_delta_rule.net_support import (
+    TOKENS,
+    WRITTEN,
+    check,
+    check_guarded,
+    make,
+    run,
+    some_tokens,
+)
 from tests.gated_delta_rule.support import BF16, FP16, FP32, NAN
 from tests.harness.execution import copied
 
@@ -86,6 +94,45 @@ def test_a_sequence_has_the_same_bits_in_any_batch(backend, device):
     with harness.batch_invariant():
         got, expected = ([run(backend, **x)[:4], x["state"][rows]] for x in (inputs, alone))
     harness.assert_same_bits(got, expected)
+
+
+@harness.cuda_kernels
+@pytest.mark.parametrize("name", ["step", "drafts", "records"])
+@pytest.mark.parametrize("group", [1, 3, 5])
+def test_every_size_of_cluster_gives_the_same_bits(backend, device, name, group):
+    """Padding makes the grid larger, and so its clusters smaller."""
+    inputs, outcomes = make(name, device, heads=1, value_heads=group), []
+    real, tokens = len(inputs["state_indices"]), len(inputs["qkv"])
+    for sequences in (real, 14, 40, 100, 300):
+        padded, more = copied(inputs), sequences - real
+        fills = {"state_indices": -1, "num_accepted_tokens": 1, "cu_seqlens": tokens}
+        fills |= {} if "cu_seqlens" in inputs else dict.fromkeys(TOKENS, 0)
+        for key in fills.keys() & inputs.keys():
+            x = inputs[key]
+            padded[key] = torch.cat([x, x.new_full((more, *x.shape[1:]), fills[key])])
+        o = run(backend, **padded)[:tokens]
+        outcomes.append([o, *(padded[key] for key in WRITTEN if key in padded)])
+    harness.assert_same_bits(outcomes[1:], outcomes[:1] * 4)
+
+
+@harness.gpu_kernels
+@pytest.mark.parametrize("name", ["drafts", "records"])
+def test_the_kernel_ahead_may_write_the_indices(backend, device, name):
+    """That kernel is a step, which copies them from its `qkv` to its `conv_state`."""
+    inputs, ahead = make(name, device), make("step", device, lengths=(1,), value_heads=16)
+    right = copied(inputs)
+    names = ("state_indices", "cu_seqlens", "num_accepted_tokens")
+    values = torch.cat([inputs[name].flatten() for name in names])
+    ahead["qkv"][0].view(torch.int32)[: len(values)] = values
+    copies = ahead["conv_state"][int(ahead["state_indices"]), :, 2].view(torch.int32)[: len(values)]
+    parts = copies.split([inputs[name].numel() for name in names])
+    inputs |= {name: x.view_as(inputs[name]) for name, x in zip(names, parts, strict=True)}
+    expected = run(backend, **right)
+    run(backend, **copied(ahead))
+    copies.copy_(values.roll(1))
+    torch.cuda._sleep(10_000_000)  # so that both wait in the queue
+    run(backend, **ahead)
+    harness.assert_same_bits([run(backend, **inputs), inputs["state"]], [expected, right["state"]])
 
 
 @pytest.mark.sanitizer

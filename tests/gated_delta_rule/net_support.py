@@ -13,7 +13,7 @@ from tests.gated_delta_rule.support import NAN, assert_close
 from tests.harness.execution import copied
 
 CASES = net_cases.PATHS | net_cases.SHAPES
-WRITTEN = ("out", "conv_state", "state")
+WRITTEN = ("out", "conv_state", "state", "draft_records")
 TOKENS = ("qkv", "z", "g", "beta")
 
 
@@ -60,7 +60,17 @@ def assert_right(before, inputs, o, *, outputs=True):
     assert_close(inputs["state"][~kept], right.state[~kept], of_states, axes=2)
     before["state"][~kept] = inputs["state"][~kept]
     written = {"conv_state": right.conv_state} | ({"out": o} if "out" in inputs else {})
+    if "draft_records" in inputs:
+        accept_new_records(before, inputs, served=(~kept).nonzero()[:, 0].tolist())
     harness.assert_same_bits(inputs, before | written)
+
+
+def accept_new_records(before, inputs, served):
+    """Only a later step can tell whether they are right."""
+    lengths = before["cu_seqlens"].clamp(0, len(before["qkv"])).diff().tolist()
+    for row, length in zip(before["state_indices"].tolist(), lengths, strict=True):
+        if row in served and length > 1:
+            before["draft_records"][row, : length - 1] = inputs["draft_records"][row, : length - 1]
 
 
 def check_guarded(backend, inputs, **options):

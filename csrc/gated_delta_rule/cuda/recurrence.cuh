@@ -12,6 +12,14 @@ namespace tilewright::gated_delta_rule {
 
 constexpr int kLaneK = 16;  // values of K in a lane
 
+// Keeps the work that led to a global address from moving to where that is used.
+template <class T>
+__device__ __forceinline__ T* pinned(T* pointer) {
+  size_t address = __cvta_generic_to_global(pointer);
+  asm volatile("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
 // Four values on a vector boundary.
 template <class Element>
 struct alignas(4 * sizeof(Element)) Quad {
@@ -46,6 +54,8 @@ class StateTile {
              column * state.strides[3];
     stride_ = state.strides[kKeysAdjoin ? 3 : 2];
   }
+
+  __device__ void pin() { first_ = pinned(first_); }
 
   // To the same place in another row.
   __device__ void move(const TensorView<>& state, int rows) { first_ += rows * state.strides[0]; }

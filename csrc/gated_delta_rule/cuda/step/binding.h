@@ -10,17 +10,21 @@ class Step : public Rule<StepParams> {
  public:
   Step(const Record& call, const Record& plan) : Rule(call, "state") {
     StepParams& p = params_;
-    const Tensor qkv = bind(p.qkv, "qkv"), indices = tensor("state_indices");
-    p.tokens = qkv.size(0), p.heads = bind(p.z, "z").size(1);
-    p.key_heads = (qkv.size(1) / kDim - p.heads) / 2, p.group = p.heads / p.key_heads;
-    p.sequences = indices.size(0), p.drafts = indices.rank() == 2 ? indices.size(1) : 1;
-    bind(p.conv_weight, "conv_weight"), bind(p.conv_bias, "conv_bias");
-    p.state_rows = std::min<int64_t>(p.state_rows, bind(p.conv_state, "conv_state").size(0));
-    bind(p.norm_weight, "norm_weight"), bind(p.eps, "eps");
-    bind(p.accepted, "num_accepted_tokens");
-    p.gate_is_sigmoid = call.get<std::string>("gate_activation") == "sigmoid";
-    p.scale = 1 / std::sqrt(double{kDim}), p.normalises = p.beta_is_logit = true;
-    p.cluster_bits = plan.get("cluster_bits");
+    bind_layer(call), bind(p.accepted, "num_accepted_tokens");
+    for (auto* view : {&p.qkv, &p.z, &p.conv_weight, &p.conv_bias, &p.conv_state, &p.norm_weight})
+      for (int64_t& stride : view->strides) stride *= view->is_wide ? 4 : 2;
+
+    const Tensor indices = tensor("state_indices"), records = bind(p.records, "draft_records");
+    p.index_columns = indices.rank() == 2 ? indices.size(1) : 1;
+    p.drafts = records ? records.size(1) + 1 : p.index_columns;
+    if (records) p.state_rows = std::min<int64_t>(p.state_rows, records.size(0));
+
+    p.group = p.heads / p.key_heads;
+    p.cluster = plan.get("cluster");
+    if (p.cluster < 1 || p.cluster > kMaxCluster) throw std::logic_error("tilewright: bad cluster");
+    const int tiles = p.group * kDim / kTileColumns;
+    for (int rank = 0; rank <= p.cluster; ++rank)
+      p.first_columns[rank] = rank * tiles / p.cluster * kTileColumns;
     kernel_ = step_kernel(p, is_bf16_);
   }
 

@@ -6,40 +6,33 @@
 
 #include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/gated_delta_rule/cuda/inputs.cuh"
+#include "csrc/gated_delta_rule/cuda/step/params.h"
 
 namespace tilewright::gated_delta_rule::step {
 
-constexpr int kWarps = kMaxDrafts, kThreads = kWarps * kWarpSize;
 constexpr int kKeyChannels = 2 * kDim;  // of q and k
+constexpr int kThreads = kKeyChannels, kWarps = kThreads / kWarpSize;
 
-class Share {
- public:
-  int sequence, key_head;
+struct Share {
+  int sequence, key_head, first_head;
+  int blocks, rank;  // in the cluster
+  int begin, end;    // its columns
 
-  __device__ explicit Share(const StepParams& p) : p_(p) {
-    const uint32_t cluster = blockIdx.x >> p.cluster_bits;
+  __device__ explicit Share(const StepParams& p) {
+    const uint32_t cluster = __clusterIdx().x;
     sequence = cluster / p.key_heads, key_head = cluster % p.key_heads;
+    first_head = key_head * p.group;
+    blocks = p.cluster, rank = __clusterRelativeBlockRank();
+    begin = p.first_columns[rank], end = p.first_columns[rank + 1];
   }
 
-  __device__ int blocks() const { return 1 << p_.cluster_bits; }
-  __device__ int rank() const { return blockIdx.x & (blocks() - 1); }
-  __device__ int key_channels() const { return kKeyChannels >> p_.cluster_bits; }
-  __device__ int all_columns() const { return p_.group * kDim; }
-  __device__ int columns() const { return all_columns() >> p_.cluster_bits; }
-  __device__ int begin() const { return rank() * columns(); }
-  __device__ int end() const { return begin() + columns(); }
-  __device__ int head_of(uint32_t column) const { return key_head * p_.group + column / kDim; }
-
-  // Its place in `qkv`, for one of the key head's channels.
-  __device__ int place_of(uint32_t channel) const {
-    return channel < kKeyChannels
-               ? (channel / kDim * p_.key_heads + key_head) * kDim + channel % kDim
-               : (2 * p_.key_heads + key_head * p_.group) * kDim + channel - kKeyChannels;
-  }
-
- private:
-  const StepParams& p_;
+  __device__ int head_of(uint32_t column) const { return first_head + column / kDim; }
 };
+
+__device__ inline float* shared_floats() {
+  extern __shared__ float4 shared[];
+  return reinterpret_cast<float*>(shared);
+}
 
 // What shared memory has for one token. Every block has room for all the columns.
 class Token {
@@ -48,46 +41,49 @@ class Token {
     return kKeyChannels + 2 * p.group * kDim + 4 * p.group;
   }
 
-  __device__ Token(const StepParams& p, int token) : group_(p.group) {
-    extern __shared__ float4 shared[];
-    channels = reinterpret_cast<float*>(shared) + token * floats(p);
-  }
+  __device__ Token(const StepParams& p, int token)
+      : first_(shared_floats() + token * floats(p)), group_(p.group) {}
 
-  float* channels;
-
-  __device__ float* v_or_outputs() const { return channels + kKeyChannels; }
+  __device__ float* q() const { return first_; }
+  __device__ float* k() const { return first_ + kDim; }
+  __device__ float* v_or_outputs() const { return first_ + kKeyChannels; }
   __device__ float* output_gates() const { return v_or_outputs() + group_ * kDim; }
   __device__ float2* decays_and_betas() const {
     return reinterpret_cast<float2*>(output_gates() + group_ * kDim);
   }
 
  private:
+  float* first_;
   int group_;
 };
 
-// Gives every block of the cluster some values of each token, of which each block has a part.
-class AllGather {
+// Gives every block of the cluster the outputs of all the columns, in place of v.
+class Outputs {
  public:
   // By one thread, before a cluster barrier.
   __device__ void init() { barrier_.init(1); }
 
-  // Of `count` channels from `first` on. It is a barrier for the block too.
-  __device__ void run(const StepParams& p, const Share& share, int tokens, int first, int count) {
-    __syncthreads();
-    if (share.blocks() == 1) return;
-    const int part = count >> p.cluster_bits;
-    if (threadIdx.x == 0) barrier_.arrive_and_expect_tx(tokens * (count - part) * sizeof(float));
-    // A warp sends a token, and its lanes take the other blocks in turn.
-    const int block = threadIdx.x & (share.blocks() - 1);
-    if (warp_index() < tokens && block != share.rank()) {
-      float* const own = Token(p, warp_index()).channels + first + share.rank() * part;
-#pragma unroll 1
-      for (int i = lane_index() >> p.cluster_bits; i < part / 4; i += kWarpSize >> p.cluster_bits) {
-        float4* const four = reinterpret_cast<float4*>(own) + i;
-        st_async(block, four, *four, barrier_);
-      }
+  // By one thread.
+  __device__ void expect(const StepParams& p, int tokens) {
+    barrier_.arrive_and_expect_tx(tokens * p.group * kDim * sizeof(float));
+  }
+
+  // By the eight lanes that share these columns.
+  __device__ void send(const Share& share, float2* target, float2 values) {
+    const int block = lane_index() % 8;
+    if (block >= share.blocks) return;
+    if (share.blocks == 1) {
+      *target = values;
+    } else {
+      st_async(block, target, {__float_as_uint(values.x), __float_as_uint(values.y)}, barrier_);
     }
-    barrier_.wait(0);
+  }
+
+  // After this, every block has also read all its inputs.
+  __device__ void wait(const Share& share, int tokens) {
+    if (share.blocks == 1) return __syncthreads();
+    if (tokens == 0) return __syncwarp(), cluster_sync();
+    barrier_.wait_for_peers(0);
   }
 
  private:

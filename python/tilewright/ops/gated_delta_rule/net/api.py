@@ -29,14 +29,14 @@ _SHARED = (
 STEP = Op(
     "gated_delta_step",
     Step,
-    f"{_SHARED}, Tensor? cu_seqlens, Tensor? num_accepted_tokens",
+    f"{_SHARED}, Tensor? cu_seqlens, Tensor? num_accepted_tokens, Tensor(d!)? draft_records",
     family="gated_delta_rule",
     backends={
         "cuda": cuda_step.gated_delta_step,
         "triton": triton.gated_delta_step,
         "torch": pytorch.gated_delta_step,
     },
-    pools=("conv_state", "state"),
+    pools=("conv_state", "state", "draft_records"),
     validate=validate.step,
     check_indices=validate.step_indices,
 )
@@ -73,6 +73,7 @@ def gated_delta_step(
     *,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    draft_records: Tensor | None = None,
     conv_bias: Tensor | None = None,
     eps: float = 1e-6,
     gate_activation: str = "silu",
@@ -88,6 +89,10 @@ def gated_delta_step(
 
     With `cu_seqlens` and `state_indices` [N, S], a sequence has up to S draft tokens. It starts
     from row `[n, num_accepted_tokens[n] - 1]`, and token t leaves its state in row `[n, t]`.
+
+    With `draft_records`, fp32 [rows, S - 1, H K + HV V + HV], a sequence needs only one row. Its
+    first token leaves its state there, and the others leave records. The next step replays those
+    that were accepted, even if it has no token for the sequence.
     """
     o = _output_like(z) if out is None else out
     call = Step(
@@ -109,6 +114,7 @@ def gated_delta_step(
         null_index,
         cu_seqlens,
         num_accepted_tokens,
+        draft_records,
     )
     STEP(call, backend)
     return o

@@ -10,13 +10,14 @@ Tensors, all with any strides
     conv_state    [rows, C, at least S + 2]   raw inputs, the oldest first
     state         [rows, HV, V, K]            fp32, bf16 or fp16
     state_indices [N] or [N, S], cu_seqlens [N + 1], num_accepted_tokens [N]   int32 or int64
+    draft_records [rows, S - 1, H K + HV V + HV]   fp32, or None
 
 The gates, the weights and `conv_state` are each fp32 or the dtype of qkv. K and V are 0 to 256, and
-H follows from C = 2 H K + HV V. S is 1 to 8, and 1 for indices of one axis. Any other size may be
-0. The scale is K ** -0.5. Nothing that is written overlaps another argument.
+H follows from C = 2 H K + HV V. S is 1 to 8, and 1 for indices of one axis and no records. Any
+other size may be 0. The scale is K ** -0.5. Nothing that is written overlaps another argument.
 
 Rows
-    The two pools may differ in their counts of rows. An index is live if it lies inside both and is
+    The pools may differ in their counts of rows. An index is live if it lies inside them all and is
     not `null_index`. Any other is padding.
 
 Sequences
@@ -40,6 +41,16 @@ A step
 
     Columns 0 to tokens + 1 of the row of `conv_state` get the last two of the three values that
     were read, then the tokens. Its other columns keep their bits.
+
+A step with records
+    `state_indices` is [N], and `draft_records` is a third pool. A record is a key k [H, K], writes
+    w [HV, V] and decays d [HV]. To replay it is to set `state = d * state + w k^T`, and to round
+    that to the pool's dtype. How k and w share their scale is up to the back end that wrote it.
+
+    Sequence n starts from its row of `state`, after replaying its records 0 to a - 2. Token 0
+    leaves its state in that row. Token t leaves record t - 1, which replays what it did. Other
+    records keep their bits. All else is as above, except that an empty sequence with a > 1 settles:
+    it stores the state that it starts from, and in columns 0 to 2 the three values that it read.
 
 A prefill
     `state_indices` is [N]. `cu_seqlens` and the fields after it are a plan's, and a replay treats
@@ -83,11 +94,24 @@ class Step(NamedTuple):
     null_index: int
     cu_seqlens: Tensor | None
     num_accepted_tokens: Tensor | None
+    draft_records: Tensor | None
 
     @property
     def draft_indices(self) -> Tensor:
         """`state_indices` as [N, S]."""
         return self.state_indices if self.state_indices.dim() == 2 else self.state_indices[:, None]
+
+    @property
+    def drafts(self) -> int:
+        """S."""
+        records = self.draft_records
+        return self.draft_indices.shape[1] if records is None else records.shape[1] + 1
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether there is no output to write, and no row can change."""
+        tokens, channels = self.qkv.shape
+        return not channels or (not tokens and self.draft_records is None)
 
 
 class Prefill(NamedTuple):
@@ -123,11 +147,16 @@ class Sizes(NamedTuple):
     key_dim: int
     value_dim: int
     rows: int
-    """Those that both pools have."""
+    """Those that all the pools have."""
 
     @property
     def scale(self) -> float:
         return (self.key_dim or 1) ** -0.5
+
+    @property
+    def record_parts(self) -> list[int]:
+        """The widths of a record's key, writes and decays."""
+        return [self.heads * self.key_dim, self.value_heads * self.value_dim, self.value_heads]
 
 
 def sizes_of(call: Step | Prefill) -> Sizes:
@@ -135,6 +164,8 @@ def sizes_of(call: Step | Prefill) -> Sizes:
     (value_heads, value_dim), key_dim = call.z.shape[1:], call.state.shape[3]
     heads = (call.qkv.shape[1] - value_heads * value_dim) // (2 * key_dim) if key_dim else 1
     rows = min(call.state.shape[0], call.conv_state.shape[0])
+    if isinstance(call, Step) and call.draft_records is not None:
+        rows = min(rows, call.draft_records.shape[0])
     return Sizes(heads, value_heads, key_dim, value_dim, rows)
 
 

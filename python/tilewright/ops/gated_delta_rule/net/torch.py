@@ -26,13 +26,19 @@ def gated_delta_step(call: Step) -> None:
     """Each round takes one more token of the sequences that still have one."""
     sizes = sizes_of(call)
     call.o.zero_()
-    first, lengths, accepted, rows = _live_drafts(call)
+    first, lengths, accepted, sources, rows = _live_drafts(call)
     if not len(first):
         return
     homes, columns = rows[:, 0], torch.arange(HISTORY, device=rows.device)
     history = call.conv_state.mT[homes[:, None], accepted[:, None] - 1 + columns].float()
-    states = call.state[rows.gather(1, accepted[:, None] - 1)[:, 0]].float()
-    call.conv_state.mT[homes, : HISTORY - 1] = history[:, 1:].to(call.conv_state.dtype)
+    states = call.state[sources].float()
+    if call.draft_records is not None:
+        for t in range(int(accepted.max()) - 1):
+            going = accepted - 1 > t
+            states[going] = _replay(call, states[going], call.draft_records[homes[going], t])
+        empty = lengths == 0
+        call.state[homes[empty]] = states[empty].to(call.state.dtype)
+        call.conv_state.mT[homes[empty], :HISTORY] = history[empty].to(call.conv_state.dtype)
     for t in range(int(lengths.max())):
         going = lengths > t
         first, lengths, rows, history, states = (
@@ -41,16 +47,40 @@ def gated_delta_step(call: Step) -> None:
         token = first + t
         window = torch.cat([history, call.qkv[token, None].float()], dim=1)
         q, k, v = split_heads(call, _convolve(call, window)[:, 0])
-        group = sizes.value_heads // max(sizes.heads, 1)
-        q, k = (stages.l2_norm(x).repeat_interleave(group, dim=1) for x in (q, k))
-        g = stages.log_decay(call.g[token].float(), call.A_log, call.dt_bias)[..., None]
-        o = stages.one_token(q, k, v, g, call.beta[token].float().sigmoid(), states.mT)
-        call.o[token] = _gated_norm(call, sizes.scale * o, call.z[token])
+        q, k = (_by_value_head(call, stages.l2_norm(q)), stages.l2_norm(k))
+        decays = stages.log_decay(call.g[token].float(), call.A_log, call.dt_bias).exp()
+        held = decays[..., None] * (states @ _by_value_head(call, k)[..., None])[..., 0]
+        writes = call.beta[token, :, None].float().sigmoid() * (v - held)
+        states = _update(call, states, k, writes, decays)
+        call.o[token] = _gated_norm(
+            call, sizes.scale * (states @ q[..., None])[..., 0], call.z[token]
+        )
 
-        rounded, stored = states.to(call.state.dtype), _is_live(call, rows[:, t])
-        call.state[rows[stored, t]] = rounded[stored]
-        call.conv_state[rows[:, 0], :, HISTORY - 1 + t] = window[:, -1].to(call.conv_state.dtype)
+        rounded = states.to(call.state.dtype)
+        if call.draft_records is not None and t > 0:
+            record = torch.cat([k.flatten(1), writes.flatten(1), decays], dim=1)
+            call.draft_records[rows[:, 0], t - 1] = record
+        else:
+            stored = _is_live(call, rows[:, t])
+            call.state[rows[stored, t]] = rounded[stored]
         history, states = window[:, 1:], rounded.float()
+        call.conv_state.mT[rows[:, 0], t : t + HISTORY] = history.to(call.conv_state.dtype)
+
+
+def _by_value_head(call: Step, keys: Tensor) -> Tensor:
+    return keys.repeat_interleave(call.z.shape[1] // max(keys.shape[1], 1), dim=1)
+
+
+def _update(call: Step, states: Tensor, k: Tensor, writes: Tensor, decays: Tensor) -> Tensor:
+    outer = writes[..., None] * _by_value_head(call, k)[..., None, :]
+    return decays[..., None, None] * states + outer
+
+
+def _replay(call: Step, states: Tensor, records: Tensor) -> Tensor:
+    sizes = sizes_of(call)
+    k, writes, decays = records.split(sizes.record_parts, dim=1)
+    k, writes = k.unflatten(1, (sizes.heads, sizes.key_dim)), writes.unflatten(1, call.z.shape[1:])
+    return _update(call, states, k, writes, decays).to(call.state.dtype).float()
 
 
 @serves_every_call
@@ -133,19 +163,20 @@ def _apply_rule(call: Chunk, route: _Route) -> None:
 
 
 def _live_drafts(call: Step) -> list[Tensor]:
-    """The first token, length, accepted count and rows of each sequence that has work to do."""
+    """The first token, length, accepted count, source row and rows of each sequence with work."""
     rows, tokens = call.draft_indices.long(), len(call.qkv)
     if call.cu_seqlens is None:
         bounds = torch.arange(tokens + 1, device=rows.device)
     else:
         bounds = call.cu_seqlens.long().clamp(0, tokens)
-    lengths, drafts = bounds.diff(), rows.shape[1]
+    lengths, drafts = bounds.diff().clamp(min=0), call.drafts
     given = call.num_accepted_tokens
     accepted = torch.ones_like(lengths) if given is None else given.long()
-    sources = rows.gather(1, accepted.clamp(1, drafts)[:, None] - 1)[:, 0]
+    sources = rows.gather(1, accepted.clamp(1, rows.shape[1])[:, None] - 1)[:, 0]
     live = _is_live(call, rows[:, 0]) & _is_live(call, sources)
-    live &= (accepted >= 1) & (accepted <= drafts) & (lengths >= 1) & (lengths <= drafts)
-    return [x[live] for x in (bounds[:-1], lengths, accepted, rows)]
+    live &= (accepted >= 1) & (accepted <= drafts) & (lengths <= drafts)
+    live &= (lengths > 0) | (accepted > 1) & (call.draft_records is not None)
+    return [x[live] for x in (bounds[:-1], lengths, accepted, sources, rows)]
 
 
 def _is_live(call: Step | Prefill, indices: Tensor) -> Tensor:

@@ -20,16 +20,20 @@ _ACTIVATIONS = ("silu", "sigmoid")
 
 
 def step(check: Checker, call: Step) -> None:
-    _layer(check, call)
+    plain = call._replace(draft_records=None)  # which `sizes_of` would trust
+    _layer(check, plain)
     if call.cu_seqlens is None:
         sequences = call.qkv.shape[0]
     else:
         rule.bounds(check, call.cu_seqlens)
         sequences = call.cu_seqlens.shape[0] - 1
-    has_drafts = isinstance(call.state_indices, Tensor) and call.state_indices.dim() > 1
-    shape: list[int | str] = [sequences, "S"] if has_drafts else [sequences]
+    has_columns = isinstance(call.state_indices, Tensor) and call.state_indices.dim() > 1
+    if call.draft_records is not None:
+        _records(check, call.draft_records, sum(sizes_of(plain).record_parts))
+        has_columns = False
+    shape: list[int | str] = [sequences, "S"] if has_columns else [sequences]
     check.tensor("state_indices", call.state_indices, shape, INDEX_DTYPES)
-    drafts = call.state_indices.shape[1] if has_drafts else 1
+    drafts = call.drafts
     check.integer("the columns of state_indices", drafts, min=1, max=MAX_DRAFTS)
     check.integer("the columns of conv_state", call.conv_state.shape[2], min=HISTORY - 1 + drafts)
     if call.num_accepted_tokens is not None:
@@ -39,7 +43,7 @@ def step(check: Checker, call: Step) -> None:
 def step_indices(check: Checker, call: Step) -> None:
     """The counts of a sequence whose first index is padding may be anything."""
     indices = _rows(check, call, "state_indices", call.draft_indices)
-    real, drafts = (indices[:, 0] >= 0).nonzero()[:, 0].tolist(), indices.shape[1]
+    real, drafts = (indices[:, 0] >= 0).nonzero()[:, 0].tolist(), call.drafts
     if call.cu_seqlens is not None:
         rule.bound_values(check, call.cu_seqlens, call.qkv.shape[0])
         lengths = call.cu_seqlens.diff().tolist()
@@ -101,6 +105,13 @@ def _layer(check: Checker, call: Step | Prefill) -> None:
         expected = " or ".join(map(repr, _ACTIVATIONS))
         check.wrong_value("gate_activation", expected, repr(call.gate_activation))
     rule.null_index(check, call.null_index)
+
+
+def _records(check: Checker, records: Tensor, width: int) -> None:
+    check.tensor("draft_records", records, ["rows", "S - 1", width], [torch.float32], written=True)
+    check.integer(
+        "the records in a row of draft_records", records.shape[1], min=0, max=MAX_DRAFTS - 1
+    )
 
 
 def _heads(check: Checker, call: Step | Prefill) -> None:

@@ -29,18 +29,21 @@ _CHANNELS = 128  # for each program of its convolution
 
 def gated_delta_step(call: Step) -> Launch[Step]:
     rule.require(call.qkv.device)
-    if not call.qkv.numel():
+    if call.is_idle:
         return do_nothing
-    sizes, (sequences, drafts) = sizes_of(call), call.draft_indices.shape
+    sizes, sequences, drafts = sizes_of(call), len(call.state_indices), call.drafts
     heads, value_heads, key_dim, value_dim, rows = sizes
     group, keys = value_heads // heads, rule.tile_size(key_dim)
     spans = sequences + 2 * (call.cu_seqlens is not None)
+    if not spans:
+        return do_nothing
     run = step[triton_support.grid(spans * heads)]
     scratch_size = sequences * heads * drafts * 2 * (key_dim + group * value_dim)
     fixed = (
         *(sizes.scale, len(call.qkv), sequences, drafts, heads, group, key_dim, value_dim),
         *(rows, call.null_index, int(call.gate_activation == "silu")),
         *_strides(*call[:11], call.o),
+        *rule.layout(call.draft_records, 3)[1:],
         *rule.layout(call.draft_indices, 2),
         *rule.layout(call.cu_seqlens, 1),
         *rule.layout(call.num_accepted_tokens, 1),
@@ -50,7 +53,7 @@ def gated_delta_step(call: Step) -> Launch[Step]:
     def launch(call: Step) -> None:
         scratch = call.qkv.new_empty(scratch_size, dtype=torch.float32)
         indices = rule.addresses(call.state_indices, call.cu_seqlens, call.num_accepted_tokens)
-        floats = *call[:11], call.o, scratch, float(call.eps)
+        floats = *call[:11], call.o, call.draft_records, scratch, float(call.eps)
         run(*floats, *indices, *fixed, num_stages=1, num_warps=8)
 
     return triton_support.on_device(call.qkv.device, launch)

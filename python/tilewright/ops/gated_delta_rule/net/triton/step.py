@@ -27,7 +27,6 @@ from tilewright.ops.gated_delta_rule.triton.inputs import (
     state_row,
 )
 from tilewright.ops.gated_delta_rule.triton.packing import packed_sequence
-from tilewright.ops.gated_delta_rule.triton.stages import one_token
 
 _DRAFTS = tl.constexpr(calls.MAX_DRAFTS)
 _CHANNELS = tl.constexpr(128)  # that are convolved at a time
@@ -47,6 +46,7 @@ def step(
     conv_state,
     states,
     o,
+    records,
     scratch,
     eps: tl.float32,
     indices: tl.int64,
@@ -88,6 +88,9 @@ def step(
     o_token: tl.int64,
     o_head: tl.int64,
     o_value: tl.int64,
+    records_row: tl.int64,
+    records_token: tl.int64,
+    records_entry: tl.int64,
     indices_size: tl.int32,
     indices_sequence: tl.int64,
     indices_draft: tl.int64,
@@ -102,22 +105,23 @@ def step(
 ):
     """Sequences N and N + 1, if the grid has them, are the tokens outside the bounds, as padding.
 
-    ALIGNED promises states in aligned vectors along K.
+    `records` may be None. ALIGNED promises states in aligned vectors along K.
     """
     program = tl.program_id(0).to(tl.int64)
     sequence, key_head = program // heads, program % heads
     first, end = sequence, sequence + 1
     if bounds_size != 0:
         first, end = packed_sequence(sequence, bounds, bounds_size, bounds_step, sequences, tokens)
-    length = end - first
+    length = tl.maximum(end - first, 0)
     own_rows = (indices + sequence * indices_sequence * indices_size, indices_size, indices_draft)
     accepted, home, start, live = sequence * 0 + 1, sequence, sequence, sequence < sequences
     if live & (counts_size != 0):
         accepted = load_index(counts, counts_size, sequence * counts_step)
-    live &= (accepted >= 1) & (accepted <= drafts) & (length >= 1) & (length <= drafts)
+    replayed = accepted * 0 if records is None else accepted - 1
+    live &= (accepted >= 1) & (accepted <= drafts) & (length + replayed >= 1) & (length <= drafts)
     if live:
         home, has_home = state_row(sequence * 0, *own_rows, null_index, rows)
-        start, has_start = state_row(accepted - 1, *own_rows, null_index, rows)
+        start, has_start = state_row(accepted - 1 - replayed, *own_rows, null_index, rows)
         live = has_home & has_start
 
     first_head, column = key_head * group, tl.arange(0, ALL_VALUES).to(tl.int64)
@@ -146,7 +150,7 @@ def step(
         present = (draft < length)[None, :] & is_channel
         mixed = convolve(source, draft, present, bias, taps)
         tl.store(scratch + draft[None, :] * width + own, mixed, present)
-        stored = length + (HISTORY - 1)
+        stored = tl.maximum(length, 1) + (HISTORY - 1)
         store_history(history, conv_column, source, length, stored, is_channel, 2 * _DRAFTS)
     tl.debug_barrier()
 
@@ -161,6 +165,21 @@ def step(
         in_row = states + head * states_head + value.to(tl.int64) * states_value
         inside = is_value[:, None] & is_key[None, :]
         state = tl.load(tile(in_row + start * states_row, key, states_key, ALIGNED), inside, 0.0)
+        if records is not None:
+            record = records + home * records_row
+            own_key = record + (key_head * key_dim + key) * records_entry
+            own_writes = record + (heads * key_dim + head * value_dim + value) * records_entry
+            own_decay = (
+                record + (heads * (key_dim + group * value_dim.to(tl.int64)) + head) * records_entry
+            )
+            for t in range(replayed):
+                k = tl.load(own_key + t * records_token, is_key, 0.0)
+                writes = tl.load(own_writes + t * records_token, is_value, 0.0)
+                decayed = widen(state) * tl.load(own_decay + t * records_token)
+                state = round_to(_update(decayed, k, writes), state.dtype)
+            tl.debug_barrier()  # every thread has read what the tokens overwrite
+            if length == 0:
+                tl.store(tile(in_row + home * states_row, key, states_key, ALIGNED), state, inside)
         for t in range(length):
             token = scratch + t * width
             q, k = _unit(token, key, is_key), _unit(token + key_dim, key, is_key)
@@ -168,10 +187,19 @@ def step(
             v = tl.load(values + 2 * key_dim, is_value, 0.0)
             gate = log_decay(widen(tl.load(g + (first + t) * g_token + head * g_head)), rate, shift)
             strength = widen(tl.load(beta + (first + t) * beta_token + head * beta_head))
-            exact, outputs = one_token(tl.trans(widen(state)), q, k, v, gate, tl.sigmoid(strength))
-            tl.store(values + channels, scale * outputs, is_value)
-            state = round_to(tl.trans(exact), state.dtype)
-            row, has_row = state_row(sequence * 0 + t, *own_rows, null_index, rows)
+            decay = tl.exp(gate)
+            decayed = widen(state) * decay
+            writes = tl.sigmoid(strength) * (v - tl.sum(decayed * k[None, :], 1))
+            exact = _update(decayed, k, writes)
+            tl.store(values + channels, scale * tl.sum(exact * q[None, :], 1), is_value)
+            state = round_to(exact, state.dtype)
+            if records is None:
+                row, has_row = state_row(sequence * 0 + t, *own_rows, null_index, rows)
+            else:  # the last block to read a part of the old record writes the new one
+                row, has_row, at = home, t == 0, (t - 1) * records_token
+                tl.store(own_writes + at, writes, is_value & (t > 0))
+                tl.store(own_decay + at, decay, (block % blocks == blocks - 1) & (t > 0))
+                tl.store(own_key + at, k, is_key & (block == group * blocks - 1) & (t > 0))
             target = tile(in_row + row * states_row, key, states_key, ALIGNED)
             tl.store(target, state, inside & has_row)
     tl.debug_barrier()
@@ -193,6 +221,12 @@ def _channel(own, key_head, heads, key_dim, values):
     of_k = of_q + (heads - 1) * key_dim
     of_v = 2 * (heads - 1) * key_dim + key_head * values + own
     return tl.where(own < key_dim, of_q, tl.where(own < 2 * key_dim, of_k, of_v))
+
+
+@triton.jit
+def _update(decayed, k, writes):
+    """Fused by hand, so that a replay rounds as its token did."""
+    return tl.fma(writes[:, None], k[None, :], decayed)
 
 
 @triton.jit
