@@ -17,7 +17,6 @@ from triton.runtime.interpreter import ASTTransformer
 
 from kernels.gated_delta_rule.reference import gated_delta_rule
 from tilewright._runtime import triton_support
-from tilewright.integrations.vllm._delta_net.layer import DeltaNet
 
 ENTRY_POINT = f"[vllm.general_plugins]\nstand_ins = {__name__}:register\n"
 _GPU_WRAPPER = "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
@@ -49,7 +48,8 @@ def register():
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
 
     layer = qwen.QwenGatedDeltaNetAttention
-    layer.forward_cpu, layer._warmup_prefill_kernels = layer.forward_cuda, lambda *_: None
+    layer.forward_cpu = lambda self, hidden_states: self.forward_cuda(hidden_states)
+    layer._warmup_prefill_kernels = lambda *_: None
     stand_in_for_delta_net(setattr)
 
 
@@ -59,6 +59,8 @@ def stand_in_for_delta_net(patch):
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as qwen
     from vllm.third_party.flash_linear_attention.ops import fused_recurrent
     from vllm.triton_utils import tl
+
+    from tilewright.integrations.vllm._delta_net.layer import DeltaNet
 
     patch(qwen, "_resolve_gdn_prefill_backend", lambda config: ("auto", "flashinfer"))
     patch(gdn_prefill, "chunk_gated_delta_rule", _prefill)

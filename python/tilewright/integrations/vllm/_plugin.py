@@ -44,17 +44,23 @@ def install() -> None:
     _report.obstacle_to("the loaded model", _look_at_loaded_models)
 
     # These variables key vLLM's cache of compiled models, which must not mix its kernels and ours.
-    envs.environment_variables["TILEWRIGHT_VLLM"] = lambda: tilewright.__version__
+    envs.environment_variables["TILEWRIGHT_VLLM"] = _what_we_compile
     _undo.callback(envs.environment_variables.pop, "TILEWRIGHT_VLLM")
     if envs.VLLM_BATCH_INVARIANT:
         _undo.callback(tilewright.set_batch_invariant, modes.batch_invariant)
         tilewright.set_batch_invariant(True)
+        _report.obstacle_to("the delta net", _watch_for_schedulers)
 
 
 def uninstall() -> None:
     _undo.close()
     _patched.clear()
     _report.differences.clear()
+
+
+def _what_we_compile() -> str:
+    """vLLM reads this once the model is loaded, when every trial is over."""
+    return f"{tilewright.__version__} without {sorted(_report.differences)}"
 
 
 def _patch(owner: object, name: str, value: object) -> None:
@@ -118,6 +124,14 @@ def _replace_delta_net(layer: Any) -> None:
     _undo.callback(op_registry_oot.pop, _DELTA_NET)
 
 
+def _watch_for_schedulers() -> None:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    from tilewright.integrations.vllm._delta_net import invariance
+
+    _patch(Scheduler, "__init__", invariance.adopting(Scheduler.__init__))
+
+
 def _look_at_loaded_models() -> None:
     """Every executor loads its model through this class, which passes the call to its worker."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
@@ -130,6 +144,7 @@ def _look_at_loaded_models() -> None:
         model = wrapper.worker.get_model()
         follow_fast_prefill(model)
         with set_current_vllm_config(wrapper.vllm_config):
+            delta_net.take_over(model)
             _report.log.info("%s", summarise(model))
         return result
 

@@ -33,12 +33,10 @@ def _parts(module: Any) -> Iterator[_Part]:
     if wrapper := vars(module).get("punica_wrapper"):
         yield _lora(module, wrapper)
     if isinstance(module, DeltaNet):
-        yield "the delta rule's prefill and decode", module.obstacle
-        if module.num_spec and not module.obstacle:
-            yield "the delta rule's steps with draft tokens", "we keep no state for each draft"
+        yield "the gated delta net", module.obstacle
     elif any(kind.__name__ == "GatedDeltaNetAttention" for kind in type(module).__mro__):
         unknown = f"{type(module).__name__} is not a layer that we replace"
-        yield "the delta rule", _report.differences.get("the delta net", unknown)
+        yield "the gated delta net", _report.differences.get("the delta net", unknown)
 
 
 def _lora(layer: Any, wrapper: object) -> _Part:

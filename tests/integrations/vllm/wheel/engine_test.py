@@ -51,11 +51,7 @@ OPTIONS = {
     "compilation_config": EAGER,
 }
 VARIANTS = {
-    # Steps with drafts stay with vLLM, and our stand-in for its prefill makes no checkpoints.
-    "speculative_decoding": {
-        "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
-        "enable_prefix_caching": False,
-    },
+    "speculative_decoding": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
     "two_ranks": {"tensor_parallel_size": 2},
     "two_ranks_fully_sharded": {"tensor_parallel_size": 2, "fully_sharded_loras": True},
 }
@@ -63,7 +59,7 @@ VARIANTS = {
 # In log-probability. fp16 costs about 0.01, and a lost checkpoint 0.25.
 MAX_ERROR = 0.1
 LORA_SERVED = r"LoRA in \d+ layers\. Left"
-BOTH_SERVED = r"LoRA in \d+ layers and the delta rule's prefill and decode in 1 layer\. Left"
+BOTH_SERVED = r"LoRA in \d+ layers and the gated delta net in 1 layer\. Left"
 START_SECONDS = 900
 
 

@@ -1,1 +1,1 @@
-"""The core of Qwen's gated delta net, with the rule on our kernels."""
+"""Qwen's gated delta net, on our fused ops from its input projections to its output projection."""
