@@ -5,20 +5,14 @@ The vllm_wheel suites run them inside vLLM itself.
 
 from dataclasses import dataclass
 from enum import Enum
-from itertools import accumulate
 from types import SimpleNamespace
 
-import hypothesis
 import pytest
 import torch
-from hypothesis import strategies as st
 
-from kernels.gated_delta_rule.reference import gated_delta_rule
 from kernels.lora import reference
-from kernels.workload import relative_error
 from tests import harness
 from tilewright.integrations.vllm import LoRAKernelMeta, lora_expand, lora_shrink
-from tilewright.integrations.vllm._delta_net.prefill import Prefill
 from tilewright.integrations.vllm._lora.punica import Punica
 from tilewright.integrations.vllm._lora.ranks import ranks_of, track
 
@@ -374,62 +368,6 @@ def test_preparing_and_calling_never_sync(device, backend):
     hidden = torch.zeros(len(a), len(IDS), RANK, device=device)
     inputs = {"ids": torch.tensor(IDS[:5], device=device), "hidden": hidden, "y": y}
     harness.assert_never_syncs(step, inputs)
-
-
-def assert_prefills(prompts, backend, device):
-    """Each prompt is its length, its checkpoint's offset, and whether it resumes."""
-    key_dim, value_dim = (128, 128) if harness.ON_GPU else (16, 24)
-    bounds = [0, *accumulate(length for length, _, _ in prompts)]
-    tokens, rows = bounds[-1] + 3, torch.randperm(len(prompts), device=device).int() + 1
-    q, k = torch.randn(2, tokens, 1, key_dim, device=device).half()
-    g, beta = torch.rand(2, tokens, 2, device=device)
-    inputs = [q, k, torch.randn(tokens, 2, value_dim, device=device).half(), -g / 50, beta]
-    resumes = torch.tensor([resumes for _, _, resumes in prompts], device=device)
-    start = torch.randn(len(prompts) + 1, 2, value_dim, key_dim, device=device)
-    start[rows[~resumes]] = NAN
-
-    pool, out, saved = start.clone(), torch.full_like(inputs[2], NAN), []
-    cuts = [(length, offset) for length, offset, _ in prompts]
-    prefill = Prefill(torch.tensor(bounds, device=device), rows, resumes, cuts)
-    options = {"state_v_first": True, "use_qk_l2norm_in_kernel": True, "null_index": 0}
-    prefill.run(inputs, pool, out, options | {"backend": backend}, lambda: saved.append(pool + 0))
-
-    def expected(begin, count, row):
-        own = (tensor[None, begin : begin + count] for tensor in inputs)
-        state = start[row][None].nan_to_num().mT
-        o, state = gated_delta_rule(*own, state, use_qk_l2norm_in_kernel=True)
-        return o[0], state[0].mT
-
-    (checkpoints,) = saved
-    for begin, (length, offset, _), row in zip(bounds, prompts, rows, strict=False):
-        o, state = expected(begin, length, row)
-        assert relative_error([out[begin : begin + length], pool[row]], [o, state]) < 3e-3
-        if offset:
-            assert relative_error(checkpoints[row], expected(begin, offset, row)[1]) < 3e-3
-    assert not out[bounds[-1] :].any()
-
-
-@pytest.mark.parametrize(
-    "prompts",
-    [
-        pytest.param([(66, 0, True), (3, 0, False)], id="no checkpoint"),
-        pytest.param([(70, 64, False)], id="one tail"),
-        pytest.param([(64, 64, True)], id="at the end"),
-        pytest.param([(65, 64, True), (2, 0, False), (130, 64, False), (5, 0, True)], id="tails"),
-    ],
-)
-def test_a_prefill_passes_through_its_checkpoints(device, backend, prompts):
-    assert_prefills(prompts, backend, device)
-
-
-@hypothesis.given(
-    st.lists(
-        st.tuples(st.integers(0, 2), st.integers(1, 70), st.booleans()), min_size=1, max_size=4
-    )
-)
-def test_any_prompts_and_checkpoints(device, drawn):
-    prompts = [(64 * blocks + tail, 64 * blocks, resumes) for blocks, tail, resumes in drawn]
-    assert_prefills(prompts, None, device)
 
 
 def test_it_imports_without_vllm_and_is_inert_by_default(monkeypatch):

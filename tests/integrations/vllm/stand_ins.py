@@ -24,20 +24,23 @@ _GPU_WRAPPER = "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
 
 def register():
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.model_executor.determinism import batch_invariant
     from vllm.model_executor.layers import utils
     from vllm.platforms import current_platform
-    from vllm.v1.attention.backends.cpu_attn import ops
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, ops
     from vllm.v1.sample.ops import topk_topp_sampler
 
     triton_support.INTERPRETING = False  # our ops take the torch back end, which is far quicker
     ASTTransformer.visit_For = _count_in_tensors
     numpy.nanargmax = numpy.argmax  # a profiling run samples from memory that nothing has written
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
     topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
     utils.dispatch_cpu_unquantized_gemm = _plain_linear
+    batch_invariant.enable_batch_invariant_mode = lambda: None  # its kernels would be interpreted
     FixFunctionalizationPass.__call__ = lambda *_: None  # it looks for the missing kernels
     inductor.cpp.vec_isa_ok = inductor.cpp_cache_precompile_headers = False  # slow to set up
 
@@ -114,7 +117,10 @@ def _count_in_tensors(transformer, loop):
 
 
 def _plain_linear(layer, remove_weight):
-    layer.cpu_linear = functional.linear
+    """Here and in attention, sums in fp64 round alike in any batch."""
+    layer.cpu_linear = lambda x, weight, bias: functional.linear(
+        x.double(), weight.double(), None if bias is None else bias.double()
+    ).to(x.dtype)
 
 
 def _store(key, value, key_cache, value_cache, slots, *_, **__):
@@ -132,12 +138,12 @@ def _attend(
         if start == end:
             continue
         keys, values = (
-            cache[pages[: -(-length // page)]].transpose(0, 1).flatten(1, 2)[:, :length].float()
+            cache[pages[: -(-length // page)]].transpose(0, 1).flatten(1, 2)[:, :length].double()
             for cache in (key_cache, value_cache)
         )
         visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
         output[start:end] = functional.scaled_dot_product_attention(
-            query[start:end].transpose(0, 1).float(),
+            query[start:end].transpose(0, 1).double(),
             keys,
             values,
             visible,

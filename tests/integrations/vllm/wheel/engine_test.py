@@ -12,6 +12,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -51,7 +52,9 @@ OPTIONS = {
     "compilation_config": EAGER,
 }
 VARIANTS = {
-    "speculative_decoding": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    "speculative_decoding": {
+        "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}
+    },
     "two_ranks": {"tensor_parallel_size": 2},
     "two_ranks_fully_sharded": {"tensor_parallel_size": 2, "fully_sharded_loras": True},
 }
@@ -127,6 +130,32 @@ def test_other_flags(variant, tmp_path):
     reference = saved_model(QWEN_3_5, tmp_path / "model")
     log = run_engine(tmp_path / "engine", tmp_path / "model", reference, VARIANTS[variant])
     assert re.match(BOTH_SERVED, summary(log))
+
+
+def test_the_first_model_runner(tmp_path, monkeypatch):
+    if find_spec("vllm.v1.worker.gpu_model_runner") is None:
+        pytest.skip("this release has only the second")
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    reference = saved_model(QWEN_3_5, tmp_path / "model")
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, {})
+    assert re.match(BOTH_SERVED, summary(log))
+
+
+@pytest.mark.parametrize("cached", [True, False], ids=["prefix cache", "none"])
+def test_batch_invariant_mode(cached, tmp_path, monkeypatch):
+    """Our builder raises at a cut that is not aligned. 129 tokens leave a piece of one."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    reference = saved_model(QWEN_3_5, tmp_path / "model")
+    options = {"max_num_batched_tokens": 300, "enable_prefix_caching": cached}
+    prompts = [torch.randint(1000, [n]).tolist() for n in (37, 129, 1, 250, 513, 700)]
+    requests = [workload.Request(prompt, 4, 0) for prompt in prompts]
+    with closing(Engine(tmp_path / "engine", plugin=True)) as engine:
+        engine.start(tmp_path / "model", OPTIONS | options).result()
+        together = engine.answer(requests)
+        alone = [engine.answer([request])[0] for request in requests]
+    assert together == alone
+    assert reference.errors(requests, together).max() < MAX_ERROR
+    assert re.match(BOTH_SERVED, summary((tmp_path / "engine" / "log").read_text()))
 
 
 def test_layers_that_see_only_the_sampled_tokens(tmp_path):

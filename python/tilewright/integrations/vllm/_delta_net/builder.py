@@ -134,7 +134,11 @@ class Builder(GDNAttentionMetadataBuilder):  # type: ignore[misc]
         else:
             rows, accepted = rows[:count, : self.num_spec + 1], accepted[:count]
 
-        if self.use_full_cuda_graph and not layout.prompts and count <= self.decode_cudagraph_max_bs:
+        if (
+            self.use_full_cuda_graph
+            and not layout.prompts
+            and count <= self.decode_cudagraph_max_bs
+        ):
             if accepted is None:
                 rows = self.non_spec_state_indices_tensor[:count].copy_(rows)
             else:
@@ -152,7 +156,7 @@ def require_known_methods() -> None:
 def _prompts(layout: _Layout, rows: Tensor) -> Prompts:
     assert layout.plan is not None and layout.resumes is not None
     requests = slice(layout.prompts.start, layout.prompts.stop)
-    rows, offsets, checkpoint_rows = rows[requests, 0], None, None
+    rows, offsets, checkpoint_rows = rows[requests, 0].contiguous(), None, None
     if layout.is_step is not None:
         rows = rows.masked_fill(layout.is_step[requests], NULL_ROW)
     if layout.checkpoint is not None:

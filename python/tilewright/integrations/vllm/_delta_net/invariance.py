@@ -42,7 +42,9 @@ def adopting(initialise: Callable[..., None]) -> Callable[..., None]:
     def initialise_and_adopt(scheduler: Any, *args: Any, **kwargs: Any) -> None:
         initialise(scheduler, *args, **kwargs)
         specs = (group.kv_cache_spec for group in scheduler.kv_cache_config.kv_cache_groups)
-        if any(hasattr(spec, "mamba_type") and spec.mamba_type.name == "GDN_ATTN" for spec in specs):
+        if any(
+            hasattr(spec, "mamba_type") and spec.mamba_type.name == "GDN_ATTN" for spec in specs
+        ):
             _cache_only_prompts(scheduler.kv_cache_manager.coordinator)
             if not _ALIGNS_ITSELF:
                 _align_cuts(scheduler)

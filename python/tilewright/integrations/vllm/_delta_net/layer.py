@@ -74,7 +74,7 @@ class DeltaNet(_VllmLayer):  # type: ignore[misc]
             self.cache_config.mamba_ssm_cache_dtype = "float32"
 
     def serve(self) -> None:
-        self.is_served = self.enable_fused_gdn_spec_decode = True
+        self.is_served = True
         if self.cache_config.enable_prefix_caching:
             self._checkpoint_alignment = CHUNK  # whichever prefill vLLM would have chosen
         self._is_channels_first = is_conv_state_dim_first()
@@ -85,8 +85,11 @@ class DeltaNet(_VllmLayer):  # type: ignore[misc]
             "backend": self.backend,
         }
         # From vLLM 0.36 on, its own way to that op overlaps the projections. It takes only bf16.
-        self._overlaps = getattr(self, "_ba_stream", None) is not None
-        self._overlaps &= self.model_config.dtype == torch.bfloat16
+        self._overlaps = self.enable_fused_gdn_spec_decode = (
+            getattr(self, "_ba_stream", None) is not None
+            and self.model_config.dtype == torch.bfloat16
+            and not self.gqa_interleaved_layout
+        )
 
     def get_attn_backend(self) -> Any:
         from tilewright.integrations.vllm._delta_net.builder import Backend
@@ -94,7 +97,7 @@ class DeltaNet(_VllmLayer):  # type: ignore[misc]
         return Backend if self.is_served else super().get_attn_backend()
 
     def forward_cuda(self, hidden_states: Tensor, qkvz_input: Any = None) -> Any:
-        if not self.is_served or (self._overlaps and not self.gqa_interleaved_layout):
+        if not self.is_served or self._overlaps:
             given = () if qkvz_input is None else (qkvz_input,)
             return super().forward_cuda(hidden_states, *given)
         qkvz, _ = self.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)

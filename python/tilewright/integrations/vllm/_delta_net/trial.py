@@ -1,4 +1,4 @@
-"""Compares our layer and builder with vLLM's, on small batches with weights and pools of their own."""
+"""Compares our layer and builder with vLLM's, on small batches with random weights."""
 
 import copy
 import dataclasses
@@ -103,11 +103,14 @@ def describe(layer: Any, requests: Sequence[Request], builder_type: Any = Builde
         max_seq_len=int(ends.max()),
         block_table_tensor=rows.to(device),
         slot_mapping=torch.zeros(int(bounds[-1]), dtype=torch.int64, device=device),
-        is_prefilling=host([not r.accepted and (r.tokens > 1 or not r.start) for r in requests]) > 0,
+        is_prefilling=host([not r.accepted and (r.tokens > 1 or not r.start) for r in requests])
+        > 0,
     )
 
     def checkpoints(_: Any, places: list[int]) -> Any:
-        offsets, rows = host([requests[place].checkpoint for place in places]).T.to(device)
+        offsets, rows = (
+            host([requests[place].checkpoint for place in places]).T.contiguous().to(device)
+        )
         return MambaPrefillCheckpointMetadata(offsets, rows) if offsets.any() else None
 
     builder.checkpoint_builder = SimpleNamespace(build=checkpoints)
