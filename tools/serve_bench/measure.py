@@ -66,9 +66,13 @@ def _check(name: str, contender: Contender, model: "RandomModel") -> tuple[float
 
 def _check_kernels(name: str, contender: Contender) -> None:
     engine, load = contender.engine, contender.workload
-    for phase, requests in (("prefill", load.prefill()), ("decode", load.decode(4))):
+    phases = (
+        ("prefill", ["prefill"], load.prefill()),
+        ("decode", ["decode", "step"], load.decode(4)),
+    )
+    for phase, words, requests in phases:
         ours = [kernel for kernel in engine.kernels(requests) if "tilewright" in kernel]
-        if any(phase in kernel for kernel in ours) != contender.plugin:
+        if any(word in kernel for kernel in ours for word in words) != contender.plugin:
             ran = "none" if contender.plugin else "some"
             raise Wrong(f"{name}: {ran} of tilewright's CUDA kernels ran in its {phase}")
 
