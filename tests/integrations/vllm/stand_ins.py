@@ -34,6 +34,7 @@ def register():
     ASTTransformer.visit_For = _count_in_tensors
     numpy.nanargmax = numpy.argmax  # a profiling run samples from memory that nothing has written
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = _store
