@@ -41,10 +41,7 @@ def adopting(initialise: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(initialise)
     def initialise_and_adopt(scheduler: Any, *args: Any, **kwargs: Any) -> None:
         initialise(scheduler, *args, **kwargs)
-        specs = (group.kv_cache_spec for group in scheduler.kv_cache_config.kv_cache_groups)
-        if any(
-            hasattr(spec, "mamba_type") and spec.mamba_type.name == "GDN_ATTN" for spec in specs
-        ):
+        if any(map(_has_delta_net, scheduler.kv_cache_config.kv_cache_groups)):
             _cache_only_prompts(scheduler.kv_cache_manager.coordinator)
             if not _ALIGNS_ITSELF:
                 _align_cuts(scheduler)
@@ -67,6 +64,13 @@ def cut(start: int, end: int, tokens: int, block: int | None) -> int:
     if block and stop - stop % block > start:
         stop -= stop % block
     return max(stop, start)
+
+
+def _has_delta_net(group: Any) -> bool:
+    """In vLLM 0.33, a group's layers share one spec."""
+    has_many = hasattr(group, "kv_cache_specs")
+    specs = group.kv_cache_specs.values() if has_many else [group.kv_cache_spec]
+    return any(hasattr(spec, "mamba_type") and spec.mamba_type.name == "GDN_ATTN" for spec in specs)
 
 
 def _align_cuts(scheduler: Any) -> None:
