@@ -63,6 +63,7 @@ class Builder(GDNAttentionMetadataBuilder):  # type: ignore[misc]
         known = vars(self.vllm_config.cache_config) | {"num_speculative_blocks": self.num_spec}
         wanted = named_parameters(mamba_get_block_table_tensor)[3:]
         self._cache_settings = [known[name] for name in wanted]
+        self._plan = GatedDeltaPlan(0, 0, self.device)
 
     def build(
         self,
@@ -109,11 +110,20 @@ class Builder(GDNAttentionMetadataBuilder):  # type: ignore[misc]
         own_bounds = bounds[first : prompts.stop + 1] - bounds[first]
         return _Layout(
             *(common, steps, int(bounds[steps]), accepted, prompts, int(bounds[first])),
-            GatedDeltaPlan.build(own_bounds.tolist(), self.device),
+            self._planned(own_bounds.tolist()),
             common.compute_num_computed_tokens()[first : prompts.stop] > 0,
             self.checkpoint_builder.build(common, list(prompts)),
             to_device(is_step.astype(np.int64), self.device).bool() if first < steps else None,
         )
+
+    def _planned(self, bounds: list[int]) -> GatedDeltaPlan:
+        """The GPU waits for this, and a new plan costs twice as much as an update."""
+        room = self._plan.max_sequences, self._plan.max_tokens
+        needed = max(room[0], len(bounds) - 1), max(room[1], bounds[-1])
+        if needed != room:
+            self._plan = GatedDeltaPlan(*needed, self.device)
+        self._plan.update(bounds)
+        return self._plan
 
     def _in_rows(self, layout: _Layout, block_table: Tensor) -> Metadata:
         rows = getattr(self, "mamba_aligned_state_indices", None)
