@@ -16,6 +16,7 @@ class Kda(Contract):
 
     backends = kda_support.BACKENDS
     indices = ("state_indices",)
+    aligned_on_cuda = ("q", "k", "v", "out", "state")
     path = None
 
     def make_inputs(self, case, device, seed=0):
@@ -38,12 +39,14 @@ class Kda(Contract):
 class TestPrefill(Kda):
     op, path = "chunk_kda", "engine"
     written = ("out", "initial_state")
+    aligned_on_cuda = (*Kda.aligned_on_cuda, "g")
     far_axes = (("g", 1), ("out", 1), ("initial_state", 0))
     sample = {"lengths": (3, 3) if harness.ON_GPU else (3,), "heads": HEADS}
     long_sample = {"lengths": (LONG,), "plan": True}
     on_gpu = {
         "packed": {"heads": 4, "lower_bound": None},
         "planned": {"lengths": (70, 1500, 0, 3), "heads": 12, "plan": True},
+        "persistent": {"lengths": (3, 200, 0, 65, 129, 64, 300), "heads": 24, "plan": True},
     }
 
     def some_tokens(self, inputs, tokens):

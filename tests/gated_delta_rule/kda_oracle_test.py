@@ -28,9 +28,59 @@ def test_with_equal_channels_the_oracle_is_the_delta_rules(device):
     torch.testing.assert_close(kda_reference.kda(**inputs | {"g": g}), expected)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path(backend, device, path):
     check(backend, make(path, device))
+
+
+@pytest.mark.parametrize("v_first", [False, True])
+@pytest.mark.parametrize("pool", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("path", ["engine", "decode_engine"])
+@pytest.mark.backends("cuda")
+def test_every_pool(backend, device, path, pool, v_first):
+    changes = {"state_dtype": pool, "v_first": v_first, "lower_bound": None}
+    check(backend, make(path, device, heads=3, **changes))
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+def test_a_block_runs_on_through_many_sequences_and_padding(backend, device):
+    inputs = make("engine", device, lengths=(130, 260, 0, 65, 1, 64), heads=34)
+    check(backend, support.planned(support.with_padding(inputs, sequence=3)))
+
+
+@pytest.mark.gpu
+def test_a_thousand_sequences(backend, device):
+    check(backend, make("engine", device, lengths=(1, 0, 0, 2) * 260 + (130,)))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("bounds", [[3, 10, 12], [-5, 10, 2**40], [80, 90, 100], [7]], ids=str)
+def test_bounds_are_clamped_and_tokens_outside_them_get_zeros(backend, device, bounds):
+    inputs = make("plain", device, lengths=(80, 0), state=None)
+    inputs["cu_seqlens"] = torch.tensor(bounds, device=device)
+    for name in support.PER_TOKEN:
+        inputs[name][:, : max(bounds[0], 0)] = inputs[name][:, min(bounds[-1], 80) :] = NAN
+    check(backend, inputs | {"out": torch.full_like(inputs["v"], NAN)})
+
+
+@pytest.mark.parametrize("length", [1e-6, 1e6])
+def test_keys_of_any_length_and_keys_of_zeros(backend, device, length):
+    inputs = make("plain", device, lengths=TWO_CHUNKS)
+    inputs["k"] *= length
+    inputs["k"][:, ::7] = 0
+    inputs["beta"] /= length**2
+    inputs["initial_state"] /= length
+    check(backend, inputs)
+
+
+def test_keys_that_are_nearly_the_same(backend, device):
+    """The triangular system is then far from the identity."""
+    inputs = make("engine", device, lengths=TWO_CHUNKS)
+    inputs["k"].copy_(inputs["k"][:, :1] + 0.02 * inputs["k"])
+    inputs["g"] -= 3
+    check(backend, inputs)
 
 
 @pytest.mark.gpu
@@ -99,7 +149,7 @@ def test_a_replay_serves_what_the_capture_and_the_update_share(backend, device, 
     assert not final[shared:].any()
 
 
-@pytest.mark.backends("triton")
+@pytest.mark.backends("cuda", "triton")
 def test_a_sequence_has_the_same_bits_alone_and_in_a_batch(backend, device):
     inputs = make("engine", device, lengths=(5, *TWO_CHUNKS))
     alone = support.some_tokens(copy.deepcopy(inputs), slice(5, None))
@@ -108,6 +158,19 @@ def test_a_sequence_has_the_same_bits_alone_and_in_a_batch(backend, device):
     harness.assert_same_bits(run(backend, **alone), (o[:, 5:], final[1:]))
 
 
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("short", [2, 200], ids=["split", "whole"])
+def test_records_that_are_prepared_ahead_give_the_same_bits(backend, device, short):
+    """A sequence counts as long beside short ones, and not beside a much longer one."""
+    inputs = make("engine", device, lengths=(1000, *[3] * short, 80000), heads=2)
+    bounds, indices = inputs["cu_seqlens"], inputs["state_indices"]
+    fewer = support.some_tokens(copy.deepcopy(inputs), slice(bounds[-2]))
+    o, final = check(backend, fewer | {"cu_seqlens": bounds[:-1], "state_indices": indices[:-1]})
+    all_o, all_final = run(backend, **inputs)
+    harness.assert_same_bits((all_o[:, : bounds[-2]], all_final[:-1]), (o, final))
+
+
+@pytest.mark.backends("triton", "torch")
 @hypothesis.settings(max_examples=20 if harness.ON_GPU else 4)
 @hypothesis.given(
     lengths=st.lists(st.integers(0, 80), min_size=1, max_size=2).map(tuple),
@@ -119,6 +182,12 @@ def test_a_sequence_has_the_same_bits_alone_and_in_a_batch(backend, device):
 )
 def test_any_prefill(backend, device, **changes):
     check(backend, make("engine", device, value_dim=16, **changes))
+
+
+@pytest.mark.backends("cuda")
+def test_cuda_says_why_it_leaves_an_fp16_prefill(backend, device):
+    with pytest.raises(ValueError, match="its prefill takes only bf16"):
+        run(backend, **make("fp16", device))
 
 
 @pytest.mark.backends("torch")

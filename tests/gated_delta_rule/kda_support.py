@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import pytest
+import torch
+
 import tilewright
 from kernels.gated_delta_rule import kda_cases, kda_reference
 from kernels.gated_delta_rule.cases import for_reference
@@ -9,7 +12,7 @@ from tests import harness
 from tests.gated_delta_rule.support import assert_right
 from tests.harness.execution import copied
 
-BACKENDS = ("triton", "torch")
+BACKENDS = ("cuda", "triton", "torch")
 
 
 def make(path, device, seed=0, **changes):
@@ -26,9 +29,17 @@ def run(backend, /, **inputs):
     return tilewright.chunk_kda(**inputs, backend=backend)
 
 
+def is_for_cuda(inputs):
+    q, v = inputs["q"], inputs["v"]
+    dtypes = (torch.bfloat16, torch.float16) if "state" in inputs else (torch.bfloat16,)
+    return q.shape[3] == v.shape[3] == 128 and q.dtype in dtypes
+
+
 def check(backend, inputs):
     """Run the op on `inputs` as they lie, and hold the outcome to the oracle."""
     __tracebackhide__ = True
+    if backend == "cuda" and not is_for_cuda(inputs):
+        pytest.skip("cuda leaves this call to triton")
     before = copied(inputs)
     o, final = run(backend, **inputs)
     assert_right(before, inputs, o, final, kda_reference.kda(**for_reference(before)))

@@ -40,7 +40,8 @@ def recorded_calls(step, inputs, only=None):
 def assert_opcheck(step, inputs, only=None):
     """Every registered op that the step calls passes torch.library.opcheck on those arguments."""
     for op, call, backend in recorded_calls(step, inputs, only):
-        torch.library.opcheck(getattr(torch.ops.tilewright, op.name).default, (*call, backend))
+        registered = getattr(torch.ops.tilewright, op.name).default
+        torch.library.opcheck(registered, (*call[: op.arity], backend))
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def test_versions_move_whatever_the_back_end_does(registered, sample, call, monk
     for _ in range(2):
         before = {name: x._version for name, x in call._asdict().items() if torch.is_tensor(x)}
         if registered:
-            getattr(torch.ops.tilewright, sample.op.name)(*call)
+            getattr(torch.ops.tilewright, sample.op.name)(*call[: sample.op.arity])
         else:
             sample.op(call, None)
         moved = [name for name, old in before.items() if getattr(call, name)._version != old]

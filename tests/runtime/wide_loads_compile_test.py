@@ -79,7 +79,7 @@ CALLS = {
         partial(run_path, delta, "engine"),
         {"prepare_chunks": 16, "scan_chunks": 90},
     ),
-    "kda_decode": (partial(run_path, kda, "decode_engine"), {"kda_decode": 8}),
+    "kda_decode": (partial(run_path, kda, "decode_engine"), {"decode": 8}),
     "kda_prefill": (partial(run_path, kda, "engine"), {"kda_prepare": 22, "kda_scan": 98}),
     "delta_net_step": (partial(run_path, delta_net, "step"), {"step": 4}),
     "qknorm_rope": (partial(run_path, rope, "qwen3"), {"norm_rotate_store": 8}),

@@ -17,7 +17,6 @@ from tilewright._runtime.backend import Declined
 NOT_OPS = {"set_batch_invariant", "warmup"}
 OPS = {name for name in tilewright.__all__ if inspect.isfunction(getattr(tilewright, name))}
 OPS -= NOT_OPS
-ON_CUDA = OPS - {"chunk_kda", "recurrent_kda"}
 
 
 def as_a_user(*arguments):
@@ -46,8 +45,7 @@ def test_info_gives_each_back_end_a_verdict():
     assert tilewright.__version__ in facts
     assert {section.split()[0] for section in sections} == OPS
     for section in sections:
-        if section.split()[0] in ON_CUDA:
-            assert "cuda    no: it needs an NVIDIA GPU, and the tensors are on cpu" in section
+        assert "cuda    no: it needs an NVIDIA GPU, and the tensors are on cpu" in section
         assert "triton  no: triton is not installed" in section
         assert "torch   yes, the default" in section
 
@@ -57,10 +55,10 @@ def test_every_back_end_serves_the_gpu(capsys):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
     assert torch.cuda.get_device_name() in output
-    portable = {(op, backend, "ok") for op in OPS for backend in ("triton", "torch")}
-    assert set(demo_rows(output)) == portable | {(op, "cuda", "ok") for op in ON_CUDA}
+    backends = ("cuda", "triton", "torch")
+    assert set(demo_rows(output)) == {(op, backend, "ok") for op in OPS for backend in backends}
     assert main(["info"]) == 0
-    assert capsys.readouterr().out.count("cuda    yes, the default") == len(ON_CUDA)
+    assert capsys.readouterr().out.count("cuda    yes, the default") == len(OPS)
 
 
 @pytest.mark.parametrize("make", list(samples.makers()))

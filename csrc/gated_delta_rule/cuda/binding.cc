@@ -1,6 +1,7 @@
-// The family's extension, and the binding of a `Recurrent`.
-#include "csrc/gated_delta_rule/cuda/prefill/binding.h"
+// The family's extension, and the binding of a decode step.
+#include "csrc/gated_delta_rule/cuda/kda/binding.h"
 
+#include "csrc/gated_delta_rule/cuda/prefill/binding.h"
 #include "csrc/gated_delta_rule/cuda/step/binding.h"
 
 namespace tilewright::gated_delta_rule {
@@ -10,7 +11,8 @@ class Decode : public Rule<Params> {
  public:
   Decode(const Record& call, const Record&) : Rule(call, "state") {
     bind_operands(call);
-    kernel_ = decode_kernel(params_, is_bf16_);
+    const bool is_kda = tensor("g").rank() == 4;
+    kernel_ = decode_kernel(params_, is_bf16_, is_kda);
   }
 
   void launch(Params& p, uintptr_t stream) const { kernel_->launch(p, stream); }
@@ -26,6 +28,7 @@ PYBIND11_MODULE(_gated_delta_rule_cuda, module) {
   define_op<Decode>(module, "decode");
   define_op<Step>(module, "step");
   define_op<Prefill>(module, "prefill");
+  define_op<KdaPrefill>(module, "kda_prefill");
   define_op<Maps>(module, "maps");
   define_op<Chain>(module, "chain");
   define_op<NetPrefill>(module, "net_prefill");

@@ -1,5 +1,6 @@
-// The delta rule token by token, which is one read and one write of the state.
+// The delta rule or KDA token by token, which is one read and one write of the state.
 #include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/gated_delta_rule/cuda/kda/gates.cuh"
 #include "csrc/gated_delta_rule/cuda/recurrence.cuh"
 
 namespace tilewright::gated_delta_rule {
@@ -11,7 +12,7 @@ constexpr int kThreads = 64;
 constexpr int kMostBlocksThatGuess = 512;
 
 // A lane's view of the current token. Its addresses are ready before the kernel ahead has ended.
-template <class T, class State>
+template <class T, class State, bool kIsKda>
 class Token {
  public:
   __device__ Token(const Params& p, int batch, int head, int column) : p_(p), head_(head) {
@@ -44,7 +45,13 @@ class Token {
   __device__ void apply(State& state) const {
     float q[kLaneK], k[kLaneK], outputs[State::kColumns];
     widen(q, q_bits_), widen(k, k_bits_);
-    advance(p_, state, q, k, values_, __expf(gates_.log_decay(p_)), gates_.beta(p_), outputs);
+    float decay = 1.0f;
+    if constexpr (kIsKda) {
+      gates_.decay(p_, state);
+    } else {
+      decay = __expf(gates_.log_decay(p_));
+    }
+    advance(p_, state, q, k, values_, decay, gates_.beta(p_), outputs);
     write(outputs);
   }
 
@@ -70,10 +77,10 @@ class Token {
   int64_t g_, beta_;
   uint2 q_bits_[kLaneK / 4], k_bits_[kLaneK / 4];
   T values_[State::kColumns];
-  Gates<T> gates_;
+  std::conditional_t<kIsKda, kda::ChannelGates<T>, Gates<T>> gates_;
 };
 
-template <class T, class State>
+template <class T, class State, bool kIsKda>
 __global__ void __launch_bounds__(kThreads, 384 / kThreads)
     decode_step_kernel(const __grid_constant__ Params p) {
   pdl_launch_dependents();
@@ -81,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
   const int batch = warp / State::kWarpsPerHead / p.heads,
             head = warp / State::kWarpsPerHead % p.heads;
   const int column = State::first_column(warp % State::kWarpsPerHead);
-  Token<T, State> token(p, batch, head, column);
+  Token<T, State, kIsKda> token(p, batch, head, column);
 
   // The kernel ahead may still write the indices, so the row that they give here is a guess.
   State state;
@@ -112,31 +119,33 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
   state.store();
 }
 
-template <class T, class State>
+template <class T, class State, bool kIsKda>
 Kernel<Params> configure(const Params& p) {
   const int64_t blocks =
       int64_t{p.sequences} * p.heads * State::kWarpsPerHead * kWarpSize / kThreads;
-  return {decode_step_kernel<T, State>, {blocks, kThreads}};
+  return {decode_step_kernel<T, State, kIsKda>, {blocks, kThreads}};
 }
 
-template <class T, class Element>
+template <class T, class Element, bool kIsKda>
 Kernel<Params> select_by_layout(const Params& p) {
-  if (p.state.strides[2] != 1) return configure<T, StateTile<Element, false>>(p);
+  if (p.state.strides[2] != 1) return configure<T, StateTile<Element, false>, kIsKda>(p);
   // Narrower state tiles end sooner, and wider ones spend less on what every warp repeats.
-  if (p.sequences * p.heads <= 1024) return configure<T, StateTile<Element, true, 2>>(p);
-  return configure<T, StateTile<Element, true>>(p);
+  if (p.sequences * p.heads <= 1024) return configure<T, StateTile<Element, true, 2>, kIsKda>(p);
+  return configure<T, StateTile<Element, true>, kIsKda>(p);
 }
 
-template <class T>
+template <class T, bool kIsKda>
 Kernel<Params> select_by_state(const Params& p) {
-  if (p.state.is_wide) return select_by_layout<T, float>(p);
-  return p.state_is_fp16 ? select_by_layout<T, fp16>(p) : select_by_layout<T, bf16>(p);
+  if (p.state.is_wide) return select_by_layout<T, float, kIsKda>(p);
+  return p.state_is_fp16 ? select_by_layout<T, fp16, kIsKda>(p)
+                         : select_by_layout<T, bf16, kIsKda>(p);
 }
 
 }  // namespace
 
-Kernel<Params> decode_kernel(const Params& params, bool is_bf16) {
-  return is_bf16 ? select_by_state<bf16>(params) : select_by_state<fp16>(params);
+Kernel<Params> decode_kernel(const Params& p, bool is_bf16, bool is_kda) {
+  if (is_bf16) return is_kda ? select_by_state<bf16, true>(p) : select_by_state<bf16, false>(p);
+  return is_kda ? select_by_state<fp16, true>(p) : select_by_state<fp16, false>(p);
 }
 
 }  // namespace tilewright::gated_delta_rule

@@ -55,6 +55,11 @@ __device__ __forceinline__ float softplus(float x) {
   return x > 20.0f ? x : e < 0.0625f ? series : __logf(1.0f + e);
 }
 
+__device__ __forceinline__ float beta_from(const Params& p, float given) {
+  const float squashed = sigmoid(given);
+  return p.beta_is_logit ? squashed : given;
+}
+
 // A token's gates.
 template <class T>
 class Gates {
@@ -73,10 +78,7 @@ class Gates {
     return p.a_log.data ? gated : g;
   }
 
-  __device__ float beta(const Params& p) const {
-    const float x = beta_.value(), squashed = sigmoid(x);
-    return p.beta_is_logit ? squashed : x;
-  }
+  __device__ float beta(const Params& p) const { return beta_from(p, beta_.value()); }
 
  private:
   Scalar<T> g_, beta_, a_log_, dt_bias_;

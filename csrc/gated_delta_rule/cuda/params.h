@@ -19,6 +19,7 @@ struct Params {
   TensorView<> state, final_state;  // [row, head, K, V]
   TensorView<> state_indices, bounds;
   float scale;
+  float lower_bound;  // of KDA's gates: negative, or +0 for none
   int batches, tokens, key_heads, heads, sequences, state_rows, null_index;
   bool normalises, beta_is_logit, state_is_fp16;
 };
@@ -33,6 +34,6 @@ struct Layer {
   bool gate_is_sigmoid;
 };
 
-Kernel<Params> decode_kernel(const Params& params, bool is_bf16);
+Kernel<Params> decode_kernel(const Params& params, bool is_bf16, bool is_kda);
 
 }  // namespace tilewright::gated_delta_rule

@@ -27,7 +27,7 @@ class Rule : public Binding<P> {
   void bind_operands(const Record& call) {
     Params& p = params_;
     const Tensor q = bind(p.q, "q"), v = bind(p.v, "v");
-    bind(p.k, "k"), bind(p.scale, "scale");
+    bind(p.k, "k"), bind(p.scale, "scale"), bind(p.lower_bound, "lower_bound");
     p.batches = q.size(0), p.tokens = q.size(1), p.key_heads = q.size(2), p.heads = v.size(2);
     p.sequences = call.get("sequences");
     p.normalises = call.get<bool>("use_qk_l2norm_in_kernel");

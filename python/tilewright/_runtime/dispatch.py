@@ -35,7 +35,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 class Op(Generic[Call]):
     """An op that only writes into its arguments, which travel together as one named tuple.
 
-    `arguments` is that tuple in torch's schema language. `backends` is in order of preference.
+    `arguments` is that tuple in torch's schema language, less any last fields that this op leaves
+    at their defaults. `backends` is in order of preference.
     `pools` names the caches, of which a call writes only some rows. `validate` sees each signature
     once; `check_indices` sees every call under TILEWRIGHT_CHECK=1. `may_idle` allows `unless`.
     """
@@ -63,7 +64,7 @@ class Op(Generic[Call]):
         self._call_type, self._fields = call_type, list(call_type.__annotations__)
         self._read: native.SignatureReader = native.read_no_signature
 
-        size = len(self._fields)
+        size = self.arity = len(torch._C.parse_schema(f"{name}({arguments}) -> ()").arguments)
 
         def idle_of(values: Sequence[Any]) -> Tensor | None:
             return values[size + 1] if len(values) > size + 1 else None
@@ -82,14 +83,14 @@ class Op(Generic[Call]):
 
     def __call__(self, call: Call, backend: str | None) -> None:
         if is_compiling():
-            self._registered(*call, backend)
+            self._registered(*call[: self.arity], backend)
         else:
             self._run(call, backend)
 
     def unless(self, idle: Tensor | None, call: Call, backend: str | None) -> None:
         """Runs the call unless `idle`, a bool on the CPU, is set. A compiled call reads it anew."""
         if idle is not None and (is_compiling() or _dispatch_modes()):
-            self._registered(*call, backend, idle)
+            self._registered(*call[: self.arity], backend, idle)
         elif not idle:
             self(call, backend)
 

@@ -128,6 +128,10 @@ __device__ __forceinline__ void store_shared(uint32_t target, const Packed<8>& v
                : "memory");
 }
 
+__device__ __forceinline__ void store_shared(uint32_t target, uint32_t low, uint32_t high) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(target), "r"(low), "r"(high) : "memory");
+}
+
 // Four 8 x 8 matrices, each transposed if `kTransposed`. Lane 8m + r names row r of matrix m in
 // memory, and lane 4g + t holds values 2t and 2t + 1 of each one's row g.
 template <bool kTransposed = false>

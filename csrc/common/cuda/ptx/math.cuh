@@ -47,6 +47,11 @@ __device__ __forceinline__ float tanh_fast(float x) {
   return x;
 }
 
+__device__ __forceinline__ float reciprocal_fast(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Keeps the compiler from holding all that follows from `value` in registers for the whole
 // kernel, where it would spill.
 __device__ __forceinline__ int unhoisted(int value) {

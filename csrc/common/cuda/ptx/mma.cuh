@@ -6,8 +6,10 @@
 namespace tilewright {
 
 // Lane 4g + t of a warp has row g and part t in an MMA.
-__device__ __forceinline__ int lane_row() { return threadIdx.x % kWarpSize / 4; }
-__device__ __forceinline__ int lane_part() { return threadIdx.x % 4; }
+__device__ __forceinline__ int lane_row(uint32_t thread = threadIdx.x) {
+  return thread % kWarpSize / 4;
+}
+__device__ __forceinline__ int lane_part(uint32_t thread = threadIdx.x) { return thread % 4; }
 
 // A warp's 16 x 16 block, as four 8 x 8 matrices: upper left, lower left, upper right, lower right.
 // Lane 4g + t holds values 2t and 2t + 1 of each one's row g.

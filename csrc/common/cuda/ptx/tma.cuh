@@ -102,6 +102,14 @@ __device__ __forceinline__ void tma_load_1d(uint32_t target, const void* source,
       : "memory");
 }
 
+__device__ __forceinline__ void tma_store_1d(void* target, uint32_t source, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::
+          "l"(target),
+      "r"(source), "r"(bytes)
+      : "memory");
+}
+
 template <class... Others>
 __device__ __forceinline__ void prefetch_tensor_maps(const CUtensorMap& map,
                                                      const Others&... others) {

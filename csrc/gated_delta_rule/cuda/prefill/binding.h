@@ -26,6 +26,10 @@ class Chunked : public Rule<P> {
     bind(params_.order, tensor("order")), bind(params_.sequence_count, tensor("sequence_count"));
   }
 
+  static const char* state_of(const Record& call) {
+    return call.has("pool") ? "pool" : "initial_state";
+  }
+
   // `offset` is in bytes.
   void map_tokens(CUtensorMap& map, const TensorView<>& view, int heads, const Tensor& memory,
                   int64_t offset = 0) {
@@ -102,10 +106,6 @@ class Bare : public Chunked<PrefillParams> {
     map_tokens(p.k_map, p.k, p.key_heads, tensor("k"));
     map_tokens(p.v_map, p.v, p.heads, tensor("v"));
     map_tokens(p.o_map, p.o, p.heads, tensor("o"));
-  }
-
-  static const char* state_of(const Record& call) {
-    return call.has("pool") ? "pool" : "initial_state";
   }
 
   PrefillKernels<PrefillParams> kernels() const {

@@ -11,8 +11,9 @@
 namespace tilewright::gated_delta_rule::prefill {
 
 // What a lane names to move block (row, column) of an smem tile as a `Fragment`.
-__device__ __forceinline__ uint32_t block_of(SmemTile smem, int row, int column) {
-  return smem.vector(16 * row + lane_index() % 16, 2 * column + lane_index() / 16);
+__device__ __forceinline__ uint32_t block_of(SmemTile smem, int row, int column,
+                                             uint32_t thread = threadIdx.x) {
+  return smem.vector(16 * row + lane_index(thread) % 16, 2 * column + lane_index(thread) / 16);
 }
 
 // Of 8 x 8 matrices. The right one comes transposed.
@@ -24,15 +25,15 @@ __device__ __forceinline__ uint32_t multiply(uint32_t left, uint32_t right) {
 
 // The lane's pairs of the inverses of a block's two diagonal quarters. Two lanes substitute along
 // each of their 16 rows: an MMA would have to wait for the state's, which fill the tensor cores.
-__device__ __forceinline__ uint2 invert_quarters(SmemTile n, int block) {
-  const int part = lane_part(), quarter = 2 * block + part / 2;
+__device__ __forceinline__ uint2 invert_quarters(SmemTile n, int block, uint32_t thread) {
+  const int part = lane_part(thread), quarter = 2 * block + part / 2;
   Packed<8> rows[7];
 #pragma unroll
   for (int j = 0; j < 7; ++j) rows[j] = load_shared(n.below(8 * quarter).vector(j, quarter));
   float w[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    w[i] = i == lane_row();
+    w[i] = i == lane_row(thread);
 #pragma unroll
     for (int j = 0; j < i; ++j) {
       const float2 pair = unpack<fp16>(rows[j].pairs[i / 2]);
@@ -46,9 +47,9 @@ __device__ __forceinline__ uint2 invert_quarters(SmemTile n, int block) {
 }
 
 // Only what lies above the diagonal of the block counts.
-__device__ __forceinline__ Fragment invert_block(SmemTile smem, int block) {
-  const uint32_t corner = ldmatrix<true>(block_of(smem, block, block)).pairs[2];
-  const uint2 w = invert_quarters(smem, block);
+__device__ __forceinline__ Fragment invert_block(SmemTile smem, int block, uint32_t thread) {
+  const uint32_t corner = ldmatrix<true>(block_of(smem, block, block, thread)).pairs[2];
+  const uint2 w = invert_quarters(smem, block, thread);
   const uint32_t second = transpose(w.y);
   return {w.x, 0, multiply(multiply(w.x, corner), second), w.y};
 }
@@ -85,32 +86,33 @@ class BlockSum {
 // With D the inverted diagonal blocks and M = D N above them, W = (I - M)^-1 D. Every warp runs the
 // same MMAs, on zeros where its row has none: their chain is what takes the time.
 template <class T, class Beta>
-__device__ __forceinline__ void invert(Fragment (&w)[kBlocks], SmemTile n, int warp, Beta beta_of) {
+__device__ __forceinline__ void invert(Fragment (&w)[kBlocks], SmemTile n, int warp, Beta beta_of,
+                                       uint32_t thread = threadIdx.x) {
   __syncwarp();
   Fragment right[kBlocks];
 #pragma unroll
   for (int column = 1; column < kBlocks; ++column)
-    right[column] = column > warp ? ldmatrix<true>(block_of(n, warp, column)) : Fragment{};
-  const Fragment diagonal = invert_block(n, warp);
-  stmatrix(block_of(n, warp, warp), diagonal);
+    right[column] = column > warp ? ldmatrix<true>(block_of(n, warp, column, thread)) : Fragment{};
+  const Fragment diagonal = invert_block(n, warp, thread);
+  stmatrix(block_of(n, warp, warp, thread), diagonal);
   BlockSum sums[kBlocks];
 #pragma unroll
   for (int column = 1; column < kBlocks; ++column) sums[column].add(diagonal, right[column]);
 #pragma unroll
   for (int column = 2; column < kBlocks; ++column) {
-    stmatrix(block_of(n, warp, column), sums[column].rounded(), column > warp);
+    stmatrix(block_of(n, warp, column, thread), sums[column].rounded(), column > warp);
   }
   warpgroup_sync();
 
 #pragma unroll
   for (int column = 1; column < kBlocks; ++column) {
-    if (column > warp) right[column] = ldmatrix<true>(block_of(n, column, column));
+    if (column > warp) right[column] = ldmatrix<true>(block_of(n, column, column, thread));
   }
   const auto m = [&](int row, int column) {
-    return row > warp ? ldmatrix<true>(block_of(n, row, column)) : Fragment{};
+    return row > warp ? ldmatrix<true>(block_of(n, row, column, thread)) : Fragment{};
   };
   const Fragment m12 = m(1, 2), m13 = m(1, 3), m23 = m(2, 3);
-  const int token = 16 * warp + lane_row();
+  const int token = 16 * warp + lane_row(thread);
   const float betas[2] = {beta_of(token), beta_of(token + 8)};  // read sooner, they would spill
   Fragment rows[kBlocks];
   rows[1] = sums[1].rounded();

@@ -16,13 +16,13 @@
 // In fp16, all of these are held at the scales of range.cuh.
 #pragma once
 
+#include "csrc/gated_delta_rule/cuda/prefill/products.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/range.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
 template <class T, class Blocks, bool kOutputs>
 class State {
-  using Fragments = Fragment[kBlocks];
   static constexpr int kOutputMmas = kOutputs ? 1 : 0;
 
  public:
@@ -134,13 +134,13 @@ class State {
   __device__ void start_recall(Tokens& recalled, Fragment (&state)[kDim / 16], StageTiles from) {
 #pragma unroll
     for (int block = 0; block < kDim / 16; ++block) state[block] = rounded<T>(state_, block);
-    read_with(recalled, state, from.k(0));
+    read_with<T>(recalled, state, from.k(0));
   }
 
   // It leaves the state and the outputs decayed, and ready for what the chunk adds to them.
   __device__ void find_writes(Tokens& writes, Tokens& outputs, Tokens& recalled,
                               const Fragment (&state)[kDim / 16]) {
-    if constexpr (kOutputs) read_with(outputs, state, tiles().q(0));
+    if constexpr (kOutputs) read_with<T>(outputs, state, tiles().q(0));
     if constexpr (kIsScaled<T>) scales_.start_chunk(state_);
     stage().ready.wait(at_.phase());
     const StateFactors& factors = stage().factors;
@@ -148,7 +148,7 @@ class State {
     if (!finds_phi_) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        residuals[block] = ldmatrix<true>(values_of(tiles().v(), block));
+        residuals[block] = ldmatrix<true>(values_of<T>(tiles().v(), block));
     }
     Factors key_reads, query_reads;
     if constexpr (kOutputs) read(key_reads, factors.key_reads);
@@ -160,10 +160,10 @@ class State {
     if constexpr (kIsScaled<T>) {
       scales_.subtract(residuals, recalled, key_reads, stage());
     } else {
-      subtract(residuals, recalled, key_reads);
+      subtract<T>(residuals, recalled, key_reads);
     }
     if constexpr (kOutputs) read(query_reads, factors.query_reads);
-    multiply(writes, residuals, Blocks::solution(at_.step).w(), false);
+    multiply<T>(writes, residuals, Blocks::solution(at_.step).w(), false);
     if constexpr (kOutputs) {
       warpgroup_wait<1>();
       outputs.fence_operand();
@@ -189,11 +189,11 @@ class State {
     Fragments plain, decayed;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) decayed[block] = rounded<T>(scaled, block);
-    multiply(state_, decayed, tiles().k(0), true);
+    multiply<T>(state_, decayed, tiles().k(0), true);
     if constexpr (kOutputs) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) plain[block] = rounded<T>(writes, block);
-      multiply(outputs, plain, Blocks::solution(at_.step).p(), true);
+      multiply<T>(outputs, plain, Blocks::solution(at_.step).p(), true);
     }
   }
 
@@ -207,51 +207,7 @@ class State {
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
-      stmatrix<true>(values_of(tiles().v(), block), rounded<T>(outputs, block));
-  }
-
-  // What a lane names to move 16 tokens of the warp's columns of v or o, transposed.
-  __device__ static uint32_t values_of(SmemTile smem, int block) {
-    const int lane = kIsScaled<T> ? unhoisted(lane_index()) : lane_index();
-    return SmemTile{0}.vector(lane / 16 * 8 + lane % 8, warp_index() % 4 * 2 + lane / 8 % 2) +
-           smem.below(16 * block).address;
-  }
-
-  // The factors have the minus sign.
-  __device__ static void subtract(Fragments& values, const Tokens& recalled,
-                                  const Factors& factors) {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 v = unpack<T>(values[block].pairs[i]), factor = factors[block].of_pair(i);
-        const float* two = recalled.pair(block, i);
-        values[block].pairs[i] = pack<T>(fmaf(two[0], factor.x, v.x), fmaf(two[1], factor.y, v.y));
-      }
-    }
-  }
-
-  // Starts acc = S^T rows^T, for the rows of k or q.
-  __device__ static void read_with(Tokens& acc, const Fragment (&state)[kDim / 16],
-                                   SmemTile first_half) {
-    warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kDim / 16; ++step) {
-      wgmma<T>(acc, state[step],
-               columns_of(first_half, step % 4).advanced(step / 4 * 2 * kTileBytes), step > 0);
-    }
-    warpgroup_commit_batch();
-  }
-
-  // Starts acc = left * the matrix in `right`, plus acc if `add`.
-  template <int kWidth>
-  __device__ static void multiply(Accumulator<kWidth>& acc, const Fragments& left, SmemTile right,
-                                  bool add) {
-    warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kBlocks; ++step)
-      wgmma<T>(acc, left[step], rows_of(right, step, 2 * kChunk), add || step > 0);
-    warpgroup_commit_batch();
+      stmatrix<true>(values_of<T>(tiles().v(), block), rounded<T>(outputs, block));
   }
 
   const PrefillParams& p_;

@@ -82,11 +82,12 @@ __device__ __forceinline__ void write_staged(StateTile& tile, const StateTensor&
 // Calls `visit` with each of the lane's values, and a pointer to its place in memory.
 template <class Visit>
 __device__ __forceinline__ void for_each_in_memory(StateTile& tile, const PrefillParams& p,
-                                                   int kind, int row, int head, Visit visit) {
+                                                   int kind, int row, int head, Visit visit,
+                                                   int column = own_column()) {
   const TensorView<>& view = p.states[kind].view;
   const int64_t k_stride = view.strides[2], v_stride = view.strides[3];
   const int64_t first = row * view.strides[0] + head * view.strides[1] +
-                        2 * lane_part() * k_stride + (own_column() + own_row()) * v_stride;
+                        2 * lane_part() * k_stride + (column + own_row()) * v_stride;
   const auto walk = [&](auto* place) {
 #pragma unroll
     for (int quad = 0; quad < kDim / 8; ++quad) {
@@ -121,6 +122,15 @@ __device__ __forceinline__ void write_columns(const StateTile& tile, float* firs
   for (int i = 0; i < kDim / 2; i += 4) {
     __stcg(place, {tile[i], tile[i + 1]}), __stcg(place + 4 * kDim, {tile[i + 2], tile[i + 3]});
     place += 4;
+  }
+}
+
+__device__ __forceinline__ void read_columns(StateTile& tile, const float* first) {
+  const float2* place = reinterpret_cast<const float2*>(first + own_row() * kDim) + lane_part();
+#pragma unroll
+  for (int i = 0; i < kDim / 2; i += 2) {
+    const float2 pair = __ldcg(place + i / 4 * 4 + i / 2 % 2 * 4 * kDim);
+    tile[i] = pair.x, tile[i + 1] = pair.y;
   }
 }
 

@@ -11,6 +11,9 @@ Tensors, all with any strides
 
 Any size may be 0. With K = 0, `o` is zeros. With T = 0, `final_state` is still written.
 
+Kimi delta attention
+    HV = H, `g` is [B, T, H, K], and `dt_bias` [H * K]. Only its ops have a `lower_bound`.
+
 Sequences
     Without `cu_seqlens` there are N = B sequences of T tokens. With it B is 1. Each bound is
     clamped to [0, T], and sequence n is the tokens from bound n up to bound n + 1, or none if that
@@ -77,6 +80,7 @@ class Chunk(NamedTuple):
     chunk_offsets: Tensor | None
     chunk_indices: Tensor | None
     sequence_count: Tensor | None
+    lower_bound: float | None = None
 
     @property
     def state(self) -> Tensor | None:
@@ -103,6 +107,7 @@ class Recurrent(NamedTuple):
     state_indices: Tensor | None
     null_index: int
     state: Tensor
+    lower_bound: float | None = None
 
     @property
     def sequences(self) -> int:

@@ -15,7 +15,7 @@ from tilewright.ops.gated_delta_rule.cuda.limits import (
 
 
 def chunk_gated_delta_rule(call: Chunk, *, may_cut: bool = True) -> Launch[Chunk]:
-    _require_served(call)
+    require_served(call)
     if not call.v.shape[2] or not call.q.shape[0]:
         return do_nothing
     require_tma(call.q, call.k, call.v, call.o)
@@ -41,7 +41,7 @@ def chunk_gated_delta_rule(call: Chunk, *, may_cut: bool = True) -> Launch[Chunk
 
 def maps(call: Chunk) -> Launch[Chunk]:
     """See ../parallel/passes.py."""
-    _require_served(call)
+    require_served(call)
     if not call.v.shape[2] or not call.sequences:
         return do_nothing
     require_tma(call.q, call.k, call.v, call.o)
@@ -49,7 +49,7 @@ def maps(call: Chunk) -> Launch[Chunk]:
 
 
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
-    _require_served(call)
+    require_served(call)
     if not call.v.numel():
         return do_nothing
     if not (in_vectors([call.state], 4) or in_vectors([call.state.mT], 4)):
@@ -57,7 +57,7 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
     return bind("gated_delta_rule", "decode", call, call.q.device)
 
 
-def _require_served(call: Chunk | Recurrent) -> None:
+def require_served(call: Chunk | Recurrent) -> None:
     batches, tokens, heads, value_dim = call.v.shape
     require_operands(call.q, call.q.shape[3], value_dim)
     require_vectors(q=call.q, k=call.k, v=call.v, out=call.o)

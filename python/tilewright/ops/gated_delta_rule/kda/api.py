@@ -7,12 +7,13 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.gated_delta_rule import api as rule
 from tilewright.ops.gated_delta_rule import fla
-from tilewright.ops.gated_delta_rule.api import CHUNK_SCHEMA, RECURRENT_SCHEMA, packing_of
+from tilewright.ops.gated_delta_rule import validate as validate_rule
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
+from tilewright.ops.gated_delta_rule.kda import cuda, validate
 from tilewright.ops.gated_delta_rule.kda import torch as pytorch
-from tilewright.ops.gated_delta_rule.kda import validate
-from tilewright.ops.gated_delta_rule.kda.calls import KdaChunk, KdaRecurrent
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
@@ -22,23 +23,27 @@ else:
 
 CHUNK = Op(
     "chunk_kda",
-    KdaChunk,
-    f"{CHUNK_SCHEMA}, float? lower_bound",
+    Chunk,
+    f"{rule.CHUNK_SCHEMA}, float? lower_bound",
     family="gated_delta_rule",
-    backends={"triton": triton.chunk_kda, "torch": pytorch.chunk_kda},
+    backends={"cuda": cuda.chunk_kda, "triton": triton.chunk_kda, "torch": pytorch.chunk_kda},
     pools=("pool",),
     validate=validate.chunk,
-    check_indices=validate.chunk_indices,
+    check_indices=validate_rule.chunk_indices,
 )
 RECURRENT = Op(
     "recurrent_kda",
-    KdaRecurrent,
-    f"{RECURRENT_SCHEMA}, float? lower_bound",
+    Recurrent,
+    f"{rule.RECURRENT_SCHEMA}, float? lower_bound",
     family="gated_delta_rule",
-    backends={"triton": triton.recurrent_kda, "torch": pytorch.recurrent_kda},
+    backends={
+        "cuda": rule.RECURRENT.backends["cuda"],
+        "triton": rule.RECURRENT.backends["triton"],
+        "torch": pytorch.recurrent_kda,
+    },
     pools=("state",),
     validate=validate.recurrent,
-    check_indices=validate.state_indices,
+    check_indices=validate_rule.state_indices,
 )
 
 
@@ -81,9 +86,9 @@ def chunk_kda(
             CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
         )
         lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
-    packing = packing_of(CHUNK.name, cu_seqlens, plan, q.shape[1])
+    packing = rule.packing_of(CHUNK.name, cu_seqlens, plan, q.shape[1])
     final_state = final_states(CHUNK.name, output_final_state, q, v, packing[0], state_v_first)
-    call = KdaChunk(
+    call = Chunk(
         q,
         k,
         v,
@@ -139,7 +144,7 @@ def recurrent_kda(
         state = fla.state_to_update(
             RECURRENT.name, fla_keywords, q, v, o, state, state_indices, state_v_first
         )
-    call = KdaRecurrent(
+    call = Recurrent(
         q,
         k,
         v,

@@ -8,32 +8,32 @@ from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.gated_delta_rule import pool, windows
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.kda import stages
-from tilewright.ops.gated_delta_rule.kda.calls import KdaChunk, KdaRecurrent
 from tilewright.ops.gated_delta_rule.stages import solve
 from tilewright.ops.gated_delta_rule.torch import token_by_token
 
 
 @serves_every_call
-def chunk_kda(call: KdaChunk) -> None:
+def chunk_kda(call: Chunk) -> None:
     """Padding goes to one spare row after the states."""
     if 0 in call.v.shape[2:]:
         return
-    running = F.pad(pool.read(call.rule), (0, 0) * 3 + (0, 1))
+    running = F.pad(pool.read(call), (0, 0) * 3 + (0, 1))
 
     def run(rows: list[Tensor], owners: Tensor, *_: object) -> Tensor:
         q, k, v, g, beta = rows
         return call.scale * _run_chunks(q, k, v, g, beta[..., None], owners, running)
 
-    windows.walk(call.rule, partial(_activate, call), run)
-    pool.write(call.rule, running[:-1])
+    windows.walk(call, partial(_activate, call), run)
+    pool.write(call, running[:-1])
 
 
 @serves_every_call
-def recurrent_kda(call: KdaRecurrent) -> None:
+def recurrent_kda(call: Recurrent) -> None:
     if call.o.numel() == 0:
         return
-    token_by_token(call.rule, *_activate(call, *call[:5]))
+    token_by_token(call, *_activate(call, *call[:5]))
 
 
 def _run_chunks(
@@ -53,9 +53,9 @@ def _run_chunks(
     return torch.cat(outputs)
 
 
-def _activate(call: KdaChunk | KdaRecurrent, *inputs: Tensor) -> tuple[Tensor, ...]:
+def _activate(call: Chunk | Recurrent, *inputs: Tensor) -> tuple[Tensor, ...]:
     """q, k, v, g and beta in fp32, as the rule takes them."""
-    q, k, v, g, beta = windows.activate(call.rule._replace(A_log=None), *inputs)
+    q, k, v, g, beta = windows.activate(call._replace(A_log=None), *inputs)
     if call.A_log is not None and call.dt_bias is not None:
         rate, g = call.A_log.float().exp()[:, None], g + call.dt_bias.float().view(g.shape[2:])
         bound = call.lower_bound

@@ -4,28 +4,20 @@ import torch
 
 from tilewright._runtime.checks import Checker
 from tilewright.ops.gated_delta_rule import validate
-from tilewright.ops.gated_delta_rule.kda.calls import KdaChunk, KdaRecurrent
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 
 
-def chunk(check: Checker, call: KdaChunk) -> None:
+def chunk(check: Checker, call: Chunk) -> None:
     _gates(check, call)
-    validate.chunk(check, call.rule._replace(g=call.beta, A_log=None, dt_bias=None))
+    validate.chunk(check, call._replace(g=call.beta, A_log=None, dt_bias=None))
 
 
-def chunk_indices(check: Checker, call: KdaChunk) -> None:
-    validate.chunk_indices(check, call.rule)
-
-
-def recurrent(check: Checker, call: KdaRecurrent) -> None:
+def recurrent(check: Checker, call: Recurrent) -> None:
     _gates(check, call)
-    validate.recurrent(check, call.rule._replace(g=call.beta, A_log=None, dt_bias=None))
+    validate.recurrent(check, call._replace(g=call.beta, A_log=None, dt_bias=None))
 
 
-def state_indices(check: Checker, call: KdaRecurrent) -> None:
-    validate.state_indices(check, call.rule)
-
-
-def _gates(check: Checker, call: KdaChunk | KdaRecurrent) -> None:
+def _gates(check: Checker, call: Chunk | Recurrent) -> None:
     """Once `beta` has passed here, it can stand in for the delta rule's `g`."""
     validate.operands(check, call.q, call.k, call.v)
     heads, key_dim = call.q.shape[2:]

@@ -1,4 +1,4 @@
-"""The Triton kernel of the decode step.
+"""The Triton kernel of the decode step, for the delta rule and for KDA.
 
 A program holds VALUES columns of one head's state in registers, applies the tokens one by one in
 fp32, and writes the columns back. The state is nearly all of the traffic, so only its layout has
@@ -9,13 +9,13 @@ import triton.language as tl
 
 from tilewright._runtime.triton_support import kernel, round_to, widen
 from tilewright.ops.gated_delta_rule.triton.inputs import (
+    any_log_decay,
     load_floats,
-    log_decay,
     norm_factor,
     state_pointers,
     state_row,
 )
-from tilewright.ops.gated_delta_rule.triton.stages import one_token
+from tilewright.ops.gated_delta_rule.triton.stages import write_and_read
 
 
 @kernel
@@ -26,6 +26,7 @@ def decode(
     o,
     states,
     scale: tl.float32,
+    lower_bound: tl.float32,
     g: tl.int64,
     beta: tl.int64,
     a_log: tl.int64,
@@ -64,6 +65,7 @@ def decode(
     g_batch: tl.int64,
     g_token: tl.int64,
     g_head: tl.int64,
+    g_column: tl.int64,
     beta_size: tl.int32,
     beta_batch: tl.int64,
     beta_token: tl.int64,
@@ -71,12 +73,14 @@ def decode(
     a_log_size: tl.int32,
     a_log_head: tl.int64,
     dt_bias_size: tl.int32,
-    dt_bias_head: tl.int64,
+    dt_bias_step: tl.int64,
     normalise: tl.int32,
     sigmoid: tl.int32,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     VECTORS: tl.constexpr,
+    KDA: tl.constexpr,
+    BOUNDED: tl.constexpr,
 ):
     """VECTORS names the axis, "K" or "V", along which states are aligned runs of 8, if any."""
     dtype: tl.constexpr = q.dtype.element_ty
@@ -99,21 +103,26 @@ def decode(
     v += batch * v_batch + head * v_head + value * v_column
     o += batch * o_batch + head * o_head + value * o_column
     g_offset, beta_offset = batch * g_batch + head * g_head, batch * beta_batch + head * beta_head
+    if KDA:
+        is_gate, bias_offset = is_key[:, None], (head * key_dim + key[:, None]) * dt_bias_step
+        g_offset += key[:, None] * g_column
+    else:
+        is_gate, bias_offset = True, head * dt_bias_step
     for _ in range(tokens):
         query, keys = widen(tl.load(q, is_key, 0.0)), widen(tl.load(k, is_key, 0.0))
         values = widen(tl.load(v, is_value, 0.0))
-        gate = load_floats(g, g_size, g_offset, True, dtype)
+        gate = load_floats(g, g_size, g_offset, is_gate, dtype)
         strength = load_floats(beta, beta_size, beta_offset, True, dtype)
         if a_log_size != 0:
             rate = load_floats(a_log, a_log_size, head * a_log_head, True, dtype)
-            bias = load_floats(dt_bias, dt_bias_size, head * dt_bias_head, True, dtype)
-            gate = log_decay(gate, rate, bias)
+            bias = load_floats(dt_bias, dt_bias_size, bias_offset, is_gate, dtype)
+            gate = any_log_decay(gate, rate, bias, lower_bound, BOUNDED)
         if sigmoid != 0:
             strength = tl.sigmoid(strength)
         query *= norm_factor(tl.sum(query * query, 0), normalise)
         keys *= norm_factor(tl.sum(keys * keys, 0), normalise)
 
-        state, outputs = one_token(state, query, keys, values, gate, strength)
+        state, outputs = write_and_read(state * tl.exp(gate), query, keys, values, strength)
         tl.store(o, round_to(tl.where(live, scale * outputs, 0.0), dtype), is_value)
 
         q += q_token

@@ -103,6 +103,15 @@ def log_decay(raw, a_log, dt_bias):
 
 
 @triton.jit
+def any_log_decay(raw, a_log, dt_bias, lower_bound, BOUNDED: tl.constexpr):
+    if BOUNDED:
+        gates = lower_bound * tl.sigmoid(tl.exp(a_log) * (raw + dt_bias))
+    else:
+        gates = log_decay(raw, a_log, dt_bias)
+    return gates
+
+
+@triton.jit
 def norm_factor(squares, normalise):
     """What a row with this sum of squares is multiplied by."""
     return tl.where(normalise != 0, tl.rsqrt(squares + _L2_NORM_EPS), 1.0)

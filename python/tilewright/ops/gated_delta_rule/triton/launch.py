@@ -37,21 +37,23 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
     if call.q.shape[3] == 0:
         return write_zeros
     (batches, tokens, heads, value_dim), key_dim = call.v.shape, call.q.shape[3]
-    states = key_first(call, call.state)
+    states, is_kda = key_first(call, call.state), call.g.dim() == 4
     run = decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, VALUES))]
     fixed = (
         *(tokens, heads, heads // call.q.shape[2], key_dim, value_dim),
         *(stride for x in (call.q, call.k, call.v, call.o) for stride in x.stride()),
         *(len(states), *states.stride()),
         *(*layout(call.state_indices, 1), call.null_index),
-        *(*layout(call.g, 3), *gate_layout(call)),
-        *(tile_size(key_dim), VALUES, vector_axis(states)),
+        *(*layout(call.g if is_kda else call.g[..., None], 4), *gate_layout(call)),
+        *(tile_size(key_dim), VALUES, vector_axis(states), is_kda, call.lower_bound is not None),
     )
 
     def launch(call: Recurrent) -> None:
         tensors = call.q, call.k, call.v, call.o, call.state
         inputs = addresses(call.g, call.beta, call.A_log, call.dt_bias, call.state_indices)
-        run(*tensors, float(call.scale), *inputs, *fixed, num_stages=1)
+        run(
+            *tensors, float(call.scale), float(call.lower_bound or 0), *inputs, *fixed, num_stages=1
+        )
 
     return triton_support.on_device(call.q.device, launch)
 

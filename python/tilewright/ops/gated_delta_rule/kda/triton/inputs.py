@@ -1,18 +1,9 @@
-"""How the KDA kernels read gates and states. `../../triton/inputs.py` has the conventions."""
+"""How the KDA kernels read states. `../../triton/inputs.py` has the conventions."""
 
 import triton
 import triton.language as tl
 
-from tilewright.ops.gated_delta_rule.triton.inputs import log_decay, state_pointers
-
-
-@triton.jit
-def channel_log_decay(raw, a_log, dt_bias, lower_bound, BOUNDED: tl.constexpr):
-    if BOUNDED:
-        gates = lower_bound * tl.sigmoid(tl.exp(a_log) * (raw + dt_bias))
-    else:
-        gates = log_decay(raw, a_log, dt_bias)
-    return gates
+from tilewright.ops.gated_delta_rule.triton.inputs import state_pointers
 
 
 @triton.jit

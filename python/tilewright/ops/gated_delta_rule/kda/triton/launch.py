@@ -1,12 +1,11 @@
-"""The Triton back end of KDA: two launches for a prefill, and one for a decode step."""
+"""The Triton prefill of KDA, in two launches. The delta rule's decode step serves both."""
 
 import torch
 import triton
 
 from tilewright._runtime import triton_support
 from tilewright._runtime.backend import Launch, do_nothing, in_vectors
-from tilewright.ops.gated_delta_rule.kda.calls import KdaChunk, KdaRecurrent
-from tilewright.ops.gated_delta_rule.kda.triton.decode import kda_decode
+from tilewright.ops.gated_delta_rule.calls import Chunk
 from tilewright.ops.gated_delta_rule.kda.triton.prepare import kda_prepare
 from tilewright.ops.gated_delta_rule.kda.triton.scan import kda_scan
 from tilewright.ops.gated_delta_rule.kda.triton.stages import MILD_LOG_DECAY
@@ -32,48 +31,22 @@ from tilewright.ops.gated_delta_rule.triton.launch import (
 _STEP_BYTES = 64  # of each row of operands that `kda_prepare` takes at a time
 
 
-def chunk_kda(call: KdaChunk) -> Launch[KdaChunk]:
+def chunk_kda(call: Chunk) -> Launch[Chunk]:
     require(call.q.device)
     if 0 in call.v.shape[2:]:
         return do_nothing
-    if call.q.shape[3] == 0 or call.rule.sequences == 0:
+    if call.q.shape[3] == 0 or call.sequences == 0:
         return write_zeros
     return triton_support.on_device(call.q.device, _prefill(call))
 
 
-def recurrent_kda(call: KdaRecurrent) -> Launch[KdaRecurrent]:
-    require(call.q.device)
-    if call.o.numel() == 0:
-        return do_nothing
-    if call.q.shape[3] == 0:
-        return write_zeros
-    (batches, tokens, heads, value_dim), key_dim = call.v.shape, call.q.shape[3]
-    states = key_first(call.rule, call.state)
-    run = kda_decode[triton_support.grid(batches * heads * triton.cdiv(value_dim, VALUES))]
-    fixed = (
-        *(tokens, heads, key_dim, value_dim),
-        *(stride for x in (*call[:4], call.o) for stride in x.stride()),
-        *(len(states), *states.stride()),
-        *(*layout(call.state_indices, 1), call.null_index),
-        *gate_layout(call.rule),
-        *(tile_size(key_dim), VALUES, vector_axis(states), call.lower_bound is not None),
-    )
-
-    def launch(call: KdaRecurrent) -> None:
-        floats = float(call.scale), float(call.lower_bound or 0)
-        inputs = addresses(call.beta, call.A_log, call.dt_bias, call.state_indices)
-        run(*call[:4], call.o, call.state, *floats, *inputs, *fixed, num_stages=1)
-
-    return triton_support.on_device(call.q.device, launch)
-
-
-def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
+def _prefill(call: Chunk) -> Launch[Chunk]:
     """Tensors whose rows are not aligned vectors go through copies whose rows are.
 
     fp16 lacks the range for decayed rows and for states, so its MMAs take fp32 operands.
     """
-    rule, (batches, tokens, heads, values), keys = call.rule, call.v.shape, call.q.shape[3]
-    key_dim, value_dim, sequences = round_up(keys), round_up(values), rule.sequences
+    (batches, tokens, heads, values), keys = call.v.shape, call.q.shape[3]
+    key_dim, value_dim, sequences = round_up(keys), round_up(values), call.sequences
     *copies, copy_o = (not in_vectors([x], VECTOR) for x in (*call[:4], call.o))
     packed, is_bf16 = call.cu_seqlens is not None, call.q.dtype == torch.bfloat16
     operands = torch.bfloat16 if is_bf16 else torch.float32
@@ -88,18 +61,18 @@ def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
         *layout(call.cu_seqlens, 1),
     )
     columns = _STEP_BYTES // operands.itemsize
-    for_prepare = (keys, *gate_layout(rule), columns, call.lower_bound is not None)
-    states = [None if x is None else key_first(rule, x) for x in (rule.state, call.final_state)]
+    for_prepare = (keys, *gate_layout(call), columns, call.lower_bound is not None)
+    states = [None if x is None else key_first(call, x) for x in (call.state, call.final_state)]
     for_scan = (
-        *(0 if rule.state is None else len(rule.state), keys, values),
+        *(0 if call.state is None else len(call.state), keys, values),
         *(stride for x in states for stride in layout(x, 4)[1:]),
         *(*layout(call.state_indices, 1), call.null_index),
         int(call.sequence_count is not None),
         *(tile_size(keys), VALUES, *(None if x is None else vector_axis(x) for x in states)),
     )
-    options = {"num_stages": scan_stages(rule) if is_bf16 else 1, "num_warps": scan_warps(keys)}
+    options = {"num_stages": scan_stages(call) if is_bf16 else 1, "num_warps": scan_warps(keys)}
 
-    def launch(call: KdaChunk) -> None:
+    def launch(call: Chunk) -> None:
         rows = [vectorised(x) if copy else x for x, copy in zip(call[:4], copies, strict=True)]
         o = call.o.new_empty(batches, tokens, heads, value_dim) if copy_o else call.o
         width = 3 * key_dim + value_dim + CHUNK
@@ -111,7 +84,7 @@ def _prefill(call: KdaChunk) -> Launch[KdaChunk]:
             mild = may_be_mild and bound >= MILD_LOG_DECAY
             shapes = *sizes, *row_strides(*rows), *for_prepare, mild
             prepare(*rows, records, decays, bound, *inputs, *shapes, num_stages=1)
-        tensors = o, records, decays, call.rule.state, call.final_state
+        tensors = o, records, decays, call.state, call.final_state
         tables = addresses(call.state_indices, call.order, call.sequence_count, call.cu_seqlens)
         scan(*tensors, float(call.scale), *tables, *sizes, *row_strides(o), *for_scan, **options)
         if copy_o:

@@ -13,14 +13,18 @@ import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import kernel, multiple_of, round_to, widen
-from tilewright.ops.gated_delta_rule.kda.triton.inputs import channel_log_decay
 from tilewright.ops.gated_delta_rule.kda.triton.stages import (
     decayed_products,
     gate_operand,
     since_start,
     to_end,
 )
-from tilewright.ops.gated_delta_rule.triton.inputs import load_floats, norm_factor, rows_at
+from tilewright.ops.gated_delta_rule.triton.inputs import (
+    any_log_decay,
+    load_floats,
+    norm_factor,
+    rows_at,
+)
 from tilewright.ops.gated_delta_rule.triton.packing import find_chunk
 from tilewright.ops.gated_delta_rule.triton.stages import CHUNK, solve, w_or_u
 
@@ -105,7 +109,7 @@ def kda_prepare(
             rate = load_floats(a_log, a_log_size, head * a_log_head, True, narrow)
             bias_offsets = (head * channels + column) * dt_bias_step
             bias = load_floats(dt_bias, dt_bias_size, bias_offsets, column < channels, narrow)
-            gates = channel_log_decay(gates, rate, bias[None, :], lower_bound, BOUNDED)
+            gates = any_log_decay(gates, rate, bias[None, :], lower_bound, BOUNDED)
         gates, whole = gate_operand(tl.where(inside, gates, 0.0), dtype)
         tl.store(decays + column, whole, column < key_dim)
 
