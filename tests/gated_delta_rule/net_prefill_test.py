@@ -181,6 +181,22 @@ def test_a_replay_serves_what_the_capture_and_the_update_both_have(backend, devi
         net_support.assert_right(before, placed, placed["out"])
 
 
+@pytest.mark.parametrize(
+    ("passed", "meant"),
+    [([0, 3, 67], [0, 3, 67]), ([2, 2, 66], [2, 2, 66]), ([-5, 99, 4], [0, 67, 67])],
+    ids=str,
+)
+def test_bounds_on_the_device_stand_in_for_a_plan(backend, device, passed, meant):
+    inputs = make(prefill((3, 64), (0, 64)), device)
+    inputs["cu_seqlens"] = torch.tensor(meant, device=device)
+    before, bounds = copied(inputs), {"cu_seqlens": torch.tensor(passed, device=device)}
+    o = tilewright.gated_delta_prefill(**inputs | bounds, backend=backend)
+    net_support.assert_right(before, inputs, o)
+    if passed != meant:
+        with harness.check_indices(), pytest.raises(ValueError, match=r"cu_seqlens\[0\]"):
+            tilewright.gated_delta_prefill(**inputs | bounds, backend=backend)
+
+
 @on_kernels
 def test_nothing_is_read_back(backend, device):
     inputs = make(prefill((2,), (0,)), device)

@@ -5,20 +5,25 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from tilewright._runtime.backend import Deferred
-from tilewright._runtime.checks import Checker, nonzero_eps
+from tilewright._runtime import modes
+from tilewright._runtime.backend import Deferred, is_capturing
+from tilewright._runtime.checks import HALF_DTYPES, Checker, nonzero_eps
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.gated_delta_rule import validate as rule
 from tilewright.ops.gated_delta_rule.net import torch as pytorch
 from tilewright.ops.gated_delta_rule.net import validate
 from tilewright.ops.gated_delta_rule.net.calls import Prefill, Step
 from tilewright.ops.gated_delta_rule.net.cuda import prefill as cuda_prefill
 from tilewright.ops.gated_delta_rule.net.cuda import step as cuda_step
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.ops.gated_delta_rule.tables import cut
 
 if TYPE_CHECKING:
     from tilewright.ops.gated_delta_rule.net.triton import launch as triton
 else:
     triton = Deferred("tilewright.ops.gated_delta_rule.net.triton.launch")
+
+_Packing = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 _SHARED = (
     "Tensor qkv, Tensor z, Tensor g, Tensor beta, Tensor conv_weight, Tensor? conv_bias, "
@@ -133,7 +138,8 @@ def gated_delta_prefill(
     state: Tensor,
     state_indices: Tensor,
     *,
-    plan: GatedDeltaPlan,
+    plan: GatedDeltaPlan | None = None,
+    cu_seqlens: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
@@ -148,6 +154,8 @@ def gated_delta_prefill(
 
     Where `has_initial_state` is false, a sequence starts from zeros. After `checkpoint_offsets[n]`
     tokens, a multiple of 64, sequence n also leaves both states in row `checkpoint_indices[n]`.
+
+    `cu_seqlens`, on the device, may stand in for `plan`. Then each call makes its own tables.
     """
     o = _output_like(z) if out is None else out
     call = Prefill(
@@ -170,19 +178,35 @@ def gated_delta_prefill(
         has_initial_state,
         checkpoint_offsets,
         checkpoint_indices,
-        *_packing(plan, qkv),
+        *(
+            _packing(plan, qkv)
+            if plan is not None or cu_seqlens is None
+            else _tables_of(cu_seqlens, qkv)
+        ),
     )
     PREFILL(call, backend)
     return o
 
 
-def _packing(plan: GatedDeltaPlan, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _packing(plan: GatedDeltaPlan | None, qkv: Tensor) -> _Packing:
     if not isinstance(plan, GatedDeltaPlan):
         Checker(PREFILL.name).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
     if isinstance(qkv, Tensor) and qkv.dim() == 2 and qkv.shape[0] != plan.tokens:
         expected = f"{plan.tokens}, as in the plan's last update"
         Checker(PREFILL.name).wrong_value("the tokens of qkv", expected, qkv.shape[0])
     return *plan.tables, plan.sequence_count
+
+
+def _tables_of(cu_seqlens: Tensor, qkv: Tensor) -> _Packing:
+    """It reads nothing back. Bounds that stray or decrease are made to stay within `qkv`."""
+    check = Checker(PREFILL.name)
+    check.tensor("qkv", qkv, ["T", "C"], (*HALF_DTYPES, torch.float32))
+    rule.bounds(check, cu_seqlens)
+    if modes.check_indices and not (torch.compiler.is_compiling() or is_capturing(cu_seqlens)):
+        rule.bound_values(check, cu_seqlens, len(qkv))
+    bounds = cu_seqlens.clamp(0, len(qkv)).cummax(0).values.int()
+    order = bounds.diff().argsort(descending=True, stable=True).int()
+    return bounds, order, *cut(bounds, len(qkv)), bounds.new_full([1], len(order))
 
 
 def _output_like(z: Tensor) -> Tensor:
