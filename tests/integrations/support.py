@@ -13,7 +13,7 @@ import torch
 from tilewright._runtime import triton_support
 from tilewright._runtime.dispatch import Op
 
-ROPE, CHUNK, RECURRENT = "qknorm_rope", "chunk_gated_delta_rule", "recurrent_gated_delta_rule"
+ROPE, PREFILL, STEP = "qknorm_rope", "gated_delta_prefill", "gated_delta_step"
 
 # Where `accelerate` compares us with the engine, on modules of its own.
 _TRIALS = ("Patch.__init__", "require_compatible")

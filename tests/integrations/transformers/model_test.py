@@ -15,7 +15,7 @@ from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
 from transformers.cache_utils import LinearAttentionLayer
 
 from tests import harness
-from tests.integrations.support import CHUNK, RECURRENT, ROPE, counts
+from tests.integrations.support import PREFILL, ROPE, STEP, counts
 from tests.integrations.transformers import support
 from tests.integrations.transformers.support import assert_matches, logits, notes, qwen, tokens
 from tilewright._runtime.backend import in_vectors
@@ -37,7 +37,7 @@ def model(device):
 def test_prefill_and_32_cached_steps(device, family, padding, calls):
     assert_matches(qwen(family, device), lambda model: logits(model, [70] + [1] * 32, padding))
     hybrid = "layer_types" in support.FAMILIES[family][1]
-    assert counts(calls) == ({ROPE: 33, CHUNK: 1, RECURRENT: 32} if hybrid else {ROPE: 66})
+    assert counts(calls) == ({ROPE: 33, PREFILL: 1, STEP: 32} if hybrid else {ROPE: 66})
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
@@ -45,11 +45,12 @@ def test_in_fp32_the_delta_rule_is_ours_and_close(device, family, calls, caplog,
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = qwen(family, device, torch.float32)
     assert_matches(model, lambda model: logits(model, [70] + [1] * 32, (0, 66, 5)))
-    assert counts(calls) == {CHUNK: 1, RECURRENT: 32}
+    assert counts(calls) == {PREFILL: 1, STEP: 32}
     (note,) = notes(caplog)
     assert "Attention, as it runs in torch.float32" in note
 
 
+@pytest.mark.backends("torch", "triton")  # `cuda` prefills in bf16 alone, as it does below
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
 def test_every_back_end_serves_real_head_sizes(device, family, backend):
     sizes = support.REAL_HEADS | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
@@ -61,10 +62,33 @@ def test_every_back_end_serves_real_head_sizes(device, family, backend):
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
 def test_the_kernels_get_aligned_rows(device, family, rows, calls):
     logits(accelerate(qwen(family, device)), (1, 1, 7), [0] * rows)
-    assert counts(calls) == {ROPE: 3, CHUNK: 2, RECURRENT: 1}
+    assert counts(calls) == {ROPE: 3, PREFILL: 2, STEP: 1}
     for name, call in calls:
-        others = [call.cos_sin_cache] if name == ROPE else [call.v, call.o]
-        assert in_vectors([call.q, call.k, *others], 8), name
+        if name == ROPE:
+            assert in_vectors([call.q, call.k, call.cos_sin_cache], 8)
+        else:
+            assert in_vectors([call.qkv, call.z, call.o, call.state], 8), name
+
+
+@torch.no_grad()
+def test_a_step_updates_the_cache_in_place(model, calls):
+    ids, cache = tokens(model, 2, 6), transformers.DynamicCache(config=model.config)
+    for piece in ids.split(5, dim=1):
+        accelerate(model)(piece, **{support.CACHE: cache})
+    step, own = dict(calls)[STEP], cache.layers[0]
+    assert step.state.data_ptr() == own.recurrent_states[0].data_ptr()
+    assert step.conv_state.data_ptr() == own.conv_states[0][..., 1:].data_ptr()
+
+
+@torch.no_grad()
+def test_a_cache_of_another_batch_is_still_refused(model):
+    """Our ops would take the rows that it lacks for padding."""
+    layer, cache = support.delta_net(model), transformers.DynamicCache(config=model.config)
+    x = torch.randn(3, 1, 64, device=model.device, dtype=model.dtype)
+    accelerate(model)
+    layer(x[:2], cache)
+    with pytest.raises(RuntimeError):
+        layer(x, cache)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_next", "qwen3_5"])
@@ -88,7 +112,7 @@ def test_a_prompt_may_be_short_or_continue_from_the_cache(model, pieces):
 def test_no_cache(model, calls):
     with torch.inference_mode():
         assert_matches(model, lambda model: model(tokens(model, 2, 9), use_cache=False).logits)
-    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+    assert counts(calls) == {ROPE: 1, PREFILL: 1}
 
 
 @pytest.mark.parametrize("kind", ["static", "recording"])
@@ -115,7 +139,7 @@ def test_a_cache_may_be_rolled_back(model):
         ids, cache = tokens(model, 2, 12), transformers.DynamicCache(config=model.config)
         model(ids[:, :6], **{support.CACHE: cache})
         cache.layers[0].activate_past_recording(3)
-        for guess in (ids[:, 6:7], ids[:, 7:10]):
+        for guess in (ids[:, 6:7], ids[:, 7:10], ids[:, 5:10]):
             model(guess, **{support.CACHE: cache})
             cache.crop(-1)
         return model(ids[:, 10:], **{support.CACHE: cache}).logits
@@ -138,7 +162,16 @@ def test_beam_search(device, calls):
     options = {"input_ids": tokens(model, 2, 7), "num_beams": 3, "max_new_tokens": 5}
     expected = model.generate(**options)
     assert torch.equal(accelerate(model).generate(**options), expected)
-    assert counts(calls)[RECURRENT] == 4
+    assert counts(calls)[STEP] == 4
+
+
+def test_generate_with_a_static_cache(device, calls):
+    model = qwen("qwen3_5", device, torch.float32)
+    options = {"max_new_tokens": 5, "cache_implementation": "static", "disable_compile": True}
+    expected, _ = model.generate(tokens(model, 2, 7), **options), accelerate(model)
+    for _ in range(2):  # transformers may reset its cache and use it again
+        assert torch.equal(model.generate(tokens(model, 2, 7), **options), expected)
+    assert counts(calls) == {PREFILL: 2, STEP: 8}
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
@@ -181,7 +214,7 @@ def test_qwen3_5_with_an_image(device, calls):
     }
     with torch.no_grad():
         assert_matches(model, lambda model: model(ids, **inputs).logits)
-    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+    assert counts(calls) == {ROPE: 1, PREFILL: 1}
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_next"])
@@ -192,7 +225,19 @@ def test_a_compiled_model_has_our_ops_in_one_graph(device, family, calls):
     accelerate(model).compile(fullgraph=True, backend="aot_eager")
     cache = transformers.StaticCache(model.config, max_cache_len=8)
     support.assert_close(logits(model, (5, 1), cache=cache), expected)
-    assert counts(calls) == ({ROPE: 4} if family == "qwen3" else {ROPE: 2, CHUNK: 1, RECURRENT: 1})
+    assert counts(calls) == ({ROPE: 4} if family == "qwen3" else {ROPE: 2, PREFILL: 1, STEP: 1})
+
+
+@torch.no_grad()
+def test_steps_under_inductor_update_the_cache(model):
+    """As `generate` compiles them with a static cache: on a GPU, into CUDA graphs."""
+    layer, x = support.delta_net(model), torch.randn(2, 10, 64, device=model.device).half()
+    expected, cache = layer(x), transformers.StaticCache(model.config, max_cache_len=10)
+    accelerate(model)
+    torch.compiler.reset()
+    step = torch.compile(lambda token: layer(token, cache), fullgraph=True, mode="reduce-overhead")
+    got = [layer(x[:, :5], cache), *(step(x[:, t, None].clone()).clone() for t in range(5, 10))]
+    support.assert_close(torch.cat(got, dim=1), expected)
 
 
 @pytest.mark.parametrize("order", ["before_peft", "after_peft"])
@@ -212,7 +257,7 @@ def test_it_composes_with_mixed_adapters(model, order, calls):
     ours_alone = logits(mixed.eval(), **batch)
     calls.clear()
     both = logits(peft_integration.accelerate(mixed), **batch)
-    served = {ROPE: 3, CHUNK: 1, RECURRENT: 2, "lora_apply": 18, "lora_plan_update": 3}
+    served = {ROPE: 3, PREFILL: 1, STEP: 2, "lora_apply": 18, "lora_plan_update": 3}
     assert counts(calls) == served
     expected = logits(restore(peft_integration.restore(mixed)), **batch)
     assert counts(calls) == served
@@ -242,7 +287,7 @@ def test_gradients_come_from_transformers(model, calls, caplog):
 
 def test_a_frozen_model_is_served_with_grad_mode_on(model, calls):
     assert_matches(model.requires_grad_(False), lambda model: model(tokens(model, 2, 9)).logits)
-    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+    assert counts(calls) == {ROPE: 1, PREFILL: 1}
 
 
 def hook_a_norm(layer):
@@ -277,9 +322,47 @@ def patch_the_layer(layer):
 def test_altered_attention_stays_with_transformers(model, change, calls, caplog):
     change(support.attention(model))
     assert_matches(model)
-    assert counts(calls) == {CHUNK: 1, RECURRENT: 2}
+    assert counts(calls) == {PREFILL: 1, STEP: 2}
     (note,) = notes(caplog)
     assert "Qwen3_5Attention" in note
+
+
+ALTERED = {
+    "hooked": lambda net: net.norm.register_forward_hook(lambda module, args, output: -output),
+    "gated by tanh": lambda net: setattr(net.norm, "activation", "tanh"),
+    "4 taps and relu": lambda net: setattr(net, "activation", "relu"),
+}
+
+
+@pytest.mark.parametrize("why", ALTERED)
+def test_an_altered_delta_net_stays_with_transformers(model, why, calls, caplog):
+    ALTERED[why](support.delta_net(model))
+    assert_matches(model)
+    assert counts(calls) == {ROPE: 3}
+    (note,) = notes(caplog)
+    assert why in note
+
+
+def test_a_sigmoid_gate_and_a_convolution_with_a_bias(model, calls):
+    net = support.delta_net(model)
+    net.norm.activation = "sigmoid"
+    net.conv1d.bias = torch.nn.Parameter(torch.randn_like(net.conv1d.weight[:, 0, 0]))
+    assert_matches(model)
+    assert counts(calls) == {ROPE: 3, PREFILL: 1, STEP: 2}
+
+
+def test_a_decorator_on_the_delta_net_keeps_running(model, monkeypatch, calls):
+    kind, seen = type(support.delta_net(model)), []
+    original = kind.forward
+
+    @functools.wraps(original)
+    def watched(layer, *args, **kwargs):
+        seen.append(layer)
+        return original(layer, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", watched)
+    logits(accelerate(model))
+    assert (seen.count(support.delta_net(model)), counts(calls)[STEP]) == (3, 2)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
@@ -329,7 +412,7 @@ def test_packed_samples_do_not_see_each_other(device, family, bounds, rows, leng
         del packing["cu_seq_lens_q"]
     got = accelerate(model)(ids, use_cache=False, **packing).logits
     support.assert_close(got.flatten(0, 1), expected)
-    assert counts(calls) == {ROPE: 1, CHUNK: 1}
+    assert counts(calls) == {ROPE: 1, PREFILL: 1}
     assert not notes(caplog)
 
 
@@ -342,6 +425,19 @@ def test_one_compiled_graph_keeps_any_packing_apart(model):
     for lengths, expected in zip(packings, alone, strict=True):
         got = model(ids, position_ids=packed(ids, lengths)["position_ids"], use_cache=False).logits
         support.assert_close(got.flatten(0, 1), expected)
+
+
+@pytest.mark.skipif(not harness.ON_GPU, reason="needs a CUDA graph")
+@torch.no_grad()
+def test_a_cuda_graph_keeps_any_packing_apart(model):
+    layer, x = support.delta_net(model), torch.randn(1, 70, 64, device=model.device).half()
+    alone = torch.cat([layer(sample) for sample in x.split([4, 1, 65], dim=1)], dim=1)
+    bounds, out = packed(x[..., 0], [30, 30, 10])["cu_seq_lens_q"], torch.empty_like(x)
+    accelerate(model)
+    replay = harness.replay_of(lambda: out.copy_(layer(x, cu_seq_lens_q=bounds)))
+    bounds.copy_(packed(x[..., 0], [4, 1, 65])["cu_seq_lens_q"])
+    replay()
+    support.assert_close(out, alone)
 
 
 @torch.no_grad()
@@ -394,7 +490,13 @@ def test_packed_samples_stay_apart_in_a_delta_net_with_a_new_cache(model, length
 def test_autocast(device, dtype, calls):
     with torch.autocast(device.type, torch.float16):
         assert_matches(qwen("qwen3_5", device, dtype))
-    assert counts(calls) == ({ROPE: 3} if dtype == torch.float16 else {}) | {CHUNK: 1, RECURRENT: 2}
+    assert counts(calls) == ({ROPE: 3} if dtype == torch.float16 else {}) | {PREFILL: 1, STEP: 2}
+
+
+def test_autocast_to_the_other_16_bits(device, calls):
+    with torch.autocast(device.type, torch.float16):
+        assert_matches(qwen("qwen3_5", device, torch.bfloat16))
+    assert counts(calls) == {PREFILL: 1, STEP: 2}
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -469,4 +571,4 @@ def test_the_step_benchmark_compares_like_with_like(capsys, calls):
     transformers_step.main(small)
     errors = re.findall(r"x  (\S+)$", capsys.readouterr().out, re.MULTILINE)
     assert [0 < float(error) < 0.05 for error in errors] == [True, True]
-    assert set(counts(calls)) == {ROPE, CHUNK, RECURRENT}
+    assert set(counts(calls)) == {ROPE, PREFILL, STEP}

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
-from tests.integrations.support import CHUNK, RECURRENT, ROPE, assert_trial_leaves_no_trace, counts
+from tests.integrations.support import PREFILL, ROPE, STEP, assert_trial_leaves_no_trace, counts
 from tests.integrations.transformers import support
 from tests.integrations.transformers.support import assert_matches, logits, notes, qwen
 from tilewright.integrations.transformers import accelerate
@@ -21,8 +21,9 @@ pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
 
 ATTENTION, DELTA_NET = modeling.Qwen3_5Attention, modeling.Qwen3_5GatedDeltaNet
 DECODER, NORM = modeling.Qwen3_5DecoderLayer, modeling.Qwen3_5RMSNorm
+GATED_NORM = modeling.Qwen3_5RMSNormGated
 THEIR_CHUNK, THEIR_RECURRENT = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
-EVERY_OP = {ROPE: 3, CHUNK: 1, RECURRENT: 2}
+EVERY_OP = {ROPE: 3, PREFILL: 1, STEP: 2}
 NO_DECORATORS = (r"^(@.*\n)*", "")  # so that no optional package runs in the place of an edit
 
 
@@ -58,6 +59,9 @@ SCALE_QUERIES = before_rope("if gain: query_states = query_states * gain")
 SCALE_KEYS = before_rope("if 'gain' in kwargs: key_states *= kwargs.pop('gain')")
 GAIN_FOR_ATTENTION = forward(DECODER, new_keyword("self_attn", "gain=3.0"))
 GAIN_FOR_RULE = forward(DELTA_NET, new_keyword(THEIR_CHUNK, "gain=-1.0"))
+GAIN_FOR_DELTA_NET = forward(DECODER, new_keyword("linear_attn", "gain=0.5"))
+SCALE_BETA = (r"b\.sigmoid\(\)", r"\g<0> * (gain or 1)")
+NEW_ENTRY = "layers[self.layer_idx].last_gate = g"
 RULE_WITH_GAIN = rule(THEIR_CHUNK, new_parameter("gain=1.0"), APPLY_GAIN)
 
 # Edits under which every op is still ours.
@@ -65,7 +69,7 @@ HARMLESS = {
     "delta_net_renames_its_cache": renamed_cache(DELTA_NET, "linear_attn"),
     "attention_has_an_unused_argument": [forward(ATTENTION, new_parameter("gain=None"))],
     "attention_has_another_gate": [forward(ATTENTION, ("sigmoid", "tanh"))],
-    "delta_net_has_another_beta": [forward(DELTA_NET, (r"b\.sigmoid\(\)", "b.sigmoid() / 2"))],
+    "delta_net_has_an_unused_argument": [forward(DELTA_NET, new_parameter("gain=None"))],
     "the_rule_has_an_unused_argument": [RULE_WITH_GAIN],
 }
 # Edits that leave some ops to transformers, and what the one warning must say.
@@ -107,33 +111,47 @@ WITHOUT_ROPE = {
         "no attribute 'eps'",
     ),
 }
-WITHOUT_PREFILL = {
+WITHOUT_THE_DELTA_NET = {
     "the_rule_takes_a_gain": ([RULE_WITH_GAIN, GAIN_FOR_RULE], "given gain"),
     "only_an_optional_package_takes_a_gain": ([rule(THEIR_CHUNK), GAIN_FOR_RULE], "given gain"),
-}
-WITHOUT_THE_RULE = {
+    "delta_net_takes_a_gain": (
+        [forward(DELTA_NET, new_parameter("gain=None"), SCALE_BETA), GAIN_FOR_DELTA_NET],
+        "given gain",
+    ),
+    "the_rule_finds_a_gain_in_the_kwargs": ([RULE_WITH_GAIN, GAIN_FOR_DELTA_NET], "given gain"),
+    "delta_net_has_another_beta": (
+        [forward(DELTA_NET, (r"b\.sigmoid\(\)", "b.sigmoid() / 2"))],
+        "with no cache differs",
+    ),
+    "delta_net_ignores_its_mask": (
+        [forward(DELTA_NET, (r"(padding_states\(hidden_states, )attention_mask", r"\1None"))],
+        "its prefill differs",
+    ),
+    "delta_net_caches_something_new": (
+        [forward(DELTA_NET, (r"( +)(\w+)\.update_recurrent_state.*", rf"\g<0>; \2.{NEW_ENTRY}"))],
+        "its cache's",
+    ),
+    "the_gated_norm_doubles_its_epsilon": (
+        [(GATED_NORM, "forward", (r"\+ self", "+ 2 * self"))],
+        "with no cache differs",
+    ),
     "the_rule_renames_its_state": (
         [rule(name, ("initial_state", "start")) for name in (THEIR_CHUNK, THEIR_RECURRENT)]
         + [forward(DELTA_NET, ("initial_state", "start"))],
         "start",
     ),
-    "the_rule_normalises_by_default": (
-        [rule(THEIR_CHUNK, ("l2norm_in_kernel(: bool)?=False", "l2norm_in_kernel=True"))],
-        "by default differs",
-    ),
     "decode_decays_twice": (
         [rule(THEIR_RECURRENT, ("initial_dtype = query.dtype", r"\g<0>; g = 2 * g"))],
-        f"{THEIR_RECURRENT} differs",
+        "its cached step differs",
     ),
     "the_l2_norm_has_another_epsilon": (
         [(modeling, "l2norm", (r"\+ eps", "+ 10 * eps"))],
-        f"{THEIR_CHUNK} differs",
+        "with no cache differs",
     ),
 }
 RELEASES = {name: (edits, None, []) for name, edits in HARMLESS.items()}
 RELEASES |= {name: (*row, [ROPE]) for name, row in WITHOUT_ROPE.items()}
-RELEASES |= {name: (*row, [CHUNK]) for name, row in WITHOUT_PREFILL.items()}
-RELEASES |= {name: (*row, [CHUNK, RECURRENT]) for name, row in WITHOUT_THE_RULE.items()}
+RELEASES |= {name: (*row, [PREFILL, STEP]) for name, row in WITHOUT_THE_DELTA_NET.items()}
 
 
 @pytest.mark.parametrize("release", RELEASES)

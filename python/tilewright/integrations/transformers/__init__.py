@@ -14,7 +14,11 @@ from tilewright.integrations.transformers._attention import (
     MropeAttention,
     ZeroCenteredAttention,
 )
-from tilewright.integrations.transformers._delta_net import DeltaNet
+from tilewright.integrations.transformers._delta_net import (
+    DeltaNet,
+    InterleavedDeltaNet,
+    SplitDeltaNet,
+)
 from tilewright.integrations.transformers._packing import unwatch_positions, watch_positions
 from tilewright.integrations.transformers._patch import Patch, install, replaced, uninstall
 
@@ -25,11 +29,11 @@ _PATCHES: dict[str, type[Patch]] = {
     "Qwen3Attention": Attention,
     "Qwen3MoeAttention": Attention,
     "Qwen3NextAttention": ZeroCenteredAttention,
-    "Qwen3NextGatedDeltaNet": DeltaNet,
+    "Qwen3NextGatedDeltaNet": InterleavedDeltaNet,
     "Qwen3_5Attention": MropeAttention,
-    "Qwen3_5GatedDeltaNet": DeltaNet,
+    "Qwen3_5GatedDeltaNet": SplitDeltaNet,
     "Qwen3_5MoeAttention": MropeAttention,
-    "Qwen3_5MoeGatedDeltaNet": DeltaNet,
+    "Qwen3_5MoeGatedDeltaNet": SplitDeltaNet,
 }
 _HYBRID_MODELS = ("Qwen3NextModel", "Qwen3_5TextModel", "Qwen3_5MoeTextModel")
 
@@ -39,7 +43,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model, *, backend: str | None = None) -> Model:
-    """Route the delta rule and the QK-norm + RoPE of Qwen3, Qwen3-Next and Qwen3.5 to our kernels.
+    """Route the delta net and the QK-norm + RoPE of Qwen3, Qwen3-Next and Qwen3.5 to our kernels.
 
     Patches the layers of `model`, which may be a `PeftModel`, in place and returns it. Its modules
     and weights stay as they are, and so do other models. `backend` is passed on to the kernels.
@@ -57,11 +61,11 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
             notes.add(f"{name} layers whose forward something else has replaced")
             continue
         if kind not in patches:
-            patches[kind] = _PATCHES[name](kind, getattr(layer, "config", None), backend, notes)
+            patches[kind] = _PATCHES[name](kind, _config_of(layer, model), backend, notes)
         if patches[kind].compatible:
             install(patches[kind], layer)
             served[name] += 1
-    if any(_PATCHES[name] is DeltaNet for name in served):
+    if any(issubclass(_PATCHES[name], DeltaNet) for name in served):
         for hybrid in _named(model, _HYBRID_MODELS):
             watch_positions(hybrid)
     if served:
@@ -85,6 +89,12 @@ def restore(model: Model) -> Model:
 def _require_module(check: Checker, model: object) -> None:
     if not isinstance(model, nn.Module):
         check.wrong_type("model", "a torch.nn.Module", type(model).__name__)
+
+
+def _config_of(layer: nn.Module, model: nn.Module) -> object:
+    """That of the innermost module around it that has one. A delta net keeps none itself."""
+    owners = [m for m in model.modules() if hasattr(m, "config") and layer in m.modules()]
+    return owners[-1].config if owners else None
 
 
 def _named(model: nn.Module, names: Container[str]) -> list[nn.Module]:

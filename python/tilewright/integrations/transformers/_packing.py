@@ -1,14 +1,14 @@
 """Finds the samples that are packed into a row, and keeps them apart in the short convolution."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+BOUNDS = "cu_seq_lens_q"
 STARTS = "tilewright_sample_starts"  # the keyword of a bool [B, T], in place of bounds
-_OVERRULE_POSITIONS = ("cache", "past_key_values", "cu_seq_lens_q")
+_OVERRULE_POSITIONS = ("cache", "past_key_values", BOUNDS)
 
 
 def watch_positions(model: nn.Module) -> None:
@@ -45,7 +45,7 @@ def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if not breaks.any():
         return None
     bounds = pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
-    return args, kwargs | {"cu_seq_lens_q": bounds}
+    return args, kwargs | {BOUNDS: bounds}
 
 
 def _attention_follows_positions(config: Any, batch: int, kwargs: dict[str, Any]) -> bool:
@@ -64,28 +64,11 @@ def _needs_gradients(model: nn.Module) -> bool:
     return torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
 
 
-def sample_indices(bounds: Tensor, batch: int, length: int) -> Tensor:
-    """Each token's sample [B, T], from bounds that run on from row to row. There is no sync."""
-    tokens = torch.arange(batch * length, device=bounds.device, dtype=bounds.dtype)
-    return torch.searchsorted(bounds, tokens, right=True).view(batch, length) - 1
-
-
-def convolve_apart(
-    convolve: Callable[..., Tensor],
-    x: Tensor,
-    weight: Tensor,
-    *args: Any,
-    seq_idx: Tensor,
-    cu_seq_lens_q: Tensor | None = None,
-    **kwargs: Any,
-) -> Tensor:
-    """`convolve` of `x` [B, channels, T], with a window of zeros put before each later sample."""
-    batch, channels, length = x.shape
-    gap = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
-    # What a cache puts before a row belongs to its first sample.
-    gaps = pad(seq_idx - seq_idx[:, :1], (length - seq_idx.shape[1], 0))
-    places = torch.arange(length, device=x.device) + gap * gaps
-    places = places.unsqueeze(1).expand_as(x)
-    max_samples = length if cu_seq_lens_q is None else len(cu_seq_lens_q)
-    spread = x.new_zeros(batch, channels, length + gap * max_samples).scatter(2, places, x)
-    return convolve(spread, weight, *args, **kwargs).gather(2, places)
+def convolve_apart(x: Tensor, weight: Tensor, starts: Tensor) -> Tensor:
+    """The causal convolution of `x` [B, T, channels], in which no tap reaches past a start."""
+    length, taps = x.shape[1], weight.shape[1]
+    mixed, earlier = x.float() * weight[:, -1], x
+    for back in range(1, taps):
+        earlier = pad(earlier, (0, 0, 1, 0))[:, :length].masked_fill(starts[..., None], 0)
+        mixed = mixed + earlier.float() * weight[:, -1 - back]
+    return mixed.to(x.dtype)

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 
 from tilewright.integrations._compatibility import Incompatible, Notes, trial
 
+GRADIENTS = "it needs gradients; use torch.no_grad() for inference"
+
 # Under a device map, `forward` moves tensors and then calls this attribute.
 _BEHIND_DEVICE_MAP = "_old_forward"
 
 
 class Patch(ABC):
-    """The forward of one class of layer, with some of what it calls turned to our kernels.
-
-    All else, such as the cache, the masks and the names of the arguments, is transformers' own.
-    """
+    """The forward of one class of layer, with some of its work turned to our kernels."""
 
     def __init__(self, kind: Any, config: Any, backend: str | None, notes: Notes) -> None:
         self.kind = kind
@@ -97,11 +96,16 @@ def replaced(module: nn.Module) -> bool:
     return not (isinstance(forward, MethodType) and forward.__func__ is type(module).forward)
 
 
+def hooked(module: nn.Module) -> bool:
+    """Whether to skip the module would be to skip someone's code."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or replaced(module)
+
+
 def common_obstacle(x: Tensor, *others: Tensor | None) -> str | None:
     """Why no op of ours can take these tensors, if none can."""
     tensors = [x, *(tensor for tensor in others if tensor is not None)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return "it needs gradients; use torch.no_grad() for inference"
+        return GRADIENTS
     if x.device.type == "meta" or x.numel() == 0:
         return "its inputs have no values"
     if any(tensor.device != x.device for tensor in tensors):

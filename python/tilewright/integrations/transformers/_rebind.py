@@ -21,22 +21,31 @@ def rebind(
 
     Where it reads an attribute that is a key of `attributes`, the copy reads the other name.
     """
-    if hasattr(function, "__wrapped__"):
-        inner, cells = function.__wrapped__, function.__closure__ or ()
-        if not any(cell.cell_contents is inner for cell in cells):
-            raise Incompatible(f"{function.__name__} has a decorator that we cannot see through")
-        copy = CellType(rebind(inner, functions, attributes))
-        closure = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
-        return _like(function, function.__code__, function.__globals__, closure)
+    renamed = attributes or {}
 
-    code, attributes = function.__code__, attributes or {}
-    missing = [name for name in (*functions, *attributes) if name not in code.co_names]
-    if missing:
-        raise Incompatible(f"{function.__name__} does not use {' or '.join(missing)}")
-    code = code.replace(co_names=tuple(attributes.get(name, name) for name in code.co_names))
-    namespace = {**function.__globals__, **functions}
-    del namespace["__name__"]  # or torch.compile would look the names up in that module
-    return _like(function, code, namespace, function.__closure__)
+    def copy(inner: Any) -> FunctionType:
+        code = inner.__code__
+        missing = [name for name in (*functions, *renamed) if name not in code.co_names]
+        if missing:
+            raise Incompatible(f"{inner.__name__} does not use {' or '.join(missing)}")
+        code = code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names))
+        namespace = {**inner.__globals__, **functions}
+        del namespace["__name__"]  # or torch.compile would look the names up in that module
+        return _like(inner, code, namespace, inner.__closure__)
+
+    return redecorate(function, copy)
+
+
+def redecorate(function: Any, replace: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
+    """The decorators of `function`, around what `replace` makes of the function within them."""
+    if not hasattr(function, "__wrapped__"):
+        return replace(function)
+    inner, cells = function.__wrapped__, function.__closure__ or ()
+    if not any(cell.cell_contents is inner for cell in cells):
+        raise Incompatible(f"{function.__name__} has a decorator that we cannot see through")
+    copy = CellType(redecorate(inner, replace))
+    closure = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
+    return _like(function, function.__code__, function.__globals__, closure)
 
 
 def reference(function: Any) -> Any:

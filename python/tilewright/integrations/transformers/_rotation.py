@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tilewright import QKNORM_ROPE_MAX_HEAD_DIM, qknorm_rope
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
-from tilewright.integrations.transformers._patch import common_obstacle, replaced
+from tilewright.integrations.transformers._patch import common_obstacle, hooked
 
 
 class NormStyle(NamedTuple):
@@ -84,7 +84,7 @@ class Rotation:
         return getattr(deferred.norm, self.style.eps_name)
 
     def _module_obstacle(self, q: DeferredNorm, k: DeferredNorm) -> str | None:
-        if any(_hooked(norm) or type(norm) is not self.norm_type for norm in (q.norm, k.norm)):
+        if any(hooked(norm) or type(norm) is not self.norm_type for norm in (q.norm, k.norm)):
             return "its q_norm or k_norm is wrapped or hooked"
         if self._eps(q) != self._eps(k):
             return "q and k have different epsilons"
@@ -106,8 +106,3 @@ class Rotation:
         if head_dim % 2 or head_dim > QKNORM_ROPE_MAX_HEAD_DIM:
             return f"it has heads of {head_dim}"
         return common_obstacle(q.heads, k.heads, cos, sin, *weights)
-
-
-def _hooked(module: nn.Module) -> bool:
-    """Whether to skip the module would be to skip someone's code."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or replaced(module)
