@@ -493,10 +493,13 @@ def test_autocast(device, dtype, calls):
     assert counts(calls) == ({ROPE: 3} if dtype == torch.float16 else {}) | {PREFILL: 1, STEP: 2}
 
 
+@torch.no_grad()
 def test_autocast_to_the_other_16_bits(device, calls):
+    """Of the layer alone, since the rest of the model would round to bf16."""
+    model, x = qwen("qwen3_5", device, torch.bfloat16), torch.randn(2, 9, 64, device=device)
     with torch.autocast(device.type, torch.float16):
-        assert_matches(qwen("qwen3_5", device, torch.bfloat16))
-    assert counts(calls) == {PREFILL: 1, STEP: 2}
+        assert_matches(model, lambda model: support.delta_net(model)(x.bfloat16()))
+    assert counts(calls) == {PREFILL: 1}
 
 
 @pytest.mark.parametrize("offload", [False, True])
