@@ -18,6 +18,7 @@ from tilewright._runtime import modes
 from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._delta_net import layer as delta_net
+from tilewright.integrations.vllm._kda import layers as kda
 from tilewright.integrations.vllm._lora.punica import Punica
 from tilewright.integrations.vllm._lora.reordered import (
     follow_fast_prefill,
@@ -145,6 +146,7 @@ def _look_at_loaded_models() -> None:
         follow_fast_prefill(model)
         with set_current_vllm_config(wrapper.vllm_config):
             delta_net.take_over(model)
+            kda.adopt(model, _patch)
             _report.log.info("%s", summarise(model))
         return result
 

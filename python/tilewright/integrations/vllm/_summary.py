@@ -34,6 +34,8 @@ def _parts(module: Any) -> Iterator[_Part]:
         yield _lora(module, wrapper)
     if isinstance(module, DeltaNet):
         yield "the gated delta net", module.obstacle
+    elif kda := vars(module).get("tilewright_kda"):
+        yield from kda.items()
     elif any(kind.__name__ == "GatedDeltaNetAttention" for kind in type(module).__mro__):
         unknown = f"{type(module).__name__} is not a layer that we replace"
         yield "the gated delta net", _report.differences.get("the delta net", unknown)
