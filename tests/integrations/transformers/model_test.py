@@ -21,6 +21,7 @@ from tests.integrations.transformers.support import assert_matches, logits, note
 from tilewright._runtime.backend import in_vectors
 from tilewright.integrations import peft as peft_integration
 from tilewright.integrations.transformers import accelerate, restore
+from tilewright.integrations.transformers._packing import STARTS
 from tools.bench import transformers_step
 
 pytest_plugins = ["tests.integrations.support"]
@@ -50,12 +51,41 @@ def test_in_fp32_the_delta_rule_is_ours_and_close(device, family, calls, caplog,
     assert "Attention, as it runs in torch.float32" in note
 
 
-@pytest.mark.backends("torch", "triton")  # `cuda` prefills in bf16 alone, as it does below
+@pytest.mark.backends("torch", "triton")  # `cuda` prefills in bf16 alone
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
 def test_every_back_end_serves_real_head_sizes(device, family, backend):
     sizes = support.REAL_HEADS | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     model = qwen(family, device, **sizes)
     assert_matches(model, lambda model: logits(model, (5, 1), (0, 2)), backend)
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+@torch.no_grad()
+def test_a_delta_net_on_cuda_through_beams_and_packing(device, family, backend):
+    """In bf16, so it is held against fp32. Beams leave the cache in transformers' own layout."""
+    model = qwen(family, device, torch.bfloat16, **support.REAL_HEADS)
+    x, lengths = torch.randn(2, 140, 64, device=device).bfloat16(), [70, 1, 1, 67, 1]
+    bounds = packed(x[:1, :, 0], lengths)
+
+    def through_a_cache(model):
+        layer, cache = support.delta_net(model), transformers.DynamicCache(config=model.config)
+        outputs = []
+        for step, piece in enumerate(x.to(model.dtype).split(lengths, dim=1)):
+            if step == 2:
+                cache.layers[0].reorder_cache(torch.tensor([1, 1]))
+            outputs.append(layer(piece, cache))
+        return torch.cat(outputs, dim=1)
+
+    exact = copy.deepcopy(model).float()
+    truth = through_a_cache(exact)
+    alone = torch.cat([support.delta_net(exact)(s.float()) for s in x[:1].split(lengths, 1)], 1)
+    bound = 2 * support.worst_token(through_a_cache(model), truth)
+    layer = support.delta_net(accelerate(model, backend=backend))
+    assert support.worst_token(through_a_cache(model), truth) < bound < 0.2
+    starts = bounds.pop("position_ids") == 0
+    for packing in (bounds, {STARTS: starts}):
+        assert support.worst_token(layer(x[:1], **packing), alone) < bound
 
 
 @pytest.mark.parametrize("rows", [1, 2])

@@ -87,7 +87,11 @@ def test_requests_resume_from_checkpoints(model, make_layer, calls):
         [Piece(2, 40, 41, 3), Piece(0, 64, 70, 5), Piece(1, 3, 67, 2, (64, 7))],
         [Piece(0, 75, 76, 1), Piece(2, 16, 17, 6), Piece(1, 67, 68, 7), Piece(1, 67, 68, 2)],
     ]
-    assert assert_right(layer, steps, calls) == [["chunk_kda"] * 2] * 2 + [["recurrent_kda"]]
+    assert assert_right(layer, steps, calls) == [
+        ["chunk_kda"] * 2,
+        ["chunk_kda"],
+        ["recurrent_kda"],
+    ]
 
 
 def test_checkpoints_are_found_without_reading_the_device(make_layer, monkeypatch):

@@ -15,8 +15,9 @@ from tilewright.integrations.vllm._transfer import to_device
 
 
 class Cuts(NamedTuple):
-    bounds: Tensor  # of each prompt's head and tail in turn
+    bounds: Tensor  # of each prompt's head, and then its tail if it has one
     rows: Tensor  # a head's is its prompt's number, and a tail is padding
+    tail_owners: Tensor
     tail_bounds: Tensor  # of the tails, packed together
     tail_tokens: Tensor
 
@@ -42,10 +43,12 @@ def _cut(bounds: ArrayLike, offsets: ArrayLike, device: torch.device) -> Cuts:
     bounds, offsets = np.asarray(bounds), np.asarray(offsets)
     ends = bounds[1:]
     cuts = np.where(offsets > 0, bounds[:-1] + offsets, ends)
+    tails = np.flatnonzero(cuts < ends)
     parts = (
-        np.insert(bounds, range(1, len(bounds)), cuts),
-        np.insert(np.arange(len(ends)), range(1, len(bounds)), -1),
-        np.cumsum([0, *(ends - cuts)]),
+        np.insert(bounds, tails + 1, cuts[tails]),
+        np.insert(np.arange(len(ends)), tails + 1, -1),
+        tails,
+        np.cumsum([0, *(ends - cuts)[tails]]),
         np.concatenate([*map(np.arange, cuts, ends)]),
     )
     return Cuts(*to_device(np.concatenate(parts), device).split([*map(len, parts)]))

@@ -38,27 +38,31 @@ def chunk_kda_with_fused_gate(
     inputs = (q, k, v, raw_g, raw_beta)
     rule: Callable[..., Any] = partial(
         chunk_kda,
-        scale=scale,
         A_log=A_log,
         dt_bias=g_bias,
         lower_bound=lower_bound,
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         **_OPTIONS,
     )
-    finish = partial(rule, output_final_state=output_final_state)
     if checkpoint_state is None:
-        return finish(*inputs, initial_state=initial_state, cu_seqlens=cu_seqlens, out=out)
+        return rule(
+            *inputs, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens, out=out
+        )
 
     assert initial_state is not None and cu_seqlens is not None and checkpoint_offsets is not None
-    cuts = cuts_of(cu_seqlens, checkpoint_offsets)
-    states = initial_state.to(torch.float32, copy=True)
-    o, _ = rule(
-        *inputs, initial_state=states, cu_seqlens=cuts.bounds, state_indices=cuts.rows, out=out
+    cuts, states = (
+        cuts_of(cu_seqlens, checkpoint_offsets),
+        initial_state.to(torch.float32, copy=True),
     )
+    o, _ = rule(*inputs, scale, states, cu_seqlens=cuts.bounds, state_indices=cuts.rows, out=out)
     checkpoint_state.copy_(states)
-    tails = (tensor.index_select(1, cuts.tail_tokens) for tensor in inputs)
-    tail_o, final_state = finish(*tails, initial_state=states, cu_seqlens=cuts.tail_bounds)
-    return o.index_copy_(1, cuts.tail_tokens, tail_o), final_state
+    if len(cuts.tail_tokens):
+        tails = (tensor.index_select(1, cuts.tail_tokens) for tensor in inputs)
+        rest, _ = rule(
+            *tails, scale, states, cu_seqlens=cuts.tail_bounds, state_indices=cuts.tail_owners
+        )
+        o.index_copy_(1, cuts.tail_tokens, rest)
+    return o, states if output_final_state else None
 
 
 def _flashkda_prefill(
