@@ -18,16 +18,16 @@ __all__ = ["environment"]
 pytest_plugins = ["tests.integrations.vllm.wheel.support"]
 
 KDA = {"num_heads": 2, "head_dim": 32, "short_conv_kernel_size": 4}
-KDA |= {"kda_layers": [1, 2], "full_attn_layers": []}
+KDA |= {"kda_layers": [1], "full_attn_layers": []}
 KIMI = TINY | {"model_type": "kimi_linear", "linear_attn_config": KDA, "rms_norm_eps": 1e-5}
-KIMI |= {"first_k_dense_replace": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-SERVED = "KDA's decode in 2 layers and KDA's prefill in 2 layers. Left to vLLM: "
+KIMI |= {"num_hidden_layers": 1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SERVED = "KDA's decode in 1 layer and KDA's prefill in 1 layer. Left to vLLM: "
 VARIANTS = {
     "default": ({}, "all else"),
     "two_ranks": ({"tensor_parallel_size": 2}, "all else"),
     "drafts": (
         {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-        "KDA's draft tokens in 2 layers",
+        "KDA's draft tokens in 1 layer",
     ),
 }
 
