@@ -24,7 +24,7 @@ _TRITON = re.compile(r"(triton|tilewright\.(ops(\.\w+){1,2}\.triton|_runtime\.tr
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"](.+?)[>"]', re.MULTILINE)
 _PYTHON_HEADER = re.compile(r"pybind11/|(.*/)?Python\.h$")
 _MAY_SEE_PYTHON = re.compile(
-    r"csrc/(\w+/\w+/binding\.cc|common/(cuda/host|ascend)/(binding|python|signature)\.h)"
+    r"csrc/(\w+/\w+/(\w+/)?binding\.(cc|h)|common/(cuda/host|ascend)/(binding|python|signature)\.h)"
 )
 
 

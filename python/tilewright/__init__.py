@@ -6,6 +6,7 @@ from tilewright.ops.gated_delta_rule.api import chunk_gated_delta_rule, recurren
 from tilewright.ops.gated_delta_rule.kda.api import chunk_kda, recurrent_kda
 from tilewright.ops.gated_delta_rule.net.api import gated_delta_prefill, gated_delta_step
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.ops.gated_delta_rule.tables import CHUNK as GATED_DELTA_CHUNK
 from tilewright.ops.gated_delta_rule.validate import GATED_DELTA_MAX_HEAD_DIM
 from tilewright.ops.gemm.api import gemm
 from tilewright.ops.gemm.config import GemmConfig
@@ -20,6 +21,7 @@ from tilewright.ops.qknorm_rope.validate import QKNORM_ROPE_MAX_HEAD_DIM
 __version__ = "0.2.0"
 
 __all__ = [
+    "GATED_DELTA_CHUNK",
     "GATED_DELTA_MAX_HEAD_DIM",
     "LORA_MAX_RANK",
     "QKNORM_ROPE_MAX_HEAD_DIM",

@@ -17,8 +17,8 @@ from tests import harness
 from tests.gated_delta_rule import support
 from tests.gated_delta_rule.support import BF16, FP16, FP32, PER_TOKEN, assert_right, make, oracle
 from tests.harness.execution import copied
+from tilewright.ops.gated_delta_rule.api import PARALLEL
 from tilewright.ops.gated_delta_rule.parallel import rank as parallel
-from tilewright.ops.gated_delta_rule.parallel.chain import chain
 
 _SLOW = {"decay": 1e-2, "beta_shift": -2.0}  # so that what enters a piece still shows at its end
 PLAIN, ENGINE = Case(**_SLOW), replace(PATHS["engine"], final=True, **_SLOW)
@@ -109,7 +109,7 @@ def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(backend, device
     previous = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
-        chained = chain(empty, states, backend)
+        chained = parallel.chain(PARALLEL, empty, states, backend)
     finally:
         torch.set_float32_matmul_precision(previous)
     harness.assert_same_bits(chained[:, 1], states)
@@ -121,7 +121,7 @@ def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(backend, device
 def test_a_chain_of_maps(backend, device, heads, columns):
     maps = torch.randn(3, 2, heads, 256, 128, device=device).transpose(0, 1) / 11
     start = torch.randn(2, heads, columns, 128, device=device)
-    states, expected = chain(maps, start, backend), start.double()
+    states, expected = parallel.chain(PARALLEL, maps, start, backend), start.double()
     for step, (p, phi) in enumerate(each.double().chunk(2, 2) for each in maps.unbind(1)):
         expected = expected @ phi + torch.nn.functional.pad(p, (0, 0, 0, columns - 128))
         support.assert_close(states[:, step], expected, 1e-6, axes=2)

@@ -22,11 +22,13 @@ _TIMEOUT = timedelta(minutes=5)  # one rank may be compiling while the others wa
 
 
 def take_part(inputs, group, backend, with_plan):
+    """Only on a GPU does a rank cut long shares into pieces, whose chunks no plan has."""
+    is_whole = inputs["q"].is_cpu or inputs["q"].shape[1] < 512
     with_plan = with_plan and "cu_seqlens" in inputs
     call = planned(inputs) if with_plan else inputs
     with (
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
-        nothing_read_back_or_rebuilt() if with_plan else nullcontext(),
+        nothing_read_back_or_rebuilt() if with_plan and is_whole else nullcontext(),
     ):
         results = tilewright.chunk_gated_delta_rule(**call, group=group, backend=backend)
     return inputs, results, [sent.args[1].nbytes for sent in gather.call_args_list]

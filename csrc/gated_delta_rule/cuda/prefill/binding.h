@@ -2,8 +2,8 @@
 // net.
 #pragma once
 
+#include "csrc/gated_delta_rule/cuda/binding.h"
 #include "csrc/gated_delta_rule/cuda/prefill/params.h"
-#include "csrc/gated_delta_rule/cuda/rule.h"
 
 namespace tilewright::gated_delta_rule {
 

@@ -1,7 +1,7 @@
 // Binds a `Step` to its kernel.
 #pragma once
 
-#include "csrc/gated_delta_rule/cuda/rule.h"
+#include "csrc/gated_delta_rule/cuda/binding.h"
 #include "csrc/gated_delta_rule/cuda/step/params.h"
 
 namespace tilewright::gated_delta_rule {

@@ -14,7 +14,7 @@ from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.cuda import launch as cuda
 from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
 from tilewright.ops.gated_delta_rule.parallel import rank
-from tilewright.ops.gated_delta_rule.parallel.passes import Passes
+from tilewright.ops.gated_delta_rule.parallel.api import ops_over
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ CHUNK = Op(
     validate=validate.chunk,
     check_indices=validate.chunk_indices,
 )
-_PASSES = Passes(CHUNK, CHUNK_SCHEMA)
+PARALLEL = ops_over(CHUNK, CHUNK_SCHEMA)
 RECURRENT = Op(
     "recurrent_gated_delta_rule",
     Recurrent,
@@ -133,7 +133,7 @@ def chunk_gated_delta_rule(
     if group is None:
         CHUNK(call, backend)
     else:
-        rank.run(_PASSES, call, group, backend)
+        rank.run(CHUNK, PARALLEL, call, group, backend)
     return o, final_state
 
 

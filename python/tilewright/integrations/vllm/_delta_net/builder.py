@@ -11,12 +11,12 @@ from torch import Tensor
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend, GDNAttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
+from tilewright import GATED_DELTA_CHUNK as CHUNK
 from tilewright import GatedDeltaPlan
 from tilewright._runtime import modes
 from tilewright.integrations._compatibility import named_parameters, require_signature
 from tilewright.integrations.vllm._delta_net.core import NULL_ROW, Prompts, Steps
 from tilewright.integrations.vllm._transfer import to_device
-from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 _Mask = NDArray[np.bool_]
 

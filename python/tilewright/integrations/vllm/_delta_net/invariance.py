@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from tilewright import GATED_DELTA_CHUNK as CHUNK
 from tilewright.integrations._compatibility import Incompatible, require_signature
-from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 # vLLM 0.36 aligns its cuts itself, and leaves no piece of one token.
 _ALIGNS_ITSELF = hasattr(Scheduler, "_validate_prefill_chunk_alignment")

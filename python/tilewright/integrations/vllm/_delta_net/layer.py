@@ -14,10 +14,10 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import _encode_layer_name
 
+from tilewright import GATED_DELTA_CHUNK as CHUNK
 from tilewright.integrations._compatibility import Incompatible, named_parameters, require_signature
 from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._delta_net import core
-from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 _VllmLayer: Any = object  # for mypy, which cannot know the other base
 

@@ -13,10 +13,10 @@ from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from tilewright import GATED_DELTA_CHUNK as CHUNK
 from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm._delta_net.builder import Builder
 from tilewright.integrations.vllm._trial import Normal, require_close
-from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 
 class Request(NamedTuple):

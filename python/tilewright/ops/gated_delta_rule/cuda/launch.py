@@ -39,15 +39,6 @@ def chunk_gated_delta_rule(call: Chunk, *, may_cut: bool = True) -> Launch[Chunk
     )
 
 
-def maps(call: Chunk) -> Launch[Chunk]:
-    """See ../parallel/passes.py."""
-    require_served(call)
-    if not call.v.shape[2] or not call.sequences:
-        return do_nothing
-    require_tma(call.q, call.k, call.v, call.o)
-    return bind("gated_delta_rule", "maps", call, call.q.device)
-
-
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
     require_served(call)
     if not call.v.numel():

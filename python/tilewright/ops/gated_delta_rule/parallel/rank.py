@@ -15,47 +15,59 @@ from torch import Tensor
 from tilewright._runtime import modes
 from tilewright._runtime.binding import count_sms
 from tilewright._runtime.checks import Checker
+from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule import pool, validate
 from tilewright.ops.gated_delta_rule.calls import Chunk
-from tilewright.ops.gated_delta_rule.parallel.chain import chain
-from tilewright.ops.gated_delta_rule.parallel.passes import Passes
+from tilewright.ops.gated_delta_rule.parallel.calls import Chain, Ops
 from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 _STEP_TOKENS = 128  # those that take as long to run as one more piece does to chain
 
 
-def run(passes: Passes, call: Chunk, group: "dist.ProcessGroup", backend: str | None) -> None:
-    check = Checker(passes.prefill.name)
+def run(
+    prefill: Op[Chunk], ops: Ops, call: Chunk, group: "dist.ProcessGroup", backend: str | None
+) -> None:
+    check = Checker(prefill.name)
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         check.wrong_type("group", "a process group that holds this rank", type(group).__name__)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if ranks == 1:
-        passes.prefill(call, backend)
+        prefill(call, backend)
         return
     check.backend(backend)
     validate.chunk(check, call)
     if modes.check_indices:
         validate.chunk_indices(check, call)
 
-    call = call._replace(order=None, chunk_offsets=None, chunk_indices=None, sequence_count=None)
     count, (heads, value_dim), key_dim = count_pieces(call), call.v.shape[2:], call.q.shape[3]
     pieces = _cut(call, count)
+    call = _unplanned(call)  # no graph replays this, so the plan makes no sequence padding
     maps = call.v.new_empty(
         call.sequences, count, heads, value_dim + key_dim, key_dim, dtype=torch.float32
     )
-    passes.maps(pieces._replace(final_state=maps.flatten(0, 1)), backend)
-    own = chain(maps[:, 1:], maps[:, 0], backend)[:, -1] if count > 1 else maps[:, 0]
+    ops.maps(pieces._replace(final_state=maps.flatten(0, 1)), backend)
+    own = chain(ops, maps[:, 1:], maps[:, 0], backend)[:, -1] if count > 1 else maps[:, 0]
     shares = own.new_empty(ranks, *own.shape)
     dist.all_gather(list(shares), own.contiguous(), group=group)
 
     initial = pool.read(call, v_first=True)
-    after = chain(shares.transpose(0, 1), initial, backend)
+    after = chain(ops, shares.transpose(0, 1), initial, backend)
     starts = incoming = (after[:, rank - 1] if rank else initial)[:, None]
     if count > 1:
         starts = F.pad(incoming, (0, 0, 0, 0, 0, 0, 0, count - 1))
-        chain(maps[:, :-1], starts[:, 0], backend, out=starts[:, 1:])
+        chain(ops, maps[:, :-1], starts[:, 0], backend, out=starts[:, 1:])
     pool.write(call, after[:, -1].mT)
-    passes.outputs(_starting_from(starts, pieces, call), backend)
+    ops.outputs(_starting_from(starts, pieces, call), backend)
+
+
+def chain(
+    ops: Ops, maps: Tensor, start: Tensor, backend: str | None, out: Tensor | None = None
+) -> Tensor:
+    """Returns the `states` of a `Chain`."""
+    if out is None:
+        out = start.new_empty(*maps.shape[:2], *start.shape[1:])
+    ops.chain(Chain(maps, start, out), backend if backend in (None, "cuda") else "torch")
+    return out
 
 
 def count_pieces(call: Chunk) -> int:
@@ -81,7 +93,11 @@ def _cut(call: Chunk, count: int) -> Chunk:
         shares = call.cu_seqlens.clamp(0, tokens)[:, None]
         begins = torch.minimum(shares[:-1] + bounds[:-1], shares[1:])
         bounds = torch.cat([begins.flatten(), shares[-1]])
-    return call._replace(cu_seqlens=bounds)
+    return _unplanned(call)._replace(cu_seqlens=bounds)
+
+
+def _unplanned(call: Chunk) -> Chunk:
+    return call._replace(order=None, chunk_offsets=None, chunk_indices=None, sequence_count=None)
 
 
 def _starting_from(starts: Tensor, pieces: Chunk, call: Chunk) -> Chunk:

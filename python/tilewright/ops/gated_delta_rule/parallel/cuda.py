@@ -1,0 +1,35 @@
+"""Context parallel on Hopper, where one pass finds both parts of a map."""
+
+from tilewright._runtime.backend import Declined, Launch, do_nothing, require_hopper
+from tilewright._runtime.binding import bind, count_sms
+from tilewright.ops.gated_delta_rule.calls import Chunk
+from tilewright.ops.gated_delta_rule.cuda.launch import chunk_gated_delta_rule, require_served
+from tilewright.ops.gated_delta_rule.cuda.limits import DIM, require_tma
+from tilewright.ops.gated_delta_rule.parallel.calls import Chain
+
+_GROUP_COLUMNS = 8
+
+
+def maps(call: Chunk) -> Launch[Chunk]:
+    require_served(call)
+    if not call.v.shape[2] or not call.sequences:
+        return do_nothing
+    require_tma(call.q, call.k, call.v, call.o)
+    return bind("gated_delta_rule", "maps", call, call.q.device)
+
+
+def chain(call: Chain) -> Launch[Chain]:
+    device = call.maps.device
+    require_hopper(device)
+    if call.maps.shape[3:] != (2 * DIM, DIM):
+        raise Declined(f"it takes K = V = {DIM}")
+    if not call.states.numel():
+        return do_nothing
+    # Each block reads all of Phi, so there are no more of them than SMs.
+    groups = -(-call.start.shape[:3].numel() // (_GROUP_COLUMNS * count_sms(device)))
+    groups = min(1 << (groups - 1).bit_length(), DIM // _GROUP_COLUMNS)
+    return bind("gated_delta_rule", "chain", call, device, groups=groups)
+
+
+def outputs(call: Chunk) -> Launch[Chunk]:
+    return chunk_gated_delta_rule(call, may_cut=False)
