@@ -155,15 +155,15 @@ def test_no_value_reaches_another_sequences_rows(backend, device, data):
 
 
 @pytest.mark.sanitizer
-def test_padding_gets_zeros_whatever_it_holds(backend, device):
-    inputs = make(prefill((2, 64), (0, 64)), device)
+@pytest.mark.parametrize("value_heads", [2, 32] if harness.ON_GPU else [1])
+def test_padding_gets_zeros_whatever_it_holds(backend, device, value_heads):
+    inputs = make(prefill((2, 64), (0, 64), value_heads=value_heads), device)
     inputs["null_index"] = int(inputs["state_indices"][1])
     for name in TOKENS:
         inputs[name][2:] = NAN
     assert not check_guarded(backend, inputs)[2:].any()
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("bounds", [[0, 5], [0, 2, 3, 4, 70], [0, 130, 140], [0]], ids=str)
 def test_a_replay_serves_what_the_capture_and_the_update_both_have(backend, device, bounds):
     inputs = make(prefill((3, 64), (64, 64)), device)

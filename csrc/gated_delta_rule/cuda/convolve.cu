@@ -10,7 +10,7 @@
 namespace tilewright::gated_delta_rule {
 namespace {
 
-using prefill::Checkpoint, prefill::PlannedChunk, prefill::Sequence;
+using prefill::NetSequence;
 
 constexpr int kWarps = 4, kChannels = kDim / kWarpSize;
 constexpr int kRun = 32, kRunsPerChunk = kChunk / kRun;
@@ -67,7 +67,7 @@ __device__ void read(Row (&rows)[kRows], const TensorView<>& view, int64_t at, i
 
 class Convolution {
  public:
-  __device__ Convolution(const NetParams& p, const Sequence& sequence, int head)
+  __device__ Convolution(const NetParams& p, const NetSequence& sequence, int head)
       : p_(p), sequence_(sequence), head_(head), channel_(head * kDim + kChannels * lane_index()) {}
 
   __device__ void run(int begin, int tokens) {
@@ -124,7 +124,7 @@ class Convolution {
   // The inputs before token `end`.
   __device__ void read_history(Row (&history)[kHistory], int end) const {
     const int known = min(end - sequence_.begin, kHistory);
-    if (known < kHistory && prefill::resumes(p_, sequence_.index)) {
+    if (known < kHistory && sequence_.resumes) {
       read(history, p_.conv_state, offset_of(p_.conv_state, sequence_.row, channel_, 0), 1);
       for (int i = 0; i < known; ++i) history[0] = history[1], history[1] = history[2];
     }
@@ -152,7 +152,7 @@ class Convolution {
   }
 
   const NetParams& p_;
-  const Sequence& sequence_;
+  const NetSequence& sequence_;
   const int head_, channel_;
   Row weights_[kTaps], bias_[1];
 };
@@ -169,17 +169,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 6)
   const uint32_t run = (gridDim.x - 1 - blockIdx.x) / blocks_per_run;
   const int head = blockIdx.x % blocks_per_run * kWarps + warp_in_group();
   pdl_wait();
-  const PlannedChunk chunk(p, run / kRunsPerChunk);
-  const Sequence& sequence = chunk.sequence;
-  const int begin = chunk.begin + run % kRunsPerChunk * kRun;
-  const int tokens = uniform(min(chunk.end - begin, kRun));
-  if (tokens <= 0 || head >= heads_of(p)) return;
+  const int* chunk = p.chunk_indices + run / kRunsPerChunk * 2;
+  const int index = __ldcg(chunk), place = __ldcg(chunk + 1);
+  if (uniform(index) < 0 || index >= p.sequences || head >= heads_of(p)) return;
+  const NetSequence sequence(p, index);
+  const int begin = sequence.begin + place * kChunk + run % kRunsPerChunk * kRun;
+  const int tokens = uniform(sequence.row < 0 ? 0 : min(sequence.end - begin, kRun));
+  if (tokens <= 0) return;
 
   Convolution convolution(p, sequence, head);
   convolution.run(begin, tokens);
   if (begin > sequence.begin) return;
-  if (const Checkpoint saved(p, sequence); saved.token >= 0)
-    convolution.save(saved.token, saved.row);
+  if (const auto [token, row] = sequence.checkpoint; token >= 0) convolution.save(token, row);
   convolution.save(sequence.end, sequence.row);
 }
 

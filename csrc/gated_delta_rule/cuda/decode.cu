@@ -7,9 +7,6 @@ namespace tilewright::gated_delta_rule {
 namespace {
 
 constexpr int kThreads = 64;
-// A small grid hides its latency by prefetching a guessed row. In an engine, a larger one is faster
-// without, and so are the kernels that follow it.
-constexpr int kMostBlocksThatGuess = 512;
 
 // A lane's view of the current token. Its addresses are ready before the kernel ahead has ended.
 template <class T, class State, bool kIsKda>
@@ -92,12 +89,9 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
 
   // The kernel ahead may still write the indices, so the row that they give here is a guess.
   State state;
-  int row = -1;
-  if (!p.state_indices.data || gridDim.x <= kMostBlocksThatGuess) {
-    row = state_row(p, batch);
-    state.locate(p.state, row, head, column);
-    if (row >= 0) state.prefetch();
-  }
+  int row = state_row(p, batch);
+  state.locate(p.state, row, head, column);
+  if (row >= 0) state.prefetch();
   pdl_wait();
 
   token.load();

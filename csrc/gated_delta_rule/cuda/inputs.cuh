@@ -47,6 +47,26 @@ class Scalar {
   uint32_t wide_ = 0, narrow_ = 0;
 };
 
+// The same for an entry of a vector of indices. It is 0 if there is no such vector.
+class Index {
+ public:
+  __device__ Index(const TensorView<>& view, int at) {
+    asm volatile(
+        "{ .reg .pred any, wide, narrow; setp.ne.b64 any, %3, 0;"
+        "setp.ne.and.b32 wide|narrow, %4, 0, any;"
+        "@wide ld.global.cg.b64 %0, [%2]; @narrow ld.global.cg.b32 %1, [%2]; }"
+        : "+l"(wide_), "+r"(narrow_)
+        : "l"(static_cast<const char*>(view.data) + (at * view.strides[0] << (2 + view.is_wide))),
+          "l"(view.data), "r"(int{view.is_wide}));
+  }
+
+  __device__ int64_t value() const { return wide_ | narrow_; }
+
+ private:
+  int64_t wide_ = 0;
+  int narrow_ = 0;
+};
+
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
 // The series keeps the relative error small where 1 + exp(x) would round to nearly 1.

@@ -20,9 +20,12 @@ class GatedNorm {
   // `weights` is this warpgroup's own shared memory.
   __device__ GatedNorm(const NetParams& p, Weights (&weights)[kDim / 8])
       : p_(p), weights_(weights) {
-    const int i = thread_in_group();
-    reinterpret_cast<float*>(weights)[i] =
-        Scalar<bf16>(p.norm_weight, i * p.norm_weight.strides[0]).value();
+    weight_ = {p.norm_weight, thread_in_group() * p.norm_weight.strides[0]};
+  }
+
+  // Once, before any outputs are gated. It waits for a load.
+  __device__ void share_weights() const {
+    reinterpret_cast<float*>(weights_)[thread_in_group()] = weight_.value();
     warpgroup_sync();
   }
 
@@ -36,7 +39,7 @@ class GatedNorm {
 
   // Writes `kCount` rows from `first` on. `load(row, half)` gives the lane's vector of the rule's
   // outputs. All loads go out together.
-  template <int kCount, class Load>
+  template <int kCount, bool kSharesWeights, class Load>
   __device__ void write(OutputRows rows, int first, Load load) const {
     constexpr int kRows = kCount / 16;  // a lane's
     const auto row_of = [&](int i) { return first + thread_in_group() / 8 + 16 * i; };
@@ -49,13 +52,15 @@ class GatedNorm {
           z + (rows.token + row) * p_.z.strides[0] + column(half), row < rows.tokens);
     });
 
-    float norms[kRows];
+    if constexpr (kSharesWeights) share_weights();
+
+    float norms[kRows];  // 0 for a row of zeros, as padding has: it stays so, whatever z holds
     unrolled<kRows>([&](int i) {
       float even = 0.0f, odd = 0.0f;
       unrolled<kPair>([&](int half) { add_squares<bf16>(even, odd, values[i][half]); });
       float sum = even + odd;
       unrolled<3>([&](int bit) { sum += __shfl_xor_sync(kAllLanes, sum, 1 << bit); });
-      norms[i] = rsqrtf(fmaf(sum, 1.0f / kDim, p_.eps));
+      norms[i] = sum == 0 ? 0.0f : rsqrtf(fmaf(sum, 1.0f / kDim, p_.eps));
     });
 #pragma unroll 1  // or ptxas would move loads down to their uses
     for (int half = 0; half < kPair; ++half) {
@@ -73,19 +78,21 @@ class GatedNorm {
   __device__ Packed<8> gated(Packed<8> values, const Packed<8>& gates, const Weights& own,
                              float norm) const {
     const auto one = [&](float value, float z, float weight) {
-      value *= fmaf(tanh_fast(0.5f * z), 0.5f * norm, 0.5f * norm);
-      if (!p_.gate_is_sigmoid) value *= z;
-      return value * weight;
+      const float gate = fmaf(tanh_fast(0.5f * z), 0.5f * norm, 0.5f * norm);
+      return value * gate * (weight * (p_.gate_is_sigmoid ? 1.0f : z));
     };
+    const uint32_t kept = unhoisted(norm == 0 ? 0 : -1);  // a branch would cost more
     unrolled<4>([&](int i) {
       const float2 x = unpack<bf16>(values.pairs[i]), z = unpack<bf16>(gates.pairs[i]);
-      values.pairs[i] = pack<bf16>(one(x.x, z.x, own.pairs[i].x), one(x.y, z.y, own.pairs[i].y));
+      values.pairs[i] =
+          pack<bf16>(one(x.x, z.x, own.pairs[i].x), one(x.y, z.y, own.pairs[i].y)) & kept;
     });
     return values;
   }
 
   const NetParams& p_;
-  const Weights* const weights_;
+  Weights* const weights_;
+  Scalar<bf16> weight_;
 };
 
 }  // namespace tilewright::gated_delta_rule::prefill

@@ -1,44 +1,40 @@
-// The delta net's sequences: their chunks, whether they resume, and their checkpoints.
+// A sequence of the delta net: whether it resumes, and its checkpoint.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/prefill/pieces.cuh"
 
 namespace tilewright::gated_delta_rule::prefill {
 
-// One of the plan's. It has no tokens if it is padding, or if a replay's tensors end before it.
-struct PlannedChunk {
-  Sequence sequence;
-  int begin, end;
-
-  __device__ PlannedChunk(const NetParams& p, int number)
-      : PlannedChunk(p, __ldcg(p.chunk_indices + 2 * number),
-                     __ldcg(p.chunk_indices + 2 * number + 1)) {}
-
- private:
-  __device__ PlannedChunk(const NetParams& p, uint32_t index, int place)
-      : sequence(p, index < p.sequences ? index : 0), begin(sequence.begin + place * kChunk) {
-    end = index < p.sequences && sequence.row >= 0 ? min(begin + kChunk, sequence.end) : begin;
-  }
-};
-
-__device__ __forceinline__ bool resumes(const NetParams& p, int sequence) {
-  const TensorView<const bool>& flags = p.has_initial_state;
-  return !flags.data ||
-         __ldcg(reinterpret_cast<const char*>(flags.data) + sequence * flags.strides[0]);
-}
-
 // The token before which a sequence's states go to `row`. With no checkpoint, it is -1.
 struct Checkpoint {
   int token = -1, row = 0;
+};
 
-  Checkpoint() = default;
-  __device__ Checkpoint(const NetParams& p, const Sequence& sequence) {
-    if (!p.checkpoint_offsets.data) return;
-    const int64_t offset = read_index(p.checkpoint_offsets, sequence.index);
-    row = row_named(p, read_index(p.checkpoint_indices, sequence.index));
-    if (row >= 0 && 0 < offset && offset <= sequence.end - sequence.begin && offset % kChunk == 0)
-      token = sequence.begin + offset;
+struct NetSequence : Sequence {
+  bool resumes;
+  Checkpoint checkpoint;
+
+  __device__ NetSequence(const NetParams& p, int n)
+      : NetSequence(p, n, flag_of(p.has_initial_state, n), {p.checkpoint_offsets, n},
+                    {p.checkpoint_indices, n}) {}
+
+ private:
+  // The arguments are on their way while the base reads its own.
+  __device__ NetSequence(const NetParams& p, int n, uint32_t flag, Index offset, Index saved)
+      : Sequence(p, n), resumes(flag) {
+    if (begin == end) row = -1;  // it keeps its rows, even if it is new
+    const int64_t tokens = offset.value();
+    checkpoint.row = row_named(p, saved.value());
+    if (checkpoint.row >= 0 && 0 < tokens && tokens <= end - begin && tokens % kChunk == 0)
+      checkpoint.token = begin + tokens;
+  }
+
+  __device__ static uint32_t flag_of(const TensorView<const uint8_t>& flags, int n) {
+    return flags.data ? __ldcg(flags.data + n * flags.strides[0]) : 1;
   }
 };
+
+template <class P>
+using SequenceOf = std::conditional_t<kIsNet<P>, NetSequence, Sequence>;
 
 }  // namespace tilewright::gated_delta_rule::prefill

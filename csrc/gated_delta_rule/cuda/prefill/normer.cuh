@@ -16,6 +16,7 @@ __device__ __forceinline__ void norm_outputs(const NetParams& p, Stage* stages, 
   constexpr int kRows = kChunk / kNormers;
   __shared__ GatedNorm::Weights weights[kNormers][kDim / 8];
   const GatedNorm norm(p, weights[normer]);
+  norm.share_weights();
 #pragma unroll 1
   for (Chunks at(stages, {uint32_t(own_block())});; at.advance(kPair)) {
     at.consumer_wait();
@@ -27,7 +28,7 @@ __device__ __forceinline__ void norm_outputs(const NetParams& p, Stage* stages, 
       return load_dsmem(mapa(block, StageTiles(at.index()).v().vector(row, norm.vector())));
     };
     if (stage.outputs.tokens > normer * kRows)
-      norm.write<kRows>(stage.outputs, normer * kRows, load);
+      norm.write<kRows, false>(stage.outputs, normer * kRows, load);
 
     // An arrival does not wait for loads from the cluster, so it must follow their use.
     stage.outputs_empty.arrive();

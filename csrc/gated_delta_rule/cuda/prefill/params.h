@@ -42,7 +42,7 @@ struct PrefillParams : Params {
 // The delta net's. Its convolution writes q and k, normalised, to scratch, and v to `o`.
 struct NetParams : PrefillParams, Layer {
   CUtensorMap z_map;
-  TensorView<const bool> has_initial_state;
+  TensorView<const uint8_t> has_initial_state;
   TensorView<> checkpoint_offsets, checkpoint_indices;
   const int* chunk_indices;  // the plan's
   int chunks;

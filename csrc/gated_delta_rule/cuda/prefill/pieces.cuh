@@ -19,8 +19,12 @@ namespace tilewright::gated_delta_rule::prefill {
 
 constexpr int kNoCut = -1;
 
+__device__ __forceinline__ int clamped(const Params& p, Index bound) {
+  return min(max(bound.value(), int64_t{0}), int64_t{p.tokens});
+}
+
 __device__ __forceinline__ int bound(const Params& p, int index) {
-  return min(max(read_index(p.bounds, index), int64_t{0}), int64_t{p.tokens});
+  return clamped(p, {p.bounds, index});
 }
 
 __device__ __forceinline__ int planned_sequences(const PrefillParams& p) {
@@ -38,13 +42,14 @@ struct Sequence {
   int index, batch = 0, begin = 0, end, row;
 
   __device__ Sequence(const PrefillParams& p, int n) : index(n), end(p.tokens) {
+    const Index lower(p.bounds, n), upper(p.bounds, n + 1), named(p.state_indices, n);
     const int planned = planned_sequences(p);
     if (p.bounds.data) {
-      begin = bound(p, n), end = max(bound(p, n + 1), begin);
+      begin = clamped(p, lower), end = max(clamped(p, upper), begin);
     } else {
       batch = n;
     }
-    row = state_row(p, n);
+    row = p.state_indices.data ? row_named(p, named.value()) : n;
     if (n >= planned) row = -1;
   }
 

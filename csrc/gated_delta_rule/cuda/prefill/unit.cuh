@@ -49,9 +49,15 @@ struct Unit {
     if (piece < p.cuts) {
       const Cut cut(p, piece);
       exists = cut.token != kNoCut;
-      if (exists) start_at(p, cut.sequence, cut.token - (p.is_before_join ? p.piece_tokens : 0));
+      if (!exists) return;
+      const int token = cut.token - (p.is_before_join ? p.piece_tokens : 0);
+      if constexpr (kIsNet<P>) {
+        start_at(p, NetSequence(p, cut.sequence.index), token);
+      } else {
+        start_at(p, cut.sequence, token);
+      }
     } else {
-      const Sequence sequence(p, sequence_at(p, piece - p.cuts));
+      const SequenceOf<P> sequence(p, sequence_at(p, piece - p.cuts));
       exists = !sequence.is_cut(p);
       if (exists) start_at(p, sequence, sequence.begin);
     }
@@ -93,12 +99,9 @@ struct Unit {
 
  private:
   template <class P>
-  __device__ void start_at(const P& p, const Sequence& sequence, int token) {
+  __device__ void start_at(const P& p, const SequenceOf<P>& sequence, int token) {
     index = sequence.index, batch = sequence.batch, row = sequence.row;
-    if constexpr (kIsNet<P>) {
-      starts_from_row = resumes(p, index), checkpoint = {p, sequence};
-      if (sequence.begin == sequence.end) row = -1;  // it keeps its rows, even if it is new
-    }
+    if constexpr (kIsNet<P>) starts_from_row = sequence.resumes, checkpoint = sequence.checkpoint;
     begin = token, end = sequence.end;
     if (begin > sequence.begin) cut_before = sequence.cut_at(p, begin);
     if (sequence.is_cut(p) && end - begin > p.piece_tokens) {
