@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -133,7 +134,7 @@ def test_a_rank_may_cut_its_shares_into_pieces(backend, device, monkeypatch, cas
     """The second of two ranks with the same tokens."""
     pretend_to_be_second(monkeypatch)
     monkeypatch.setattr(parallel, "count_pieces", lambda call: 3)
-    lengths = (131, 5) if case.packed else (131,)
+    lengths = (200, 5) if case.packed else (131,)
     own = support.with_padding(make(case, device, lengths=lengths))
     pieces = [(length, length) for length in lengths]
     twice = [token for span in pairwise([0, *accumulate(lengths)]) for token in [*range(*span)] * 2]
@@ -143,6 +144,15 @@ def test_a_rank_may_cut_its_shares_into_pieces(backend, device, monkeypatch, cas
     before, (o, final) = copied(own), oracle(whole)
     results = support.run(backend, **own, group=dist.ProcessGroup(0, 2))
     assert_right(before, own, *results, (o[:, tokens_of(1, pieces, case.packed)], final))
+
+
+def test_each_share_is_cut_by_its_own_length(device, monkeypatch):
+    pretend_to_be_second(monkeypatch)
+    monkeypatch.setattr(parallel, "count_pieces", lambda call: 2)
+    inputs = make(replace(PLAIN, value_heads=1), device, lengths=(128, 300, 0))
+    with mock.patch.object(parallel, "_starting_from", wraps=parallel._starting_from) as start:
+        support.run("torch", **inputs, group=dist.ProcessGroup(0, 2))
+    assert start.call_args.args[1].cu_seqlens.tolist() == [0, 64, 128, 256, 428, 428, 428]
 
 
 def test_the_null_index_names_a_row_of_the_pool_and_not_a_sequence(device, monkeypatch):

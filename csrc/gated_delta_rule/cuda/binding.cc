@@ -1,6 +1,8 @@
 // The family's extension, and the binding of a decode step.
 #include "csrc/gated_delta_rule/cuda/kda/binding.h"
 
+#include "csrc/gated_delta_rule/cuda/net/binding.h"
+#include "csrc/gated_delta_rule/cuda/parallel/binding.h"
 #include "csrc/gated_delta_rule/cuda/prefill/binding.h"
 #include "csrc/gated_delta_rule/cuda/step/binding.h"
 

@@ -58,4 +58,30 @@ class Rule : public Binding<P> {
   bool is_bf16_;
 };
 
+// What every prefill has.
+template <class P>
+class Chunked : public Rule<P> {
+ protected:
+  using Rule<P>::bind, Rule<P>::tensor, Rule<P>::params_;
+
+  Chunked(const Record& call, const char* state) : Rule<P>(call, state) {
+    bind(params_.order, tensor("order")), bind(params_.sequence_count, tensor("sequence_count"));
+  }
+
+  static const char* state_of(const Record& call) {
+    return call.has("pool") ? "pool" : "initial_state";
+  }
+
+  // `offset` is in bytes.
+  void map_tokens(CUtensorMap& map, const TensorView<>& view, int heads, const Tensor& memory,
+                  int64_t offset = 0) {
+    if (!params_.tokens) return;
+    const int64_t* strides = view.strides;
+    bind(map, memory,
+         map_heads({params_.batches, params_.tokens, heads, kDim},
+                   {strides[0], strides[1], strides[2], 1}, kChunk),
+         offset);
+  }
+};
+
 }  // namespace tilewright::gated_delta_rule

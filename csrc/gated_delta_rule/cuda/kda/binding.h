@@ -1,8 +1,8 @@
 // Binds a `Chunk` of KDA to its kernels.
 #pragma once
 
+#include "csrc/gated_delta_rule/cuda/binding.h"
 #include "csrc/gated_delta_rule/cuda/kda/params.h"
-#include "csrc/gated_delta_rule/cuda/prefill/binding.h"
 
 namespace tilewright::gated_delta_rule {
 

@@ -1,5 +1,4 @@
-// Binds the prefills to their kernels: a `Chunk` of the bare rule, and a `Prefill` of the delta
-// net.
+// Binds a `Chunk` of the delta rule to its kernels.
 #pragma once
 
 #include "csrc/gated_delta_rule/cuda/binding.h"
@@ -7,8 +6,9 @@
 
 namespace tilewright::gated_delta_rule {
 
+// A prefill that runs on the pairs of kernel.cuh.
 template <class P>
-class Chunked : public Rule<P> {
+class OnPairs : public Chunked<P> {
  public:
   void launch(P& p, uintptr_t stream) const {
     if (join_) {
@@ -20,26 +20,7 @@ class Chunked : public Rule<P> {
   }
 
  protected:
-  using Rule<P>::bind, Rule<P>::tensor, Rule<P>::params_;
-
-  Chunked(const Record& call, const char* state) : Rule<P>(call, state) {
-    bind(params_.order, tensor("order")), bind(params_.sequence_count, tensor("sequence_count"));
-  }
-
-  static const char* state_of(const Record& call) {
-    return call.has("pool") ? "pool" : "initial_state";
-  }
-
-  // `offset` is in bytes.
-  void map_tokens(CUtensorMap& map, const TensorView<>& view, int heads, const Tensor& memory,
-                  int64_t offset = 0) {
-    if (!params_.tokens) return;
-    const int64_t* strides = view.strides;
-    bind(map, memory,
-         map_heads({params_.batches, params_.tokens, heads, kDim},
-                   {strides[0], strides[1], strides[2], 1}, kChunk),
-         offset);
-  }
+  using Chunked<P>::Chunked, Chunked<P>::bind, Chunked<P>::params_;
 
   // Rows of the contiguous axis must start on 16 bytes. Python has checked that if `is_mapped`.
   void map_states(StateKind kind, const TensorView<>& view, const Tensor& memory, int rows,
@@ -97,9 +78,9 @@ class Chunked : public Rule<P> {
 };
 
 // What a `Chunk` is to each op that takes one.
-class Bare : public Chunked<PrefillParams> {
+class Bare : public OnPairs<PrefillParams> {
  protected:
-  Bare(const Record& call) : Chunked(call, state_of(call)) {
+  Bare(const Record& call) : OnPairs(call, state_of(call)) {
     PrefillParams& p = params_;
     bind_operands(call);
     map_tokens(p.q_map, p.q, p.key_heads, tensor("q"));
@@ -125,73 +106,6 @@ class Prefill : public Bare {
     cut_into_pieces(plan["schedule"]);
     choose_kernels(kernels(), plan);
   }
-};
-
-class Maps : public Bare {
- public:
-  Maps(const Record& call, const Record&) : Bare(call) {
-    PrefillParams& p = params_;
-    bind_states(p.states[kMaps].view, "final_state");
-    p.maps_sequences = true, p.cut_above = INT32_MAX;
-    kernel_ = configure(kernels().pairs, int64_t{p.sequences} * p.heads, kPair);
-  }
-};
-
-class Chain : public Binding<ChainParams> {
- public:
-  Chain(const Record& call, const Record& plan) : Binding(call) {
-    ChainParams& p = params_;
-    bind(p.maps, "maps"), bind(p.start, "start");
-    const Tensor states = bind(p.states, "states");
-    p.sequences = states.size(0), p.steps = states.size(1);
-    p.heads = states.size(2), p.columns = states.size(3);
-    p.groups = plan.get("groups");
-    kernel_ = chain_kernel(p);
-  }
-
-  void launch(ChainParams& p, uintptr_t stream) const { kernel_->launch(p, stream); }
-
- private:
-  std::optional<Kernel<ChainParams>> kernel_;
-};
-
-class NetPrefill : public Chunked<NetParams> {
- public:
-  NetPrefill(const Record& call, const Record& plan) : Chunked(call, "state") {
-    NetParams& p = params_;
-    bind_layer(call);
-    p.batches = 1, p.normalises = false;
-    for (TensorView<>* view : {&p.o, &p.g, &p.beta})  // they get a batch axis
-      std::rotate(view->strides, view->strides + 3, view->strides + 4);
-    bind(p.has_initial_state, "has_initial_state");
-    bind(p.checkpoint_offsets, "checkpoint_offsets");
-    bind(p.checkpoint_indices, "checkpoint_indices");
-    p.chunks = bind(p.chunk_indices, tensor("chunk_indices")).size(0);
-    map_states(kGiven, p.state, tensor("state"), p.state_rows, plan.get<bool>("state_is_mapped"));
-
-    // Each token's keys follow its queries.
-    const int64_t query_bytes = p.key_heads * kDim * sizeof(uint16_t);
-    const Tensor memory = cut_into_pieces(plan["schedule"], 2 * query_bytes * p.tokens);
-    p.q = {nullptr, {0, 2 * p.key_heads * kDim, kDim, 1}};
-    bind(p.q.data, memory, map_bytes());
-    map_tokens(p.q_map, p.q, p.key_heads, memory, map_bytes());
-    map_tokens(p.k_map, p.q, p.key_heads, memory, map_bytes() + query_bytes);
-    map_tokens(p.v_map, p.o, p.heads, tensor("o"));
-    map_tokens(p.o_map, p.o, p.heads, tensor("o"));
-    map_tokens(p.z_map, {nullptr, {0, p.z.strides[0], p.z.strides[1]}}, p.heads, tensor("z"));
-    convolve_ = convolve_kernel(p);
-    choose_kernels(net_prefill_kernels(), plan);
-    if (!is_helped_) norm_ = gated_norm_kernel(p);
-  }
-
-  void launch(NetParams& p, uintptr_t stream) const {
-    convolve_->launch(p, stream);
-    Chunked::launch(p, stream);
-    if (norm_) norm_->launch(p, stream);
-  }
-
- private:
-  std::optional<Kernel<NetParams>> convolve_, norm_;
 };
 
 }  // namespace tilewright::gated_delta_rule

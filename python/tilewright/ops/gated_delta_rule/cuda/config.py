@@ -47,12 +47,18 @@ def choose(
         cut_above, piece = min(_cut(tokens, heads, count) for count in counts)
     cuts = (tokens - 1) // piece if longest > cut_above and sequences else 0
 
-    # Blocks that stay overlap one unit's end with the next one's start. Where units may be long
-    # and uneven, the GPU's own scheduler does better.
     units = (cuts + sequences) * heads
-    stay = (in_order and not cuts) or tokens <= 512 * sequences
+    stay = blocks_stay(tokens, sequences, in_order and not cuts)
     clusters = max(min(units, pairs) if stay else units, 1)
     return Schedule(cut_above if cuts else _NEVER, piece, cuts, clusters)
+
+
+def blocks_stay(tokens: int, sequences: int, are_even: bool) -> bool:
+    """Blocks that stay overlap one unit's end with the next one's start.
+
+    Where units may be long, and would not be dealt evenly, the GPU's own scheduler does better.
+    """
+    return are_even or tokens <= 512 * sequences
 
 
 def _cut(tokens: int, heads: int, pieces: int) -> tuple[int, int]:

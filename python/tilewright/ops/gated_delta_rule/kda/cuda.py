@@ -7,6 +7,7 @@ import torch
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
 from tilewright._runtime.binding import bind, count_sms
 from tilewright.ops.gated_delta_rule.calls import Chunk
+from tilewright.ops.gated_delta_rule.cuda.config import blocks_stay
 from tilewright.ops.gated_delta_rule.cuda.launch import require_served
 from tilewright.ops.gated_delta_rule.cuda.limits import require_tma
 from tilewright.ops.gated_delta_rule.tables import CHUNK
@@ -38,10 +39,8 @@ def choose(
     slots = tokens // CHUNK + tokens // long_above + 1 if sequences and longest > long_above else 0
     preparers = min(slots * heads, _PREPARERS_ON_SM * num_sms)
 
-    # Blocks that stay overlap one unit's end with the next one's start. Where units may be long
-    # and uneven, the GPU's own scheduler does better.
     units = sequences * heads
-    if units > num_sms and (is_dense or tokens <= 512 * sequences):
+    if units > num_sms and blocks_stay(tokens, sequences, is_dense):
         return Schedule(long_above, slots, preparers, 1, num_sms)
     splits = 2 if slots else 1
     return Schedule(long_above, slots, preparers, splits, max(units * splits, 1))

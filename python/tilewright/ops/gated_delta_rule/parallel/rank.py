@@ -87,12 +87,13 @@ def _cut(call: Chunk, count: int) -> Chunk:
     if count == 1:
         return call
     tokens, device = call.q.shape[1], call.q.device
-    length = -(-tokens // (count * CHUNK)) * CHUNK
-    bounds = torch.arange(0, (count + 1) * length, length, device=device)
-    if call.cu_seqlens is not None:
-        shares = call.cu_seqlens.clamp(0, tokens)[:, None]
-        begins = torch.minimum(shares[:-1] + bounds[:-1], shares[1:])
-        bounds = torch.cat([begins.flatten(), shares[-1]])
+    if call.cu_seqlens is None:
+        length = -(-tokens // (count * CHUNK)) * CHUNK
+        bounds = torch.arange(0, (count + 1) * length, length, device=device)
+    else:
+        shares = call.cu_seqlens.clamp(0, tokens)
+        chunks = shares.diff()[:, None] * torch.arange(count, device=device) // (count * CHUNK)
+        bounds = torch.cat([shares[:-1, None].add(chunks, alpha=CHUNK).flatten(), shares[-1:]])
     return _unplanned(call)._replace(cu_seqlens=bounds)
 
 
