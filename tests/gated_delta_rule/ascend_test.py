@@ -6,6 +6,7 @@ import pytest
 
 from kernels.gated_delta_rule.cases import Case
 from tests import harness
+from tests.gated_delta_rule import net_support
 from tests.gated_delta_rule.support import FP32, check, make, planned, run, step_on
 from tilewright._runtime import ascend
 
@@ -19,6 +20,14 @@ def test_the_simulator_runs_only_when_it_is_forced(backend, device):
         assert launch.called == (device.type == "npu")
         run(backend, **inputs)
     assert [call.args[1] for call in launch.call_args_list[-2:]] == ["state_pass", "output"]
+
+
+@pytest.mark.parametrize("name", ["prefill", "step"])
+def test_the_delta_net_runs_the_rules_kernels(backend, device, name):
+    launch = ascend.Kernels("gated_delta_rule", device).launch
+    with mock.patch.object(ascend.Kernels, "launch", side_effect=launch) as spy:
+        net_support.check(backend, net_support.make(name, device))
+    assert {call.args[0] for call in spy.call_args_list} == {"state_pass", "output"}
 
 
 def test_a_models_head_size_in_fp32(backend, device):

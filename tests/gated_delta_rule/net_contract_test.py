@@ -17,6 +17,7 @@ HEADS = {"heads": 2, "value_heads": 4} if harness.ON_GPU else {"heads": 1, "valu
 
 
 class DeltaNet(Contract):
+    backends = ("cuda", "triton", "ascend", "torch")
     written = net_support.WRITTEN
     indices = ("state_indices",)
     far_axes = (("qkv", 0), ("z", 0), ("out", 0), ("g", 0), ("conv_state", 0), ("state", 0))

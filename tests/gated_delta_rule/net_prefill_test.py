@@ -18,8 +18,7 @@ from tests.gated_delta_rule.support import BF16, FP16, FP32, NAN, nothing_read_b
 from tests.harness.execution import copied
 from tilewright.ops.gated_delta_rule.cuda import config
 
-pytestmark = pytest.mark.backends("torch", "triton", "cuda")
-any_dtype = pytest.mark.backends("torch", "triton")
+any_dtype = pytest.mark.backends("torch", "triton", "ascend")
 on_kernels = pytest.mark.backends("triton", "cuda")
 
 PER_SEQUENCE = ("state_indices", "has_initial_state", "checkpoint_offsets", "checkpoint_indices")
@@ -73,7 +72,7 @@ def test_a_checkpoint_anywhere_among_the_pieces(backend, device, offset, pool, m
     check_with_nan_in_new_rows(backend, make(case, device, seed=offset // 64))
 
 
-@pytest.mark.backends("torch", *["triton", "cuda"] * harness.ON_GPU)
+@pytest.mark.backends("torch", "ascend", *["triton", "cuda"] * harness.ON_GPU)
 def test_long_sequences_that_all_resume(backend, device):
     case = prefill((700, 64, 515), (640, 64, 128), heads=2, value_heads=8, decay=1e-3)
     check(backend, make(case, device) | {"has_initial_state": None, "eps": 1e-3})

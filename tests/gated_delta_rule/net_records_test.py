@@ -14,8 +14,6 @@ from tests.gated_delta_rule.net_support import TOKENS, check, check_guarded, mak
 from tests.gated_delta_rule.support import BF16, FP16, FP32, NAN, assert_close
 from tests.harness.execution import copied
 
-pytestmark = pytest.mark.backends("torch", "triton", "cuda")
-
 
 def speculate(backends, reference, device, drafts, pool, sequences=3, **shape):
     """Yields what each step with records gave, and what `reference` gave with a row for each draft.

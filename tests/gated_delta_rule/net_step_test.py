@@ -22,8 +22,7 @@ from tests.gated_delta_rule.net_support import (
 from tests.gated_delta_rule.support import BF16, FP16, FP32, NAN
 from tests.harness.execution import copied
 
-pytestmark = pytest.mark.backends("torch", "triton", "cuda")
-any_shape = pytest.mark.backends("torch", "triton")
+any_shape = pytest.mark.backends("torch", "triton", "ascend")
 
 POOLS = (FP32, BF16, FP16)
 

@@ -37,14 +37,28 @@ def _as_chunk(call: Recurrent) -> Chunk:
 
 
 def _prefill(kernels: Kernels, call: Chunk) -> None:
-    running = _in_tiles(pool.read(call).mT)
-    windows.write_outputs(call, partial(_finish, kernels, running, call.scale))
-    pool.write(call, running.mT[..., : call.q.shape[3], : call.v.shape[3]])
+    pool.write(call, advance(kernels, call, pool.read(call)))
 
 
-def _finish(kernels: Kernels, running: Tensor, scale: float, window: windows.Window) -> Tensor:
+def advance(
+    kernels: Kernels, call: Chunk, starts: Tensor, watch: windows.Watch | None = None
+) -> Tensor:
+    """Writes the outputs, and returns the last states. It may overwrite `starts` [N, HV, K, V]."""
+    running = _in_tiles(starts.mT)
+    windows.write_outputs(call, partial(_finish, kernels, running, call.scale, watch))
+    return running.mT[..., : call.q.shape[3], : call.v.shape[3]]
+
+
+def _finish(
+    kernels: Kernels,
+    running: Tensor,
+    scale: float,
+    watch: windows.Watch | None,
+    window: windows.Window,
+) -> Tensor:
     """Advance `running` [N, HV, V, K] through the window, and return the window's outputs."""
     chunks, (sequences, heads, value_dim, key_dim) = len(window.q), running.shape
+    states = running.new_zeros(chunks, heads, value_dim, key_dim)
     shared: dict[str, Tensor | float] = {
         "chunks": chunks,
         "heads": heads,
@@ -52,7 +66,7 @@ def _finish(kernels: Kernels, running: Tensor, scale: float, window: windows.Win
         "value_dim": value_dim,
         "since_start": window.decays.since_start.contiguous(),
         "between": window.decays.between.contiguous(),
-        "states": running.new_zeros(chunks, heads, value_dim, key_dim),
+        "states": states,
         "new_values": running.new_zeros(chunks, heads, value_dim, CHUNK),
     }
     kernels.launch(
@@ -66,6 +80,8 @@ def _finish(kernels: Kernels, running: Tensor, scale: float, window: windows.Win
         running=running,
         **shared,
     )
+    if watch:
+        watch(window, states.mT[..., : window.k.shape[-1], : window.u.shape[-1]])
     o = running.new_empty(chunks, heads, CHUNK, value_dim)
     kernels.launch(
         "output", scale=scale, q=_in_tiles(window.q), k=_in_tiles(window.k), o=o, **shared

@@ -11,18 +11,23 @@ from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 
 @serves_every_call
 def chunk_gated_delta_rule(call: Chunk) -> None:
-    """Padding goes to one spare row after the states."""
-    if 0 in call.v.shape[2:]:
-        return
-    running = F.pad(pool.read(call), (0, 0) * 3 + (0, 1))
+    if 0 not in call.v.shape[2:]:
+        pool.write(call, advance(call, pool.read(call)))
+
+
+def advance(call: Chunk, starts: Tensor, watch: windows.Watch | None = None) -> Tensor:
+    """Writes the outputs, and returns what becomes of the states `starts` [N, HV, K, V]."""
+    running = F.pad(starts, (0, 0) * 3 + (0, 1))  # padding goes to the spare row
 
     def finish(window: windows.Window) -> Tensor:
         q, k, w, u, decays, owners = window[:6]
         states, new_values = stages.state_pass(k, w, u, decays, owners, running)
+        if watch:
+            watch(window, states)
         return call.scale * stages.output(q, k, new_values, states, decays)
 
     windows.write_outputs(call, finish)
-    pool.write(call, running[:-1])
+    return running[:-1]
 
 
 @serves_every_call

@@ -36,6 +36,10 @@ class Window(NamedTuple):
     """int32 [N + 1]: the chunks of the whole call that come before each sequence."""
 
 
+Watch = Callable[[Window, Tensor], None]
+"""Is shown each window, with the states [C, HV, K, V] that its chunks start from."""
+
+
 def write_outputs(call: Chunk, finish: Callable[[Window], Tensor]) -> None:
     """`finish` takes the windows in order, and returns their outputs [C, HV, 64, V]."""
 

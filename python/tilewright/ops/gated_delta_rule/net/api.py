@@ -10,8 +10,8 @@ from tilewright._runtime.backend import Deferred, is_capturing
 from tilewright._runtime.checks import HALF_DTYPES, Checker, nonzero_eps
 from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule import validate as rule
+from tilewright.ops.gated_delta_rule.net import ascend, validate
 from tilewright.ops.gated_delta_rule.net import torch as pytorch
-from tilewright.ops.gated_delta_rule.net import validate
 from tilewright.ops.gated_delta_rule.net.calls import Prefill, Step
 from tilewright.ops.gated_delta_rule.net.cuda import prefill as cuda_prefill
 from tilewright.ops.gated_delta_rule.net.cuda import step as cuda_step
@@ -39,6 +39,7 @@ STEP = Op(
     backends={
         "cuda": cuda_step.gated_delta_step,
         "triton": triton.gated_delta_step,
+        "ascend": ascend.gated_delta_step,
         "torch": pytorch.gated_delta_step,
     },
     pools=("conv_state", "state", "draft_records"),
@@ -55,6 +56,7 @@ PREFILL = Op(
     backends={
         "cuda": cuda_prefill.gated_delta_prefill,
         "triton": triton.gated_delta_prefill,
+        "ascend": ascend.gated_delta_prefill,
         "torch": pytorch.gated_delta_prefill,
     },
     pools=("conv_state", "state"),

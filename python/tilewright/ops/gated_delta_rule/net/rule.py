@@ -19,28 +19,47 @@ def as_chunk(call: Prefill, mixed: Tensor, raw: Tensor | None, homes: Tensor) ->
 
     `homes` stands for `state_indices`, with -1 for each sequence that has nothing to do.
     """
-    q, k, v = split_heads(call, mixed[None])
+    chunk = _stateless(call, mixed[None], call.g[None], call.beta[None])
+    return chunk._replace(
+        o=chunk.v if raw is None else raw[None],
+        state_indices=homes,
+        pool=call.state,
+        cu_seqlens=call.cu_seqlens,
+        order=call.order,
+        chunk_offsets=call.chunk_offsets,
+        chunk_indices=call.chunk_indices,
+        sequence_count=call.sequence_count,
+    )
+
+
+def as_short_chunks(call: Step, mixed: Tensor, tokens: Tensor) -> Chunk:
+    """The rule on `mixed` [N, 1, C], one of `tokens` for each sequence. Its outputs go over v."""
+    return _stateless(call, mixed, call.g[tokens, None], call.beta[tokens, None])
+
+
+def _stateless(call: Step | Prefill, mixed: Tensor, g: Tensor, beta: Tensor) -> Chunk:
+    q, k, v = split_heads(call, mixed)
     return Chunk(
         q=q,
         k=k,
         v=v,
-        g=call.g[None],
-        beta=call.beta[None],
-        o=v if raw is None else raw[None],
+        g=g,
+        beta=beta,
+        o=v,
         scale=sizes_of(call).scale,
         A_log=call.A_log,
         dt_bias=call.dt_bias,
         use_qk_l2norm_in_kernel=True,
         use_beta_sigmoid_in_kernel=True,
         state_v_first=True,
-        state_indices=homes,
+        state_indices=None,
         null_index=-1,
         initial_state=None,
-        pool=call.state,
+        pool=None,
         final_state=None,
-        cu_seqlens=call.cu_seqlens,
-        order=call.order,
-        chunk_offsets=call.chunk_offsets,
-        chunk_indices=call.chunk_indices,
-        sequence_count=call.sequence_count,
+        cu_seqlens=None,
+        order=None,
+        chunk_offsets=None,
+        chunk_indices=None,
+        sequence_count=None,
     )
