@@ -51,12 +51,25 @@ def test_in_fp32_the_delta_rule_is_ours_and_close(device, family, calls, caplog,
     assert "Attention, as it runs in torch.float32" in note
 
 
-@pytest.mark.backends("torch", "triton")  # `cuda` prefills in bf16 alone
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
 def test_every_back_end_serves_real_head_sizes(device, family, backend):
     sizes = support.REAL_HEADS | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     model = qwen(family, device, **sizes)
     assert_matches(model, lambda model: logits(model, (5, 1), (0, 2)), backend)
+
+
+@torch.no_grad()
+def test_forcing_cuda_leaves_an_fp16_prefill_to_the_default(model):
+    """No call of these head sizes can run on `cuda`, so what is still forced is refused."""
+    layer, cache = support.delta_net(model), transformers.DynamicCache(config=model.config)
+    x = torch.randn(2, 5, 64, device=model.device, dtype=model.dtype)
+    expected = layer(x)
+    accelerate(model, backend="cuda")
+    support.assert_close(layer(x, cache), expected)
+    with pytest.raises(ValueError, match="gated_delta_step: the cuda back end"):
+        layer(x[:, :1], cache)
+    with pytest.raises(ValueError, match="gated_delta_prefill: the cuda back end"):
+        layer.bfloat16()(x.bfloat16())
 
 
 @pytest.mark.backends("cuda")
@@ -100,11 +113,14 @@ def test_the_kernels_get_aligned_rows(device, family, rows, calls):
             assert in_vectors([call.qkv, call.z, call.o, call.state], 8), name
 
 
+@pytest.mark.parametrize("beams", [False, True])
 @torch.no_grad()
-def test_a_step_updates_the_cache_in_place(model, calls):
+def test_a_step_updates_the_cache_in_place(model, calls, beams):
     ids, cache = tokens(model, 2, 6), transformers.DynamicCache(config=model.config)
-    for piece in ids.split(5, dim=1):
-        accelerate(model)(piece, **{support.CACHE: cache})
+    accelerate(model)(ids[:, :5], **{support.CACHE: cache})
+    if beams:
+        cache.reorder_cache(torch.tensor([1, 1]))
+    model(ids[:, 5:], **{support.CACHE: cache})
     step, own = dict(calls)[STEP], cache.layers[0]
     assert step.state.data_ptr() == own.recurrent_states[0].data_ptr()
     assert step.conv_state.data_ptr() == own.conv_states[0][..., 1:].data_ptr()

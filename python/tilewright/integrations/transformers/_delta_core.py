@@ -38,8 +38,10 @@ class Core:
         self._options: dict[str, Any] = {
             "eps": norm.variance_epsilon,
             "gate_activation": norm.activation,
-            "backend": backend,
         }
+        self._step_backend = backend
+        # The prefill of `cuda` takes no fp16, and its step does.
+        self._prefill_backend = None if (backend, dtype) == ("cuda", torch.float16) else backend
 
     def run(self, inputs: Projections, memory: Memory) -> Tensor:
         """Each row is one sequence."""
@@ -106,6 +108,7 @@ class Core:
             cu_seqlens=bounds,
             has_initial_state=None if resumes else torch.zeros_like(rows, dtype=torch.bool),
             conv_bias=bias,
+            backend=self._prefill_backend,
             **self._options,
         )
         return o.view(*inputs.z.shape[:2], -1)
@@ -114,7 +117,8 @@ class Core:
         *weights, bias = self.weights
         rows = torch.arange(len(inputs.z), device=inputs.z.device)
         operands = (*inputs.tokens(token), *weights, *pools, rows)
-        return gated_delta_step(*operands, conv_bias=bias, **self._options).view(len(rows), 1, -1)
+        o = gated_delta_step(*operands, conv_bias=bias, backend=self._step_backend, **self._options)
+        return o.view(len(rows), 1, -1)
 
 
 def _row_bounds(rows: int, length: int, device: torch.device) -> Tensor:

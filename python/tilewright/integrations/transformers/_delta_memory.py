@@ -33,12 +33,18 @@ class Memory:
         return None
 
     def in_place(self, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-        """The cache's own tensors, if a step can update them as they lie."""
+        """The cache's own tensors, if a step can update them. It may give the cache new states."""
         if not self.resumes or self._records:
             return None
         inputs, states = self.tensors
-        if inputs.dtype != dtype or states.dtype != torch.float32 or states.stride(2) != 1:
+        if inputs.dtype != dtype or states.dtype != torch.float32:
             return None
+        if states.stride(2) != 1:  # as after each reorder of beams
+            if _addresses_are_fixed(states):
+                return None
+            states = states.mT.contiguous().mT
+            self._cache.layers[self._index].recurrent_states[0] = states
+            self.tensors = inputs, states
         return inputs[..., -HISTORY:], states.mT
 
     def note_step_in_place(self) -> None:
@@ -60,3 +66,10 @@ class Memory:
             self._cache.update_conv_state(qkv.mT, self._index, conv_kernel_size=HISTORY + 1)
             kept = [state.mT for state in states]
             self._cache.update_recurrent_state(kept if len(kept) > 1 else kept[0], self._index)
+
+
+def _addresses_are_fixed(tensor: Tensor) -> bool:
+    """A graph's next replay would read the tensor that it was captured with."""
+    return torch.compiler.is_compiling() or (
+        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
