@@ -53,11 +53,11 @@ A step with records
     it stores the state that it starts from, and in columns 0 to 2 the three values that it read.
 
 A prefill
-    `state_indices` is [N]. `cu_seqlens` and the fields after it are a plan's, though its first bound
-    may be above 0, and a replay treats
-    them as `../calls.py` says. A sequence is padding if its index is. Where `has_initial_state`
-    (bool [N], or None for all) is false, it starts from zeros and its rows are not read. Its state
-    is rounded once, as it is stored, and its last three raw inputs go to columns 0 to 2.
+    `state_indices` is [N]. `cu_seqlens` and the fields after it are a plan's, though the first
+    bound may be above 0. A replay treats them as `../calls.py` says. A sequence is padding if its
+    index is. Where `has_initial_state` (bool [N], or None for all) is false, it starts from zeros
+    and its rows are not read. Its state is rounded once, as it is stored, and its last three raw
+    inputs go to columns 0 to 2.
 
     `checkpoint_offsets` and `checkpoint_indices` are [N], int32 or int64, and come together. If a
     sequence's offset is a multiple of 64 from 64 to its length, and its checkpoint index is live,
