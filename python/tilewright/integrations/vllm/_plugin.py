@@ -42,6 +42,7 @@ def install() -> None:
         return
     _patch(current_platform, "get_punica_wrapper", _get_punica_wrapper)
     _report.obstacle_to("the delta net", _watch_for_delta_net)
+    _report.obstacle_to("the delta net", _watch_for_schedulers)
     _report.obstacle_to("the loaded model", _look_at_loaded_models)
 
     # These variables key vLLM's cache of compiled models, which must not mix its kernels and ours.
@@ -50,7 +51,6 @@ def install() -> None:
     if envs.VLLM_BATCH_INVARIANT:
         _undo.callback(tilewright.set_batch_invariant, modes.batch_invariant)
         tilewright.set_batch_invariant(True)
-        _report.obstacle_to("the delta net", _watch_for_schedulers)
 
 
 def uninstall() -> None:
@@ -128,9 +128,9 @@ def _replace_delta_net(layer: Any) -> None:
 def _watch_for_schedulers() -> None:
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    from tilewright.integrations.vllm._delta_net import invariance
+    from tilewright.integrations.vllm._delta_net import scheduler
 
-    _patch(Scheduler, "__init__", invariance.adopting(Scheduler.__init__))
+    _patch(Scheduler, "__init__", scheduler.adopting(Scheduler.__init__))
 
 
 def _look_at_loaded_models() -> None:

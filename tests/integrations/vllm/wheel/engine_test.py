@@ -132,6 +132,22 @@ def test_other_flags(variant, tmp_path):
     assert re.match(BOTH_SERVED, summary(log))
 
 
+@pytest.mark.parametrize("cached", [True, False], ids=["prefix cache", "none"])
+def test_a_prompt_of_one_token_joins_a_batch_with_drafts(cached, tmp_path):
+    """It waits for the second request's place. vLLM alone would pad it with false drafts."""
+    reference = saved_model(QWEN_3_5, tmp_path / "model")
+    options = VARIANTS["speculative_decoding"] | {
+        "max_num_seqs": 2,
+        "enable_prefix_caching": cached,
+    }
+    sizes = [(9, 12), (5, 2), (1, 5)]
+    requests = [workload.Request(torch.randint(1000, [n]).tolist(), new, 0) for n, new in sizes]
+    with closing(Engine(tmp_path / "engine", plugin=True)) as engine:
+        engine.start(tmp_path / "model", OPTIONS | options).result()
+        assert reference.errors(requests, engine.answer(requests)).max() < MAX_ERROR
+    assert re.match(BOTH_SERVED, summary((tmp_path / "engine" / "log").read_text()))
+
+
 def test_the_first_model_runner(tmp_path, monkeypatch):
     if find_spec("vllm.v1.worker.gpu_model_runner") is None:
         pytest.skip("this release has only the second")

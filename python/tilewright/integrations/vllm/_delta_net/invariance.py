@@ -5,8 +5,6 @@ cuts must be aligned, each token of a prompt must always take the same op, and n
 in the prefix cache what steps have left there.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,26 +25,16 @@ def require_servable(layer: Any) -> None:
         raise Incompatible("batch-invariant mode needs --mamba-ssm-cache-dtype float32")
     if layer.num_spec:
         raise Incompatible("batch-invariant mode does not allow speculative decoding")
-    if not hasattr(Scheduler.__init__, "__wrapped__"):
-        raise Incompatible("batch-invariant mode could not reach the scheduler")
     counts = ["self", "request", "num_computed_tokens"]
     require_signature(KVCacheCoordinator.cache_blocks, counts)
     if not _ALIGNS_ITSELF:
         require_signature(Scheduler._reserve_prefill_lookahead, [*counts, "num_new_tokens"])
 
 
-def adopting(initialise: Callable[..., None]) -> Callable[..., None]:
-    """Wraps the scheduler's `__init__`."""
-
-    @functools.wraps(initialise)
-    def initialise_and_adopt(scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        initialise(scheduler, *args, **kwargs)
-        if any(map(_has_delta_net, scheduler.kv_cache_config.kv_cache_groups)):
-            _cache_only_prompts(scheduler.kv_cache_manager.coordinator)
-            if not _ALIGNS_ITSELF:
-                _align_cuts(scheduler)
-
-    return initialise_and_adopt
+def adopt(scheduler: Any) -> None:
+    _cache_only_prompts(scheduler.kv_cache_manager.coordinator)
+    if not _ALIGNS_ITSELF:
+        _align_cuts(scheduler)
 
 
 def cut(start: int, end: int, tokens: int, block: int | None) -> int:
@@ -64,13 +52,6 @@ def cut(start: int, end: int, tokens: int, block: int | None) -> int:
     if block and stop - stop % block > start:
         stop -= stop % block
     return max(stop, start)
-
-
-def _has_delta_net(group: Any) -> bool:
-    """In vLLM 0.33, a group's layers share one spec."""
-    has_many = hasattr(group, "kv_cache_specs")
-    specs = group.kv_cache_specs.values() if has_many else [group.kv_cache_spec]
-    return any(hasattr(spec, "mamba_type") and spec.mamba_type.name == "GDN_ATTN" for spec in specs)
 
 
 def _align_cuts(scheduler: Any) -> None:

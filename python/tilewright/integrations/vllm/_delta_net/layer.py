@@ -46,12 +46,11 @@ def take_over(model: nn.Module) -> None:
 
 
 def _try(layer: Any) -> None:
-    from tilewright.integrations.vllm._delta_net import builder, invariance, trial
+    from tilewright.integrations.vllm._delta_net import builder, scheduler, trial
 
     if len(layer.get_state_shape()) != 2:
         raise Incompatible("it keeps further states, as for ReplaySSM")
-    if envs.VLLM_BATCH_INVARIANT:
-        invariance.require_servable(layer)
+    scheduler.require_servable(layer)
     builder.require_known_methods()
     with torch.inference_mode():
         trial.require_same_results(layer)
