@@ -169,17 +169,6 @@ __device__ __forceinline__ void stmatrix(uint32_t row, const Packed<8>& values,
 #undef TILEWRIGHT_STORE
 }
 
-// From an address of `mapa`.
-__device__ __forceinline__ Packed<8> load_dsmem(uint32_t source) {
-  Packed<8> values;
-  uint32_t* v = values.pairs;
-  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
-               : "r"(source)
-               : "memory");
-  return values;
-}
-
 // Reads `block`'s copy of a shared-memory address.
 __device__ __forceinline__ float4 ld_dsmem(int block, uint32_t address) {
   float4 value;

@@ -14,7 +14,7 @@
 // Where the GPU has room for three blocks to a unit, each pair has one unit and a helper, which
 // solves and scores every chunk. Blocks then have five warpgroups, so that the helper can run two
 // solvers and two scorers. The pair runs only its states, and the bits are the same. In the delta
-// net, a warpgroup that would be idle there norms the outputs (normer.cuh).
+// net, two warpgroups that would be idle there norm the outputs (normer.cuh).
 #pragma once
 
 #include "csrc/common/cuda/ptx/pdl.cuh"
@@ -57,20 +57,23 @@ template <class T, Block kBlock, class P>
 __device__ __forceinline__ void find_outputs(const P& p, Stage* stages, int role) {
   using Blocks = Cluster<kBlock>;
   constexpr int kSolverRegisters = kIsScaled<T> ? 96 : 104;
-  set_up<Blocks, true, kNormsOutputs<Blocks, P>>(stages);
+  constexpr bool kNorms = kNormsOutputs<Blocks, P>;
+  constexpr int kProducerRegisters = kBlock == Block::kHelper ? 64 : kNorms ? 72 : 80;
+  constexpr int kHelpedStateRegisters = kNorms ? 224 : 248;
+  set_up<Blocks, true, kNorms>(stages);
   pdl_wait();
   if (role == 0) {
-    warpgroup_reg_dealloc<kBlock == Block::kHelper ? 64 : 80 - 8 * kNormsOutputs<Blocks, P>>();
+    warpgroup_reg_dealloc<kProducerRegisters>();
     Producer<T, Blocks, true, P>(p, stages).run();
   } else if constexpr (kBlock == Block::kHelper) {
     warpgroup_reg_alloc<104>();
     Solver<T, Blocks, true>(p, stages, role % 2).run((role - 1) / 2);
   } else if (role == 3) {
-    warpgroup_reg_alloc<kBlock == Block::kHelped ? 248 - 24 * kIsNet<P>
+    warpgroup_reg_alloc<kBlock == Block::kHelped ? kHelpedStateRegisters
                                                  : 512 - 80 - 2 * kSolverRegisters>();
     State<T, Blocks, true>(p, stages).template run<kIsNet<P>>();
   } else if constexpr (kBlock == Block::kHelped) {
-    if constexpr (kIsNet<P>) {
+    if constexpr (kNorms) {
       if (role <= kNormers) return warpgroup_reg_dealloc<80>(), norm_outputs(p, stages, role - 1);
     }
     warpgroup_reg_dealloc<24>();

@@ -25,7 +25,8 @@ __device__ __forceinline__ void norm_outputs(const NetParams& p, Stage* stages, 
     stage.empty.arrive();
     stage.outputs_full.wait(at.phase());
     const auto load = [&](int row, int block) {
-      return load_dsmem(mapa(block, StageTiles(at.index()).v().vector(row, norm.vector())));
+      const uint32_t address = StageTiles(at.index()).v().vector(row, norm.vector());
+      return __builtin_bit_cast(Packed<8>, ld_dsmem(block, address));
     };
     if (stage.outputs.tokens > normer * kRows)
       norm.write<kRows, false>(stage.outputs, normer * kRows, load);
