@@ -9,10 +9,10 @@ constexpr int kWarpgroupSize = 4 * kWarpSize;
 
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
 
-// A caller may bring an `unhoisted` thread index.
-__device__ __forceinline__ int lane_index(uint32_t thread = threadIdx.x) {
-  return thread % kWarpSize;
-}
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
+// For a caller that brings an `unhoisted` thread index.
+__device__ __forceinline__ int lane_index(uint32_t thread) { return thread % kWarpSize; }
 
 // A value on which all lanes of a warp agree, in a form that shows the compiler so. If all branches
 // around a loop are by such values, its addresses stay in the warp's scalar registers.

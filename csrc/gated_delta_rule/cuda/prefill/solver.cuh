@@ -143,12 +143,12 @@ class Solver {
   // as they are.
   __device__ void apply_norms(Chunks at, float squared_length) const {
     Stage& stage = at.stage();
-    const int token = own_token();
+    const int lane = lane_index(threadIdx.x), token = own_token();
     const float norm = rsqrtf(squared_length + kNormEpsilon);
     if (at.step >= kStages) stage.ready.wait(at.phase() - 1);
-    if (kIsScaled<T> && lane_index() < 16) {
+    if (kIsScaled<T> && lane < 16) {
       apply_unit(stage, token, squared_length, p_.normalises ? norm : 1.0f);
-    } else if (lane_index() < 16) {
+    } else if (lane < 16) {
       gains_of(stage)[token] *= norm;
       if (!scores_) stage.key_decay[token] -= __log2f(norm), stage.key_norm[token] = norm;
     }
