@@ -13,6 +13,8 @@ from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.indexer.api import indexer_prolog, indexer_topk
 from tilewright.ops.indexer.weights import IndexerWeights
 from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
+from tilewright.ops.lora.moe.api import lora_moe_apply
+from tilewright.ops.lora.moe.plan import MoeLoraPlan
 from tilewright.ops.lora.plan import LoraPlan
 from tilewright.ops.lora.validate import LORA_MAX_RANK
 from tilewright.ops.qknorm_rope.api import qknorm_rope, qknorm_rope_store
@@ -29,6 +31,7 @@ __all__ = [
     "GemmConfig",
     "IndexerWeights",
     "LoraPlan",
+    "MoeLoraPlan",
     "chunk_gated_delta_rule",
     "chunk_kda",
     "gated_delta_prefill",
@@ -38,6 +41,7 @@ __all__ = [
     "indexer_topk",
     "lora_apply",
     "lora_expand",
+    "lora_moe_apply",
     "lora_shrink",
     "qknorm_rope",
     "qknorm_rope_store",
@@ -48,5 +52,5 @@ __all__ = [
 ]
 
 # A pickle names a class by its module, so this keeps pickles loading wherever a class moves.
-for _class in (GatedDeltaPlan, GemmConfig, IndexerWeights, LoraPlan):
+for _class in (GatedDeltaPlan, GemmConfig, IndexerWeights, LoraPlan, MoeLoraPlan):
     _class.__module__ = __name__
