@@ -2,7 +2,7 @@
 // split.
 #include "csrc/common/cuda/host/binding.h"
 
-#include "csrc/gemm/cuda/launcher.h"
+#include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/gemm/cuda/reduce.h"
 
 namespace tilewright::gemm {

@@ -8,12 +8,12 @@
 #include <cute/tensor.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 
+#include "csrc/common/cuda/gemm/scheduled.cuh"
 #include "csrc/common/cuda/gemm/wgmma_epilogue.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/ptx/wgmma.cuh"
 #include "csrc/gemm/cuda/cutlass_fp8.cuh"
 #include "csrc/gemm/cuda/cutlass_types.cuh"
-#include "csrc/gemm/cuda/scheduled.cuh"
 
 namespace tilewright::gemm {
 

@@ -4,7 +4,7 @@
 #include <cutlass/layout/matrix.h>
 #include <cutlass/numeric_types.h>
 
-#include "csrc/gemm/cuda/types.cuh"
+#include "csrc/common/cuda/gemm/types.cuh"
 
 namespace tilewright::gemm {
 

@@ -7,10 +7,10 @@
 #include <cutlass/gemm/threadblock/default_mma.h>
 // clang-format on
 
+#include "csrc/common/cuda/gemm/scheduled.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/smem_tile.cuh"
 #include "csrc/gemm/cuda/cutlass_types.cuh"
-#include "csrc/gemm/cuda/scheduled.cuh"
 
 namespace tilewright::gemm {
 

@@ -4,10 +4,10 @@
 // 16 x 16 threads share a tile, and fetch the next step into registers while they multiply.
 #pragma once
 
+#include "csrc/common/cuda/gemm/scheduled.cuh"
+#include "csrc/common/cuda/gemm/types.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/smem_tile.cuh"
-#include "csrc/gemm/cuda/scheduled.cuh"
-#include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
 

@@ -50,6 +50,8 @@ class Kernel(NamedTuple):
 
     @property
     def header(self) -> str:
+        if self.schedule in ("persistent", "swap_ab"):
+            return f"csrc/common/cuda/gemm/{self.schedule}.cuh"
         stem = "cutlass_sm90" if self.schedule in CUTLASS_SM90 else self.schedule
         return f"csrc/gemm/cuda/{stem}.cuh"
 

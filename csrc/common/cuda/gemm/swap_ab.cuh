@@ -7,13 +7,13 @@
 #pragma once
 
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
+#include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
+#include "csrc/common/cuda/gemm/types.cuh"
 #include "csrc/common/cuda/host/launch.h"
 #include "csrc/common/cuda/pipeline.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/ptx/tma.cuh"
-#include "csrc/gemm/cuda/launcher.h"
-#include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
 

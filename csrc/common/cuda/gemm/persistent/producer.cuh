@@ -1,8 +1,8 @@
 // The warp that brings one operand of a persistent kernel. It runs ahead into the next work tile.
 #pragma once
 
+#include "csrc/common/cuda/gemm/persistent/tile.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/gemm/cuda/persistent/tile.cuh"
 
 namespace tilewright::gemm::persistent {
 

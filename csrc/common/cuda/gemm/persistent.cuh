@@ -11,12 +11,12 @@
 // the producer first, and the bare epilogue straight after the loops.
 #pragma once
 
+#include "csrc/common/cuda/gemm/persistent/mainloop.cuh"
+#include "csrc/common/cuda/gemm/persistent/producer.cuh"
+#include "csrc/common/cuda/gemm/scheduled.cuh"
+#include "csrc/common/cuda/gemm/types.cuh"
 #include "csrc/common/cuda/gemm/wgmma_epilogue.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/gemm/cuda/persistent/mainloop.cuh"
-#include "csrc/gemm/cuda/persistent/producer.cuh"
-#include "csrc/gemm/cuda/scheduled.cuh"
-#include "csrc/gemm/cuda/types.cuh"
 
 namespace tilewright::gemm {
 namespace persistent {

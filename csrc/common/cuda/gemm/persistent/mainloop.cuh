@@ -6,7 +6,7 @@
 #pragma once
 
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
-#include "csrc/gemm/cuda/persistent/tile.cuh"
+#include "csrc/common/cuda/gemm/persistent/tile.cuh"
 
 namespace tilewright::gemm::persistent {
 

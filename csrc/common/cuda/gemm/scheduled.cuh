@@ -1,9 +1,9 @@
 // The launcher of a kernel that follows a `TileSchedule`.
 #pragma once
 
+#include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
 #include "csrc/common/cuda/host/launch.h"
-#include "csrc/gemm/cuda/launcher.h"
 
 namespace tilewright::gemm {
 
