@@ -41,7 +41,7 @@ def assert_opcheck(step, inputs, only=None):
     """Every registered op that the step calls passes torch.library.opcheck on those arguments."""
     for op, call, backend in recorded_calls(step, inputs, only):
         registered = getattr(torch.ops.tilewright, op.name).default
-        torch.library.opcheck(registered, (*call[: op.arity], backend))
+        torch.library.opcheck(registered, op.in_schema_order(call, backend))
 
 
 @contextmanager

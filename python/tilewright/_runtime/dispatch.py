@@ -36,7 +36,8 @@ class Op(Generic[Call]):
     """An op that only writes into its arguments, which travel together as one named tuple.
 
     `arguments` is that tuple in torch's schema language, less any last fields that this op leaves
-    at their defaults. `backends` is in order of preference.
+    at their defaults. `added` are its next fields, with defaults: in the schema they follow
+    `backend` and `idle`, which so keep their places. `backends` is in order of preference.
     `pools` names the caches, of which a call writes only some rows. `validate` sees each signature
     once; `check_indices` sees every call under TILEWRIGHT_CHECK=1. `may_idle` allows `unless`.
     """
@@ -47,6 +48,7 @@ class Op(Generic[Call]):
         call_type: type[Call],
         arguments: str,
         *,
+        added: Sequence[str] = (),
         family: str,
         backends: Mapping[str, Backend[Call]],
         pools: Collection[str] = (),
@@ -65,34 +67,45 @@ class Op(Generic[Call]):
         self._read: native.SignatureReader = native.read_no_signature
 
         size = self.arity = len(torch._C.parse_schema(f"{name}({arguments}) -> ()").arguments)
+        self._may_idle, self._added = may_idle, slice(size, size + len(added))
+
+        def call_of(values: Sequence[Any]) -> Call:
+            return call_type(*values[:size], *values[size + 1 + may_idle :])
 
         def idle_of(values: Sequence[Any]) -> Tensor | None:
-            return values[size + 1] if len(values) > size + 1 else None
+            return values[size + 1] if may_idle and len(values) > size + 1 else None
 
         def run(*values: Any) -> None:
             if not idle_of(values):
-                self._run_registered(call_type(*values[:size]), *values[size : size + 1])
+                self._run_registered(call_of(values), *values[size : size + 1])
 
         def trace(*values: Any) -> None:
             if idle_of(values) is None:  # or else the trace must hold for any sizes
-                validate(Checker(name), call_type(*values[:size]))
+                validate(Checker(name), call_of(values))
 
-        arguments += ", str? backend=None" + ", Tensor? idle=None" * may_idle
+        idle = ["Tensor? idle=None"] * may_idle
+        arguments = ", ".join([arguments, "str? backend=None", *idle, *added])
         self._registered = mutating_op.register(name, arguments, run, trace, pools)
         self._written = mutating_op.written_places(self._registered)
 
     def __call__(self, call: Call, backend: str | None) -> None:
         if is_compiling():
-            self._registered(*call[: self.arity], backend)
+            self._registered(*self.in_schema_order(call, backend))
         else:
             self._run(call, backend)
 
     def unless(self, idle: Tensor | None, call: Call, backend: str | None) -> None:
         """Runs the call unless `idle`, a bool on the CPU, is set. A compiled call reads it anew."""
         if idle is not None and (is_compiling() or _dispatch_modes()):
-            self._registered(*call[: self.arity], backend, idle)
+            self._registered(*self.in_schema_order(call, backend, idle))
         elif not idle:
             self(call, backend)
+
+    def in_schema_order(
+        self, call: Call, backend: str | None, idle: Tensor | None = None
+    ) -> tuple[Any, ...]:
+        """The arguments of the registered op."""
+        return *call[: self.arity], backend, *[idle] * self._may_idle, *call[self._added]
 
     def into_new(
         self,
