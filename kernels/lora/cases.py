@@ -86,6 +86,17 @@ def random_operands(case: Case, device: torch.device) -> dict[str, Any]:
     }
 
 
+def packed(a: Sequence[Tensor], ranks: Tensor | None) -> Tensor:
+    """The slices' rows in one tensor. A slot of true rank r has slice s from row s * r on."""
+    padded, rank = torch.cat(list(a), dim=1), a[0].shape[1]
+    if ranks is None:
+        return padded
+    slots, rows = (torch.arange(size, device=ranks.device) for size in padded.shape[:2])
+    pitches = ranks.clamp(1, rank)[:, None]
+    sources = rows // pitches * rank + rows % pitches
+    return padded[slots[:, None], sources.clamp_max(len(rows) - 1)]  # the last row is padding
+
+
 # The error of an fp32 sum, relative to the sum of its terms' magnitudes. Tensor cores truncate.
 SUM_ERROR = 2.0**-17
 

@@ -72,6 +72,13 @@ def poisoned(inputs):
     }
 
 
+def as_given(inputs):
+    """The oracle takes the slices of `a` apart. The ops get them in one tensor, if `packed`."""
+    if not inputs.get("packed"):
+        return inputs
+    return {**inputs, "a": cases.packed(inputs["a"], inputs["ranks"])}
+
+
 def some_tokens(inputs, rows):
     picked = {name: inputs[name][rows] for name in ("x", "y", "ids")}
     return {**inputs, **picked, "hidden": inputs["hidden"][:, rows].contiguous()}
@@ -79,7 +86,7 @@ def some_tokens(inputs, rows):
 
 def make_plan(inputs, spare_tokens=3):
     tokens, device = len(inputs["ids"]), inputs["ids"].device
-    return tilewright.LoraPlan(len(inputs["a"][0]), tokens + spare_tokens, device)
+    return tilewright.LoraPlan(len(inputs["b"][0]), tokens + spare_tokens, device)
 
 
 def update(plan, ids):
@@ -87,12 +94,12 @@ def update(plan, ids):
     plan.update(ids, backend=None if harness.ON_GPU else "torch")
 
 
-def call(op, backend, plan, *, x, a, b, y, hidden, scale, offset, ranks, ids=None):
+def call(op, backend, plan, *, x, a, b, y, hidden, scale, offset, ranks, ids=None, packed=False):
     options = {"ranks": ranks, "backend": backend}
     if op == "shrink":
-        tilewright.lora_shrink(x, a, hidden, plan, scale, **options)
+        tilewright.lora_shrink(x, a, hidden, plan, scale, packed=packed, **options)
     elif op == "apply":
-        tilewright.lora_apply(x, a, b, y, plan, scale, offset, **options)
+        tilewright.lora_apply(x, a, b, y, plan, scale, offset, packed=packed, **options)
     else:
         tilewright.lora_expand(hidden, b, y, plan, offset, op == "expand", **options)
 
@@ -153,7 +160,7 @@ def assert_right(inputs, *backends, ops=OPS, place=_copy_if_written):
     for backend in backends:
         for op in ops:
             hidden = torch.full_like(expandable, NAN) if op == "shrink" else expandable
-            own = map_tensors(place, {**inputs, "hidden": hidden}, [output_name(op)])
+            own = map_tensors(place, {**as_given(inputs), "hidden": hidden}, [output_name(op)])
             make_step(op, backend, own)(**own)
             outputs[op, backend] = own[output_name(op)]
 

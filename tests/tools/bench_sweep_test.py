@@ -129,7 +129,7 @@ def test_sglang_gets_each_slots_true_rows_side_by_side():
     batch = lora_cases.Batch(torch.arange(3), 3, prefill=False, ranks=(8, 4, 2))
     layer = lora_cases.workload(TINY, 8, batch, CPU).inputs()
     a = layer.projections[0]["a"]
-    for slot, rows in enumerate(rivals.lora.stacked(a, layer.ranks)):
+    for slot, rows in enumerate(rivals.lora.packed(a, layer.ranks)):
         rank = batch.ranks[slot]
         assert torch.equal(rows[: 3 * rank], torch.cat([part[slot, :rank] for part in a]))
         assert rows[: 3 * rank].any(1).all() and not rows[3 * rank :].any()

@@ -33,13 +33,13 @@ class Lora : public Binding<Params> {
     const bool shrinks = call.has("a"), expands = call.has("b");
     p.stages = !expands ? Stages::kShrink : !shrinks ? Stages::kExpand : Stages::kBoth;
     p.tokens = call.get("tokens"), p.rank = plan.get("rank");
-    p.slice_count = call[shrinks ? "a" : "b"].length();
+    p.slice_count = plan.get("slices");
     if (p.slice_count > kMaxSlices) throw std::length_error("tilewright: too many slices");
     p.accumulate = call.get("accumulate", true);
     const Tensor ranks = bind(p.ranks, tensor("ranks"));
     p.ranks_slice_stride = ranks.stride(-2), p.ranks_adapter_stride = ranks.stride(-1);
     bind_table(plan["table_starts"]);
-    if (shrinks) bind_shrink();
+    if (shrinks) bind_shrink(call.get<bool>("packed"), plan.get("first_slice"));
     if (expands) bind_expand(call.get<int64_t>("offset"));
 
     const bool is_bf16 = tensor(shrinks ? "x" : "y").is("bfloat16");
@@ -75,14 +75,16 @@ class Lora : public Binding<Params> {
     bind(p.ids, table, start(2)), bind(p.order, table, start(3));
   }
 
-  void bind_shrink() {
+  void bind_shrink(bool is_packed, int first_slice) {
     Params& p = params_;
     const Tensor x = bind(p.x, tensor("x"));
     p.k = x.size(1), p.x_strides = strides_of(x);
     bind(p.scale, "scale");
     p.scales_stride = bind(p.scales, tensor("scales")).stride(0);
     for (int s = 0; s < p.slice_count; ++s) {
-      p.slices[s].a_strides = strides_of(bind(p.slices[s].a, tensor("a", s)));
+      Slice& slice = p.slices[s];
+      slice.a_strides = strides_of(bind(slice.a, tensor("a", is_packed ? 0 : s)));
+      slice.packed_before = is_packed ? first_slice + s : 0;
     }
   }
 

@@ -46,10 +46,11 @@ __device__ __forceinline__ float scale_of(const Params& p, int adapter) {
   return p.scales ? __ldcg(p.scales + adapter * p.scales_stride) : p.scale;
 }
 
-__device__ __forceinline__ const uint16_t* a_row(const Params& p, int adapter, int slice,
-                                                 int rank) {
+__device__ __forceinline__ const uint16_t* a_row(const Params& p, int adapter, const Ranks& ranks,
+                                                 int slice, int rank) {
   const Slice& s = p.slices[slice];
-  return s.a + adapter * s.a_strides.outer + rank * s.a_strides.row;
+  const int row = s.packed_before * ranks[slice] + rank;
+  return s.a + adapter * s.a_strides.outer + row * s.a_strides.row;
 }
 
 __device__ __forceinline__ const uint16_t* b_row(const Params& p, int adapter, int slice,

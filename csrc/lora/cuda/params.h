@@ -25,6 +25,7 @@ struct Slice {
   Strides a_strides, b_strides;
   int64_t y_offset;  // of the slice's first column
   int columns;
+  int packed_before;  // slices that lie ahead of this one in `a`, each at the adapter's true rank
 };
 
 // The best schedule depends on how the tokens are grouped, which only the device knows. So a call

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kernels.lora.cases import Layer
+from kernels.lora.cases import Layer, packed
 from kernels.workload import Step
 
 
@@ -54,7 +54,7 @@ def sglang(layers: Sequence[Layer]) -> list[Step]:
     )
 
     def projection(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor) -> Callable[[], Tensor]:
-        down, up = stacked(a, ranks), torch.cat(b, dim=1)  # it keeps the slices in one tensor
+        down, up = packed(a, ranks), torch.cat(b, dim=1)  # it keeps the slices in one tensor
         edges = tuple(accumulate((part.shape[1] for part in b), initial=0))
         sizes = case.rank, x.shape[1], y.shape[1]
         plan = runner.plan_for(DenseLoraKind.LINEAR, *sizes, num_tokens=case.tokens)
@@ -66,16 +66,6 @@ def sglang(layers: Sequence[Layer]) -> list[Step]:
         return project
 
     return [_in_a_row([projection(**one) for one in layer.projections]) for layer in layers]
-
-
-def stacked(a: Sequence[Tensor], ranks: Tensor | None) -> Tensor:
-    """The slices' rows in one tensor. A slot of true rank r has slice s from row s * r on."""
-    padded = torch.cat(list(a), dim=1)
-    if ranks is None:
-        return padded
-    slots, rows = (torch.arange(size, device=ranks.device) for size in padded.shape[:2])
-    sources = rows // ranks[:, None] * a[0].shape[1] + rows % ranks[:, None]
-    return padded[slots[:, None], sources.clamp_max(len(rows) - 1)]  # the last row is padding
 
 
 def _in_a_row(projections: Sequence[Callable[[], Tensor]]) -> Step:

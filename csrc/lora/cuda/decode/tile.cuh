@@ -85,7 +85,7 @@ struct Work : Tile {
   }
   __device__ uint16_t* y_row(int row) const { return p.y + shared.tokens[row] * p.y_strides.row; }
   __device__ const uint16_t* a_row(int slice, int rank) const {
-    return lora::a_row(p, adapter, slice, rank);
+    return lora::a_row(p, adapter, ranks, slice, rank);
   }
   __device__ const uint16_t* b_row(int slice, int column) const {
     return lora::b_row(p, adapter, slice, column);

@@ -94,7 +94,7 @@ class Shrink {
       const Place place = locate(i * kRowsAtOnce + threadIdx.x / 8);
       const bool used = place.slice < p_.slice_count && place.rank < ranks[place.slice];
       rows_[kTokens / kRowsAtOnce + i] =
-          used ? a_row(p_, tile_.adapter, place.slice, place.rank) : nullptr;
+          used ? a_row(p_, tile_.adapter, ranks, place.slice, place.rank) : nullptr;
     }
   }
 

@@ -1,7 +1,7 @@
 """The multi-LoRA ops. docs/lora.md states their shapes, roundings and limits."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -25,6 +25,7 @@ SHRINK = Op(
     "lora_shrink",
     Shrink,
     f"Tensor x, Tensor[] a, Tensor(a!) hidden, {_PLAN}, float scale, Tensor? scales, Tensor? ranks",
+    added=["bool packed=False"],
     family="lora",
     backends={"cuda": cuda.lora_shrink, "triton": triton.lora_shrink, "torch": pytorch.lora_shrink},
     may_idle=True,
@@ -44,6 +45,7 @@ APPLY = Op(
     Apply,
     f"Tensor x, Tensor[] a, Tensor[] b, Tensor(a!) y, {_PLAN}, float scale, Tensor? scales, "
     "int offset, Tensor? ranks",
+    added=["bool packed=False"],
     family="lora",
     backends={"cuda": cuda.lora_apply, "triton": triton.lora_apply, "torch": pytorch.lora_apply},
     may_idle=True,
@@ -53,19 +55,22 @@ APPLY = Op(
 
 def lora_shrink(
     x: Tensor,
-    a: Sequence[Tensor],
+    a: Sequence[Tensor] | Tensor,
     hidden: Tensor,
     plan: LoraPlan,
     scale: float | Tensor = 1.0,
     *,
     ranks: Tensor | None = None,
+    packed: bool = False,
     backend: str | None = None,
 ) -> None:
     """Overwrite `hidden[s, t]` with `scale * a[s][id] @ x[t]`, where id is token t's adapter.
 
-    Base-model tokens, and columns past an adapter's entry in `ranks`, get zeros.
+    Base-model tokens, and columns past an adapter's entry in `ranks`, get zeros. If `packed`, `a`
+    is one tensor [L, S * R, K], and slice s starts at its row `s * ranks[id]`, as in SGLang.
     """
-    call = Shrink(x, a, hidden, *_unpack(SHRINK.name, plan, x), *_scales(scale), ranks)
+    a = _listed(a, packed)
+    call = Shrink(x, a, hidden, *_unpack(SHRINK.name, plan, x), *_scales(scale), ranks, packed)
     SHRINK.unless(plan._idle, call, backend)
 
 
@@ -90,7 +95,7 @@ def lora_expand(
 
 def lora_apply(
     x: Tensor,
-    a: Sequence[Tensor],
+    a: Sequence[Tensor] | Tensor,
     b: Sequence[Tensor],
     y: Tensor,
     plan: LoraPlan,
@@ -98,10 +103,12 @@ def lora_apply(
     offset: int = 0,
     *,
     ranks: Tensor | None = None,
+    packed: bool = False,
     backend: str | None = None,
 ) -> None:
     """Add `scale * b[s][id] @ a[s][id] @ x[t]` to slice s of `y[t]`: shrink, then expand."""
-    call = Apply(x, a, b, y, *_unpack(APPLY.name, plan, x), *_scales(scale), offset, ranks)
+    a = _listed(a, packed)
+    call = Apply(x, a, b, y, *_unpack(APPLY.name, plan, x), *_scales(scale), offset, ranks, packed)
     APPLY.unless(plan._idle, call, backend)
 
 
@@ -111,6 +118,11 @@ def _unpack(op: str, plan: LoraPlan, rows: Tensor) -> tuple[Tensor, int, int, in
     follows_rows = plan._idle is not None and isinstance(rows, Tensor) and rows.ndim
     tokens = rows.shape[0] if follows_rows else plan._tokens
     return plan._table, plan.max_loras, plan.max_tokens, tokens
+
+
+def _listed(a: Any, packed: bool) -> Sequence[Tensor]:
+    listed: Sequence[Tensor] = [a] if packed is True else a
+    return listed
 
 
 def _scales(scale: float | Tensor) -> tuple[float, Tensor | None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
-from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
+from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update, slices_and_rank
 from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, max_tiles
 
 
@@ -55,13 +55,15 @@ def lora_apply(call: Apply) -> None:
 
 
 def _hidden(call: Shrink | Apply) -> Tensor:
-    shape = (len(call.a), call.tokens, call.a[0].shape[-2])
-    hidden = call.x.new_zeros(shape, dtype=torch.float32)
-    for adapter, rows, ranks in _groups(call, slices=shape[0], rank=shape[2]):
+    slices, max_rank = slices_and_rank(call)
+    hidden = call.x.new_zeros((slices, call.tokens, max_rank), dtype=torch.float32)
+    for adapter, rows, ranks in _groups(call, slices=slices, rank=max_rank):
         x = call.x[rows].float()
         scale = call.scale if call.scales is None else call.scales[adapter]
-        for out, a, rank in zip(hidden, call.a, ranks, strict=True):
-            out[rows, :rank] = scale * (x @ _matrix(a, adapter)[:rank].float().T)
+        for s, rank in enumerate(ranks):
+            a, first = (call.a[0], s * rank) if call.packed else (call.a[s], 0)
+            weights = _matrix(a, adapter)[first : first + rank]
+            hidden[s, rows, :rank] = scale * (x @ weights.float().T)
     return hidden
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
-from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
+from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update, slices_and_rank
 from tilewright.ops.lora.table import Layout
 
 LORA_MAX_RANK = 512
@@ -26,10 +26,10 @@ def update_indices(check: Checker, call: Update) -> None:
 
 
 def shrink(check: Checker, call: Shrink) -> None:
-    rank = _input_side(check, call)
-    shape = [len(call.a), call.tokens, rank]
-    check.tensor("hidden", call.hidden, shape, (torch.float32, call.x.dtype), written=True)
-    _ranks(check, call, len(call.a))
+    slices, rank = _input_side(check, call)
+    if not call.packed:  # or else S and R came from it
+        _written_hidden(check, call, slices, rank)
+    _ranks(check, call, slices)
 
 
 def expand(check: Checker, call: Expand) -> None:
@@ -44,13 +44,13 @@ def expand(check: Checker, call: Expand) -> None:
 
 
 def apply(check: Checker, call: Apply) -> None:
-    rank = _input_side(check, call)
+    slices, rank = _input_side(check, call)
     _rows(check, call, "y", call.y, [call.x.dtype], written=True)
     _slices(check, "b", call.b)
-    if len(call.b) != len(call.a):
-        check.wrong_value("b", f"{len(call.a)} tensors, like a", len(call.b))
+    if len(call.b) != slices:
+        check.wrong_value("b", f"{slices} tensors, like a", len(call.b))
     _output_side(check, call, rank)
-    _ranks(check, call, len(call.a))
+    _ranks(check, call, slices)
 
 
 def _table(check: Checker, call: Update | Shrink | Expand | Apply) -> None:
@@ -80,20 +80,51 @@ def _rows(
         check.wrong_value(name, expected, tensor.shape[0])
 
 
-def _input_side(check: Checker, call: Shrink | Apply) -> int:
-    """Check x, a and the scale, and return the rank."""
+def _input_side(check: Checker, call: Shrink | Apply) -> tuple[int, int]:
+    """Check x, a and the scale, and return S and R."""
     _rows(check, call, "x", call.x, _DTYPES)
+    check.flag("packed", call.packed)
     _slices(check, "a", call.a)
-    k, dtype = call.x.shape[1], call.x.dtype
-    _weights(check, "a[0]", call.a[0], (call.max_loras, "R", k), dtype)
-    rank = call.a[0].shape[-2]
+    slices, rank = _packed_a(check, call) if call.packed else _separate_a(check, call)
     check.integer("the rank of a", rank, min=0, max=LORA_MAX_RANK)
-    for index, a in enumerate(call.a[1:], start=1):
-        _weights(check, f"a[{index}]", a, (call.max_loras, rank, k), dtype)
     check.number("scale", call.scale)
     if call.scales is not None:
         check.tensor("scale", call.scales, [call.max_loras], [torch.float32])
-    return rank
+    return slices, rank
+
+
+def _separate_a(check: Checker, call: Shrink | Apply) -> tuple[int, int]:
+    k, dtype = call.x.shape[1], call.x.dtype
+    _weights(check, "a[0]", call.a[0], (call.max_loras, "R", k), dtype)
+    rank = call.a[0].shape[-2]
+    for index, a in enumerate(call.a[1:], start=1):
+        _weights(check, f"a[{index}]", a, (call.max_loras, rank, k), dtype)
+    return len(call.a), rank
+
+
+def _packed_a(check: Checker, call: Shrink | Apply) -> tuple[int, int]:
+    """The other operand says how many slices share its rows."""
+    if len(call.a) != 1:
+        check.wrong_value("a", "one tensor, as it is packed", f"{len(call.a)} tensors")
+    _weights(check, "packed a", call.a[0], (call.max_loras, "S * R", call.x.shape[1]), call.x.dtype)
+    if isinstance(call, Shrink):
+        _written_hidden(check, call, "S", "R")
+        check.integer("the slices of hidden", call.hidden.shape[0], min=1)
+    else:
+        _slices(check, "b", call.b)
+        _weights(check, "b[0]", call.b[0], (call.max_loras, "N", "R"), call.x.dtype)
+    slices, rank = slices_and_rank(call)
+    if call.a[0].shape[-2] != slices * rank:
+        expected = f"{slices * rank} rows to a slot ({slices} slices of rank {rank})"
+        check.wrong_value("packed a", expected, call.a[0].shape[-2])
+    if call.ranks is not None:  # the same in every slice
+        check.tensor("ranks", call.ranks, [call.max_loras], [torch.int32])
+    return slices, rank
+
+
+def _written_hidden(check: Checker, call: Shrink, slices: int | str, rank: int | str) -> None:
+    shape = [slices, call.tokens, rank]
+    check.tensor("hidden", call.hidden, shape, (torch.float32, call.x.dtype), written=True)
 
 
 def _output_side(check: Checker, call: Expand | Apply, rank: int) -> None:

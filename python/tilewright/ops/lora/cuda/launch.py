@@ -16,7 +16,7 @@ from tilewright._runtime.backend import (
 )
 from tilewright._runtime.binding import bind, count_sms
 from tilewright._runtime.checks import HALF_DTYPES
-from tilewright.ops.lora.calls import Apply, Expand, Shrink
+from tilewright.ops.lora.calls import Apply, Expand, Shrink, slices_and_rank
 from tilewright.ops.lora.cuda import config
 from tilewright.ops.lora.table import TILE_SIZES, Layout, max_tiles
 
@@ -38,18 +38,18 @@ class KernelLaunch(NamedTuple):
 
 def lora_shrink(call: Shrink) -> Launch[Shrink]:
     _require_served(call.x)
-    return _in_groups(call, len(call.a), call.a[0].shape[-2])
+    return _in_groups(call)
 
 
 def lora_expand(call: Expand) -> Launch[Expand]:
     _require_served(call.y)
-    return _in_groups(call, len(call.b), call.hidden.shape[2])
+    return _in_groups(call)
 
 
 def lora_apply(call: Apply) -> Launch[Apply]:
     _require_served(call.x)
     _require_served(call.y)
-    return _in_groups(call, len(call.a), call.a[0].shape[-2])
+    return _in_groups(call)
 
 
 def _require_served(rows: Tensor) -> None:
@@ -60,13 +60,14 @@ def _require_served(rows: Tensor) -> None:
         raise Declined(f"it takes rows of up to {_LONGEST_ROW} values, not {rows.shape[1]}")
 
 
-def _in_groups(call: _Call, slices: int, rank: int) -> Launch[_Call]:
+def _in_groups(call: _Call) -> Launch[_Call]:
     """The slices go together, unless they are very many or very wide."""
+    slices, rank = slices_and_rank(call)
     step = min(_MAX_SLICES, _MAX_RANKS // max(rank, 1))
     if slices <= step:
-        return _one_group(call, rank)
+        return _one_group(call, 0)
     parts = [slice(start, start + step) for start in range(0, slices, step)]
-    launches = [_one_group(_narrow(call, part), rank) for part in parts]
+    launches = [_one_group(_narrow(call, part), part.start) for part in parts]
 
     def launch(call: _Call) -> None:
         for part, one in zip(parts, launches, strict=True):
@@ -78,7 +79,7 @@ def _in_groups(call: _Call, slices: int, rank: int) -> Launch[_Call]:
 def _narrow(call: _Call, part: slice) -> _Call:
     """The same call on some of its slices."""
     changes: dict[str, Any] = {}
-    if not isinstance(call, Expand):
+    if not isinstance(call, Expand) and not call.packed:
         changes["a"] = call.a[part]
     if not isinstance(call, Shrink):
         changes["b"] = call.b[part]
@@ -90,18 +91,18 @@ def _narrow(call: _Call, part: slice) -> _Call:
     return call._replace(**changes)
 
 
-def _one_group(call: _Call, rank: int) -> Launch[_Call]:
+def _one_group(call: _Call, first_slice: int) -> Launch[_Call]:
     if call.table.data_ptr() % 16:
         raise Declined("it needs a plan whose table is aligned to 16 bytes")
     if not call.tokens:
         return do_nothing
-    return _fitted(call, rank, config.Device(count_sms(call.table.device)))
+    return _fitted(call, first_slice, config.Device(count_sms(call.table.device)))
 
 
-def _fitted(call: _Call, rank: int, device: config.Device) -> Launch[_Call]:
+def _fitted(call: _Call, first_slice: int, device: config.Device) -> Launch[_Call]:
     """If the device cannot hold one of the kernels, the schedule is chosen again without it."""
+    slices, rank = slices_and_rank(call)
     vectorised = _is_vectorised(call, rank)
-    slices = len(call.b if isinstance(call, Expand) else call.a)
     k = None if isinstance(call, Expand) else call.x.shape[1]
     columns = 0 if isinstance(call, Shrink) else sum(b.shape[-2] for b in call.b)
     work = config.Work(
@@ -111,22 +112,25 @@ def _fitted(call: _Call, rank: int, device: config.Device) -> Launch[_Call]:
     launches = [_launch_of(step, work, vectorised) for step in steps]
     padding = [KernelLaunch("clear_padding")] if isinstance(call, Shrink) else []
     try:
-        return _bind(call, rank, launches + padding)
+        return _bind(call, first_slice, launches + padding)
     except DoesNotFit:
         for step, launch in zip(steps, launches, strict=True):
             try:
-                _bind(call, rank, [launch])
+                _bind(call, first_slice, [launch])
             except DoesNotFit:
-                return _fitted(call, rank, device.refusing(step))
+                return _fitted(call, first_slice, device.refusing(step))
         raise
 
 
-def _bind(call: _Call, rank: int, launches: list[KernelLaunch]) -> Launch[_Call]:
+def _bind(call: _Call, first_slice: int, launches: list[KernelLaunch]) -> Launch[_Call]:
+    slices, rank = slices_and_rank(call)
     return bind(
         "lora",
         "lora",
         call,
         call.table.device,
+        first_slice=first_slice,
+        slices=slices,
         rank=rank,
         launches=launches,
         table_starts=Layout(call.max_loras, call.max_tokens).starts,

@@ -53,6 +53,7 @@ def shrink(
     a_adapter: tl.int64,
     a_rank: tl.int64,
     a_column: tl.int64,
+    packed: tl.int32,
     partials_part: tl.int64,
     partials_slice: tl.int64,
     TOKENS: tl.constexpr,
@@ -77,7 +78,8 @@ def shrink(
     used = rank < true_rank
 
     x_rows = x + token * x_token
-    a_rows = _pick(own_slice, a0, a1, a2) + adapter * a_adapter + rank.to(tl.int64) * a_rank
+    a_row = tl.where(packed != 0, slice_ * true_rank, 0) + rank
+    a_rows = _pick(own_slice, a0, a1, a2) + adapter * a_adapter + a_row * a_rank
     k = multiple_of(k, 8 if ALIGNED else 1)
     steps = tl.cdiv(k, BLOCK_K) * (rank_block * RANKS < true_rank)
     share = tl.cdiv(steps, parts)

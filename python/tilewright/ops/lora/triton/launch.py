@@ -16,7 +16,7 @@ from tilewright._runtime import modes
 from tilewright._runtime.backend import Declined, Launch, do_nothing
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright._runtime.triton_support import grid, have_aligned_rows, on_device, require_triton
-from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update
+from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update, slices_and_rank
 from tilewright.ops.lora.table import TILE_SIZES, Layout, max_tiles
 from tilewright.ops.lora.triton import kernels, plan
 
@@ -109,29 +109,30 @@ def _prepare_shrink(
     call: Shrink | Apply,
 ) -> tuple[tuple[int, ...], Callable[[Shrink | Apply], Tensor]]:
     """The shape of the partial sums, and a function that computes them."""
-    rank, k = call.a[0].shape[-2:]
+    (slices, rank), k = slices_and_rank(call), call.x.shape[1]
+    sources = [0] * slices if call.packed else range(slices)  # each slice's tensor in `a`
     aligned = have_aligned_rows(call.x, *call.a)
     tiling = _choose_tiling(call, aligned=aligned)
     rank_block = min(max(next_power_of_2(rank), 16), 64)
     per_slice = tiling.tiles * cdiv(rank, rank_block)
-    parts = _choose_parts(call, per_slice * len(call.a))
-    shape = (parts, len(call.a), call.tokens, rank)
+    parts = _choose_parts(call, per_slice * slices)
+    shape = (parts, slices, call.tokens, rank)
     block_k = 256 if tiling.tokens + rank_block <= 48 else 128
     if not aligned or tiling.tokens > 64:
         block_k = 64
     stages = 3 if aligned else 1
 
     launches = []
-    for group in _slice_groups([_strides(a) for a in call.a]):
+    for group in _slice_groups([_strides(call.a[s]) for s in sources]):
         fixed = (
             *_shared_layout(call, tiling, group[0], rank),
             *((0, 0) if call.scales is None else (1, call.scales.stride(0))),
-            *(len(group), parts, k, *call.x.stride(), *_strides(call.a[group[0]])),
-            *(len(call.a) * call.tokens * rank, call.tokens * rank),
+            *(len(group), parts, k, *call.x.stride(), *_strides(call.a[sources[group[0]]])),
+            *(int(call.packed), slices * call.tokens * rank, call.tokens * rank),
             *(tiling.tokens, rank_block, block_k, aligned),
         )
         run = kernels.shrink[grid(per_slice * len(group) * parts, k)]
-        launches.append((run, _padded(group), fixed))
+        launches.append((run, [sources[s] for s in _padded(group)], fixed))
 
     def shrink(call: Shrink | Apply) -> Tensor:
         partials = call.x.new_empty(shape, dtype=torch.float32)
@@ -139,8 +140,8 @@ def _prepare_shrink(
         ranks = call.table if call.ranks is None else call.ranks
         scales = partials if call.scales is None else call.scales
         data = (partials, call.table, ranks, scales, float(call.scale))
-        for run, slices, fixed in launches:
-            run(call.x, *[call.a[s] for s in slices], *data, *fixed, num_stages=stages)
+        for run, own, fixed in launches:
+            run(call.x, *[call.a[s] for s in own], *data, *fixed, num_stages=stages)
         return partials
 
     return shape, shrink
