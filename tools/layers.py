@@ -18,6 +18,7 @@ from pathlib import Path
 _FOR_ANY_LAYER = ("tilewright._runtime.checks", "tilewright._runtime.modes")
 _API = ("api", "plan", "weights")  # an op's modules that hold public names
 _BACKENDS = ("cuda", "triton", "ascend", "torch")
+_FUSES = {"tilewright.ops.lora.linear.": "gemm"}  # ops that are built on another family too
 _UNSHIPPED = ("kernels", "tests", "tools", "examples")
 _TRITON = re.compile(r"(triton|tilewright\.(ops(\.\w+){1,2}\.triton|_runtime\.triton_\w+))(\.|$)")
 
@@ -102,7 +103,8 @@ def _broken_rule(user: str, used: str, public: set[str]) -> str | None:
         return "nothing else imports an integration" if layer == "integrations" else None
     if layer == "_runtime":
         return None
-    if (layer, family) != ("ops", own_family):
+    fused = [other for prefix, other in _FUSES.items() if user.startswith(prefix)]
+    if layer != "ops" or family not in (own_family, *fused):
         return "an op imports only itself and the runtime"
     own_part, part = _part(user), _part(used)
     if own_part not in _API and part not in (None, own_part):

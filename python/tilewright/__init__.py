@@ -13,6 +13,7 @@ from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.indexer.api import indexer_prolog, indexer_topk
 from tilewright.ops.indexer.weights import IndexerWeights
 from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
+from tilewright.ops.lora.linear.api import lora_linear
 from tilewright.ops.lora.moe.api import lora_moe_apply
 from tilewright.ops.lora.moe.plan import MoeLoraPlan
 from tilewright.ops.lora.plan import LoraPlan
@@ -41,6 +42,7 @@ __all__ = [
     "indexer_topk",
     "lora_apply",
     "lora_expand",
+    "lora_linear",
     "lora_moe_apply",
     "lora_shrink",
     "qknorm_rope",

@@ -39,7 +39,8 @@ class Op(Generic[Call]):
     at their defaults. `added` are its next fields, with defaults: in the schema they follow
     `backend` and `idle`, which so keep their places. `backends` is in order of preference.
     `pools` names the caches, of which a call writes only some rows. `validate` sees each signature
-    once; `check_indices` sees every call under TILEWRIGHT_CHECK=1. `may_idle` allows `unless`.
+    once; `check_indices` sees every call under TILEWRIGHT_CHECK=1. `may_idle` allows `unless`,
+    and `when_idle` then runs in an idle call's place.
     """
 
     def __init__(
@@ -53,13 +54,14 @@ class Op(Generic[Call]):
         backends: Mapping[str, Backend[Call]],
         pools: Collection[str] = (),
         may_idle: bool = False,
+        when_idle: Callable[[Call, str | None], None] = lambda call, backend: None,
         validate: Callable[[Checker, Call], None],
         check_indices: Callable[[Checker, Call], None] | None = None,
     ) -> None:
         self.name = name
         self.backends = backends
         self._family = family
-        self._validate = validate
+        self._validate, self._when_idle = validate, when_idle
         self._check_indices = check_indices
         self._launches: dict[Hashable, Callable[[Any], Any]] = {}
         self._copied: dict[Hashable, int] = {}  # by signature, an input that needs a copy
@@ -76,7 +78,9 @@ class Op(Generic[Call]):
             return values[size + 1] if may_idle and len(values) > size + 1 else None
 
         def run(*values: Any) -> None:
-            if not idle_of(values):
+            if idle_of(values):
+                when_idle(call_of(values), values[size])
+            else:
                 self._run_registered(call_of(values), *values[size : size + 1])
 
         def trace(*values: Any) -> None:
@@ -98,7 +102,9 @@ class Op(Generic[Call]):
         """Runs the call unless `idle`, a bool on the CPU, is set. A compiled call reads it anew."""
         if idle is not None and (is_compiling() or _dispatch_modes()):
             self._registered(*self.in_schema_order(call, backend, idle))
-        elif not idle:
+        elif idle:
+            self._when_idle(call, backend)
+        else:
             self(call, backend)
 
     def in_schema_order(

@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 else:
     triton = Deferred("tilewright.ops.lora.triton.launch")
 
-_PLAN = "Tensor table, int max_loras, int max_tokens, SymInt tokens"
+PLAN_ARGUMENTS = "Tensor table, int max_loras, int max_tokens, SymInt tokens"
 
 SHRINK = Op(
     "lora_shrink",
     Shrink,
-    f"Tensor x, Tensor[] a, Tensor(a!) hidden, {_PLAN}, float scale, Tensor? scales, Tensor? ranks",
+    f"Tensor x, Tensor[] a, Tensor(a!) hidden, {PLAN_ARGUMENTS}, float scale, "
+    "Tensor? scales, Tensor? ranks",
     added=["bool packed=False"],
     family="lora",
     backends={"cuda": cuda.lora_shrink, "triton": triton.lora_shrink, "torch": pytorch.lora_shrink},
@@ -34,7 +35,8 @@ SHRINK = Op(
 EXPAND = Op(
     "lora_expand",
     Expand,
-    f"Tensor hidden, Tensor[] b, Tensor(a!) y, {_PLAN}, int offset, bool accumulate, Tensor? ranks",
+    f"Tensor hidden, Tensor[] b, Tensor(a!) y, {PLAN_ARGUMENTS}, int offset, "
+    "bool accumulate, Tensor? ranks",
     family="lora",
     backends={"cuda": cuda.lora_expand, "triton": triton.lora_expand, "torch": pytorch.lora_expand},
     may_idle=True,
@@ -43,8 +45,8 @@ EXPAND = Op(
 APPLY = Op(
     "lora_apply",
     Apply,
-    f"Tensor x, Tensor[] a, Tensor[] b, Tensor(a!) y, {_PLAN}, float scale, Tensor? scales, "
-    "int offset, Tensor? ranks",
+    f"Tensor x, Tensor[] a, Tensor[] b, Tensor(a!) y, {PLAN_ARGUMENTS}, float scale, "
+    "Tensor? scales, int offset, Tensor? ranks",
     added=["bool packed=False"],
     family="lora",
     backends={"cuda": cuda.lora_apply, "triton": triton.lora_apply, "torch": pytorch.lora_apply},
@@ -69,8 +71,8 @@ def lora_shrink(
     Base-model tokens, and columns past an adapter's entry in `ranks`, get zeros. If `packed`, `a`
     is one tensor [L, S * R, K], and slice s starts at its row `s * ranks[id]`, as in SGLang.
     """
-    a = _listed(a, packed)
-    call = Shrink(x, a, hidden, *_unpack(SHRINK.name, plan, x), *_scales(scale), ranks, packed)
+    a = listed(a, packed)
+    call = Shrink(x, a, hidden, *unpack(SHRINK.name, plan, x), *split_scale(scale), ranks, packed)
     SHRINK.unless(plan._idle, call, backend)
 
 
@@ -89,7 +91,7 @@ def lora_expand(
 
     Slices lie side by side from column `offset`. Base-model rows keep their bits.
     """
-    call = Expand(hidden, b, y, *_unpack(EXPAND.name, plan, y), offset, accumulate, ranks)
+    call = Expand(hidden, b, y, *unpack(EXPAND.name, plan, y), offset, accumulate, ranks)
     EXPAND.unless(plan._idle, call, backend)
 
 
@@ -107,12 +109,14 @@ def lora_apply(
     backend: str | None = None,
 ) -> None:
     """Add `scale * b[s][id] @ a[s][id] @ x[t]` to slice s of `y[t]`: shrink, then expand."""
-    a = _listed(a, packed)
-    call = Apply(x, a, b, y, *_unpack(APPLY.name, plan, x), *_scales(scale), offset, ranks, packed)
+    a = listed(a, packed)
+    call = Apply(
+        x, a, b, y, *unpack(APPLY.name, plan, x), *split_scale(scale), offset, ranks, packed
+    )
     APPLY.unless(plan._idle, call, backend)
 
 
-def _unpack(op: str, plan: LoraPlan, rows: Tensor) -> tuple[Tensor, int, int, int]:
+def unpack(op: str, plan: LoraPlan, rows: Tensor) -> tuple[Tensor, int, int, int]:
     if not isinstance(plan, LoraPlan):
         Checker(op).wrong_type("plan", "a LoraPlan", type(plan).__name__)
     follows_rows = plan._idle is not None and isinstance(rows, Tensor) and rows.ndim
@@ -120,12 +124,12 @@ def _unpack(op: str, plan: LoraPlan, rows: Tensor) -> tuple[Tensor, int, int, in
     return plan._table, plan.max_loras, plan.max_tokens, tokens
 
 
-def _listed(a: Any, packed: bool) -> Sequence[Tensor]:
-    listed: Sequence[Tensor] = [a] if packed is True else a
-    return listed
+def listed(a: Any, packed: bool) -> Sequence[Tensor]:
+    tensors: Sequence[Tensor] = [a] if packed is True else a
+    return tensors
 
 
-def _scales(scale: float | Tensor) -> tuple[float, Tensor | None]:
+def split_scale(scale: float | Tensor) -> tuple[float, Tensor | None]:
     if type(scale) is not float and isinstance(scale, Tensor):
         return 1.0, scale
     return scale, None

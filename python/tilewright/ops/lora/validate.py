@@ -10,7 +10,7 @@ from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update, slices_and_
 from tilewright.ops.lora.table import Layout
 
 LORA_MAX_RANK = 512
-_DTYPES = (*HALF_DTYPES, torch.float32)
+DTYPES = (*HALF_DTYPES, torch.float32)
 
 
 def update(check: Checker, call: Update) -> None:
@@ -33,23 +33,30 @@ def shrink(check: Checker, call: Shrink) -> None:
 
 
 def expand(check: Checker, call: Expand) -> None:
-    _rows(check, call, "y", call.y, _DTYPES, written=True)
+    _rows(check, call, "y", call.y, DTYPES, written=True)
     _slices(check, "b", call.b)
     shape: list[int | str] = [len(call.b), call.tokens, "R"]
     check.tensor("hidden", call.hidden, shape, (torch.float32, call.y.dtype))
     check.integer("the rank of hidden", call.hidden.shape[2], min=0, max=LORA_MAX_RANK)
-    _output_side(check, call, call.hidden.shape[2])
+    _b(check, call, call.hidden.shape[2], call.y.dtype)
+    _room_in_y(check, call)
     check.flag("accumulate", call.accumulate)
     _ranks(check, call, len(call.b))
 
 
 def apply(check: Checker, call: Apply) -> None:
-    slices, rank = _input_side(check, call)
+    adapters(check, call)
     _rows(check, call, "y", call.y, [call.x.dtype], written=True)
+    _room_in_y(check, call)
+
+
+def adapters(check: Checker, call: Apply) -> None:
+    """All of a call but `y` and `offset`."""
+    slices, rank = _input_side(check, call)
     _slices(check, "b", call.b)
     if len(call.b) != slices:
         check.wrong_value("b", f"{slices} tensors, like a", len(call.b))
-    _output_side(check, call, rank)
+    _b(check, call, rank, call.x.dtype)
     _ranks(check, call, slices)
 
 
@@ -82,7 +89,7 @@ def _rows(
 
 def _input_side(check: Checker, call: Shrink | Apply) -> tuple[int, int]:
     """Check x, a and the scale, and return S and R."""
-    _rows(check, call, "x", call.x, _DTYPES)
+    _rows(check, call, "x", call.x, DTYPES)
     check.flag("packed", call.packed)
     _slices(check, "a", call.a)
     slices, rank = _packed_a(check, call) if call.packed else _separate_a(check, call)
@@ -127,9 +134,12 @@ def _written_hidden(check: Checker, call: Shrink, slices: int | str, rank: int |
     check.tensor("hidden", call.hidden, shape, (torch.float32, call.x.dtype), written=True)
 
 
-def _output_side(check: Checker, call: Expand | Apply, rank: int) -> None:
+def _b(check: Checker, call: Expand | Apply, rank: int, dtype: torch.dtype) -> None:
     for index, b in enumerate(call.b):
-        _weights(check, f"b[{index}]", b, (call.max_loras, "N", rank), call.y.dtype)
+        _weights(check, f"b[{index}]", b, (call.max_loras, "N", rank), dtype)
+
+
+def _room_in_y(check: Checker, call: Expand | Apply) -> None:
     check.integer("offset", call.offset, min=0)
     end = call.offset + sum(b.shape[-2] for b in call.b)
     if call.y.shape[1] < end:
