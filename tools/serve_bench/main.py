@@ -18,7 +18,7 @@ from tools.serve_bench import workload
 from tools.serve_bench.engine import Engine
 from tools.serve_bench.measure import Contender, Row, Wrong, measure
 
-_MODELS = ("llama3-8b", "qwen3.5-4b")
+_MODELS = ("llama3-8b", "qwen3.5-4b", "qwen3-30b-a3b")
 FLOOR, OFF, ON = "no adapters", "plug-in off", "plug-in on"
 
 
@@ -48,6 +48,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
     preset = PRESETS[arguments.model]
     if arguments.adapters is None:
         arguments.adapters = preset.adapters
+    arguments.layers = arguments.layers or preset.layers
     sides = {FLOOR: 0} if arguments.adapters else {}
     sides |= dict.fromkeys((OFF, ON), arguments.adapters)
     with ExitStack() as stack:
@@ -116,8 +117,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="serve_bench", description=__doc__)
     add = parser.add_argument
     add("model", choices=_MODELS, help="its sizes, with random weights")
-    add("--layers", type=_positive, default=32)
-    add("--adapters", type=_natural, help="by default 16 for Llama, and none for Qwen")
+    add("--layers", type=_positive, help="by default 32, or 8 with experts")
+    add("--adapters", type=_natural, help="by default 16, or none for Qwen3.5")
     add("--rank", type=int, choices=(8, 16, 32, 64, 128, 256), default=16)
     add("--rounds", type=_positive, default=5, help="timings for each median")
     add(
@@ -130,8 +131,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--out", type=Path, default=Path("results"), help="for serve.json and the engines' logs")
     arguments = parser.parse_args(argv)
-    if arguments.model == "llama3-8b" and arguments.adapters == 0:
-        parser.error("with --adapters 0, the plug-in has nothing to serve in Llama")
+    if arguments.model != "qwen3.5-4b" and arguments.adapters == 0:
+        parser.error(f"with --adapters 0, the plug-in has nothing to serve in {arguments.model}")
     return arguments
 
 

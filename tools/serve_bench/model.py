@@ -1,7 +1,7 @@
 """A model and adapters with random weights: their files, and their log-probabilities in fp32."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,13 +19,13 @@ from tools.serve_bench.workload import Answer, Request, adapter_folder
 class Preset(NamedTuple):
     config: dict[str, Any]
     adapters: int  # unless the command names a number
+    layers: int  # likewise
     cache_gib: int
 
 
 def _config(model_type: str, model: Model, **others: object) -> dict[str, Any]:
     return {
         "model_type": model_type,
-        "num_hidden_layers": 32,
         "max_position_embeddings": 8192,
         "tie_word_embeddings": False,
         "hidden_size": model.hidden,
@@ -42,11 +42,19 @@ _DELTA_NET = {
     "linear_num_value_heads": 32,
     "mamba_ssm_dtype": "float32",
 }
+_A3B = Model(hidden=2048, q_heads=32, kv_heads=4, intermediate=6144)
+_EXPERTS = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 PRESETS = {
-    "llama3-8b": Preset(_config("llama", LLAMA_3_8B, vocab_size=128256), 16, 2),
+    "llama3-8b": Preset(_config("llama", LLAMA_3_8B, vocab_size=128256), 16, 32, 2),
     "qwen3.5-4b": Preset(
-        _config("qwen3_5_text", QWEN_3_5_4B, vocab_size=248320, **_DELTA_NET), 0, 8
+        _config("qwen3_5_text", QWEN_3_5_4B, vocab_size=248320, **_DELTA_NET), 0, 32, 8
     ),
+    "qwen3-30b-a3b": Preset(_config("qwen3_moe", _A3B, vocab_size=151936, **_EXPERTS), 16, 8, 1),
 }
 
 
@@ -60,6 +68,9 @@ class RandomModel:
         with device:
             config_object = AutoConfig.for_model(**config)
             self._model = AutoModelForCausalLM.from_config(config_object, dtype=torch.bfloat16)
+            for block in list(self._model.modules()):
+                if hasattr(block, "experts"):
+                    block.experts = _Experts(block.experts, lambda: len(self._row_adapters))
         self._model.eval().requires_grad_(False)
         for name, parameter in self._model.named_parameters():
             if name.endswith("dt_bias"):  # a state that is soon forgotten would hide its faults
@@ -132,6 +143,26 @@ class RandomModel:
         del states, before
         torch.cuda.empty_cache()
         return torch.maximum((claimed - true).abs(), logprobs.amax(-1) - true)
+
+
+class _Experts(nn.ModuleList):
+    """Made of linear layers, which take adapters as any other does. Each sees every token."""
+
+    def __init__(self, stacked: Any, rows: Callable[[], int]) -> None:
+        super().__init__()
+        self._rows = rows
+        for gate_up, down in zip(stacked.gate_up_proj, stacked.down_proj, strict=True):
+            self.append(expert := nn.ModuleDict())
+            for name, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
+                expert[f"{name}_proj"] = nn.Linear(*weight.T.shape, bias=False, device="meta")
+                expert[f"{name}_proj"].weight = nn.Parameter(weight.clone())
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        rows, total = x.view(self._rows(), -1, x.shape[-1]), torch.zeros_like(x)
+        for index, (gate, up, down) in enumerate(expert.children() for expert in self):
+            y = down(nn.functional.silu(gate(rows)) * up(rows)).view_as(x)
+            total += (weights * (chosen == index)).sum(1, keepdim=True) * y
+        return total
 
 
 class _Fetch(nn.Module):

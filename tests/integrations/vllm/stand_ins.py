@@ -40,7 +40,7 @@ def register():
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
     topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
-    utils.dispatch_cpu_unquantized_gemm = _plain_linear
+    utils.dispatch_cpu_unquantized_gemm = plain_linear
     batch_invariant.enable_batch_invariant_mode = lambda: None  # its kernels would be interpreted
     FixFunctionalizationPass.__call__ = lambda *_: None  # it looks for the missing kernels
     inductor.cpp.vec_isa_ok = inductor.cpp_cache_precompile_headers = False  # slow to set up
@@ -55,6 +55,43 @@ def register():
     layer.forward_cpu = lambda self, hidden_states: self.forward_cuda(hidden_states)
     layer._warmup_prefill_kernels = lambda *_: None
     stand_in_for_delta_net(setattr)
+    stand_in_for_experts(setattr)
+    fuse_linear_layers_here(setattr)
+
+
+def fuse_linear_layers_here(patch):
+    """The plug-in leaves the CPU's own GEMM alone, and the interpreter has no bf16."""
+    from tilewright.integrations.vllm._lora import linear
+
+    patch(linear, "GEMMS", {"cpu_unquantized_gemm"})
+    patch(linear, "DTYPES", {torch.float16})
+
+
+def stand_in_for_experts(patch):
+    """For the kernels that `TritonExperts` launches on the base weights."""
+    from vllm.model_executor.layers.fused_moe.experts import triton_moe
+
+    def assign(topk_ids, config, tokens, top_k, experts, expert_map, **_):
+        return None, topk_ids if expert_map is None else expert_map[topk_ids], None
+
+    def activate(self, activation, output, rows, **_):
+        gate, *up = rows.split(output.shape[-1], dim=-1)
+        output.copy_(functional.silu(gate) * (up[0] if up else 1))
+
+    patch(triton_moe, "_prepare_expert_assignment", assign)
+    patch(triton_moe, "invoke_fused_moe_triton_kernel", _multiply_by_experts)
+    patch(triton_moe.TritonExperts, "activation", activate)
+    patch(triton_moe.TritonExperts, "moe_sum", lambda _, rows, out, *__: out.copy_(rows.sum(1)))
+
+
+def _multiply_by_experts(x, weights, y, *others, **_):
+    """Pairs whose expert is on another rank get zeros."""
+    _, _, routes, _, experts, _, weighted, top_k, *_ = others
+    x, y = x.repeat_interleave(top_k, dim=0).float(), y.zero_().view(-1, y.shape[-1])
+    scales = routes.view(-1, 1) if weighted else x.new_ones(len(x), 1)
+    for expert, weight in enumerate(weights):
+        pairs = experts.view(-1) == expert
+        y[pairs] = (scales[pairs] * x[pairs] @ weight.float().T).to(y.dtype)
 
 
 def stand_in_for_delta_net(patch):
@@ -117,7 +154,7 @@ def _count_in_tensors(transformer, loop):
     return transformer.generic_visit(loop)
 
 
-def _plain_linear(layer, remove_weight):
+def plain_linear(layer, remove_weight):
     """Here and in attention, sums in fp64 round alike in any batch."""
     layer.cpu_linear = lambda x, weight, bias: functional.linear(
         x.double(), weight.double(), None if bias is None else bias.double()

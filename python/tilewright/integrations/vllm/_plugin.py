@@ -57,11 +57,13 @@ def uninstall() -> None:
     _undo.close()
     _patched.clear()
     _report.differences.clear()
+    _report.fused.clear()
 
 
 def _what_we_compile() -> str:
     """vLLM reads this once the model is loaded, when every trial is over."""
-    return f"{tilewright.__version__} without {sorted(_report.differences)}"
+    fused, missing = sorted(_report.fused), sorted(_report.differences)
+    return f"{tilewright.__version__} with {fused} fused, without {missing}"
 
 
 def _patch(owner: object, name: str, value: object) -> None:
@@ -84,7 +86,7 @@ def _take_over_lora() -> None:
     from vllm.lora.layers import BaseLayerWithLoRA
     from vllm.v1.worker.encoder_cudagraph import EncoderCudaGraphManager
 
-    from tilewright.integrations.vllm._lora import layers, wrapper
+    from tilewright.integrations.vllm._lora import adoption, wrapper
 
     device = torch.empty(0, device=current_platform.device_type).device
     wrapper.require_compatible(device)
@@ -93,7 +95,7 @@ def _take_over_lora() -> None:
     def set_attribute(layer: Any, name: str, value: object) -> None:
         original(layer, name, value)
         if name == "punica_wrapper" and isinstance(value, Punica):
-            layers.adopt(layer)
+            adoption.adopt(layer)
 
     _patch(BaseLayerWithLoRA, "__setattr__", set_attribute)
     _patch(EncoderCudaGraphManager, "supports_modality", unless_towers_have_lora(supports))
@@ -145,9 +147,17 @@ def _look_at_loaded_models() -> None:
         model = wrapper.worker.get_model()
         follow_fast_prefill(model)
         with set_current_vllm_config(wrapper.vllm_config):
+            _fuse_linear_layers(model)
             delta_net.take_over(model)
             kda.adopt(model, _patch)
             _report.log.info("%s", summarise(model))
         return result
 
     _patch(WorkerWrapperBase, "load_model", load_model)
+
+
+def _fuse_linear_layers(model: Any) -> None:
+    if "__setattr__" in _patched:  # or else no layer has our wrapper
+        from tilewright.integrations.vllm._lora import adoption
+
+        adoption.fuse_linear_layers(model)

@@ -10,6 +10,8 @@ log = logging.getLogger("vllm.tilewright")  # vLLM shows only its own loggers
 
 # For each part that a difference in this release keeps from us, that difference.
 differences: dict[str, str] = {}
+# The names of the linear layers that run with their LoRA as one op.
+fused: set[str] = set()
 
 
 @functools.cache

@@ -44,8 +44,6 @@ def _parts(module: Any) -> Iterator[_Part]:
 def _lora(layer: Any, wrapper: object) -> _Part:
     if not isinstance(wrapper, Punica):
         return "LoRA", _report.differences.get("LoRA", f"it has a {type(wrapper).__name__}")
-    from tilewright.integrations.vllm._lora.layers import is_served
+    from tilewright.integrations.vllm._lora.adoption import describe
 
-    if is_served(layer):
-        return "LoRA", None
-    return f"the LoRA of {type(layer).__name__}", "it may call kernels that only vLLM has"
+    return describe(layer)

@@ -35,6 +35,8 @@ QWEN_3_5 = model.PRESETS["qwen3.5-4b"].config | TINY | QWEN
 QWEN_3_5 |= {"linear_num_key_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
 GEMMA = LLAMA | {"model_type": "gemma4_text", "layer_types": ["full_attention"] * 2}
 GEMMA |= {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 0, "global_head_dim": 32}
+EXPERTS = model.PRESETS["qwen3-30b-a3b"].config | TINY
+EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 
 EAGER = {"custom_ops": ["none"], "mode": 0}
 COMPILED = EAGER | {"mode": 3, "compile_sizes": []}
@@ -61,8 +63,9 @@ VARIANTS = {
 
 # In log-probability. fp16 costs about 0.01, and a lost checkpoint 0.25.
 MAX_ERROR = 0.1
-LORA_SERVED = r"LoRA in \d+ layers\. Left"
-BOTH_SERVED = r"LoRA in \d+ layers and the gated delta net in 1 layer\. Left"
+LORA = r"LoRA in \d+ layers( and LoRA with its GEMM in \d+ layers)?"
+LORA_SERVED = r"LoRA in \d+ layers? and LoRA with its GEMM in \d+ layers\. Left"
+BOTH_SERVED = LORA + r" and the gated delta net in 1 layer\. Left"
 START_SECONDS = 900
 
 
@@ -130,6 +133,12 @@ def test_other_flags(variant, tmp_path):
     reference = saved_model(QWEN_3_5, tmp_path / "model")
     log = run_engine(tmp_path / "engine", tmp_path / "model", reference, VARIANTS[variant])
     assert re.match(BOTH_SERVED, summary(log))
+
+
+def test_adapters_on_experts(tmp_path):
+    reference = saved_model(EXPERTS, tmp_path / "model")
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, {})
+    assert re.search(r"LoRA on experts in 2 layers .*Left to vLLM: all else", summary(log))
 
 
 @pytest.mark.parametrize("cached", [True, False], ids=["prefix cache", "none"])

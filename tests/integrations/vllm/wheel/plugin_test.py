@@ -318,42 +318,13 @@ def test_on_top_of_the_gpu_wrapper_dense_layers_skip_its_sort(plugin, rows, monk
     assert_same_rows(*outputs[::-1], ids, layer.base_layer(x)[0])
 
 
-def experts_layer(kind):
-    """With the stacks that vLLM makes, and no experts behind them."""
-    layer = object.__new__(kind)
-    torch.nn.Module.__init__(layer)
-    vars(layer).update(
-        moe_config=SimpleNamespace(
-            hidden_dim=WIDTH,
-            num_local_experts=4,
-            num_experts=4,
-            intermediate_size_per_partition=32,
-            moe_parallel_config=SimpleNamespace(use_ep=False),
-        ),
-        base_layer=SimpleNamespace(),
-        device="cpu",
-        tp_size=1,
-        enable_moe_shared_loras=False,
-        _w13_slices=1 if kind is lora_layers.FusedMoE3DWithLoRA else 2,
-    )
-    layer.create_lora_weights(len(ID_OF_SLOT), lora_config(), SimpleNamespace(architectures=["A"]))
-    return layer
-
-
-def classifier_layer(kind):
-    layer = object.__new__(kind)
-    torch.nn.Module.__init__(layer)
-    layer.lora_b_stacked = ()
-    return layer
-
-
-@pytest.mark.parametrize(
-    "kind", ["FusedMoEWithLoRA", "FusedMoE3DWithLoRA", "ClassificationHeadWithLoRA"]
-)
-def test_a_layer_that_needs_vllms_kernels_gets_their_metadata(plugin, kind, log):
+def test_a_layer_that_needs_vllms_kernels_gets_their_metadata(plugin, log):
     make_wrapper()
     wrappers = make_wrapper(OnGpuWrapper), make_wrapper(PunicaWrapperGPU)
-    other = (experts_layer if "MoE" in kind else classifier_layer)(getattr(lora_layers, kind))
+    kind = "ClassificationHeadWithLoRA"
+    other = object.__new__(getattr(lora_layers, kind))
+    torch.nn.Module.__init__(other)
+    other.lora_b_stacked = ()
     other.punica_wrapper = wrappers[0]
     for wrapper in wrappers:
         assign(wrapper)

@@ -19,20 +19,11 @@ from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
 from tilewright.integrations.vllm._lora.punica import Punica
-from tilewright.integrations.vllm._lora.ranks import track
 from tilewright.integrations.vllm._trial import descendants
 
 SERVED = ("add_shrink", "add_expand", "add_lora_embedding", "add_lora_linear", "add_lora_logits")
 # A layer of experts has stacks of the same names, and other modules call its wrapper.
 _DENSE = (BaseLinearLayerWithLoRA, VocabParallelEmbeddingWithLoRA, LogitsProcessorWithLoRA)
-
-
-def adopt(layer: Any) -> None:
-    """Called when a layer is given our wrapper."""
-    if not is_served(layer):
-        layer.punica_wrapper.share_with_vllm()
-    elif named_parameters(layer.set_lora) == ["index", "lora_a", "lora_b"]:
-        track(layer)
 
 
 def is_served(layer: Any) -> bool:

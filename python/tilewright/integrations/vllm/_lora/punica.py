@@ -9,13 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright import LORA_MAX_RANK, LoraPlan, lora_apply, lora_expand, lora_shrink
+from tilewright import (
+    LORA_MAX_RANK,
+    LoraPlan,
+    MoeLoraPlan,
+    lora_apply,
+    lora_expand,
+    lora_linear,
+    lora_shrink,
+)
 from tilewright._runtime.checks import Checker
 from tilewright.integrations.vllm._lora.ranks import ranks_of
 from tilewright.integrations.vllm._transfer import to_device
 
 _PlatformWrapper: Any = object  # for mypy, which cannot know the other base
-_Weights = Sequence[Tensor]
+Weights = Sequence[Tensor]
 
 # The wrapper's tensors that have a value for each token, by their place in its `indices_len`.
 PER_TOKEN = {0: "_token_lora_indices", 3: "_embeddings_indices"}
@@ -36,6 +44,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
     """
 
     backend: str | None = None
+    idle = False  # whether the step has no adapter
 
     def __init__(
         self,
@@ -49,6 +58,11 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         # vLLM runs more rows than it maps, to fill a CUDA graph, or fewer, in a drafter.
         self._by_token = LoraPlan(*sizes, device, elastic=True)
         self._by_sample = LoraPlan(*sizes, device, elastic=True)
+        self._by_expert: dict[tuple[int, int, int], MoeLoraPlan] = {}
+        # Each token's slot, and -1 past the mapping. It is kept up only for layers of experts.
+        with torch.inference_mode(False):
+            self.padded_ids = torch.full(sizes[1:], -1, dtype=torch.int32, device=device)
+        self._mapped = 0
         self._shared = False
         self._sorts = {name: getattr(self, name) for name in _SORTS if hasattr(self, name)}
         for name in self._sorts:
@@ -59,6 +73,14 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         self._shared = True
         for name, sort in self._sorts.items():
             setattr(self, name, sort)
+
+    def plan_for_experts(self, experts: int, top_k: int, senders: int) -> MoeLoraPlan:
+        """Layers run one after another, so those of a size share a plan."""
+        key, dense = (experts, top_k, senders), self._by_token
+        if key not in self._by_expert:
+            sizes = dense.max_loras, experts, senders * dense.max_tokens, top_k
+            self._by_expert[key] = MoeLoraPlan(*sizes, self.padded_ids.device, elastic=True)
+        return self._by_expert[key]
 
     def update_metadata(self, mapping: Any, *args: Any, **kwargs: Any) -> None:
         # An id names an adapter and not its slot. They start at 1.
@@ -71,22 +93,30 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
             super().update_metadata(brief, *args, **kwargs)
             self._spread(to_device(places, self._token_lora_indices.device))
         # Only the language model has other graphs for steps with no adapter.
-        idle = mapping.type.name == "LANGUAGE" and not (ids > 0).any()
-        self._by_token.update(self.token_lora_indices, idle=idle, backend=self.backend)
-        self._by_sample.update(self.sampler_indices, idle=idle, backend=self.backend)
+        self.idle = mapping.type.name == "LANGUAGE" and not (ids > 0).any()
+        self._route(self.token_lora_indices)
+        self._by_sample.update(self.sampler_indices, idle=self.idle, backend=self.backend)
 
     @contextmanager
     def only_tokens(self, tokens: Tensor) -> Iterator[None]:
         """While it lasts, row i of a layer's input is token `tokens[i]` of the step, ascending."""
         ids = self.token_lora_indices
-        if len(tokens) == len(ids) or self._by_token.idle:
+        if len(tokens) == len(ids) or self.idle:
             yield
             return
-        self._by_token.update(ids[tokens], backend=self.backend)
+        self._route(ids[tokens])
         try:
             yield
         finally:
-            self._by_token.update(ids, backend=self.backend)  # vLLM skips a mapping that repeats
+            self._route(ids)  # vLLM skips a mapping that repeats
+
+    def _route(self, ids: Tensor) -> None:
+        self._by_token.update(ids, idle=self.idle, backend=self.backend)
+        if self._by_expert:
+            self.padded_ids[: len(ids)] = ids
+            if len(ids) < self._mapped:
+                self.padded_ids[len(ids) : self._mapped].fill_(-1)
+            self._mapped = len(ids)
 
     def _spread(self, places: Tensor) -> None:
         """Give each token the values that vLLM has found for its adapter."""
@@ -95,7 +125,14 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
             values[: len(places)] = values.index_select(0, places)
             self.indices_len[place] = len(places)
 
-    def add_shrink(self, y: Tensor, x: Tensor, lora_a_stacked: _Weights, scale: float) -> None:
+    def linear(
+        self, x: Tensor, weight: Tensor, a: Weights, b: Weights, bias: Tensor | None
+    ) -> Tensor:
+        """A plain linear layer and `add_lora_linear` in one. vLLM has no such method."""
+        plan, ranks = self._by_token, ranks_of(b)
+        return lora_linear(x, weight, a, b, plan, bias=bias, ranks=ranks, backend=self.backend)
+
+    def add_shrink(self, y: Tensor, x: Tensor, lora_a_stacked: Weights, scale: float) -> None:
         if lora_a_stacked[0].shape[-2] > LORA_MAX_RANK:  # a classifier's labels come as a rank
             super().add_shrink(y, x, lora_a_stacked, scale)
         else:
@@ -105,7 +142,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         self,
         y: Tensor,
         x: Tensor,
-        lora_b_stacked: _Weights,
+        lora_b_stacked: Weights,
         output_slices: tuple[int, ...],
         offset_start: int = 0,
         add_inputs: bool = True,
@@ -131,8 +168,8 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         self,
         y: Tensor,
         x: Tensor,
-        lora_a_stacked: _Weights,
-        lora_b_stacked: _Weights,
+        lora_a_stacked: Weights,
+        lora_b_stacked: Weights,
         scale: float,
         output_slices: tuple[int, ...],
         *,
@@ -150,8 +187,8 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         self,
         plan: LoraPlan,
         x: Tensor,
-        a: _Weights,
-        b: _Weights,
+        a: Weights,
+        b: Weights,
         y: Tensor,
         scale: float,
         add: bool,
@@ -167,7 +204,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
             self._expand(plan, hidden, b, y, 0, add)
 
     def _expand(
-        self, plan: LoraPlan, hidden: Tensor, b: _Weights, y: Tensor, offset: int, add: bool
+        self, plan: LoraPlan, hidden: Tensor, b: Weights, y: Tensor, offset: int, add: bool
     ) -> None:
         if y.dtype == b[0].dtype:
             lora_expand(hidden, b, y, plan, offset, add, ranks=ranks_of(b), backend=self.backend)
@@ -179,7 +216,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         (y.add_ if add else y.copy_)(update)
 
 
-def _require_widths(method: str, b: _Weights, output_slices: Sequence[int]) -> None:
+def _require_widths(method: str, b: Weights, output_slices: Sequence[int]) -> None:
     widths = [weights.shape[-2] for weights in b]
     if widths != list(output_slices):
         Checker(method).wrong_value("output_slices", f"the widths of b, {widths}", output_slices)

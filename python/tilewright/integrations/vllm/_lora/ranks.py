@@ -1,10 +1,11 @@
 """The true rank in each slot of a LoRA layer, which vLLM pads with zeros to `max_lora_rank`.
 
-A layer shows its wrapper nothing but its stacks of weights, so the ranks travel on the first stack
-of B. B is never sharded along its rank, so its shape tells the rank under any parallelism.
+A dense layer shows its wrapper nothing but its stacks of weights, so the ranks travel on the first
+stack of B. B is never sharded along its rank, so its shape tells it under any parallelism.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,19 +25,39 @@ def track(layer: Any) -> None:
     stacks = _stacks(layer)
     if ranks_of(stacks) is not None:
         return
-    slots, rank, device = stacks[0].shape[0], stacks[0].shape[-1], stacks[0].device
+    setattr(stacks[0], _ATTRIBUTE, _full_ranks(len(stacks), stacks[0]))
+    _follow(layer, partial(_record, layer))
+
+
+def track_experts(layer: Any) -> Tensor:
+    """[2, L], for the gate and up projections together, and for the down projection."""
+    ranks = _full_ranks(2, layer.w2_lora_b_stacked[0])
+
+    def record(slot: int, found: list[int]) -> None:
+        """vLLM lists the down projection second, after the gate or both others in one."""
+        _fill(ranks, slot, [max(found[::2]), *found[1:2]])
+
+    _follow(layer, record)
+    return ranks
+
+
+def _full_ranks(rows: int, b: Tensor) -> Tensor:
     with torch.inference_mode(False):
-        ranks = torch.full((len(stacks), slots), rank, dtype=torch.int32, device=device)
-    setattr(stacks[0], _ATTRIBUTE, ranks)
+        return torch.full((rows, b.shape[0]), b.shape[-1], dtype=torch.int32, device=b.device)
+
+
+def _follow(layer: Any, record: Callable[[int, list[int]], None]) -> None:
+    """`record` gets a slot, and the rank of each matrix that it is given."""
     load, clear = layer.set_lora, layer.reset_lora
 
     def set_lora(index: int, lora_a: Any, lora_b: Any) -> None:
         load(index, lora_a, lora_b)
-        _record(layer, index, lora_b if isinstance(lora_b, list | tuple) else [lora_b])
+        matrices = lora_b if isinstance(lora_b, list | tuple) else [lora_b]
+        record(index, [0 if b is None else b.shape[-1] for b in matrices])
 
     def reset_lora(index: int) -> None:
         clear(index)
-        _record(layer, index, [None])
+        record(index, [0])
 
     layer.set_lora, layer.reset_lora = set_lora, reset_lora
 
@@ -46,12 +67,14 @@ def _stacks(layer: Any) -> Sequence[Tensor]:
     return [b] if isinstance(b, Tensor) else b
 
 
-def _record(layer: Any, slot: int, b: Sequence[Tensor | None]) -> None:
-    """Fills, since a copy from the host would wait for the stream."""
+def _record(layer: Any, slot: int, found: list[int]) -> None:
     ranks = ranks_of(_stacks(layer))
-    if ranks is None:  # the layer has made new stacks
-        return
-    found = [0 if weight is None else weight.shape[-1] for weight in b]
+    if ranks is not None:  # or else the layer has made new stacks
+        _fill(ranks, slot, found)
+
+
+def _fill(ranks: Tensor, slot: int, found: list[int]) -> None:
+    """A copy from the host would wait for the stream."""
     if len(found) != len(ranks) or len(set(found)) == 1:  # a matrix may span several slices
         ranks[:, slot].fill_(max(found))
         return
