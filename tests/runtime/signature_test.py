@@ -139,6 +139,20 @@ class Subclass(torch.Tensor):
     pass
 
 
+class Weight(torch.nn.Parameter):
+    pass
+
+
+class WrappedWeight(Weight):
+    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+
+def test_a_subclass_of_parameter_is_read_unless_it_runs_its_own_ops(read):
+    x = torch.zeros(2, 2)
+    assert read((Weight(x, False),), False) == read((x,), False)
+    assert read((WrappedWeight(x, False),), False) is None
+
+
 def test_an_unusual_argument_is_left_to_python(read):
     x, endless = torch.zeros(2, 2), []
     endless.append(endless)

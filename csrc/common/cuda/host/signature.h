@@ -39,7 +39,7 @@ struct Exchange {
 
 class SignatureReader {
  public:
-  // `tensor_type` must have the table. Of its subclasses, only `parameter_type` is read.
+  // `tensor_type` must have the table. Of its subclasses, only plain parameters are read.
   SignatureReader(py::object tensor_type, py::object parameter_type)
       : tensor_type_(tensor_type), parameter_type_(parameter_type) {
     exchange_ = tensor_type.attr("__dlpack_c_exchange_api__").cast<py::capsule>();
@@ -102,7 +102,7 @@ class SignatureReader {
 
   bool append(Words& words, PyObject* value, bool grad_enabled) const {
     const PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(value));
-    if (type == tensor_type_.ptr() || type == parameter_type_.ptr()) {
+    if (type == tensor_type_.ptr() || is_plain_parameter(value)) {
       return !(grad_enabled && requires_grad(value)) && append_tensor(words, value);
     }
     if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
@@ -181,6 +181,16 @@ class SignatureReader {
       }
       reach = std::max(reach, extent.start + extent.bytes);
     }
+  }
+
+  // An engine's weights may be of a subclass of its own, which leaves their ops to torch.
+  bool is_plain_parameter(PyObject* value) const {
+    static const Name name("__torch_dispatch__");
+    PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(value));
+    if (type == parameter_type_.ptr()) return true;
+    return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(parameter_type_.ptr())) &&
+           owned(PyObject_GetAttr(type, name))
+               .is(owned(PyObject_GetAttr(tensor_type_.ptr(), name)));
   }
 
   static bool requires_grad(PyObject* tensor) {
