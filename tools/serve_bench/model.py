@@ -154,8 +154,9 @@ class _Experts(nn.ModuleList):
         for gate_up, down in zip(stacked.gate_up_proj, stacked.down_proj, strict=True):
             self.append(expert := nn.ModuleDict())
             for name, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
-                expert[f"{name}_proj"] = nn.Linear(*weight.T.shape, bias=False, device="meta")
-                expert[f"{name}_proj"].weight = nn.Parameter(weight.clone())
+                width, k = weight.shape
+                expert[f"{name}_proj"] = projection = nn.Linear(k, width, bias=False, device="meta")
+                projection.weight = nn.Parameter(weight.clone())
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         rows, total = x.view(self._rows(), -1, x.shape[-1]), torch.zeros_like(x)

@@ -13,6 +13,7 @@ import torch
 from kernels.lora import reference
 from tests import harness
 from tilewright.integrations.vllm import LoRAKernelMeta, lora_expand, lora_shrink
+from tilewright.integrations.vllm._lora.experts import Experts
 from tilewright.integrations.vllm._lora.punica import Punica
 from tilewright.integrations.vllm._lora.ranks import ranks_of, track
 
@@ -344,12 +345,70 @@ def test_a_graph_replays_after_shorter_and_longer_mappings(wrapper, device, back
         guards.assert_intact()
 
 
+def repeatable(step):
+    """On a GPU, as vLLM repeats a step: from a graph."""
+    return harness.replay_of(step) if harness.ON_GPU else step
+
+
+@pytest.mark.parametrize("rows", [8, MAX_TOKENS])
+def test_a_layer_and_its_lora_in_one_follow_each_mapping(wrapper, device, rows):
+    x, a, b, _ = operands(device, rows)
+    x, a, b = x.bfloat16(), [one.bfloat16() for one in a], [one.bfloat16() for one in b]
+    weight = (torch.randn(sum(WIDTHS), DEPTH, device=device) / 8).bfloat16()
+    bias, y = weight[:, 0].contiguous(), x.new_empty(rows, sum(WIDTHS))
+    bare = x.double() @ weight.double().T + bias
+    step = repeatable(lambda: y.copy_(wrapper.linear(x, weight, a, b, bias)))
+    for slots in (IDS * (MAX_TOKENS // len(IDS)), IDS, [-1] * 3, [0]):
+        assign(wrapper, slots)
+        step()
+        expected = reference.apply(x, a, b, bare, padded(slots, rows, device))
+        assert ((y - expected).norm(dim=1) < 1e-2 * expected.norm(dim=1)).all()
+
+
+class ExpertsStep:
+    """The two calls that vLLM makes for a layer of four experts, of which a token takes two."""
+
+    def __init__(self, wrapper, device, rows):
+        def normal(*shape):
+            return (torch.randn(shape, device=device) / shape[-1] ** 0.5).half()
+
+        self.x, self.a, self.b = normal(rows, DEPTH), *normal(2, SLOTS, 4, DEPTH, DEPTH)
+        self.a, self.b = self.a[:, :, :RANK].contiguous(), self.b[..., :RANK].contiguous()
+        self.routes, self.chosen = torch.randn(rows, 4, device=device).topk(2)
+        self.up, self.down = self.x.new_empty(2, rows, 2, DEPTH)
+        self.enabled = torch.ones(SLOTS + 1, dtype=torch.int32, device=device)
+        self.experts = Experts(wrapper, 4, 2, 1, RANK * self.enabled[:SLOTS].repeat(2, 1))
+
+    def __call__(self):
+        stacks, sizes = ([self.a], [self.b]), (len(self.x), 2, SLOTS, self.enabled)
+        operands = self.up.zero_(), self.x, *stacks, self.chosen, self.routes, None, None, None
+        sort = self.experts.add_lora_w13(*operands, *sizes, 4, 2, 1, False, False)
+        operands = self.down.zero_(), self.up.flatten(0, 1), *stacks, self.routes, *sort
+        self.experts.add_lora_w2(*operands, sizes[0], None, None, *sizes[1:], 2, False, 0, False)
+
+
+@pytest.mark.parametrize("rows", [8, MAX_TOKENS])
+def test_experts_follow_each_mapping(wrapper, device, rows):
+    layer = ExpertsStep(wrapper, device, rows)
+    step, weights = repeatable(layer), layer.b.double() @ layer.a.double()
+    for slots in (IDS * (MAX_TOKENS // len(IDS)), IDS, [-1] * 3, [0]):
+        assign(wrapper, slots)
+        step()
+        ids = padded(slots, rows, device)[:, None]
+        own = weights[ids, layer.chosen] * (ids >= 0)[..., None, None]
+        assert_rows(layer.up, (own @ layer.x.double()[:, None, :, None])[..., 0])
+        down = (own @ layer.up.double()[..., None])[..., 0]
+        assert_rows(layer.down, layer.routes[..., None] * down)
+
+
 @pytest.mark.gpu
 def test_a_step_of_the_wrapper_never_syncs(wrapper, device):
     x, a, b, y = operands(device, len(IDS))
+    experts = ExpertsStep(wrapper, device, len(IDS))
 
     def step(y):
         assign(wrapper, IDS, IDS)
+        experts()
         wrapper.add_lora_linear(y, x, a, b, 1.0, WIDTHS)
 
     harness.assert_never_syncs(step, {"y": y})

@@ -78,8 +78,10 @@ def stand_in_for_experts(patch):
         gate, *up = rows.split(output.shape[-1], dim=-1)
         output.copy_(functional.silu(gate) * (up[0] if up else 1))
 
+    patch(torch.accelerator, "current_device_index", lambda: 0)  # 0.36 tunes its LoRA by it
     patch(triton_moe, "_prepare_expert_assignment", assign)
     patch(triton_moe, "invoke_fused_moe_triton_kernel", _multiply_by_experts)
+    patch(triton_moe.TritonExperts, "_supports_current_device", staticmethod(lambda: True))
     patch(triton_moe.TritonExperts, "activation", activate)
     patch(triton_moe.TritonExperts, "moe_sum", lambda _, rows, out, *__: out.copy_(rows.sum(1)))
 

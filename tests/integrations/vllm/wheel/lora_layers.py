@@ -65,7 +65,9 @@ def stand_in(patch):
 def configured(expert_parallel=False, **options):
     """Gives a configuration and a wrapper. The plug-in must be loaded."""
     config = VllmConfig()
-    config.lora_config = LoRAConfig(MAX_RANK, len(ID_OF_SLOT), lora_dtype=DTYPE, **options)
+    config.lora_config = LoRAConfig(
+        MAX_RANK, max_loras=len(ID_OF_SLOT), lora_dtype=DTYPE, **options
+    )
     config.parallel_config.enable_expert_parallel = expert_parallel
     with set_current_vllm_config(config), torch.no_grad():
         sizes = MAX_TOKENS, 8, "cpu"
@@ -133,6 +135,7 @@ class Routed:
         self._config, gated, fused = config, layout != "no gate", layout == "two matrices"
         config.lora_config.enable_moe_shared_loras = shared = layout == "shared"
         options = {"activation": "silu" if gated else "silu_no_mul", "params_dtype": DTYPE}
+        options["ckpt_names"] = "gate_proj", "down_proj", "up_proj" if gated else None
         prefix = f"layers.{len(config.compilation_config.static_forward_context)}.experts"
         with mock.patch.object(moe_config, "current_platform", wraps=current_platform) as platform:
             platform.is_xpu.return_value = not gated  # on a CPU, vLLM insists on a gate

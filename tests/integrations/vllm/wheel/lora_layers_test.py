@@ -65,6 +65,7 @@ def test_a_plain_layer_is_one_op(setting, name, calls, log):
 def test_a_layer_traced_once_serves_idle_padded_and_batched_steps(setting):
     case, wrapper = Dense("qkv", *setting), setting[1]
     load_model(case.layer)
+    torch.compiler.reset()
     no_guards = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe}
     compiled = torch.compile(case.layer, fullgraph=True, options=no_guards)
     for step, (ids, rows) in enumerate([((0,) * 5, 5), (TOKEN_IDS, 16), ((9,), 1), ((0, 0), 2)]):

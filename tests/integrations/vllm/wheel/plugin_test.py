@@ -338,6 +338,7 @@ def test_a_layer_that_needs_vllms_kernels_gets_their_metadata(plugin, log):
 def test_a_layer_traced_once_serves_later_steps(plugin, calls):
     wrapper = make_wrapper()
     layer = linear_layer("qkv", wrapper)
+    torch.compiler.reset()
     no_guards = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe}
     compiled = torch.compile(layer, fullgraph=True, options=no_guards)
     for step, (ids, rows) in enumerate([((0,) * 5, 5), (TOKEN_IDS, 16), ((9,), 1), ((3, 7), 2)]):
