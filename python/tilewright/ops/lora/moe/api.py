@@ -1,15 +1,22 @@
 """Multi-LoRA on experts. docs/lora_moe.md states its shapes, roundings and limits."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.lora.moe import torch as pytorch
 from tilewright.ops.lora.moe import validate
+from tilewright.ops.lora.moe import torch as pytorch
 from tilewright.ops.lora.moe.calls import Apply
 from tilewright.ops.lora.moe.plan import PLAN_ARGUMENTS, MoeLoraPlan
+
+if TYPE_CHECKING:
+    from tilewright.ops.lora.moe.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.lora.moe.triton.launch")
 
 APPLY = Op(
     "lora_moe_apply",
@@ -18,7 +25,7 @@ APPLY = Op(
     "SymInt tokens, float scale, Tensor? scales, int offset, Tensor? topk_weights, Tensor? ranks, "
     "bool accumulate",
     family="lora",
-    backends={"torch": pytorch.apply},
+    backends={"triton": triton.apply, "torch": pytorch.apply},
     may_idle=True,
     validate=validate.apply,
 )

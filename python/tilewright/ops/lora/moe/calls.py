@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tilewright.ops.lora import calls as dense
 from tilewright.ops.lora.table import Layout
 
 
@@ -58,6 +59,11 @@ class Apply(NamedTuple):
     def pairs(self) -> int:
         return self.tokens * self.top_k
 
+    def writes_nothing(self) -> bool:
+        if self.accumulate and self.a[0].numel() == 0:
+            return True
+        return 0 in (self.pairs, self.max_loras, self.num_experts, sum(b.shape[2] for b in self.b))
+
     def per_pair(self) -> Tensor:
         """x as [T, top_k, K]."""
         return self.x if self.x.dim() == 3 else self.x[:, None].expand(-1, self.top_k, -1)
@@ -73,3 +79,9 @@ class Apply(NamedTuple):
 
 def layout_of(call: Update | Apply) -> Layout:
     return Layout(call.max_loras * call.num_experts, call.max_tokens * call.top_k)
+
+
+def sort_of(call: Update) -> dense.Update:
+    """The dense update that sorts the pairs, once their groups are in the table's `ids`."""
+    layout = layout_of(call)
+    return dense.Update(call.table.narrow(0, layout.ids, call.pairs), call.table, *layout)

@@ -1,14 +1,22 @@
 """The grouping of a layer's routed tokens by adapter and expert."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
+from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.lora.moe import torch as pytorch
 from tilewright.ops.lora.moe import validate
+from tilewright.ops.lora.moe import torch as pytorch
 from tilewright.ops.lora.moe.calls import Update
 from tilewright.ops.lora.table import Layout
+
+if TYPE_CHECKING:
+    from tilewright.ops.lora.moe.triton import launch as triton
+else:
+    triton = Deferred("tilewright.ops.lora.moe.triton.launch")
 
 PLAN_ARGUMENTS = "int max_loras, int num_experts, int max_tokens, int top_k"
 _MAX_COUNT = 1 << 30
@@ -19,7 +27,7 @@ UPDATE = Op(
     f"Tensor ids, Tensor topk_ids, Tensor(a!) table, {PLAN_ARGUMENTS}, Tensor? expert_map, "
     "Tensor? adapter_enabled",
     family="lora",
-    backends={"torch": pytorch.update},
+    backends={"triton": triton.update, "torch": pytorch.update},
     may_idle=True,
     validate=validate.update,
     check_indices=validate.update_indices,

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
-from tilewright.ops.lora import calls as dense_calls
 from tilewright.ops.lora import torch as dense
-from tilewright.ops.lora.moe.calls import Apply, Update, layout_of
+from tilewright.ops.lora.moe.calls import Apply, Update, layout_of, sort_of
 from tilewright.ops.lora.table import TOKENS_FIELD
 
 
@@ -26,15 +25,15 @@ def update(call: Update) -> None:
         experts = _look_up(call.expert_map, experts)
     experts = _in_range(experts, call.num_experts)
     live = (adapters >= 0) & (experts >= 0)
-    groups = torch.where(live, adapters * call.num_experts + experts, -1)
-    sort = dense_calls.Update(groups.flatten(), call.table, *layout_of(call))
+    sort = sort_of(call)
+    sort.ids.copy_(torch.where(live, adapters * call.num_experts + experts, -1).flatten())
     dense.lora_plan_update(sort)(sort)
 
 
 @serves_every_call
 def apply(call: Apply) -> None:
     rank, slices = call.a[0].shape[2], len(call.a)
-    if call.accumulate and call.x.shape[-1] == 0:
+    if call.writes_nothing():
         return
     ranks = torch.full([call.max_loras], rank, device="cpu") if call.ranks is None else call.ranks
     true_ranks = ranks.clamp(0, rank).expand(slices, -1).T.tolist()
