@@ -34,7 +34,7 @@ def _apply(device: torch.device, *, small: bool) -> Sample:
         up[own].float() @ (down[own].float() @ x.float()[:, None, :, None])
         for down, up in zip(a, b, strict=True)
     ]
-    shapes = f"Qwen3-30B-A3B gate and up, {tokens} tokens, {adapters} adapters of rank {_RANK}"
+    shapes = f"Qwen3 MoE gate_up, {tokens} tokens, {adapters} adapters of rank {_RANK}"
     call = partial(api.lora_moe_apply, x, a, b, y, plan)
     return Sample(api.APPLY, shapes, call, [y], [torch.cat(parts, dim=2)[..., 0]])
 
