@@ -63,8 +63,8 @@ VARIANTS = {
 
 # In log-probability. fp16 costs about 0.01, and a lost checkpoint 0.25.
 MAX_ERROR = 0.1
-LORA = r"LoRA in \d+ layers( and LoRA with its GEMM in \d+ layers)?"
-LORA_SERVED = r"(LoRA in \d+ layers and )?LoRA with its GEMM in \d+ layers\. Left"
+LORA = r"LoRA in \d+ layers?( and LoRA with its GEMM in \d+ layers)?"
+LORA_SERVED = r"(LoRA in \d+ layers? and )?LoRA with its GEMM in \d+ layers\. Left"
 BOTH_SERVED = LORA + r" and the gated delta net in 1 layer\. Left"
 START_SECONDS = 900
 
