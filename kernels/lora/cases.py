@@ -1,6 +1,6 @@
 """The shapes that multi-LoRA is tested and timed at, its inputs, and its error bounds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from types import ModuleType
@@ -166,6 +166,20 @@ def _make_layer(cases: Sequence[Case], batch: Batch, device: torch.device) -> La
     return Layer(cases[0], batch.ids.to(device, torch.int32), batch.prefill, ranks, projections)
 
 
+def plain_update(batch: Batch, device: torch.device) -> Callable[..., Tensor]:
+    """`lora_apply` as one would write it in PyTorch, with the tokens grouped beforehand."""
+    groups = [(batch.ids == slot).nonzero()[:, 0].to(device) for slot in range(batch.slots)]
+
+    def project(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor) -> Tensor:
+        for slot, rows in enumerate(groups):
+            own = x[rows]
+            parts = [own @ down[slot].T @ up[slot].T for down, up in zip(a, b, strict=True)]
+            y.index_add_(0, rows, torch.cat(parts, dim=1))
+        return y
+
+    return project
+
+
 def workload(model: Model, rank: int, batch: Batch, device: torch.device) -> Workload:
     """The four adapted projections of one layer."""
     tokens, adapters = len(batch.ids), batch.slots
@@ -191,15 +205,7 @@ def workload(model: Model, rank: int, batch: Batch, device: torch.device) -> Wor
         return step
 
     def plain(layer: Layer) -> Step:
-        groups = [(batch.ids == slot).nonzero()[:, 0].to(device) for slot in range(adapters)]
-
-        def project(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor) -> Tensor:
-            for slot, rows in enumerate(groups):
-                own = x[rows]
-                parts = [own @ down[slot].T @ up[slot].T for down, up in zip(a, b, strict=True)]
-                y.index_add_(0, rows, torch.cat(parts, dim=1))
-            return y
-
+        project = plain_update(batch, device)
         return lambda: [project(**projection) for projection in layer.projections]
 
     return Workload(
@@ -214,21 +220,22 @@ def workload(model: Model, rank: int, batch: Batch, device: torch.device) -> Wor
     )
 
 
-def _llama_layer(
-    sequences: int, length: int, adapters: int, rank: int, device: torch.device
-) -> Workload:
+def _even(sequences: int, length: int, adapters: int) -> Batch:
     """With every adapter equally busy."""
     shuffled = torch.randperm(sequences, generator=torch.Generator().manual_seed(0))
-    ids = (shuffled % adapters).repeat_interleave(length)
-    return workload(LLAMA_3_8B, rank, Batch(ids, adapters, prefill=length > 1), device)
+    return Batch((shuffled % adapters).repeat_interleave(length), adapters, prefill=length > 1)
 
 
+# The rank and the batch of each benchmark.
+BATCHES = {
+    "decode_t1_l1_r16": (16, _even(1, 1, 1)),
+    "decode_t32_l8_r16": (16, _even(32, 1, 8)),
+    "decode_t32_l32_r16": (16, _even(32, 1, 32)),
+    "decode_t128_l8_r64": (64, _even(128, 1, 8)),
+    "decode_t256_l32_r32": (32, _even(256, 1, 32)),
+    "prefill_t2048_l8_r16": (16, _even(16, 128, 8)),
+    "prefill_t8192_l8_r64": (64, _even(16, 512, 8)),
+}
 BENCHMARKS: Benchmarks = {
-    "decode_t1_l1_r16": partial(_llama_layer, 1, 1, 1, 16),
-    "decode_t32_l8_r16": partial(_llama_layer, 32, 1, 8, 16),
-    "decode_t32_l32_r16": partial(_llama_layer, 32, 1, 32, 16),
-    "decode_t128_l8_r64": partial(_llama_layer, 128, 1, 8, 64),
-    "decode_t256_l32_r32": partial(_llama_layer, 256, 1, 32, 32),
-    "prefill_t2048_l8_r16": partial(_llama_layer, 16, 128, 8, 16),
-    "prefill_t8192_l8_r64": partial(_llama_layer, 16, 512, 8, 64),
+    name: partial(workload, LLAMA_3_8B, *batch) for name, batch in BATCHES.items()
 }

@@ -61,6 +61,25 @@ def apply(
     return expand(shrink(x, a, ids, scale, ranks), b, y, ids, offset, True, ranks)
 
 
+def bare(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The layer with no adapter."""
+    return x.double() @ weight.double().T + (0 if bias is None else bias.double())
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    ids: Tensor,
+    scale: float | Tensor = 1.0,
+    bias: Tensor | None = None,
+    ranks: Tensor | None = None,
+) -> Tensor:
+    """x @ weight.T + bias, with scale * b[s][id] @ a[s][id] @ x[t] added to slice s of row t."""
+    return apply(x, a, b, bare(x, weight, bias), ids, scale, 0, ranks)
+
+
 def _adapters(
     ids: Tensor, weights: Sequence[Tensor], ranks: Tensor | None
 ) -> Iterator[tuple[int, Tensor, list[int | None]]]:

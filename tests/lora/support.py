@@ -59,13 +59,19 @@ def indices(values, device):
 
 def poisoned(inputs):
     """The same inputs, with NaN in all that no token may read."""
+    ids, slots = inputs["ids"], len(inputs["a"][0])
+    x = inputs["x"].masked_fill(((ids < 0) | (ids >= slots))[:, None], NAN)
+    return {**poisoned_adapters(inputs), "x": x}
+
+
+def poisoned_adapters(inputs):
+    """The same inputs, with NaN past true ranks and in the adapters that no token takes."""
     ids, slots = inputs["ids"], torch.arange(len(inputs["a"][0]), device=inputs["x"].device)
     used = torch.isin(slots, ids)
     unread = _past_ranks(inputs) | ~used[:, None]
     scale = inputs["scale"]
     return {
         **inputs,
-        "x": inputs["x"].masked_fill(~torch.isin(ids, slots)[:, None], NAN),
         "a": [a.masked_fill(m[:, :, None], NAN) for a, m in zip(inputs["a"], unread, strict=True)],
         "b": [b.masked_fill(m[:, None, :], NAN) for b, m in zip(inputs["b"], unread, strict=True)],
         "scale": scale.masked_fill(~used, NAN) if isinstance(scale, torch.Tensor) else scale,
@@ -195,8 +201,8 @@ def _judge(outputs, ops, rows, expected, bound):
 
 def _past_ranks(inputs):
     """[S, L, R]: whether a rank is past the true one."""
-    slices, _, rank = inputs["hidden"].shape
-    shape, device = (slices, len(inputs["a"][0]), rank), inputs["x"].device
+    slots, rank = len(inputs["a"][0]), inputs["a"][0].shape[-2]
+    shape, device = (len(inputs["a"]), slots, rank), inputs["x"].device
     if inputs["ranks"] is None:
         return torch.zeros(shape, dtype=torch.bool, device=device)
     return (torch.arange(rank, device=device) >= inputs["ranks"][..., None]).expand(shape)

@@ -28,7 +28,7 @@ def sweep_of(op):
 
 
 @pytest.fixture
-def bench(tmp_path):
+def bench(tmp_path, only_lora_apply):
     """Runs the command, and returns its exit status, its rows and its report."""
 
     def run(*arguments, device=CPU, against=()):
@@ -48,7 +48,8 @@ def test_every_point_is_listed_and_in_a_contest(capsys):
     names = capsys.readouterr().out.split()
     assert Counter(name.partition("/")[0] for name in names) == POINTS
     assert all(point(*series_and_count(name)) == name for name in names)
-    assert {rivals.contest_of(name).op for name in names} == {one.op for one in rivals.CONTESTS}
+    swept = {one.op for one in rivals.CONTESTS if one.cases != "lora/linear"}
+    assert {rivals.contest_of(name).op for name in names} == swept
 
 
 @pytest.mark.parametrize(

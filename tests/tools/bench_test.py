@@ -13,7 +13,8 @@ from matplotlib.colors import to_hex
 from kernels.gated_delta_rule import kda_cases
 from kernels.gemm import cases as gemm_cases
 from kernels.indexer import cases as indexer_cases
-from kernels.lora import cases
+from kernels.lora import cases, linear_cases
+from kernels.models import Model
 from kernels.workload import Workload
 from tools.bench import chart, measure, report, results, rivals, timing
 from tools.bench.floor import Floor
@@ -36,7 +37,7 @@ def doubling(device, factor=2.0):
 
 
 @pytest.fixture
-def bench(device, tmp_path):
+def bench(device, tmp_path, only_lora_apply):
     """Runs the command, and returns its exit status and its rows."""
 
     def run(*arguments, against=()):
@@ -79,6 +80,19 @@ def test_a_kda_case_and_its_plain_form_agree_with_the_oracle(name, bench, monkey
     status, (row,) = bench("gated_delta_rule", "--match", name)
     assert (status, row["right"], row["failures"]) == (0, True, {})
     assert row["plain"]["error"] < 5e-5
+
+
+def test_a_layer_with_its_adapters_and_its_plain_form_agree_with_the_oracle(bench, monkeypatch):
+    model = Model(hidden=16, q_heads=2, kv_heads=1, intermediate=24, head_dim=8)
+    batch = cases.Batch(torch.tensor([0, -1, 2, 2]), 3, prefill=False, ranks=(8, 4, 2))
+    workload = partial(linear_cases.workload, model, 8, batch)
+    monkeypatch.setattr(linear_cases, "BENCHMARKS", {"linear_tiny": workload})
+    status, (row,) = bench("lora", "--match", "linear")
+    assert (status, row["right"], row["failures"]) == (0, True, {})
+    assert row["plain"]["error"] < 5e-3
+    base, adapters, read, written = 1920, 232, 72, 112
+    moved = 2 * (base + (8 + 2) * adapters + 4 * (read + written))
+    assert workload(torch.device("cpu")).bytes_moved == moved
 
 
 def test_a_real_case_gives_a_table_and_json(bench, device, tmp_path, capsys):

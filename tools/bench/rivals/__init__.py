@@ -52,6 +52,7 @@ LIBRARIES = {
 }
 
 CONTESTS = [
+    Contest("LoRA with its layer", "lora/linear", {"vllm": lora.vllm, "sglang": lora.sglang}),
     Contest("Multi-LoRA", "lora/", {"vllm": lora.vllm, "sglang": lora.sglang}),
     Contest(
         "Delta rule, prefill",

@@ -1,4 +1,7 @@
-"""The LoRA kernels of vLLM and SGLang. Tokens are routed once, outside the steps, as ours are."""
+"""The LoRA kernels of vLLM and SGLang. Tokens are routed once, outside the steps, as ours are.
+
+A projection that has a `weight` in place of `y` includes its layer, which both leave to cuBLAS.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -32,11 +35,15 @@ def vllm(layers: Sequence[Layer]) -> list[Step]:
         lora_expand(hidden, b, y, *routing, offset_start=0, add_inputs=True)
         return y
 
-    return [_in_a_row([partial(project, **one) for one in layer.projections]) for layer in layers]
+    def linear(x: Tensor, a: list[Tensor], b: list[Tensor], weight: Tensor) -> Tensor:
+        return project(x, a, b, x @ weight.T)
+
+    run = linear if "weight" in layers[0].projections[0] else project
+    return [_in_a_row([partial(run, **one) for one in layer.projections]) for layer in layers]
 
 
 def sglang(layers: Sequence[Layer]) -> list[Step]:
-    """With its own plans for this GPU, on one stream, since there is no base GEMM to overlap."""
+    """With its own plans for this GPU, which take a second stream only beside a base GEMM."""
     from sglang.srt.lora.dense.plan import DenseLoraKind
     from sglang.srt.lora.dense.runner import DenseLoraRunner
     from sglang.srt.lora.utils import Phase
@@ -53,11 +60,19 @@ def sglang(layers: Sequence[Layer]) -> list[Step]:
         graph_mode=True,
     )
 
-    def projection(x: Tensor, a: list[Tensor], b: list[Tensor], y: Tensor) -> Callable[[], Tensor]:
+    def projection(
+        x: Tensor,
+        a: list[Tensor],
+        b: list[Tensor],
+        y: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> Callable[[], Tensor]:
         down, up = packed(a, ranks), torch.cat(b, dim=1)  # it keeps the slices in one tensor
         edges = tuple(accumulate((part.shape[1] for part in b), initial=0))
-        sizes = case.rank, x.shape[1], y.shape[1]
+        sizes = case.rank, x.shape[1], edges[-1]
         plan = runner.plan_for(DenseLoraKind.LINEAR, *sizes, num_tokens=case.tokens)
+        if weight is not None:
+            return partial(runner.apply, x, lambda: x @ weight.T, plan, a=down, b=up, offsets=edges)
 
         def project() -> Tensor:
             hidden = runner.run_a(x, down, stack=len(a), plan=plan)
