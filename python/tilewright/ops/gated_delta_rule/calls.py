@@ -50,7 +50,7 @@ Aliasing
     writes that value of `o`. Nothing else that is written overlaps another argument.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -112,3 +112,8 @@ class Recurrent(NamedTuple):
     @property
     def sequences(self) -> int:
         return self.q.shape[0]
+
+
+def write_zeros(call: Any) -> None:
+    """The launch for any call of the family whose outputs are all zeros."""
+    call.o.zero_()

@@ -172,8 +172,3 @@ def sizes_of(call: Step | Prefill) -> Sizes:
 
 def is_checkpoint(offsets: Tensor, lengths: Tensor) -> Tensor:
     return (offsets > 0) & (offsets <= lengths) & (offsets % CHUNK == 0)
-
-
-def write_zeros(call: Step | Prefill) -> None:
-    """The launch of a call in which no sequence has anything to do."""
-    call.o.zero_()

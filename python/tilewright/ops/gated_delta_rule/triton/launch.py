@@ -1,7 +1,6 @@
 """The Triton back end of the delta rule: two launches for a prefill, and one for a decode step."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 import triton
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tilewright._runtime import triton_support
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
-from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent, write_zeros
 from tilewright.ops.gated_delta_rule.pool import key_first
 from tilewright.ops.gated_delta_rule.tables import CHUNK
 from tilewright.ops.gated_delta_rule.triton.decode import decode
@@ -116,11 +115,6 @@ def require(device: torch.device) -> None:
     triton_support.require_triton(device)
     if triton_support.INTERPRETING and device.type != "cpu":
         raise Declined(f"under TRITON_INTERPRET=1 it needs tensors on the CPU, not on {device}")
-
-
-def write_zeros(call: Any) -> None:
-    """The launch for any call of the family whose outputs are all zeros."""
-    call.o.zero_()
 
 
 def tile_size(head_size: int) -> int:

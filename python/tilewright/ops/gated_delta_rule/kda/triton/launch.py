@@ -5,7 +5,7 @@ import triton
 
 from tilewright._runtime import triton_support
 from tilewright._runtime.backend import Launch, do_nothing, in_vectors
-from tilewright.ops.gated_delta_rule.calls import Chunk
+from tilewright.ops.gated_delta_rule.calls import Chunk, write_zeros
 from tilewright.ops.gated_delta_rule.kda.triton.prepare import kda_prepare
 from tilewright.ops.gated_delta_rule.kda.triton.scan import kda_scan
 from tilewright.ops.gated_delta_rule.kda.triton.stages import MILD_LOG_DECAY
@@ -25,7 +25,6 @@ from tilewright.ops.gated_delta_rule.triton.launch import (
     tile_size,
     vector_axis,
     vectorised,
-    write_zeros,
 )
 
 _STEP_BYTES = 64  # of each row of operands that `kda_prepare` takes at a time

@@ -5,8 +5,9 @@ import torch
 from tilewright._runtime import modes
 from tilewright._runtime.backend import Declined, Launch
 from tilewright._runtime.binding import bind, count_sms
+from tilewright.ops.gated_delta_rule.calls import write_zeros
 from tilewright.ops.gated_delta_rule.cuda import config, limits
-from tilewright.ops.gated_delta_rule.net.calls import Prefill, sizes_of, write_zeros
+from tilewright.ops.gated_delta_rule.net.calls import Prefill, sizes_of
 
 
 def gated_delta_prefill(call: Prefill) -> Launch[Prefill]:

@@ -4,8 +4,9 @@ from contextlib import suppress
 
 from tilewright._runtime.backend import Declined, DoesNotFit, Launch, in_vectors
 from tilewright._runtime.binding import bind, count_sms
+from tilewright.ops.gated_delta_rule.calls import write_zeros
 from tilewright.ops.gated_delta_rule.cuda import limits
-from tilewright.ops.gated_delta_rule.net.calls import Step, sizes_of, write_zeros
+from tilewright.ops.gated_delta_rule.net.calls import Step, sizes_of
 
 _MAX_GROUP = 16  # value heads for each key head, whose outputs all lie in shared memory
 _MAX_COUNT = 1 << 30

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewright._runtime import triton_support
 from tilewright._runtime.backend import Launch, do_nothing, in_vectors
-from tilewright.ops.gated_delta_rule.calls import Chunk
+from tilewright.ops.gated_delta_rule.calls import Chunk, write_zeros
 from tilewright.ops.gated_delta_rule.net.calls import Prefill, Step, sizes_of
 from tilewright.ops.gated_delta_rule.net.rule import as_chunk
 from tilewright.ops.gated_delta_rule.net.triton.prefill import (
@@ -62,9 +62,9 @@ def gated_delta_step(call: Step) -> Launch[Step]:
 def gated_delta_prefill(call: Prefill) -> Launch[Prefill]:
     rule.require(call.qkv.device)
     if not (call.qkv.numel() and len(call.state_indices)):
-        return rule.write_zeros
+        return write_zeros
     route, convolve = _router(call), _convolution(call)
-    finish = _rule_and_norm(call) if call.state.numel() else lambda call, _: rule.write_zeros(call)
+    finish = _rule_and_norm(call) if call.state.numel() else lambda call, _: write_zeros(call)
 
     def launch(call: Prefill) -> None:
         scratch = _Scratch.of(call)
