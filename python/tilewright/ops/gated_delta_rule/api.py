@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.backend import Deferred
-from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule import ascend, fla, validate
 from tilewright.ops.gated_delta_rule import torch as pytorch
@@ -15,15 +14,12 @@ from tilewright.ops.gated_delta_rule.cuda import launch as cuda
 from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
 from tilewright.ops.gated_delta_rule.parallel import rank
 from tilewright.ops.gated_delta_rule.parallel.api import ops_over
-from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan, packing_of
 
 if TYPE_CHECKING:
     from tilewright.ops.gated_delta_rule.triton import launch as triton
 else:
     triton = Deferred("tilewright.ops.gated_delta_rule.triton.launch")
-
-# A prefill's fields from `cu_seqlens` to `sequence_count`.
-Packing = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 _SHARED = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) o, float scale, "
@@ -108,7 +104,11 @@ def chunk_gated_delta_rule(
         A_log, dt_bias, state_v_first = fla.translate(
             CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
         )
-    packing = packing_of(CHUNK.name, cu_seqlens, plan, q.shape[1])
+    packing = (
+        (cu_seqlens, None, None, None, None)
+        if plan is None
+        else packing_of(CHUNK.name, plan, "q", q.shape[1])
+    )
     final_state = final_states(CHUNK.name, output_final_state, q, v, packing[0], state_v_first)
     call = Chunk(
         q,
@@ -192,16 +192,3 @@ def recurrent_gated_delta_rule(
     )
     RECURRENT(call, backend)
     return fla.decode_result(fla_keywords, o, state) if fla_keywords else o
-
-
-def packing_of(
-    op: str, cu_seqlens: Tensor | None, plan: GatedDeltaPlan | None, tokens: int
-) -> Packing:
-    if plan is None:
-        return cu_seqlens, None, None, None, None
-    if not isinstance(plan, GatedDeltaPlan):
-        Checker(op).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
-    if tokens != plan.tokens:
-        expected = f"{plan.tokens}, as in the plan's last update"
-        Checker(op).wrong_value("the tokens of q", expected, tokens)
-    return *plan.tables, plan.sequence_count

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from tilewright._runtime.backend import is_capturing
 from tilewright._runtime.checks import Checker
-from tilewright.ops.gated_delta_rule.tables import Tables, cut, max_chunks
+from tilewright.ops.gated_delta_rule.tables import Tables, max_chunks, tables_of
 
 _MAX_COUNT = 1 << 30
 _TABLES = ("tables", "host_tables")
+
+# A prefill's fields from `cu_seqlens` to `sequence_count`.
+Packing = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class GatedDeltaPlan:
@@ -68,11 +71,8 @@ class GatedDeltaPlan:
         # Tables are filled to their ends, as if with empty sequences: a replay may read that far.
         bounds = torch.full([self.max_sequences + 1], tokens, dtype=torch.int32, device="cpu")
         bounds[: sequences + 1] = bounds.new_tensor(cu_seqlens_host)
-        order = bounds.diff().argsort(descending=True, stable=True).int()
-        offsets, indices = cut(bounds, self.max_tokens)
-        host = torch.cat(
-            [bounds, order, offsets, indices.flatten(), bounds.new_tensor([sequences])]
-        )
+        tables = tables_of(bounds, self.max_tokens)
+        host = torch.cat([*map(Tensor.flatten, tables), bounds.new_tensor([sequences])])
         if self._memory.is_cuda:  # a new buffer each time: the last copy may not have run yet
             host = host.pin_memory()
         self._memory.copy_(host, non_blocking=True)
@@ -92,6 +92,16 @@ class GatedDeltaPlan:
         pairs = zip(memory.split(self._lengths), _lengths(self.tokens, sequences), strict=True)
         bounds, order, offsets, indices, _ = (table[:length] for table, length in pairs)
         return Tables(bounds, order, offsets, indices.view(-1, 2))
+
+
+def packing_of(op: str, plan: object, name: str, tokens: int | None) -> Packing:
+    """`tokens` are those of the argument `name`, or None if validation will refuse that."""
+    if not isinstance(plan, GatedDeltaPlan):
+        Checker(op).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
+    if tokens is not None and tokens != plan.tokens:
+        expected = f"{plan.tokens}, as in the plan's last update"
+        Checker(op).wrong_value(f"the tokens of {name}", expected, tokens)
+    return *plan.tables, plan.sequence_count
 
 
 def _lengths(tokens: int, sequences: int) -> list[int]:

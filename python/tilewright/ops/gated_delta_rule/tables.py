@@ -28,6 +28,12 @@ def max_chunks(tokens: int, sequences: int) -> int:
     return (tokens + (CHUNK - 1) * min(tokens, sequences)) // CHUNK
 
 
+def tables_of(bounds: Tensor, tokens: int) -> Tables:
+    """Of int32 `bounds`, which rise within [0, tokens]. Reads nothing back."""
+    order = bounds.diff().argsort(descending=True, stable=True).int()
+    return Tables(bounds, order, *cut(bounds, tokens))
+
+
 def cut(bounds: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """The chunk offsets and indices of `bounds`, which lie in [0, tokens]. Reads nothing back."""
     sequences = len(bounds) - 1

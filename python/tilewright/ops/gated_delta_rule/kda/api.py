@@ -14,7 +14,7 @@ from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
 from tilewright.ops.gated_delta_rule.kda import cuda, validate
 from tilewright.ops.gated_delta_rule.kda import torch as pytorch
-from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan, packing_of
 
 if TYPE_CHECKING:
     from tilewright.ops.gated_delta_rule.kda.triton import launch as triton
@@ -86,7 +86,11 @@ def chunk_kda(
             CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
         )
         lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
-    packing = rule.packing_of(CHUNK.name, cu_seqlens, plan, q.shape[1])
+    packing = (
+        (cu_seqlens, None, None, None, None)
+        if plan is None
+        else packing_of(CHUNK.name, plan, "q", q.shape[1])
+    )
     final_state = final_states(CHUNK.name, output_final_state, q, v, packing[0], state_v_first)
     call = Chunk(
         q,

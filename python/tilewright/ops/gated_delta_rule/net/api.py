@@ -15,15 +15,13 @@ from tilewright.ops.gated_delta_rule.net import torch as pytorch
 from tilewright.ops.gated_delta_rule.net.calls import Prefill, Step
 from tilewright.ops.gated_delta_rule.net.cuda import prefill as cuda_prefill
 from tilewright.ops.gated_delta_rule.net.cuda import step as cuda_step
-from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
-from tilewright.ops.gated_delta_rule.tables import cut
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan, Packing, packing_of
+from tilewright.ops.gated_delta_rule.tables import tables_of
 
 if TYPE_CHECKING:
     from tilewright.ops.gated_delta_rule.net.triton import launch as triton
 else:
     triton = Deferred("tilewright.ops.gated_delta_rule.net.triton.launch")
-
-_Packing = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 _SHARED = (
     "Tensor qkv, Tensor z, Tensor g, Tensor beta, Tensor conv_weight, Tensor? conv_bias, "
@@ -180,26 +178,20 @@ def gated_delta_prefill(
         has_initial_state,
         checkpoint_offsets,
         checkpoint_indices,
-        *(
-            _packing(plan, qkv)
-            if plan is not None or cu_seqlens is None
-            else _tables_of(cu_seqlens, qkv)
-        ),
+        *_packing(plan, cu_seqlens, qkv),
     )
     PREFILL(call, backend)
     return o
 
 
-def _packing(plan: GatedDeltaPlan | None, qkv: Tensor) -> _Packing:
-    if not isinstance(plan, GatedDeltaPlan):
-        Checker(PREFILL.name).wrong_type("plan", "a GatedDeltaPlan", type(plan).__name__)
-    if isinstance(qkv, Tensor) and qkv.dim() == 2 and qkv.shape[0] != plan.tokens:
-        expected = f"{plan.tokens}, as in the plan's last update"
-        Checker(PREFILL.name).wrong_value("the tokens of qkv", expected, qkv.shape[0])
-    return *plan.tables, plan.sequence_count
+def _packing(plan: GatedDeltaPlan | None, cu_seqlens: Tensor | None, qkv: Tensor) -> Packing:
+    if plan is None and cu_seqlens is not None:
+        return _tables_of(cu_seqlens, qkv)
+    tokens = qkv.shape[0] if isinstance(qkv, Tensor) and qkv.dim() == 2 else None
+    return packing_of(PREFILL.name, plan, "qkv", tokens)
 
 
-def _tables_of(cu_seqlens: Tensor, qkv: Tensor) -> _Packing:
+def _tables_of(cu_seqlens: Tensor, qkv: Tensor) -> Packing:
     """It reads nothing back. Bounds that stray or decrease are made to stay within `qkv`."""
     check = Checker(PREFILL.name)
     check.tensor("qkv", qkv, ["T", "C"], (*HALF_DTYPES, torch.float32))
@@ -207,8 +199,7 @@ def _tables_of(cu_seqlens: Tensor, qkv: Tensor) -> _Packing:
     if modes.check_indices and not (torch.compiler.is_compiling() or is_capturing(cu_seqlens)):
         rule.bound_values(check, cu_seqlens, len(qkv))
     bounds = cu_seqlens.clamp(0, len(qkv)).cummax(0).values.int()
-    order = bounds.diff().argsort(descending=True, stable=True).int()
-    return bounds, order, *cut(bounds, len(qkv)), bounds.new_full([1], len(order))
+    return *tables_of(bounds, len(qkv)), bounds.new_full([1], len(bounds) - 1)
 
 
 def _output_like(z: Tensor) -> Tensor:
