@@ -7,14 +7,14 @@ from torch import Tensor
 
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.gated_delta_rule import ascend, fla, validate
+from tilewright.ops.gated_delta_rule import ascend, validate
 from tilewright.ops.gated_delta_rule import torch as pytorch
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.cuda import launch as cuda
-from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
+from tilewright.ops.gated_delta_rule.entry import decode, prefill_call
 from tilewright.ops.gated_delta_rule.parallel import rank
 from tilewright.ops.gated_delta_rule.parallel.api import ops_over
-from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan, packing_of
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
     from tilewright.ops.gated_delta_rule.triton import launch as triton
@@ -99,42 +99,18 @@ def chunk_gated_delta_rule(
     `initial_state` is a pool whose rows are updated in place. With `group`, each rank passes its
     own consecutive piece of every sequence. Other keywords are flash-linear-attention's.
     """
-    o, scale = output_and_scale(CHUNK.name, q, k, v, out, scale)
-    if fla_keywords:
-        A_log, dt_bias, state_v_first = fla.translate(
-            CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
-        )
-    packing = (
-        (cu_seqlens, None, None, None, None)
-        if plan is None
-        else packing_of(CHUNK.name, plan, "q", q.shape[1])
-    )
-    final_state = final_states(CHUNK.name, output_final_state, q, v, packing[0], state_v_first)
-    call = Chunk(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        o,
-        scale,
-        A_log,
-        dt_bias,
-        use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        state_v_first,
-        state_indices,
-        null_index,
-        initial_state if state_indices is None else None,
-        None if state_indices is None else initial_state,
-        final_state,
-        *packing,
+    call = prefill_call(
+        CHUNK.name,
+        *(q, k, v, g, beta, out, scale, A_log, dt_bias, None),
+        *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
+        *(state_indices, null_index, initial_state, output_final_state, cu_seqlens, plan),
+        fla_keywords,
     )
     if group is None:
         CHUNK(call, backend)
     else:
         rank.run(CHUNK, PARALLEL, call, group, backend)
-    return o, final_state
+    return call.o, call.final_state
 
 
 def recurrent_gated_delta_rule(
@@ -165,30 +141,10 @@ def recurrent_gated_delta_rule(
     Other keywords are flash-linear-attention's. With its `initial_state` or `output_final_state` in
     place of `state`, nothing is updated, and the result is a pair like the prefill's.
     """
-    o, scale = output_and_scale(RECURRENT.name, q, k, v, out, scale)
-    if fla_keywords:
-        A_log, dt_bias, state_v_first = fla.translate(
-            RECURRENT.name, fla_keywords, g, A_log, dt_bias, state_v_first
-        )
-        state = fla.state_to_update(
-            RECURRENT.name, fla_keywords, q, v, o, state, state_indices, state_v_first
-        )
-    call = Recurrent(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        o,
-        scale,
-        A_log,
-        dt_bias,
-        use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        state_v_first,
-        state_indices,
-        null_index,
-        state,  # type: ignore[arg-type]  # validation refuses None
+    return decode(
+        RECURRENT,
+        *(q, k, v, g, beta, out, scale, A_log, dt_bias, None),
+        *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
+        *(state_indices, null_index, state, backend),
+        fla_keywords,
     )
-    RECURRENT(call, backend)
-    return fla.decode_result(fla_keywords, o, state) if fla_keywords else o

@@ -8,13 +8,12 @@ from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
 from tilewright.ops.gated_delta_rule import api as rule
-from tilewright.ops.gated_delta_rule import fla
 from tilewright.ops.gated_delta_rule import validate as validate_rule
 from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
-from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
+from tilewright.ops.gated_delta_rule.entry import decode, prefill_call
 from tilewright.ops.gated_delta_rule.kda import cuda, validate
 from tilewright.ops.gated_delta_rule.kda import torch as pytorch
-from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan, packing_of
+from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan
 
 if TYPE_CHECKING:
     from tilewright.ops.gated_delta_rule.kda.triton import launch as triton
@@ -80,41 +79,15 @@ def chunk_kda(
     if group is not None:
         expected = "None, as context parallel is not implemented for this op"
         Checker(CHUNK.name).wrong_value("group", expected, f"a {type(group).__name__}")
-    o, scale = output_and_scale(CHUNK.name, q, k, v, out, scale)
-    if fla_keywords:
-        A_log, dt_bias, state_v_first = fla.translate(
-            CHUNK.name, fla_keywords, g, A_log, dt_bias, state_v_first
-        )
-        lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
-    packing = (
-        (cu_seqlens, None, None, None, None)
-        if plan is None
-        else packing_of(CHUNK.name, plan, "q", q.shape[1])
-    )
-    final_state = final_states(CHUNK.name, output_final_state, q, v, packing[0], state_v_first)
-    call = Chunk(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        o,
-        scale,
-        A_log,
-        dt_bias,
-        use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        state_v_first,
-        state_indices,
-        null_index,
-        initial_state if state_indices is None else None,
-        None if state_indices is None else initial_state,
-        final_state,
-        *packing,
-        lower_bound,
+    call = prefill_call(
+        CHUNK.name,
+        *(q, k, v, g, beta, out, scale, A_log, dt_bias, lower_bound),
+        *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
+        *(state_indices, null_index, initial_state, output_final_state, cu_seqlens, plan),
+        fla_keywords,
     )
     CHUNK(call, backend)
-    return o, final_state
+    return call.o, call.final_state
 
 
 def recurrent_kda(
@@ -139,32 +112,10 @@ def recurrent_kda(
     **fla_keywords: Any,
 ) -> Any:
     """Decode: `recurrent_gated_delta_rule` with the gates of `chunk_kda`."""
-    o, scale = output_and_scale(RECURRENT.name, q, k, v, out, scale)
-    if fla_keywords:
-        A_log, dt_bias, state_v_first = fla.translate(
-            RECURRENT.name, fla_keywords, g, A_log, dt_bias, state_v_first
-        )
-        lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
-        state = fla.state_to_update(
-            RECURRENT.name, fla_keywords, q, v, o, state, state_indices, state_v_first
-        )
-    call = Recurrent(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        o,
-        scale,
-        A_log,
-        dt_bias,
-        use_qk_l2norm_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        state_v_first,
-        state_indices,
-        null_index,
-        state,  # type: ignore[arg-type]  # validation refuses None
-        lower_bound,
+    return decode(
+        RECURRENT,
+        *(q, k, v, g, beta, out, scale, A_log, dt_bias, lower_bound),
+        *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
+        *(state_indices, null_index, state, backend),
+        fla_keywords,
     )
-    RECURRENT(call, backend)
-    return fla.decode_result(fla_keywords, o, state) if fla_keywords else o
