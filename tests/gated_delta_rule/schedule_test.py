@@ -9,12 +9,13 @@ from tilewright.ops.gated_delta_rule.cuda import config
 CLUSTERS = 66
 
 
-def chosen(tokens, heads, sequences=1, batch_invariant=False, longest=None):
+def chosen(tokens, heads, sequences=1, batch_invariant=False, longest=None, may_cut=True):
     return config.choose(
         tokens,
         sequences,
         heads,
         longest=longest or tokens,
+        may_cut=may_cut,
         in_order=True,
         num_sms=2 * CLUSTERS,
         batch_invariant=batch_invariant,
@@ -44,6 +45,7 @@ def test_batch_invariant_cuts_do_not_depend_on_the_batch(tokens, sequences, head
 def test_a_dense_batch_of_sequences_too_short_to_cut_has_no_cuts():
     assert chosen(8192, 8, sequences=4).cuts
     assert not chosen(8192, 8, sequences=4, longest=2048).cuts
+    assert chosen(32768, 8).cuts and not chosen(32768, 8, may_cut=False).cuts
 
 
 def test_many_short_sequences_share_blocks_even_if_one_might_be_cut():

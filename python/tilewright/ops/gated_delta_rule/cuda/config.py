@@ -28,13 +28,14 @@ def choose(
     heads: int,
     *,
     longest: int,
+    may_cut: bool = True,
     in_order: bool,
     num_sms: int,
     batch_invariant: bool,
 ) -> Schedule:
     """`tokens` counts all sequences, which come longest first if `in_order`.
 
-    None is cut unless one of `longest` tokens would be.
+    None is cut unless `may_cut`, and one of `longest` tokens would be.
     """
     pairs = num_sms // 2
     max_pieces = pairs // heads + 1  # the first pass leaves out the last, the second the first
@@ -45,7 +46,7 @@ def choose(
     else:
         counts = range(_MIN_PIECES, max_pieces + 1)
         cut_above, piece = min(_cut(tokens, heads, count) for count in counts)
-    cuts = (tokens - 1) // piece if longest > cut_above and sequences else 0
+    cuts = (tokens - 1) // piece if may_cut and longest > cut_above and sequences else 0
 
     units = (cuts + sequences) * heads
     stay = blocks_stay(tokens, sequences, in_order and not cuts)

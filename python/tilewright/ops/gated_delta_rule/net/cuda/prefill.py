@@ -27,8 +27,9 @@ def gated_delta_prefill(call: Prefill) -> Launch[Prefill]:
         tokens,
         sequences,
         sizes.value_heads,
+        longest=tokens,
         # Pieces would make a sequence's bits depend on how an engine divides it among calls.
-        longest=0 if modes.batch_invariant else tokens,
+        may_cut=not modes.batch_invariant,
         in_order=True,
         num_sms=count_sms(device),
         batch_invariant=modes.batch_invariant,
