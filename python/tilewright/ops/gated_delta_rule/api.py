@@ -101,8 +101,9 @@ def chunk_gated_delta_rule(
     """
     call = prefill_call(
         CHUNK.name,
-        *(q, k, v, g, beta, out, scale, A_log, dt_bias, None),
-        *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
+        (q, k, v, g, beta, out, scale),
+        (A_log, dt_bias, None),
+        (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
         *(state_indices, null_index, initial_state, output_final_state, cu_seqlens, plan),
         fla_keywords,
     )
@@ -143,8 +144,9 @@ def recurrent_gated_delta_rule(
     """
     return decode(
         RECURRENT,
-        *(q, k, v, g, beta, out, scale, A_log, dt_bias, None),
-        *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
+        (q, k, v, g, beta, out, scale),
+        (A_log, dt_bias, None),
+        (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
         *(state_indices, null_index, state, backend),
         fla_keywords,
     )

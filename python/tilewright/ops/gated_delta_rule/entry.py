@@ -10,22 +10,15 @@ from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
 from tilewright.ops.gated_delta_rule.defaults import final_states, output_and_scale
 from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan, packing_of
 
+_Operands = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, float | None]
+_Decay = tuple[Tensor | None, Tensor | None, float | None]
+
 
 def prefill_call(
     op: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    out: Tensor | None,
-    scale: float | None,
-    A_log: Tensor | None,
-    dt_bias: Tensor | None,
-    lower_bound: float | None,
-    use_qk_l2norm_in_kernel: bool,
-    use_beta_sigmoid_in_kernel: bool,
-    state_v_first: bool,
+    operands: _Operands,
+    decay: _Decay,
+    flags: tuple[bool, bool, bool],
     state_indices: Tensor | None,
     null_index: int,
     initial_state: Tensor | None,
@@ -34,6 +27,9 @@ def prefill_call(
     plan: GatedDeltaPlan | None,
     fla_keywords: fla.Keywords,
 ) -> Chunk:
+    q, k, v, g, beta, out, scale = operands
+    A_log, dt_bias, lower_bound = decay
+    use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first = flags
     o, scale = output_and_scale(op, q, k, v, out, scale)
     if fla_keywords:
         A_log, dt_bias, state_v_first = fla.translate(
@@ -71,19 +67,9 @@ def prefill_call(
 
 def decode(
     op: Op[Recurrent],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    out: Tensor | None,
-    scale: float | None,
-    A_log: Tensor | None,
-    dt_bias: Tensor | None,
-    lower_bound: float | None,
-    use_qk_l2norm_in_kernel: bool,
-    use_beta_sigmoid_in_kernel: bool,
-    state_v_first: bool,
+    operands: _Operands,
+    decay: _Decay,
+    flags: tuple[bool, bool, bool],
     state_indices: Tensor | None,
     null_index: int,
     state: Tensor | None,
@@ -91,6 +77,9 @@ def decode(
     fla_keywords: fla.Keywords,
 ) -> Any:
     """Runs the op, and returns what the public function does."""
+    q, k, v, g, beta, out, scale = operands
+    A_log, dt_bias, lower_bound = decay
+    use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first = flags
     o, scale = output_and_scale(op.name, q, k, v, out, scale)
     if fla_keywords:
         A_log, dt_bias, state_v_first = fla.translate(

@@ -81,8 +81,9 @@ def chunk_kda(
         Checker(CHUNK.name).wrong_value("group", expected, f"a {type(group).__name__}")
     call = prefill_call(
         CHUNK.name,
-        *(q, k, v, g, beta, out, scale, A_log, dt_bias, lower_bound),
-        *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
+        (q, k, v, g, beta, out, scale),
+        (A_log, dt_bias, lower_bound),
+        (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
         *(state_indices, null_index, initial_state, output_final_state, cu_seqlens, plan),
         fla_keywords,
     )
@@ -114,8 +115,9 @@ def recurrent_kda(
     """Decode: `recurrent_gated_delta_rule` with the gates of `chunk_kda`."""
     return decode(
         RECURRENT,
-        *(q, k, v, g, beta, out, scale, A_log, dt_bias, lower_bound),
-        *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
+        (q, k, v, g, beta, out, scale),
+        (A_log, dt_bias, lower_bound),
+        (use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, state_v_first),
         *(state_indices, null_index, state, backend),
         fla_keywords,
     )
