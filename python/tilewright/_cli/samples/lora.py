@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewright._cli.samples import Maker, Sample
 from tilewright.ops.lora import api
+from tilewright.ops.lora.linear import api as linear
 from tilewright.ops.lora.plan import LoraPlan
 
 _K, _WIDTHS = 4096, (4096, 1024, 1024)
@@ -58,4 +59,13 @@ def _expand(device: torch.device, *, small: bool) -> Sample:
     return Sample(api.EXPAND, layer.shapes, call, [layer.y], [layer.new_y])
 
 
-MAKERS: list[Maker] = [_apply, _shrink, _expand]
+def _linear(device: torch.device, *, small: bool) -> Sample:
+    layer = _Layer(device, small)
+    weight = layer.x.new_empty(sum(_WIDTHS), _K).normal_(0, _K**-0.5)
+    expected = layer.x.float() @ weight.float().T + (layer.new_y - layer.y)
+    operands = layer.x, weight, layer.a, layer.b, layer.plan, _SCALE
+    call = partial(linear.lora_linear, *operands, out=layer.y)
+    return Sample(linear.LINEAR, layer.shapes, call, [layer.y], [expected])
+
+
+MAKERS: list[Maker] = [_apply, _linear, _shrink, _expand]
