@@ -12,6 +12,7 @@ from tilewright.ops.gated_delta_rule.plan import GatedDeltaPlan, packing_of
 
 _Operands = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, float | None]
 _Decay = tuple[Tensor | None, Tensor | None, float | None]
+_MaybePacking = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
 def prefill_call(
@@ -36,11 +37,9 @@ def prefill_call(
             op, fla_keywords, g, A_log, dt_bias, state_v_first
         )
         lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
-    packing = (
-        (cu_seqlens, None, None, None, None)
-        if plan is None
-        else packing_of(op, plan, "q", q.shape[1])
-    )
+    packing: _MaybePacking = (cu_seqlens, None, None, None, None)
+    if plan is not None:
+        packing = packing_of(op, plan, "q", q.shape[1])
     final_state = final_states(op, output_final_state, q, v, packing[0], state_v_first)
     return Chunk(
         q,
