@@ -25,7 +25,7 @@ LINEAR = Op(
         "torch": in_turn(GEMM.backends["torch"], APPLY.backends["torch"]),
     },
     may_idle=True,
-    when_idle=lambda call, backend: GEMM(gemm_of(call), backend),
+    when_idle=lambda call, backend: _bare(call, backend),
     validate=validate.linear,
 )
 
@@ -57,6 +57,15 @@ def lora_linear(
         call = call._replace(out=_allocate(call))
     LINEAR.unless(plan._idle, call, backend)
     return call.out
+
+
+def _bare(call: Linear, backend: str | None) -> None:
+    """Only the GEMM checks the call, but an error names this op and its arguments."""
+    try:
+        GEMM(gemm_of(call), backend)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        validate.linear(Checker(LINEAR.name), call)
+        raise
 
 
 def _allocate(call: Linear, dtype: object = None) -> Tensor:
