@@ -69,6 +69,18 @@ def test_an_idle_plan_gives_the_bare_layer_until_the_next_update(given, case, ba
         linear.assert_matches(y, as_served(inputs, inputs["ids"][: 0 if idle else None]))
 
 
+@harness.kernels_only
+@each_case(linear.ON_GPU)
+def test_the_base_models_invariant_bits_do_not_depend_on_idling(case, backend, device):
+    inputs, plan, results = make_inputs(case, device, out=None), elastic_plan(case, device), []
+    inputs["ids"][0] = -1
+    with harness.batch_invariant():
+        for idle in (False, True):
+            plan.update(inputs["ids"], idle=idle, backend="torch")
+            results.append(linear.call(backend, plan, **inputs)[inputs["ids"] < 0])
+    harness.assert_same_bits(*results)
+
+
 def test_a_plan_that_was_never_updated_gives_the_bare_layer(backend, device):
     inputs = make_inputs(SMALL, device)
     y = linear.call(backend, elastic_plan(SMALL, device), **inputs)
