@@ -1,4 +1,4 @@
-// What the extension asks of a kernel. Kernels live in shared libraries apart from the extension,
+// What a binding asks of a kernel. The GEMM's live in shared libraries apart from its extension,
 // each behind a `MakeLauncher`.
 #pragma once
 
@@ -7,13 +7,15 @@
 namespace tilewright::gemm {
 
 // One kernel, ready for problems that differ only in their addresses, alpha and beta.
-class Launcher {
+template <class P>
+class LauncherOf {
  public:
-  virtual ~Launcher() = default;
+  virtual ~LauncherOf() = default;
   virtual int64_t scratch_bytes() const { return 0; }
-  virtual void launch(const Problem& problem, void* scratch, uintptr_t stream) const = 0;
+  virtual void launch(const P& problem, void* scratch, uintptr_t stream) const = 0;
 };
 
+using Launcher = LauncherOf<Problem>;
 using MakeLauncher = Launcher* (*)(const Problem& problem);
 
 }  // namespace tilewright::gemm

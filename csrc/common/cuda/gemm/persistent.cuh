@@ -21,6 +21,7 @@
 namespace tilewright::gemm {
 namespace persistent {
 
+template <class Problem>
 struct Params {
   Tile tile;
   TileSchedule schedule;
@@ -39,8 +40,8 @@ struct Params {
 };
 
 // Ends a warpgroup's M blocks of a work tile, one after the other.
-template <int kColumns, class Acc>
-__device__ __forceinline__ void finish_m_blocks(const Params& params, const WorkTile& work,
+template <int kColumns, class Acc, class Problem>
+__device__ __forceinline__ void finish_m_blocks(const Params<Problem>& params, const WorkTile& work,
                                                 int group, TmaStoreBuffer& buffer,
                                                 Accumulator<kColumns, Acc>& acc) {
   constexpr int kAccs = kColumns / 2;
@@ -66,18 +67,19 @@ __device__ __forceinline__ void finish_m_blocks(const Params& params, const Work
   }
 }
 
-template <class T, class Acc>
-__device__ __forceinline__ void multiply(const Params& params, Shared& shared, int group) {
-  const Problem& p = params.problem;
+template <class Design>
+__device__ __forceinline__ void multiply(const typename Design::Params& params, Shared& shared,
+                                         int group) {
+  const auto& p = params.problem;
   const Tile& tile = params.tile;
-  Mainloop<T, Acc> mainloop(tile, shared, group);
+  typename Design::Loop mainloop(tile, shared, group);
   TmaStoreBuffer buffer(
       params.epilogue.store,
       smem_base().below(tile.pipeline.rows() + group * tile.places * kSubtileSide));
   named_barrier_sync(kFirstJob, kWarpSize + tile.consumer_threads());
   for (uint32_t n = 0;; ++n) {
     const Job& job = shared.jobs[n % Shared::kJobs];
-    typename Mainloop<T, Acc>::Accs acc;
+    typename Design::Loop::Accs acc;
     mainloop.run(acc, uniform(min(tile.rows(), p.m - job.work.tile_m * tile.rows())),
                  uniform(min(tile.columns, p.n - job.work.tile_n * tile.columns)),
                  uniform(job.work.steps()));
@@ -85,6 +87,7 @@ __device__ __forceinline__ void multiply(const Params& params, Shared& shared, i
     // No sooner, so that the next kernel finds most SMs free. Its blocks then go to them in order,
     // and neighbours share their reads of the L2.
     if (ended.is_last) pdl_launch_dependents();
+    if constexpr (kHasTail<typename Design::Tail>) mainloop.run_tail(p, acc);
     finish_m_blocks(params, ended.work, group, buffer, acc);
     if (ended.is_last) break;
     mainloop.consumer_wait();
@@ -92,8 +95,9 @@ __device__ __forceinline__ void multiply(const Params& params, Shared& shared, i
   buffer.clear();
 }
 
-template <class Design>
-__global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
+template <class Design, class Tail = typename Design::Tail>
+__global__ void __launch_bounds__((Tail::kRunsBeside ? 2 : 3) * kWarpgroupSize,
+                                  Tail::kRunsBeside ? 2 : 1)
     persistent_kernel(const __grid_constant__ typename Design::Params params) {
   using T = typename Design::T;
   __shared__ Shared shared;
@@ -108,17 +112,23 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   cluster_arrive_after_init();
 
   if (warp >= 4) {
-    warpgroup_reg_alloc<232>();
+    warpgroup_reg_alloc<Tail::kRunsBeside ? 216 : 232>();
     if (threadIdx.x == kWarpgroupSize) params.epilogue.store.prefetch(params.tile.columns);
     __syncwarp();
     await_init(params.tile, kConsumersMayStart, params.tile.consumer_threads());
-    pdl_wait();
-    multiply<T, typename Design::Acc>(params, shared, warp / 4 - 1);
+    await_operands<Tail>();
+    multiply<Design>(params, shared, warp / 4 - 1);
   } else {
     warpgroup_reg_dealloc<40>();
-    if (warp >= 2) return announce_init(params.tile);
-    Producer<SmemTile::kRowBytes / sizeof(T)>(params.problem, params.tile,
-                                              warp ? params.b : params.a, warp == 0, shared)
+    if (warp >= 2) {
+      announce_init(params.tile);
+      if constexpr (kHasTail<Tail>) {
+        if (warp == 2) load_tails<Tail>(params.problem, params.tile, params.schedule, shared);
+      }
+      return;
+    }
+    Producer<SmemTile::kRowBytes / sizeof(T), Tail>(params.problem, params.tile,
+                                                    warp ? params.b : params.a, warp == 0, shared)
         .run(params.schedule);
   }
 }
@@ -127,9 +137,12 @@ template <class D>
 struct Design {
   using T = typename D::A;
   using Acc = typename D::Acc;
+  using Tail = typename D::Tail;
+  using Problem = typename Tail::Problem;
+  using Loop = Mainloop<T, Acc, Tail>;
 
-  struct Params : persistent::Params {
-    explicit Params(const Problem& p) : persistent::Params(p, tile_of(p)) {}
+  struct Params : persistent::Params<Problem> {
+    explicit Params(const Problem& p) : persistent::Params<Problem>(p, tile_of(p)) {}
   };
 
   static Footprint footprint(const Params& params) {
@@ -155,14 +168,14 @@ struct Design {
   static Tile tile_of(const Problem& p) {
     constexpr int kManySteps = 32;
     Tile tile = {p.tile_m / kMBlockRows, p.tile_n, p.cluster_m, p.cluster_n};
-    if (!Mainloop<T, Acc>::has_loop_for(tile))
-      throw std::length_error("tilewright: no loop for this tile");
+    if (!Loop::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
     tile.pipeline.stage_rows = tile.rows() + tile.columns;
     const int steps = p.k / D::kTileK / p.splits;
-    const int enough = std::min(steps < kManySteps ? 4 : 8, tile.stages_beside(1));
+    constexpr int kBytes = kSharedBytes - Tail::kReservedBytes;
+    const int enough = std::min(steps < kManySteps ? 4 : 8, tile.stages_beside(1, kBytes));
     tile.places = ceil_div(tile.columns, kSubtileSide);
-    while (tile.stages_beside(tile.places) < enough) --tile.places;
-    tile.pipeline.stages = tile.stages_beside(tile.places);
+    while (tile.stages_beside(tile.places, kBytes) < enough) --tile.places;
+    tile.pipeline.stages = tile.stages_beside(tile.places, kBytes);
     return tile;
   }
 };

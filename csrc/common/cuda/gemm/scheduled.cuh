@@ -17,8 +17,8 @@ struct ScheduledParams {
 };
 
 // `Design` has the kernel's `Params`, and says what a worker covers and how it is launched.
-template <class Design>
-class Scheduled : public Launcher {
+template <class Design, class Problem = decltype(Design::Params::problem)>
+class Scheduled : public LauncherOf<Problem> {
   using Params = typename Design::Params;
 
  public:

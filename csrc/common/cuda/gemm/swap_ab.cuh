@@ -17,8 +17,9 @@
 
 namespace tilewright::gemm {
 
+template <class Tail>
 struct SwapAbParams {
-  Problem problem;
+  typename Tail::Problem problem;
   Cut runs;
   CUtensorMap a_map, b_map;
 };
@@ -27,10 +28,12 @@ template <class D>
 class SwapAbBlock {
   using T = typename D::A;
   using Acc = typename D::Acc;
+  using Tail = typename D::Tail;
   static constexpr int kM = D::kTileM, kN = D::kTileN, kK = D::kTileK, kStages = D::kStages;
   static_assert(std::is_same_v<T, typename D::B> && kK * sizeof(T) == SmemTile::kRowBytes);
 
-  static constexpr int kEarlySteps = 4;  // more would only hold up TMA
+  static constexpr int kEarlySteps = 4;   // more would only hold up TMA
+  static constexpr int kTailMayLoad = 1;  // a named barrier
   static constexpr int kConsumerWarps = kN / 16;
   static constexpr int kStageBytes = (kM + kN) * SmemTile::kRowBytes;
   static constexpr int kAccStride = kN + 4;  // free of bank conflicts
@@ -40,11 +43,11 @@ class SwapAbBlock {
   using Stages = Pipeline<StaticState<kStages>>;
 
  public:
-  static constexpr int kThreads = (kConsumerWarps + 1) * kWarpSize;
+  static constexpr int kThreads = (kConsumerWarps + 1 + kHasTail<Tail>)*kWarpSize;
   static constexpr int kSharedBytes = kStages * kStageBytes + SmemTile::kAlignment;
   static constexpr int kMaxSplits = 8;
 
-  __device__ SwapAbBlock(const SwapAbParams& params, PipelineStage* stages)
+  __device__ SwapAbBlock(const SwapAbParams<Tail>& params, PipelineStage* stages)
       : params_(params), p_(params.problem), stages_(stages), part_(blockIdx.x % p_.splits) {
     const int tile = blockIdx.x / p_.splits, down = ceil_div(p_.m, kM), across = ceil_div(p_.n, kN);
     row_ = tile % down * kM, column_ = tile / down % across * kN, batch_ = tile / down / across;
@@ -53,6 +56,7 @@ class SwapAbBlock {
 
   __device__ __forceinline__ void run() const {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
+    const bool multiplies = kHasTail<Tail> ? uniform(warp_index()) < kConsumerWarps : !loads;
     if (threadIdx.x < kStages) {
       stages_[threadIdx.x].init(1, kConsumerWarps);
       fence_async_proxy();
@@ -64,18 +68,21 @@ class SwapAbBlock {
       }
     }
     __syncthreads();
-    pdl_wait();
+    await_operands<Tail>();
 
     Accs acc;
-    if (!loads) {
+    if (multiplies) {
       prefetch_vectors(p_, row_ + threadIdx.x % kM, column_ + threadIdx.x % kN);
       multiply(acc);
-    } else {
+    } else if (loads) {
       if (elect_one()) load();
       __syncwarp();
+      if constexpr (kHasTail<Tail>) named_barrier_arrive(kTailMayLoad, 2 * kWarpSize);
+    } else if constexpr (kHasTail<Tail>) {
+      load_tail();
     }
     __syncthreads();
-    if (!loads) lay_out(acc);
+    if (multiplies) lay_out(acc);
     cluster_sync();
     add_and_finish();
     if (p_.splits > 1) cluster_sync();  // no block may end while another reads its accumulators
@@ -97,6 +104,16 @@ class SwapAbBlock {
       tma_load(a_smem(at.index()), params_.a_map, coord(p_.a, row_, at.step), full);
     }
     pdl_launch_dependents();
+  }
+
+  __device__ __forceinline__ void load_tail() const {
+    const Region own = {row_, kM, column_, kN};
+    const typename Tail::Loader loader(p_, {own, own, part_ == 0});
+    named_barrier_sync(kTailMayLoad, 2 * kWarpSize);
+    loader.load([&] {
+      const Stages at = Stages(stages_).after(steps_);
+      return TailStage{int(at.index()), b_smem(at.index()), at.producer_acquire(), 1};
+    });
   }
 
   __device__ __forceinline__ void multiply(Accs& acc) const {
@@ -127,6 +144,11 @@ class SwapAbBlock {
     }
     warpgroup_wait();
     acc.fence_operand();
+    if constexpr (kHasTail<Tail>) {
+      const Stages at = Stages(stages_).after(steps_);
+      at.consumer_wait();
+      if (part_ == 0) Tail::add_swapped(acc, b_smem(at.index()));
+    }
   }
 
   // Writes the block's accumulators over the stages, as rows of the output.
@@ -160,8 +182,8 @@ class SwapAbBlock {
     }
   }
 
-  const SwapAbParams& params_;
-  const Problem& p_;
+  const SwapAbParams<Tail>& params_;
+  const typename Tail::Problem& p_;
   PipelineStage* const stages_;
   const int part_;
   int batch_, row_, column_, first_step_, steps_;
@@ -169,14 +191,15 @@ class SwapAbBlock {
 
 template <class D>
 __global__ void __launch_bounds__(SwapAbBlock<D>::kThreads)
-    swap_ab_kernel(const __grid_constant__ SwapAbParams params) {
+    swap_ab_kernel(const __grid_constant__ SwapAbParams<typename D::Tail> params) {
   __shared__ PipelineStage stages[D::kStages];
   SwapAbBlock<D>(params, stages).run();
 }
 
-template <class D>
-class SwapAb : public Launcher {
+template <class D, class Problem = typename D::Tail::Problem>
+class SwapAb : public LauncherOf<Problem> {
   using Block = SwapAbBlock<D>;
+  using Params = SwapAbParams<typename D::Tail>;
 
  public:
   explicit SwapAb(const Problem& p)
@@ -187,7 +210,7 @@ class SwapAb : public Launcher {
         kernel_(swap_ab_kernel<D>, {blocks(p), Block::kThreads, Block::kSharedBytes, p.splits}) {}
 
   void launch(const Problem& p, void*, uintptr_t stream) const override {
-    SwapAbParams params = params_;
+    Params params = params_;
     params.problem = p;
     retarget(params.a_map, p.a.data), retarget(params.b_map, p.b.data);
     kernel_.launch(params, stream);
@@ -198,8 +221,8 @@ class SwapAb : public Launcher {
     return int64_t{p.batches} * ceil_div(p.m, D::kTileM) * ceil_div(p.n, D::kTileN) * p.splits;
   }
 
-  SwapAbParams params_;
-  Kernel<SwapAbParams> kernel_;
+  Params params_;
+  Kernel<Params> kernel_;
 };
 
 }  // namespace tilewright::gemm

@@ -1,6 +1,7 @@
-// A kernel's description, as cuda/kernels.py writes it.
+// A kernel's description, as the GEMM's cuda/kernels.py writes it.
 #pragma once
 
+#include "csrc/common/cuda/gemm/tail.cuh"
 #include "csrc/common/cuda/ptx/math.cuh"
 
 namespace tilewright::gemm {
@@ -22,10 +23,17 @@ struct Description {
   using A = AType;
   using B = BType;
   using Acc = AccType;
+  using Tail = NoTail;
 
   static constexpr bool kAIsKMajor = kAKMajor, kBIsKMajor = kBKMajor, kPromotes = kIsFp8<B>;
   static constexpr int kTileM = kM, kTileN = kN, kTileK = kK, kStages = kStageCount;
   static constexpr int kClusterM = kClusterRows, kClusterN = kClusterColumns;
+};
+
+// A linear layer in bf16.
+template <class TailType, int kM, int kN, int kStages>
+struct Bf16WithTail : Description<bf16, true, bf16, true, float, kM, kN, 64, kStages, 1, 1> {
+  using Tail = TailType;
 };
 
 }  // namespace tilewright::gemm

@@ -10,16 +10,17 @@
 
 namespace tilewright::gemm::persistent {
 
-template <class T, class Acc>
+template <class T, class Acc, class Tail>
 class Mainloop {
  public:
   // A second M block's accumulators start half-way.
-  static constexpr int kAccs = 128;
+  static constexpr int kAccs = Tail::kRunsBeside ? 64 : 128;
   using Accs = Accumulator<2 * kAccs, Acc>;
 
   static bool has_loop_for(const Tile& tile) {
+    if (Tail::kRunsBeside && tile.m_blocks > 1) return false;
     if (tile.m_blocks <= kMaxConsumers) return tile.columns <= kMaxOfOneMBlock;
-    return kMinOfTwoMBlocks <= tile.columns && tile.columns <= kAccs;
+    return !kHasTail<Tail> && kMinOfTwoMBlocks <= tile.columns && tile.columns <= kAccs;
   }
 
   __device__ Mainloop(const Tile& tile, Shared& shared, int group)
@@ -35,9 +36,20 @@ class Mainloop {
   // Only `rows` and `columns` of the tile lie within the result.
   __device__ __forceinline__ void run(Accs& acc, int rows, int columns, int steps) {
     clear(acc);
-    if (rows > (group_ + kMaxConsumers) * kMBlockRows)
+    if (!kHasTail<Tail> && rows > (group_ + kMaxConsumers) * kMBlockRows)
       return run<2, kMinOfTwoMBlocks, kAccs>(acc, columns, steps);
     run<1, kGrain, kMaxOfOneMBlock>(acc, columns, steps);
+  }
+
+  __device__ __forceinline__ void run_tail(const typename Tail::Problem& p, Accs& acc) {
+#pragma unroll 1
+    for (bool is_last = false; !is_last;) {
+      consumer_wait();
+      const SmemTile smem = {uniform(smem_base().below(pipeline_.first_row()).address)};
+      is_last = Tail::add(p, acc, {pipeline_.index(), smem, group_, tile_.consumers()});
+      __syncwarp();
+      release(take().stage);
+    }
   }
 
  private:

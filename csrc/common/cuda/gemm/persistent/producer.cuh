@@ -47,8 +47,10 @@ class Sharers {
 };
 
 // A step is `kTileK` values of K.
-template <int kTileK>
+template <int kTileK, class Tail>
 class Producer {
+  using Problem = typename Tail::Problem;
+
  public:
   __device__ Producer(const Problem& p, const Tile& tile, const Source& source, bool takes_a,
                       Shared& shared)
@@ -81,12 +83,13 @@ class Producer {
           tma_prefetch(run.map, run.at(work.first_step));
         }
         await_init(tile_, kProducersMayStart, 2 * kWarpSize);
-        pdl_wait();
+        await_operands<Tail>();
       }
       load(run, work);
       if (!takes_a_) {
         prefetch_vectors(p_, work.tile_m * tile_.rows() + 8 * lane_index(), row + 8 * lane_index());
       }
+      if constexpr (kHasTail<Tail>) skip_tail();
       ++n;
     } while (!scheduler.is_done());
     if (takes_a_) producer_tail();
@@ -137,6 +140,13 @@ class Producer {
     }
   }
 
+  // A phase's parity tells a stage's state only to a warp that is at most one phase ahead.
+  __device__ __forceinline__ void skip_tail() {
+    named_barrier_arrive(kTailMayLoad, kLoadingThreads);
+    named_barrier_sync(kTailIsLoaded, kLoadingThreads);
+    pipeline_.skip(uniform(shared_.tail_steps));
+  }
+
   // The block may not end while the others' warps can still arrive on its barriers.
   __device__ __forceinline__ void producer_tail() {
 #pragma unroll 1
@@ -153,5 +163,32 @@ class Producer {
   Pipeline<DynamicState> pipeline_;
   Sharers sharers_;
 };
+
+// The warp that brings the tail of each work tile.
+template <class Tail>
+__device__ __forceinline__ void load_tails(const typename Tail::Problem& p, const Tile& tile,
+                                           const TileSchedule& schedule, Shared& shared) {
+  Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
+  TileScheduler scheduler(schedule, tile.worker());
+  await_operands<Tail>();
+  for (WorkTile work; scheduler.next(work);) {
+    const int rows = tile.down * tile.rows(), columns = tile.across * tile.columns;
+    const Region all = {work.tile_m * rows, rows, work.tile_n * columns, columns};
+    const Region own = {all.row + tile.place_down() * tile.rows(), tile.rows(),
+                        all.column + tile.place_across() * tile.columns, tile.columns};
+    const typename Tail::Loader loader(p, {own, all, true});
+    pipeline.skip(work.steps());
+    named_barrier_sync(kTailMayLoad, kLoadingThreads);
+    int steps = 0;
+    loader.load([&] {
+      const TailStage stage = {pipeline.index(), smem_base().below(pipeline.first_row()),
+                               pipeline.producer_acquire(), 2};
+      pipeline.advance(), ++steps;
+      return stage;
+    });
+    if (lane_index() == 0) shared.tail_steps = steps;
+    named_barrier_arrive(kTailIsLoaded, kLoadingThreads);
+  }
+}
 
 }  // namespace tilewright::gemm::persistent

@@ -1,6 +1,7 @@
 // A persistent kernel's tile, and what its producers and consumers share.
 #pragma once
 
+#include "csrc/common/cuda/gemm/tail.cuh"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
 #include "csrc/common/cuda/gemm/tma_store.cuh"
 #include "csrc/common/cuda/pipeline.cuh"
@@ -36,9 +37,9 @@ struct Tile {
            SmemTile::kAlignment;
   }
 
-  // How many fit beside store buffers of so many `subtiles`.
-  int stages_beside(int subtiles) const {
-    const int room = kSharedBytes - SmemTile::kAlignment - consumers() * subtiles * kSubtileBytes;
+  // How many fit in `bytes`, beside store buffers of so many `subtiles`.
+  int stages_beside(int subtiles, int bytes) const {
+    const int room = bytes - SmemTile::kAlignment - consumers() * subtiles * kSubtileBytes;
     return std::min(room / (pipeline.stage_rows * SmemTile::kRowBytes), +kMaxStages);
   }
 };
@@ -56,6 +57,9 @@ enum NamedBarrier {
   kProducersMayStart,
   kConsumersMayStart,
   kFirstJob,  // which comes ahead of its step, so that the warpgroups find their loop meanwhile
+  kTailMayLoad,
+  kTailIsLoaded,
+  kTailConsumers,  // for a tail's own use
 };
 
 struct Shared {
@@ -64,7 +68,11 @@ struct Shared {
   PipelineStage stages[kMaxStages];  // the warps of the whole cluster empty each
   Job jobs[kJobs];
   float4 zeros;
+  int tail_steps;  // of the producers' work tile
 };
+
+// The two producers and the tail's warp, which take turns at the pipeline.
+constexpr int kLoadingThreads = 3 * kWarpSize;
 
 // Warps 2 and 3 initialise the mbarriers, and these follow `cluster_arrive_after_init`. With no
 // cluster, `cluster_wait` would become a barrier of the whole block at several instructions, which
