@@ -8,7 +8,14 @@ from torch._subclasses import FakeTensorMode
 
 import tilewright
 from tests import harness
-from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, max_tiles
+from tilewright.ops.lora.table import (
+    SPREAD_FIELD,
+    TILE_FIELDS,
+    TILE_SIZES,
+    TOKENS_FIELD,
+    Layout,
+    max_tiles,
+)
 
 STALE = 77
 
@@ -29,6 +36,8 @@ def expected_parts(ids, max_loras, max_tokens):
     parts = [(TOKENS_FIELD, [len(ids)]), (layout.ids, ids)]
     parts.append((layout.order, [token for group in groups.values() for token in group]))
     groups.pop(-1, None)
+    meetings = {(token // 128, adapter % 64) for token, adapter in enumerate(ids) if adapter >= 0}
+    parts.append((SPREAD_FIELD, [len(meetings)]))
     for field, size in enumerate(TILE_SIZES):
         records, start = [], 0
         for adapter, group in groups.items():

@@ -1,12 +1,15 @@
 """The layout of a plan's table: one int32 tensor that every back end reads.
 
-header  for each size in TILE_SIZES, how many tiles there are; the update's tokens; a spare word
+header  for each size in TILE_SIZES, how many tiles there are; the update's tokens; the spread
 tiles   for each size in TILE_SIZES, records of (adapter, start, count, first token)
 ids     [max_tokens]  each token's adapter, with -1 for every kind of padding
 order   [max_tokens]  the tokens, sorted stably by adapter, base-model tokens last
 
 A tile is `order[start : start + count]`: up to `size` tokens of one adapter. Tiles follow `order`,
 and the base model has none. What lies past the header's counts is left over from earlier updates.
+
+The spread says how far adapters are scattered over the tokens: it is the count of different ones
+in each run of SPREAD_RUN tokens, summed. Slots that are equal modulo SPREAD_SLOTS count as one.
 
 A call may have other tokens than the update, as when a CUDA graph replays it. It serves those that
 both have. A tile's tokens ascend, so that is the start of each tile whose first token it has.
@@ -20,6 +23,7 @@ from typing import NamedTuple
 TILE_SIZES = (16, 128)
 TILE_FIELDS = 4
 TOKENS_FIELD = len(TILE_SIZES)  # of the header
+SPREAD_FIELD, SPREAD_RUN, SPREAD_SLOTS = TOKENS_FIELD + 1, 128, 64
 _HEADER_FIELDS = 4
 
 

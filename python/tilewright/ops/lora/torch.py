@@ -10,7 +10,16 @@ from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update, slices_and_rank
-from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD, Layout, max_tiles
+from tilewright.ops.lora.table import (
+    SPREAD_FIELD,
+    SPREAD_RUN,
+    SPREAD_SLOTS,
+    TILE_FIELDS,
+    TILE_SIZES,
+    TOKENS_FIELD,
+    Layout,
+    max_tiles,
+)
 
 
 @serves_every_call
@@ -35,6 +44,11 @@ def lora_plan_update(call: Update) -> None:
         records.copy_(torch.stack(fields, dim=1).flatten())
         call.table[field].copy_(opens.sum())
     call.table[TOKENS_FIELD].fill_(tokens)
+    seen = ids.new_zeros(tokens // SPREAD_RUN + 1, SPREAD_SLOTS + 1)  # the last is for padding
+    seen[places // SPREAD_RUN, torch.where(live, ids % SPREAD_SLOTS, SPREAD_SLOTS)] = seen.new_ones(
+        ()
+    )
+    call.table[SPREAD_FIELD].copy_(seen[:, :-1].sum())
     call.table[:1].neg()  # the launch that `table.py` asks for
 
 

@@ -37,7 +37,7 @@ def lora_plan_update(call: Update) -> Launch[Update]:
     tokens, layout = call.ids.shape[0], Layout(call.max_loras, call.max_tokens)
     step, some = plan.PLACED_AT_ONCE.value, max(tokens, 1)  # a program writes the header
     span = step * cdiv(some, step * _MAX_SORTERS)
-    run, settle = plan.sort_tokens[(cdiv(some, span),)], plan.settle[(1,)]
+    run, settle = plan.sort_tokens[(cdiv(some, span) + 1,)], plan.settle[(1,)]
     fixed = (call.ids.stride(0), tokens, call.max_loras, span, *layout.starts)
 
     def launch(call: Update) -> None:

@@ -3,14 +3,22 @@
 A group is the tokens of one adapter, or of the base model. Each program places one span of the
 tokens. It counts the whole batch for itself, which costs less than a second launch would, so
 programs never wait for each other. Groups are counted a window at a time, and windows with no
-tokens are skipped: one variant serves any number of tokens and slots.
+tokens are skipped: one variant serves any number of tokens and slots. One more program, the
+last, finds the spread.
 """
 
 import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import kernel
-from tilewright.ops.lora.table import TILE_FIELDS, TILE_SIZES, TOKENS_FIELD
+from tilewright.ops.lora.table import (
+    SPREAD_FIELD,
+    SPREAD_RUN,
+    SPREAD_SLOTS,
+    TILE_FIELDS,
+    TILE_SIZES,
+    TOKENS_FIELD,
+)
 
 WARPS = 8
 PLACED_AT_ONCE = tl.constexpr(64)
@@ -20,6 +28,9 @@ _NO_GROUP = tl.constexpr(2**31 - 1)
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _TOKENS_FIELD = tl.constexpr(TOKENS_FIELD)
+_SPREAD_FIELD, _SPREAD_RUN, _SPREAD_SLOTS = map(
+    tl.constexpr, (SPREAD_FIELD, SPREAD_RUN, SPREAD_SLOTS)
+)
 _SMALL, _LARGE = map(tl.constexpr, TILE_SIZES)
 
 
@@ -44,6 +55,9 @@ def sort_tokens(
 ):
     """`x_start` is where part x of the table starts. Small and large are the two sizes of tile."""
     batch = (ids, ids_stride, max_loras)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        tl.store(table + _SPREAD_FIELD, _spread(batch, tokens))
+        return
     begin = tl.program_id(0) * span
     end = tl.minimum(begin + span, tokens)
     lane = tl.arange(0, PLACED_AT_ONCE)
@@ -112,6 +126,20 @@ def _count(batch, begin, end, lowest):
         sizes += tl.histogram(slot, _WINDOW, inside)
         beyond = tl.where(group >= lowest + _WINDOW, tl.minimum(beyond, group), beyond)
     return sizes, tl.min(beyond, axis=0)
+
+
+@triton.jit
+def _spread(batch, tokens):
+    lane = tl.arange(0, _COUNTED_AT_ONCE)
+    spread = 0
+    for first in range(0, tokens, _COUNTED_AT_ONCE):
+        group = _load_groups(batch, first + lane, tokens)
+        place = lane // _SPREAD_RUN * _SPREAD_SLOTS + group % _SPREAD_SLOTS
+        sizes = tl.histogram(
+            place, _COUNTED_AT_ONCE // _SPREAD_RUN * _SPREAD_SLOTS, group < batch[2]
+        )
+        spread += tl.sum((sizes > 0).to(tl.int32), axis=0)
+    return spread
 
 
 @triton.jit
