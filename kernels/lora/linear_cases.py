@@ -29,7 +29,7 @@ def error_bound(
     bias: Tensor | None = None,
     ranks: Tensor | None = None,
 ) -> Tensor:
-    """For each element. A row with an adapter may be rounded before its update as well as after."""
+    """For each element. The layer or its update may be rounded before the two are added."""
     bare = reference.bare(x, weight, bias)
     terms = reference.bare(x.abs(), weight.abs(), None if bias is None else bias.abs())
     bare_error = rounding_error(bare, SUM_ERROR * terms, x.dtype)
@@ -37,7 +37,10 @@ def error_bound(
     hidden = reference.shrink(x, a, ids, scale, ranks)
     hidden_error = cases.shrink_error(x, a, ids, scale, ranks)
     hidden_error = rounding_error(hidden, hidden_error, x.dtype, range_of=torch.float32)
-    error = bare_error + cases.expand_error(hidden, hidden_error, b, bare, ids, 0, ranks)
+    update_error = cases.expand_error(hidden, hidden_error, b, bare, ids, 0, ranks)
+    update = reference.expand(hidden, b, torch.zeros_like(bare), ids, 0, True, ranks)
+    rounded_update = SUM_ERROR * terms + rounding_error(update, update_error, x.dtype)
+    error = torch.maximum(bare_error + update_error, rounded_update)
     error = rounding_error(reference.expand(hidden, b, bare, ids, 0, True, ranks), error, x.dtype)
     return torch.where(((ids >= 0) & (ids < len(b[0])))[:, None], error, bare_error)
 

@@ -44,8 +44,8 @@ def poisoned_inputs(case, device, *, runs=False, **options):
         Case(5, 1, 100, 5, 19, (3, 1, 7, 2, 9, 4)),
         Case(3, 1, 2, 256, 16, (8,)),
         *(
-            pytest.param(Case(tokens, 1, 9, rank, 1032, (136, 8, 200)), marks=pytest.mark.gpu)
-            for tokens, rank in ((33, 16), (100, 72), (300, 24))
+            pytest.param(Case(tokens, 1, 2, rank, 1032, (136, 8, 200)), marks=pytest.mark.gpu)
+            for tokens, rank in ((33, 16), (100, 72), (800, 24))
         ),
     ],
     ids=str,

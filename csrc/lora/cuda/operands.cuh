@@ -20,18 +20,29 @@ __device__ __forceinline__ void outlast_predecessor() {
 // Ranks go in groups, of which a lane's vector of B is a quarter. `rank` is the largest.
 constexpr int rank_group(int rank) { return rank <= 16 ? 16 : 32; }
 
+__device__ __forceinline__ int true_rank(const Params& p, int adapter, int slice) {
+  if (!p.ranks || !p.rank) return p.rank;
+  const volatile int* entry =
+      p.ranks + slice * p.ranks_slice_stride + adapter * p.ranks_adapter_stride;
+  return min(max(*entry, 0), p.rank);
+}
+
+// Zeros from value number `count` on. A vector of B that straddles the true rank may end in NaNs,
+// which zeros in `hidden` would not cancel.
+template <int kCount>
+__device__ __forceinline__ void keep_first(Packed<kCount>& values, int count) {
+#pragma unroll
+  for (int pair = 0; pair < kCount / 2; ++pair)
+    values.pairs[pair] &= count > 2 * pair + 1 ? ~0u : count > 2 * pair ? 0xffffu : 0u;
+}
+
 // An adapter's true rank in each slice, 16 bits apiece so that indexing needs no memory.
 class Ranks {
  public:
   __device__ Ranks(const Params& p, int adapter) {
 #pragma unroll
     for (int s = 0; s < kMaxSlices; ++s) {
-      int rank = s < p.slice_count ? p.rank : 0;
-      if (p.ranks && rank) {
-        const volatile int* entry =
-            p.ranks + s * p.ranks_slice_stride + adapter * p.ranks_adapter_stride;
-        rank = min(max(*entry, 0), rank);
-      }
+      const int rank = s < p.slice_count ? true_rank(p, adapter, s) : 0;
       fields_ |= static_cast<uint64_t>(rank) << (16 * s);
     }
   }

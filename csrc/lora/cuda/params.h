@@ -33,9 +33,9 @@ struct Slice {
 //
 // A plan is dense if its small tiles number `bias` plus `slope` quarters of its large ones, or
 // more. The prefill kernels take dense plans and the decode kernel the others, if they have from
-// `least` to `most` tiles of the kernel's own size.
+// `least` to `most` tiles of the kernel's own size, and at least so much `spread`.
 struct Predicate {
-  int slope, bias, least, most;
+  int slope, bias, least, most, spread;
 };
 
 // An order of summation that the decode and prefill kernels can both follow, for the same bits.
@@ -64,6 +64,13 @@ struct Step {
   int hidden_pitch, spans[kMaxSlices];  // see `decode::Config`
 };
 
+// Where the first blocks of a GEMM start to read its weights: at `runs` places in each of `rows`.
+struct WeightRuns {
+  const uint16_t* data;
+  int64_t row_stride;
+  uint32_t rows, runs, run_k, last;  // the last is of a row's values
+};
+
 struct Params : Step {
   // The parts of the plan, as lora/table.py describes it.
   const int4* header;
@@ -82,15 +89,18 @@ struct Params : Step {
   bool accumulate, hidden_is_fp32;
   bool hidden_in_vectors;  // of the `Intermediate` type, and in rows of whole aligned vectors
   Slice slices[kMaxSlices];
+  WeightRuns weight_runs;  // for kDecodeLeading
 };
 
 // All but kDecodeStrided and kClearPadding need contiguous rows of whole aligned vectors.
 // kDecodeFastPath runs both stages in one pass, with no predicate or added clusters: even code that
-// is skipped shows in the shortest calls.
+// is skipped shows in the shortest calls. kDecodeLeading is the same but overwrites y, and
+// a GEMM runs beside it: that starts only once the kernels ahead of this one have ended.
 enum class Variant {
   kDecodeFastPath,
   kDecode,
   kDecodeStrided,
+  kDecodeLeading,
   kPrefillShrink,
   kPrefillExpand,
   kClearPadding

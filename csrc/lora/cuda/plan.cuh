@@ -39,6 +39,14 @@ class Plan {
     return token < tokens() && __ldcg(p_.ids + token) >= 0;
   }
 
+  // -1 for every kind of padding.
+  __device__ int adapter_of(int token) const {
+    const int adapter = token < p_.tokens ? __ldcg(p_.ids + token) : -1;
+    return token < tokens() ? adapter : -1;
+  }
+
+  __device__ int spread() const { return header_.w; }
+
   // How many tiles this launch takes, from the first on: none if its predicate fails.
   __device__ int count_tiles(TileSize size) const {
     int small = header_.x, large = header_.y;
@@ -46,8 +54,8 @@ class Plan {
     const Predicate& predicate = p_.predicate;
     const bool dense = 4 * (int64_t{small} - predicate.bias) >= int64_t{predicate.slope} * large;
     const int tiles = dense ? large : small;
-    const bool open =
-        dense == (size == kLargeTile) && tiles >= predicate.least && tiles <= predicate.most;
+    const bool open = dense == (size == kLargeTile) && tiles >= predicate.least &&
+                      tiles <= predicate.most && spread() >= predicate.spread;
     return open ? tiles : 0;
   }
 

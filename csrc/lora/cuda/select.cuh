@@ -15,6 +15,10 @@ Kernel<Params> select_kernel(Params& p, Variant variant, int64_t tiles) {
   if (variant == Variant::kPrefillExpand) return prefill::select_expand<T>(p, tiles);
   if (variant == Variant::kDecodeFastPath)
     return decode::select<T, Variant::kDecodeFastPath>(p, tiles);
+  if constexpr (std::is_same_v<T, bf16>) {
+    if (variant == Variant::kDecodeLeading)
+      return decode::select<T, Variant::kDecodeLeading>(p, tiles);
+  }
   if (variant == Variant::kDecode) return decode::select<T, Variant::kDecode>(p, tiles);
   return decode::select<T, Variant::kDecodeStrided>(p, tiles);
 }

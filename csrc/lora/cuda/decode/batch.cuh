@@ -27,7 +27,7 @@ struct Walk {
   __device__ Walk(const Work<C>& tile, int way, int ways) : range(k_range(tile)) {
     const int steps = share_of(ceil_div(range.end - range.begin, kStep), ways);
     const int chain = tile.is_ordered() ? tile.p.sum_order.chain_k : steps * kStep;
-    if (C::kGroup > 16 && !tile.is_ordered() && chain > kTurn) {
+    if (C::kGroup > 16 && !C::kLeads && !tile.is_ordered() && chain > kTurn) {
       range.begin += way * kTurn, gap = (ways - 1) * kTurn;
     } else {
       range.begin += way * chain, range.end = min(range.begin + chain, range.end);

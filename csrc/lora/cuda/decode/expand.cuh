@@ -125,18 +125,12 @@ class Span {
     }
   }
 
-  // A vector that straddles the true rank may end in NaNs, which zeros in `hidden` would not
-  // cancel.
   __device__ void keep_true_ranks(Weights& b, int first_rank) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const int count = tile_.ranks[slice_] - rank_of(first_rank, group);
 #pragma unroll
-      for (int pair = 0; pair < kVector / 2; ++pair) {
-        const uint32_t mask = count > 2 * pair + 1 ? ~0u : count > 2 * pair ? 0xffffu : 0u;
-#pragma unroll
-        for (Vector& vector : b[group]) vector.pairs[pair] &= mask;
-      }
+      for (Vector& vector : b[group]) keep_first(vector, count);
     }
   }
 
@@ -155,7 +149,7 @@ class Span {
   __device__ void multiply(Accs& acc, const Weights& b, int first_rank) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      if (group > 0 && first_rank + group * C::kGroup >= tile_.ranks[slice_]) break;
+      if ((group > 0 || C::kLeads) && first_rank + group * C::kGroup >= tile_.ranks[slice_]) break;
       const int rank = rank_of(first_rank, group);
       const int row = kIsCrowded ? unhoisted(lane_row()) : lane_row();
       multiply_group(acc, tile_.hidden_at(row, slice_, rank),

@@ -59,6 +59,19 @@ __device__ __forceinline__ int deal_blocks(const Params& p, int tiles) {
   return 1 << max(min(bits, 31 - __clz(p.useful_blocks)), 31 - __clz(p.blocks_per_tile));
 }
 
+// The last block has no tile, and holds the GEMM back until x is ready. The others give memory
+// something to do while the GEMM starts.
+__device__ __forceinline__ void lead(const WeightRuns& w) {
+  constexpr int kLines = 2;  // of each run: more only hold up this kernel's own loads
+  if (blockIdx.x == gridDim.x - 1) return pdl_wait();
+  const uint32_t lines = w.rows * w.runs * kLines, threads = (gridDim.x - 1) * kThreads;
+#pragma unroll 1
+  for (uint32_t i = blockIdx.x * kThreads + threadIdx.x; i < lines; i += threads) {
+    const uint32_t row = i / kLines / w.runs, run = i / kLines % w.runs;
+    prefetch_line(w.data + row * w.row_stride + min(run * w.run_k + i % kLines * 64, w.last));
+  }
+}
+
 template <class C>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_constant__ Params p) {
   __shared__ SharedState shared;
@@ -67,6 +80,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const __grid_consta
   float4* inbox =
       dynamic_shared + kTokens * uint32_t(p.hidden_pitch) / kRanksPerVector<typename C::T>;
 
+  if constexpr (C::kLeads) lead(p.weight_runs);
   pdl_launch_dependents();
   // A short call cannot hide its start behind the kernel ahead, so every instruction here shows.
   const Plan plan(p);
@@ -110,7 +124,8 @@ Kernel<Params> configure(Params& p, int64_t tiles) {
   for (int s = 0; s < kMaxSlices; ++s) p.spans[s] = ceil_div(p.slices[s].columns, C::kSpan);
   prefer_l1<C>();
   return {decode_kernel<C>,
-          {tiles * p.blocks_per_tile, kThreads, C::shared_bytes(p), p.cluster, 1, p.balances}};
+          {tiles * p.blocks_per_tile + C::kLeads * p.cluster, kThreads, C::shared_bytes(p),
+           p.cluster, 1, p.balances}};
 }
 
 template <class T, Variant kVariant>

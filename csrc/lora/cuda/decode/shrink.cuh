@@ -50,7 +50,8 @@ class ShrinkPass {
     Batch<C> batch(tile_, place.slice, place.rank, walk.range);
     if (C::kVectorised && tile_.p.prefetches) {
       batch.prefetch();
-      if (tile_.is_ordered()) batch.prefetch_chain();  // a fixed order can make it long
+      if (tile_.is_ordered() || C::kLeads)
+        batch.prefetch_chain();  // which is long, or slow to come
     }
     pdl_wait();
     const float scale = scale_of(tile_.p, tile_.adapter);

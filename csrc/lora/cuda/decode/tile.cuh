@@ -19,7 +19,8 @@ struct Config {
   using Hidden = Intermediate<T>;
   static constexpr int kRankStep = kRankStep_;  // ranks of B that a warp loads at once: 16, 32, 64
   static constexpr bool kVectorised = kVariant != Variant::kDecodeStrided;
-  static constexpr bool kFastPath = kVariant == Variant::kDecodeFastPath;
+  static constexpr bool kLeads = kVariant == Variant::kDecodeLeading;
+  static constexpr bool kFastPath = kVariant == Variant::kDecodeFastPath || kLeads;
 
   static constexpr int kGroup = rank_group(kRankStep);  // a warp shrinks one
 
@@ -38,8 +39,8 @@ struct Config {
   static constexpr int kInboxQuads = kWarps * (kTokens * kGroup / 4 + 2 * kMaxCluster);
 
   // Of the most shared memory that an SM can have: room for two blocks, at all but the widest
-  // ranks.
-  static constexpr int kSharedPercent = kRankStep == 64 ? 40 : 25;
+  // ranks. A leading block shares 164 KiB with its GEMM, and needs the rest as L1.
+  static constexpr int kSharedPercent = kLeads ? 71 : kRankStep == 64 ? 40 : 25;
 
   static int shared_bytes(const Params& p) {
     const int inbox = p.stages == Stages::kExpand ? 0 : kInboxQuads * sizeof(float4);
@@ -72,7 +73,7 @@ struct Work : Tile {
 
   __device__ int blocks() const { return C::kFastPath ? p.blocks_per_tile : shared.blocks; }
   __device__ Stages stages() const { return C::kFastPath ? Stages::kBoth : p.stages; }
-  __device__ bool accumulates() const { return C::kFastPath || p.accumulate; }
+  __device__ bool accumulates() const { return C::kFastPath ? !C::kLeads : p.accumulate; }
   __device__ bool is_ordered() const { return p.sum_order.chains; }
   __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
 

@@ -11,7 +11,7 @@ from tilewright._runtime.backend import DoesNotFit
 from tilewright.ops.lora.table import TILE_SIZES, max_tiles
 
 _SMALL, _LARGE = TILE_SIZES
-_UNLIMITED = 2**31 - 1
+UNLIMITED = 2**31 - 1
 _CLUSTERS = (2, 4, 8, 16)
 _LARGEST_BALANCED = 4  # larger clusters leave SMs over, and are slower if their blocks share SMs
 
@@ -59,7 +59,8 @@ class Predicate(NamedTuple):
     slope: int
     bias: int
     least: int = 0
-    most: int = _UNLIMITED
+    most: int = UNLIMITED
+    spread: int = 0
 
 
 class SumOrder(NamedTuple):
@@ -105,7 +106,7 @@ class PrefillExpand(NamedTuple):
 
 Step = Decode | PrefillShrink | PrefillExpand
 
-NEVER_DENSE, ALWAYS_DENSE = Predicate(0, _UNLIMITED), Predicate(0, 0)
+NEVER_DENSE, ALWAYS_DENSE = Predicate(0, UNLIMITED), Predicate(0, 0)
 
 
 class Device(NamedTuple):
@@ -122,11 +123,14 @@ class Device(NamedTuple):
         return self._replace(max_prefill_cluster=cluster // 2)
 
 
-def choose(work: Work, device: Device, *, vectorised: bool, batch_invariant: bool) -> list[Step]:
+def choose(
+    work: Work, device: Device, *, vectorised: bool, batch_invariant: bool, spread: int = 0
+) -> list[Step]:
     """The launches of a call, in order. Any one plan meets the predicates of just one schedule.
 
     If the device holds only one kind of kernel, that takes every batch. So `DoesNotFit` is raised
-    for all batches or for none, and a token's bits never come from two back ends.
+    for all batches or for none, and a token's bits never come from two back ends. A plan with less
+    than `spread` meets none.
     """
     decodes = bool(_decode_clusters(work, device, batch_invariant))
     least = _invariant_order(work).bundles if batch_invariant else 1
@@ -141,8 +145,8 @@ def choose(work: Work, device: Device, *, vectorised: bool, batch_invariant: boo
     if predicate != ALWAYS_DENSE:
         steps += _decode(work, predicate, device, batch_invariant)
     if predicate != NEVER_DENSE:
-        steps += _prefill(work, predicate, device, batch_invariant)
-    return steps
+        steps += _prefill(work, predicate, device, batch_invariant, may_idle=spread > 0)
+    return [step._replace(predicate=step.predicate._replace(spread=spread)) for step in steps]
 
 
 def density_predicate(work: Work, batch_invariant: bool) -> Predicate:
@@ -175,7 +179,7 @@ def _decode(
         sparse = predicate.slope * work.adapters // 4 + predicate.bias + 1
         tiles = min(tiles, sparse)
         # There are at most as many large tiles as adapters, plus an eighth of the small ones.
-        predicate = predicate._replace(most=min(32 * sparse // (32 - predicate.slope), _UNLIMITED))
+        predicate = predicate._replace(most=min(32 * sparse // (32 - predicate.slope), UNLIMITED))
 
     def step(predicate: Predicate, cluster: int) -> Decode:
         order = _invariant_order(work) if batch_invariant else SumOrder()
@@ -184,8 +188,8 @@ def _decode(
         crowds = cluster <= _LARGEST_BALANCED and work.b_bytes >= work.a_bytes
         blocks = 2 * num_sms if crowds else num_sms
         columns_at_once = cluster * (1024 if work.rank <= 16 else 512)
-        useful = _power_of_two_below(2 * max(cluster * -(-work.columns // columns_at_once), 1) - 1)
-        share = max(min(_power_of_two_below(blocks // likely), useful), cluster)
+        useful = power_of_two_below(2 * max(cluster * -(-work.columns // columns_at_once), 1) - 1)
+        share = max(min(power_of_two_below(blocks // likely), useful), cluster)
         if (share >= 16 and predicate == NEVER_DENSE) or work.b_bytes // share <= _WORTH_DEALING:
             useful = share
         prefetches = likely * work.rank <= _WORTH_PREFETCHING and not work.mixed_ranks
@@ -217,14 +221,16 @@ def _decode(
     return steps
 
 
-def _prefill(work: Work, predicate: Predicate, device: Device, batch_invariant: bool) -> list[Step]:
+def _prefill(
+    work: Work, predicate: Predicate, device: Device, batch_invariant: bool, may_idle: bool
+) -> list[Step]:
     num_sms = device.num_sms
     tiles = max(work.tokens // _LARGE, 1)  # a likely count
-    waves = 16  # of expand blocks, at three to an SM
+    # Of expand blocks, at three to an SM. Few, if they may all be idle.
+    waves = 2 if may_idle or predicate != ALWAYS_DENSE else 16
     if predicate != ALWAYS_DENSE:
         # There are at most as many small tiles as large ones, plus those that the tokens fill.
         predicate = predicate._replace(most=4 * work.tokens // (_SMALL * (predicate.slope - 4)))
-        waves = 2  # they may all be idle
     order = _invariant_order(work) if batch_invariant else SumOrder()
     spans = tiles * work.columns // 128
     expand = PrefillExpand(predicate, order, waves * 3 * num_sms, 1 if spans < 5 * num_sms else 2)
@@ -249,7 +255,7 @@ def _shrink(work: Work, predicate: Predicate, tiles: int, device: Device) -> Pre
     """Few tiles are spread by their K and their ranks. Many read x only once."""
     budget = _resident_blocks(device.num_sms, 8) // (tiles * work.rank_tiles)
     wanted = max(budget, 2 if tiles < 2 * device.num_sms else 1)
-    cluster = _power_of_two_below(min(wanted, device.max_prefill_cluster, (work.k or 0) // 256))
+    cluster = power_of_two_below(min(wanted, device.max_prefill_cluster, (work.k or 0) // 256))
     return PrefillShrink(predicate, SumOrder(), cluster, narrow=budget >= 2)
 
 
@@ -269,9 +275,9 @@ def _min_invariant_cluster(work: Work) -> int:
 def _invariant_order(work: Work) -> SumOrder:
     """A chain for each way of the least cluster. It depends on neither tokens nor adapters."""
     k, cluster = work.k or 0, _min_invariant_cluster(work)
-    ways = _power_of_two_below(min(8 // max(work.rank_groups, 1), k // (64 * cluster)))
+    ways = power_of_two_below(min(8 // max(work.rank_groups, 1), k // (64 * cluster)))
     chains = cluster * ways
-    bundles = min(chains, 8 if work.rank_tiles == 1 else 4, _power_of_two_below(k // 256))
+    bundles = min(chains, 8 if work.rank_tiles == 1 else 4, power_of_two_below(k // 256))
     return SumOrder(chains, 64 * max(-(-k // (64 * chains)), 1), bundles)
 
 
@@ -280,5 +286,5 @@ def _resident_blocks(num_sms: int, cluster: int) -> int:
     return 2 * num_sms if cluster <= _LARGEST_BALANCED else 7 * num_sms // 4
 
 
-def _power_of_two_below(value: int) -> int:
+def power_of_two_below(value: int) -> int:
     return 1 << max(value.bit_length() - 1, 0)

@@ -1,5 +1,6 @@
 """Multi-LoRA on Hopper: plans a call for the kernels in csrc/lora/cuda."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ _Call = Shrink | Expand | Apply
 _DECODE_TILE, _PREFILL_TILE = TILE_SIZES
 _MAX_SLICES = 4
 _MAX_RANKS = 1024  # of all the slices in a launch: their intermediate must fit in shared memory
-_LONGEST_ROW = 1 << 30  # positions within a row are 32-bit
+LONGEST_ROW = 1 << 30  # positions within a row are 32-bit
 # csrc/lora/cuda/intermediate.cuh says why.
 _INTERMEDIATE_DTYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}
 
@@ -56,16 +57,15 @@ def _require_served(rows: Tensor) -> None:
     require_hopper(rows.device)
     if rows.dtype not in HALF_DTYPES:
         raise Declined(f"it takes fp16 and bf16, not {rows.dtype}")
-    if rows.shape[1] > _LONGEST_ROW:
-        raise Declined(f"it takes rows of up to {_LONGEST_ROW} values, not {rows.shape[1]}")
+    if rows.shape[1] > LONGEST_ROW:
+        raise Declined(f"it takes rows of up to {LONGEST_ROW} values, not {rows.shape[1]}")
 
 
 def _in_groups(call: _Call) -> Launch[_Call]:
     """The slices go together, unless they are very many or very wide."""
-    slices, rank = slices_and_rank(call)
-    step = min(_MAX_SLICES, _MAX_RANKS // max(rank, 1))
-    if slices <= step:
+    if is_one_group(call):
         return _one_group(call, 0)
+    slices, step = slices_and_rank(call)[0], _slices_of_a_group(call)
     parts = [slice(start, start + step) for start in range(0, slices, step)]
     launches = [_one_group(_narrow(call, part), part.start) for part in parts]
 
@@ -74,6 +74,14 @@ def _in_groups(call: _Call) -> Launch[_Call]:
             one(_narrow(call, part))
 
     return launch
+
+
+def is_one_group(call: _Call) -> bool:
+    return slices_and_rank(call)[0] <= _slices_of_a_group(call)
+
+
+def _slices_of_a_group(call: _Call) -> int:
+    return min(_MAX_SLICES, _MAX_RANKS // max(slices_and_rank(call)[1], 1))
 
 
 def _narrow(call: _Call, part: slice) -> _Call:
@@ -101,15 +109,10 @@ def _one_group(call: _Call, first_slice: int) -> Launch[_Call]:
 
 def _fitted(call: _Call, first_slice: int, device: config.Device) -> Launch[_Call]:
     """If the device cannot hold one of the kernels, the schedule is chosen again without it."""
-    slices, rank = slices_and_rank(call)
-    vectorised = _is_vectorised(call, rank)
-    k = None if isinstance(call, Expand) else call.x.shape[1]
-    columns = 0 if isinstance(call, Shrink) else sum(b.shape[-2] for b in call.b)
-    work = config.Work(
-        call.tokens, call.max_loras, k, columns, rank, slices, call.ranks is not None
-    )
+    work = work_of(call)
+    vectorised = _is_vectorised(call, work.rank)
     steps = _choose_steps(call, work, device, vectorised) if call.max_loras else []
-    launches = [_launch_of(step, work, vectorised) for step in steps]
+    launches = [launch_of(step, work, vectorised) for step in steps]
     padding = [KernelLaunch("clear_padding")] if isinstance(call, Shrink) else []
     try:
         return _bind(call, first_slice, launches + padding)
@@ -122,20 +125,31 @@ def _fitted(call: _Call, first_slice: int, device: config.Device) -> Launch[_Cal
         raise
 
 
-def _bind(call: _Call, first_slice: int, launches: list[KernelLaunch]) -> Launch[_Call]:
+def work_of(call: _Call) -> config.Work:
     slices, rank = slices_and_rank(call)
-    return bind(
-        "lora",
-        "lora",
-        call,
-        call.table.device,
-        first_slice=first_slice,
-        slices=slices,
-        rank=rank,
-        launches=launches,
-        table_starts=Layout(call.max_loras, call.max_tokens).starts,
-        hidden_in_vectors=isinstance(call, Apply) or _has_hidden_in_vectors(call),
-    )
+    k = None if isinstance(call, Expand) else call.x.shape[1]
+    columns = 0 if isinstance(call, Shrink) else sum(b.shape[-2] for b in call.b)
+    mixed_ranks = call.ranks is not None
+    return config.Work(call.tokens, call.max_loras, k, columns, rank, slices, mixed_ranks)
+
+
+def _bind(call: _Call, first_slice: int, launches: list[KernelLaunch]) -> Launch[_Call]:
+    return bind("lora", "lora", call, call.table.device, **plan_of(call, launches, first_slice))
+
+
+def plan_of(
+    call: _Call, launches: Sequence[KernelLaunch], first_slice: int = 0
+) -> dict[str, object]:
+    """What the binding is told besides the call."""
+    slices, rank = slices_and_rank(call)
+    return {
+        "first_slice": first_slice,
+        "slices": slices,
+        "rank": rank,
+        "launches": launches,
+        "table_starts": Layout(call.max_loras, call.max_tokens).starts,
+        "hidden_in_vectors": isinstance(call, Apply) or _has_hidden_in_vectors(call),
+    }
 
 
 def _has_hidden_in_vectors(call: Shrink | Expand) -> bool:
@@ -156,7 +170,7 @@ def _choose_steps(
     return [step for step in steps if expands or not isinstance(step, config.PrefillExpand)]
 
 
-def _launch_of(step: config.Step, work: config.Work, vectorised: bool) -> KernelLaunch:
+def launch_of(step: config.Step, work: config.Work, vectorised: bool) -> KernelLaunch:
     if isinstance(step, config.Decode):
         fastest = "decode_fast_path" if step.takes_fast_path(work) else "decode"
         variant, tile = fastest if vectorised else "decode_strided", _DECODE_TILE

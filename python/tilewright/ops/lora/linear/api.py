@@ -11,6 +11,7 @@ from tilewright.ops.gemm.api import GEMM
 from tilewright.ops.lora.api import APPLY, PLAN_ARGUMENTS, listed, split_scale, unpack
 from tilewright.ops.lora.linear import validate
 from tilewright.ops.lora.linear.calls import Linear, gemm_of, in_turn
+from tilewright.ops.lora.linear.cuda import launch as cuda
 from tilewright.ops.lora.plan import LoraPlan
 
 LINEAR = Op(
@@ -20,7 +21,7 @@ LINEAR = Op(
     "Tensor? scales, Tensor? ranks, bool packed, Tensor weight, Tensor? bias",
     family="lora",
     backends={
-        "cuda": in_turn(GEMM.backends["cuda"], APPLY.backends["cuda"]),
+        "cuda": cuda.lora_linear,
         "triton": in_turn(GEMM.backends["triton"], APPLY.backends["triton"]),
         "torch": in_turn(GEMM.backends["torch"], APPLY.backends["torch"]),
     },
