@@ -11,6 +11,7 @@ from tilewright.ops.gemm.api import GEMM
 from tilewright.ops.lora.api import APPLY, PLAN_ARGUMENTS, listed, split_scale, unpack
 from tilewright.ops.lora.linear import validate
 from tilewright.ops.lora.linear.calls import Linear, gemm_of, in_turn
+from tilewright.ops.lora.linear.cuda import launch as cuda
 from tilewright.ops.lora.plan import LoraPlan
 
 LINEAR = Op(
@@ -20,12 +21,12 @@ LINEAR = Op(
     "Tensor? scales, Tensor? ranks, bool packed, Tensor weight, Tensor? bias",
     family="lora",
     backends={
-        "cuda": in_turn(GEMM.backends["cuda"], APPLY.backends["cuda"]),
+        "cuda": cuda.lora_linear,
         "triton": in_turn(GEMM.backends["triton"], APPLY.backends["triton"]),
         "torch": in_turn(GEMM.backends["torch"], APPLY.backends["torch"]),
     },
     may_idle=True,
-    when_idle=lambda call, backend: GEMM(gemm_of(call), backend),
+    when_idle=lambda call, backend: _bare(call, backend),
     validate=validate.linear,
 )
 
@@ -57,6 +58,15 @@ def lora_linear(
         call = call._replace(out=_allocate(call))
     LINEAR.unless(plan._idle, call, backend)
     return call.out
+
+
+def _bare(call: Linear, backend: str | None) -> None:
+    """Only the GEMM checks the call, but an error names this op and its arguments."""
+    try:
+        GEMM(gemm_of(call), backend)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        validate.linear(Checker(LINEAR.name), call)
+        raise
 
 
 def _allocate(call: Linear, dtype: object = None) -> Tensor:
