@@ -102,6 +102,10 @@ __device__ __forceinline__ void tma_load_1d(uint32_t target, const void* source,
       : "memory");
 }
 
+__device__ __forceinline__ void tma_prefetch_1d(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
 __device__ __forceinline__ void tma_store_1d(void* target, uint32_t source, int bytes) {
   asm volatile(
       "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::
