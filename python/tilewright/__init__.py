@@ -10,6 +10,7 @@ from tilewright.ops.gated_delta_rule.tables import CHUNK as GATED_DELTA_CHUNK
 from tilewright.ops.gated_delta_rule.validate import GATED_DELTA_MAX_HEAD_DIM
 from tilewright.ops.gemm.api import gemm
 from tilewright.ops.gemm.config import GemmConfig
+from tilewright.ops.gemm.int4.weights import Int4Weights
 from tilewright.ops.indexer.api import indexer_prolog, indexer_topk
 from tilewright.ops.indexer.weights import IndexerWeights
 from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
@@ -31,6 +32,7 @@ __all__ = [
     "GatedDeltaPlan",
     "GemmConfig",
     "IndexerWeights",
+    "Int4Weights",
     "LoraPlan",
     "MoeLoraPlan",
     "chunk_gated_delta_rule",
@@ -54,5 +56,5 @@ __all__ = [
 ]
 
 # A pickle names a class by its module, so this keeps pickles loading wherever a class moves.
-for _class in (GatedDeltaPlan, GemmConfig, IndexerWeights, LoraPlan, MoeLoraPlan):
+for _class in (GatedDeltaPlan, GemmConfig, IndexerWeights, Int4Weights, LoraPlan, MoeLoraPlan):
     _class.__module__ = __name__

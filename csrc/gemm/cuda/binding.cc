@@ -3,6 +3,7 @@
 #include "csrc/common/cuda/host/binding.h"
 
 #include "csrc/common/cuda/gemm/launcher.h"
+#include "csrc/gemm/cuda/int4/binding.h"
 #include "csrc/gemm/cuda/reduce.h"
 
 namespace tilewright::gemm {
@@ -108,6 +109,7 @@ class Gemm : public Binding<Params> {
 PYBIND11_MODULE(_gemm_cuda, module) {
   define_common(module);
   define_op<Gemm>(module, "gemm");
+  define_op<w4::Gemm>(module, "gemm_int4");
 }
 
 }  // namespace tilewright::gemm

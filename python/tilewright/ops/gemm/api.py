@@ -14,6 +14,8 @@ from tilewright.ops.gemm.calls import ACTIVATIONS, GemmCall
 from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.gemm.cuda import launch as cuda
 from tilewright.ops.gemm.dtypes import DEFAULT_OUTPUT
+from tilewright.ops.gemm.int4 import api as int4
+from tilewright.ops.gemm.int4.weights import Int4Weights
 
 if TYPE_CHECKING:
     from tilewright.ops.gemm.triton import launch as triton
@@ -36,7 +38,7 @@ _check = Checker("gemm")
 
 def gemm(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | Int4Weights,
     c: Tensor | None = None,
     *,
     alpha: float = 1.0,
@@ -62,6 +64,8 @@ def gemm(
     is [N]. `activation` is None, "relu", "gelu" or "silu". An int32 result takes whole `alpha` and
     `beta`, and no scales or activation. `allow_tf32` lets fp32 operands lose all but 10 bits of
     their fractions, for speed. `config` pins a CUDA kernel.
+
+    With `Int4Weights` as `b`, there is no `c`, `alpha`, scale or `config`.
     """
     if type(alpha) is not float or type(beta) is not float:
         _check.number("alpha", alpha, wide=True)
@@ -73,6 +77,14 @@ def gemm(
         _check.wrong_value("activation", "None, 'relu', 'gelu' or 'silu'", repr(activation))
     if config is not None and not isinstance(config, GemmConfig):
         _check.wrong_type("config", "a GemmConfig or None", type(config).__name__)
+    if isinstance(b, Int4Weights):
+        if alpha != 1 or beta or scale_a is not None or scale_b is not None or config is not None:
+            _check.wrong_value(
+                "alpha, beta, scale_a, scale_b and config",
+                "left out with Int4Weights",
+                "one of them",
+            )
+        return int4.gemm(a, b, out, out_dtype, bias, ACTIVATIONS.index(activation), backend)
     if out is not None:
         _check_out(out, out_dtype)
     fields: list[Any] = [
