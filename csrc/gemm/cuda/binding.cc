@@ -64,11 +64,16 @@ class Gemm : public Binding<Params> {
     bind_matrix(p.c, problem["c"], "c"), bind_matrix(p.out, problem["out"], "out");
     bind(p.alpha, "alpha"), bind(p.beta, "beta");
 
-    const Record strides = problem["scale_strides"];
-    p.row_scale = {nullptr, strides.item(0).as<int64_t>(), Type::kF32};
-    p.column_scale = {nullptr, strides.item(1).as<int64_t>(), Type::kF32};
-    bind(p.row_scale.data, tensor(transposed ? "scale_b" : "scale_a"));
-    bind(p.column_scale.data, tensor(transposed ? "scale_a" : "scale_b"));
+    if (problem.get<bool>("has_block_scales")) {
+      bind_matrix(p.a_scales, problem["block_scales"].item(0), "scale_a");
+      bind_matrix(p.b_scales, problem["block_scales"].item(1), "scale_b");
+    } else {
+      const Record strides = problem["scale_strides"];
+      p.row_scale = {nullptr, strides.item(0).as<int64_t>(), Type::kF32};
+      p.column_scale = {nullptr, strides.item(1).as<int64_t>(), Type::kF32};
+      bind(p.row_scale.data, tensor(transposed ? "scale_b" : "scale_a"));
+      bind(p.column_scale.data, tensor(transposed ? "scale_a" : "scale_b"));
+    }
     if (const Tensor given = tensor("bias")) {
       Vector& bias = transposed ? p.row_bias : p.column_bias;
       bias = {nullptr, given.stride(0), type_of(plan, "bias_type")};

@@ -104,7 +104,8 @@ __global__ void __launch_bounds__((Tail::kRunsBeside ? 2 : 3) * kWarpgroupSize,
   const int warp = uniform(warp_index());
   if (threadIdx.x == 0) shared.zeros = {};
   if (warp == 2 && elect_one()) {
-    unrolled<kMaxStages>([&](int i) { shared.stages[i].full.init(2); });
+    constexpr int kArrivals = 2 + Design::kHasBlockScales * kWarpSize;
+    unrolled<kMaxStages>([&](int i) { shared.stages[i].full.init(kArrivals); });
   } else if (warp == 3 && elect_one()) {
     const int readers = params.tile.cluster() * 4 * params.tile.consumers();
     unrolled<kMaxStages>([&](int i) { shared.stages[i].empty.init(readers); });
@@ -125,6 +126,10 @@ __global__ void __launch_bounds__((Tail::kRunsBeside ? 2 : 3) * kWarpgroupSize,
       if constexpr (kHasTail<Tail>) {
         if (warp == 2) load_tails<Tail>(params.problem, params.tile, params.schedule, shared);
       }
+      if constexpr (Design::kHasBlockScales) {
+        if (becomes_scale_warp(warp))
+          load_scales(params.problem, params.tile, params.schedule, shared);
+      }
       return;
     }
     Producer<SmemTile::kRowBytes / sizeof(T), Tail>(params.problem, params.tile,
@@ -139,7 +144,8 @@ struct Design {
   using Acc = typename D::Acc;
   using Tail = typename D::Tail;
   using Problem = typename Tail::Problem;
-  using Loop = Mainloop<T, Acc, Tail>;
+  static constexpr bool kHasBlockScales = D::kHasBlockScales;
+  using Loop = Mainloop<T, Acc, Tail, kHasBlockScales>;
 
   struct Params : persistent::Params<Problem> {
     explicit Params(const Problem& p) : persistent::Params<Problem>(p, tile_of(p)) {}
@@ -169,7 +175,7 @@ struct Design {
     constexpr int kManySteps = 32;
     Tile tile = {p.tile_m / kMBlockRows, p.tile_n, p.cluster_m, p.cluster_n};
     if (!Loop::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
-    tile.pipeline.stage_rows = tile.rows() + tile.columns;
+    tile.pipeline.stage_rows = tile.rows() + tile.columns + kHasBlockScales * rows_of_scales(tile);
     const int steps = p.k / D::kTileK / p.splits;
     constexpr int kBytes = kSharedBytes - Tail::kReservedBytes;
     const int enough = std::min(steps < kManySteps ? 4 : 8, tile.stages_beside(1, kBytes));

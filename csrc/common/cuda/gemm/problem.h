@@ -52,6 +52,9 @@ struct Problem {
 
   // For a kernel that takes its tile at run time.
   int tile_m, tile_n, cluster_m, cluster_n;
+
+  // For a kernel with block scales: fp32 [m, k / 128] and [n / 128, k / 128].
+  Matrix a_scales, b_scales;
 };
 
 // For a K-major operand of `rows` rows. A copy brings one step of `box_rows` of them.

@@ -6,6 +6,7 @@
 // SM, so the next launch starts early, and has the L2 fetch the start of its b while this one ends.
 #pragma once
 
+#include "csrc/common/cuda/gemm/block_scales.cuh"
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
 #include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
@@ -36,6 +37,10 @@ class SwapAbBlock {
   static constexpr int kTailMayLoad = 1;  // a named barrier
   static constexpr int kConsumerWarps = kN / 16;
   static constexpr int kStageBytes = (kM + kN) * SmemTile::kRowBytes;
+  static constexpr bool kHasBlockScales = D::kHasBlockScales;
+  static constexpr bool kHasSecondLoader = kHasTail<Tail> || kHasBlockScales;
+  static_assert(!kHasBlockScales || (!kHasTail<Tail> && scale_run(kN) == kN));
+  static constexpr int kScaleBytes = kHasBlockScales * scale_offset(kM);
   static constexpr int kAccStride = kN + 4;  // free of bank conflicts
   static_assert(kM * kAccStride * sizeof(Acc) <= kStages * kStageBytes);
 
@@ -43,8 +48,8 @@ class SwapAbBlock {
   using Stages = Pipeline<StaticState<kStages>>;
 
  public:
-  static constexpr int kThreads = (kConsumerWarps + 1 + kHasTail<Tail>)*kWarpSize;
-  static constexpr int kSharedBytes = kStages * kStageBytes + SmemTile::kAlignment;
+  static constexpr int kThreads = (kConsumerWarps + 1 + kHasSecondLoader) * kWarpSize;
+  static constexpr int kSharedBytes = kStages * (kStageBytes + kScaleBytes) + SmemTile::kAlignment;
   static constexpr int kMaxSplits = 8;
 
   __device__ SwapAbBlock(const SwapAbParams<Tail>& params, PipelineStage* stages)
@@ -56,9 +61,9 @@ class SwapAbBlock {
 
   __device__ __forceinline__ void run() const {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
-    const bool multiplies = kHasTail<Tail> ? uniform(warp_index()) < kConsumerWarps : !loads;
+    const bool multiplies = kHasSecondLoader ? uniform(warp_index()) < kConsumerWarps : !loads;
     if (threadIdx.x < kStages) {
-      stages_[threadIdx.x].init(1, kConsumerWarps);
+      stages_[threadIdx.x].init(1 + kHasBlockScales * kWarpSize, kConsumerWarps);
       fence_async_proxy();
     }
     if (loads && elect_one()) {
@@ -66,6 +71,9 @@ class SwapAbBlock {
       for (int step = 0; step < min(kEarlySteps, steps_); ++step) {
         tma_prefetch(params_.b_map, coord(p_.b, column_, step));
       }
+    }
+    if (kHasBlockScales && !loads && !multiplies) {
+      scale_copier().prefetch(row_ + lane_index() * kM / kWarpSize);
     }
     __syncthreads();
     await_operands<Tail>();
@@ -80,6 +88,8 @@ class SwapAbBlock {
       if constexpr (kHasTail<Tail>) named_barrier_arrive(kTailMayLoad, 2 * kWarpSize);
     } else if constexpr (kHasTail<Tail>) {
       load_tail();
+    } else if constexpr (kHasBlockScales) {
+      load_scales();
     }
     __syncthreads();
     if (multiplies) lay_out(acc);
@@ -91,6 +101,9 @@ class SwapAbBlock {
  private:
   __device__ static SmemTile b_smem(int stage) { return smem_base().below(stage * kN); }
   __device__ static SmemTile a_smem(int stage) { return b_smem(kStages).below(stage * kM); }
+  __device__ static uint32_t scales_smem(int stage) {
+    return a_smem(kStages).address + stage * kScaleBytes;
+  }
 
   __device__ Coord3 coord(const Matrix& matrix, int row, int step) const {
     return {matrix.batch_stride ? batch_ : 0, row, (first_step_ + step) * kK};
@@ -104,6 +117,17 @@ class SwapAbBlock {
       tma_load(a_smem(at.index()), params_.a_map, coord(p_.a, row_, at.step), full);
     }
     pdl_launch_dependents();
+  }
+
+  __device__ ScaleCopier scale_copier() const { return {p_, batch_, column_, kN, first_step_}; }
+
+  __device__ __forceinline__ void load_scales() const {
+    ScaleCopier copier = scale_copier();
+#pragma unroll 1
+    for (Stages at(stages_); at.step < steps_; at.advance()) {
+      copier.copy_step(scales_smem(at.index()), at.producer_acquire(), min(kM, p_.m - row_),
+                       [&](int i) { return row_ + i; });
+    }
   }
 
   __device__ __forceinline__ void load_tail() const {
@@ -120,7 +144,8 @@ class SwapAbBlock {
     const KMajorDescriptor first_wide =
         columns_of({uniform(b_smem(0).below(64 * warpgroup_index()).address)});
     const KMajorDescriptor first_narrow = columns_of({uniform(a_smem(0).address)});
-    Fp8Promotion<kM> promotion;
+    Fp8Promotion<kM, std::conditional_t<kHasBlockScales, SwappedBlockFactors<kM>, NoFactors>>
+        promotion;
     acc = {};
     acc.fence_operand();
 #pragma unroll 1
@@ -130,7 +155,8 @@ class SwapAbBlock {
       const KMajorDescriptor narrow = first_narrow.advanced(index * kM * SmemTile::kRowBytes);
       at.consumer_wait();
       if constexpr (kIsFp8<T>) {
-        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); });
+        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); },
+                        scales_smem(index));
         warpgroup_wait();
         at.stage().empty.arrive_as_warp();
         promotion.add_to(acc.values);

@@ -83,6 +83,12 @@ class Mbarrier {
     if (threadIdx.x % 32 == 0) arrive();
   }
 
+  // Arrives once all that this thread has started by `cp_async` has landed.
+  __device__ void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   __device__ void arrive_and_expect_tx(uint32_t bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),

@@ -111,6 +111,8 @@ __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+__device__ __forceinline__ void cp_async_wait_all() { cp_async_commit(), cp_async_wait<0>(); }
+
 __device__ __forceinline__ Packed<8> load_shared(uint32_t source) {
   Packed<8> values;
   uint32_t* v = values.pairs;

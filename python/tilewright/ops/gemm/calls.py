@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tilewright.ops.gemm import block_scales
 from tilewright.ops.gemm.config import GemmConfig, decode
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
@@ -48,6 +49,10 @@ def matrix_strides(matrix: Tensor) -> tuple[int, int, int]:
     """From one matrix of the batch to the next (0 if there is one for all), one row, one column."""
     *batch, row, column = matrix.stride()
     return batch[0] if batch else 0, row, column
+
+
+def has_block_scales(call: GemmCall) -> bool:
+    return block_scales.are_meant((call.scale_a, call.scale_b), *sizes_of(call)[1:])
 
 
 def scale_strides(call: GemmCall) -> tuple[int, int]:

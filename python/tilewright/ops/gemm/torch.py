@@ -7,7 +7,8 @@ from torch.nn import functional
 from tilewright._runtime.backend import serves_every_call
 from tilewright._runtime.matmul import integer_matmul
 from tilewright.ops.gemm import dtypes
-from tilewright.ops.gemm.calls import GemmCall, activation_of
+from tilewright.ops.gemm.block_scales import BLOCK
+from tilewright.ops.gemm.calls import GemmCall, activation_of, has_block_scales
 
 
 @serves_every_call
@@ -15,7 +16,7 @@ def gemm(call: GemmCall) -> None:
     dtype = dtypes.epilogue(call.out.dtype)
     number = float if dtype.is_floating_point else int
     result = _product(call).to(dtype).mul_(number(call.alpha))
-    for scale in (call.scale_a, call.scale_b):
+    for scale in () if has_block_scales(call) else (call.scale_a, call.scale_b):
         if scale is not None:
             result.mul_(scale.reshape(()) if scale.numel() == 1 else scale)
     if call.c is not None:
@@ -33,8 +34,19 @@ def _product(call: GemmCall) -> Tensor:
     if acc == torch.int32:
         return integer_matmul(a, b, torch.int64)
     if not call.allow_tf32 and _shortens_fp32(a.device):
-        return a.double() @ b.double()
+        acc = torch.float64
+    if call.scale_a is not None and call.scale_b is not None and has_block_scales(call):
+        return block_scaled_product(a.to(acc), b.to(acc), call.scale_a, call.scale_b)
     return a.to(acc) @ b.to(acc)
+
+
+def block_scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    """Of operands that are already wide. As in the kernels, scales apply to sums."""
+    total = a[..., :0] @ b[..., :0, :]
+    for step, of_b in enumerate(scale_b.repeat_interleave(BLOCK, 1)[:, : b.shape[-1]]):
+        ks = slice(step * BLOCK, (step + 1) * BLOCK)
+        total.addcmul_(a[..., ks] @ b[..., ks, :], scale_a[:, step, None] * of_b)
+    return total
 
 
 def _shortens_fp32(device: torch.device) -> bool:

@@ -5,9 +5,24 @@ from torch import Tensor
 
 from tilewright._runtime import modes
 from tilewright._runtime.checks import Checker
-from tilewright.ops.gemm.calls import ACTIVATIONS, GemmCall, activation_of, config_of
+from tilewright.ops.gemm import block_scales
+from tilewright.ops.gemm.calls import (
+    ACTIVATIONS,
+    GemmCall,
+    activation_of,
+    config_of,
+    has_block_scales,
+    sizes_of,
+)
 from tilewright.ops.gemm.config import CODE_LENGTH
-from tilewright.ops.gemm.dtypes import DEFAULT_OUTPUT, OPERAND_DTYPES, accumulator, biases, outputs
+from tilewright.ops.gemm.dtypes import (
+    DEFAULT_OUTPUT,
+    FP8_DTYPES,
+    OPERAND_DTYPES,
+    accumulator,
+    biases,
+    outputs,
+)
 
 
 def gemm(check: Checker, call: GemmCall) -> None:
@@ -56,10 +71,31 @@ def _batched(matrix: object, batch: int | str, *shape: int | str) -> list[int | 
 
 
 def _epilogue(check: Checker, call: GemmCall) -> None:
-    m, n = call.out.shape[-2:]
     check.integer("activation", call.activation, min=0, max=len(ACTIVATIONS) - 1)
     if call.out.dtype == torch.int32 and call.activation:
         check.wrong_value("activation", "None with an integer output", repr(activation_of(call)))
+    (_block_scales if has_block_scales(call) else _scales)(check, call)
+    if call.bias is not None:
+        dtypes = biases(call.a.dtype, call.b.dtype, call.out.dtype)
+        check.tensor("bias", call.bias, [call.out.shape[-1]], dtypes)
+
+
+def _block_scales(check: Checker, call: GemmCall) -> None:
+    _, m, n, k = sizes_of(call)
+    for name, operand in ("a", call.a), ("b", call.b):
+        if operand.dtype not in FP8_DTYPES:
+            check.wrong_type(name, "fp8, as the scales are block scales", operand.dtype)
+    if k % block_scales.BLOCK:
+        check.wrong_value("K", f"a multiple of {block_scales.BLOCK} with block scales", k)
+    scales = {"scale_a": call.scale_a, "scale_b": call.scale_b}
+    for (name, scale), shape in zip(scales.items(), block_scales.shapes(m, n, k), strict=True):
+        if scale is None:
+            check.wrong_value(name, f"of shape {shape}, as block scales come as a pair", None)
+        check.tensor(name, scale, shape, [torch.float32])
+
+
+def _scales(check: Checker, call: GemmCall) -> None:
+    m, n = call.out.shape[-2:]
     for name, scale, shape in ("scale_a", call.scale_a, [m, 1]), ("scale_b", call.scale_b, [1, n]):
         if scale is None:
             continue
@@ -68,9 +104,6 @@ def _epilogue(check: Checker, call: GemmCall) -> None:
         check.tensor(name, scale, shape, [torch.float32])
         if call.out.dtype == torch.int32:
             check.wrong_value(name, "None with an integer output (see out_dtype)", "a tensor")
-    if call.bias is not None:
-        dtypes = biases(call.a.dtype, call.b.dtype, call.out.dtype)
-        check.tensor("bias", call.bias, [n], dtypes)
 
 
 def _config(check: Checker, call: GemmCall) -> None:

@@ -6,11 +6,11 @@
 #pragma once
 
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
-#include "csrc/common/cuda/gemm/persistent/tile.cuh"
+#include "csrc/common/cuda/gemm/persistent/scales.cuh"
 
 namespace tilewright::gemm::persistent {
 
-template <class T, class Acc, class Tail>
+template <class T, class Acc, class Tail, bool kHasBlockScales = false>
 class Mainloop {
  public:
   // A second M block's accumulators start half-way.
@@ -18,6 +18,7 @@ class Mainloop {
   using Accs = Accumulator<2 * kAccs, Acc>;
 
   static bool has_loop_for(const Tile& tile) {
+    if (kHasBlockScales && tile.columns % kGrain) return false;
     if (Tail::kRunsBeside && tile.m_blocks > 1) return false;
     if (tile.m_blocks <= kMaxConsumers) return tile.columns <= kMaxOfOneMBlock;
     return !kHasTail<Tail> && kMinOfTwoMBlocks <= tile.columns && tile.columns <= kAccs;
@@ -29,13 +30,15 @@ class Mainloop {
         zeros_(shared_address(&shared.zeros)),
         group_(group),
         first_a_(operand_at(group * kMBlockRows)),
-        first_b_(operand_at(tile.rows())) {}
+        first_b_(operand_at(tile.rows())),
+        first_scales_(kHasBlockScales ? first_scales(tile) : 0) {}
 
   __device__ void consumer_wait() const { pipeline_.consumer_wait(); }
 
   // Only `rows` and `columns` of the tile lie within the result.
   __device__ __forceinline__ void run(Accs& acc, int rows, int columns, int steps) {
     clear(acc);
+    if constexpr (kHasBlockScales) columns = tile_.columns;  // its runs are those of this width
     if (!kHasTail<Tail> && rows > (group_ + kMaxConsumers) * kMBlockRows)
       return run<2, kMinOfTwoMBlocks, kAccs>(acc, columns, steps);
     run<1, kGrain, kMaxOfOneMBlock>(acc, columns, steps);
@@ -53,21 +56,28 @@ class Mainloop {
   }
 
  private:
-  // wgmma's widths go in these steps.
-  static constexpr int kGrain = std::is_integral_v<Acc> ? 16 : 8;
+  // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
+  static constexpr int kGrain = std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
   static constexpr int kMinOfTwoMBlocks = 64;
-  static constexpr int kMaxOfOneMBlock = kIsFp8<T> ? 208 : 2 * kAccs;  // fp8 needs room for a part
+  // fp8 needs room for a part, and its factors.
+  static constexpr int kMaxOfOneMBlock = kHasBlockScales ? 192 : kIsFp8<T> ? 208 : 2 * kAccs;
+
+  template <int kColumns>
+  using Promotion =
+      Fp8Promotion<kColumns,
+                   std::conditional_t<kHasBlockScales, BlockFactors<kColumns>, NoFactors>>;
 
   struct Step {
     PipelineStage* stage;
     KMajorDescriptor a, b;
+    uint32_t scales;
 
     __device__ KMajorDescriptor a_of(int m_block) const {
       return a.advanced(m_block * kMaxConsumers * kMBlockRows * SmemTile::kRowBytes);
     }
     __device__ Step next(const Tile& tile) const {
       const int bytes = tile.pipeline.stage_rows * SmemTile::kRowBytes;
-      return {stage + 1, a.advanced(bytes), b.advanced(bytes)};
+      return {stage + 1, a.advanced(bytes), b.advanced(bytes), scales + bytes};
     }
   };
 
@@ -155,8 +165,8 @@ class Mainloop {
   template <int kColumns>
   __device__ __forceinline__ void add_overlapping(Accs& acc, int steps) {
     constexpr int kTurn = 4;
-    Fp8Promotion<kColumns> parts[2];
-    const auto start_step = [&](Fp8Promotion<kColumns>& part) {
+    Promotion<kColumns> parts[2];
+    const auto start_step = [&](Promotion<kColumns>& part) {
       consumer_wait();
       const Step step = take();
       start(part, step, 0);
@@ -187,7 +197,7 @@ class Mainloop {
   // run.
   template <int kMBlocks, int kColumns>
   __device__ __forceinline__ void add_alternating(Accs& acc, int steps) {
-    Fp8Promotion<kColumns> part;
+    Promotion<kColumns> part;
     consumer_wait();
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
@@ -204,9 +214,12 @@ class Mainloop {
   }
 
   template <int kColumns>
-  __device__ __forceinline__ static void start(Fp8Promotion<kColumns>& promotion, const Step& step,
-                                               int m_block) {
-    promotion.start([&](auto& part) { wgmma_tiles<T>(part, step.a_of(m_block), step.b, false); });
+  __device__ __forceinline__ void start(Promotion<kColumns>& promotion, const Step& step,
+                                        int m_block) const {
+    const int row =
+        (group_ + m_block * kMaxConsumers) * kMBlockRows + warp_index() % 4 * 16 + lane_row();
+    promotion.start([&](auto& part) { wgmma_tiles<T>(part, step.a_of(m_block), step.b, false); },
+                    step.scales, row);
   }
 
   // In a wide tile, the second warpgroup holds back its last steps until the first is done. Each
@@ -225,7 +238,8 @@ class Mainloop {
   // The first of so many `steps`, which may not pass the phase's end.
   __device__ __forceinline__ Step take(int steps = 1) {
     const int bytes = pipeline_.first_row() * SmemTile::kRowBytes;
-    const Step step = {&pipeline_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes)};
+    const Step step = {&pipeline_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes),
+                       first_scales_ + bytes};
     pipeline_.advance(steps);
     return step;
   }
@@ -242,6 +256,7 @@ class Mainloop {
   const uint32_t zeros_;
   const int group_;
   const KMajorDescriptor first_a_, first_b_;
+  const uint32_t first_scales_;
 };
 
 }  // namespace tilewright::gemm::persistent

@@ -60,6 +60,7 @@ enum NamedBarrier {
   kTailMayLoad,
   kTailIsLoaded,
   kTailConsumers,  // for a tail's own use
+  kScalesMayLoad,
 };
 
 struct Shared {

@@ -76,10 +76,10 @@ def candidates(problem: Problem, num_sms: int) -> Iterator[Choice]:
         return
     if modes.batch_invariant and not problem.a.has_vector_rows:
         return  # whether columns start on 16 bytes depends on M
-    for side in (problem, problem.transposed()):
-        operands = side.operands
+    for side in (problem,) if problem.has_block_scales else (problem, problem.transposed()):
+        takes = side.operands, side.has_block_scales
         for kernel in PREBUILT:
-            if kernel.operands == operands and kernel.schedule != "simt":
+            if (kernel.operands, kernel.has_block_scales) == takes and kernel.schedule != "simt":
                 yield from _variants(Choice(kernel, side), num_sms)
 
 
@@ -89,16 +89,15 @@ def _variants(choice: Choice, num_sms: int) -> Iterator[Choice]:
         yield from (choice._replace(own_tiling=tiling) for tiling in _tilings(p, num_sms))
     elif schedule != "swap_ab":
         yield choice
-    elif p.m <= p.n:  # it streams b, which must be the larger operand
+    elif p.m <= p.n or p.has_block_scales:  # it streams b, the larger operand if it may choose
         most = 1 if modes.batch_invariant else choice.steps // _MIN_STEPS_OF_A_PART
         yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n == 1 or n <= most)
 
 
-def persistent_widths(rows: int, type_name: str) -> range:
+def persistent_widths(rows: int, type_name: str, has_block_scales: bool = False) -> range:
     """Those for which a persistent kernel has the registers, the widest first."""
-    if rows > 128:
-        return range(128, 63, -8)
-    return range(208 if type_name in FP8 else 256, 0, -8)
+    widest, grain = (192, 16) if has_block_scales else (208 if type_name in FP8 else 256, 8)
+    return range(128, 63, -grain) if rows > 128 else range(widest, 0, -grain)
 
 
 def _tilings(p: Problem, num_sms: int) -> Iterator[Tiling]:
@@ -109,7 +108,7 @@ def _tilings(p: Problem, num_sms: int) -> Iterator[Tiling]:
         high = p.batches * math.ceil(p.m / (rows * down))
         room = resident_clusters(down * across, num_sms)
         narrowest = {}
-        for width in persistent_widths(rows, p.a.type):
+        for width in persistent_widths(rows, p.a.type, p.has_block_scales):
             narrowest[math.ceil(high * math.ceil(p.n / (width * across)) / room)] = width
         for waves, width in itertools.islice(narrowest.items(), _WIDTHS_OF_A_KIND):
             if down * across <= 2 or waves <= _MAX_WAVES_OF_LARGE_CLUSTERS:

@@ -38,6 +38,7 @@ class Kernel(NamedTuple):
     tile: tuple[int, ...]
     stages: int
     cluster: tuple[int, ...] = (1, 1)
+    has_block_scales: bool = False
 
     @property
     def name(self) -> str:
@@ -45,7 +46,7 @@ class Kernel(NamedTuple):
         a, b, a_is_k_major, b_is_k_major = self.operands
         layouts = "nt"[a_is_k_major] + "tn"[b_is_k_major]
         tile, cluster = ("x".join(map(str, sizes)) for sizes in (self.tile, self.cluster))
-        types = f"{a}_{b}_{layouts}_{self.accumulator}"
+        types = f"{a}_{b}_{layouts}_{self.accumulator}" + "_blocks" * self.has_block_scales
         return f"{self.schedule}_{types}_{tile}_{self.stages}_{cluster}"
 
     @property
@@ -61,6 +62,8 @@ class Kernel(NamedTuple):
         types = f"element::{a}, {a_is_k_major:d}, element::{b}, {b_is_k_major:d}"
         sizes = ", ".join(map(str, (*self.tile, self.stages, *self.cluster)))
         description = f"Description<{types}, element::{self.accumulator}, {sizes}>"
+        if self.has_block_scales:
+            description = f"BlockScaled<{description}>"
         launcher = f"{self.schedule.title().replace('_', '')}<{description}>"
         return f"TILEWRIGHT_GEMM({self.name}, {launcher})"
 
@@ -97,7 +100,8 @@ def _prebuilt() -> Iterator[Kernel]:
     yield from map(simt, ("f32", "f64", "i32"))
 
 
-PREBUILT = tuple(_prebuilt())
+_PLAIN = tuple(_prebuilt())
+PREBUILT = (*_PLAIN, *(k._replace(has_block_scales=True) for k in _PLAIN if k.operands.a in FP8))
 
 
 def prebuilt_sources() -> list[str]:

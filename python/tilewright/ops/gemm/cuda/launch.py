@@ -41,11 +41,15 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     gpu = torch.cuda.get_device_properties(call.a.device)
     num_sms = gpu.multi_processor_count
     if config is not None and problem.k and pinning.pins_a_kernel(config):
+        if problem.has_block_scales:
+            raise ValueError("gemm: with block scales, config may only set a split")
         return bind(call, _split(pinning.resolve(config, problem, num_sms), config))
 
     choices = list(candidates(problem, num_sms))
     if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
         choices = [_split(c, config) for c in choices if pinning.matches(config, c.kernel)]
+    if not choices and problem.has_block_scales and problem.k:
+        raise Declined("it takes block scales with e4m3 rows of a and columns of b on 16 bytes")
     if not choices:
         slow = _split(Choice(simt(problem.accumulator), problem), config or GemmConfig())
         raise NotPreferred(

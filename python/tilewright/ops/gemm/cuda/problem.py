@@ -7,7 +7,13 @@ from torch import Tensor
 
 from tilewright._runtime import modes
 from tilewright.ops.gemm import dtypes
-from tilewright.ops.gemm.calls import GemmCall, matrix_strides, scale_strides, sizes_of
+from tilewright.ops.gemm.calls import (
+    GemmCall,
+    has_block_scales,
+    matrix_strides,
+    scale_strides,
+    sizes_of,
+)
 from tilewright.ops.gemm.cuda.kernels import TYPES, Operands
 
 NAMES = {
@@ -61,6 +67,11 @@ class Problem(NamedTuple):
     accumulator: str
     is_exact_fp32: bool
     is_transposed: bool = False
+    block_scales: tuple[Matrix, ...] = ()  # a's and b's, with steps as columns. Never transposed
+
+    @property
+    def has_block_scales(self) -> bool:
+        return bool(self.block_scales)
 
     def transposed(self) -> "Problem":
         """out^T = b^T a^T."""
@@ -96,7 +107,14 @@ def describe(call: GemmCall) -> Problem:
         scale_strides=scale_strides(call),
         accumulator=NAMES[dtypes.accumulator(call.a.dtype, call.b.dtype)],
         is_exact_fp32=call.a.dtype == torch.float32 and not call.allow_tf32,
+        block_scales=_block_scales(call),
     )
+
+
+def _block_scales(call: GemmCall) -> tuple[Matrix, ...]:
+    if call.scale_a is None or call.scale_b is None or not has_block_scales(call):
+        return ()
+    return _matrix(call.scale_a), _matrix(call.scale_b).transposed()
 
 
 def _matrix(tensor: Tensor) -> Matrix:

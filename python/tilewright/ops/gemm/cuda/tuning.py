@@ -154,7 +154,9 @@ def best(choices: list[Choice], problem: Problem, gpu: str, num_sms: int) -> Cho
 
 def key_of(p: Problem) -> str:
     """Row counts up to the same multiple of 16 share an entry."""
-    return f"{p.a.type} {p.batches}x{-(-p.m // 16) * 16}x{p.n}x{p.k}"
+    return (
+        f"{p.a.type}{'_blocks' * p.has_block_scales} {p.batches}x{-(-p.m // 16) * 16}x{p.n}x{p.k}"
+    )
 
 
 @functools.cache

@@ -1,0 +1,52 @@
+// The warp that brings a persistent kernel's block scales. They end each stage.
+#pragma once
+
+#include "csrc/common/cuda/gemm/block_scales.cuh"
+#include "csrc/common/cuda/gemm/persistent/tile.cuh"
+
+namespace tilewright::gemm::persistent {
+
+// The rows of an smem tile that they take, which leave the next stage aligned.
+inline int rows_of_scales(const Tile& tile) {
+  return ceil_div(scale_offset(tile.rows()), SmemTile::kAlignment) * 8;
+}
+
+__device__ __forceinline__ uint32_t first_scales(const Tile& tile) {
+  return uniform(smem_base().below(tile.rows() + tile.columns).address);
+}
+
+// Warps 2 and 3 call this after `announce_init`, and it returns whether to go on and load scales.
+__device__ __forceinline__ bool becomes_scale_warp(int warp) {
+  named_barrier_sync(kScalesMayLoad, 2 * kWarpSize);  // each has made half of the mbarriers
+  return warp == 3;
+}
+
+// Those of one work tile. `rows` and `row_of` are as in `ScaleCopier::copy_step`.
+template <class RowOf>
+__device__ __forceinline__ void load_scales(Pipeline<DynamicState>& pipeline, const Tile& tile,
+                                            ScaleCopier copier, int steps, int rows, RowOf row_of) {
+  const SmemTile first = {first_scales(tile)};
+#pragma unroll 1
+  for (; steps > 0; --steps, pipeline.advance()) {
+    Mbarrier& full = pipeline.producer_acquire();
+    copier.copy_step(first.below(pipeline.first_row()).address, full, rows, row_of);
+  }
+}
+
+__device__ __forceinline__ void load_scales(const Problem& p, const Tile& tile,
+                                            const TileSchedule& schedule, Shared& shared) {
+  Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
+  TileScheduler scheduler(schedule, tile.worker());
+  bool is_first = true;
+  for (WorkTile work; scheduler.next(work); is_first = false) {
+    const int row = (work.tile_m * tile.down + tile.place_down()) * tile.rows();
+    const int column = (work.tile_n * tile.across + tile.place_across()) * tile.columns;
+    const ScaleCopier copier(p, work.batch, column, tile.columns, work.first_step);
+    if (is_first) copier.prefetch(row + lane_index() * tile.rows() / kWarpSize), pdl_wait();
+    load_scales(pipeline, tile, copier, work.steps(), min(tile.rows(), p.m - row),
+                [&](int i) { return row + i; });
+  }
+  cp_async_wait_all();
+}
+
+}  // namespace tilewright::gemm::persistent
