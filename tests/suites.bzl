@@ -81,13 +81,19 @@ def ascend_tests(name):
         **shared
     )
 
-def family_tests(name):
-    """<name>_cpu, _newest, _gpu and _compile, which compiles for a GPU without using one."""
+def family_tests(name, also_runs = []):
+    """<name>_cpu, _newest, _gpu and _compile, which compiles for a GPU without using one.
+
+    Args:
+      name: the family's.
+      also_runs: the other families on which its fused ops are built.
+    """
     family = "//kernels/" + name
+    extensions = ["//kernels/%s:cuda" % one for one in [name] + also_runs]
     running, compiling = _suites(name)
     if running:
         cpu_and_newest_tests(name, srcs = running, family = family)
-        gpu_test(name + "_gpu", srcs = running, family = family, deps = [family + ":cuda"])
+        gpu_test(name + "_gpu", srcs = running, family = family, deps = extensions)
     if compiling:
         cpu_test(name + "_compile", srcs = compiling, family = family, deps = [family + ":cuda"])
 

@@ -11,11 +11,12 @@ from kernels.lora.cases import Case
 from tests import harness
 from tests.lora import linear_support as linear
 from tests.lora import support as lora
+from tilewright._runtime.backend import Unavailable
 from tilewright.ops.gemm.cuda import tuning
 from tilewright.ops.gemm.cuda.problem import Matrix, Problem
 from tilewright.ops.lora.cuda.config import UNLIMITED, Work
 from tilewright.ops.lora.linear.api import LINEAR
-from tilewright.ops.lora.linear.cuda import config
+from tilewright.ops.lora.linear.cuda import config, launch
 
 on_cuda = pytest.mark.backends("cuda")
 
@@ -50,13 +51,25 @@ def test_just_one_kernel_expands_any_plan(tokens, slots, rank, k, widths, num_sm
     hypothesis.assume(fused)
     assert not fused.choice.problem.is_transposed
     if fused.op == "linear_add":
-        assert [launch.variant for launch in fused.ahead] == ["decode_leading"]
+        assert [one.variant for one in fused.ahead] == ["decode_leading"]
         assert not fused.expands
     else:
-        assert {launch.variant for launch in fused.ahead} <= {"decode", "prefill_shrink"}
-        assert {launch.step.predicate.spread for launch in fused.ahead} == {0}
-        spreads = {launch.step.predicate.spread for launch in fused.expands}
+        assert {one.variant for one in fused.ahead} <= {"decode", "prefill_shrink"}
+        assert {one.step.predicate.spread for one in fused.ahead} == {0}
+        spreads = {one.step.predicate.spread for one in fused.expands}
         assert (spreads or {UNLIMITED}) == {fused.unfused_spread}
+
+
+@pytest.mark.parametrize("case", [linear.SMALL, Case(800, 1, 1, 8, 8, (8,))], ids=str)
+def test_cuda_waits_for_no_gemm_to_be_built(case, device, monkeypatch):
+    def not_built():
+        raise Unavailable("run the build")
+
+    monkeypatch.setattr(launch, "require_hopper", lambda device: None)
+    monkeypatch.setattr(launch.library, "prebuilt", not_built)
+    monkeypatch.setattr(LINEAR, "_launches", {})
+    with pytest.raises(ValueError, match=r"lora_linear: the cuda back end .* run the build"):
+        linear.result("cuda", linear.make_inputs(case, device))
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.lora.moe import validate
 from tilewright.ops.lora.moe import torch as pytorch
+from tilewright.ops.lora.moe import validate
 from tilewright.ops.lora.moe.calls import Apply
 from tilewright.ops.lora.moe.plan import PLAN_ARGUMENTS, MoeLoraPlan
 

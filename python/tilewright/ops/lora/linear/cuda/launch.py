@@ -8,6 +8,7 @@ from tilewright._runtime import modes
 from tilewright._runtime.backend import DoesNotFit, Launch, in_vectors, require_hopper, tma_supports
 from tilewright._runtime.binding import bind, count_sms
 from tilewright.ops.gemm.cuda import launch as gemm
+from tilewright.ops.gemm.cuda import library
 from tilewright.ops.gemm.cuda.problem import describe
 from tilewright.ops.lora.cuda import launch as lora
 from tilewright.ops.lora.linear.calls import Linear, apply_of, gemm_of, in_turn
@@ -18,6 +19,7 @@ _in_turn = in_turn(gemm.gemm, lora.lora_apply)
 
 def lora_linear(call: Linear) -> Launch[Linear]:
     require_hopper(call.x.device)
+    library.prebuilt()  # at every size, so that one trial tells a caller whether it is served
     work, problem = lora.work_of(apply_of(call)), describe(gemm_of(call))
     if _can_fuse(call) and (fused := config.choose(work, problem, count_sms(call.x.device))):
         with suppress(DoesNotFit):  # the two ops know how to make do with smaller clusters
