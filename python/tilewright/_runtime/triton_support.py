@@ -116,6 +116,25 @@ def round_to(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def fp8_code(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The byte of the finite fp8 number nearest to an fp32 `value`, with ties to even, or of NaN.
+
+    Triton's own cast needs sm_89 or later, and the interpreter's rounds otherwise.
+    """
+    fraction: tl.constexpr = dtype.fp_mantissa_width
+    cut: tl.constexpr = 23 - fraction
+    least_normal: tl.constexpr = 2.0 ** (1 - dtype.exponent_bias)
+    size = tl.minimum(tl.abs(value), 448.0 if fraction == 3 else 57344.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = (bits + ((1 << (cut - 1)) - 1) + ((bits >> cut) & 1)) >> cut
+    normal -= (127 - dtype.exponent_bias) << fraction
+    # Beside this power of two, fp32 has the steps of subnormal codes: the sum does the rounding.
+    subnormal = (size + least_normal * 2**cut).to(tl.int32, bitcast=True) & 0xF
+    code = tl.where(value == value, tl.where(size < least_normal, subnormal, normal), 0x7F)
+    return (code | ((value.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
 def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """`acc + left @ right`, accumulated in fp32."""
     if _EMULATE_BF16 and left.dtype == tl.bfloat16:

@@ -11,7 +11,7 @@ rest of the head is paired up to fill the others, so one variant serves every ro
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import kernel, multiple_of, round_to, widen
+from tilewright._runtime.triton_support import fp8_code, kernel, multiple_of, round_to, widen
 
 
 @kernel
@@ -202,20 +202,7 @@ def _write(cache, values, mask, scale, scale_tensor):
     if dtype == tl.uint8:
         if scale_tensor is not None:
             scale = tl.load(scale_tensor)
-        values = _e4m3(tl.div_rn(widen(values), scale))
+        values = fp8_code(tl.div_rn(widen(values), scale), tl.float8e4nv)
     elif dtype != values.dtype:
         values = round_to(widen(values), dtype)
     tl.store(cache, values, mask)
-
-
-@triton.jit
-def _e4m3(value):
-    """The saturated fp8 code nearest to `value`. Triton's own cast needs sm_89 or later."""
-    size = tl.minimum(tl.abs(value), 448.0)
-    bits = size.to(tl.int32, bitcast=True)
-    # Keep 3 of the 23 fraction bits, ties to even, and change the exponent's bias from 127 to 7.
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    # Beside 2^14, fp32 has steps of 2^-9, as subnormal codes do: the sum does the rounding.
-    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
-    code = tl.where(value == value, tl.where(size < 0.015625, subnormal, normal), 0x7F)
-    return (code | ((value.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
