@@ -23,17 +23,28 @@ _FORMULA = ("a", "b", "c", "alpha", "beta", "scale_a", "scale_b", "bias", "activ
 def exact(inputs: dict[str, Any], dtype: torch.dtype) -> Tensor:
     """The oracle on the keyword arguments of a call whose output has `dtype`."""
     formula = {name: inputs[name] for name in _FORMULA if name in inputs}
-    return reference.gemm(**formula, integer=not dtype.is_floating_point)
+    result = reference.gemm(**formula, integer=dtype == torch.int32)
+    return reference.saturate(result, dtype) if dtype.itemsize == 1 else result
+
+
+def rounded(inputs: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """The only right result if nothing else rounds, as fp64."""
+    result = exact(inputs, dtype)
+    if dtype.itemsize > 1:
+        return result.to(dtype).double()
+    step = _step(result.abs(), dtype)
+    return (result / step).round() * step
 
 
 def error_bound(inputs: dict[str, Any], dtype: torch.dtype) -> Tensor | float:
-    if not dtype.is_floating_point:
+    if dtype == torch.int32:
         return 0.0
     sizes = {name: _magnitude(value) for name, value in inputs.items() if name in _FORMULA}
     sizes["activation"] = None
     steps = _EPILOGUE_STEPS + (_ACTIVATION_STEPS if inputs.get("activation") else 0)
-    slack = steps * torch.finfo(torch.promote_types(dtype, torch.float32)).eps * exact(sizes, dtype)
-    slack += _sum_slack(inputs) * exact(sizes | {"beta": 0.0, "bias": None}, dtype)
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    slack = steps * torch.finfo(wide).eps * exact(sizes, wide)
+    slack += _sum_slack(inputs) * exact(sizes | {"beta": 0.0, "bias": None}, wide)
     slack *= _STEEPEST
     return slack + _step(exact(inputs, dtype).abs() + slack, dtype) / 2
 
@@ -59,5 +70,7 @@ def _sum_slack(inputs: dict[str, Any]) -> float:
 
 def _step(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
     """The distance between the values of `dtype` near `magnitude`."""
+    if not dtype.is_floating_point:
+        return torch.ones_like(magnitude)
     limits = torch.finfo(dtype)
     return magnitude.clamp_min(limits.smallest_normal).log2().floor().exp2() * limits.eps

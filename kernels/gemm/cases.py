@@ -18,6 +18,7 @@ Inputs = dict[str, Any]
 FP64, FP32, BF16, FP16 = torch.float64, torch.float32, torch.bfloat16, torch.float16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 INT8, UINT8, INT32 = torch.int8, torch.uint8, torch.int32
+BYTES = (E4M3, E5M2, INT8, UINT8)
 
 NAMES = {
     FP64: "fp64",
@@ -114,12 +115,12 @@ def make_inputs(
         "a": matrix(0, case.m, case.k, a),
         "b": matrix(1, case.k, case.n, b),
         "c": matrix(2, case.m, case.n, out) if case.beta else None,
-        "out": matrix(3, case.m, case.n, out).fill_(-1 if out == INT32 else torch.nan),
+        "out": matrix(3, case.m, case.n, out).fill_(torch.nan if out.is_floating_point else -1),
         "alpha": case.alpha,
         "beta": case.beta,
         "scale_a": scale(case.m, 1),
         "scale_b": scale(1, case.n),
-        "bias": draw((case.n,), out, generator) if case.bias else None,
+        "bias": draw((case.n,), FP32 if out in BYTES else out, generator) if case.bias else None,
         "activation": case.activation,
         "allow_tf32": case.allow_tf32,
     }

@@ -1,4 +1,4 @@
-"""What GEMM must compute: in fp64, or in int64 for an integer output."""
+"""What GEMM must compute: in fp64, or in int64 for an int32 output."""
 
 import math
 
@@ -39,3 +39,10 @@ def gemm(
     if bias is not None:
         d = d + bias.to(dtype)
     return _ACTIVATIONS[activation](d)
+
+
+def saturate(d: Tensor, dtype: torch.dtype) -> Tensor:
+    """Within the finite values of an 8-bit type. Integers have 0 for NaN."""
+    if dtype.is_floating_point:
+        return d.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return torch.where(d.isnan(), 0, d).clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)

@@ -48,6 +48,12 @@ def test_aligned_products_use_tensor_cores_a_pipeline_and_vectors(sm90, case, in
     assert "st.global.v" in ptx and "st.global.b" not in ptx
 
 
+@pytest.mark.parametrize("out", cases.BYTES, ids=cases.NAMES.get)
+def test_8_bit_results_go_in_vectors(sm90, out):
+    launch(fused(Case(*MEDIUM, out=out)))
+    assert "st.global.v" in sm90[0].asm["ptx"]
+
+
 def test_fp32_uses_no_tensor_core_unless_allowed(sm90):
     launch(Case(*MEDIUM, FP32))
     assert "mma" not in sm90[0].asm["ptx"].partition(".section")[0]

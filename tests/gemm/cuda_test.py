@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tilewright
-from kernels.gemm.cases import BF16, E4M3, FP16, FP32, INT8, Case, fused, make_inputs
+from kernels.gemm.cases import BF16, BYTES, E4M3, FP16, FP32, FP64, INT8, Case, fused, make_inputs
 from kernels.gemm.configs import ON_DEMAND
 from tests import harness
 from tests.gemm import support, testbed
@@ -95,6 +95,16 @@ def test_real_values_over_several_waves(name, mode, backend, device):
     case, config = PINNED[name]
     config = replace(config, split_k_mode=mode)
     support.assert_case(fused(replace(case, m=2576, n=4112, k=336)), backend, device, config=config)
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_8_bit_results_of_pinned_kernels(name, backend, device):
+    case, config = PINNED[name]
+    if case.a == FP64:
+        pytest.skip("fp64 has no other results")
+    for out in BYTES:
+        problems = testbed.universal(replace(case, out=out), config, modes=["batched"], alpha=1.5)
+        testbed.run([problem for problem in problems if problem.count == 2], backend, device)
 
 
 @pytest.mark.parametrize("shared", ["a", "b"])
@@ -183,10 +193,11 @@ def test_the_short_endings_give_the_whole_epilogue_s_bits(
         harness.assert_same_bits(support.result(inputs, backend), expected)
 
 
+@pytest.mark.parametrize("out", [FP32, *BYTES], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP16, E4M3, INT8], ids=str)
-def test_unsplit_kernels_agree_by_bits(dtype, choose, backend, device):
+def test_unsplit_kernels_agree_by_bits(dtype, out, choose, backend, device):
     """Batch-invariant mode lets M choose among them."""
-    case = fused(Case(200, 520, 1040, dtype, out=FP32))
+    case = fused(Case(200, 520, 1040, dtype, out=out))
     inputs, results = make_inputs(case, device), []
     kernels = [k for k in PREBUILT if k.schedule != "simt" and case_of(k) == Case(a=dtype, b=dtype)]
     for kernel, transposed in itertools.product(kernels, (False, True)):
@@ -194,6 +205,7 @@ def test_unsplit_kernels_agree_by_bits(dtype, choose, backend, device):
         results.append(support.result(inputs, backend))
         harness.assert_same_bits(results[-1], results[0])
     assert len(results) >= 10
+    support.assert_near_oracle(results[0], inputs)
 
 
 @pytest.mark.sanitizer

@@ -42,7 +42,7 @@ BAD_FLOATS = [
     ("activation", lambda _: "tanh", ValueError, "activation must be None, .* got 'tanh'"),
     ("activation", lambda _: ["relu"], ValueError, r"activation must be .* got \['relu'\]"),
     ("allow_tf32", lambda _: 1, TypeError, "allow_tf32 must be a bool, got 1"),
-    ("out_dtype", lambda _: INT8, TypeError, "out_dtype .*must be .* got torch.int8"),
+    ("out_dtype", lambda _: INT32, TypeError, "out_dtype .*must be .* got torch.int32"),
     ("out_dtype", lambda _: "bf16", TypeError, "out_dtype .*must be .* got 'bf16'"),
     ("config", lambda _: {}, TypeError, "config must be a GemmConfig or None, got dict"),
     (
@@ -59,12 +59,12 @@ BAD_INTEGERS = [
     ("beta", lambda _: torch.nan, ValueError, "beta must be .*, got nan"),
     ("scale_a", lambda _: torch.ones(1), ValueError, "scale_a must be "),
     ("bias", lambda x: x.float(), TypeError, "bias must be torch.int32, got torch.float32"),
-    ("activation", lambda _: "relu", ValueError, "activation must be None with an integer output"),
+    ("activation", lambda _: "relu", ValueError, "activation must be None with an int32 output"),
 ]
 BAD_OUTPUTS = [
     (lambda x: x["out"][:3], ValueError, r"out must be of shape \[8, 8\], got \[3, 8\]"),
     (lambda x: x["out"][None], ValueError, r"out must be of shape \[8, 8\], got \[1, 8, 8\]"),
-    (lambda x: x["out"].to(E4M3), TypeError, r"the dtype of out\) must be .*float8_e4m3fn"),
+    (lambda x: x["out"].to(FP64), TypeError, r"the dtype of out\) must be .*float64"),
     (lambda x: x["a"], ValueError, "out must be apart from a in memory"),
 ]
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import tilewright
-from kernels.gemm.cases import BF16, E4M3, FP16, FP32, FP64, INT8, PAIRS, UINT8, Case
+from kernels.gemm.cases import BF16, E4M3, E5M2, FP16, FP32, FP64, INT8, PAIRS, UINT8, Case
 from tests import harness
 from tests.gemm import testbed
 from tilewright import GemmConfig
@@ -22,6 +22,12 @@ KINDS = [
     Case(a=UINT8),
     Case(a=BF16, b=INT8),
     Case(a=E4M3, b=FP16),
+]
+BYTE_RESULTS = [
+    Case(a=INT8, out=INT8),
+    Case(a=FP16, out=UINT8, layouts="rccc"),
+    Case(a=E4M3, out=E4M3),
+    Case(a=BF16, out=E5M2, layouts="rrcr"),
 ]
 LAYOUTS = ["".join(letters) for letters in itertools.product("rc", repeat=4)]
 
@@ -41,6 +47,14 @@ def test_the_universal_sweep_in_batches(kernel, backend, device):
 def test_the_universal_sweep_with_k_split(kernel, mode, backend, device):
     problems = testbed.universal(kernel, modes=[mode])
     testbed.run(testbed.affordable(problems, 5), backend, device)
+
+
+@pytest.mark.parametrize("alpha", [2**-10, 0.5, 1536], ids=["subnormal", "ties", "saturated"])
+@pytest.mark.parametrize("kernel", BYTE_RESULTS, ids=name)
+def test_the_universal_sweep_with_8_bit_results(kernel, alpha, backend, device):
+    problems = testbed.universal(kernel, alpha=alpha)
+    problems = [problem for problem in problems if problem.count in (1, 3)]
+    testbed.run(testbed.affordable(problems, 2), backend, device)
 
 
 @pytest.mark.parametrize("kernel", [Case(a=a, b=b) for a, b in PAIRS], ids=name)

@@ -112,7 +112,7 @@ def _solve(problem, seed, backend, device):
     """How many elements are wrong, and the place, value and right value of the first."""
     inputs = make_inputs(problem.case, device, seed, small_integers)
     dtype = inputs["out"].dtype
-    expected = bounds.exact(inputs, dtype).to(dtype).double()
+    expected = bounds.rounded(inputs, dtype)
     try:
         got = tilewright.gemm(**inputs, config=problem.config, backend=backend).double()
     except Exception as error:

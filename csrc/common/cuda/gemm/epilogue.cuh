@@ -7,8 +7,7 @@
 
 #include <climits>
 
-#include "csrc/common/cuda/gemm/problem.h"
-#include "csrc/common/cuda/ptx/math.cuh"
+#include "csrc/common/cuda/gemm/bytes.cuh"
 
 namespace tilewright::gemm {
 
@@ -80,8 +79,8 @@ __device__ __forceinline__ void with_activation(Activation activation, Visit vis
 }
 
 // The epilogue of one patch, in `Value`s. Places past the output's edge read its last row or
-// column, and are not written.
-template <class Value, class Places>
+// column, and are not written. It knows 8-bit results only if `kBytes`.
+template <class Value, class Places, bool kBytes = false>
 class Epilogue {
   static constexpr int kRows = Places::kRows, kColumns = Places::kColumns;
 
@@ -100,11 +99,10 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void write() const {
-    with_type<Value>(p_.out.data, p_.out.type, [&](auto* out) {
-      unrolled<kRows>([&](int i) {
-        if (places_.row(i) < p_.m) write_row(out + row_start(p_.out, i), values[i]);
-      });
-    });
+    if constexpr (kBytes) {
+      if (__builtin_expect(is_byte(p_.out.type), false)) return write_bytes();
+    }
+    with_type<Value>(p_.out.data, p_.out.type, [&](auto* out) { write_rows(out, values); });
   }
 
  private:
@@ -152,11 +150,19 @@ class Epilogue {
 
   __device__ __forceinline__ void add_c() {
     const Value beta = Value(p_.beta);
-    with_type<Value>(p_.c.data, p_.c.type, [&](const auto* c) {
+    const auto add = [&](const auto* c, auto widen) {
       for_each(values, [&](Value& x, int i, int j) {
-        x = plus(x, times(beta, Value(c[row_start(p_.c, i) + column(j) * p_.c.column_stride])));
+        x = plus(x, times(beta, widen(c[row_start(p_.c, i) + column(j) * p_.c.column_stride])));
       });
-    });
+    };
+    if constexpr (kBytes) {
+      if (__builtin_expect(is_byte(p_.c.type), false)) {
+        return add(static_cast<const uint8_t*>(p_.c.data),
+                   [&](uint8_t byte) { return from_byte(p_.c.type, byte); });
+      }
+    }
+    with_type<Value>(p_.c.data, p_.c.type,
+                     [&](const auto* c) { add(c, [](auto x) { return Value(x); }); });
   }
 
   __device__ __forceinline__ void add_bias() {
@@ -177,8 +183,23 @@ class Epilogue {
     });
   }
 
-  template <class Out>
-  __device__ __forceinline__ void write_row(Out* out, const Value (&row)[kColumns]) const {
+  __device__ __forceinline__ void write_bytes() const {
+    int bytes[kRows][kColumns];
+    with_byte_rounding(p_.out.type, [&](auto round) {
+      for_each(bytes, [&](int& byte, int i, int j) { byte = round(values[i][j]); });
+    });
+    write_rows(static_cast<uint8_t*>(p_.out.data), bytes);
+  }
+
+  template <class Out, class T>
+  __device__ __forceinline__ void write_rows(Out* out, const T (&rows)[kRows][kColumns]) const {
+    unrolled<kRows>([&](int i) {
+      if (places_.row(i) < p_.m) write_row(out + row_start(p_.out, i), rows[i]);
+    });
+  }
+
+  template <class Out, class T>
+  __device__ __forceinline__ void write_row(Out* out, const T (&row)[kColumns]) const {
     struct alignas(2 * sizeof(Out)) Pair {
       Out low, high;
     };
@@ -205,19 +226,20 @@ template <class Acc>
 using Widened = std::conditional_t<sizeof(Acc) == 2, float, Acc>;
 
 // Runs the epilogue on a patch of sums. `write` gets the `Epilogue`, and stores its values.
-template <class Places, class Acc, class Write>
-__device__ __forceinline__ void finish(const Problem& p, Places places,
+template <class P, class Places, class Acc, class Write>
+__device__ __forceinline__ void finish(const P& p, Places places,
                                        const Acc (&acc)[Places::kRows][Places::kColumns],
                                        Write write) {
   if constexpr (std::is_integral_v<Acc>) {
     if (p.out.type == Type::kI32) return Epilogue<int, Places>(p, places, acc).write();
   }
   using Value = std::conditional_t<std::is_same_v<Acc, double>, double, float>;
-  write(Epilogue<Value, Places>(p, places, acc));
+  constexpr bool kBytes = P::kHasByteResults && std::is_same_v<Value, float>;
+  write(Epilogue<Value, Places, kBytes>(p, places, acc));
 }
 
-template <class Places, class Acc>
-__device__ __forceinline__ void finish(const Problem& p, Places places,
+template <class P, class Places, class Acc>
+__device__ __forceinline__ void finish(const P& p, Places places,
                                        const Acc (&acc)[Places::kRows][Places::kColumns]) {
   finish(p, places, acc, [](const auto& epilogue) { epilogue.write(); });
 }

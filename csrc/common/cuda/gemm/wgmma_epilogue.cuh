@@ -59,8 +59,8 @@ __device__ __forceinline__ void finish_bare_subtiles(const Problem& p, TmaStoreB
 }
 
 // Finishes 64 rows from `coord` on, and `columns` columns of at most `kMaxColumns`.
-template <int kMaxColumns, class AccAt>
-__device__ __forceinline__ void finish_subtiles(const Problem& p, const EpilogueParams& epilogue,
+template <int kMaxColumns, class P, class AccAt>
+__device__ __forceinline__ void finish_subtiles(const P& p, const EpilogueParams& epilogue,
                                                 TmaStoreBuffer& buffer, Coord3 coord, int columns,
                                                 AccAt acc_at) {
   constexpr int kSubtiles = ceil_div(kMaxColumns, kSubtileSide);

@@ -10,6 +10,8 @@ namespace tilewright::lora::linear {
 
 // A `Variant::kDecodeLeading` ahead leaves the update in `out`.
 struct AddProblem : gemm::Problem {
+  static constexpr bool kHasByteResults = false;
+
   Params lora;
 };
 

@@ -11,14 +11,14 @@ from tilewright._runtime.checks import HALF_DTYPES
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 INT8_DTYPES = (torch.int8, torch.uint8)
 _MAX_MAGNITUDE = {torch.int8: 128, torch.uint8: 255}
-_BYTE_DTYPES = (*FP8_DTYPES, *INT8_DTYPES)
-OPERAND_DTYPES = (torch.float64, torch.float32, *HALF_DTYPES, *_BYTE_DTYPES)
+BYTE_DTYPES = (*FP8_DTYPES, *INT8_DTYPES)
+OPERAND_DTYPES = (torch.float64, torch.float32, *HALF_DTYPES, *BYTE_DTYPES)
 
 # Every pair of dtypes that a and b may have, and the default dtype of their product.
 DEFAULT_OUTPUT: dict[tuple[torch.dtype, torch.dtype], torch.dtype] = {
     **{(wide, wide): wide for wide in (torch.float64, torch.float32, *HALF_DTYPES)},
-    **{(half, byte): half for half in HALF_DTYPES for byte in _BYTE_DTYPES},
-    **{(byte, half): half for half in HALF_DTYPES for byte in _BYTE_DTYPES},
+    **{(half, byte): half for half in HALF_DTYPES for byte in BYTE_DTYPES},
+    **{(byte, half): half for half in HALF_DTYPES for byte in BYTE_DTYPES},
     **dict.fromkeys(itertools.product(FP8_DTYPES, FP8_DTYPES), torch.bfloat16),
     **dict.fromkeys(itertools.product(INT8_DTYPES, INT8_DTYPES), torch.int32),
 }
@@ -42,11 +42,13 @@ def outputs(a: torch.dtype, b: torch.dtype) -> tuple[torch.dtype, ...]:
     acc = accumulator(a, b)
     if acc == torch.float64:
         return (acc,)
-    return tuple(dict.fromkeys((acc, torch.float32, *HALF_DTYPES)))
+    return tuple(dict.fromkeys((acc, torch.float32, *HALF_DTYPES, *BYTE_DTYPES)))
 
 
 def biases(a: torch.dtype, b: torch.dtype, out: torch.dtype) -> tuple[torch.dtype, ...]:
     """The output's dtype; beside a float one also fp32, or the dtype of a 16-bit operand."""
+    if out in BYTE_DTYPES:  # too coarse for a bias
+        return (torch.float32, *HALF_DTYPES)
     if out == torch.int32:
         return (out,)
     return (out, torch.float32, *(dtype for dtype in (a, b) if dtype in HALF_DTYPES))
@@ -54,4 +56,4 @@ def biases(a: torch.dtype, b: torch.dtype, out: torch.dtype) -> tuple[torch.dtyp
 
 def epilogue(out: torch.dtype) -> torch.dtype:
     """The type in which the epilogue scales, shifts and activates, before the one rounding."""
-    return torch.float32 if out in HALF_DTYPES else out
+    return torch.float32 if out.itemsize < 4 else out

@@ -19,12 +19,21 @@ def gemm(call: GemmCall) -> None:
         if scale is not None:
             result.mul_(scale.reshape(()) if scale.numel() == 1 else scale)
     if call.c is not None:
-        result.add_(call.c, alpha=number(call.beta))
+        result.add_(call.c.to(dtype), alpha=number(call.beta))
     if call.bias is not None:
         result.add_(call.bias)
     if activation := activation_of(call):
         result = getattr(functional, activation)(result)
-    call.out.copy_(result)
+    call.out.copy_(_saturated(result, call.out.dtype))
+
+
+def _saturated(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch's own casts to 8 bits wrap or overflow, and those to integers truncate."""
+    if dtype in dtypes.INT8_DTYPES:
+        return result.nan_to_num_(0).round_().clamp_(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    if dtype in dtypes.FP8_DTYPES:
+        return result.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return result
 
 
 def _product(call: GemmCall) -> Tensor:

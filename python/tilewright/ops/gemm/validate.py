@@ -59,7 +59,7 @@ def _epilogue(check: Checker, call: GemmCall) -> None:
     m, n = call.out.shape[-2:]
     check.integer("activation", call.activation, min=0, max=len(ACTIVATIONS) - 1)
     if call.out.dtype == torch.int32 and call.activation:
-        check.wrong_value("activation", "None with an integer output", repr(activation_of(call)))
+        check.wrong_value("activation", "None with an int32 output", repr(activation_of(call)))
     for name, scale, shape in ("scale_a", call.scale_a, [m, 1]), ("scale_b", call.scale_b, [1, n]):
         if scale is None:
             continue
@@ -67,7 +67,7 @@ def _epilogue(check: Checker, call: GemmCall) -> None:
             shape = [1] * scale.dim()
         check.tensor(name, scale, shape, [torch.float32])
         if call.out.dtype == torch.int32:
-            check.wrong_value(name, "None with an integer output (see out_dtype)", "a tensor")
+            check.wrong_value(name, "None with an int32 output (see out_dtype)", "a tensor")
     if call.bias is not None:
         dtypes = biases(call.a.dtype, call.b.dtype, call.out.dtype)
         check.tensor("bias", call.bias, [n], dtypes)

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from tilewright._runtime.triton_support import kernel
 from tilewright.ops.gemm.triton.matrices import load, store
-from tilewright.ops.gemm.triton.numeric import activate, convert, mma
+from tilewright.ops.gemm.triton.numeric import activate, convert, mma, round_result
 
 _BAND = tl.constexpr(8)
 
@@ -166,7 +166,7 @@ def _epilogue(acc, rows, columns, out, c, options, scale_a, scale_b, bias, LAYOU
     """Apply the epilogue to an accumulator, and store it."""
     m, n = out[1], out[2]
     dtype: tl.constexpr = out[0].dtype.element_ty
-    wide: tl.constexpr = tl.float32 if dtype.primitive_bitwidth == 16 else dtype
+    wide: tl.constexpr = tl.float32 if dtype.primitive_bitwidth < 32 else dtype
     value = acc.to(wide) * tl.full([], options[0], wide)
     if wide != tl.int32:
         value *= _load_vector(scale_a, rows, m, 1.0)[:, None]
@@ -177,7 +177,7 @@ def _epilogue(acc, rows, columns, out, c, options, scale_a, scale_b, bias, LAYOU
         value += convert(_load_vector(bias, columns, n, 0.0), wide)[None, :]
     if wide != tl.int32:
         value = activate(value, options[3])
-    store(out, rows, columns, convert(value, dtype), LAYOUT)
+    store(out, rows, columns, round_result(value, dtype), LAYOUT)
 
 
 @triton.jit

@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import round_to, widen
+from tilewright._runtime.triton_support import fp8_code, round_to, widen
 from tilewright.ops.gemm.calls import ACTIVATIONS
 
 FP8_RUN = 128  # products that Hopper's short accumulator may hold before they move to fp32
 
 _INTERPRETING = tl.constexpr(bool(triton.knobs.runtime.interpret))
 _FP8_RUN = tl.constexpr(FP8_RUN)
+_WHOLE_STEPS = tl.constexpr(1.5 * 2**23)  # a sum with it rounds, and ends in the integer's bits
 _RELU = tl.constexpr(ACTIVATIONS.index("relu"))
 _GELU = tl.constexpr(ACTIVATIONS.index("gelu"))
 _SILU = tl.constexpr(ACTIVATIONS.index("silu"))
@@ -46,6 +47,20 @@ def convert(value, dtype: tl.constexpr):
         if _INTERPRETING and value.dtype.is_fp8():
             value = _decode_fp8(value)
         value = round_to(widen(value), dtype)
+    return value
+
+
+@triton.jit
+def round_result(value, dtype: tl.constexpr):
+    """As `convert`, but 8 bits saturate, and as integers have 0 for NaN."""
+    if dtype.is_fp8():
+        value = fp8_code(value, dtype).to(dtype, bitcast=True)
+    elif dtype.primitive_bitwidth == 8:
+        lowest: tl.constexpr = -128.0 if dtype.is_int_signed() else 0.0
+        value = tl.minimum(tl.maximum(tl.where(value == value, value, 0.0), lowest), lowest + 255)
+        value = (value + _WHOLE_STEPS).to(tl.int32, bitcast=True).to(dtype)
+    else:
+        value = convert(value, dtype)
     return value
 
 
