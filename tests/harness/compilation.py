@@ -41,7 +41,13 @@ def assert_opcheck(step, inputs, only=None):
     """Every registered op that the step calls passes torch.library.opcheck on those arguments."""
     for op, call, backend in recorded_calls(step, inputs, only):
         registered = getattr(torch.ops.tilewright, op.name).default
-        torch.library.opcheck(registered, op.in_schema_order(call, backend))
+        with mock.patch.object(torch, "allclose", _allclose_in_any_dtype):
+            torch.library.opcheck(registered, op.in_schema_order(call, backend))
+
+
+def _allclose_in_any_dtype(*tensors, allclose=torch.allclose, **options):
+    """opcheck finds what an op wrote by `allclose`, which takes no fp8."""
+    return allclose(*(x.float() if x.itemsize == 1 else x for x in tensors), **options)
 
 
 @contextmanager
