@@ -39,13 +39,18 @@ class ScaleCopier {
   }
 
   // The tile has `rows` rows within the result, and its row i is row `row_of(i)` of a.
-  template <class RowOf>
+  template <int kMaxRows = 256, class RowOf>
   __device__ __forceinline__ void copy_step(uint32_t target, Mbarrier& full, int rows,
                                             RowOf row_of) {
-    if (has_run_) cp_async_word(target + sizeof(float) * lane_index(), of_b_);
-#pragma unroll 1
-    for (int row = lane_index(); row < rows; row += kWarpSize)
-      cp_async_word(target + scale_offset(row), of_a_ + row_of(row) * p_.a_scales.row_stride);
+    cp_async_word(target + sizeof(float) * lane_index(), of_b_, has_run_);
+    const int lane = unhoisted(lane_index());
+#pragma unroll
+    for (int first = 0; first < kMaxRows; first += kWarpSize) {
+      if (first % 64 == 0 && first && first >= rows) break;
+      const int row = first + lane;
+      cp_async_word(target + scale_offset(row), of_a_ + row_of(row) * p_.a_scales.row_stride,
+                    row < rows);
+    }
     full.arrive_after_cp_async();
     of_a_ += p_.a_scales.column_stride, of_b_ += p_.b_scales.column_stride;
   }

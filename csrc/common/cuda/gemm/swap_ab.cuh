@@ -125,8 +125,8 @@ class SwapAbBlock {
     ScaleCopier copier = scale_copier();
 #pragma unroll 1
     for (Stages at(stages_); at.step < steps_; at.advance()) {
-      copier.copy_step(scales_smem(at.index()), at.producer_acquire(), min(kM, p_.m - row_),
-                       [&](int i) { return row_ + i; });
+      copier.copy_step<kM>(scales_smem(at.index()), at.producer_acquire(), min(kM, p_.m - row_),
+                           [&](int i) { return row_ + i; });
     }
   }
 

@@ -100,6 +100,14 @@ __device__ __forceinline__ void cp_async_word(uint32_t target, const void* sourc
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
+__device__ __forceinline__ void cp_async_word(uint32_t target, const void* source, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
+          target),
+      "l"(source), "r"(int{wanted})
+      : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
