@@ -54,7 +54,7 @@ class Case:
     batch: int | None = None  # None: plain matrices
     alpha: float = 1.0
     beta: float = 0.0  # 0: no c
-    scales: str | None = None  # "single" or "vector"
+    scales: str | None = None  # "single", "vector" or "block"
     bias: bool = False
     activation: str | None = None
     allow_tf32: bool = False
@@ -68,6 +68,7 @@ class Case:
     def __str__(self) -> str:
         batch = "" if self.batch is None else f"{self.batch}x"
         types = "_".join(NAMES[dtype] for dtype in self.types) + "_tf32" * self.allow_tf32
+        types += "_blocks" * (self.scales == "block")
         return f"{batch}{self.m}x{self.n}x{self.k}_{types}_{self.layouts}"
 
 
@@ -106,10 +107,12 @@ def make_inputs(
             return draw((*batch, rows, columns), dtype, generator)
         return draw((*batch, columns, rows), dtype, generator).mT
 
-    def scale(*shape: int) -> Tensor | None:
+    def scale(vector: tuple[int, int], blocks: tuple[int, int]) -> Tensor | None:
+        if case.scales == "block":  # both column-major, as `quantize_fp8` and checkpoints have them
+            return draw(blocks[::-1], FP32, generator).T / 4
         if case.scales is None:
             return None
-        return draw(shape if case.scales == "vector" else (), FP32, generator) / 4
+        return draw(vector if case.scales == "vector" else (), FP32, generator) / 4
 
     return {
         "a": matrix(0, case.m, case.k, a),
@@ -118,8 +121,8 @@ def make_inputs(
         "out": matrix(3, case.m, case.n, out).fill_(torch.nan if out.is_floating_point else -1),
         "alpha": case.alpha,
         "beta": case.beta,
-        "scale_a": scale(case.m, 1),
-        "scale_b": scale(1, case.n),
+        "scale_a": scale((case.m, 1), (case.m, case.k // 128)),
+        "scale_b": scale((1, case.n), (case.k // 128, -(-case.n // 128))),
         "bias": draw((case.n,), FP32 if out in BYTES else out, generator) if case.bias else None,
         "activation": case.activation,
         "allow_tf32": case.allow_tf32,
@@ -130,7 +133,8 @@ def fused(case: Case, activation: str | None = "silu") -> Case:
     """With every part of the epilogue that its output allows."""
     if case.types[2] == INT32:
         return replace(case, alpha=-3, beta=5, bias=True)
-    return replace(case, alpha=0.7, beta=-1.3, scales="vector", bias=True, activation=activation)
+    scales = "block" if case.scales == "block" else "vector"
+    return replace(case, alpha=0.7, beta=-1.3, scales=scales, bias=True, activation=activation)
 
 
 def some_rows(inputs: Inputs, rows: slice) -> Inputs:

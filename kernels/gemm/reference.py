@@ -28,6 +28,13 @@ def gemm(
 ) -> Tensor:
     """The result before its one rounding."""
     dtype, number = (torch.int64, int) if integer else (torch.float64, float)
+    if scale_a is not None and scale_b is not None and _are_blocks(scale_a, scale_b, b):
+        a = a.double() * scale_a.repeat_interleave(128, 1)
+        b = (
+            b.double()
+            * scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)[:, : b.shape[-1]]
+        )
+        scale_a = scale_b = None
     # A GPU has no int64 product, and fp64 is exact for up to 2^37 products of bytes.
     d = number(alpha) * (a.double() @ b.double()).to(dtype)
     for scale in (scale_a, scale_b):
@@ -39,6 +46,12 @@ def gemm(
     if bias is not None:
         d = d + bias.to(dtype)
     return _ACTIVATIONS[activation](d)
+
+
+def _are_blocks(scale_a: Tensor, scale_b: Tensor, b: Tensor) -> bool:
+    if scale_a.dim() != 2 or scale_b.dim() != 2:
+        return False
+    return scale_a.shape[1] != 1 or scale_b.shape[1] not in (1, b.shape[-1])
 
 
 def saturate(d: Tensor, dtype: torch.dtype) -> Tensor:

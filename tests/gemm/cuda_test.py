@@ -16,7 +16,7 @@ from tests.gemm import support, testbed
 from tilewright import GemmConfig
 from tilewright._runtime import native_cache
 from tilewright._runtime.backend import Unavailable
-from tilewright.ops.gemm.cuda import candidates, library, tuning
+from tilewright.ops.gemm.cuda import candidates, library
 from tilewright.ops.gemm.cuda import launch as cuda
 from tilewright.ops.gemm.cuda.candidates import PERSISTENT_ROWS, Tiling, persistent_widths
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
@@ -25,8 +25,9 @@ from tilewright.ops.gemm.cuda.problem import NAMES
 pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
 DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"i32": INT8}
-SWAP_AB = [kernel for kernel in PREBUILT if kernel.schedule == "swap_ab"]
-PERSISTENT = [kernel for kernel in PREBUILT if kernel.schedule == "persistent"]
+PLAIN = [kernel for kernel in PREBUILT if not kernel.has_block_scales]  # see block_scales_test.py
+SWAP_AB = [kernel for kernel in PLAIN if kernel.schedule == "swap_ab"]
+PERSISTENT = [kernel for kernel in PLAIN if kernel.schedule == "persistent"]
 SWEPT_TILINGS = [
     Tiling(64, 8, 1, 1),
     Tiling(64, 56, 4, 1),
@@ -57,27 +58,8 @@ def config_of(kernel):
     return GemmConfig(**{f: getattr(kernel, f) for f in ("schedule", "tile", "stages", "cluster")})
 
 
-PINNED = {k.name: (case_of(k), config_of(k)) for k in PREBUILT if k not in SWAP_AB + PERSISTENT}
+PINNED = {k.name: (case_of(k), config_of(k)) for k in PLAIN if k not in SWAP_AB + PERSISTENT}
 PINNED |= {name: (case, GemmConfig(**fields)) for name, (case, fields) in ON_DEMAND.items()}
-
-
-@pytest.fixture
-def choose(monkeypatch):
-    """Makes calls with no config take a kernel, and forgets those launches afterwards."""
-    launches = tilewright.gemm.__globals__["GEMM"]._launches
-
-    def force(kernel, splits=1, transposed=False, tiling=None):
-        def choice(choices, problem, gpu, num_sms):
-            forced = candidates.Choice(kernel, problem.transposed() if transposed else problem)
-            if kernel in PERSISTENT:  # it splits as the config says
-                return choices[0]._replace(problem=forced.problem, kernel=kernel, own_tiling=tiling)
-            return forced._replace(splits=min(splits, forced.steps))
-
-        launches.clear()
-        monkeypatch.setattr(tuning, "best", choice)
-
-    yield force
-    launches.clear()
 
 
 @pytest.mark.parametrize("name", PINNED)
@@ -199,7 +181,7 @@ def test_unsplit_kernels_agree_by_bits(dtype, out, choose, backend, device):
     """Batch-invariant mode lets M choose among them."""
     case = fused(Case(200, 520, 1040, dtype, out=out))
     inputs, results = make_inputs(case, device), []
-    kernels = [k for k in PREBUILT if k.schedule != "simt" and case_of(k) == Case(a=dtype, b=dtype)]
+    kernels = [k for k in PLAIN if k.schedule != "simt" and case_of(k) == Case(a=dtype, b=dtype)]
     for kernel, transposed in itertools.product(kernels, (False, True)):
         choose(kernel, transposed=transposed)
         results.append(support.result(inputs, backend))

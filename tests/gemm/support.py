@@ -10,6 +10,7 @@ from kernels.gemm import bounds
 from kernels.gemm.cases import make_inputs
 from tests import harness
 from tests.harness.execution import copied
+from tilewright.ops.gemm import block_scales
 from tilewright.ops.gemm.calls import GemmCall
 from tilewright.ops.gemm.cuda.problem import describe
 
@@ -57,4 +58,9 @@ def cuda_problem(case):
 
     shapes = (0, case.m, case.k), (1, case.k, case.n), (3, case.m, case.n)
     a, b, out = (matrix(*shape, dtype) for shape, dtype in zip(shapes, case.types, strict=True))
-    return describe(GemmCall(a, b, None, out, None, None, None, 1.0, 0.0, 0, case.allow_tf32, None))
+    scales = [None, None]
+    if case.scales == "block":
+        scales = [
+            torch.empty(s, device="meta") for s in block_scales.shapes(case.m, case.n, case.k)
+        ]
+    return describe(GemmCall(a, b, None, out, *scales, None, 1.0, 0.0, 0, case.allow_tf32, None))

@@ -74,10 +74,18 @@ def _epilogue(check: Checker, call: GemmCall) -> None:
     check.integer("activation", call.activation, min=0, max=len(ACTIVATIONS) - 1)
     if call.out.dtype == torch.int32 and call.activation:
         check.wrong_value("activation", "None with an int32 output", repr(activation_of(call)))
-    (_block_scales if has_block_scales(call) else _scales)(check, call)
+    (_block_scales if has_block_scales(call) or _tries_blocks(call) else _scales)(check, call)
     if call.bias is not None:
         dtypes = biases(call.a.dtype, call.b.dtype, call.out.dtype)
         check.tensor("bias", call.bias, [call.out.shape[-1]], dtypes)
+
+
+def _tries_blocks(call: GemmCall) -> bool:
+    """Several scales for each row of fp8, even if not the right number."""
+    scale = call.scale_a
+    if call.a.dtype not in FP8_DTYPES or not isinstance(scale, Tensor) or scale.dim() != 2:
+        return False
+    return scale.shape[0] == call.a.shape[-2] and scale.shape[1] > 1
 
 
 def _block_scales(check: Checker, call: GemmCall) -> None:

@@ -9,16 +9,19 @@ bands of _BAND tile rows, so that programs that run together share a and b throu
 
 `x_axis` is the stride of x along that axis. The epilogue's options are run-time flags and not
 constexprs, so that they share one compiled variant; a tensor whose flag is 0 is never read.
+Block scales are the mainloop's, and their flags are 0.
 """
 
 import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import kernel
+from tilewright.ops.gemm.block_scales import BLOCK
 from tilewright.ops.gemm.triton.matrices import load, store
-from tilewright.ops.gemm.triton.numeric import activate, convert, mma, round_result
+from tilewright.ops.gemm.triton.numeric import activate, convert, mma, round_result, scaled_mma
 
 _BAND = tl.constexpr(8)
+_SCALE_BLOCK = tl.constexpr(BLOCK)
 
 
 @kernel
@@ -57,6 +60,8 @@ def multiply(
     b_batch: tl.int64,
     b_row: tl.int64,
     b_column: tl.int64,
+    scale_a_step: tl.int64,
+    scale_b_step: tl.int64,
     A_LAYOUT: tl.constexpr,
     B_LAYOUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -64,6 +69,7 @@ def multiply(
     BLOCK_K: tl.constexpr,
     ACC: tl.constexpr,
     TF32: tl.constexpr,
+    BLOCK_SCALES: tl.constexpr,
 ):
     """Fill `out` [batch * parts, m, n]."""
     matrix, rows, columns = _find_tile(m, n, BLOCK_M, BLOCK_N)
@@ -80,7 +86,18 @@ def multiply(
         rest = k - step * BLOCK_K
         left = load((a + done * a_column, m, rest, a_row, a_column), rows, ks, A_LAYOUT)
         right = load((b + done * b_row, rest, n, b_row, b_column), ks, columns, B_LAYOUT)
-        acc = mma(left, right, acc, TF32)
+        if BLOCK_SCALES:
+            of_a = (scale_a + done // _SCALE_BLOCK * scale_a_step, 1, scale_a_row)
+            of_b = (scale_b + done // _SCALE_BLOCK * scale_b_step, 1, scale_b_column)
+            acc = scaled_mma(
+                left,
+                right,
+                acc,
+                _load_vector(of_a, rows, m, 0.0),
+                _load_vector(of_b, columns // _SCALE_BLOCK, tl.cdiv(n, _SCALE_BLOCK), 0.0),
+            )
+        else:
+            acc = mma(left, right, acc, TF32)
 
     _epilogue(
         acc,

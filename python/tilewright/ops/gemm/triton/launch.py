@@ -13,7 +13,13 @@ from torch import Tensor
 from tilewright._runtime.backend import Declined, Launch, do_nothing
 from tilewright._runtime.triton_support import grid, have_aligned_rows, on_device, require_triton
 from tilewright.ops.gemm import dtypes
-from tilewright.ops.gemm.calls import GemmCall, matrix_strides, scale_strides, sizes_of
+from tilewright.ops.gemm.calls import (
+    GemmCall,
+    has_block_scales,
+    matrix_strides,
+    scale_strides,
+    sizes_of,
+)
 from tilewright.ops.gemm.triton import kernels
 from tilewright.ops.gemm.triton.matrices import BY_COLUMNS, IN_VECTORS
 from tilewright.ops.gemm.triton.tiles import choose_parts, choose_tiling
@@ -38,8 +44,19 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     tile = tiling.block_m, tiling.block_n
     multiply = kernels.multiply[_grid(batch * parts, m, n, tile)]
     tf32 = call.allow_tf32 and call.a.dtype == torch.float32
-    strides = *matrix_strides(call.a), *matrix_strides(call.b)
-    mainloop = (parts, k, *strides, *layouts, *tile, tiling.block_k, _ACCUMULATORS[acc], tf32)
+    strides = *matrix_strides(call.a), *matrix_strides(call.b), *_step_strides(call)
+    blocks = has_block_scales(call)
+    mainloop = (
+        parts,
+        k,
+        *strides,
+        *layouts,
+        *tile,
+        tiling.block_k,
+        _ACCUMULATORS[acc],
+        tf32,
+        blocks,
+    )
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **_UNFUSED}
     epilogue = _Epilogue(call)
 
@@ -51,12 +68,14 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
         return on_device(device, launch)
 
     shape = (batch * parts, m, n)
-    plain = _Epilogue(_bare(call, torch.empty(shape, dtype=acc, device="meta")))
+    plain = _Epilogue(_bare(call, torch.empty(shape, dtype=acc, device="meta"), blocks))
     add_parts = kernels.add_parts[_grid(batch, m, n, _ADDED_TILE)]
 
     def launch_in_parts(call: GemmCall) -> None:
         partials = torch.empty(shape, dtype=acc, device=device)
-        multiply(call.a, call.b, *plain.arguments(_bare(call, partials)), *mainloop, **options)
+        multiply(
+            call.a, call.b, *plain.arguments(_bare(call, partials, blocks)), *mainloop, **options
+        )
         add_parts(
             partials, *epilogue.arguments(call), parts, plain.layout, *_ADDED_TILE, **_UNFUSED
         )
@@ -72,12 +91,13 @@ class _Epilogue:
         if call.c is not None and not have_aligned_rows(call.c):
             self.layout &= ~IN_VECTORS
         scale_a_row, scale_b_column = scale_strides(call)
+        scales = not has_block_scales(call)
         self._fixed = (
             *call.out.shape[-2:],
             *matrix_strides(call.out),
             *((0, 0, 0, 0) if call.c is None else (1, *matrix_strides(call.c))),
-            *(int(call.scale_a is not None), scale_a_row),
-            *(int(call.scale_b is not None), scale_b_column),
+            *(int(scales and call.scale_a is not None), scale_a_row),
+            *(int(scales and call.scale_b is not None), scale_b_column),
             *((0, 0) if call.bias is None else (1, *call.bias.stride())),
             call.activation,
             self.layout,
@@ -98,9 +118,17 @@ class _Epilogue:
         )
 
 
-def _bare(call: GemmCall, out: Tensor) -> GemmCall:
+def _bare(call: GemmCall, out: Tensor, keeps_scales: bool) -> GemmCall:
     """The product alone, into `out`."""
-    return GemmCall(call.a, call.b, None, out, None, None, None, 1.0, 0.0, 0, False, None)
+    scales = (call.scale_a, call.scale_b) if keeps_scales else (None, None)
+    return GemmCall(call.a, call.b, None, out, *scales, None, 1.0, 0.0, 0, False, None)
+
+
+def _step_strides(call: GemmCall) -> tuple[int, int]:
+    """Of block scales, along K."""
+    if call.scale_a is None or call.scale_b is None or not has_block_scales(call):
+        return 0, 0
+    return call.scale_a.stride(1), call.scale_b.stride(0)
 
 
 def _require_served(call: GemmCall) -> None:

@@ -41,6 +41,13 @@ def mma(left, right, acc, TF32: tl.constexpr):
 
 
 @triton.jit
+def scaled_mma(left, right, acc, row_scales, column_scales):
+    """The same for fp8 operands, whose product is scaled first."""
+    part = mma(left, right, tl.zeros_like(acc), False)
+    return tl.fma(part, row_scales[:, None] * column_scales[None, :], acc)
+
+
+@triton.jit
 def convert(value, dtype: tl.constexpr):
     """`value` in `dtype`, rounded to nearest. Unless it has that type already, by way of fp32."""
     if value.dtype != dtype:

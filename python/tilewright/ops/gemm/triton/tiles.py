@@ -9,7 +9,8 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from tilewright._runtime import modes
-from tilewright.ops.gemm.calls import GemmCall, config_of, sizes_of
+from tilewright.ops.gemm.block_scales import BLOCK
+from tilewright.ops.gemm.calls import GemmCall, config_of, has_block_scales, sizes_of
 
 MAX_PARTS = 8  # unless a config asks for more
 _BUSY_PROGRAMS = 128  # about one for each SM of a large GPU
@@ -39,7 +40,9 @@ def choose_tiling(call: GemmCall, *, vectors: bool) -> Tiling:
     pipelined = not _converts_a(call)
     if vectors and not modes.batch_invariant:
         if m <= 32:
-            return Tiling(16, 64, 256 // size, warps=4, stages=4)
+            return Tiling(
+                16, 64, BLOCK if has_block_scales(call) else 256 // size, warps=4, stages=4
+            )
         if batch * (m // 128) * cdiv(n, 128) >= _BUSY_PROGRAMS:
             return Tiling(128, 128, 128 // size, warps=8, stages=4 if pipelined else 1)
     return Tiling(64, 64, min(128 // size, 64), warps=4, stages=3 if pipelined else 1)
