@@ -10,6 +10,7 @@ from tilewright.ops.gated_delta_rule.tables import CHUNK as GATED_DELTA_CHUNK
 from tilewright.ops.gated_delta_rule.validate import GATED_DELTA_MAX_HEAD_DIM
 from tilewright.ops.gemm.api import gemm
 from tilewright.ops.gemm.config import GemmConfig
+from tilewright.ops.gemm.quantize.api import quantize_fp8
 from tilewright.ops.indexer.api import indexer_prolog, indexer_topk
 from tilewright.ops.indexer.weights import IndexerWeights
 from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
@@ -47,6 +48,7 @@ __all__ = [
     "lora_shrink",
     "qknorm_rope",
     "qknorm_rope_store",
+    "quantize_fp8",
     "recurrent_gated_delta_rule",
     "recurrent_kda",
     "set_batch_invariant",

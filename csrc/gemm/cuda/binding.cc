@@ -3,6 +3,7 @@
 #include "csrc/common/cuda/host/binding.h"
 
 #include "csrc/common/cuda/gemm/launcher.h"
+#include "csrc/gemm/cuda/quantize.h"
 #include "csrc/gemm/cuda/reduce.h"
 
 namespace tilewright::gemm {
@@ -108,11 +109,30 @@ class Gemm : public Binding<Params> {
   std::optional<Kernel<Reduction>> reduction_;
 };
 
+class Quantize : public Binding<Quantization> {
+ public:
+  Quantize(const Record& call, const Record& plan) : Binding(call) {
+    Quantization& q = params_;
+    const Tensor x = bind(q.x, "x"), scales = bind(q.scales, "scales");
+    bind(q.codes, "codes");
+    q.groups_in_row = scales.size(1), q.groups = scales.size(0) * scales.size(1);
+    q.length = plan.get("length"), q.in_vectors = plan.get<bool>("in_vectors");
+    q.power_of_two = call.get<bool>("power_of_two");
+    kernel_ = quantization_kernel(q, x.is("bfloat16"));
+  }
+
+  void launch(Quantization& q, uintptr_t stream) const { kernel_->launch(q, stream); }
+
+ private:
+  std::optional<Kernel<Quantization>> kernel_;
+};
+
 }  // namespace
 
 PYBIND11_MODULE(_gemm_cuda, module) {
   define_common(module);
   define_op<Gemm>(module, "gemm");
+  define_op<Quantize>(module, "quantize");
 }
 
 }  // namespace tilewright::gemm

@@ -1,0 +1,147 @@
+// A team of threads takes a group: part of a warp a short one, and a block a long one. It holds a
+// piece of the group in registers, and so reads all but the first piece twice.
+#include <cfloat>
+
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/common/cuda/warp.cuh"
+#include "csrc/gemm/cuda/quantize.h"
+
+namespace tilewright::gemm {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kShortGroup = 128;
+
+// `x / scale`, rounded as a division would. The product alone would give some values another code.
+__device__ __forceinline__ float divided(float x, float scale, float reciprocal) {
+  const float near = x * reciprocal;
+  return fmaf(-fmaf(near, scale, -x), reciprocal, near);
+}
+
+__device__ __forceinline__ float scale_for(float largest, bool power_of_two) {
+  const float exact = largest / 448, scale = exact < FLT_MIN ? FLT_MIN : exact;
+  if (!power_of_two || isnan(scale)) return scale;
+  return __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
+}
+
+template <int kTeam>
+__device__ __forceinline__ uint32_t largest_in_team(uint32_t value) {
+  if constexpr (kTeam == kThreads) {
+    constexpr int kWarps = kThreads / kWarpSize;
+    __shared__ uint32_t of_warps[kWarps];
+    value = __reduce_max_sync(kAllLanes, value);
+    if (lane_index() == 0) of_warps[warp_index()] = value;
+    __syncthreads();
+    return __reduce_max_sync(kAllLanes, of_warps[lane_index() % kWarps]);
+  } else {
+#pragma unroll
+    for (int distance = 1; distance < kTeam; distance *= 2)
+      value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+    return value;
+  }
+}
+
+// A thread's part of a piece: `kVectors` vectors of 8 values.
+template <class T, int kTeam, int kVectors, bool kInVectors>
+class Piece {
+ public:
+  static constexpr int kLength = 8 * kTeam * kVectors;
+
+  __device__ Piece(const Quantization& q, int64_t row, int64_t column, int length)
+      : source_step_(kInVectors ? 1 : q.x.strides[1]),
+        target_step_(kInVectors ? 1 : q.codes.strides[1]),
+        source_(q.x.data + row * q.x.strides[0] + column * source_step_),
+        target_(q.codes.data + row * q.codes.strides[0] + column * target_step_),
+        length_(length) {}
+
+  __device__ __forceinline__ void load(int start) {
+    start_ = start + threadIdx.x % kTeam * 8;
+    unrolled<kVectors>([&](int i) {
+      const uint16_t* source = source_ + place(i) * source_step_;
+      vectors_[i] = kInVectors ? load_vector<8>(source, place(i) < length_)
+                               : load_strided<8>(source, source_step_, length_ - place(i));
+    });
+  }
+
+  // The bits of the largest magnitude. As integers they keep their order, and NaN is the largest.
+  __device__ __forceinline__ uint32_t largest() const {
+    uint32_t two = 0;
+    unrolled<4 * kVectors>(
+        [&](int i) { two = __vmaxu2(two, vectors_[i / 4].pairs[i % 4] & 0x7fff7fff); });
+    return max(two & 0xffff, two >> 16);
+  }
+
+  __device__ __forceinline__ void store(float scale) const {
+    const float reciprocal = 1 / scale;
+    unrolled<kVectors>([&](int i) {
+      if (place(i) >= length_) return;
+      Packed<4> codes = {};
+      unrolled<4>([&](int j) {
+        const float2 x = unpack<T>(vectors_[i].pairs[j]);
+        const float2 ratio = {divided(x.x, scale, reciprocal), divided(x.y, scale, reciprocal)};
+        const uint32_t two = __nv_cvt_float2_to_fp8x2(ratio, __NV_SATFINITE, __NV_E4M3);
+        codes.pairs[j / 2] |= two << j % 2 * 16;
+      });
+      uint8_t* target = target_ + place(i) * target_step_;
+      if (kInVectors) return store_vector(target, codes, true);
+      unrolled<8>([&](int j) {
+        if (place(i) + j < length_) target[j * target_step_] = codes.pairs[j / 4] >> j % 4 * 8;
+      });
+    });
+  }
+
+ private:
+  __device__ int place(int vector) const { return start_ + 8 * kTeam * vector; }
+
+  const int64_t source_step_, target_step_;
+  const uint16_t* const source_;
+  uint8_t* const target_;
+  const int length_;
+  int start_;
+  Packed<8> vectors_[kVectors];
+};
+
+template <class T, int kTeam, bool kInVectors>
+__global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Quantization q) {
+  constexpr bool kIsShort = kTeam < kThreads;
+  using Held = Piece<T, kTeam, kIsShort ? kShortGroup / 8 / kTeam : 4, kInVectors>;
+  const int index = blockIdx.x * (kThreads / kTeam) + threadIdx.x / kTeam;
+  const int64_t row = index / q.groups_in_row, group = index % q.groups_in_row;
+  const int last = kIsShort ? 0 : max(q.length - 1, 0) / Held::kLength * Held::kLength;
+  Held piece(q, row, group * q.length, index < q.groups ? q.length : 0);
+  pdl_launch_dependents();
+  pdl_wait();
+
+  uint32_t largest = 0;
+  for (int start = last; start >= 0; start -= Held::kLength) {
+    piece.load(start);
+    largest = max(largest, piece.largest());
+  }
+  const float scale = scale_for(unpack<T>(largest_in_team<kTeam>(largest)).x, q.power_of_two);
+  if (index < q.groups && threadIdx.x % kTeam == 0)
+    q.scales.data[row * q.scales.strides[0] + group * q.scales.strides[1]] = scale;
+  for (int start = 0; start <= last; start += Held::kLength) {
+    if (start) piece.load(start);
+    piece.store(scale);
+  }
+}
+
+template <class T, int kTeam>
+Kernel<Quantization> kernel_of(const Quantization& q) {
+  return {q.in_vectors ? quantize<T, kTeam, true> : quantize<T, kTeam, false>,
+          {ceil_div(q.groups, kThreads / kTeam), kThreads}};
+}
+
+template <class T>
+Kernel<Quantization> kernel_of(const Quantization& q) {
+  return q.length <= kShortGroup ? kernel_of<T, 8>(q) : kernel_of<T, kThreads>(q);
+}
+
+}  // namespace
+
+Kernel<Quantization> quantization_kernel(const Quantization& q, bool is_bf16) {
+  return is_bf16 ? kernel_of<bf16>(q) : kernel_of<fp16>(q);
+}
+
+}  // namespace tilewright::gemm

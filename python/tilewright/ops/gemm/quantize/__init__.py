@@ -1,0 +1,1 @@
+"""Quantises activations to fp8, for a GEMM with scales."""
