@@ -91,7 +91,7 @@ class BlockFactors {
 template <int kRows>
 class SwappedBlockFactors {
  public:
-  __device__ __forceinline__ void read(uint32_t step) {
+  __device__ __forceinline__ void read(uint32_t step, int /*row*/ = 0) {
     const float of_b = *scales_at(step);
     const auto* of_a = reinterpret_cast<const float2*>(scales_at(step + scale_offset(0)));
     unrolled<kRows / 8>([&](int i) {

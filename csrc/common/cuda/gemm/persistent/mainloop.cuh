@@ -10,12 +10,19 @@
 
 namespace tilewright::gemm::persistent {
 
-template <class T, class Acc, class Tail, bool kHasBlockScales = false>
+// If `kIsSwapped`, the tile's columns are rows of a, in any number, and a warpgroup has one M
+// block.
+template <class T, class Acc, class Tail, bool kHasBlockScales = false, bool kIsSwapped = false>
 class Mainloop {
  public:
   // A second M block's accumulators start half-way.
   static constexpr int kAccs = Tail::kRunsBeside ? 64 : 128;
   using Accs = Accumulator<2 * kAccs, Acc>;
+
+  // fp8 needs room for a part, and its factors.
+  static constexpr int kMaxOfOneMBlock = kHasBlockScales ? (kIsSwapped ? 160 : 192)
+                                         : kIsFp8<T>     ? 208
+                                                         : 2 * kAccs;
 
   static bool has_loop_for(const Tile& tile) {
     if (kHasBlockScales && tile.columns % kGrain) return false;
@@ -38,9 +45,11 @@ class Mainloop {
   // Only `rows` and `columns` of the tile lie within the result.
   __device__ __forceinline__ void run(Accs& acc, int rows, int columns, int steps) {
     clear(acc);
-    if constexpr (kHasBlockScales) columns = tile_.columns;  // its runs are those of this width
-    if (!kHasTail<Tail> && rows > (group_ + kMaxConsumers) * kMBlockRows)
-      return run<2, kMinOfTwoMBlocks, kAccs>(acc, columns, steps);
+    if constexpr (!kIsSwapped) {
+      if constexpr (kHasBlockScales) columns = tile_.columns;  // its runs are those of this width
+      if (!kHasTail<Tail> && rows > (group_ + kMaxConsumers) * kMBlockRows)
+        return run<2, kMinOfTwoMBlocks, kAccs>(acc, columns, steps);
+    }
     run<1, kGrain, kMaxOfOneMBlock>(acc, columns, steps);
   }
 
@@ -57,15 +66,16 @@ class Mainloop {
 
  private:
   // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
-  static constexpr int kGrain = std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
+  static constexpr int kGrain =
+      std::is_integral_v<Acc> || (kHasBlockScales && !kIsSwapped) ? 16 : 8;
   static constexpr int kMinOfTwoMBlocks = 64;
-  // fp8 needs room for a part, and its factors.
-  static constexpr int kMaxOfOneMBlock = kHasBlockScales ? 192 : kIsFp8<T> ? 208 : 2 * kAccs;
 
   template <int kColumns>
+  using Factors =
+      std::conditional_t<kIsSwapped, SwappedBlockFactors<kColumns>, BlockFactors<kColumns>>;
+  template <int kColumns>
   using Promotion =
-      Fp8Promotion<kColumns,
-                   std::conditional_t<kHasBlockScales, BlockFactors<kColumns>, NoFactors>>;
+      Fp8Promotion<kColumns, std::conditional_t<kHasBlockScales, Factors<kColumns>, NoFactors>>;
 
   struct Step {
     PipelineStage* stage;
@@ -108,7 +118,7 @@ class Mainloop {
     if constexpr (kMin < kMax) {
       if (columns > kMax - kGrain) return run<kMBlocks, kMax, kMax>(acc, columns, steps);
       run<kMBlocks, kMin, kMax - kGrain>(acc, columns, steps);
-    } else if constexpr (kIsFp8<T> && kMBlocks == 1 && kMax <= 128) {
+    } else if constexpr (kIsFp8<T> && kMBlocks == 1 && kMax <= 128 && !kIsSwapped) {
       add_overlapping<kMax>(acc, steps);
     } else if constexpr (kIsFp8<T>) {
       add_alternating<kMBlocks, kMax>(acc, steps);
