@@ -33,7 +33,7 @@ def _product(call: GemmCall) -> Tensor:
     acc = dtypes.accumulator(a.dtype, b.dtype)
     if acc == torch.int32:
         return integer_matmul(a, b, torch.int64)
-    if not call.allow_tf32 and _shortens_fp32(a.device):
+    if not call.allow_tf32 and shortens_fp32(a.device):
         acc = torch.float64
     if call.scale_a is not None and call.scale_b is not None and has_block_scales(call):
         return block_scaled_product(a.to(acc), b.to(acc), call.scale_a, call.scale_b)
@@ -49,7 +49,7 @@ def block_scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor)
     return total
 
 
-def _shortens_fp32(device: torch.device) -> bool:
+def shortens_fp32(device: torch.device) -> bool:
     """Whether the process has told torch that it may multiply fp32 as tf32 or bf16."""
     library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device.type)
     return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")

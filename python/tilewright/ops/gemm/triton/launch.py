@@ -32,7 +32,7 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
         return do_nothing
     batch, m, n, k = sizes_of(call)
     device, acc = call.out.device, dtypes.accumulator(call.a.dtype, call.b.dtype)
-    layouts = _layout_by_tokens(call.a), _layout(call.b)
+    layouts = layout_by_tokens(call.a), layout_of(call.b)
     tiling = choose_tiling(call, vectors=all(layout & IN_VECTORS for layout in layouts))
     parts = choose_parts(call, tiling)
     tile = tiling.block_m, tiling.block_n
@@ -68,7 +68,7 @@ class _Epilogue:
     """Both kernels' arguments from `out` to `OUT_LAYOUT`, for the calls of one signature."""
 
     def __init__(self, call: GemmCall) -> None:
-        self.layout = _layout_by_tokens(call.out)
+        self.layout = layout_by_tokens(call.out)
         if call.c is not None and not have_aligned_rows(call.c):
             self.layout &= ~IN_VECTORS
         scale_a_row, scale_b_column = scale_strides(call)
@@ -109,8 +109,13 @@ def _require_served(call: GemmCall) -> None:
     if (size := max(sizes_of(call))) > _MAX_SIZE:
         raise Declined(f"it takes sizes up to {_MAX_SIZE}, not {size}")
     dtypes.require_no_overflow(call.a, call.b)
+    require_dtypes(call.a, call.b)
+
+
+def require_dtypes(a: Tensor, b: Tensor) -> None:
+    device = a.device
     on_nvidia = device.type == "cuda" and not torch.version.hip
-    needs_e4m3 = torch.float8_e4m3fn in (call.a.dtype, call.b.dtype)
+    needs_e4m3 = torch.float8_e4m3fn in (a.dtype, b.dtype)
     if on_nvidia and needs_e4m3 and torch.cuda.get_device_capability(device) < (8, 9):
         raise Declined(f"float8_e4m3fn needs sm_89 or later, and {device} is older")
 
@@ -119,7 +124,7 @@ def _grid(matrices: int, m: int, n: int, tile: tuple[int, int]) -> tuple[int]:
     return grid(matrices * triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]))
 
 
-def _layout(matrix: Tensor) -> int:
+def layout_of(matrix: Tensor) -> int:
     if have_aligned_rows(matrix):
         return IN_VECTORS
     if have_aligned_rows(matrix.mT):
@@ -127,7 +132,7 @@ def _layout(matrix: Tensor) -> int:
     return BY_COLUMNS if 0 < matrix.stride(-2) < matrix.stride(-1) else 0
 
 
-def _layout_by_tokens(matrix: Tensor) -> int:
+def layout_by_tokens(matrix: Tensor) -> int:
     """No vectors along M: whether they fit would make the variant depend on the exact count."""
-    layout = _layout(matrix)
+    layout = layout_of(matrix)
     return BY_COLUMNS if layout & BY_COLUMNS else layout
