@@ -73,7 +73,7 @@ def _batched(matrix: object, batch: int | str, *shape: int | str) -> list[int | 
 def _epilogue(check: Checker, call: GemmCall) -> None:
     check.integer("activation", call.activation, min=0, max=len(ACTIVATIONS) - 1)
     if call.out.dtype == torch.int32 and call.activation:
-        check.wrong_value("activation", "None with an integer output", repr(activation_of(call)))
+        check.wrong_value("activation", "None with an int32 output", repr(activation_of(call)))
     (_block_scales if has_block_scales(call) else _scales)(check, call)
     if call.bias is not None:
         dtypes = biases(call.a.dtype, call.b.dtype, call.out.dtype)
@@ -103,7 +103,7 @@ def _scales(check: Checker, call: GemmCall) -> None:
             shape = [1] * scale.dim()
         check.tensor(name, scale, shape, [torch.float32])
         if call.out.dtype == torch.int32:
-            check.wrong_value(name, "None with an integer output (see out_dtype)", "a tensor")
+            check.wrong_value(name, "None with an int32 output (see out_dtype)", "a tensor")
 
 
 def _config(check: Checker, call: GemmCall) -> None:
