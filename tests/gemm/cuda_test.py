@@ -9,14 +9,14 @@ import pytest
 import torch
 
 import tilewright
-from kernels.gemm.cases import BF16, E4M3, FP16, FP32, INT8, Case, fused, make_inputs
+from kernels.gemm.cases import BF16, BYTES, E4M3, FP16, FP32, FP64, INT8, Case, fused, make_inputs
 from kernels.gemm.configs import ON_DEMAND
 from tests import harness
 from tests.gemm import support, testbed
 from tilewright import GemmConfig
 from tilewright._runtime import native_cache
 from tilewright._runtime.backend import Unavailable
-from tilewright.ops.gemm.cuda import candidates, library, tuning
+from tilewright.ops.gemm.cuda import candidates, library
 from tilewright.ops.gemm.cuda import launch as cuda
 from tilewright.ops.gemm.cuda.candidates import PERSISTENT_ROWS, Tiling, persistent_widths
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
@@ -25,8 +25,9 @@ from tilewright.ops.gemm.cuda.problem import NAMES
 pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
 DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"i32": INT8}
-SWAP_AB = [kernel for kernel in PREBUILT if kernel.schedule == "swap_ab"]
-PERSISTENT = [kernel for kernel in PREBUILT if kernel.schedule == "persistent"]
+PLAIN = [kernel for kernel in PREBUILT if not kernel.has_block_scales]  # see block_scales_test.py
+SWAP_AB = [kernel for kernel in PLAIN if kernel.schedule == "swap_ab"]
+PERSISTENT = [kernel for kernel in PLAIN if kernel.schedule == "persistent"]
 SWEPT_TILINGS = [
     Tiling(64, 8, 1, 1),
     Tiling(64, 56, 4, 1),
@@ -57,27 +58,8 @@ def config_of(kernel):
     return GemmConfig(**{f: getattr(kernel, f) for f in ("schedule", "tile", "stages", "cluster")})
 
 
-PINNED = {k.name: (case_of(k), config_of(k)) for k in PREBUILT if k not in SWAP_AB + PERSISTENT}
+PINNED = {k.name: (case_of(k), config_of(k)) for k in PLAIN if k not in SWAP_AB + PERSISTENT}
 PINNED |= {name: (case, GemmConfig(**fields)) for name, (case, fields) in ON_DEMAND.items()}
-
-
-@pytest.fixture
-def choose(monkeypatch):
-    """Makes calls with no config take a kernel, and forgets those launches afterwards."""
-    launches = tilewright.gemm.__globals__["GEMM"]._launches
-
-    def force(kernel, splits=1, transposed=False, tiling=None):
-        def choice(choices, problem, gpu, num_sms):
-            forced = candidates.Choice(kernel, problem.transposed() if transposed else problem)
-            if kernel in PERSISTENT:  # it splits as the config says
-                return choices[0]._replace(problem=forced.problem, kernel=kernel, own_tiling=tiling)
-            return forced._replace(splits=min(splits, forced.steps))
-
-        launches.clear()
-        monkeypatch.setattr(tuning, "best", choice)
-
-    yield force
-    launches.clear()
 
 
 @pytest.mark.parametrize("name", PINNED)
@@ -95,6 +77,16 @@ def test_real_values_over_several_waves(name, mode, backend, device):
     case, config = PINNED[name]
     config = replace(config, split_k_mode=mode)
     support.assert_case(fused(replace(case, m=2576, n=4112, k=336)), backend, device, config=config)
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_8_bit_results_of_pinned_kernels(name, backend, device):
+    case, config = PINNED[name]
+    if case.a == FP64:
+        pytest.skip("fp64 has no other results")
+    for out in BYTES:
+        problems = testbed.universal(replace(case, out=out), config, modes=["batched"], alpha=1.5)
+        testbed.run([problem for problem in problems if problem.count == 2], backend, device)
 
 
 @pytest.mark.parametrize("shared", ["a", "b"])
@@ -183,17 +175,19 @@ def test_the_short_endings_give_the_whole_epilogue_s_bits(
         harness.assert_same_bits(support.result(inputs, backend), expected)
 
 
+@pytest.mark.parametrize("out", [FP32, *BYTES], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP16, E4M3, INT8], ids=str)
-def test_unsplit_kernels_agree_by_bits(dtype, choose, backend, device):
+def test_unsplit_kernels_agree_by_bits(dtype, out, choose, backend, device):
     """Batch-invariant mode lets M choose among them."""
-    case = fused(Case(200, 520, 1040, dtype, out=FP32))
+    case = fused(Case(200, 520, 1040, dtype, out=out))
     inputs, results = make_inputs(case, device), []
-    kernels = [k for k in PREBUILT if k.schedule != "simt" and case_of(k) == Case(a=dtype, b=dtype)]
+    kernels = [k for k in PLAIN if k.schedule != "simt" and case_of(k) == Case(a=dtype, b=dtype)]
     for kernel, transposed in itertools.product(kernels, (False, True)):
         choose(kernel, transposed=transposed)
         results.append(support.result(inputs, backend))
         harness.assert_same_bits(results[-1], results[0])
     assert len(results) >= 10
+    support.assert_near_oracle(results[0], inputs)
 
 
 @pytest.mark.sanitizer

@@ -4,6 +4,7 @@
 
 #include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/gemm/cuda/int4/binding.h"
+#include "csrc/gemm/cuda/quantize.h"
 #include "csrc/gemm/cuda/reduce.h"
 
 namespace tilewright::gemm {
@@ -65,11 +66,16 @@ class Gemm : public Binding<Params> {
     bind_matrix(p.c, problem["c"], "c"), bind_matrix(p.out, problem["out"], "out");
     bind(p.alpha, "alpha"), bind(p.beta, "beta");
 
-    const Record strides = problem["scale_strides"];
-    p.row_scale = {nullptr, strides.item(0).as<int64_t>(), Type::kF32};
-    p.column_scale = {nullptr, strides.item(1).as<int64_t>(), Type::kF32};
-    bind(p.row_scale.data, tensor(transposed ? "scale_b" : "scale_a"));
-    bind(p.column_scale.data, tensor(transposed ? "scale_a" : "scale_b"));
+    if (problem.get<bool>("has_block_scales")) {
+      bind_matrix(p.a_scales, problem["block_scales"].item(0), "scale_a");
+      bind_matrix(p.b_scales, problem["block_scales"].item(1), "scale_b");
+    } else {
+      const Record strides = problem["scale_strides"];
+      p.row_scale = {nullptr, strides.item(0).as<int64_t>(), Type::kF32};
+      p.column_scale = {nullptr, strides.item(1).as<int64_t>(), Type::kF32};
+      bind(p.row_scale.data, tensor(transposed ? "scale_b" : "scale_a"));
+      bind(p.column_scale.data, tensor(transposed ? "scale_a" : "scale_b"));
+    }
     if (const Tensor given = tensor("bias")) {
       Vector& bias = transposed ? p.row_bias : p.column_bias;
       bias = {nullptr, given.stride(0), type_of(plan, "bias_type")};
@@ -104,12 +110,31 @@ class Gemm : public Binding<Params> {
   std::optional<Kernel<Reduction>> reduction_;
 };
 
+class Quantize : public Binding<Quantization> {
+ public:
+  Quantize(const Record& call, const Record& plan) : Binding(call) {
+    Quantization& q = params_;
+    const Tensor x = bind(q.x, "x"), scales = bind(q.scales, "scales");
+    bind(q.codes, "codes");
+    q.groups_in_row = scales.size(1), q.groups = scales.size(0) * scales.size(1);
+    q.length = plan.get("length"), q.in_vectors = plan.get<bool>("in_vectors");
+    q.power_of_two = call.get<bool>("power_of_two");
+    kernel_ = quantization_kernel(q, x.is("bfloat16"));
+  }
+
+  void launch(Quantization& q, uintptr_t stream) const { kernel_->launch(q, stream); }
+
+ private:
+  std::optional<Kernel<Quantization>> kernel_;
+};
+
 }  // namespace
 
 PYBIND11_MODULE(_gemm_cuda, module) {
   define_common(module);
   define_op<Gemm>(module, "gemm");
   define_op<w4::Gemm>(module, "gemm_int4");
+  define_op<Quantize>(module, "quantize");
 }
 
 }  // namespace tilewright::gemm

@@ -38,6 +38,9 @@ struct Vector {
 
 // out = activation(alpha * row_scale * column_scale * (a @ b^T) + beta * c + either bias)
 struct Problem {
+  // Whether `out` and `c` may have 8 bits. A derived problem that says no has shorter kernels.
+  static constexpr bool kHasByteResults = true;
+
   int batches, m, n, k;
   Matrix a, b;  // [m, k] and [n, k]
   Matrix c, out;
@@ -52,6 +55,9 @@ struct Problem {
 
   // For a kernel that takes its tile at run time.
   int tile_m, tile_n, cluster_m, cluster_n;
+
+  // For a kernel with block scales: fp32 [m, k / 128] and [n / 128, k / 128].
+  Matrix a_scales, b_scales;
 };
 
 // For a K-major operand of `rows` rows. A copy brings one step of `box_rows` of them.

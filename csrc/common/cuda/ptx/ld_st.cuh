@@ -100,6 +100,14 @@ __device__ __forceinline__ void cp_async_word(uint32_t target, const void* sourc
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
+__device__ __forceinline__ void cp_async_word(uint32_t target, const void* source, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
+          target),
+      "l"(source), "r"(int{wanted})
+      : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -110,6 +118,8 @@ template <int kPending>
 __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+__device__ __forceinline__ void cp_async_wait_all() { cp_async_commit(), cp_async_wait<0>(); }
 
 __device__ __forceinline__ Packed<8> load_shared(uint32_t source) {
   Packed<8> values;

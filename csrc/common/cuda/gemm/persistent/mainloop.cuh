@@ -6,18 +6,26 @@
 #pragma once
 
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
-#include "csrc/common/cuda/gemm/persistent/tile.cuh"
+#include "csrc/common/cuda/gemm/persistent/scales.cuh"
 
 namespace tilewright::gemm::persistent {
 
-template <class T, class Acc, class Tail>
+// If `kIsSwapped`, the tile's columns are rows of a, in any number, and a warpgroup has one M
+// block.
+template <class T, class Acc, class Tail, bool kHasBlockScales = false, bool kIsSwapped = false>
 class Mainloop {
  public:
   // A second M block's accumulators start half-way.
   static constexpr int kAccs = Tail::kRunsBeside ? 64 : 128;
   using Accs = Accumulator<2 * kAccs, Acc>;
 
+  // fp8 needs room for a part, and its factors.
+  static constexpr int kMaxOfOneMBlock = kHasBlockScales ? (kIsSwapped ? 160 : 192)
+                                         : kIsFp8<T>     ? 208
+                                                         : 2 * kAccs;
+
   static bool has_loop_for(const Tile& tile) {
+    if (kHasBlockScales && tile.columns % kGrain) return false;
     if (Tail::kRunsBeside && tile.m_blocks > 1) return false;
     if (tile.m_blocks <= kMaxConsumers) return tile.columns <= kMaxOfOneMBlock;
     return !kHasTail<Tail> && kMinOfTwoMBlocks <= tile.columns && tile.columns <= kAccs;
@@ -29,15 +37,19 @@ class Mainloop {
         zeros_(shared_address(&shared.zeros)),
         group_(group),
         first_a_(operand_at(group * kMBlockRows)),
-        first_b_(operand_at(tile.rows())) {}
+        first_b_(operand_at(tile.rows())),
+        first_scales_(kHasBlockScales ? first_scales(tile) : 0) {}
 
   __device__ void consumer_wait() const { pipeline_.consumer_wait(); }
 
   // Only `rows` and `columns` of the tile lie within the result.
   __device__ __forceinline__ void run(Accs& acc, int rows, int columns, int steps) {
     clear(acc);
-    if (!kHasTail<Tail> && rows > (group_ + kMaxConsumers) * kMBlockRows)
-      return run<2, kMinOfTwoMBlocks, kAccs>(acc, columns, steps);
+    if constexpr (!kIsSwapped) {
+      if constexpr (kHasBlockScales) columns = tile_.columns;  // its runs are those of this width
+      if (!kHasTail<Tail> && rows > (group_ + kMaxConsumers) * kMBlockRows)
+        return run<2, kMinOfTwoMBlocks, kAccs>(acc, columns, steps);
+    }
     run<1, kGrain, kMaxOfOneMBlock>(acc, columns, steps);
   }
 
@@ -53,21 +65,29 @@ class Mainloop {
   }
 
  private:
-  // wgmma's widths go in these steps.
-  static constexpr int kGrain = std::is_integral_v<Acc> ? 16 : 8;
+  // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
+  static constexpr int kGrain =
+      std::is_integral_v<Acc> || (kHasBlockScales && !kIsSwapped) ? 16 : 8;
   static constexpr int kMinOfTwoMBlocks = 64;
-  static constexpr int kMaxOfOneMBlock = kIsFp8<T> ? 208 : 2 * kAccs;  // fp8 needs room for a part
+
+  template <int kColumns>
+  using Factors =
+      std::conditional_t<kIsSwapped, SwappedBlockFactors<kColumns>, BlockFactors<kColumns>>;
+  template <int kColumns>
+  using Promotion =
+      Fp8Promotion<kColumns, std::conditional_t<kHasBlockScales, Factors<kColumns>, NoFactors>>;
 
   struct Step {
     PipelineStage* stage;
     KMajorDescriptor a, b;
+    uint32_t scales;
 
     __device__ KMajorDescriptor a_of(int m_block) const {
       return a.advanced(m_block * kMaxConsumers * kMBlockRows * SmemTile::kRowBytes);
     }
     __device__ Step next(const Tile& tile) const {
       const int bytes = tile.pipeline.stage_rows * SmemTile::kRowBytes;
-      return {stage + 1, a.advanced(bytes), b.advanced(bytes)};
+      return {stage + 1, a.advanced(bytes), b.advanced(bytes), scales + bytes};
     }
   };
 
@@ -98,7 +118,7 @@ class Mainloop {
     if constexpr (kMin < kMax) {
       if (columns > kMax - kGrain) return run<kMBlocks, kMax, kMax>(acc, columns, steps);
       run<kMBlocks, kMin, kMax - kGrain>(acc, columns, steps);
-    } else if constexpr (kIsFp8<T> && kMBlocks == 1 && kMax <= 128) {
+    } else if constexpr (kIsFp8<T> && kMBlocks == 1 && kMax <= 128 && !kIsSwapped) {
       add_overlapping<kMax>(acc, steps);
     } else if constexpr (kIsFp8<T>) {
       add_alternating<kMBlocks, kMax>(acc, steps);
@@ -155,8 +175,8 @@ class Mainloop {
   template <int kColumns>
   __device__ __forceinline__ void add_overlapping(Accs& acc, int steps) {
     constexpr int kTurn = 4;
-    Fp8Promotion<kColumns> parts[2];
-    const auto start_step = [&](Fp8Promotion<kColumns>& part) {
+    Promotion<kColumns> parts[2];
+    const auto start_step = [&](Promotion<kColumns>& part) {
       consumer_wait();
       const Step step = take();
       start(part, step, 0);
@@ -187,7 +207,7 @@ class Mainloop {
   // run.
   template <int kMBlocks, int kColumns>
   __device__ __forceinline__ void add_alternating(Accs& acc, int steps) {
-    Fp8Promotion<kColumns> part;
+    Promotion<kColumns> part;
     consumer_wait();
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
@@ -204,9 +224,12 @@ class Mainloop {
   }
 
   template <int kColumns>
-  __device__ __forceinline__ static void start(Fp8Promotion<kColumns>& promotion, const Step& step,
-                                               int m_block) {
-    promotion.start([&](auto& part) { wgmma_tiles<T>(part, step.a_of(m_block), step.b, false); });
+  __device__ __forceinline__ void start(Promotion<kColumns>& promotion, const Step& step,
+                                        int m_block) const {
+    const int row =
+        (group_ + m_block * kMaxConsumers) * kMBlockRows + warp_index() % 4 * 16 + lane_row();
+    promotion.start([&](auto& part) { wgmma_tiles<T>(part, step.a_of(m_block), step.b, false); },
+                    step.scales, row);
   }
 
   // In a wide tile, the second warpgroup holds back its last steps until the first is done. Each
@@ -225,7 +248,8 @@ class Mainloop {
   // The first of so many `steps`, which may not pass the phase's end.
   __device__ __forceinline__ Step take(int steps = 1) {
     const int bytes = pipeline_.first_row() * SmemTile::kRowBytes;
-    const Step step = {&pipeline_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes)};
+    const Step step = {&pipeline_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes),
+                       first_scales_ + bytes};
     pipeline_.advance(steps);
     return step;
   }
@@ -242,6 +266,7 @@ class Mainloop {
   const uint32_t zeros_;
   const int group_;
   const KMajorDescriptor first_a_, first_b_;
+  const uint32_t first_scales_;
 };
 
 }  // namespace tilewright::gemm::persistent
