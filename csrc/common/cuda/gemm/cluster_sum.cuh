@@ -25,8 +25,8 @@ class ClusterSum {
   }
 
   // All threads of the cluster share the tile at `at`, four neighbours of `kRows` rows at a time.
-  template <int kThreads, int kRows = 1>
-  __device__ __forceinline__ static void add_and_finish(const Problem& p, int block, Coord3 at) {
+  template <int kThreads, int kRows = 1, class P>
+  __device__ __forceinline__ static void add_and_finish(const P& p, int block, Coord3 at) {
     constexpr int kQuadsAcross = kN / 4;
     const int quads = ceil_div(min(kM, p.m - at.row), kRows) * kQuadsAcross;
 #pragma unroll 1

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "csrc/common/cuda/gemm/block_scales.cuh"
+#include "csrc/common/cuda/gemm/cluster_sum.cuh"
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
 #include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
@@ -41,8 +42,8 @@ class SwapAbBlock {
   static constexpr bool kHasSecondLoader = kHasTail<Tail> || kHasBlockScales;
   static_assert(!kHasBlockScales || (!kHasTail<Tail> && scale_run(kN) == kN));
   static constexpr int kScaleBytes = kHasBlockScales * scale_offset(kM);
-  static constexpr int kAccStride = kN + 4;  // free of bank conflicts
-  static_assert(kM * kAccStride * sizeof(Acc) <= kStages * kStageBytes);
+  using Sum = ClusterSum<Acc, kM, kN>;
+  static_assert(Sum::kBytes <= kStages * kStageBytes);
 
   using Accs = Accumulator<kM, Acc>;
   using Stages = Pipeline<StaticState<kStages>>;
@@ -50,7 +51,6 @@ class SwapAbBlock {
  public:
   static constexpr int kThreads = (kConsumerWarps + 1 + kHasSecondLoader) * kWarpSize;
   static constexpr int kSharedBytes = kStages * (kStageBytes + kScaleBytes) + SmemTile::kAlignment;
-  static constexpr int kMaxSplits = 8;
 
   __device__ SwapAbBlock(const SwapAbParams<Tail>& params, PipelineStage* stages)
       : params_(params), p_(params.problem), stages_(stages), part_(blockIdx.x % p_.splits) {
@@ -92,9 +92,9 @@ class SwapAbBlock {
       load_scales();
     }
     __syncthreads();
-    if (multiplies) lay_out(acc);
+    if (multiplies) Sum::lay_out(acc, 16 * warp_index());
     cluster_sync();
-    add_and_finish();
+    Sum::template add_and_finish<kThreads>(p_, part_, {batch_, row_, column_});
     if (p_.splits > 1) cluster_sync();  // no block may end while another reads its accumulators
   }
 
@@ -174,37 +174,6 @@ class SwapAbBlock {
       const Stages at = Stages(stages_).after(steps_);
       at.consumer_wait();
       if (part_ == 0) Tail::add_swapped(acc, b_smem(at.index()));
-    }
-  }
-
-  // Writes the block's accumulators over the stages, as rows of the output.
-  __device__ __forceinline__ static void lay_out(const Accs& acc) {
-    Acc* own = static_cast<Acc*>(__cvta_shared_to_generic(smem_base().address)) +
-               2 * lane_part() * kAccStride + 16 * warp_index() + lane_row();
-    unrolled<kM / 2>(
-        [&](int i) { own[(i / 4 * 8 + i % 2) * kAccStride + i / 2 % 2 * 8] = acc[i]; });
-  }
-
-  // All threads of the cluster share the tile, four neighbours at a time.
-  __device__ __forceinline__ void add_and_finish() const {
-    constexpr int kQuadsAcross = kN / 4;
-    const int quads = min(kM, p_.m - row_) * kQuadsAcross;
-#pragma unroll 1
-    for (int quad = part_ * kThreads + threadIdx.x; quad < quads; quad += p_.splits * kThreads) {
-      const int row = quad / kQuadsAcross, column = quad % kQuadsAcross * 4;
-      const uint32_t address = smem_base().address + (row * kAccStride + column) * sizeof(Acc);
-      float4 parts[kMaxSplits];
-      unrolled<kMaxSplits>([&](int part) {
-        if (part < p_.splits) parts[part] = ld_dsmem(part, address);
-      });
-      Acc total[1][4];
-      unrolled<kMaxSplits>([&](int part) {
-        Acc four[4];
-        memcpy(four, &parts[part], sizeof(four));
-        if (part >= p_.splits) return;
-        for_each(total, [&](Acc& sum, int, int j) { sum = part ? plus(sum, four[j]) : four[j]; });
-      });
-      finish(p_, Patch<1, 0, 2, 2>{batch_, row_ + row, column_ + column}, total);
     }
   }
 
