@@ -88,10 +88,10 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   }
   __syncthreads();
   if (warp >= 4) {
-    warpgroup_reg_alloc<232>();
+    warpgroup_reg_alloc<240>();
     multiply_tiles(params, stages, warp / 4 - 1);
   } else {
-    warpgroup_reg_dealloc<40>();
+    warpgroup_reg_dealloc<24>();
     if (warp == 0 && elect_one()) load_tiles(params, stages);
   }
 }

@@ -22,6 +22,8 @@ struct Layout {
 };
 
 struct Problem : gemm::Problem {
+  static constexpr bool kHasByteResults = false;
+
   Layout layout;
   int stages, early, trigger, warpgroups, balances;  // KNOB
 

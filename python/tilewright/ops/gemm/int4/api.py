@@ -14,9 +14,9 @@ from tilewright.ops.gemm.int4.calls import Int4Call
 from tilewright.ops.gemm.int4.weights import Int4Weights
 
 if TYPE_CHECKING:
-    from tilewright.ops.gemm.int4 import triton
+    from tilewright.ops.gemm.int4.triton import launch as triton
 else:
-    triton = Deferred("tilewright.ops.gemm.int4.triton")
+    triton = Deferred("tilewright.ops.gemm.int4.triton.launch")
 
 
 GEMM_INT4 = Op(

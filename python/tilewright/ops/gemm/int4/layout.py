@@ -1,4 +1,4 @@
-"""How 4-bit weights are packed, for every back end. Pickles hold it: any change needs a new VERSION.
+"""How 4-bit weights are packed, for every back end. Pickles hold it: a change needs a new VERSION.
 
 The records are uint8 [steps, slabs, bytes], each for STEP values of K and SLAB columns. What lies
 past K or N is padding. A record has, in the order in which the threads of a wgmma take them:

@@ -1,22 +1,15 @@
-"""W4A16 in Triton. A program multiplies one slab of columns by BLOCK_M rows, over all of K."""
+"""The Triton kernel of W4A16. A program multiplies one slab by BLOCK_M rows, over all of K."""
 
 import triton
 import triton.language as tl
 
-from tilewright._runtime import modes
-from tilewright._runtime.backend import Declined, Launch, do_nothing
 from tilewright._runtime.triton_support import (
     aligned,
-    grid,
-    have_aligned_rows,
     kernel,
-    on_device,
-    require_triton,
     widen,
 )
 from tilewright.ops.gemm.int4 import layout
-from tilewright.ops.gemm.int4.calls import Int4Call
-from tilewright.ops.gemm.triton.matrices import IN_VECTORS, load, store
+from tilewright.ops.gemm.triton.matrices import load, store
 from tilewright.ops.gemm.triton.numeric import activate, convert, mma
 
 _STEP, _SLAB = tl.constexpr(layout.STEP), tl.constexpr(layout.SLAB)
@@ -24,33 +17,8 @@ _CODE_BYTES = tl.constexpr(layout.CODE_BYTES)
 _SYMMETRIC_ZERO = tl.constexpr(layout.SYMMETRIC_ZERO)
 
 
-def gemm(call: Int4Call) -> Launch[Int4Call]:
-    require_triton(call.a.device)
-    if not call.out.numel():
-        return do_nothing
-    if call.records.data_ptr() % 16:
-        raise Declined("it needs records that start on 16 bytes")
-    m, n, k = len(call.a), call.n, call.k
-    block_m = 64 if modes.batch_invariant else 16 if m <= 32 else 64 if m <= 64 else 128
-    multiply = _multiply[grid(triton.cdiv(m, block_m) * call.records.shape[1], m, n, k)]
-    in_vectors = call.order is None and have_aligned_rows(call.a)
-    fixed = (
-        *(m, n, k, *call.a.stride(), *call.out.stride()),
-        *((0, 0) if call.bias is None else (1, *call.bias.stride())),
-        call.activation,
-        *(IN_VECTORS * in_vectors, IN_VECTORS * have_aligned_rows(call.out)),
-        *(layout.STEP // call.group, call.has_zeros, block_m),
-    )
-
-    def launch(call: Int4Call) -> None:
-        bias = call.out if call.bias is None else call.bias  # None would be another variant
-        multiply(call.a, call.records, call.order, call.out, bias, *fixed, num_stages=2)
-
-    return on_device(call.a.device, launch)
-
-
 @kernel
-def _multiply(
+def multiply_int4(
     a,
     records,
     order,
