@@ -18,18 +18,20 @@ struct PersistentParams {
   TileSchedule schedule;
   Feed<Tile> feed;
   int places;
-  EpilogueParams epilogue;
+  TmaStoreDescriptor store;
 
   explicit PersistentParams(const Problem& p)
       : problem(p),
         feed(p.transposed(), std::min(p.stages * 1024, kBytes - kPlaceBytes)),
         places((kBytes - feed.shared_bytes()) / kPlaceBytes),
-        epilogue(p, Tile::kTokens, places) {}
+        store(TmaStoreDescriptor::of(p, Tile::kTokens, places)) {
+    if (!store.places) throw std::logic_error("tilewright: TMA cannot store this result");
+  }
 
   int shared_bytes() const {
     return feed.shared_bytes() + places * kPlaceBytes + SmemTile::kAlignment;
   }
-  void retarget() { feed.retarget(problem.b, problem.a), epilogue.retarget(problem); }
+  void retarget() { feed.retarget(problem.b, problem.a), store.retarget(problem.out); }
 };
 
 template <class Tile>
@@ -44,34 +46,51 @@ __device__ __forceinline__ void load_tiles(const PersistentParams<Tile>& params,
                    work.end_step});
 }
 
+// It has only the options that int4 takes, and the bits of `Epilogue`.
+template <class Tile, int kTokens>
+__device__ __forceinline__ void finish_slab(const PersistentParams<Tile>& params,
+                                            const WorkTile& work, int slab, TmaStoreBuffer& buffer,
+                                            Accumulator<kTokens>& acc) {
+  const Problem& p = params.problem;
+  const int warp = warp_index() % 4, row = work.tile_m * Tile::kColumns + slab * kSlabColumns;
+  if (!take_turn<float, kTokens / 2>(params.schedule, work, 4 * slab + warp, 4 * Tile::kAllSlabs,
+                                     acc))
+    return;
+  float biases[2] = {-0.0f, -0.0f};  // which change no bit
+  with_type<float>(p.row_bias.data, p.row_bias.type, [&](const auto* data) {
+    unrolled<2>([&](int i) {
+      if (data)
+        biases[i] =
+            float(data[min(row + 16 * warp + lane_row() + 8 * i, p.m - 1) * p.row_bias.stride]);
+    });
+  });
+  unrolled<kTokens / kSubtileSide>([&](int subtile) {
+    float values[2][16];
+    for_each(values, [&](float& x, int i, int j) {
+      x = plus(acc_in_subtile<kTokens>([&](int at) { return acc[at]; }, subtile, i, j), biases[i]);
+    });
+    with_activation<float>(p.activation, [&](auto function) {
+      for_each(values, [&](float& x, int, int) { x = function(x); });
+    });
+    const int token = work.tile_n * kTokens + subtile * kSubtileSide;
+    if (row < p.m && token < p.n) buffer.send(values, p.out.type, {0, row, token}, false);
+  });
+}
+
 template <class Tile>
 __device__ __forceinline__ void multiply_tiles(const PersistentParams<Tile>& params,
                                                PipelineStage* stages, int warpgroup) {
-  constexpr int kTokens = Tile::kTokens;
   Mainloop<Tile> mainloop(params.feed, stages, warpgroup);
-  TmaStoreBuffer buffer(
-      params.epilogue.store,
-      smem_base().below(params.feed.pipeline.rows() + warpgroup * params.places * kSubtileSide));
+  TmaStoreBuffer buffer(params.store, smem_base().below(params.feed.pipeline.rows() +
+                                                        warpgroup * params.places * kSubtileSide));
   TileScheduler scheduler(params.schedule, blockIdx.x);
   pdl_wait();
   for (WorkTile work; scheduler.next(work);) {
     typename Mainloop<Tile>::Accs acc;
     mainloop.run(acc, work.steps());
     if (scheduler.is_done()) pdl_launch_dependents();
-    // If it sees a mere copy, ptxas tries to share the registers, fails, and serialises.
-    const float nothing = uniform(-0.0f);
-#pragma unroll 1
-    for (int i = 0; i < Tile::kSlabs; ++i) {
-      const int slab = warpgroup * Tile::kSlabs + i;
-      const Coord3 at = {0, work.tile_m * Tile::kColumns + slab * kSlabColumns,
-                         work.tile_n * kTokens};
-      if (take_turn<float, kTokens / 2>(params.schedule, work, 4 * slab + warp_index() % 4,
-                                        4 * Tile::kAllSlabs, acc[0])) {
-        finish_subtiles<kTokens>(params.problem, params.epilogue, buffer, at, kTokens,
-                                 [&](int j) { return acc[0][j]; });
-      }
-      unrolled<kTokens / 2>([&](int j) { acc[0][j] = plus(acc[Tile::kSlabs - 1][j], nothing); });
-    }
+    finish_slab(params, work, warpgroup * Tile::kSlabs, buffer, acc[0]);
+    if constexpr (Tile::kSlabs == 2) finish_slab(params, work, warpgroup * 2 + 1, buffer, acc[1]);
   }
   buffer.clear();
 }
@@ -88,10 +107,10 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   }
   __syncthreads();
   if (warp >= 4) {
-    warpgroup_reg_alloc<240>();
+    warpgroup_reg_alloc<232>();
     multiply_tiles(params, stages, warp / 4 - 1);
   } else {
-    warpgroup_reg_dealloc<24>();
+    warpgroup_reg_dealloc<40>();
     if (warp == 0 && elect_one()) load_tiles(params, stages);
   }
 }
