@@ -1,5 +1,5 @@
 // The 8-bit types of a result. All travel as plain bytes, so that the epilogue has one copy of its
-// loads and stores for the four of them.
+// stores for the four of them.
 #pragma once
 
 #include "csrc/common/cuda/gemm/problem.h"
@@ -9,13 +9,6 @@ namespace tilewright::gemm {
 
 __device__ __forceinline__ bool is_byte(Type type) {
   return type >= Type::kE4m3 && type <= Type::kU8;
-}
-
-__device__ __forceinline__ float from_byte(Type type, uint8_t byte) {
-  const fp16 real = type == Type::kE4m3 ? __nv_cvt_fp8_to_halfraw(byte, __NV_E4M3)
-                                        : __half_raw{static_cast<uint16_t>(byte << 8)};
-  const int whole = type == Type::kI8 ? static_cast<int8_t>(byte) : byte;
-  return type <= Type::kE5m2 ? float(real) : float(whole);
 }
 
 // Calls `visit` with a function that rounds a float to the nearest finite value of `type`, with

@@ -150,19 +150,11 @@ class Epilogue {
 
   __device__ __forceinline__ void add_c() {
     const Value beta = Value(p_.beta);
-    const auto add = [&](const auto* c, auto widen) {
+    with_type<Value>(p_.c.data, p_.c.type, [&](const auto* c) {
       for_each(values, [&](Value& x, int i, int j) {
-        x = plus(x, times(beta, widen(c[row_start(p_.c, i) + column(j) * p_.c.column_stride])));
+        x = plus(x, times(beta, Value(c[row_start(p_.c, i) + column(j) * p_.c.column_stride])));
       });
-    };
-    if constexpr (kBytes) {
-      if (__builtin_expect(is_byte(p_.c.type), false)) {
-        return add(static_cast<const uint8_t*>(p_.c.data),
-                   [&](uint8_t byte) { return from_byte(p_.c.type, byte); });
-      }
-    }
-    with_type<Value>(p_.c.data, p_.c.type,
-                     [&](const auto* c) { add(c, [](auto x) { return Value(x); }); });
+    });
   }
 
   __device__ __forceinline__ void add_bias() {

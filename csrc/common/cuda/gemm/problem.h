@@ -38,7 +38,7 @@ struct Vector {
 
 // out = activation(alpha * row_scale * column_scale * (a @ b^T) + beta * c + either bias)
 struct Problem {
-  // Whether `out` and `c` may have 8 bits. A derived problem that says no has shorter kernels.
+  // Whether `out` may have 8 bits. A derived problem that says no has shorter kernels.
   static constexpr bool kHasByteResults = true;
 
   int batches, m, n, k;

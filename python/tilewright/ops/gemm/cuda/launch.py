@@ -21,7 +21,7 @@ from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.gemm.cuda import library, pinning, tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates
 from tilewright.ops.gemm.cuda.kernels import simt
-from tilewright.ops.gemm.cuda.problem import NAMES, describe
+from tilewright.ops.gemm.cuda.problem import NAMES, describe, widens_c
 
 _MAX_SIZE = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
 
@@ -75,6 +75,9 @@ def _bind_best_that_fits(
 
 def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
     """The launch of one choice, which is compiled now if need be."""
+    if widens_c(call):
+        launch = bind(_with_fp16_c(call), choice)
+        return lambda call: launch(_with_fp16_c(call))
     return binding.bind(
         "gemm",
         "gemm",
@@ -84,6 +87,12 @@ def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
         make_launcher=library.address_of(choice.kernel) if choice.problem.k else 0,
         bias_type=None if call.bias is None else NAMES[call.bias.dtype],
     )
+
+
+def _with_fp16_c(call: GemmCall) -> GemmCall:
+    """fp16 holds every value of the 8-bit types."""
+    assert call.c is not None
+    return call._replace(c=call.c.new_empty(call.c.shape, dtype=torch.float16).copy_(call.c))
 
 
 def _split(choice: Choice, config: GemmConfig) -> Choice:

@@ -92,11 +92,23 @@ def describe(call: GemmCall) -> Problem:
         a, b = _without_idle_strides(a, batches, m), _without_idle_strides(b, batches, n)
     return Problem(
         *(batches, m, n, k),
-        *(a, b, out if call.c is None else _matrix(call.c), out),
+        *(a, b, _c_matrix(call), out),
         scale_strides=scale_strides(call),
         accumulator=NAMES[dtypes.accumulator(call.a.dtype, call.b.dtype)],
         is_exact_fp32=call.a.dtype == torch.float32 and not call.allow_tf32,
     )
+
+
+def widens_c(call: GemmCall) -> bool:
+    """Whether the kernel reads a compact fp16 copy of c. Code for bytes there would spill."""
+    return call.c is not None and call.c.itemsize == 1
+
+
+def _c_matrix(call: GemmCall) -> Matrix:
+    if widens_c(call):
+        m, n = call.out.shape[-2:]
+        return Matrix("f16", m * n, n, 1, is_aligned=True)
+    return _matrix(call.out if call.c is None else call.c)
 
 
 def _matrix(tensor: Tensor) -> Matrix:
