@@ -95,6 +95,7 @@ def test_a_tensor_that_is_missing_or_misshapen_is_named(name, key):
         ("codes", lambda x: x[:-2], ValueError, "scales must be one row, or .* 190, got 3 rows"),
         ("scales", torch.Tensor.float, TypeError, "scales must be torch.float16 or"),
         ("scales", lambda x: x.T, ValueError, "scales must be of shape"),
+        ("scales", lambda x: x - 2.0**26, ValueError, r"scales must be below 2\^26"),
         ("zeros", lambda x: x[:1], ValueError, "zeros must be of shape"),
         ("zeros", lambda x: x + 16, ValueError, "zeros must be from 0 to 15"),
         ("group_index", lambda x: x // 2, ValueError, "group_index must be each group's number 64"),

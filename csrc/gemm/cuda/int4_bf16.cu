@@ -2,8 +2,6 @@
 
 namespace tilewright::gemm::w4 {
 
-Launcher bf16_launcher(const Problem& p, bool is_persistent) {
-  return launcher<bf16>(p, is_persistent);
-}
+Launcher bf16_launcher(const Problem& p) { return launcher<bf16>(p); }
 
 }  // namespace tilewright::gemm::w4

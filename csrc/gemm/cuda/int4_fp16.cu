@@ -2,8 +2,6 @@
 
 namespace tilewright::gemm::w4 {
 
-Launcher fp16_launcher(const Problem& p, bool is_persistent) {
-  return launcher<fp16>(p, is_persistent);
-}
+Launcher fp16_launcher(const Problem& p) { return launcher<fp16>(p); }
 
 }  // namespace tilewright::gemm::w4

@@ -106,7 +106,6 @@ TILEWRIGHT_RS(16, 8, "{%9, %10, %11, %12}, %13, add, 1, 1, %14")
 TILEWRIGHT_RS(32, 16, "{%17, %18, %19, %20}, %21, add, 1, 1, %22")
 TILEWRIGHT_RS(64, 32, "{%33, %34, %35, %36}, %37, add, 1, 1, %38")
 TILEWRIGHT_RS(128, 64, "{%65, %66, %67, %68}, %69, add, 1, 1, %70")
-TILEWRIGHT_RS(192, 96, "{%97, %98, %99, %100}, %101, add, 1, 1, %102")
 // clang-format on
 
 }  // namespace tilewright::wgmma_shapes

@@ -17,7 +17,7 @@ struct Params {
 
 class Gemm : public Binding<Params> {
  public:
-  // The plan has a `Choice` of ops/gemm/int4/cuda.py.
+  // The plan has a `Choice` of ops/gemm/int4/cuda/tuning.py.
   Gemm(const Record& call, const Record& plan) : Binding(call) {
     Problem& p = params_.problem;
     const Record choice = plan["choice"];
@@ -27,8 +27,8 @@ class Gemm : public Binding<Params> {
     p.alpha = 1, p.activation = Activation(call.get("activation"));
     p.tile_m = choice.get("tokens"), p.tile_n = choice.get("columns");
     p.splits = choice.get("splits");
-    p.stages = choice.get("kb"), p.early = choice.get("early"), p.trigger = choice.get("trigger"),
-    p.warpgroups = choice.get("warpgroups"), p.balances = choice.get("balances");  // KNOB
+    p.is_persistent = choice.get<bool>("is_persistent");
+    p.blocks_per_sm = choice.get("blocks_per_sm");
     p.split_mode = choice.get<bool>("streams") ? SplitMode::kStreamK : SplitMode::kSerial;
     bind_matrix(p.out, out), bind(p.b.data, tensor("records"));
     if (const Tensor bias = bind(p.column_bias.data, tensor("bias")))
@@ -41,7 +41,7 @@ class Gemm : public Binding<Params> {
     const bool gathers = plan.get<bool>("gathers");
     gathers ? bind_gather(a) : bind_matrix(p.a, a);
     const auto make = a.is("bfloat16") ? bf16_launcher : fp16_launcher;
-    launcher_ = make(params_for(call.object(), {}).problem, choice.get<bool>("is_persistent"));
+    launcher_ = make(params_for(call.object(), {}).problem);
 
     const int64_t copy_bytes = gathers ? p.m * p.a.row_stride * a.itemsize : 0;
     const Tensor memory = scratch(copy_bytes + launcher_->scratch_bytes());

@@ -11,26 +11,23 @@ namespace tilewright::gemm::w4 {
 
 template <class Tile>
 struct PersistentParams {
-  static constexpr int kBytes = 226 * 1024 - SmemTile::kAlignment;
-  static constexpr int kPlaceBytes = Tile::kWarpgroups * kSubtileBytes;  // one in each store buffer
+  static constexpr int kPlaces = Tile::kSlabs * Tile::kTokens / kSubtileSide;  // for a whole tile
+  static constexpr int kOtherBytes =
+      Tile::kWarpgroups * kPlaces * kSubtileBytes + SmemTile::kAlignment;
 
   Problem problem;
   TileSchedule schedule;
   Feed<Tile> feed;
-  int places;
   TmaStoreDescriptor store;
 
   explicit PersistentParams(const Problem& p)
       : problem(p),
-        feed(p.transposed(), std::min(p.stages * 1024, kBytes - kPlaceBytes)),
-        places((kBytes - feed.shared_bytes()) / kPlaceBytes),
-        store(TmaStoreDescriptor::of(p, Tile::kTokens, places)) {
+        feed(p.transposed(), 226 * 1024 - kOtherBytes),
+        store(TmaStoreDescriptor::of(p, Tile::kTokens, kPlaces)) {
     if (!store.places) throw std::logic_error("tilewright: TMA cannot store this result");
   }
 
-  int shared_bytes() const {
-    return feed.shared_bytes() + places * kPlaceBytes + SmemTile::kAlignment;
-  }
+  int shared_bytes() const { return feed.shared_bytes() + kOtherBytes; }
   void retarget() { feed.retarget(problem.b, problem.a), store.retarget(problem.out); }
 };
 
@@ -46,7 +43,8 @@ __device__ __forceinline__ void load_tiles(const PersistentParams<Tile>& params,
                    work.end_step});
 }
 
-// It has only the options that int4 takes, and the bits of `Epilogue`.
+// It gives the bits of `Epilogue`, but has only the options that int4 takes: the others would
+// spill.
 template <class Tile, int kTokens>
 __device__ __forceinline__ void finish_slab(const PersistentParams<Tile>& params,
                                             const WorkTile& work, int slab, TmaStoreBuffer& buffer,
@@ -82,30 +80,28 @@ __device__ __forceinline__ void multiply_tiles(const PersistentParams<Tile>& par
                                                PipelineStage* stages, int warpgroup) {
   Mainloop<Tile> mainloop(params.feed, stages, warpgroup);
   TmaStoreBuffer buffer(params.store, smem_base().below(params.feed.pipeline.rows() +
-                                                        warpgroup * params.places * kSubtileSide));
+                                                        warpgroup * params.kPlaces * kSubtileSide));
   TileScheduler scheduler(params.schedule, blockIdx.x);
   pdl_wait();
-  for (WorkTile work; scheduler.next(work);) {
+  do {
+    WorkTile work = {};
+    scheduler.next(work);
     typename Mainloop<Tile>::Accs acc;
     mainloop.run(acc, work.steps());
     if (scheduler.is_done()) pdl_launch_dependents();
-    finish_slab(params, work, warpgroup * Tile::kSlabs, buffer, acc[0]);
-    if constexpr (Tile::kSlabs == 2) finish_slab(params, work, warpgroup * 2 + 1, buffer, acc[1]);
-  }
+    finish_slab(params, work, 2 * warpgroup, buffer, acc[0]);
+    finish_slab(params, work, 2 * warpgroup + 1, buffer, acc[1]);
+  } while (!scheduler.is_done());
   buffer.clear();
 }
 
 template <class Tile>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     int4_persistent_kernel(const __grid_constant__ PersistentParams<Tile> params) {
-  static_assert(Tile::kWarpgroups == 2 && Tile::kSlabs <= 2);
+  static_assert(Tile::kWarpgroups == 2 && Tile::kSlabs == 2);
   __shared__ PipelineStage stages[kMaxStages];
   const int warp = uniform(warp_index());
-  if (threadIdx.x < kMaxStages) {
-    stages[threadIdx.x].init(1, Tile::kWarps);
-    fence_barrier_init();
-  }
-  __syncthreads();
+  init_stages<Tile>(stages);
   if (warp >= 4) {
     warpgroup_reg_alloc<232>();
     multiply_tiles(params, stages, warp / 4 - 1);

@@ -25,22 +25,22 @@ struct Problem : gemm::Problem {
   static constexpr bool kHasByteResults = false;
 
   Layout layout;
-  int stages, early, trigger, warpgroups, balances;  // KNOB
+  bool is_persistent;
+  int blocks_per_sm;  // of a kernel that is not
 
   // out^T = b^T a^T
   Problem transposed() const {
     Problem t = *this;
     std::swap(t.m, t.n), std::swap(t.a, t.b), std::swap(t.tile_m, t.tile_n);
     std::swap(t.out.row_stride, t.out.column_stride), std::swap(t.row_bias, t.column_bias);
-    t.writes_pairs = false;
     return t;
   }
 };
 
 using Launcher = std::unique_ptr<LauncherOf<Problem>>;
 
-Launcher bf16_launcher(const Problem& p, bool is_persistent);
-Launcher fp16_launcher(const Problem& p, bool is_persistent);
+Launcher bf16_launcher(const Problem& p);
+Launcher fp16_launcher(const Problem& p);
 
 // Copies a into rows that TMA can read, with its columns in the weights' order.
 struct Gather {

@@ -17,21 +17,17 @@ struct SplitParams {
   Feed<Tile> feed;
 };
 
-// The largest accumulators need the registers of a whole warpgroup that gives up its own.
 template <class Tile>
-constexpr bool kMovesRegisters = Tile::kTokens * Tile::kSlabs > 128;
-
-template <class Tile>
-constexpr int kSplitThreads = (Tile::kWarps + (kMovesRegisters<Tile> ? 4 : 1)) * kWarpSize;
+constexpr int kSplitThreads = (Tile::kWarps + 1) * kWarpSize;
 
 template <class Tile>
 using SumOf = ClusterSum<float, Tile::kTokens, Tile::kColumns>;
 
 template <class Tile>
 __global__ void __launch_bounds__(kSplitThreads<Tile>,
-                                  Tile::kWarpgroups > 2 || Tile::kTokens * Tile::kSlabs > 64 ? 1
-                                                                                             : 2)
+                                  Tile::kTokens > 64 ? 1 : 4 / Tile::kWarpgroups)
     int4_split_kernel(const __grid_constant__ SplitParams<Tile> params) {
+  static_assert(Tile::kSlabs == 1);
   __shared__ PipelineStage stages[kMaxStages];
   const Problem& p = params.problem;
   int part, down;
@@ -39,37 +35,25 @@ __global__ void __launch_bounds__(kSplitThreads<Tile>,
   const Work work = {down * Tile::kTokens, across * Tile::kColumns, params.runs.start(part),
                      params.runs.start(part + 1)};
   const int warp = uniform(warp_index());
-  if (threadIdx.x < kMaxStages) {
-    stages[threadIdx.x].init(1, Tile::kWarps);
-    fence_barrier_init();
-  }
-  __syncthreads();
+  init_stages<Tile>(stages);
 
-  if (warp >= Tile::kWarps) {
-    if constexpr (kMovesRegisters<Tile>) warpgroup_reg_dealloc<40>();
-    if (warp > Tile::kWarps || !elect_one()) return;
+  if (warp == Tile::kWarps) {
+    if (!elect_one()) return;
     Producer<Tile> producer(params.feed, stages);
-    producer.prefetch(work, p.early);
-    if (p.trigger == 0) pdl_launch_dependents();
+    producer.prefetch(work);
     pdl_wait();
-    if (p.trigger == 1) pdl_launch_dependents();
     producer.load(work);
     pdl_launch_dependents();
   } else {
-    if constexpr (kMovesRegisters<Tile>) warpgroup_reg_alloc<232>();
     constexpr int kThreads = Tile::kWarps * kWarpSize;
     Mainloop<Tile> mainloop(params.feed, stages, warp / 4);
-    if (p.trigger < 3) pdl_launch_dependents();
     pdl_wait();
     prefetch_vectors(p, work.token, work.column + threadIdx.x % Tile::kColumns);
     typename Mainloop<Tile>::Accs acc;
     mainloop.run(acc, work.end_step - work.first_step);
-    pdl_launch_dependents();
+    pdl_launch_dependents();  // no sooner, or the next kernel's blocks would crowd onto some SMs
     named_barrier_sync(1, kThreads);  // no warp reads the stages any more
-    unrolled<Tile::kSlabs>([&](int slab) {
-      SumOf<Tile>::lay_out(acc[slab],
-                           (warp / 4 * Tile::kSlabs + slab) * kSlabColumns + warp % 4 * 16);
-    });
+    SumOf<Tile>::lay_out(acc[0], 16 * warp);
     p.splits > 1 ? cluster_sync() : named_barrier_sync(1, kThreads);
     constexpr int kRows = std::max(Tile::kTokens / 32, 1);
     SumOf<Tile>::template add_and_finish<kThreads, kRows>(p, part, {0, work.token, work.column});
@@ -80,11 +64,13 @@ __global__ void __launch_bounds__(kSplitThreads<Tile>,
 template <class Tile>
 class Split : public LauncherOf<Problem> {
   using Params = SplitParams<Tile>;
+  static constexpr int kBytesOfAnSm = 228 * 1024;
+  static constexpr int kOtherBytes = 3 * 1024;  // of a block: CUDA's own, alignment and barriers
 
  public:
   explicit Split(const Problem& p)
       : params_{p, p.splits, ceil_div(p.m, Tile::kTokens), Cut::of(ceil_div(p.k, kStepK), p.splits),
-                Feed<Tile>(p, p.stages * 1024)},
+                Feed<Tile>(p, kBytesOfAnSm / p.blocks_per_sm - kOtherBytes)},
         kernel_(int4_split_kernel<Tile>, shape(p)) {}
 
   void launch(const Problem& p, void*, uintptr_t stream) const override {
@@ -97,8 +83,7 @@ class Split : public LauncherOf<Problem> {
   typename Kernel<Params>::Shape shape(const Problem& p) const {
     const int64_t tiles = int64_t{params_.tiles_down.divisor} * ceil_div(p.n, Tile::kColumns);
     const int bytes = std::max(params_.feed.shared_bytes(), +SumOf<Tile>::kBytes);
-    return {tiles * p.splits, kSplitThreads<Tile>, bytes + SmemTile::kAlignment, p.splits, 1,
-            bool(p.balances)};
+    return {tiles * p.splits, kSplitThreads<Tile>, bytes + SmemTile::kAlignment, p.splits, 1, true};
   }
 
   Params params_;

@@ -8,9 +8,10 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
-from tilewright.ops.gemm.int4 import calls, cuda
+from tilewright.ops.gemm.int4 import calls
 from tilewright.ops.gemm.int4 import torch as pytorch
 from tilewright.ops.gemm.int4.calls import Int4Call
+from tilewright.ops.gemm.int4.cuda import launch as cuda
 from tilewright.ops.gemm.int4.weights import Int4Weights
 
 if TYPE_CHECKING:

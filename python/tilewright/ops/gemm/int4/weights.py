@@ -11,6 +11,7 @@ from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
 from tilewright.ops.gemm.int4 import checkpoints, layout
 
 _NAME = "Int4Weights.pack"
+_MAX_SCALE = 2.0**26  # the CUDA kernels multiply one by 2^101
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +54,8 @@ class Int4Weights:
         for name, values in ("codes", codes), ("zeros", zeros):
             if values is not None and values.numel() and (largest := int(values.max())) > 15:
                 check.wrong_value(name, "from 0 to 15", largest)
+        if ((sizes := scales.float().abs()) >= _MAX_SCALE).logical_and(sizes.isfinite()).any():
+            check.wrong_value("scales", "below 2^26", float(sizes.nan_to_num(0, 0).max()))
         order = None if group_index is None else _order_of(check, group_index, k, group)
         if order is not None:
             codes = codes[order]

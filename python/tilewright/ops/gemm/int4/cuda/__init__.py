@@ -1,0 +1,1 @@
+"""The `cuda` back end. Start at `launch.py`."""

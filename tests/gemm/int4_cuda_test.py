@@ -1,0 +1,84 @@
+"""Each CUDA kernel of W4A16, whichever the model of time would choose, and that model's rules."""
+
+import pytest
+import torch
+
+from kernels.gemm.int4_cases import Case
+from tests import harness
+from tests.gemm.int4_support import assert_right, make_inputs, make_step
+from tilewright.ops.gemm.int4.api import GEMM_INT4
+from tilewright.ops.gemm.int4.cuda import tuning
+from tilewright.ops.gemm.int4.cuda.tuning import Choice
+
+SMS = 132
+PERSISTENT = Choice(128, 256, is_persistent=True)
+TILES = [Choice(tile.tokens, tile.columns, 1, tile.room) for tile in tuning._SPLIT_TILES]
+CHOICES = [*TILES, *(tile._replace(splits=3) for tile in TILES), TILES[0]._replace(splits=8)]
+CHOICES += [PERSISTENT, PERSISTENT._replace(streams=True)]
+# One for each loop. Their 17 steps go round any pipeline, and they end within a tile on all sides.
+LOOPS = {
+    "symmetric": Case(150, 328, 2100, None, has_zeros=False),
+    "zeros": Case(150, 328, 2176),
+    "small_groups": Case(150, 328, 2080, 32, is_reordered=True),
+    "fp16": Case(150, 328, 2176, has_zeros=False, dtype=torch.float16),
+    "fp16_small_groups": Case(150, 328, 2112, 64, dtype=torch.float16),
+}
+
+
+def name_of(choice):
+    return f"{choice.tokens}x{choice.columns}_{'streams' if choice.streams else choice.splits}"
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def choose(choice):
+        monkeypatch.setattr(tuning, "fastest", lambda choices: choice)
+        monkeypatch.setattr(GEMM_INT4, "_launches", {})
+
+    return choose
+
+
+@harness.cuda_kernels
+@pytest.mark.parametrize("choice", CHOICES, ids=name_of)
+@pytest.mark.parametrize(
+    "loop",
+    [pytest.param(name, marks=[pytest.mark.sanitizer] * ("fp16" not in name)) for name in LOOPS],
+)
+def test_every_loop_of_every_kernel(loop, choice, force, backend, device):
+    force(choice)
+    assert_right(make_inputs(LOOPS[loop], device), backend)
+
+
+@harness.cuda_kernels
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_persistent_block_takes_many_tiles(streams, force, backend, device):
+    force(PERSISTENT._replace(streams=streams))
+    inputs = make_inputs(Case(1300, 8200, 1280), device)
+    assert_right(inputs, backend)
+    harness.assert_repeatable(make_step(backend, inputs), inputs, 21)
+
+
+@harness.cuda_kernels
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
+def test_all_choices_of_invariant_mode_give_the_same_bits(loop, activation, force, backend, device):
+    inputs, results = make_inputs(LOOPS[loop], device) | {"activation": activation, "out": None}, []
+    with harness.batch_invariant():
+        for choice in tuning.candidates(*LOOPS[loop][:3], SMS):
+            force(choice)
+            results.append(make_step(backend, inputs)(**inputs))
+    harness.assert_same_bits(results, results[:1] * len(TILES))
+
+
+@pytest.mark.parametrize("sms", [SMS, 16])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (3, 4096, 300), (4096, 28672, 4096), (2**30, 64, 128)]
+)
+def test_no_block_of_a_split_is_left_without_a_step(sizes, sms):
+    assert all(1 <= c.splits <= -(-sizes[2] // 128) for c in tuning.candidates(*sizes, sms))
+
+
+def test_invariant_mode_never_cuts_k():
+    with harness.batch_invariant():
+        choices = list(tuning.candidates(4096, 4096, 4096, SMS))
+    assert {(choice.splits, choice.streams) for choice in choices} == {(1, False)}
