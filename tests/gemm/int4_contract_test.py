@@ -64,3 +64,14 @@ class TestGemmInt4(Contract):
             return x
 
         harness.assert_chain_keeps_its_order(chain, {"x": inputs["a"]})
+
+    @pytest.mark.usefixtures("plain_inductor")
+    @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+    def test_a_compiled_layer_allocates_its_result(self, compiler, backend, device):
+        packed = support.pack(self.make_inputs(self.sample, device))
+
+        def layer(x):
+            return tilewright.gemm(x, packed, backend=backend)
+
+        batches = [{"x": torch.randn(2, m, 256, device=device).bfloat16()} for m in (2, 3)]
+        harness.assert_compiles_whole(layer, *batches, compiler=compiler)

@@ -82,3 +82,10 @@ def test_the_default_back_end_stays_near_the_unrounded_weights(device):
     exact = inputs["a"].double() @ int4_cases.weight(inputs)
     got = tilewright.gemm(inputs["a"], pack(inputs), out_dtype=FP32)
     assert (got - exact).norm() < 2**-9 * exact.norm()
+
+
+def test_a_benchmark_and_its_plain_form_agree_with_the_oracle(device):
+    work = int4_cases.workload(Case(3, 64, 256), device)
+    inputs = work.inputs()
+    for step in work.ours(tilewright, inputs, None), work.plain(inputs):
+        assert work.error(step(), work.expected(inputs)) < work.tolerance

@@ -16,7 +16,7 @@ from tilewright._runtime.backend import Declined
 
 NOT_OPS = {"set_batch_invariant", "warmup"}
 OPS = {name for name in tilewright.__all__ if inspect.isfunction(getattr(tilewright, name))}
-OPS -= NOT_OPS
+OPS = OPS - NOT_OPS | {"gemm_int4"}  # which `gemm` calls
 
 
 def as_a_user(*arguments):

@@ -34,7 +34,7 @@ def shape_of(k: int, n: int, group: int, has_zeros: bool) -> list[int]:
 
 def pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int) -> Tensor:
     """`scales` and `zeros` have a row for each `group` values of K, which is one of GROUPS."""
-    steps, slabs, _ = shape_of(*codes.shape, group, zeros is not None)
+    steps, slabs, _ = shape_of(len(codes), codes.shape[1], group, zeros is not None)
     groups = STEP // group
 
     def padded(values: Tensor, rows: int) -> Tensor:
