@@ -63,6 +63,7 @@ def fuse_linear_layers_here(patch):
     """The plug-in leaves the CPU's own GEMM alone, and the interpreter has no bf16."""
     from tilewright.integrations.vllm._lora import linear
 
+    patch(linear, "BACKEND", "torch")
     patch(linear, "GEMMS", {"cpu_unquantized_gemm"})
     patch(linear, "DTYPES", {torch.float16})
 

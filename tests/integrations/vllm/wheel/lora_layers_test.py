@@ -98,12 +98,17 @@ def another_gemm(case, patch):
     patch(linear, "GEMMS", {"default_unquantized_gemm"})
 
 
+def no_kernels(case, patch):
+    patch(linear, "BACKEND", "cuda")
+
+
 def batch_invariant(case, patch):
     patch(modes, "batch_invariant", True)
 
 
 @pytest.mark.parametrize(
-    "change", [quantised, own_forward, offloaded, another_dtype, another_gemm, batch_invariant]
+    "change",
+    [quantised, own_forward, offloaded, another_dtype, another_gemm, no_kernels, batch_invariant],
 )
 def test_any_other_layer_keeps_its_own_gemm(setting, change, monkeypatch, calls, log):
     case = Dense("row", *setting)

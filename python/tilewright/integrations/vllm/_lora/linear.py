@@ -9,8 +9,10 @@ from torch import Tensor
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers import linear
 
+from tilewright import LoraPlan, gemm, lora_linear
 from tilewright._runtime import modes
 
+BACKEND = "cuda"  # nothing shows the GEMMs of our others to beat torch's
 DTYPES = {torch.bfloat16}  # in which the op has fused kernels
 GEMMS = {"default_unquantized_gemm", "cuda_unquantized_gemm"}  # these call torch's `linear`
 _PLAIN = (linear.ReplicatedLinear, linear.ColumnParallelLinear, linear.RowParallelLinear)
@@ -21,7 +23,8 @@ def candidates(layers: Iterable[Any]) -> list[Any]:
     if modes.batch_invariant:
         return []
     dense = (layer for layer in layers if isinstance(layer, BaseLinearLayerWithLoRA))
-    return [layer for layer in dense if _is_whole(layer) and _has_plain_base(layer)]
+    plain = [layer for layer in dense if _is_whole(layer) and _has_plain_base(layer)]
+    return plain if plain and _has_kernels(plain[0]) else []
 
 
 def fuse(layer: Any) -> None:
@@ -57,6 +60,23 @@ def _has_plain_base(layer: Any) -> bool:
         and not getattr(base, "use_skinny_gemm", False)
         and not getattr(base.weight, "_vllm_is_uva_offloaded", False)
         and base.weight.shape == (sum(stack.shape[-2] for stack in b), a[0].shape[-1])
+        and base.weight.is_contiguous()
+        and not any(size % 8 for size in (a[0].shape[-1], *layer.output_slices))  # for tensor cores
         and base.weight.device == a[0].device
         and base.weight.dtype in DTYPES & {a[0].dtype}
     )
+
+
+def _has_kernels(layer: Any) -> bool:
+    """For steps with adapters, and for those without."""
+    weight, a, b = layer.base_layer.weight, layer.lora_a_stacked, layer.lora_b_stacked
+    x, plan = (
+        weight.new_zeros(1, weight.shape[1]),
+        LoraPlan(len(a[0]), 1, weight.device, elastic=True),
+    )
+    try:
+        lora_linear(x, weight, a, b, plan, backend=BACKEND)
+        gemm(x, weight.T, backend=BACKEND)
+    except ValueError:
+        return False
+    return True

@@ -84,7 +84,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
 
     def update_metadata(self, mapping: Any, *args: Any, **kwargs: Any) -> None:
         # An id names an adapter and not its slot. They start at 1.
-        ids, places = np.unique(np.array(mapping.index_mapping, np.int64), return_inverse=True)
+        ids, places = np.unique(np.fromiter(mapping.index_mapping, np.int64), return_inverse=True)
         if self._shared:
             super().update_metadata(mapping, *args, **kwargs)
         else:
