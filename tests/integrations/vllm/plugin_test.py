@@ -12,6 +12,7 @@ import torch
 
 from kernels.lora import reference
 from tests import harness
+from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm import LoRAKernelMeta, lora_expand, lora_shrink
 from tilewright.integrations.vllm._lora.experts import Experts
 from tilewright.integrations.vllm._lora.punica import Punica
@@ -363,6 +364,17 @@ def test_a_layer_and_its_lora_in_one_follow_each_mapping(wrapper, device, rows):
         step()
         expected = reference.apply(x, a, b, bare, padded(slots, rows, device))
         assert ((y - expected).norm(dim=1) < 1e-2 * expected.norm(dim=1)).all()
+
+
+def test_only_our_cuda_gemm_may_replace_torchs(wrapper, device, calls):
+    _, a, b, _ = operands(device, 0)
+    weight = torch.zeros(sum(WIDTHS), DEPTH, device=device).half()
+    if harness.ON_GPU and torch.cuda.get_device_capability() == (9, 0):
+        wrapper.require_linear(weight, a, b)
+        assert calls[-1][0] == "lora_linear"
+    else:
+        with pytest.raises(Incompatible, match="lora_linear: the cuda back end cannot serve"):
+            wrapper.require_linear(weight, a, b)
 
 
 class ExpertsStep:

@@ -61,9 +61,9 @@ def register():
 
 def fuse_linear_layers_here(patch):
     """The plug-in leaves the CPU's own GEMM alone, and the interpreter has no bf16."""
-    from tilewright.integrations.vllm._lora import linear
+    from tilewright.integrations.vllm._lora import linear, punica
 
-    patch(linear, "BACKEND", "torch")
+    patch(punica.Punica, "linear_backend", "torch")
     patch(linear, "GEMMS", {"cpu_unquantized_gemm"})
     patch(linear, "DTYPES", {torch.float16})
 

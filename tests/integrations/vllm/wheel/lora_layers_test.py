@@ -98,17 +98,13 @@ def another_gemm(case, patch):
     patch(linear, "GEMMS", {"default_unquantized_gemm"})
 
 
-def no_kernels(case, patch):
-    patch(linear, "BACKEND", "cuda")
-
-
 def batch_invariant(case, patch):
     patch(modes, "batch_invariant", True)
 
 
 @pytest.mark.parametrize(
     "change",
-    [quantised, own_forward, offloaded, another_dtype, another_gemm, no_kernels, batch_invariant],
+    [quantised, own_forward, offloaded, another_dtype, another_gemm, batch_invariant],
 )
 def test_any_other_layer_keeps_its_own_gemm(setting, change, monkeypatch, calls, log):
     case = Dense("row", *setting)
@@ -119,6 +115,17 @@ def test_any_other_layer_keeps_its_own_gemm(setting, change, monkeypatch, calls,
     assert ops(calls) == ["lora_apply"]
     assert "runs LoRA in 1 layer. Left" in log("INFO")[-1]
     assert not log("WARNING")
+
+
+def test_without_our_cuda_gemm_a_layer_keeps_torchs(setting, calls, log):
+    case, wrapper = Dense("row", *setting), setting[1]
+    wrapper.linear_backend = "cuda"
+    load_model(case.layer)
+    (warning,) = log("WARNING")
+    assert "the GEMMs of LoRA layers to vLLM: lora_linear: the cuda back end cannot" in warning
+    calls.clear()
+    assert_right(case, wrapper)
+    assert ops(calls) == ["lora_apply"]
 
 
 def test_a_release_whose_layer_does_more_keeps_its_gemm(setting, monkeypatch, log):

@@ -9,10 +9,8 @@ from torch import Tensor
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers import linear
 
-from tilewright import LoraPlan, gemm, lora_linear
 from tilewright._runtime import modes
 
-BACKEND = "cuda"  # nothing shows the GEMMs of our others to beat torch's
 DTYPES = {torch.bfloat16}  # in which the op has fused kernels
 GEMMS = {"default_unquantized_gemm", "cuda_unquantized_gemm"}  # these call torch's `linear`
 _PLAIN = (linear.ReplicatedLinear, linear.ColumnParallelLinear, linear.RowParallelLinear)
@@ -23,8 +21,7 @@ def candidates(layers: Iterable[Any]) -> list[Any]:
     if modes.batch_invariant:
         return []
     dense = (layer for layer in layers if isinstance(layer, BaseLinearLayerWithLoRA))
-    plain = [layer for layer in dense if _is_whole(layer) and _has_plain_base(layer)]
-    return plain if plain and _has_kernels(plain[0]) else []
+    return [layer for layer in dense if _is_whole(layer) and _has_plain_base(layer)]
 
 
 def fuse(layer: Any) -> None:
@@ -65,18 +62,3 @@ def _has_plain_base(layer: Any) -> bool:
         and base.weight.device == a[0].device
         and base.weight.dtype in DTYPES & {a[0].dtype}
     )
-
-
-def _has_kernels(layer: Any) -> bool:
-    """For steps with adapters, and for those without."""
-    weight, a, b = layer.base_layer.weight, layer.lora_a_stacked, layer.lora_b_stacked
-    x, plan = (
-        weight.new_zeros(1, weight.shape[1]),
-        LoraPlan(len(a[0]), 1, weight.device, elastic=True),
-    )
-    try:
-        lora_linear(x, weight, a, b, plan, backend=BACKEND)
-        gemm(x, weight.T, backend=BACKEND)
-    except ValueError:
-        return False
-    return True

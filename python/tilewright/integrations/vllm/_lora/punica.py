@@ -19,6 +19,7 @@ from tilewright import (
     lora_shrink,
 )
 from tilewright._runtime.checks import Checker
+from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm._lora.ranks import ranks_of
 from tilewright.integrations.vllm._transfer import to_device
 
@@ -44,6 +45,7 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
     """
 
     backend: str | None = None
+    linear_backend = "cuda"  # nothing shows the GEMMs of our others to beat torch's
     idle = False  # whether the step has no adapter
 
     def __init__(
@@ -131,6 +133,15 @@ class Punica(_PlatformWrapper):  # type: ignore[misc]
         """A plain linear layer and `add_lora_linear` in one. vLLM has no such method."""
         plan, ranks = self._by_token, ranks_of(b)
         return lora_linear(x, weight, a, b, plan, bias=bias, ranks=ranks, backend=self.backend)
+
+    def require_linear(self, weight: Tensor, a: Weights, b: Weights) -> None:
+        """Raises `Incompatible` unless `linear_backend` serves such a layer."""
+        plan = LoraPlan(self._by_token.max_loras, 1, weight.device, elastic=True)
+        try:
+            x = weight.new_zeros(1, weight.shape[1])
+            lora_linear(x, weight, a, b, plan, backend=self.linear_backend)
+        except ValueError as error:
+            raise Incompatible(str(error)) from error
 
     def add_shrink(self, y: Tensor, x: Tensor, lora_a_stacked: Weights, scale: float) -> None:
         if lora_a_stacked[0].shape[-2] > LORA_MAX_RANK:  # a classifier's labels come as a rank

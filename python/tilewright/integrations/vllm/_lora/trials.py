@@ -30,6 +30,7 @@ def require_same_linear(layer: Any) -> None:
     """On the layer's own base weights, with other adapters and another wrapper."""
     base, twin = layer.base_layer, object.__new__(type(layer))
     weight, bias = base.weight, None if base.skip_bias_add else base.bias
+    layer.punica_wrapper.require_linear(weight, layer.lora_a_stacked, layer.lora_b_stacked)
     normal = Normal(weight.device, weight.dtype)
     a, b = _draw(normal, 1, weight.shape[1], tuple(layer.output_slices))
     wrapper = _map(_wrapper(type(layer.punica_wrapper), weight.device))
