@@ -16,7 +16,7 @@ class TestApply(Contract):
     sample, long_sample = Case(4, 2, 2, 2, 16, 64, (24, 40)), Case(LONG, 2, 2, 4, 16, 256, (256,))
     on_gpu = {
         "decode": Case(16, 8, 4, 64, 16, 2048, (768, 768)),
-        "prefill": Case(1100, 4, 2, 16, 64, 384, (520,), torch.float16, per_pair=True),
+        "prefill": Case(3300, 4, 2, 16, 64, 384, (264,), torch.float16, per_pair=True),
     }
     lone_views, far_axes = ("x", "a", "b", "y"), axes(x=2, y=2, a=2, b=2)
     some_tokens = staticmethod(moe.some_tokens)

@@ -1,7 +1,5 @@
 """`lora_moe_apply` against the fp64 oracle."""
 
-from itertools import product
-
 import pytest
 import torch
 
@@ -24,27 +22,37 @@ def test_every_option_at_once(accumulate, dtype, backend, device):
 
 
 @harness.gpu_kernels
-@pytest.mark.parametrize(
-    ("tokens", "rank", "dtype"), list(product((3, 40, 130, 600), (8, 24, 64), HALF_DTYPES)), ids=str
-)
-def test_every_size_of_tile_and_rank(tokens, rank, dtype, backend, device):
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=["fp16", "bf16"])
+@pytest.mark.parametrize("rank", [8, 24, 64, 104])
+@pytest.mark.parametrize("tile", [16, 32, 64])
+def test_every_size_of_tile_and_rank(tile, rank, dtype, backend, device, monkeypatch):
     """Rows are long enough to go round a warp's ring, and end within a step."""
-    case = Case(tokens, 3, 4, 5, rank, 1432, (1320, 72), dtype, per_pair=tokens % 20 == 0)
+    moe.force_schedule(monkeypatch, tile=tile)
+    case = Case(6 * tile, 3, 4, 5, rank, 1944, (1832, 72), dtype, per_pair=tile == 32)
     moe.assert_right(backend, moe.make_inputs(case, device))
     moe.assert_right(backend, moe.poisoned(moe.mixed_inputs(case, device)))
 
 
 @harness.cuda_kernels
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("tokens", "rank"), [(1, 16), (3, 64), (12, 32), (150, 16), (150, 64)])
-def test_long_rows_in_clusters_of_any_size(tokens, rank, backend, device):
-    case = Case(tokens, 4, 1 + tokens // 8 % 9, 8, rank, 5128, (4104, 8))
-    moe.assert_right(backend, moe.make_inputs(case, device))
+@pytest.mark.parametrize(("tile", "cluster"), [(64, 1), (16, 2), (16, 4), (16, 8)])
+@pytest.mark.parametrize("rank", [16, 32, 64, 128])
+def test_a_small_grid_walks_a_long_table(tile, cluster, rank, backend, device, monkeypatch):
+    """The table has large tiles, and most of their pairs are not the call's. Slot 1 has rank 0."""
+    case = Case(150, 2, 3, 2, rank, 2120, (2056, 8))
+    whole = moe.make_inputs(case, device, ranks=indices([rank, 0, rank - 3], device))
+    plan, inputs = moe.make_plan(whole, elastic=True), moe.some_tokens(whole, slice(9))
+    moe.force_schedule(monkeypatch, tile=32)
+    moe.update(plan, backend, **whole)
+    moe.force_schedule(monkeypatch, tile, cluster)
+    with harness.among_guards(inputs, ["y"]) as placed:
+        moe.call(plan, backend, **placed)
+    moe.assert_close(placed["y"], inputs)
 
 
 @harness.gpu_kernels
 @pytest.mark.parametrize("projection", QWEN3_30B)
-@pytest.mark.parametrize(("tokens", "adapters"), [(1, 1), (32, 16), (1024, 2)])
+@pytest.mark.parametrize(("tokens", "adapters"), [(1, 1), (32, 16), (2048, 2)])
 def test_a_layer_of_qwen3_30b(tokens, adapters, projection, backend, device):
     k, widths = QWEN3_30B[projection]
     case = Case(tokens, 8, adapters, 128, 16, k, widths, per_pair=projection == "down")
@@ -121,8 +129,8 @@ def test_counts_past_65535(backend, device):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"rank": 72}, "ranks of up to 64"),
-        ({"rank": 512, "dtype": torch.float16}, "ranks of up to 64"),
+        ({"rank": 136}, "up to 128 ranks"),
+        ({"rank": 512, "dtype": torch.float16}, "up to 128 ranks"),
         ({"rank": 3, "k": 9, "widths": (5, 3)}, "whole 16-byte vectors"),
         ({"widths": (8,) * 5}, "up to 4 slices"),
     ],
@@ -144,8 +152,8 @@ def test_fp32_runs_on_torch(device):
     "case",
     [
         Case(12, 2, 1, 2, 16, 512, (8,)),
-        pytest.param(Case(1500, 4, 4, 16, 16, 2048, (768, 264)), marks=pytest.mark.gpu),
-        pytest.param(Case(1500, 4, 2, 8, 64, 768, (512,), torch.float16), marks=pytest.mark.gpu),
+        pytest.param(Case(7000, 4, 4, 16, 16, 2048, (264, 8)), marks=pytest.mark.gpu),
+        pytest.param(Case(7000, 4, 2, 8, 64, 768, (256,), torch.float16), marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -154,7 +162,7 @@ def test_batch_invariance(case, backend, device):
     with harness.batch_invariant():
         whole = moe.result(backend, inputs)
         moe.assert_close(whole, inputs)
-        for count in (1, 2, 7, 40, 129, 400) if harness.ON_GPU else (3,):
+        for count in (1, 2, 7, 40, 400, 4000) if harness.ON_GPU else (3,):
             rows = torch.randperm(case.tokens, device=device)[:count]
             part = moe.result(backend, moe.some_tokens(inputs, rows))
             harness.assert_same_bits(part, whole[rows])

@@ -26,7 +26,9 @@ def assert_sorted(plan, groups):
     for tile in range(table[0]):
         record = layout.tiles(TILE_SIZES[0]) + tile * TILE_FIELDS
         group, start, count = table[record : record + 3]
-        found += [(pair, group) for pair in table[layout.order + start :][:count]]
+        found += [
+            (pair, group) for pair in table[layout.order + start : layout.order + start + count]
+        ]
         counts.setdefault(group, []).append(count)
     assert sorted(found) == [(pair, group) for pair, group in enumerate(groups) if group >= 0]
     assert all(min(own[:-1], default=16) >= 16 and own[-1] > 0 for own in counts.values())
@@ -38,6 +40,9 @@ def assert_sorted(plan, groups):
         (0, 2, 2, 3),
         pytest.param(40, 3, 4, 4, marks=pytest.mark.sanitizer),
         pytest.param(1300, 4, 3, 5, marks=[pytest.mark.gpu, pytest.mark.sanitizer]),
+        pytest.param(1365, 3, 2, 7, marks=pytest.mark.gpu),
+        pytest.param(12_000, 6, 3, 50, marks=pytest.mark.gpu),
+        pytest.param(200, 8, 128, 128, marks=pytest.mark.gpu),
         pytest.param(32, 8, 16, 128, marks=pytest.mark.gpu),
         pytest.param(400, 8, 5, 333, marks=pytest.mark.gpu),
         pytest.param(2100, 8, 64, 256, marks=pytest.mark.gpu),
@@ -55,7 +60,7 @@ def test_the_table(tokens, top_k, adapters, experts, backend, device):
 def test_more_groups_than_cuda_sorts(backend, device):
     inputs = moe.make_inputs(Case(9, 2, 130, 128, 8, 8, (8,)), device)
     plan = moe.make_plan(inputs)
-    with pytest.raises(ValueError, match="sorts by up to 16384"):
+    with pytest.raises(ValueError, match="up to 16384 experts of all adapters"):
         moe.update(plan, backend, **inputs)
     moe.update(plan, None, **inputs)
     moe.call(plan, backend, **inputs | {"y": (y := inputs["y"].clone())})
@@ -93,11 +98,11 @@ def served(inputs, routed):
 @pytest.mark.parametrize("captured", [1, 30, 700])
 def test_a_replay_is_safe_after_any_update(captured, backend, device):
     inputs = moe.make_inputs(LARGE._replace(tokens=captured), device)
-    plan, guards = moe.make_plan(inputs, spare_tokens=1500), harness.Guards()
+    plan, guards = moe.make_plan(inputs, spare_tokens=7000), harness.Guards()
     y = guards.place(inputs["y"], written=True)
     moe.update(plan, backend, **inputs)
     replay = harness.replay_of(partial(moe.call, plan, backend, **inputs | {"y": y}))
-    for tokens in (1400, 0, 31, 1, 200):
+    for tokens in (7000, 0, 31, 1, 200):
         routed = moe.make_inputs(LARGE._replace(tokens=tokens), device)
         moe.update(plan, backend, **routed)
         y.copy_(inputs["y"])

@@ -6,6 +6,8 @@ import tilewright
 from kernels.lora import moe_cases, moe_reference
 from tests import harness
 from tests.lora.support import NAN, indices
+from tilewright.ops.lora.moe import api, cuda
+from tilewright.ops.lora.moe.plan import UPDATE
 
 ROUTING = ("ids", "topk_ids", "expert_map", "adapter_enabled")
 _PER_TOKEN = ("x", "y", "ids", "topk_ids", "topk_weights")
@@ -99,6 +101,14 @@ def make_step(backend, inputs, sorter=None):
         call(plan, backend, **inputs)
 
     return step
+
+
+def force_schedule(monkeypatch, tile=16, cluster=1):
+    """Of the CUDA kernels, for calls of any size."""
+    monkeypatch.setattr(cuda, "_choose_tile", lambda *_: tile)
+    monkeypatch.setattr(cuda, "_choose_cluster", lambda *_: cluster)
+    for op in (UPDATE, api.APPLY):
+        monkeypatch.setattr(op, "_launches", {})
 
 
 def result(backend, inputs, sorter=None):

@@ -8,8 +8,8 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.lora.moe import cuda, validate
 from tilewright.ops.lora.moe import torch as pytorch
-from tilewright.ops.lora.moe import validate
 from tilewright.ops.lora.moe.calls import Apply
 from tilewright.ops.lora.moe.plan import PLAN_ARGUMENTS, MoeLoraPlan
 
@@ -25,7 +25,7 @@ APPLY = Op(
     "SymInt tokens, float scale, Tensor? scales, int offset, Tensor? topk_weights, Tensor? ranks, "
     "bool accumulate",
     family="lora",
-    backends={"triton": triton.apply, "torch": pytorch.apply},
+    backends={"cuda": cuda.apply, "triton": triton.apply, "torch": pytorch.apply},
     may_idle=True,
     validate=validate.apply,
 )
@@ -54,7 +54,7 @@ def lora_moe_apply(
         Checker(APPLY.name).wrong_type("plan", "a MoeLoraPlan", type(plan).__name__)
     follows_rows = plan._idle is not None and isinstance(x, Tensor) and x.ndim
     tokens = x.shape[0] if follows_rows else plan._tokens
-    scales = (1.0, scale) if isinstance(scale, Tensor) else (scale, None)
-    options = offset, topk_weights, ranks, accumulate
-    call = Apply(x, a, b, y, plan._table, *plan._sizes, tokens, *scales, *options)
+    number, scales = (1.0, scale) if isinstance(scale, Tensor) else (scale, None)
+    planned = plan._table, *plan._sizes, tokens
+    call = Apply(x, a, b, y, *planned, number, scales, offset, topk_weights, ranks, accumulate)
     APPLY.unless(plan._idle, call, backend)

@@ -4,8 +4,9 @@ A pair is a token with one of its experts, and has the number `token * top_k + c
 an adapter with one expert, and has the number `adapter * num_experts + expert`. The table is that
 of lora/table.py, with pairs for tokens and groups for adapters. Less of it is promised:
 
-- Only the first list of tiles is kept, and its tiles may have any size. A record's last field, and
-  the places in `order` that no tile names, mean nothing.
+- Only the first list of tiles is kept, and its tiles may have any size. Of the header, only their
+  count and the update's pairs mean anything. A record's last field does not, nor do the places in
+  `order` that no tile names.
 - A group's pairs come in any order. A pair's bits do not depend on its place in a tile.
 
 A call may have other tokens than the update. So a kernel walks all of the table's tiles, however

@@ -8,8 +8,8 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.lora.moe import cuda, validate
 from tilewright.ops.lora.moe import torch as pytorch
-from tilewright.ops.lora.moe import validate
 from tilewright.ops.lora.moe.calls import Update
 from tilewright.ops.lora.table import Layout
 
@@ -27,7 +27,7 @@ UPDATE = Op(
     f"Tensor ids, Tensor topk_ids, Tensor(a!) table, {PLAN_ARGUMENTS}, Tensor? expert_map, "
     "Tensor? adapter_enabled",
     family="lora",
-    backends={"triton": triton.update, "torch": pytorch.update},
+    backends={"cuda": cuda.update, "triton": triton.update, "torch": pytorch.update},
     may_idle=True,
     validate=validate.update,
     check_indices=validate.update_indices,

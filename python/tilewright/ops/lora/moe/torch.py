@@ -66,4 +66,5 @@ def _groups(call: Apply) -> Iterator[tuple[int, int, tuple[Tensor, Tensor]]]:
     groups, counts = groups.unique_consecutive(return_counts=True)
     for group, pairs in zip(groups.tolist(), order.split(counts.tolist()), strict=False):
         if group >= 0:
-            yield *divmod(group, call.num_experts), (pairs // call.top_k, pairs % call.top_k)
+            adapter, expert = divmod(group, call.num_experts)
+            yield adapter, expert, (pairs // call.top_k, pairs % call.top_k)

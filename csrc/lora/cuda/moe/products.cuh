@@ -1,0 +1,137 @@
+// A warp's part in a tile: it shrinks its steps of K, adds up with the other warps, and expands its
+// steps of the columns.
+//
+// The order of a pair's sums depends only on K, the instance's ranks and the size of the cluster.
+#pragma once
+
+#include "csrc/lora/cuda/moe/stream.cuh"
+#include "csrc/lora/cuda/moe/sums.cuh"
+
+namespace tilewright::lora::moe {
+
+template <class C>
+class Products {
+  using T = typename C::T;
+  using Quad = IntermediateQuad<T>;
+  static constexpr int kVector = C::kGroup / 4;  // a lane's part of a group of ranks
+  static constexpr int kVectors = C::kRanks / C::kGroup * 4;
+  using Weights = Packed<kVector>[kVectors];  // a span of B
+
+ public:
+  __device__ Products(const Tile<C>& tile, Stream<C>& stream, int rank)
+      : tile_(tile), stream_(stream), rank_(rank) {}
+
+  // Leaves the rounded intermediate in `hidden_`.
+  __device__ void shrink(Adder<C>& adder) {
+    const Params& p = tile_.p;
+    stream_.start(rank_);
+    const float scale =
+        p.scales.data ? __ldcg(p.scales.data + tile_.adapter * p.scales.strides[0]) : p.scale;
+    float weights[ceil_div(C::kPairOctets, 4)];
+    unrolled<ceil_div(C::kPairOctets, 4)>([&](int i) { weights[i] = read_weight(4 * i); });
+
+    Sums<C> sums;
+#pragma unroll 1
+    for (int k = tile_.turns.first(); k < p.k; k += tile_.turns.stride()) {
+      stream_.wait();
+      shrink_step(sums);
+      stream_.refill();
+    }
+    adder.add(tile_, sums);
+    unrolled<C::kPairOctets * C::kQuads>([&](int i) {
+      const int octet = i / C::kQuads, q = i % C::kQuads;
+      const float4 sum = sums.quad(octet, q);
+      const float s = scale * __shfl_sync(kAllLanes, weights[octet / 4], octet % 4, 4);
+      hidden_[octet][q] = to_intermediate<T>({sum.x * s, sum.y * s, sum.z * s, sum.w * s});
+    });
+  }
+
+  __device__ void expand() {
+#pragma unroll 1
+    for (int column = tile_.turns.first(); column < tile_.columns; column += tile_.turns.stride()) {
+      stream_.wait();
+      expand_step(column);
+      stream_.template refill<false>();
+    }
+  }
+
+ private:
+  // The four lanes that have the same pairs take one octet each.
+  __device__ float read_weight(int first_octet) const {
+    const Params& p = tile_.p;
+    uint32_t pair = tile_.pair(first_octet);
+#pragma unroll
+    for (int part = 1; part < std::min(C::kPairOctets + 0, 4); ++part)
+      pair = lane_part() == part ? tile_.pair(first_octet + part) : pair;
+    return p.topk_weights.data && pair < p.pairs ? __ldcg(tile_.row(p.topk_weights, pair)) : 1.0f;
+  }
+
+  __device__ void shrink_step(Sums<C>& sums) const {
+    Packed<8> a[C::kSpans][C::kRankOctets];
+    unrolled<C::kSpans>([&](int span) {
+      unrolled<C::kRankOctets>([&](int i) { a[span][i] = stream_.a(span, i); });
+    });
+#pragma unroll
+    for (int octet = 0; octet < C::kPairOctets; octet += 2) {
+      if (!tile_.has_octet(octet)) break;
+      unrolled<2 * C::kSpans>([&](int half) {
+        const int span = half / 2, pair = half % 2 * 2;
+        const Packed<8> upper = stream_.rows(span, octet), lower = stream_.rows(span, octet + 1);
+        unrolled<C::kRankOctets>([&](int i) {
+          mma<T>(sums.acc[octet / 2][i], upper.pairs + pair, lower.pairs + pair,
+                 a[span][i].pairs + pair);
+        });
+      });
+    }
+  }
+
+  __device__ void expand_step(int column) const {
+    Weights b[C::kSpans];
+    unrolled<C::kSpans>([&](int span) {
+      unrolled<kVectors>([&](int i) { b[span][i] = stream_.b(span, i / 4, i % 4); });
+    });
+    if (rank_ % 8) unrolled<C::kSpans>([&](int span) { keep_true_ranks(b[span]); });
+#pragma unroll
+    for (int octet = 0; octet < C::kPairOctets; octet += 2) {
+      if (!tile_.has_octet(octet)) break;
+      Packed<8> upper[C::kSpans], lower[C::kSpans];
+      unrolled<C::kSpans>([&](int span) {
+        upper[span] = stream_.rows(span, octet), lower[span] = stream_.rows(span, octet + 1);
+        add_update(upper[span], lower[span], octet, b[span]);
+      });
+      stream_.store(octet, column, upper), stream_.store(octet + 1, column, lower);
+    }
+  }
+
+  __device__ void keep_true_ranks(Weights& b) const {
+    const int own = unhoisted(rank_) - lane_part() * kVector;
+    unrolled<kVectors>([&](int i) { keep_first(b[i], own - i / 4 * C::kGroup); });
+  }
+
+  // To a span of two octets.
+  __device__ void add_update(Packed<8>& y, Packed<8>& next_y, int octet, const Weights& b) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float2 first = unpack<T>(y.pairs[j]), second = unpack<T>(next_y.pairs[j]);
+      float acc[4] = {first.x, first.y, second.x, second.y};
+#pragma unroll
+      for (int q = 0; q < C::kQuads; ++q) {
+        const uint32_t* ranks = b[4 * q / kVector * 4 + j].pairs + 4 * q % kVector / 2;
+        const Quad upper = hidden_[octet][q], lower = hidden_[octet + 1][q];
+        if constexpr (kExpandsInTf32<T>) {
+          mma_tf32(acc, upper, lower, ranks);
+        } else {
+          mma<T>(acc, Fragment{{upper.x, lower.x, upper.y, lower.y}}, ranks[0], ranks[1]);
+        }
+      }
+      y.pairs[j] = pack<T>(acc[0], acc[1]), next_y.pairs[j] = pack<T>(acc[2], acc[3]);
+    }
+  }
+
+  const Tile<C>& tile_;
+  Stream<C>& stream_;
+  const int rank_;
+  Quad hidden_[C::kPairOctets][C::kQuads];
+};
+
+}  // namespace tilewright::lora::moe

@@ -1,0 +1,92 @@
+// A block's piece of work.
+#pragma once
+
+#include "csrc/lora/cuda/moe/config.cuh"
+
+namespace tilewright::lora::moe {
+
+// `base` plus `count` times `bytes`. As one instruction, which the compiler cannot take apart: it
+// would work out every address from the start in each step.
+template <class T>
+__device__ __forceinline__ T* advanced(T* base, int count, int bytes) {
+  asm volatile("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));
+  return base;
+}
+
+// One slice of one expert of one adapter.
+class Matrices {
+ public:
+  __device__ Matrices(const Params& p, uint32_t slice, uint32_t group)
+      : p(p),
+        adapter(group / p.num_experts),
+        slice_(slice),
+        expert_(group - adapter * p.num_experts) {}
+
+  __device__ const Slice& slice() const { return p.slices[slice_]; }
+  __device__ const uint16_t* a() const { return matrix(slice().a); }
+  __device__ const uint16_t* b() const { return matrix(slice().b); }
+
+  // Before `pdl_wait` this is only a guess.
+  __device__ int read_rank() const {
+    if (!p.ranks.data) return p.rank;
+    const volatile int* entry =
+        p.ranks.data + slice_ * p.ranks.strides[0] + adapter * p.ranks.strides[1];
+    return min(max(*entry, 0), p.rank);
+  }
+
+  const Params& p;
+  const uint32_t adapter;
+
+ private:
+  __device__ const uint16_t* matrix(const Weights& weights) const {
+    return weights.data + adapter * weights.adapter + expert_ * weights.expert;
+  }
+
+  const uint32_t slice_, expert_;
+};
+
+// The cluster's warps take turns, both along K and along the columns.
+template <class C>
+struct Turns {
+  __device__ explicit Turns(const Params& p)
+      : warp((blockIdx.x & (cluster_of<C>(p) - 1)) * kWarps + uniform(warp_index())),
+        warps(cluster_of<C>(p) * kWarps) {}
+
+  __device__ int first() const { return warp * C::kStep; }
+  __device__ int stride() const { return warps * C::kStep; }
+
+  const int warp, warps;
+};
+
+// Up to `C::kPairs` pairs that share their matrices, as a lane sees them. It has one in each octet.
+template <class C>
+class Tile : public Matrices {
+ public:
+  __device__ Tile(const Matrices& matrices, const uint32_t (&pairs)[C::kPairOctets], int count)
+      : Matrices(matrices),
+        turns(p),
+        columns(uniform(slice().columns)),
+        pairs_(pairs),
+        count_(count) {}
+
+  __device__ bool has_octet(int octet) const { return octet == 0 || 8 * octet < count_; }
+  __device__ uint32_t pair(int octet) const { return pairs_[octet]; }
+
+  // In a tensor whose first axes are [T, top_k].
+  template <class T>
+  __device__ T* row(const TensorView<T>& tensor, uint32_t pair, int64_t column = 0) const {
+    const uint32_t token = pair / p.top_k, choice = pair - token * p.top_k;
+    T* row = tensor.data + token * tensor.strides[0] + choice * tensor.strides[1] + column;
+    asm volatile("" : "+l"(row));  // so that it is worked out here, and only once
+    return row;
+  }
+
+  const Turns<C> turns;
+  const int columns;
+
+ private:
+  const uint32_t (&pairs_)[C::kPairOctets];
+  const int count_;
+};
+
+}  // namespace tilewright::lora::moe

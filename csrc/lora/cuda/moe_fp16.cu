@@ -1,0 +1,9 @@
+#include "csrc/lora/cuda/moe/kernel.cuh"
+
+namespace tilewright::lora::moe {
+
+Kernel<Params> fp16_kernel(Params& params, int tile_pairs) {
+  return select<fp16>(params, tile_pairs);
+}
+
+}  // namespace tilewright::lora::moe
