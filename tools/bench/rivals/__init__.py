@@ -53,7 +53,7 @@ LIBRARIES = {
 
 CONTESTS = [
     Contest("LoRA with its layer", "lora/linear", {"vllm": lora.vllm, "sglang": lora.sglang}),
-    Contest("Multi-LoRA", "lora/", {"vllm": lora.vllm, "sglang": lora.sglang}),
+    Contest("Multi-LoRA", "lora/(?!moe)", {"vllm": lora.vllm, "sglang": lora.sglang}),
     Contest(
         "Delta rule, prefill",
         "gated_delta_rule/prefill",
