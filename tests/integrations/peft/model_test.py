@@ -5,6 +5,7 @@ import logging
 import re
 import runpy
 import sys
+import weakref
 from pathlib import Path
 
 import peft
@@ -52,8 +53,19 @@ def applies(monkeypatch):
 
 
 def test_every_layer_uses_our_kernel_and_one_plan(model, calls):
-    assert_matches(model)
-    assert counts(calls) == {"lora_apply": ADAPTED, "lora_plan_update": 1}
+    for _ in range(2):
+        assert_matches(model, NAMES[::-1])
+    assert counts(calls) == {"lora_apply": 2 * ADAPTED, "lora_plan_update": 1}
+
+
+def test_a_repeated_call_reads_no_adapter_and_copies_them_all_at_once(model, monkeypatch):
+    names, copies, copy_all = ["plain", "__base__"], [], torch._foreach_copy_
+    model.to(model.dtype)  # the adapters too
+    before = logits(model, names)
+    monkeypatch.setattr(torch, "_foreach_copy_", lambda *lists: copies.append(copy_all(*lists)))
+    monkeypatch.setattr(peft.tuners.lora.Linear, "_check_forward_args", None)
+    assert torch.equal(logits(model, names), before)
+    assert len(copies) == 1
 
 
 def test_every_back_end_serves_fp32_adapters_on_a_half_model(device, backend):
@@ -115,7 +127,7 @@ def test_base_rows_keep_their_bits(model):
 
 
 def test_generate_plans_once_for_the_prompt_and_once_for_the_rest(model, calls):
-    ids = prompts(model, len(NAMES))
+    ids = prompts(model, len(NAMES), length=6)
     options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     output = model.generate(ids, adapter_names=NAMES, do_sample=False, **options)
     assert counts(calls) == {"lora_apply": 5 * ADAPTED, "lora_plan_update": 2}
@@ -184,7 +196,49 @@ def hook(model, folder):
     q_proj(model).lora_B["plain"].register_forward_hook(lambda module, args, output: -4 * output)
 
 
-CHANGES = {change.__name__: change for change in (reload, edit, replace, rescale, hook)}
+def pre_hook(model, folder):
+    q_proj(model).lora_A["plain"].register_forward_pre_hook(lambda module, args: -4 * args[0])
+
+
+def base_hook(model, folder):
+    q_proj(model).base_layer.register_forward_hook(lambda module, args, output: 40 * output)
+
+
+def add_bias(model, folder):
+    up = q_proj(model).lora_B["plain"]
+    up.bias = torch.nn.Parameter(4 * torch.randn_like(up.weight[:, 0]))
+
+
+def replace_forward(model, folder):
+    q_proj(model).lora_A["plain"].forward = lambda x: -4 * x[..., :16]
+
+
+def truncate(model, folder):
+    down, up = q_proj(model).lora_A["plain"].weight, q_proj(model).lora_B["plain"].weight
+    down.data, up.data = down.data[:1], up.data[:, :1].mul_(20)
+
+
+def disable_one_layer(model, folder):
+    model.base_model.model.model.layers[0].mlp.up_proj.enable_adapters(False)
+
+
+def drop_a_block(model, folder):
+    del model.base_model.model.model.layers[1]
+
+
+def rescale_in_place(model, folder):
+    scale = q_proj(model).scaling["rs"] = torch.tensor(2.0)
+    logits(model)
+    scale.fill_(-16)
+
+
+CHANGES = {
+    change.__name__: change
+    for change in (
+        *(reload, edit, replace, truncate, rescale, rescale_in_place, add_bias, replace_forward),
+        *(hook, pre_hook, base_hook, disable_one_layer, drop_a_block),
+    )
+}
 CHANGES |= {f"swap_to_rank_{rank}": swap(rank) for rank in (4, 16, 32)} | {"padded": swap_padded}
 
 
@@ -286,6 +340,7 @@ def test_alora_calls_stay_with_peft(model, applies):
 
 def test_dropout_that_is_switched_on_stays_with_peft(model, caplog):
     model.add_adapter("noisy", support.lora(lora_dropout=0.5))
+    logits(model.eval(), ["noisy"])
     q_proj(model).lora_dropout["noisy"].train()
     assert not torch.equal(logits(model, ["noisy"]), logits(model, ["noisy"]))
     assert "dropout in training mode" in caplog.text
@@ -344,6 +399,16 @@ def test_restore_undoes_any_number_of_accelerates(model, applies):
     logits(model)
     assert not applies
     assert list(model.state_dict()) == keys
+
+
+def test_restore_frees_the_stacks_at_once(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        applies = record_calls(patch, "lora_apply")
+        logits(model)
+    stack = weakref.ref(applies[0][1].a[0])
+    applies.clear()
+    restore(model)
+    assert stack() is None
 
 
 def test_a_copy_is_accelerated_and_independent(model, applies):

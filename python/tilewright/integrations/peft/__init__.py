@@ -1,4 +1,4 @@
-"""Serve PEFT's mixed-adapter batches with `lora_apply`. docs/peft.md says what is served."""
+"""Serve PEFT's mixed-adapter batches with the LoRA ops. docs/peft.md says what is served."""
 
 import logging
 from typing import TypeVar
@@ -29,11 +29,11 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
     check.backend(backend)
     notes = Notes("PEFT")
     try:
-        require_compatible()
+        no_parameters = require_compatible()
     except Incompatible as difference:
         notes.add(f"every mixed batch, as {difference}")
         return restore(model)
-    router = Router(model, backend, notes.add)
+    router = Router(model, backend, notes.add, no_parameters)
     vars(tuner)[HOOKS] = router
     _log.info("replaced LoraModel.%s on this model: %s", HOOKS, router.describe())
     return model

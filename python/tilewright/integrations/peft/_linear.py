@@ -1,134 +1,96 @@
 """The mixed-batch forward of one linear layer."""
 
+from functools import partial
 from typing import Any
 
-import torch
 from peft.tuners.lora import Linear
 from peft.tuners.lora import layer as lora_layer
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
-from tilewright import LORA_MAX_RANK, lora_apply
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.peft._batch import BASE, Batch
-from tilewright.integrations.peft._stacks import Adapters, Stacks
+from tilewright.integrations.peft._layer import DTYPES, Forward, Layer, Patch, needs_gradients
+from tilewright.integrations.peft._sites import Site
+from tilewright.integrations.peft._stacks import Stacks
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_MIXED = "_mixed_batch_forward"
 
 
-class MixedForward:
-    """Stands in for a layer's `_mixed_batch_forward` during one call of the model.
+class LinearLayer(Layer):
+    """The layer's own `forward` runs first, so PEFT deals with merged, disabled and DoRA adapters.
 
-    The layer's own `forward` runs first, so PEFT still deals with merged, disabled and DoRA
-    adapters. Adapters that are more than `scale * B @ A` go through PEFT, beside the ones we serve.
+    If all that it does is to hand over to `_mixed_batch_forward`, for which we stand in, it is
+    skipped for later inputs of that shape. A change to the adapters makes a new `LinearLayer`.
+    Adapters that are more than `scale * B @ A` go through PEFT, beside the ones we serve.
     """
 
-    def __init__(self, layer: Linear, batch: Batch, stacks: Stacks, leave_to_peft: Decline) -> None:
-        self._layer = layer
-        self._batch = batch
+    def __init__(self, module: Linear, site: Site, stacks: Stacks, leave_to_peft: Decline) -> None:
+        super().__init__(module, site)
+        self._base = module.base_layer
         self._stacks = stacks
         self._leave_to_peft = leave_to_peft
-        self._ours: Adapters | None = None
-        self._theirs: list[str] | None = None
-        self._filled: torch.dtype | None = None
+        self._handed_over: object = None  # the kind of call in which it last did only that
+        self._served: list[Tensor] | None = None  # while we look on: an input and its output
 
-    def __call__(self, x: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any) -> Tensor:
-        layer, batch, stacks = self._layer, self._batch, self._stacks
-        if adapter_names is not batch.names or not self._can_serve(x, args, kwargs):
+    def patches(self, batch: Batch) -> list[Patch]:
+        return [*super().patches(batch), (vars(self.module), _MIXED, partial(self._mixed, batch))]
+
+    def forward(self, own: Forward, batch: Batch, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or kwargs or len(args) != 1 or type(x := args[0]) is not Tensor:
+            return super().forward(own, batch, *args, **kwargs)
+        layer, shape, rows = self.module, x.shape, len(batch.names)
+        tokens = self.site.tokens_per_row(x, rows) if len(shape) == 2 else 1
+        kind = (own, shape, x.dtype, rows, tokens, layer.disable_adapters, layer.merged)
+        if kind == self._handed_over and not is_grad_enabled():
+            return self._add_adapters(batch, x, self._base(x))
+        served = self._served = []
+        try:
+            y = super().forward(own, batch, x)
+        finally:
+            self._served = None
+        is_pefts = getattr(own, "__func__", None) is Linear.forward  # not a device map's
+        if is_pefts and list(map(id, served)) == [id(x), id(y)]:
+            self._handed_over = kind
+        return y
+
+    def _mixed(
+        self, batch: Batch, x: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any
+    ) -> Tensor:
+        if is_compiling() or not self._can_serve(x, args, kwargs):
             return self._peft(x, *args, adapter_names=adapter_names, **kwargs)
-        if self._ours is None:
-            self._ours, self._theirs = self._divide()
-
-        y = self._peft(x, adapter_names=self._theirs) if self._theirs else layer.base_layer(x)
-        if not self._ours.slots:
+        if adapter_names != batch.repeated(len(adapter_names) // max(len(batch.names), 1)):
+            return self._peft(x, adapter_names=adapter_names)
+        theirs = self._stacks.adapters.others
+        if not theirs:
+            y = self._add_adapters(batch, x, self._base(x))
+            if self._served is not None:
+                self._served += x, y
             return y
+        for name, reason in theirs.items():
+            self._leave_to_peft(f"adapter {name!r}, which {reason}")
+        names = [name if name in theirs else BASE for name in adapter_names]
+        return self._add_adapters(batch, x, self._peft(x, adapter_names=names))
 
-        if y.dtype != self._filled:
-            stacks.fill(self._ours, len(batch.adapters), like=y)
-            self._filled = y.dtype
-        if x.dtype != y.dtype:  # under autocast
-            x = x.to(y.dtype)
-        y = y.contiguous()
-        rows = x.flatten(0, -2)
-        lora_apply(
-            rows,
-            [stacks.a],
-            [stacks.b],
-            y.flatten(0, -2),
-            batch.plan(rows.shape[0], y.device),
-            stacks.scales,
-            ranks=stacks.ranks,
-            backend=batch.backend,
-        )
+    def _add_adapters(self, batch: Batch, x: Tensor, y: Tensor) -> Tensor:
+        if self._stacks.adapters.slots:
+            y = y.contiguous()
+            batch.add_adapters(self._stacks, x, y)
         return y
 
     def _peft(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return Linear._mixed_batch_forward(self._layer, x, *args, **kwargs)
+        return Linear._mixed_batch_forward(self.module, x, *args, **kwargs)
 
     def _can_serve(self, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if torch.compiler.is_compiling():
-            return False
         unset = lora_layer.VARIANT_KWARG_KEYS  # PEFT passes these in every call, as None
         given = [name for name, value in kwargs.items() if value is not None or name not in unset]
         if given or args:
             self._leave_to_peft(f"layers that are given {', '.join(given) or 'more arguments'}")
             return False
-        if type(x) is not Tensor or x.dim() < 2 or x.dtype not in _DTYPES:
+        if type(x) is not Tensor or x.dim() < 2 or x.dtype not in DTYPES:
             self._leave_to_peft(f"inputs that are a {x.dim()}-D {type(x).__name__} of {x.dtype}")
             return False
-        if torch.is_grad_enabled() and (
-            x.requires_grad or any(weight.requires_grad for weight in self._layer.parameters())
-        ):
+        if needs_gradients(self.module, x):
             self._leave_to_peft("layers that need gradients; use torch.no_grad() for inference")
             return False
         return True
-
-    def _divide(self) -> tuple[Adapters, list[str] | None]:
-        """The adapters that we serve, and `adapter_names` for PEFT if it must serve any."""
-        layer = self._layer
-        downs, ups = layer.lora_A._modules, layer.lora_B._modules
-        dropouts = layer.lora_dropout._modules
-        variants, scales = layer.lora_variant, layer.scaling
-        ours, theirs = Adapters([], [], [], []), set()
-        for slot, name in enumerate(self._batch.adapters):
-            if name not in downs:
-                continue
-            a, b = _bare_weight(downs[name]), _bare_weight(ups[name])
-            dropout = dropouts[name]
-            if name in variants:
-                reason = f"is a variant, {type(variants[name]).__name__}"
-            elif a is None or b is None:
-                reason = "has lora_bias, hooks, or wrapped or offloaded weights"
-            elif type(dropout) is not nn.Identity and dropout is not None and dropout.training:
-                reason = "has dropout in training mode; call model.eval()"
-            elif a.shape[0] > LORA_MAX_RANK:
-                reason = f"has a rank above {LORA_MAX_RANK}"
-            else:
-                ours.slots.append(slot)
-                ours.scales.append(float(scales[name]))
-                ours.a.append(a)
-                ours.b.append(b)
-                continue
-            self._leave_to_peft(f"adapter {name!r}, which {reason}")
-            theirs.add(name)
-        if not theirs:
-            return ours, None
-        return ours, [name if name in theirs else BASE for name in self._batch.names]
-
-
-def _bare_weight(module: nn.Module | None) -> Tensor | None:
-    """The weight of `module`, if calling it would only multiply by that.
-
-    This runs for every matrix of every adapter in a call, so it avoids `nn.Module.__getattr__`.
-    """
-    if type(module) is not nn.Linear:
-        return None
-    state = module.__dict__
-    if state["_forward_hooks"] or state["_forward_pre_hooks"]:
-        return None
-    if "forward" in state and "_hf_hook" not in state:  # device_map's only move tensors
-        return None
-    parameters = state["_parameters"]
-    weight = parameters.get("weight")
-    if type(weight) is not nn.Parameter or weight.is_meta or parameters["bias"] is not None:
-        return None
-    return weight

@@ -1,7 +1,7 @@
 """Tells every adapted module, for the length of one call, which adapter each row takes.
 
-PEFT does that by walking every module of every adapter three times a call. This walk skips the
-adapters' own modules, and is cheap enough to repeat, so nothing about the model is remembered.
+PEFT does that by walking every module of every adapter three times a call. We read the model once,
+and keep that until it changes or a call names other adapters.
 """
 
 from collections import Counter
@@ -12,16 +12,19 @@ from typing import Any
 
 import torch
 from peft import LoraModel, PeftModel
-from peft.tuners.lora import Linear, LoraLayer
-from peft.utils import other
+from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from torch import nn
 
 from tilewright.integrations._compatibility import Decline, mentioned_names
-from tilewright.integrations.peft._batch import BASE, Batch
-from tilewright.integrations.peft._linear import MixedForward
-from tilewright.integrations.peft._stacks import Stacks
-
-_Patch = tuple[object, str, object]  # an owner, the name of an attribute, and its value
+from tilewright.integrations.peft._adapters import read_adapters
+from tilewright.integrations.peft._batch import Batch
+from tilewright.integrations.peft._experts import ExpertsLayer
+from tilewright.integrations.peft._layer import Layer, Patch
+from tilewright.integrations.peft._linear import LinearLayer
+from tilewright.integrations.peft._parameters import ParameterLayer
+from tilewright.integrations.peft._sites import Sites
+from tilewright.integrations.peft._stacks import Refill, Stacks
+from tilewright.integrations.peft._watch import Watch
 
 HOOKS = "_enable_peft_forward_hooks"
 _SERVED = {"adapter_names", "num_beams"}
@@ -31,109 +34,150 @@ class Router:
     """Stands in for `LoraModel._enable_peft_forward_hooks`, which wraps forward and generate.
 
     Like that, it sees all of the model's arguments. A call with one that PEFT heeds, and we do not,
-    goes to PEFT.
+    goes to PEFT. `no_parameters` is why adapters on parameters cannot be served, if they cannot.
     """
 
-    def __init__(self, model: PeftModel, backend: str | None, leave_to_peft: Decline) -> None:
-        self._tuner = model.base_model
+    def __init__(
+        self,
+        model: PeftModel,
+        backend: str | None,
+        leave_to_peft: Decline,
+        no_parameters: str | None = None,
+    ) -> None:
+        self.tuner = model.base_model
+        self.leave_to_peft = leave_to_peft
+        self.no_parameters = no_parameters
         self._backend = backend
-        self._leave_to_peft = leave_to_peft
         heeded = mentioned_names(getattr(LoraModel, HOOKS)) | model.special_peft_forward_args
         self._unknown = heeded - _SERVED
-        self._stacks: dict[nn.Module, Stacks] = {}
+        self._reading: _Reading | None = None
+        self._batch: Batch | None = None
         self._busy = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model must be read anew: a reading refers to its modules' insides."""
+        return vars(self) | {"_reading": None, "_batch": None}
 
     def describe(self) -> str:
         """How many layers we serve, and which kinds stay with PEFT."""
-        modules = _adapted(self._tuner)
-        others = Counter(type(module).__name__ for module in modules if type(module) is not Linear)
-        served = f"lora_apply serves {len(modules) - others.total()} linear layers"
-        return served + "".join(f", PEFT keeps {count} {kind}" for kind, count in others.items())
+        kinds = Counter(map(type, Sites(self.tuner.model, Watch()).adapted))
+        served = f"lora_apply serves {kinds.pop(Linear, 0)} linear layers"
+        if ParamWrapper in kinds:
+            served += f", we serve {kinds.pop(ParamWrapper)} parameters"
+        return served + "".join(f", PEFT keeps {n} {kind.__name__}" for kind, n in kinds.items())
 
     def has_served(self) -> bool:
-        return any(stacks.filled for stacks in self._stacks.values())
+        return bool(self._reading and any(s.filled for s in self._reading.stacks.values()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
         names = kwargs.get("adapter_names")
         if isinstance(names, list | tuple) and not torch.compiler.is_compiling():
-            modules = _adapted(self._tuner)
             unknown = [
                 name for name in kwargs if name in self._unknown and kwargs[name] is not None
             ]
             if unknown:
-                self._leave_to_peft(f"calls with {', '.join(unknown)}")
-            elif not (self._busy or self._tuner.training) and _all_exist(names, modules):
-                return self._route(modules, names, kwargs.get("num_beams"))
+                self.leave_to_peft(f"calls with {', '.join(unknown)}")
+            elif not (self._busy or self.tuner.training):
+                batch = self._batch_of(names)
+                reading = self._read(batch.adapters)
+                if reading.has_all:
+                    return _patched(self._patches(reading, batch, kwargs.get("num_beams")))
         # PEFT serves the rest, or refuses it in its own words.
-        return LoraModel._enable_peft_forward_hooks(self._tuner, *args, **kwargs)
+        return LoraModel._enable_peft_forward_hooks(self.tuner, *args, **kwargs)
 
-    @contextmanager
-    def _route(self, modules: list[nn.Module], names: Sequence[str], beams: Any) -> Iterator[None]:
-        prompts = Batch(names, self._backend)
-        batches = dict.fromkeys(modules, prompts)
+    def _batch_of(self, names: Sequence[str]) -> Batch:
+        """The last call's, with its plans, unless a CUDA graph would outlive them."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return Batch(names, self._backend)
+        if self._batch is None or self._batch.names != list(names):
+            self._batch = Batch(names, self._backend)
+        return self._batch
+
+    def _read(self, adapters: list[str]) -> "_Reading":
+        last = self._reading
+        if last and last.adapters == adapters and last.watch.holds():
+            last.refill()
+            return last
+        self._reading = None  # its stacks are about to be assigned anew
+        self._reading = _Reading(self, adapters, last.stacks if last else {})
+        return self._reading
+
+    def _patches(self, reading: "_Reading", prompts: Batch, beams: Any) -> list[Patch]:
+        repeated, encoder = prompts, set()
         if isinstance(beams, int) and beams > 1:
             # Beam search repeats each row, but only after an encoder has run.
-            repeated = Batch([name for name in names for _ in range(beams)], self._backend)
-            encoder = set(self._encoder_modules())
-            batches = {module: prompts if module in encoder else repeated for module in modules}
-        self._stacks = {
-            module: self._stacks.get(module) or Stacks()
-            for module in modules
-            if type(module) is Linear
-        }
-        patches: list[_Patch] = []
-        for module, batch in batches.items():
-            # PEFT passes the names with a hook, which would put each call on torch's slow path.
-            patches.append((module, "forward", partial(module.forward, adapter_names=batch.names)))
-            if type(module) is Linear:
-                mixed = MixedForward(module, batch, self._stacks[module], self._leave_to_peft)
-                patches.append((module, "_mixed_batch_forward", mixed))
-        with _patched([*patches, (self, "_busy", True)]):
-            yield
+            repeated, encoder = Batch(prompts.repeated(beams), self._backend), self._encoder()
+        patches: list[Patch] = [(vars(self), "_busy", True)]
+        for layer in reading.layers:
+            patches += layer.patches(prompts if layer.module in encoder else repeated)
+        for block in reading.sites.blocks:
+            patches.append(
+                (vars(block), "forward", partial(reading.sites.run_block, block.forward))
+            )
+        return patches
 
-    def _encoder_modules(self) -> list[nn.Module]:
-        model: Any = self._tuner.model
+    def _encoder(self) -> set[nn.Module]:
+        model: Any = self.tuner.model
         encoder = model.get_encoder() if hasattr(model, "get_encoder") else model
-        return [] if encoder is model or encoder is None else _adapted(encoder)
+        return set() if encoder is model or encoder is None else set(encoder.modules())
+
+
+class _Reading:
+    """The model's layers, ready for these adapters. It takes over what it can of `old` stacks."""
+
+    def __init__(self, router: Router, adapters: list[str], old: dict[nn.Module, Stacks]) -> None:
+        self.adapters = adapters
+        self.watch = Watch()
+        self.watch.table(router.tuner)
+        self.sites = Sites(router.tuner.model, self.watch)
+        self.layers: list[Layer] = []
+        self.stacks: dict[nn.Module, Stacks] = {}
+        running: dict[nn.Module, dict[str, Stacks]] = {}  # by module of experts
+        missing = set(adapters)
+        for module, site in self.sites.adapted.items():
+            if isinstance(module, LoraLayer):
+                missing.difference_update(module.lora_A, module.lora_embedding_A)
+            if type(module) is Linear:
+                stacks = self._stack(module, old)
+                self.layers.append(LinearLayer(module, site, stacks, router.leave_to_peft))
+            elif type(module) is ParamWrapper:
+                owner, shape = module.get_base_layer(), module.get_param().shape
+                stacks = self._stack(module, old, shape[0] if len(shape) == 3 else None)
+                if stacks.experts and owner not in running:
+                    running[owner] = {}
+                    self.layers.append(ExpertsLayer(owner, site, running[owner]))
+                shared = running.get(owner, {})
+                layer = ParameterLayer(module, site, stacks, shared, router.no_parameters)
+                self.layers.append(layer)
+            else:
+                self.layers.append(Layer(module, site))
+        self.has_all = not missing
+        # Only the stacked layers' adapters are watched, so one that is in no stack may go unseen.
+        stacked = {slot for stacks in self.stacks.values() for slot in stacks.adapters.slots}
+        self.watch.blind |= len(stacked) < len(adapters)
+        self.watch.start()
+        self.refill = Refill(self.stacks.values())
+
+    def _stack(
+        self, module: Any, old: dict[nn.Module, Stacks], experts: int | None = None
+    ) -> Stacks:
+        stacks = self.stacks[module] = old.get(module) or Stacks(experts)
+        adapters = read_adapters(module, self.adapters, self.watch, experts or 1)
+        stacks.assign(adapters, len(self.adapters))
+        return stacks
 
 
 @contextmanager
-def _patched(patches: list[_Patch]) -> Iterator[None]:
+def _patched(patches: list[Patch]) -> Iterator[None]:
     """Set attributes for a while, without the cost of `nn.Module.__setattr__`."""
-    before = [vars(owner).get(name) for owner, name, _ in patches]
+    before = [state.get(name) for state, name, _ in patches]
     try:
-        for owner, name, value in patches:
-            vars(owner)[name] = value
+        for state, name, value in patches:
+            state[name] = value
         yield
     finally:
-        for (owner, name, _), value in zip(patches, before, strict=True):
+        for (state, name, _), value in zip(patches, before, strict=True):
             if value is None:
-                vars(owner).pop(name, None)
+                state.pop(name, None)
             else:
-                vars(owner)[name] = value
-
-
-def _adapted(root: nn.Module) -> list[nn.Module]:
-    """The modules under `root` that take `adapter_names`, each once."""
-    found: dict[nn.Module, None] = {}
-    pending: list[nn.Module | None] = [root]
-    while pending:
-        module = pending.pop()
-        if module is None:
-            continue
-        if isinstance(module, LoraLayer):
-            found[module] = None
-            pending.append(module.base_layer)
-        else:
-            if isinstance(module, other.AuxiliaryTrainingWrapper):
-                found[module] = None
-            pending += module._modules.values()
-    return list(found)
-
-
-def _all_exist(names: Sequence[str], modules: list[nn.Module]) -> bool:
-    missing = set(names) - {BASE}
-    for module in modules:
-        if missing and isinstance(module, LoraLayer):
-            missing.difference_update(module.lora_A, module.lora_embedding_A)
-    return not missing
+                state[name] = value

@@ -1,0 +1,77 @@
+"""Tells whether what was read from a model still holds, in a fraction of the time to read it.
+
+A call may name thousands of matrices, so each check is one pass over a list that runs no Python.
+"""
+
+from itertools import repeat
+from operator import attrgetter, is_, itemgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+_HOOKS = (itemgetter("_forward_hooks"), itemgetter("_forward_pre_hooks"))
+_PARAMETERS, _DTYPE = itemgetter("_parameters"), attrgetter("dtype")
+_TRAINING = attrgetter("training")
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.blind = False  # something was read whose changes we cannot see
+        self.dropouts: list[nn.Module] = []  # that are switched off
+        self._owners: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._copies: list[dict[str, Any]] = []
+        self._states: list[dict[str, Any]] = []
+        self._weights: list[Tensor] = []
+        self._traits: object = None
+
+    def table(self, owner: object, name: str = "_modules") -> dict[str, Any]:
+        """An attribute that is a dictionary. Its entries are watched, but not what is in them."""
+        state = owner.__dict__
+        table: dict[str, Any] = state[name]
+        self._owners.append(state)
+        self._names.append(name)
+        self._copies.append(table.copy())
+        return table
+
+    def weight(self, module: nn.Module | None) -> Tensor | None:
+        """The weight of `module`, if calling it would only multiply by that."""
+        if type(module) is not nn.Linear:
+            return None
+        state = module.__dict__  # `nn.Module.__getattr__` is slow
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            return None
+        if "forward" in state and "_hf_hook" not in state:  # device_map's only move tensors
+            return None
+        parameters = state["_parameters"]
+        weight = parameters.get("weight")
+        if type(weight) is not nn.Parameter or weight.is_meta or parameters["bias"] is not None:
+            return None
+        self._states.append(state)
+        self._weights.append(weight)
+        return weight
+
+    def start(self) -> None:
+        """Call this once all has been read."""
+        self._traits = None if self.blind else self._read_traits()
+
+    def holds(self) -> bool:
+        if self.blind:
+            return False
+        parameters = list(map(_PARAMETERS, self._states))
+        return (
+            list(map(dict.get, self._owners, self._names)) == self._copies
+            and not any(map(_TRAINING, self.dropouts))
+            and not any(any(map(hooks, self._states)) for hooks in _HOOKS)
+            and all(map(is_, map(dict.get, parameters, repeat("weight")), self._weights))
+            and all(map(is_, map(dict.get, parameters, repeat("bias")), repeat(None)))
+            and self._read_traits() == self._traits
+        )
+
+    def _read_traits(self) -> object:
+        """A write to `.data` keeps the parameter, and may change its rank and dtype."""
+        return (
+            list(map(dict.get, self._states, repeat("forward"))),
+            list(map(Tensor.numel, self._weights)),
+            list(map(_DTYPE, self._weights)),
+        )
