@@ -74,6 +74,20 @@ def test_every_back_end_serves_fp32_adapters_on_a_half_model(device, backend):
     assert_matches(model)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_layers_that_are_copied_together_get_what_they_did_apart(device, dtype, monkeypatch):
+    """The first call copies layer by layer. Each matrix has its own size, and so its own unit."""
+    monkeypatch.setattr("tilewright.integrations.peft._copy._MAX_STAGED", 1000)
+    model = accelerate(adapt(llama(device, dtype)))
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data.mul_(2.0 ** int(torch.randint(-3, 2, ())))
+    first = logits(model)
+    assert torch.equal(logits(model), first)
+    logits(model, ["rs"])
+    assert torch.equal(logits(model), first)
+
+
 @pytest.mark.parametrize(
     ("outlier", "a_size", "b_size", "alpha"),
     [

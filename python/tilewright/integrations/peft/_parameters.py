@@ -54,7 +54,9 @@ class ParameterLayer(Layer):
     @torch.compiler.disable
     def _forward(self, batch: Batch, /, *args: Any, **kwargs: Any) -> Any:
         wrapper, stacks = self.module, self._stacks
-        if wrapper.merged:  # PEFT refuses that in its own words
+        if "adapter_names" in kwargs:  # from a call within this one. PEFT refuses these two
+            return type(wrapper).forward(wrapper, *args, **kwargs)
+        if wrapper.merged:
             LoraLayer._check_forward_args(wrapper, batch.names, adapter_names=batch.names)
         if wrapper.disable_adapters or not (stacks.adapters.slots or stacks.adapters.others):
             return wrapper.base_layer(*args, **kwargs)

@@ -18,12 +18,13 @@ from torch import nn
 from tilewright.integrations._compatibility import Decline, mentioned_names
 from tilewright.integrations.peft._adapters import read_adapters
 from tilewright.integrations.peft._batch import Batch
+from tilewright.integrations.peft._copy import Copy, Load, copies
 from tilewright.integrations.peft._experts import ExpertsLayer
 from tilewright.integrations.peft._layer import Layer, Patch
 from tilewright.integrations.peft._linear import LinearLayer
 from tilewright.integrations.peft._parameters import ParameterLayer
 from tilewright.integrations.peft._sites import Sites
-from tilewright.integrations.peft._stacks import Refill, Stacks
+from tilewright.integrations.peft._stacks import Stacks
 from tilewright.integrations.peft._watch import Watch
 
 HOOKS = "_enable_peft_forward_hooks"
@@ -67,7 +68,7 @@ class Router:
         return served + "".join(f", PEFT keeps {n} {kind.__name__}" for kind, n in kinds.items())
 
     def has_served(self) -> bool:
-        return bool(self._reading and any(s.filled for s in self._reading.stacks.values()))
+        return bool(self._reading and any(s.load for s in self._reading.stacks.values()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
         names = kwargs.get("adapter_names")
@@ -81,6 +82,7 @@ class Router:
                 batch = self._batch_of(names)
                 reading = self._read(batch.adapters)
                 if reading.has_all:
+                    reading.copy_weights()
                     return _patched(self._patches(reading, batch, kwargs.get("num_beams")))
         # PEFT serves the rest, or refuses it in its own words.
         return LoraModel._enable_peft_forward_hooks(self.tuner, *args, **kwargs)
@@ -96,7 +98,6 @@ class Router:
     def _read(self, adapters: list[str]) -> "_Reading":
         last = self._reading
         if last and last.adapters == adapters and last.watch.holds():
-            last.refill()
             return last
         self._reading = None  # its stacks are about to be assigned anew
         self._reading = _Reading(self, adapters, last.stacks if last else {})
@@ -156,7 +157,16 @@ class _Reading:
         stacked = {slot for stacks in self.stacks.values() for slot in stacks.adapters.slots}
         self.watch.blind |= len(stacked) < len(adapters)
         self.watch.start()
-        self.refill = Refill(self.stacks.values())
+        self._loads: list[Load] = []
+        self._copies: list[Copy] = []
+
+    def copy_weights(self) -> None:
+        """Into the stacks that are laid out. The others are filled as their layers run."""
+        loads = [stacks.load for stacks in self.stacks.values() if stacks.load]
+        if loads != self._loads:
+            self._copies, self._loads = copies(loads), loads
+        for copy in self._copies:
+            copy()
 
     def _stack(
         self, module: Any, old: dict[nn.Module, Stacks], experts: int | None = None

@@ -69,9 +69,10 @@ class Watch:
         )
 
     def _read_traits(self) -> object:
-        """A write to `.data` keeps the parameter, and may change its rank and dtype."""
+        """A write to `.data` keeps the parameter, and may change its rank, dtype and device."""
         return (
             list(map(dict.get, self._states, repeat("forward"))),
             list(map(Tensor.numel, self._weights)),
             list(map(_DTYPE, self._weights)),
+            list(map(Tensor.get_device, self._weights)),
         )
