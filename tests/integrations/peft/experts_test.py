@@ -148,12 +148,10 @@ def test_any_implementation_and_either_projection(device, implementation, inner,
 
 @pytest.mark.parametrize("kind", ["qwen2_moe", "deepseek_v3"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_half_models_round_no_worse_than_peft(device, backend, kind, dtype):
+def test_half_models_round_no_worse_than_peft(device, kind, dtype):
     """Every token takes every expert, so that no rounding can change its route."""
-    if device.type == "cpu" and backend != "torch":
-        pytest.skip("whole models are slow in Triton's interpreter")
     every = {"num_experts_per_tok": EXPERTS, "n_group": 1}
-    model = accelerate(adapted(base_model(device, kind, dtype, **every)), backend=backend)
+    model = accelerate(adapted(base_model(device, kind, dtype, **every)))
     exact = copy.deepcopy(model).double()
     exact.set_experts_implementation("eager")
     for length in (1, 40):

@@ -27,6 +27,7 @@ pytest_plugins = ["tests.integrations.support"]
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys did not match")
 
 ADAPTED = support.LAYERS * len(support.PROJECTIONS)  # linear layers
+HAS_OUR_GEMM = "tilewright.integrations.peft._linear._has_our_gemm"
 
 
 def q_proj(model):
@@ -49,7 +50,41 @@ def model(device, dtype):
 
 @pytest.fixture
 def applies(monkeypatch):
+    """With `lora_apply` in every layer that we serve, as if each batch had a base row."""
+    monkeypatch.setattr(HAS_OUR_GEMM, lambda *_: False)
     return record_calls(monkeypatch, "lora_apply")
+
+
+@pytest.fixture
+def fusing(device, monkeypatch):
+    """An fp16 model with some biases, on which even a CPU uses `lora_linear`."""
+    if device.type == "cpu":
+        monkeypatch.setattr(HAS_OUR_GEMM, lambda *_: True)
+    elif device.type != "cuda" or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    model = adapt(llama(device, torch.float16, support.TINY | {"attention_bias": True}))
+    q_proj(model).base_layer.bias.data.normal_(std=4)
+    return accelerate(model)
+
+
+def test_a_batch_with_no_base_row_takes_one_op_a_layer(fusing, calls):
+    for length in (7, 7, 1):
+        assert_matches(fusing, ["rs", "plain", "patterned"], length=length)
+    assert counts(calls) == {"lora_linear": 3 * ADAPTED, "lora_plan_update": 2}
+    assert_matches(fusing)
+    assert counts(calls)["lora_apply"] == ADAPTED
+
+
+def test_a_base_layer_that_does_more_is_still_called(fusing, device, calls):
+    names, seen = ["rs", "plain"], []
+    logits(fusing, names)
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        logits(fusing, names)
+    assert q_proj(fusing).base_layer in seen
+    base_hook(fusing, None)
+    calls.clear()
+    assert_matches(fusing, names)
+    assert counts(calls) == {"lora_linear": ADAPTED - 1, "lora_apply": 1}
 
 
 def test_every_layer_uses_our_kernel_and_one_plan(model, calls):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tilewright import LoraPlan, MoeLoraPlan, lora_apply
+from tilewright import LoraPlan, MoeLoraPlan, lora_apply, lora_linear
 from tilewright.integrations.peft._stacks import Stacks
 
 BASE = "__base__"
@@ -24,6 +24,7 @@ class Batch:
     def __init__(self, names: Sequence[str], backend: str | None) -> None:
         self.names = list(names)
         self.adapters = sorted(set(names) - {BASE})
+        self.has_base = BASE in self.names
         self.backend = backend
         self._kept: dict[Hashable, Any] = {}
 
@@ -46,6 +47,23 @@ class Batch:
             ranks=stacks.ranks,
             backend=self.backend,
         )
+
+    def run_linear(self, stacks: Stacks, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The whole layer, with each row's adapter."""
+        stacks.fill(like=x)
+        rows = x.flatten(0, -2)
+        y = lora_linear(
+            rows,
+            weight,
+            [stacks.a],
+            [stacks.b],
+            self._keep(Batch._plan, rows.shape[0], x.device),
+            stacks.scales,
+            bias=bias,
+            ranks=stacks.ranks,
+            backend=self.backend,
+        )
+        return y.view(*x.shape[:-1], y.shape[1])
 
     def plan_experts(
         self, tokens: int, sources: Tensor, experts: Tensor, count: int

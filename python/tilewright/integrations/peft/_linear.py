@@ -1,18 +1,22 @@
 """The mixed-batch forward of one linear layer."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import torch
 from peft.tuners.lora import Linear
 from peft.tuners.lora import layer as lora_layer
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.peft._batch import BASE, Batch
 from tilewright.integrations.peft._layer import DTYPES, Forward, Layer, Patch, needs_gradients
 from tilewright.integrations.peft._sites import Site
 from tilewright.integrations.peft._stacks import Stacks
+from tilewright.integrations.peft._watch import plain_parameters
 
 _MIXED = "_mixed_batch_forward"
 
@@ -43,7 +47,7 @@ class LinearLayer(Layer):
         tokens = self.site.tokens_per_row(x, rows) if len(shape) == 2 else 1
         kind = (own, shape, x.dtype, rows, tokens, layer.disable_adapters, layer.merged)
         if kind == self._handed_over and not is_grad_enabled():
-            return self._add_adapters(batch, x, self._base(x))
+            return self._serve(batch, x)
         served = self._served = []
         try:
             y = super().forward(own, batch, x)
@@ -63,7 +67,7 @@ class LinearLayer(Layer):
             return self._peft(x, adapter_names=adapter_names)
         theirs = self._stacks.adapters.others
         if not theirs:
-            y = self._add_adapters(batch, x, self._base(x))
+            y = self._serve(batch, x)
             if self._served is not None:
                 self._served += x, y
             return y
@@ -71,6 +75,14 @@ class LinearLayer(Layer):
             self._leave_to_peft(f"adapter {name!r}, which {reason}")
         names = [name if name in theirs else BASE for name in adapter_names]
         return self._add_adapters(batch, x, self._peft(x, adapter_names=names))
+
+    def _serve(self, batch: Batch, x: Tensor) -> Tensor:
+        """One op launches faster than two, but base rows need the bits of torch's own GEMM."""
+        if not batch.has_base and self._stacks.adapters.slots and x.dtype in HALF_DTYPES:
+            parameters = None if "forward" in vars(self._base) else plain_parameters(self._base)
+            if parameters and _may_fuse(x, parameters["weight"], parameters["bias"], batch.backend):
+                return batch.run_linear(self._stacks, x, parameters["weight"], parameters["bias"])
+        return self._add_adapters(batch, x, self._base(x))
 
     def _add_adapters(self, batch: Batch, x: Tensor, y: Tensor) -> Tensor:
         if self._stacks.adapters.slots:
@@ -94,3 +106,22 @@ class LinearLayer(Layer):
             self._leave_to_peft("layers that need gradients; use torch.no_grad() for inference")
             return False
         return True
+
+
+def _may_fuse(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | None) -> bool:
+    """Whether `lora_linear` does all that calling the base layer would, with our CUDA GEMM."""
+    if _global_forward_hooks or _global_forward_pre_hooks or torch.is_autocast_enabled("cuda"):
+        return False
+    device, (n, k) = x.device, weight.shape
+    return (
+        _has_our_gemm(device, backend)
+        and (weight.dtype, weight.device, k) == (x.dtype, device, x.shape[-1])
+        and (n | k) % 8 == 0
+        and (bias is None or (type(bias) is torch.nn.Parameter and bias.dtype == x.dtype))
+    )
+
+
+@cache
+def _has_our_gemm(device: torch.device, backend: str | None) -> bool:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and backend in (None, "cuda")

@@ -62,9 +62,9 @@ class Router:
     def describe(self) -> str:
         """How many layers we serve, and which kinds stay with PEFT."""
         kinds = Counter(map(type, Sites(self.tuner.model, Watch()).adapted))
-        served = f"lora_apply serves {kinds.pop(Linear, 0)} linear layers"
+        served = f"tilewright serves {kinds.pop(Linear, 0)} linear layers"
         if ParamWrapper in kinds:
-            served += f", we serve {kinds.pop(ParamWrapper)} parameters"
+            served += f" and {kinds.pop(ParamWrapper)} parameters"
         return served + "".join(f", PEFT keeps {n} {kind.__name__}" for kind, n in kinds.items())
 
     def has_served(self) -> bool:

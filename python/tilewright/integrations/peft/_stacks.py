@@ -68,11 +68,10 @@ class Stacks:
         self.b = torch.empty(*leading, width, rank, dtype=dtype, device=device)
         self.ranks = upload(ranks, torch.int32, device)
         self.scales = upload(scales, torch.float32, device)
-        a: list[Tensor] = list(self.a.unbind())
-        b: list[Tensor] = list(self.b.unbind())
+        downs, ups = list(self.a.unbind()), list(self.b.unbind())
         for slot in adapters.slots:
             if ranks[slot] < rank:
-                a[slot] = a[slot].narrow(-2, 0, ranks[slot])
+                downs[slot] = downs[slot].narrow(-2, 0, ranks[slot])
             if self.experts:  # PEFT keeps their A as [E * r, K], and their B as [N, r * E]
-                b[slot] = b[slot].narrow(-1, 0, ranks[slot]).permute(1, 2, 0)
-        self._places = [side[slot] for side in (a, b) for slot in adapters.slots]
+                ups[slot] = ups[slot].narrow(-1, 0, ranks[slot]).permute(1, 2, 0)
+        self._places = [side[slot] for side in (downs, ups) for slot in adapters.slots]
