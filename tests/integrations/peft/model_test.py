@@ -6,6 +6,8 @@ import re
 import runpy
 import sys
 import weakref
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -20,6 +22,7 @@ from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotsw
 from tests.integrations.peft import support
 from tests.integrations.peft.support import NAMES, adapt, assert_matches, llama, logits, prompts
 from tests.integrations.support import counts, record_calls
+from tilewright import lora_apply, lora_linear
 from tilewright.integrations.peft import accelerate, restore
 from tools.bench import peft_step
 
@@ -67,24 +70,40 @@ def fusing(device, monkeypatch):
     return accelerate(model)
 
 
-def test_a_batch_with_no_base_row_takes_one_op_a_layer(fusing, calls):
+@pytest.fixture
+def ops(monkeypatch):
+    """Counts our calls of each op. `calls` misses those that allocate their result."""
+    seen = Counter()
+
+    def count(op, *args, **options):
+        seen[op.__name__] += 1
+        return op(*args, **options)
+
+    for op in (lora_apply, lora_linear):
+        monkeypatch.setattr(
+            f"tilewright.integrations.peft._batch.{op.__name__}", partial(count, op)
+        )
+    return seen
+
+
+def test_a_batch_with_no_base_row_takes_one_op_a_layer(fusing, ops):
     for length in (7, 7, 1):
         assert_matches(fusing, ["rs", "plain", "patterned"], length=length)
-    assert counts(calls) == {"lora_linear": 3 * ADAPTED, "lora_plan_update": 2}
+    assert ops == {"lora_linear": 3 * ADAPTED}
     assert_matches(fusing)
-    assert counts(calls)["lora_apply"] == ADAPTED
+    assert ops["lora_apply"] == ADAPTED
 
 
-def test_a_base_layer_that_does_more_is_still_called(fusing, device, calls):
+def test_a_base_layer_that_does_more_is_still_called(fusing, ops):
     names, seen = ["rs", "plain"], []
     logits(fusing, names)
     with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
         logits(fusing, names)
     assert q_proj(fusing).base_layer in seen
     base_hook(fusing, None)
-    calls.clear()
+    ops.clear()
     assert_matches(fusing, names)
-    assert counts(calls) == {"lora_linear": ADAPTED - 1, "lora_apply": 1}
+    assert ops == {"lora_linear": ADAPTED - 1, "lora_apply": 1}
 
 
 def test_every_layer_uses_our_kernel_and_one_plan(model, calls):

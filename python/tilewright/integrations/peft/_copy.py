@@ -80,7 +80,7 @@ class Copy:
         group.places.append(place)
         group.weights.append(weight)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self) -> None:
         for group in self._direct.values():
             places, weights = group.places, group.weights

@@ -33,9 +33,9 @@ class ExpertsLayer(Layer):
         super().__init__(module, site)
         self._running = running
 
-    def patches(self, batch: Batch) -> list[Patch]:
+    def patch(self, batch: Batch) -> Patch:
         slot = inner_forward(self.module)
-        return [(vars(self.module), slot, partial(self.forward, getattr(self.module, slot), batch))]
+        return vars(self.module), slot, partial(self.forward, getattr(self.module, slot), batch)
 
     def forward(self, own: Forward, batch: Batch, /, *args: Any, **kwargs: Any) -> Any:
         if not self._running:

@@ -1,6 +1,7 @@
 """What stands in for the `forward` of an adapted module during a call of the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,9 @@ class Layer:
         self.module = module
         self.site = site
 
-    def patches(self, batch: Batch) -> list[Patch]:
+    def patch(self, batch: Batch) -> Patch:
         # PEFT passes the names with a hook, which would put each call on torch's slow path.
-        return [(vars(self.module), "forward", partial(self.forward, self.module.forward, batch))]
+        return vars(self.module), "forward", partial(self.forward, self.module.forward, batch)
 
     def forward(self, own: Forward, batch: Batch, /, *args: Any, **kwargs: Any) -> Any:
         if "adapter_names" not in kwargs:
@@ -55,3 +56,19 @@ def needs_gradients(layer: nn.Module, *inputs: Tensor) -> bool:
 def inner_forward(module: nn.Module) -> str:
     """The attribute that does the work. Under a device map, `forward` moves tensors around it."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+@contextmanager
+def patched(patches: list[Patch]) -> Iterator[None]:
+    """Set attributes for a while, without the cost of `nn.Module.__setattr__`."""
+    before = [state.get(name) for state, name, _ in patches]
+    try:
+        for state, name, value in patches:
+            state[name] = value
+        yield
+    finally:
+        for (state, name, _), value in zip(patches, before, strict=True):
+            if value is None:
+                state.pop(name, None)
+            else:
+                state[name] = value

@@ -13,7 +13,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.peft._batch import BASE, Batch
-from tilewright.integrations.peft._layer import DTYPES, Forward, Layer, Patch, needs_gradients
+from tilewright.integrations.peft._layer import DTYPES, Forward, Layer, needs_gradients, patched
 from tilewright.integrations.peft._sites import Site
 from tilewright.integrations.peft._stacks import Stacks
 from tilewright.integrations.peft._watch import plain_parameters
@@ -35,42 +35,44 @@ class LinearLayer(Layer):
         self._stacks = stacks
         self._leave_to_peft = leave_to_peft
         self._handed_over: object = None  # the kind of call in which it last did only that
-        self._served: list[Tensor] | None = None  # while we look on: an input and its output
-
-    def patches(self, batch: Batch) -> list[Patch]:
-        return [*super().patches(batch), (vars(self.module), _MIXED, partial(self._mixed, batch))]
 
     def forward(self, own: Forward, batch: Batch, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or kwargs or len(args) != 1 or type(x := args[0]) is not Tensor:
+        if is_compiling():
             return super().forward(own, batch, *args, **kwargs)
-        layer, shape, rows = self.module, x.shape, len(batch.names)
-        tokens = self.site.tokens_per_row(x, rows) if len(shape) == 2 else 1
-        kind = (own, shape, x.dtype, rows, tokens, layer.disable_adapters, layer.merged)
-        if kind == self._handed_over and not is_grad_enabled():
-            return self._serve(batch, x)
-        served = self._served = []
-        try:
-            y = super().forward(own, batch, x)
-        finally:
-            self._served = None
+        layer, kind = self.module, None
+        if not kwargs and len(args) == 1 and type(x := args[0]) is Tensor:
+            shape, rows = x.shape, len(batch.names)
+            tokens = self.site.tokens_per_row(x, rows) if len(shape) == 2 else 1
+            kind = (own, shape, x.dtype, rows, tokens, layer.disable_adapters, layer.merged)
+            if kind == self._handed_over and not is_grad_enabled():
+                return self._serve(batch, x)
+        served: list[Tensor] = []
+        with patched([(vars(layer), _MIXED, partial(self._mixed, batch, served))]):
+            y = super().forward(own, batch, *args, **kwargs)
         is_pefts = getattr(own, "__func__", None) is Linear.forward  # not a device map's
-        if is_pefts and list(map(id, served)) == [id(x), id(y)]:
+        if kind and is_pefts and list(map(id, served)) == [id(args[0]), id(y)]:
             self._handed_over = kind
         return y
 
     def _mixed(
-        self, batch: Batch, x: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any
+        self,
+        batch: Batch,
+        served: list[Tensor],
+        /,
+        x: Tensor,
+        *args: Any,
+        adapter_names: list[str],
+        **kwargs: Any,
     ) -> Tensor:
-        if is_compiling() or not self._can_serve(x, args, kwargs):
+        """`served` gets the input and the output, if PEFT has no part in that."""
+        if not self._can_serve(x, args, kwargs):
             return self._peft(x, *args, adapter_names=adapter_names, **kwargs)
         if adapter_names != batch.repeated(len(adapter_names) // max(len(batch.names), 1)):
             return self._peft(x, adapter_names=adapter_names)
         theirs = self._stacks.adapters.others
         if not theirs:
-            y = self._serve(batch, x)
-            if self._served is not None:
-                self._served += x, y
-            return y
+            served += x, self._serve(batch, x)
+            return served[-1]
         for name, reason in theirs.items():
             self._leave_to_peft(f"adapter {name!r}, which {reason}")
         names = [name if name in theirs else BASE for name in adapter_names]

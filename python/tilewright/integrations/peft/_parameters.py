@@ -48,8 +48,8 @@ class ParameterLayer(Layer):
         self._running = running
         self._unsupported = unsupported
 
-    def patches(self, batch: Batch) -> list[Patch]:
-        return [(vars(self.module), inner_forward(self.module), partial(self._forward, batch))]
+    def patch(self, batch: Batch) -> Patch:
+        return vars(self.module), inner_forward(self.module), partial(self._forward, batch)
 
     @torch.compiler.disable
     def _forward(self, batch: Batch, /, *args: Any, **kwargs: Any) -> Any:

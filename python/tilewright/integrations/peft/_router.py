@@ -5,9 +5,10 @@ and keep that until it changes or a call names other adapters.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from tilewright.integrations.peft._adapters import read_adapters
 from tilewright.integrations.peft._batch import Batch
 from tilewright.integrations.peft._copy import Copy, Load, copies
 from tilewright.integrations.peft._experts import ExpertsLayer
-from tilewright.integrations.peft._layer import Layer, Patch
+from tilewright.integrations.peft._layer import Layer, Patch, patched
 from tilewright.integrations.peft._linear import LinearLayer
 from tilewright.integrations.peft._parameters import ParameterLayer
 from tilewright.integrations.peft._sites import Sites
@@ -29,6 +30,7 @@ from tilewright.integrations.peft._watch import Watch
 
 HOOKS = "_enable_peft_forward_hooks"
 _SERVED = {"adapter_names", "num_beams"}
+_FORWARD = attrgetter("forward")
 
 
 class Router:
@@ -82,8 +84,7 @@ class Router:
                 batch = self._batch_of(names)
                 reading = self._read(batch.adapters)
                 if reading.has_all:
-                    reading.copy_weights()
-                    return _patched(self._patches(reading, batch, kwargs.get("num_beams")))
+                    return self._route(reading, batch, kwargs.get("num_beams"))
         # PEFT serves the rest, or refuses it in its own words.
         return LoraModel._enable_peft_forward_hooks(self.tuner, *args, **kwargs)
 
@@ -103,19 +104,13 @@ class Router:
         self._reading = _Reading(self, adapters, last.stacks if last else {})
         return self._reading
 
-    def _patches(self, reading: "_Reading", prompts: Batch, beams: Any) -> list[Patch]:
-        repeated, encoder = prompts, set()
+    def _route(self, reading: "_Reading", batch: Batch, beams: Any) -> AbstractContextManager[None]:
+        prompts, encoder = batch, set[nn.Module]()
         if isinstance(beams, int) and beams > 1:
             # Beam search repeats each row, but only after an encoder has run.
-            repeated, encoder = Batch(prompts.repeated(beams), self._backend), self._encoder()
-        patches: list[Patch] = [(vars(self), "_busy", True)]
-        for layer in reading.layers:
-            patches += layer.patches(prompts if layer.module in encoder else repeated)
-        for block in reading.sites.blocks:
-            patches.append(
-                (vars(block), "forward", partial(reading.sites.run_block, block.forward))
-            )
-        return patches
+            batch, encoder = Batch(prompts.repeated(beams), self._backend), self._encoder()
+        reading.copy_weights()
+        return patched([*reading.patches(batch, prompts, encoder), (vars(self), "_busy", True)])
 
     def _encoder(self) -> set[nn.Module]:
         model: Any = self.tuner.model
@@ -159,6 +154,9 @@ class _Reading:
         self.watch.start()
         self._loads: list[Load] = []
         self._copies: list[Copy] = []
+        self._patched = [*(layer.module for layer in self.layers), *self.sites.blocks]
+        self._patches: list[Patch] = []
+        self._made_for: object = None
 
     def copy_weights(self) -> None:
         """Into the stacks that are laid out. The others are filled as their layers run."""
@@ -176,18 +174,15 @@ class _Reading:
         stacks.assign(adapters, len(self.adapters))
         return stacks
 
-
-@contextmanager
-def _patched(patches: list[Patch]) -> Iterator[None]:
-    """Set attributes for a while, without the cost of `nn.Module.__setattr__`."""
-    before = [state.get(name) for state, name, _ in patches]
-    try:
-        for state, name, value in patches:
-            state[name] = value
-        yield
-    finally:
-        for (state, name, _), value in zip(patches, before, strict=True):
-            if value is None:
-                state.pop(name, None)
-            else:
-                state[name] = value
+    def patches(self, batch: Batch, prompts: Batch, encoder: set[nn.Module]) -> list[Patch]:
+        """The modules in `encoder` take `prompts`, and the others `batch`."""
+        made_for = (batch, list(map(_FORWARD, self._patched)))
+        if made_for != self._made_for:
+            self._patches = [
+                layer.patch(prompts if layer.module in encoder else batch) for layer in self.layers
+            ]
+            for block in self.sites.blocks:
+                forward = partial(self.sites.run_block, block.forward)
+                self._patches.append((vars(block), "forward", forward))
+            self._made_for = made_for
+        return self._patches
