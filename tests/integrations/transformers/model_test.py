@@ -303,7 +303,7 @@ def test_it_composes_with_mixed_adapters(model, order, calls):
     ours_alone = logits(mixed.eval(), **batch)
     calls.clear()
     both = logits(peft_integration.accelerate(mixed), **batch)
-    served = {ROPE: 3, PREFILL: 1, STEP: 2, "lora_apply": 18, "lora_plan_update": 3}
+    served = {ROPE: 3, PREFILL: 1, STEP: 2, "lora_apply": 18, "lora_plan_update": 2}
     assert counts(calls) == served
     expected = logits(restore(peft_integration.restore(mixed)), **batch)
     assert counts(calls) == served
