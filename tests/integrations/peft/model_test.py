@@ -7,7 +7,7 @@ import runpy
 import sys
 import weakref
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import peft
@@ -23,7 +23,7 @@ from tests.integrations.peft import support
 from tests.integrations.peft.support import NAMES, adapt, assert_matches, llama, logits, prompts
 from tests.integrations.support import counts, record_calls
 from tilewright import lora_apply, lora_linear
-from tilewright.integrations.peft import accelerate, restore
+from tilewright.integrations.peft import _linear, accelerate, restore
 from tools.bench import peft_step
 
 pytest_plugins = ["tests.integrations.support"]
@@ -63,8 +63,8 @@ def fusing(device, monkeypatch):
     """An fp16 model with some biases, on which even a CPU uses `lora_linear`."""
     if device.type == "cpu":
         monkeypatch.setattr(HAS_OUR_GEMM, lambda *_: True)
-    elif device.type != "cuda" or torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
+    elif not _linear._has_our_gemm(device, None):
+        pytest.skip("needs Hopper, and the GEMM's prebuilt kernels")
     model = adapt(llama(device, torch.float16, support.TINY | {"attention_bias": True}))
     q_proj(model).base_layer.bias.data.normal_(std=4)
     return accelerate(model)
@@ -92,6 +92,16 @@ def test_a_batch_with_no_base_row_takes_one_op_a_layer(fusing, ops):
     assert ops == {"lora_linear": 3 * ADAPTED}
     assert_matches(fusing)
     assert ops["lora_apply"] == ADAPTED
+
+
+def test_without_our_cuda_gemm_a_layer_keeps_torchs(device, monkeypatch, ops):
+    def refuse(*args, backend):
+        raise ValueError(f"{backend} cannot serve this call")
+
+    monkeypatch.setattr(_linear, "lora_linear", refuse)
+    monkeypatch.setattr(HAS_OUR_GEMM, cache(_linear._has_our_gemm.__wrapped__))
+    assert_matches(accelerate(adapt(llama(device, torch.float16))), ["rs", "plain"])
+    assert ops == {"lora_apply": ADAPTED}
 
 
 def test_a_base_layer_that_does_more_is_still_called(fusing, ops):

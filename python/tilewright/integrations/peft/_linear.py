@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from tilewright import LoraPlan, lora_linear
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations.peft._batch import BASE, Batch
@@ -125,5 +126,14 @@ def _may_fuse(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str | Non
 
 @cache
 def _has_our_gemm(device: torch.device, backend: str | None) -> bool:
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return is_hopper and backend in (None, "cuda")
+    """It needs Hopper and prebuilt kernels. Any other GEMM of ours would be slower than torch's."""
+    if backend not in (None, "cuda"):
+        return False
+    plan = LoraPlan(1, 64, device)
+    plan.update(torch.zeros(64, dtype=torch.int32, device=device), backend="torch")
+    x, weight, a, b = torch.zeros(4, 64, 64, dtype=torch.bfloat16, device=device)
+    try:
+        lora_linear(x, weight, [a[None]], [b[None]], plan, backend="cuda")
+    except ValueError:
+        return False
+    return True
