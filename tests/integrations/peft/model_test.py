@@ -5,6 +5,9 @@ import logging
 import re
 import runpy
 import sys
+import weakref
+from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 
 import peft
@@ -19,13 +22,15 @@ from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotsw
 from tests.integrations.peft import support
 from tests.integrations.peft.support import NAMES, adapt, assert_matches, llama, logits, prompts
 from tests.integrations.support import counts, record_calls
-from tilewright.integrations.peft import accelerate, restore
+from tilewright import lora_apply, lora_linear
+from tilewright.integrations.peft import _linear, accelerate, restore
 from tools.bench import peft_step
 
 pytest_plugins = ["tests.integrations.support"]
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys did not match")
 
 ADAPTED = support.LAYERS * len(support.PROJECTIONS)  # linear layers
+HAS_OUR_GEMM = "tilewright.integrations.peft._linear._has_our_gemm"
 
 
 def q_proj(model):
@@ -48,18 +53,103 @@ def model(device, dtype):
 
 @pytest.fixture
 def applies(monkeypatch):
+    """With `lora_apply` in every layer that we serve, as if each batch had a base row."""
+    monkeypatch.setattr(HAS_OUR_GEMM, lambda *_: False)
     return record_calls(monkeypatch, "lora_apply")
 
 
+@pytest.fixture
+def fusing(device, monkeypatch):
+    """An fp16 model with some biases, on which even a CPU uses `lora_linear`."""
+    if device.type == "cpu":
+        monkeypatch.setattr(HAS_OUR_GEMM, lambda *_: True)
+    elif not _linear._has_our_gemm(device, None):
+        pytest.skip("needs Hopper, and the GEMM's prebuilt kernels")
+    model = adapt(llama(device, torch.float16, support.TINY | {"attention_bias": True}))
+    q_proj(model).base_layer.bias.data.normal_(std=4)
+    return accelerate(model)
+
+
+@pytest.fixture
+def ops(monkeypatch):
+    """Counts our calls of each op. `calls` misses those that allocate their result."""
+    seen = Counter()
+
+    def count(op, *args, **options):
+        seen[op.__name__] += 1
+        return op(*args, **options)
+
+    for op in (lora_apply, lora_linear):
+        monkeypatch.setattr(
+            f"tilewright.integrations.peft._batch.{op.__name__}", partial(count, op)
+        )
+    return seen
+
+
+def test_a_batch_with_no_base_row_takes_one_op_a_layer(fusing, ops):
+    for length in (7, 7, 1):
+        assert_matches(fusing, ["rs", "plain", "patterned"], length=length)
+    assert ops == {"lora_linear": 3 * ADAPTED}
+    assert_matches(fusing)
+    assert ops["lora_apply"] == ADAPTED
+
+
+def test_without_our_cuda_gemm_a_layer_keeps_torchs(device, monkeypatch, ops):
+    def refuse(*args, backend):
+        raise ValueError(f"{backend} cannot serve this call")
+
+    monkeypatch.setattr(_linear, "lora_linear", refuse)
+    monkeypatch.setattr(HAS_OUR_GEMM, cache(_linear._has_our_gemm.__wrapped__))
+    assert_matches(accelerate(adapt(llama(device, torch.float16))), ["rs", "plain"])
+    assert ops == {"lora_apply": ADAPTED}
+
+
+def test_a_base_layer_that_does_more_is_still_called(fusing, ops):
+    names, seen = ["rs", "plain"], []
+    logits(fusing, names)
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        logits(fusing, names)
+    assert q_proj(fusing).base_layer in seen
+    base_hook(fusing, None)
+    ops.clear()
+    assert_matches(fusing, names)
+    assert ops == {"lora_linear": ADAPTED - 1, "lora_apply": 1}
+
+
 def test_every_layer_uses_our_kernel_and_one_plan(model, calls):
-    assert_matches(model)
-    assert counts(calls) == {"lora_apply": ADAPTED, "lora_plan_update": 1}
+    for _ in range(2):
+        assert_matches(model, NAMES[::-1])
+    assert counts(calls) == {"lora_apply": 2 * ADAPTED, "lora_plan_update": 1}
+
+
+def test_a_repeated_call_reads_no_adapter_and_copies_them_all_at_once(model, monkeypatch):
+    names, copies, copy_all = ["plain", "__base__"], [], torch._foreach_copy_
+    model.to(model.dtype)  # the adapters too
+    before = logits(model, names)
+    monkeypatch.setattr(torch, "_foreach_copy_", lambda *lists: copies.append(copy_all(*lists)))
+    monkeypatch.setattr(peft.tuners.lora.Linear, "_check_forward_args", None)
+    assert torch.equal(logits(model, names), before)
+    assert len(copies) == 1
 
 
 def test_every_back_end_serves_fp32_adapters_on_a_half_model(device, backend):
     model = accelerate(adapt(llama(device, torch.float16)), backend=backend)
     assert q_proj(model).lora_A["plain"].weight.dtype == torch.float32
     assert_matches(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_layers_that_are_copied_together_get_what_they_did_apart(device, dtype, monkeypatch):
+    """The first call copies layer by layer. Each matrix has its own size, and so its own unit."""
+    monkeypatch.setattr("tilewright.integrations.peft._copy._MAX_STAGED", 1000)
+    model = accelerate(adapt(llama(device, dtype)))
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data.mul_(2.0 ** int(torch.randint(-3, 2, ())))
+    first = logits(model)
+    assert torch.equal(logits(model), first)
+    logits(model, ["rs"])
+    assert torch.equal(logits(model), first)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +205,7 @@ def test_base_rows_keep_their_bits(model):
 
 
 def test_generate_plans_once_for_the_prompt_and_once_for_the_rest(model, calls):
-    ids = prompts(model, len(NAMES))
+    ids = prompts(model, len(NAMES), length=6)
     options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     output = model.generate(ids, adapter_names=NAMES, do_sample=False, **options)
     assert counts(calls) == {"lora_apply": 5 * ADAPTED, "lora_plan_update": 2}
@@ -184,7 +274,49 @@ def hook(model, folder):
     q_proj(model).lora_B["plain"].register_forward_hook(lambda module, args, output: -4 * output)
 
 
-CHANGES = {change.__name__: change for change in (reload, edit, replace, rescale, hook)}
+def pre_hook(model, folder):
+    q_proj(model).lora_A["plain"].register_forward_pre_hook(lambda module, args: -4 * args[0])
+
+
+def base_hook(model, folder):
+    q_proj(model).base_layer.register_forward_hook(lambda module, args, output: 40 * output)
+
+
+def add_bias(model, folder):
+    up = q_proj(model).lora_B["plain"]
+    up.bias = torch.nn.Parameter(4 * torch.randn_like(up.weight[:, 0]))
+
+
+def replace_forward(model, folder):
+    q_proj(model).lora_A["plain"].forward = lambda x: -4 * x[..., :16]
+
+
+def truncate(model, folder):
+    down, up = q_proj(model).lora_A["plain"].weight, q_proj(model).lora_B["plain"].weight
+    down.data, up.data = down.data[:1], up.data[:, :1].mul_(20)
+
+
+def disable_one_layer(model, folder):
+    model.base_model.model.model.layers[0].mlp.up_proj.enable_adapters(False)
+
+
+def drop_a_block(model, folder):
+    del model.base_model.model.model.layers[1]
+
+
+def rescale_in_place(model, folder):
+    scale = q_proj(model).scaling["rs"] = torch.tensor(2.0)
+    logits(model)
+    scale.fill_(-16)
+
+
+CHANGES = {
+    change.__name__: change
+    for change in (
+        *(reload, edit, replace, truncate, rescale, rescale_in_place, add_bias, replace_forward),
+        *(hook, pre_hook, base_hook, disable_one_layer, drop_a_block),
+    )
+}
 CHANGES |= {f"swap_to_rank_{rank}": swap(rank) for rank in (4, 16, 32)} | {"padded": swap_padded}
 
 
@@ -286,6 +418,7 @@ def test_alora_calls_stay_with_peft(model, applies):
 
 def test_dropout_that_is_switched_on_stays_with_peft(model, caplog):
     model.add_adapter("noisy", support.lora(lora_dropout=0.5))
+    logits(model.eval(), ["noisy"])
     q_proj(model).lora_dropout["noisy"].train()
     assert not torch.equal(logits(model, ["noisy"]), logits(model, ["noisy"]))
     assert "dropout in training mode" in caplog.text
@@ -344,6 +477,16 @@ def test_restore_undoes_any_number_of_accelerates(model, applies):
     logits(model)
     assert not applies
     assert list(model.state_dict()) == keys
+
+
+def test_restore_frees_the_stacks_at_once(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        applies = record_calls(patch, "lora_apply")
+        logits(model)
+    stack = weakref.ref(applies[0][1].a[0])
+    applies.clear()
+    restore(model)
+    assert stack() is None
 
 
 def test_a_copy_is_accelerated_and_independent(model, applies):

@@ -1,96 +1,77 @@
-"""One layer's adapters, stacked as `lora_apply` takes them.
-
-The weights are copied in afresh for every call of the model. No cheaper scheme is safe: a write
-through `.data`, which is how PEFT swaps an adapter, leaves no trace on the parameter.
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""One layer's adapters, stacked as the ops take them."""
 
 import torch
 from torch import Tensor
 
+from tilewright.integrations.peft._adapters import Adapters
+from tilewright.integrations.peft._copy import Copy, Load, upload
+
 _RANK_MULTIPLE = 8  # keeps the rows of b on 16-byte boundaries
-_FP16_PEAK = 2.0**14  # the largest power of two whose double fits fp16
-_MIN_PEAK = 2.0**-36  # keeps the product of two units and a scale within fp32
-_EXPONENT_BITS = 0x7F800000
-
-
-class Adapters(NamedTuple):
-    """Parallel lists, with an entry for each adapter."""
-
-    slots: list[int]
-    scales: list[float]
-    a: list[Tensor]
-    b: list[Tensor]
 
 
 class Stacks:
-    """The memory is kept from call to call while the adapters' ranks and scales stay the same."""
+    """The memory is kept from call to call while the adapters' ranks and scales stay the same.
 
+    With `experts`, `a` and `b` have an axis of that length after the slots'. Once the layer has
+    run, there is a `load`, and it must be copied before each later call of the model.
+    """
+
+    adapters: Adapters
     a: Tensor
     b: Tensor
     ranks: Tensor
     scales: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, experts: int | None = None) -> None:
+        self.experts = experts
+        self.load: Load | None = None
+        self._kind: tuple[torch.dtype, torch.device] | None = None
         self._layout: object = None
-        self._a_slots: list[Tensor] = []
-        self._b_slots: list[Tensor] = []
-        self._dense = True
 
-    @property
-    def filled(self) -> bool:
-        return self._layout is not None
+    def assign(self, adapters: Adapters, slots: int) -> None:
+        """Take these adapters, at the last dtype and device. The other slots get rank 0."""
+        self.adapters, self._slots, self.load = adapters, slots, None
+        kind, self._kind = self._kind, None
+        if kind and adapters.slots:
+            self._arrange(*kind)
 
-    def fill(self, adapters: Adapters, slots: int, like: Tensor) -> None:
-        """Copy `adapters` in, at the dtype and device of `like`. Other slots get rank 0."""
+    def fill(self, like: Tensor) -> None:
+        """Hold the adapters at the dtype and device of `like`, unless that is so already."""
+        if (like.dtype, like.device) != self._kind:
+            Copy([self._arrange(like.dtype, like.device)])()
+
+    def _arrange(self, dtype: torch.dtype, device: torch.device) -> Load:
+        adapters = self.adapters
         weights = adapters.a + adapters.b
         shapes = [weight.shape for weight in weights]
-        narrows = like.dtype == torch.float16 and any(w.dtype != like.dtype for w in weights)
-        layout = (slots, like.dtype, like.device, adapters.slots, adapters.scales, shapes, narrows)
+        narrows = dtype == torch.float16 and any(weight.dtype != dtype for weight in weights)
+        layout = (self._slots, dtype, device, adapters.slots, adapters.scales, shapes, narrows)
         if layout != self._layout:
-            self._layout = None
+            self._layout = self._kind = self.load = None
             with torch.inference_mode(False):  # so that later calls may be in either mode
-                self._allocate(adapters, slots, like.dtype, like.device)
+                self._allocate(dtype, device)
+                self._own_scales = self.scales.clone() if narrows else None
             self._layout = layout
-        if narrows:
-            weights = self._fit_to_fp16(weights)
-        # A list is copied in one launch only if every destination is dense.
-        if self._dense:
-            torch._foreach_copy_(self._a_slots + self._b_slots, weights)
-        else:
-            torch._foreach_copy_(self._a_slots, weights[: len(adapters.a)])
-            torch._foreach_copy_(self._b_slots, weights[len(adapters.a) :])
+        self._kind = (dtype, device)
+        self.load = Load(adapters, self._places, self.scales, self._own_scales)
+        return self.load
 
-    def _fit_to_fp16(self, weights: list[Tensor]) -> list[Tensor]:
-        """Move each matrix to the top of fp16's range by a power of two, which `scales` undoes."""
-        weights = [weight.to(self.a.device, torch.float32) for weight in weights]
-        peaks = torch.stack(torch._foreach_norm(weights, torch.inf)).clamp_(min=_MIN_PEAK)
-        units = (peaks.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) / _FP16_PEAK
-        a_units, b_units = units.chunk(2)
-        self.scales.index_copy_(0, self._slots, self._own_scales * a_units * b_units)
-        return list(torch._foreach_div(weights, units.unbind()))
-
-    def _allocate(
-        self, adapters: Adapters, slots: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        ranks, scales = [0] * slots, [0.0] * slots
+    def _allocate(self, dtype: torch.dtype, device: torch.device) -> None:
+        adapters = self.adapters
+        ranks, scales = [0] * self._slots, [0.0] * self._slots
         for slot, scale, a in zip(adapters.slots, adapters.scales, adapters.a, strict=True):
-            ranks[slot], scales[slot] = a.shape[0], scale
+            ranks[slot], scales[slot] = a.shape[0] // (self.experts or 1), scale
         rank = -(-max(ranks) // _RANK_MULTIPLE) * _RANK_MULTIPLE
         k, width = adapters.a[0].shape[1], adapters.b[0].shape[0]
-        self.a = torch.empty(slots, rank, k, dtype=dtype, device=device)
-        self.b = torch.empty(slots, width, rank, dtype=dtype, device=device)
-        self.ranks = _upload(ranks, torch.int32, device)
-        self.scales = _upload(scales, torch.float32, device)
-        self._slots = _upload(adapters.slots, torch.int64, device)
-        self._own_scales = _upload(adapters.scales, torch.float32, device)
-        self._a_slots = [self.a[slot, : ranks[slot]] for slot in adapters.slots]
-        self._b_slots = [self.b[slot, :, : ranks[slot]] for slot in adapters.slots]
-        self._dense = all(b.is_contiguous() for b in self._b_slots)
-
-
-def _upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Unlike `torch.tensor(values, device=device)`, this does not wait for the stream."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+        leading = (self._slots, self.experts) if self.experts else (self._slots,)
+        self.a = torch.empty(*leading, rank, k, dtype=dtype, device=device)
+        self.b = torch.empty(*leading, width, rank, dtype=dtype, device=device)
+        self.ranks = upload(ranks, torch.int32, device)
+        self.scales = upload(scales, torch.float32, device)
+        downs, ups = list(self.a.unbind()), list(self.b.unbind())
+        for slot in adapters.slots:
+            if ranks[slot] < rank:
+                downs[slot] = downs[slot].narrow(-2, 0, ranks[slot])
+            if self.experts:  # PEFT keeps their A as [E * r, K], and their B as [N, r * E]
+                ups[slot] = ups[slot].narrow(-1, 0, ranks[slot]).permute(1, 2, 0)
+        self._places = [side[slot] for side in (downs, ups) for slot in adapters.slots]
