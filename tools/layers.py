@@ -16,7 +16,7 @@ from pathlib import Path
 
 # Any layer may use these, so that all word their refusals alike and see the same switches.
 _FOR_ANY_LAYER = ("tilewright._runtime.checks", "tilewright._runtime.modes")
-_API = ("api", "plan", "weights")  # an op's modules that hold public names
+_API = ("api", "entry", "plan", "weights")  # an op's modules that face its callers
 _BACKENDS = ("cuda", "triton", "ascend", "torch")
 _FUSES = {"tilewright.ops.lora.linear.": "gemm"}  # ops that are built on another family too
 _UNSHIPPED = ("kernels", "tests", "tools", "examples")
