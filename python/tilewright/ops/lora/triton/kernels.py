@@ -72,7 +72,7 @@ def shrink(
     token, present = _read_tokens(table + order_start + start, count, tokens, TOKENS)
     slice_ = (first_slice + own_slice).to(tl.int64)
     ranks += slice_ * ranks_slice + adapter * ranks_adapter
-    true_rank = _read_rank(ranks, has_ranks != 0, max_rank)
+    true_rank = read_rank(ranks, has_ranks != 0, max_rank)
     scale = tl.load(scales + adapter * scales_adapter, has_scales != 0, scale)
     rank = rank_block * RANKS + tl.arange(0, RANKS)
     used = rank < true_rank
@@ -86,8 +86,8 @@ def shrink(
     acc = tl.zeros([TOKENS, RANKS], tl.float32)
     for step in range(part * share, tl.minimum((part + 1) * share, steps)):
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)
-        inputs = _load(x_rows, present, column, column < k, x_column, ALIGNED)
-        weights = _load(a_rows, used, column, column < k, a_column, ALIGNED)
+        inputs = load_tile(x_rows, present, column, column < k, x_column, ALIGNED)
+        weights = load_tile(a_rows, used, column, column < k, a_column, ALIGNED)
         acc = dot(inputs, weights.T, acc)
 
     rows = partials + part.to(tl.int64) * partials_part + slice_ * partials_slice + token * max_rank
@@ -169,7 +169,7 @@ def expand(
     slice_ = (first_slice + own_slice).to(tl.int64)
     adapter, start, count = _read_tile(table, tiles_start, index, tokens, TOKENS)
     ranks += slice_ * ranks_slice + adapter * ranks_adapter
-    true_rank = _read_rank(ranks, (has_ranks != 0) & (count != 0), max_rank)
+    true_rank = read_rank(ranks, (has_ranks != 0) & (count != 0), max_rank)
     if (count == 0) | ((true_rank == 0) & (accumulate != 0)):
         return
 
@@ -190,16 +190,16 @@ def expand(
         rank = step * RANKS + tl.arange(0, RANKS)
         loaded, used = rank < tl.cdiv(true_rank, VECTOR) * VECTOR, (rank < true_rank)[None, :]
         inputs = tile(hidden_rows, rank, hidden_rank, ALIGNED)
-        weights = _load(b_rows, in_slice, rank, loaded, b_rank, ALIGNED)
+        weights = load_tile(b_rows, in_slice, rank, loaded, b_rank, ALIGNED)
         mask = present[:, None] & loaded[None, :]
         summed = _sum_parts(inputs, mask, parts, hidden_part, ALIGNED)
         weights = tl.where(used, weights, tl.zeros_like(weights))
-        acc = _add_update(tl.where(used, summed, 0.0), weights, acc)
+        acc = add_update(tl.where(used, summed, 0.0), weights, acc)
     tl.store(outputs, round_to(widen(before) + acc, before.dtype), written)
 
 
 @triton.jit
-def _add_update(hidden, weights, acc):
+def add_update(hidden, weights, acc):
     """`acc + hidden @ weights.T`, with `hidden` in the weights' precision and fp32's range."""
     if weights.dtype == tl.float16:
         acc = dot(_round_to_tf32(hidden), widen(weights).T, acc)
@@ -231,15 +231,15 @@ def _read_tile(table, tiles_start, index, tokens, TOKENS: tl.constexpr):
     """The adapter, start and count of the call's tile of that number. Past the last, count is 0."""
     records = table + tiles_start
     total = tl.load(table + (0 if TOKENS == _SMALL else 1))
-    adapter, start, count = _read_record(records, index)  # does not wait for the header
+    adapter, start, count = read_record(records, index)  # does not wait for the header
     if tl.load(table + _TOKENS_FIELD) > tokens:
         index = _find_tile(records, total, index, tokens)
-        adapter, start, count = _read_record(records, tl.where(index < total, index, 0))
+        adapter, start, count = read_record(records, tl.where(index < total, index, 0))
     return adapter, start, tl.where(index < total, count, 0)
 
 
 @triton.jit
-def _read_record(records, index):
+def read_record(records, index):
     record = records + index.to(tl.int64) * _FIELDS
     return tl.load(record).to(tl.int64), tl.load(record + 1), tl.load(record + 2)
 
@@ -267,12 +267,12 @@ def _read_tokens(order, count, tokens, TOKENS: tl.constexpr):
 
 
 @triton.jit
-def _read_rank(entry, is_given, max_rank):
+def read_rank(entry, is_given, max_rank):
     return tl.minimum(tl.maximum(tl.load(entry, is_given, max_rank), 0), max_rank)
 
 
 @triton.jit
-def _load(rows, row_mask, columns, column_mask, column_stride, ALIGNED: tl.constexpr):
+def load_tile(rows, row_mask, columns, column_mask, column_stride, ALIGNED: tl.constexpr):
     mask = row_mask[:, None] & column_mask[None, :]
     return tl.load(tile(rows, columns, column_stride, ALIGNED), mask, 0.0)
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import dot, kernel, multiple_of, round_to, tile, widen
-from tilewright.ops.lora.triton.kernels import _add_update, _load, _read_rank, _read_record
+from tilewright.ops.lora.triton.kernels import add_update, load_tile, read_rank, read_record
 
 
 @kernel
@@ -98,9 +98,9 @@ def apply_slice(
     VECTOR: tl.constexpr = 8 if ALIGNED else 1
     k, width, rank = multiple_of(k, VECTOR), multiple_of(width, VECTOR), tl.arange(0, RANKS)
     for index in range(tl.program_id(0), tl.load(table), tl.num_programs(0)):
-        group, start, count = _read_record(table + tiles_start, tl.cast(index, tl.int64))
+        group, start, count = read_record(table + tiles_start, tl.cast(index, tl.int64))
         adapter, expert = group // num_experts, group % num_experts
-        true_rank = _read_rank(ranks + adapter * ranks_adapter, has_ranks != 0, max_rank)
+        true_rank = read_rank(ranks + adapter * ranks_adapter, has_ranks != 0, max_rank)
         own_scale = tl.load(scales + adapter * scales_adapter, has_scales != 0, scale)
         a_rows = a + adapter * a_adapter + expert * a_expert + rank.to(tl.int64) * a_rank
         b_matrix = b + adapter * b_adapter + expert * b_expert
@@ -126,9 +126,9 @@ def apply_slice(
                 written = present[:, None] & (column < width)[None, :]
                 before = tl.load(outputs, written & (accumulate != 0), 0.0)
                 b_rows = b_matrix + column.to(tl.int64) * b_column
-                up = _load(b_rows, column < width, rank, loaded, b_rank, ALIGNED)
+                up = load_tile(b_rows, column < width, rank, loaded, b_rank, ALIGNED)
                 up = tl.where(used[None, :], up, tl.zeros_like(up))
-                delta = _add_update(hidden, up, tl.zeros([PAIRS, BLOCK], tl.float32))
+                delta = add_update(hidden, up, tl.zeros([PAIRS, BLOCK], tl.float32))
                 tl.store(outputs, round_to(widen(before) + delta, before.dtype), written)
 
 
@@ -139,6 +139,6 @@ def _shrink(
     acc = tl.zeros([present.shape[0], used.shape[0]], tl.float32)
     for begin in range(0, k, BLOCK):
         column = begin + tl.arange(0, BLOCK)
-        inputs = _load(x_rows, present, column, column < k, x_column, ALIGNED)
-        acc = dot(inputs, _load(a_rows, used, column, column < k, a_column, ALIGNED).T, acc)
+        inputs = load_tile(x_rows, present, column, column < k, x_column, ALIGNED)
+        acc = dot(inputs, load_tile(a_rows, used, column, column < k, a_column, ALIGNED).T, acc)
     return acc
