@@ -85,6 +85,12 @@ def test_ranks_are_clamped_and_0_skips_its_slice(accumulate, backend, device):
         harness.assert_same_bits(y[skipped], inputs["y"][skipped])
 
 
+def test_a_rank_of_0_gives_zeros_at_any_scale(backend, device):
+    inputs = moe.make_inputs(SMALL, device, accumulate=False)
+    ranks = torch.zeros(SMALL.adapters, dtype=torch.int32, device=device)
+    assert not moe.result(backend, inputs | {"ranks": ranks, "scale": 16.0 / ranks}).any()
+
+
 def test_overwriting_does_not_read_y(backend, device):
     inputs = moe.make_inputs(SMALL._replace(tokens=2), device, accumulate=False)
     moe.assert_close(moe.result(backend, inputs | {"y": inputs["y"] * NAN}), inputs)

@@ -41,7 +41,8 @@ class Products {
     unrolled<C::kPairOctets * C::kQuads>([&](int i) {
       const int octet = i / C::kQuads, q = i % C::kQuads;
       const float4 sum = sums.quad(octet, q);
-      const float s = scale * __shfl_sync(kAllLanes, weights[octet / 4], octet % 4, 4);
+      const float weight = __shfl_sync(kAllLanes, weights[octet / 4], octet % 4, 4);
+      const float s = rank_ ? scale * weight : 0.0f;  // alpha over a rank of 0 is infinite
       hidden_[octet][q] = to_intermediate<T>({sum.x * s, sum.y * s, sum.z * s, sum.w * s});
     });
   }
