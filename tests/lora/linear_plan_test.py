@@ -119,3 +119,13 @@ def test_a_graph_captured_while_idle_holds_the_bare_layer(backend, device):
     inputs["x"].normal_()
     replay()
     linear.assert_matches(inputs["out"], as_served(inputs, inputs["ids"][:0]))
+
+
+@pytest.mark.parametrize("name", ["bias", "out", "backend"])
+def test_an_idle_plan_refuses_what_a_busy_one_would(name, device):
+    inputs = linear.make_inputs(linear.SMALL, device)
+    plan = tilewright.LoraPlan(linear.SMALL.adapters, linear.SMALL.tokens, device, elastic=True)
+    plan.update(torch.full_like(inputs["ids"], -1), idle=True)
+    wrong = {"backend": "fast"} if name == "backend" else {name: inputs[name].float()}
+    with pytest.raises((TypeError, ValueError), match=f"lora_linear: {name} must be"):
+        linear.call(plan=plan, **{"backend": None} | inputs | wrong)

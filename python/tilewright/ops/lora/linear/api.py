@@ -63,9 +63,13 @@ def lora_linear(
 def _bare(call: Linear, backend: str | None) -> None:
     """Only the GEMM checks the call, but an error names this op and its arguments."""
     try:
+        if any(one is not None and one.dtype != call.x.dtype for one in (call.out, call.bias)):
+            raise TypeError("the GEMM takes more dtypes than this op")
         GEMM(gemm_of(call), backend)
     except (AttributeError, RuntimeError, TypeError, ValueError):
-        validate.linear(Checker(LINEAR.name), call)
+        check = Checker(LINEAR.name)
+        check.backend(backend)
+        validate.linear(check, call)
         raise
 
 
