@@ -20,7 +20,8 @@ WIDTH, LINKS = 2048, 6
 BATCHES = {
     "decode": Case(32, 1, 4, 16, WIDTH, (WIDTH,)),
     "few_tiles": Case(256, 1, 16, 16, WIDTH, (WIDTH,)),
-    "prefill": Case(2048, 1, 8, 256, WIDTH, (WIDTH,)),
+    "prefill": Case(768, 1, 2, 384, WIDTH, (WIDTH,)),
+    "scattered_prefill": Case(2048, 1, 8, 256, WIDTH, (WIDTH,)),
 }
 _HEAD_START_CYCLES = 10_000_000  # lets Python queue a whole chain before any of it runs
 
