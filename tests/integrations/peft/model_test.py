@@ -100,7 +100,9 @@ def test_without_our_cuda_gemm_a_layer_keeps_torchs(device, monkeypatch, ops):
 
     monkeypatch.setattr(_linear, "lora_linear", refuse)
     monkeypatch.setattr(HAS_OUR_GEMM, cache(_linear._has_our_gemm.__wrapped__))
-    assert_matches(accelerate(adapt(llama(device, torch.float16))), ["rs", "plain"])
+    model = accelerate(adapt(llama(device, torch.float16)))
+    ops.clear()  # of the trials in `accelerate`
+    assert_matches(model, ["rs", "plain"])
     assert ops == {"lora_apply": ADAPTED}
 
 
