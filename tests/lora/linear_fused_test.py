@@ -116,7 +116,11 @@ def test_expanding(k, widths, rank, slots, in_runs, backend, device, in_any_tile
     monkeypatch.setattr(config, "_MAX_ADAPTERS_OF_A_RUN", slots)
     case = Case(1500, 1, slots, rank, k, widths)
     ids = {"ids": linear.ids_in_runs(case)} if in_runs else {}
-    inputs = lora.poisoned_adapters(linear.make_inputs(case, device, **ids))
+    ranks = (torch.arange(slots) * 4 + torch.tensor([8, 0, 3, 21])[: len(widths), None]) % (
+        rank + 1
+    )
+    inputs = linear.make_inputs(case, device, ranks=lora.indices(ranks, device), **ids)
+    inputs = lora.poisoned_adapters(inputs)
     in_any_tile(inputs, "linear_expand", 4)
 
 

@@ -20,6 +20,7 @@ constexpr int kRowWords = 4;  // of 32 rows each
 // What the loader tells the consumers with a step.
 struct StepHeader {
   uint32_t rows[kRowWords];  // a bit for each of the tile's that takes it
+  uint32_t outside;          // a bit for each 8 columns that lie in another slice
   int ranks;                 // that are true
   int is_last;
 
@@ -82,13 +83,15 @@ class ExpandLoader {
     return slice;
   }
 
-  // The tile's columns outside the slice arrive as zeros.
   __device__ __forceinline__ void load_step(const gemm::TailStage& stage, int adapter, int slice,
                                             int first_rank, int ranks, bool is_last) const {
     const gemm::Region& own = tile_.own;
     const int column = own.column - p_.lora.slices[slice].y_offset;
     const bool meets = ranks > 0 && -own.columns < column && column < p_.lora.slices[slice].columns;
-    StepHeader header = {{}, 0, is_last};
+    const int lanes_column = column + 8 * lane_index();
+    const bool is_outside = 8 * lane_index() < own.columns &&
+                            (lanes_column < 0 || lanes_column >= p_.lora.slices[slice].columns);
+    StepHeader header = {{}, __ballot_sync(kAllLanes, is_outside), 0, is_last};
     unrolled<kRowWords>([&](int word) {
       header.rows[word] = __ballot_sync(kAllLanes, meets && ids_[word] == adapter);
       if (header.rows[word]) header.ranks = ranks;
@@ -122,11 +125,12 @@ class Expand {
     const StepHeader& header = StepHeader::of(step.index);
     const uint32_t upper = uniform(header.rows[2 * step.m_block]),
                    lower = uniform(header.rows[2 * step.m_block + 1]);
+    const uint32_t outside = uniform(header.outside);
     const int ranks = uniform(header.ranks);
     const SmemTile hidden = step.smem.below(64 * step.m_block), b = step.smem.below(p.tile_m);
     if (ranks % 16) clear_false_ranks(b, p.tile_n, ranks, step.consumers);
 
-    if ((upper & lower) == kAllLanes && p.tile_n >= 200) {
+    if ((upper & lower) == kAllLanes && !outside && p.tile_n >= 200) {
       multiply(acc, hidden, b, ranks);
     } else if (upper | lower) {
       const int warp = warp_index() % 4;
@@ -135,6 +139,7 @@ class Expand {
         if (64 * part >= p.tile_n) return;
         Accumulator<64> product = {};
         multiply(product, hidden, b.below(64 * part), ranks);
+        if (outside) clear_columns(product, outside >> 8 * part);
         unrolled<32>([&](int i) {
           if (own >> i / 2 % 2 * 8 & 1) acc[32 * part + i] += product[i];
         });
@@ -144,6 +149,12 @@ class Expand {
   }
 
  private:
+  // B has zeros there, but they cancel no NaN in `hidden`.
+  __device__ __forceinline__ static void clear_columns(Accumulator<64>& product, uint32_t octets) {
+    unrolled<32>([&](int i) { product[i] = octets >> i / 4 & 1 ? 0 : product[i]; });
+    product.fence_operand();  // which keeps this out of the usual path
+  }
+
   // From the true rank to the end of its MMA. All consumers take part.
   __device__ __forceinline__ static void clear_false_ranks(SmemTile b, int rows, int ranks,
                                                            int consumers) {
