@@ -45,7 +45,7 @@ class TestLinear(Contract):
     written, indices, ignored = ("out",), ("ids",), ("ids",)
     sample, long_sample = linear.SMALL, Case(LONG, 1, 2, 16, 1024, (256,))
     on_gpu = linear.ON_GPU
-    as_views = {name: linear.FUSED[name] for name in ("decode", "few_tiles") if harness.ON_GPU}
+    as_views = {name: linear.FUSED[name] for name in ("decode", "prefill") if harness.ON_GPU}
     lone_views = ("x", "weight", "a", "b", "bias", "out")
     lone_layouts = harness.LAYOUTS[2:] if harness.ON_GPU else ("offset",)
     far_axes = [(name, axis) for name in ("x", "weight", "out") for axis in range(2)]
