@@ -1,6 +1,7 @@
 """An accelerated model gives PEFT's own logits, whatever is done to it and to its adapters."""
 
 import copy
+import gc
 import logging
 import re
 import runpy
@@ -489,6 +490,17 @@ def test_restore_frees_the_stacks_at_once(model, monkeypatch):
     applies.clear()
     restore(model)
     assert stack() is None
+
+
+@pytest.mark.parametrize("removal", ["delete_adapter", "unload", "merge_and_unload"])
+def test_a_removed_adapter_is_freed_at_once(model, removal):
+    twin = copy.deepcopy(model)
+    for each in (twin, model):
+        logits(each), logits(each)
+        weight = weakref.ref(q_proj(each).lora_A["plain"].weight)
+        each.delete_adapter("plain") if removal == "delete_adapter" else getattr(each, removal)()
+        gc.collect()
+        assert weight() is None
 
 
 def test_a_copy_is_accelerated_and_independent(model, applies):

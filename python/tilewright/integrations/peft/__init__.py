@@ -25,7 +25,7 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
     If this release of PEFT computes a mixed batch differently, it keeps them, with a warning.
     """
     check = Checker("accelerate")
-    tuner = _tuner(check, model)
+    _tuner(check, model)
     check.backend(backend)
     notes = Notes("PEFT")
     try:
@@ -34,7 +34,7 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
         notes.add(f"every mixed batch, as {difference}")
         return restore(model)
     router = Router(model, backend, notes.add, no_parameters)
-    vars(tuner)[HOOKS] = router
+    router.install()
     _log.info("replaced LoraModel.%s on this model: %s", HOOKS, router.describe())
     return model
 
@@ -42,8 +42,8 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
 def restore(model: Model) -> Model:
     """Undo `accelerate`, free the memory that it held, and return `model`."""
     tuner = _tuner(Checker("restore"), model)
-    if isinstance(vars(tuner).get(HOOKS), Router):
-        del vars(tuner)[HOOKS]
+    if isinstance(router := vars(tuner).get(HOOKS), Router):
+        router.uninstall()
     return model
 
 

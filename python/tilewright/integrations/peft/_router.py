@@ -29,6 +29,7 @@ from tilewright.integrations.peft._stacks import Stacks
 from tilewright.integrations.peft._watch import Watch
 
 HOOKS = "_enable_peft_forward_hooks"
+_REMOVALS = ("delete_adapter", "unload", "merge_and_unload")
 _SERVED = {"adapter_names", "num_beams"}
 _FORWARD = attrgetter("forward")
 
@@ -60,6 +61,19 @@ class Router:
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model must be read anew: a reading refers to its modules' insides."""
         return vars(self) | {"_reading": None, "_batch": None}
+
+    def install(self) -> None:
+        """Also stands before PEFT's ways to remove adapters, as a reading would keep them alive."""
+        removals = {name: partial(self._remove, name) for name in _REMOVALS}
+        vars(self.tuner).update(removals, **{HOOKS: self})
+
+    def uninstall(self) -> None:
+        for name in (HOOKS, *_REMOVALS):
+            vars(self.tuner).pop(name, None)
+
+    def _remove(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._reading = None
+        return getattr(LoraModel, method)(self.tuner, *args, **kwargs)
 
     def describe(self) -> str:
         """How many layers we serve, and which kinds stay with PEFT."""
