@@ -333,6 +333,46 @@ def test_experts_that_are_modules_are_refused(device):
             model(ids, adapter_names=["dense", "low"])
 
 
+class Mixture(torch.nn.Module):
+    def __init__(self, nested, feed):
+        super().__init__()
+        layers = [torch.nn.Linear(16, 16) for _ in range(2)]
+        self.experts = torch.nn.ModuleList(torch.nn.Sequential(e) if nested else e for e in layers)
+        self.feed = feed
+
+    def forward(self, x):
+        shared = x.tanh()
+        return sum(expert(self.feed(x, shared)) for expert in self.experts)
+
+
+def adapted_mixture(device, nested, feed):
+    targets = r"experts\.\d\.0" if nested else r"experts\.\d"
+    adapters = {"low": {"r": 2}, "wide": {}, "dense": {}}
+    base = Mixture(nested, feed).to(device)
+    return accelerate(adapt(base, adapters, target_modules=targets, task_type=None))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@torch.no_grad()
+def test_experts_that_all_see_the_rows_are_served(device, nested, calls):
+    x = torch.randn(len(NAMES), 16, device=device)
+    for feed in (lambda x, shared: x, lambda x, shared: shared):
+        model = adapted_mixture(device, nested, feed)
+        expected = torch.cat(each_alone(model, lambda model, row: model(x[row])))
+        for _ in range(2):
+            assert_close(model(x, adapter_names=NAMES), expected)
+    assert counts(calls)["lora_apply"] == 8
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@torch.no_grad()
+def test_as_many_picked_tokens_as_rows_are_not_the_rows(device, nested):
+    model = adapted_mixture(device, nested, lambda x, shared: x[[1, 0, 2, 3, 4]])
+    for _ in range(2):
+        with pytest.raises(ValueError, match="sees only the tokens that chose it"):
+            model(torch.randn(len(NAMES), 16, device=device), adapter_names=NAMES)
+
+
 def test_a_release_that_computes_experts_differently(device, rewrite):
     rewrite(moe, "_batched_linear", ("return out", "return out * 1.1"))
     model = accelerate(adapted(base_model(device)))

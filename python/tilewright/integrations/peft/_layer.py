@@ -35,10 +35,13 @@ class Layer:
             if isinstance(x, Tensor) and x.dim() == 2 and x.is_floating_point():
                 tokens = self.site.tokens_per_row(x, len(names))
                 if tokens is None:
-                    if self.site.sites.block_input and self._is_bare(batch):
+                    sites = self.site.sites
+                    if (sites.block_input or sites.mixture) and self._is_bare(batch):
                         return self.module.base_layer(*args, **kwargs)
-                    self.site.refuse_layout(x, len(names))
-                names = batch.repeated(tokens)
+                    if not self.site.trust_expert(x, len(names)):
+                        self.site.refuse_layout(x, len(names))
+                else:
+                    names = batch.repeated(tokens)
             kwargs["adapter_names"] = names
         return own(*args, **kwargs)
 

@@ -44,9 +44,10 @@ class LinearLayer(Layer):
         if not kwargs and len(args) == 1 and type(x := args[0]) is Tensor:
             shape, rows = x.shape, len(batch.names)
             tokens = self.site.tokens_per_row(x, rows) if len(shape) == 2 else 1
-            kind = (own, shape, x.dtype, rows, tokens, layer.disable_adapters, layer.merged)
-            if kind == self._handed_over and not is_grad_enabled():
-                return self._serve(batch, x)
+            if tokens is not None:
+                kind = (own, shape, x.dtype, rows, tokens, layer.disable_adapters, layer.merged)
+                if kind == self._handed_over and not is_grad_enabled():
+                    return self._serve(batch, x)
         served: list[Tensor] = []
         with patched([(vars(layer), _MIXED, partial(self._mixed, batch, served))]):
             y = super().forward(own, batch, *args, **kwargs)

@@ -168,7 +168,8 @@ class _Reading:
         self.watch.start()
         self._loads: list[Load] = []
         self._copies: list[Copy] = []
-        self._patched = [*(layer.module for layer in self.layers), *self.sites.blocks]
+        self._patched = [layer.module for layer in self.layers]
+        self._patched += (module for module, _ in self.sites.wrappers)
         self._patches: list[Patch] = []
         self._made_for: object = None
 
@@ -195,8 +196,12 @@ class _Reading:
             self._patches = [
                 layer.patch(prompts if layer.module in encoder else batch) for layer in self.layers
             ]
-            for block in self.sites.blocks:
-                forward = partial(self.sites.run_block, block.forward)
-                self._patches.append((vars(block), "forward", forward))
+            # A module may be patched more than once. The last patch wins, and calls the others.
+            latest = {id(state): new for state, name, new in self._patches if name == "forward"}
+            for module, wrapper in self.sites.wrappers:
+                state = vars(module)
+                inner = latest.get(id(state), module.forward)
+                latest[id(state)] = partial(getattr(self.sites, wrapper), inner)
+                self._patches.append((state, "forward", latest[id(state)]))
             self._made_for = made_for
         return self._patches
