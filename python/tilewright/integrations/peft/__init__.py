@@ -1,4 +1,4 @@
-"""Serve PEFT's mixed-adapter batches with `lora_apply`. docs/peft.md says what is served."""
+"""Serve PEFT's mixed-adapter batches with the LoRA ops. docs/peft.md says what is served."""
 
 import logging
 from typing import TypeVar
@@ -25,16 +25,16 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
     If this release of PEFT computes a mixed batch differently, it keeps them, with a warning.
     """
     check = Checker("accelerate")
-    tuner = _tuner(check, model)
+    _tuner(check, model)
     check.backend(backend)
     notes = Notes("PEFT")
     try:
-        require_compatible()
+        no_parameters = require_compatible()
     except Incompatible as difference:
         notes.add(f"every mixed batch, as {difference}")
         return restore(model)
-    router = Router(model, backend, notes.add)
-    vars(tuner)[HOOKS] = router
+    router = Router(model, backend, notes.add, no_parameters)
+    router.install()
     _log.info("replaced LoraModel.%s on this model: %s", HOOKS, router.describe())
     return model
 
@@ -42,8 +42,8 @@ def accelerate(model: Model, *, backend: str | None = None) -> Model:
 def restore(model: Model) -> Model:
     """Undo `accelerate`, free the memory that it held, and return `model`."""
     tuner = _tuner(Checker("restore"), model)
-    if isinstance(vars(tuner).get(HOOKS), Router):
-        del vars(tuner)[HOOKS]
+    if isinstance(router := vars(tuner).get(HOOKS), Router):
+        router.uninstall()
     return model
 
 
