@@ -157,9 +157,23 @@ def library_product(inputs: Inputs) -> Callable[[], Tensor]:
     """The one call of torch's that serves each type of operand. On a GPU, that is cuBLAS."""
     a, b = inputs["a"], inputs["b"]
     if a.dtype == E4M3:
-        one = torch.ones((), device=a.device)
-        return partial(torch._scaled_mm, a, b, one, one, out_dtype=inputs["out_dtype"])
+        scales = [torch.ones((), device=a.device)] * 2
+        if inputs["scale_a"] is not None and inputs["scale_a"].shape[1:] > (1,):  # block scales
+            scales = [inputs["scale_a"], inputs["scale_b"]]
+        return partial(torch._scaled_mm, a, b, *scales, out_dtype=inputs["out_dtype"])
     return partial(torch._int_mm, a, b) if a.dtype == INT8 else lambda: a @ b.to(a.dtype)
+
+
+def _plain_with_block_scales(inputs: Inputs) -> Step:
+    """Widens and scales both operands, which works on any device."""
+    a, b, scale_a, scale_b = (inputs[name] for name in ("a", "b", "scale_a", "scale_b"))
+
+    def step() -> Tensor:
+        of_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)[:, : b.shape[1]]
+        product = (a.float() * scale_a.repeat_interleave(128, 1)) @ (b.float() * of_b)
+        return product.to(inputs["out_dtype"])
+
+    return step
 
 
 def _plain(inputs: Inputs) -> Step:
@@ -188,7 +202,7 @@ def workload(case: Case, device: torch.device) -> Workload:
         flops=2 * batch * case.m * case.n * case.k,
         inputs=partial(_benchmark_inputs, case, device),
         ours=_ours,
-        plain=_plain,
+        plain=_plain_with_block_scales if case.scales == "block" else _plain,
         expected=partial(bounds.exact, dtype=out),
         tolerance=0.0 if out == INT32 else 3e-3,
         dtype=a,
@@ -211,6 +225,9 @@ NAMED = {
     "fp8_32x4096x14336": Case(32, 4096, 14336, E4M3),
     "int8_4096x4096x4096": Case(4096, 4096, 4096, INT8),
     "int8_32x8192x1536": Case(32, 8192, 1536, INT8),
+    "block_fp8_16x4096x12288": Case(16, 4096, 12288, E4M3, scales="block"),
+    "block_fp8_128x7168x16384": Case(128, 7168, 16384, E4M3, scales="block"),
+    "block_fp8_4096x7168x2048": Case(4096, 7168, 2048, E4M3, scales="block"),
     "fused_bf16_4096x4096x4096": Case(4096, 4096, 4096, **_LAYER),
     "fused_int8_32x8192x1536": Case(32, 8192, 1536, INT8, out=BF16, **_LAYER),
     "mixed_bf16_int8_16x4096x4096": Case(16, 4096, 4096, BF16, INT8),

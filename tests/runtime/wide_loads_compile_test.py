@@ -16,6 +16,7 @@ from kernels.gated_delta_rule import cases as delta
 from kernels.gated_delta_rule import kda_cases as kda
 from kernels.gated_delta_rule import net_cases as delta_net
 from kernels.gemm import cases as gemm
+from kernels.gemm import quantize_cases as quantize
 from kernels.indexer import cases as indexer
 from kernels.indexer.inputs import make_inputs, make_search
 from kernels.lora import cases as lora
@@ -39,6 +40,10 @@ WIDE_LOAD = re.compile(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|cp\.async\.cg")
 
 def run_gemm(case):
     tilewright.gemm(**gemm.make_inputs(case, CPU), backend="triton")
+
+
+def run_quantize(case):
+    tilewright.quantize_fp8(**quantize.make_inputs(case, CPU), backend="triton")
 
 
 def run_lora(tokens):
@@ -68,6 +73,11 @@ CALLS = {
     "gemm_small": (partial(run_gemm, gemm.Case(16, 256, 256)), {"multiply": 41}),
     "gemm_large": (partial(run_gemm, gemm.Case(2048, 2048, 256)), {"multiply": 40}),
     "gemm_fp8": (partial(run_gemm, gemm.Case(64, 256, 256, gemm.E4M3)), {"multiply": 16}),
+    "gemm_block_fp8": (
+        partial(run_gemm, gemm.Case(64, 256, 256, gemm.E4M3, scales="block")),
+        {"multiply": 16},
+    ),
+    "quantize_fp8": (partial(run_quantize, quantize.Case(64, 256)), {"quantize_groups": 4}),
     "gemm_split": (
         partial(run_gemm, gemm.Case(16, 256, 4096, layouts="rrrr")),
         {"multiply": 42, "add_parts": 1},

@@ -70,7 +70,11 @@ CONTESTS = [
     ),
     # Cases that a rival could serve only with help from other kernels are in no contest.
     Contest("QK-norm + RoPE", "qknorm_rope/(?!.*store)", {"sglang": qknorm_rope.sglang}),
-    Contest("GEMM", "gemm/(?!fused|mixed)", {"cublas": lambda sets: [*map(library_product, sets)]}),
+    Contest(
+        "GEMM",
+        "gemm/(?!fused|mixed|quantize)",
+        {"cublas": lambda sets: [*map(library_product, sets)]},
+    ),
     Contest("Indexer, prolog", "indexer/prolog", {"compile": indexer.compiled_prolog}),
     Contest("Indexer, top-k", "indexer/topk", {"compile": indexer.compiled_topk}),
 ]
