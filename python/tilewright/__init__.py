@@ -10,6 +10,7 @@ from tilewright.ops.gated_delta_rule.tables import CHUNK as GATED_DELTA_CHUNK
 from tilewright.ops.gated_delta_rule.validate import GATED_DELTA_MAX_HEAD_DIM
 from tilewright.ops.gemm.api import gemm
 from tilewright.ops.gemm.config import GemmConfig
+from tilewright.ops.gemm.grouped.api import grouped_gemm
 from tilewright.ops.indexer.api import indexer_prolog, indexer_topk
 from tilewright.ops.indexer.weights import IndexerWeights
 from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
@@ -38,6 +39,7 @@ __all__ = [
     "gated_delta_prefill",
     "gated_delta_step",
     "gemm",
+    "grouped_gemm",
     "indexer_prolog",
     "indexer_topk",
     "lora_apply",

@@ -3,6 +3,7 @@
 #include "csrc/common/cuda/host/binding.h"
 
 #include "csrc/common/cuda/gemm/launcher.h"
+#include "csrc/gemm/cuda/grouped/binding.h"
 #include "csrc/gemm/cuda/reduce.h"
 
 namespace tilewright::gemm {
@@ -113,6 +114,7 @@ class Gemm : public Binding<Params> {
 PYBIND11_MODULE(_gemm_cuda, module) {
   define_common(module);
   define_op<Gemm>(module, "gemm");
+  define_op<grouped::GroupedGemm>(module, "grouped_gemm");
 }
 
 }  // namespace tilewright::gemm

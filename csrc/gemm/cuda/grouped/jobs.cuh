@@ -1,0 +1,89 @@
+// The warp that finds a block's tiles, and the queue in which it tells the others of them.
+#pragma once
+
+#include "csrc/common/cuda/gemm/persistent/tile.cuh"
+#include "csrc/gemm/cuda/grouped/schedule.cuh"
+
+namespace tilewright::gemm::grouped {
+
+constexpr int kMaxTileRows = 256;
+constexpr int kRowsAtOnce = 32;  // that loads and stores take
+constexpr int kConsumerWarps = 4 * persistent::kMaxConsumers;
+
+// The barrier at which the loader of b asks for the next job.
+constexpr int kWantsJob = persistent::kFirstJob;
+
+struct QueuedJob {
+  Mbarrier found;        // `job` is there
+  Mbarrier full, empty;  // and so is the rest
+  Mbarrier told;
+  uint2 next;
+  Job job;
+
+  // For each of its rows. Padding reads row 0 of a, and has -1 for its row of out.
+  alignas(16) int a_rows[kMaxTileRows];
+  int out_rows[kMaxTileRows];
+  float weights[kMaxTileRows];
+};
+
+constexpr int kQueuedJobs = 4;
+using Queue = Pipeline<StaticState<kQueuedJobs>, QueuedJob>;
+
+// The rows' indices first, and then their weights: a warp waits for memory once for each.
+__device__ __forceinline__ void list_rows(const Problem& p, const Job& job, QueuedJob& queued) {
+  constexpr int kEach = 4;
+  const auto look_up = [](const TensorView<>& indices, int row, int limit) {
+    const uint64_t index = indices.data ? read_index(indices, row) : row;
+    return index < limit ? int(index) : -1;
+  };
+#pragma unroll 1
+  for (int first = lane_index(); first < round_up(job.rows, kRowsAtOnce);
+       first += kEach * kWarpSize) {
+    int from[kEach], to[kEach];
+    unrolled<kEach>([&](int i) {
+      const int row = job.first_row + min(first + i * kWarpSize, job.rows - 1);
+      from[i] = look_up(p.gather, row, p.a_rows), to[i] = look_up(p.scatter, row, p.out_rows);
+    });
+    unrolled<kEach>([&](int i) {
+      const int row = first + i * kWarpSize;
+      queued.a_rows[row] = max(from[i], 0);
+      queued.out_rows[row] = row < job.rows && from[i] >= 0 ? to[i] : -1;
+      if (p.weights.data) {
+        cp_async_word(shared_address(queued.weights + row),
+                      p.weights.data + max(to[i], 0) * p.weights.strides[0]);
+      }
+    });
+  }
+  cp_async_wait_all();
+}
+
+__device__ __forceinline__ void find_jobs(const Problem& p, const Schedule& schedule, Queue queue) {
+  GroupWalk walk(p, schedule);
+  walk.prefetch();
+#pragma unroll 1
+  for (int tile = blockIdx.x;; queue.advance()) {
+    Job job = walk.find(tile);
+    job.first_column = job.first_column * gridDim.y + blockIdx.y * kTileColumns;
+    Mbarrier& full = queue.producer_acquire();
+    QueuedJob& queued = queue.stage();
+    if (lane_index() == 0) queued.job = job, queued.found.arrive();
+    list_rows(p, job, queued);
+    full.arrive_as_warp();
+    if (!job.rows) return pdl_launch_dependents();
+
+    named_barrier_sync(kWantsJob, 2 * kWarpSize);
+    if (schedule.dealt && lane_index() == 0) {
+      if (blockIdx.y == 0) {
+        tile = atomicAdd(schedule.dealt, 1);
+        if (gridDim.y > 1) st_async(1, &queued.next, make_uint2(tile, 0), queued.told);
+      } else {
+        queued.told.arrive_and_expect_tx(sizeof(uint2));
+        queued.told.wait_for_peers(queue.phase());
+        tile = queued.next.x;
+      }
+    }
+    tile = uniform(tile) + gridDim.x;
+  }
+}
+
+}  // namespace tilewright::gemm::grouped

@@ -1,0 +1,149 @@
+// The grouped GEMM: `persistent`'s pipeline and mainloop on the transposed problem. 128 columns of
+// b take wgmma's fixed side, and a job's rows its width, so a group costs no more than its rows
+// rounded up to 8. Every sum runs over all of K in order, whatever the tile.
+//
+// One warp finds the block's jobs (jobs.cuh), three load (loaders.cuh), and two warpgroups multiply
+// and write (scatter.cuh).
+#pragma once
+
+#include "csrc/common/cuda/gemm/persistent/mainloop.cuh"
+#include "csrc/common/cuda/host/launch.h"
+#include "csrc/gemm/cuda/grouped/loaders.cuh"
+#include "csrc/gemm/cuda/grouped/scatter.cuh"
+
+namespace tilewright::gemm::grouped {
+
+struct Params {
+  persistent::Tile tile;
+  Schedule schedule;
+  Problem problem;
+  CUtensorMap b, a;
+};
+
+struct Shared : persistent::Shared {
+  QueuedJob queue[kQueuedJobs];
+};
+
+template <class T>
+using Loop = persistent::Mainloop<T, float, NoTail, kIsFp8<T>, true>;
+
+template <class T>
+__device__ __forceinline__ void multiply(const Params& params, Shared& shared, int consumer) {
+  constexpr int kMaxRows = Loop<T>::kMaxOfOneMBlock;
+  const Problem& p = params.problem;
+  Loop<T> mainloop(params.tile, shared, consumer);
+  Scatter scatter(p, smem_base().below(params.tile.pipeline.rows() + consumer * Scatter::kRows));
+  for (Queue queue(shared.queue);; queue.advance()) {
+    QueuedJob& queued = queue.stage();
+    queue.consumer_wait();
+    const int rows = uniform(queued.job.rows);
+    if (!rows) return;
+    typename Loop<T>::Accs acc;
+    mainloop.run(acc, kTileColumns, rows, ceil_div(p.k, SmemTile::kRowBytes / sizeof(T)));
+    const int column = queued.job.first_column + consumer * persistent::kMBlockRows;
+    if (kIsFp8<T> ? p.out.type == Type::kBf16 : std::is_same_v<T, bf16>) {
+      scatter.write<bf16, kMaxRows>(acc, queued, rows, column);
+    } else {
+      scatter.write<fp16, kMaxRows>(acc, queued, rows, column);
+    }
+    queued.empty.arrive_as_warp();
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
+    grouped_kernel(const __grid_constant__ Params params) {
+  __shared__ Shared shared;
+  const int warp = uniform(warp_index()), lane = lane_index();
+  if (warp == 0) {
+    if (lane == 0) shared.zeros = {}, prefetch_tensor_maps(params.b);
+  } else if (warp == 1 && lane < persistent::kMaxStages) {
+    shared.stages[lane].init(1 + kGatherThreads, kConsumerWarps * gridDim.y);
+    fence_barrier_init();
+  } else if (warp == 2 && lane < kQueuedJobs) {
+    QueuedJob& queued = shared.queue[lane];
+    queued.found.init(1), queued.told.init(1), queued.full.init(1), queued.empty.init(kConsumerWarps);
+  }
+  if (gridDim.y > 1) { fence_barrier_init(); cluster_sync(); }
+  __syncthreads();
+
+  // All else follows from a job, so only the warp that finds them waits for the kernel ahead.
+  if (warp >= 4) {
+    warpgroup_reg_alloc<232>();
+    multiply<T>(params, shared, warp / 4 - 1);
+  } else {
+    warpgroup_reg_dealloc<40>();
+    const Stages stages = persistent::pipeline_of(params.tile, shared);
+    if (warp >= 2) {
+      load_a<T>(params.problem, params.tile, shared.queue, stages);
+    } else if (warp == 1) {
+      load_b<T>(params.problem, params.b, params.a, shared.queue, stages);
+    } else {
+      pdl_wait();
+      find_jobs(params.problem, params.schedule, shared.queue);
+    }
+  }
+}
+
+template <class T>
+class Grouped : public LauncherOf<Problem> {
+ public:
+  explicit Grouped(const Problem& p)
+      : params_{tile_of(p),
+                {p.tile_m, ceil_div(p.n, kTileColumns * p.cluster_n)},
+                p,
+                map_tensor<3>(sizeof(T), {p.batches, p.n, p.k}, {p.b.batch_stride, p.b.row_stride, 1},
+                 {1, kTileColumns, 128 / sizeof(T)}, CUtensorMapL2promotion(p.x_promote)),
+                p.x_box ? map_matrices(sizeof(T), {1, p.m, p.k}, 0, p.a.row_stride, p.x_box) : CUtensorMap{}},
+        kernel_(kernel(std::min<int64_t>(most_tiles(p), kernel(1).resident_clusters()))) {}
+
+  int64_t scratch_bytes() const override { return params_.problem.deals_on_demand * sizeof(int); }
+
+  void launch(const Problem& p, void* scratch, uintptr_t stream) const override {
+    Params params = params_;
+    params.problem = p, params.schedule.dealt = static_cast<int*>(scratch);
+    retarget(params.b, p.b.data), retarget(params.a, p.a.data);
+    if (scratch) {
+      check(cudaMemsetAsync(scratch, 0, sizeof(int), reinterpret_cast<cudaStream_t>(stream)),
+            "resetting the count of tiles");
+    }
+    kernel_.launch(params, stream);
+  }
+
+ private:
+  static constexpr int kScatterBytes =
+      persistent::kMaxConsumers * Scatter::kRows * SmemTile::kRowBytes;
+
+  static persistent::Tile tile_of(const Problem& p) {
+    persistent::Tile tile = {persistent::kMaxConsumers, p.tile_m, 1, p.cluster_n};
+    if (!Loop<T>::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
+    tile.pipeline.stage_rows =
+        tile.rows() + tile.columns + kIsFp8<T> * persistent::rows_of_scales(tile);
+    tile.pipeline.stages =
+        std::min(p.x_stages, tile.stages_beside(0, persistent::kSharedBytes - kScatterBytes - sizeof(Shared)));
+    return tile;
+  }
+
+  static int64_t most_tiles(const Problem& p) {
+    const int64_t chunks = std::min<int64_t>(p.m, int64_t{p.m} / p.tile_m + p.batches);
+    const int64_t tiles = chunks * ceil_div(p.n, kTileColumns);
+    if (tiles > INT32_MAX / 2) throw DoesNotFit("it needs too many tiles");
+    return tiles;
+  }
+
+  Kernel<Params> kernel(int64_t blocks) const {
+    return {grouped_kernel<T>,
+            {blocks, 3 * kWarpgroupSize, params_.tile.shared_bytes() + kScatterBytes, 1, params_.tile.across}};
+  }
+
+  Params params_;
+  Kernel<Params> kernel_;
+};
+
+template <Type kOperands>
+std::unique_ptr<LauncherOf<Problem>> make_launcher(const Problem& p) {
+  using Half = std::conditional_t<kOperands == Type::kBf16, bf16, fp16>;
+  return std::make_unique<Grouped<std::conditional_t<kOperands == Type::kE4m3, e4m3, Half>>>(p);
+}
+
+}  // namespace tilewright::gemm::grouped

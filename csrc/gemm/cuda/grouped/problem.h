@@ -1,0 +1,25 @@
+// A grouped GEMM, as its binding hands it to the kernel.
+#pragma once
+
+#include <memory>
+
+#include "csrc/common/cuda/gemm/launcher.h"
+#include "csrc/common/cuda/tensor_view.h"
+
+namespace tilewright::gemm::grouped {
+
+// `batches` counts the groups, and b has a matrix for each. They share the `m` sorted rows, of
+// which a tile takes up to `tile_m`.
+struct Problem : gemm::Problem {
+  TensorView<> offsets;
+  TensorView<> gather, scatter;     // for each sorted row, its row of a, and of out
+  TensorView<const float> weights;  // for each row of out
+  int a_rows, out_rows;
+  bool deals_on_demand;  // or else blocks take tiles in turn
+  int x_box, x_promote, x_evict, x_stages, x_band;
+};
+
+template <Type kOperands>
+std::unique_ptr<LauncherOf<Problem>> make_launcher(const Problem& p);
+
+}  // namespace tilewright::gemm::grouped

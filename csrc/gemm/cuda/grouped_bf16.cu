@@ -1,0 +1,7 @@
+#include "csrc/gemm/cuda/grouped/kernel.cuh"
+
+namespace tilewright::gemm::grouped {
+
+template std::unique_ptr<LauncherOf<Problem>> make_launcher<Type::kBf16>(const Problem& p);
+
+}  // namespace tilewright::gemm::grouped

@@ -1,0 +1,1 @@
+"""The GEMM of a mixture of experts."""
