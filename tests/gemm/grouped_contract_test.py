@@ -44,10 +44,7 @@ class TestGroupedGemm(Contract):
 
     def check(self, backend, inputs):
         if inputs["b"].stride(0) > 2**20:  # `far_apart` makes rows contiguous, and we want columns
-            b = inputs["b"]
-            inputs = inputs | {"b": harness.far_apart(b.mT).mT}
-        elif backend == "cuda" and inputs["b"].stride(1) != 1:
-            inputs = inputs | {"b": inputs["b"].mT.contiguous().mT}
+            inputs = inputs | {"b": harness.far_apart(inputs["b"].mT).mT}
         assert_right(inputs, backend)
 
     @pytest.mark.sanitizer

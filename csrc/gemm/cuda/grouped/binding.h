@@ -25,6 +25,7 @@ class GroupedGemm : public Binding<Arguments> {
     p.tile_m = plan.get("tile_rows"), p.deals_on_demand = plan.get<bool>("deals_on_demand");
     p.x_box = plan.get("box"), p.x_promote = plan.get("promote"), p.x_evict = plan.get("evict");
     p.cluster_n = plan.get("cluster");
+    p.x_burst = plan.get("burst"), p.x_early = plan.get("early");
     p.x_stages = plan.get("stages"), p.x_band = plan.get("band");
 
     launcher_ = a.is("bfloat16")  ? make_launcher<Type::kBf16>(p)

@@ -79,7 +79,9 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     } else if (warp == 1) {
       load_b<T>(params.problem, params.b, params.a, shared.queue, stages);
     } else {
+      if (params.problem.x_early) prefetch_b<T>(params.problem, params.schedule, params.b);
       pdl_wait();
+      asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the early offsets from the L1
       find_jobs(params.problem, params.schedule, shared.queue);
     }
   }

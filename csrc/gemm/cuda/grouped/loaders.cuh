@@ -25,6 +25,11 @@ __device__ __forceinline__ void load_b(const Problem& p, const CUtensorMap& map,
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stages.advance()) {
       if (step == asks_at) named_barrier_arrive(kWantsJob, 2 * kWarpSize);
+      if (p.x_burst && !(step & p.x_burst)) {
+        Stages later = stages;
+        later.skip(p.x_burst);
+        later.producer_acquire();
+      }
       Mbarrier& full = stages.producer_acquire();
       if (!elect_one()) continue;
       const SmemTile smem = smem_base().below(stages.first_row());
@@ -49,6 +54,21 @@ __device__ __forceinline__ void load_b(const Problem& p, const CUtensorMap& map,
   if (gridDim.y == 1) return;
 #pragma unroll 1
   for (const int phase = stages.phase(), index = stages.index(); stages.phase() == phase || stages.index() != index; stages.advance()) stages.producer_acquire();
+}
+
+// Before the kernel ahead has ended, the offsets are usually final already. So this asks the L2 for
+// the start of the first tile's b, which is harmless if they are not.
+template <class T>
+__device__ __forceinline__ void prefetch_b(const Problem& p, const Schedule& schedule,
+                                           const CUtensorMap& map) {
+  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T);
+  GroupWalk walk(p, schedule);
+  walk.prefetch();
+  const Job job = walk.find(blockIdx.x);
+  if (!job.rows || !elect_one()) return;
+#pragma unroll 1
+  for (int done = 0; done < min(p.k, p.x_early * kTileK); done += kTileK)
+    tma_prefetch(map, Coord3{job.group, job.first_column, done});
 }
 
 // `kGatherThreads` threads, by cp.async, which takes any number of rows from anywhere. Eight

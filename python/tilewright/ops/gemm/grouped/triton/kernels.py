@@ -65,6 +65,9 @@ def multiply_groups(
     targets = _look_up(scatter, scatter_step, rows, sources < a_rows, out_rows)
 
     b += group * b_group
+    if scale_a is not None:
+        scale_a += sources.to(tl.int64) * scale_a_row
+        scale_b += group * scale_b_group + block.to(tl.int64) * scale_b_column
     ks = tl.arange(0, BLOCK_K)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for step in range(tl.cdiv(k, BLOCK_K)):
@@ -75,13 +78,13 @@ def multiply_groups(
         if scale_a is None:
             acc = mma(left, right, acc, False)
         else:
-            of_a = scale_a + sources * scale_a_row + steps * scale_a_column
-            of_b = scale_b + group * scale_b_group + steps * scale_b_row + block * scale_b_column
-            factors = tl.load(of_a, sources < a_rows, 0.0) * tl.load(of_b)
+            of_a = tl.load(scale_a + steps * scale_a_column, sources < a_rows, 0.0)
+            factors = of_a * tl.load(scale_b + steps * scale_b_row)
             acc = tl.fma(mma(left, right, tl.zeros_like(acc), False), factors[:, None], acc)
 
     if weights is not None:
-        acc *= tl.load(weights + targets * weights_step, targets < out_rows, 0.0)[:, None]
+        weights += targets.to(tl.int64) * weights_step
+        acc *= tl.load(weights, targets < out_rows, 0.0)[:, None]
     result = convert(acc, out.dtype.element_ty)
     store((out, out_rows, n, out_row, out_column), targets, columns, result, OUT_LAYOUT)
 
@@ -92,8 +95,8 @@ def _find_chunk(chunk, offsets, step, groups, m, BLOCK_M: tl.constexpr):
     group, first, end, chunks_before, first_bad = 0, 0, 0, 0, groups
     for start in range(0, groups, _GROUPS_AT_ONCE):
         these = start + tl.arange(0, _GROUPS_AT_ONCE)
-        starts = tl.load(offsets + these * step, these < groups, 0)
-        ends = tl.load(offsets + (these + 1) * step, these < groups, 0)
+        places = offsets + these.to(tl.int64) * step
+        starts, ends = tl.load(places, these < groups, 0), tl.load(places + step, these < groups, 0)
         is_bad = (starts < 0) | (ends < starts) | (ends > m)
         first_bad = tl.minimum(first_bad, tl.min(tl.where(is_bad, these, groups)))
         starts, ends = starts.to(tl.int32), ends.to(tl.int32)
@@ -111,5 +114,5 @@ def _find_chunk(chunk, offsets, step, groups, m, BLOCK_M: tl.constexpr):
 def _look_up(indices, step, rows, wanted, limit):
     """The rows' indices, or with none the rows themselves. Padding gets `limit`."""
     if indices is not None:
-        rows = tl.load(indices + rows * step, wanted, -1)
+        rows = tl.load(indices + rows.to(tl.int64) * step, wanted, -1)
     return tl.where(wanted & (rows >= 0) & (rows < limit), rows, limit).to(tl.int32)
