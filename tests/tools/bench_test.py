@@ -67,7 +67,7 @@ FUSED = ["fused_int8_32x8192x1536", "mixed_bf16_int8_16x4096x4096"]
 def test_a_gemm_case_its_plain_form_and_cublas_agree_with_the_oracle(name, bench, monkeypatch):
     case = replace(gemm_cases.NAMED[name], m=32, n=48, k=64)
     monkeypatch.setattr(gemm_cases, "BENCHMARKS", {name: partial(gemm_cases.workload, case)})
-    status, (row,) = bench("gemm", against=["cublas"] * (name in UNFUSED))
+    status, (row,) = bench("gemm", "--match", name, against=["cublas"] * (name in UNFUSED))
     assert (status, row["right"], row["failures"]) == (0, True, {})
     assert list(row["rivals"]) == ["cuBLAS"] * (name in UNFUSED)
     assert row["plain"]["error"] < 5e-3
