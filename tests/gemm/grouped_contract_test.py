@@ -48,7 +48,9 @@ class TestGroupedGemm(Contract):
         assert_right(inputs, backend)
 
     @pytest.mark.sanitizer
-    @pytest.mark.parametrize("change", [{"loads": []}, {"loads": [0, 0]}, {"n": 0}, {"k": 0}], ids=str)
+    @pytest.mark.parametrize(
+        "change", [{"loads": []}, {"loads": [0, 0]}, {"n": 0}, {"k": 0}], ids=str
+    )
     @pytest.mark.parametrize("spare", [0, 3])
     def test_any_size_may_be_zero(self, change, spare, backend, device):
         """With no K, a live row is zeros."""

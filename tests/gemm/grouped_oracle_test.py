@@ -176,7 +176,9 @@ def layer_inputs(tokens, device):
     generator = torch.Generator(device).manual_seed(0)
     shapes = {"x": (tokens, 64), "up": (4, 32, 64), "down": (4, 64, 32)}
     ids = torch.randint(-1, 4, (tokens, 2), generator=generator, device=device)
-    return {name: small_integers(shape, E4M3, generator).half() for name, shape in shapes.items()} | {
+    return {
+        name: small_integers(shape, E4M3, generator).half() for name, shape in shapes.items()
+    } | {
         "topk_ids": ids,
         "topk_weights": small_integers((tokens, 2), torch.float32, generator),
     }

@@ -24,7 +24,21 @@ def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
     _require_served(call)
     rows, groups = count_rows(call), len(call.b)
     tile_rows = min(_MAX_TILE_ROWS[call.a.itemsize], 32 * (1 + rows // (4 * groups)))
-    plan = dict(tile_rows=tile_rows, deals_on_demand=rows >= 32 * groups, box=0, promote=3, evict=0, stages=16, band=8, burst=0, early=0, cluster=1) | X
+    plan = (
+        dict(
+            tile_rows=tile_rows,
+            deals_on_demand=rows >= 32 * groups,
+            box=0,
+            promote=3,
+            evict=0,
+            stages=16,
+            band=8,
+            burst=0,
+            early=0,
+            cluster=1,
+        )
+        | X
+    )
     if call.gather is not None or rows < plan["box"]:
         plan["box"] = 0
     if not plan["box"] or call.a.shape[1] * call.a.itemsize < 128 * 6:
