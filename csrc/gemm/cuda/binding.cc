@@ -3,6 +3,7 @@
 #include "csrc/common/cuda/host/binding.h"
 
 #include "csrc/common/cuda/gemm/launcher.h"
+#include "csrc/gemm/cuda/grouped/binding.h"
 #include "csrc/gemm/cuda/quantize.h"
 #include "csrc/gemm/cuda/reduce.h"
 
@@ -132,6 +133,7 @@ class Quantize : public Binding<Quantization> {
 PYBIND11_MODULE(_gemm_cuda, module) {
   define_common(module);
   define_op<Gemm>(module, "gemm");
+  define_op<grouped::GroupedGemm>(module, "grouped_gemm");
   define_op<Quantize>(module, "quantize");
 }
 
