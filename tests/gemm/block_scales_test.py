@@ -81,6 +81,13 @@ def test_each_scale_meets_its_own_block(case, backend, device):
     assert_exact(case, backend, device)
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("rows", [19, 23, on_gpu(1303)])
+def test_columns_of_scales_that_start_on_16_bytes_and_end_anywhere(rows, backend, device):
+    inputs = make_inputs(blocks(rows + 1, 136, 384), device, draw=small_integers)
+    assert_exact(blocks(rows, 136, 384), backend, device, scale_a=inputs["scale_a"][:rows])
+
+
 @pytest.mark.parametrize("mode", ["serial", "parallel", "stream_k"])
 def test_a_split_starts_at_its_own_scales(mode, backend, device):
     case = blocks(300, 520, 2432) if harness.ON_GPU else blocks(3, 136, 640)
@@ -153,7 +160,7 @@ def test_only_kernels_for_block_scales_are_offered(rows):
 @pytest.mark.gpu
 @on_cuda
 class TestCudaKernels:
-    @pytest.mark.parametrize("shape", [(2712, 2056, 1152), (648, 776, 4224)], ids=str)
+    @pytest.mark.parametrize("shape", [(2712, 2056, 1152), (649, 776, 4224)], ids=str)
     def test_every_persistent_tile(self, shape, choose, backend, device):
         inputs = make_inputs(blocks(*shape), device, draw=small_integers)
         expected, clusters = bounds.rounded(inputs, BF16), candidates.PERSISTENT_CLUSTERS
@@ -164,7 +171,7 @@ class TestCudaKernels:
 
     @pytest.mark.parametrize("kernel", SWAP_AB, ids=lambda kernel: kernel.name)
     def test_swap_ab_kernels_in_every_split(self, kernel, choose, backend, device):
-        for splits, rows in itertools.product((1, 2, 3, 5, 8), (1, 37, 260)):
+        for splits, rows in itertools.product((1, 2, 3, 5, 8), (1, 37, 260, 267)):
             choose(kernel, splits)
             assert_exact(blocks(rows, 460, 3456, batch=2), backend, device)
 

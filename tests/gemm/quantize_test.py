@@ -57,7 +57,7 @@ class TestQuantize(Contract):
         (3, 0, None, BF16),
         on_gpu((70000, 512, 128, BF16)),
         on_gpu((8000, 2048, 128, FP16)),
-        on_gpu((700, 28672, None, FP16)),
+        on_gpu((500, 40000, None, FP16)),
     ],
     ids=str,
 )
@@ -111,9 +111,9 @@ def test_a_chain_of_layers_waits_for_each_call(rows, backend, device):
     harness.assert_same_bits(chain(lambda: None), expected)
 
 
-def test_new_scales_are_column_major(device):
+def test_new_scales_are_columns_on_16_bytes(device):
     codes, scales = tilewright.quantize_fp8(torch.ones(5, 384, dtype=BF16, device=device))
-    assert codes.is_contiguous() and scales.shape == (5, 3) and scales.T.is_contiguous()
+    assert codes.is_contiguous() and scales.shape == (5, 3) and scales.stride() == (1, 8)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-// A team of threads takes a group: part of a warp a short one, and a block a long one. It holds a
-// piece of the group in registers, and so reads all but the first piece twice.
+// A team of threads takes a group: part of a warp a short one, and a block of the right size a long
+// one. It holds a piece of the group in registers, and so reads all but the first piece twice.
+#include <algorithm>
 #include <cfloat>
 
 #include "csrc/common/cuda/ptx/ld_st.cuh"
@@ -10,8 +11,13 @@
 namespace tilewright::gemm {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kShortGroup = 128;
+constexpr int kShortGroup = 128, kSmallTeam = 8, kSmallTeamsInBlock = 32;
+constexpr int kMaxThreads = 1024;
+
+// Those that a thread holds, of 8 values each. Strided ones take more registers.
+constexpr int count_vectors(bool is_short, bool in_vectors) {
+  return is_short ? kShortGroup / kSmallTeam / 8 : in_vectors ? 4 : 1;
+}
 
 // `x / scale`, rounded as a division would. The product alone would give some values another code.
 __device__ __forceinline__ float divided(float x, float scale, float reciprocal) {
@@ -25,28 +31,32 @@ __device__ __forceinline__ float scale_for(float largest, bool power_of_two) {
   return __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
 }
 
-template <int kTeam>
+template <bool kIsShort>
 __device__ __forceinline__ uint32_t largest_in_team(uint32_t value) {
-  if constexpr (kTeam == kThreads) {
-    constexpr int kWarps = kThreads / kWarpSize;
-    __shared__ uint32_t of_warps[kWarps];
+  if constexpr (!kIsShort) {
+    __shared__ uint32_t of_warps[kMaxThreads / kWarpSize];
     value = __reduce_max_sync(kAllLanes, value);
     if (lane_index() == 0) of_warps[warp_index()] = value;
     __syncthreads();
-    return __reduce_max_sync(kAllLanes, of_warps[lane_index() % kWarps]);
+    return __reduce_max_sync(kAllLanes,
+                             lane_index() * kWarpSize < blockDim.x ? of_warps[lane_index()] : 0);
   } else {
 #pragma unroll
-    for (int distance = 1; distance < kTeam; distance *= 2)
+    for (int distance = 1; distance < kSmallTeam; distance *= 2)
       value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
     return value;
   }
 }
 
-// A thread's part of a piece: `kVectors` vectors of 8 values.
-template <class T, int kTeam, int kVectors, bool kInVectors>
+// A thread's part of a piece.
+template <class T, bool kIsShort, bool kInVectors>
 class Piece {
+  static constexpr int kVectors = count_vectors(kIsShort, kInVectors);
+
  public:
-  static constexpr int kLength = 8 * kTeam * kVectors;
+  __device__ static int team() { return kIsShort ? kSmallTeam : blockDim.x; }
+  __device__ static int member() { return kIsShort ? threadIdx.x % kSmallTeam : threadIdx.x; }
+  __device__ static int length() { return 8 * team() * kVectors; }
 
   __device__ Piece(const Quantization& q, int64_t row, int64_t column, int length)
       : source_step_(kInVectors ? 1 : q.x.strides[1]),
@@ -56,7 +66,7 @@ class Piece {
         length_(length) {}
 
   __device__ __forceinline__ void load(int start) {
-    start_ = start + threadIdx.x % kTeam * 8;
+    start_ = start + member() * 8;
     unrolled<kVectors>([&](int i) {
       const uint16_t* source = source_ + place(i) * source_step_;
       vectors_[i] = kInVectors ? load_vector<8>(source, place(i) < length_)
@@ -92,7 +102,7 @@ class Piece {
   }
 
  private:
-  __device__ int place(int vector) const { return start_ + 8 * kTeam * vector; }
+  __device__ int place(int vector) const { return start_ + 8 * team() * vector; }
 
   const int64_t source_step_, target_step_;
   const uint16_t* const source_;
@@ -102,40 +112,44 @@ class Piece {
   Packed<8> vectors_[kVectors];
 };
 
-template <class T, int kTeam, bool kInVectors>
-__global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Quantization q) {
-  constexpr bool kIsShort = kTeam < kThreads;
-  using Held = Piece<T, kTeam, kIsShort ? kShortGroup / 8 / kTeam : 4, kInVectors>;
-  const int index = blockIdx.x * (kThreads / kTeam) + threadIdx.x / kTeam;
+template <class T, bool kIsShort, bool kInVectors>
+__global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ Quantization q) {
+  using Held = Piece<T, kIsShort, kInVectors>;
+  const int index =
+      kIsShort ? blockIdx.x * kSmallTeamsInBlock + threadIdx.x / kSmallTeam : blockIdx.x;
   const int64_t row = index / q.groups_in_row, group = index % q.groups_in_row;
-  const int last = kIsShort ? 0 : max(q.length - 1, 0) / Held::kLength * Held::kLength;
+  const int last = kIsShort ? 0 : max(q.length - 1, 0) / Held::length() * Held::length();
   Held piece(q, row, group * q.length, index < q.groups ? q.length : 0);
   pdl_launch_dependents();
   pdl_wait();
 
   uint32_t largest = 0;
-  for (int start = last; start >= 0; start -= Held::kLength) {
+  for (int start = last; start >= 0; start -= Held::length()) {
     piece.load(start);
     largest = max(largest, piece.largest());
   }
-  const float scale = scale_for(unpack<T>(largest_in_team<kTeam>(largest)).x, q.power_of_two);
-  if (index < q.groups && threadIdx.x % kTeam == 0)
+  const float scale = scale_for(unpack<T>(largest_in_team<kIsShort>(largest)).x, q.power_of_two);
+  if (index < q.groups && Held::member() == 0)
     q.scales.data[row * q.scales.strides[0] + group * q.scales.strides[1]] = scale;
-  for (int start = 0; start <= last; start += Held::kLength) {
+  for (int start = 0; start <= last; start += Held::length()) {
     if (start) piece.load(start);
     piece.store(scale);
   }
 }
 
-template <class T, int kTeam>
+template <class T, bool kInVectors>
 Kernel<Quantization> kernel_of(const Quantization& q) {
-  return {q.in_vectors ? quantize<T, kTeam, true> : quantize<T, kTeam, false>,
-          {ceil_div(q.groups, kThreads / kTeam), kThreads}};
+  if (q.length <= kShortGroup) {
+    return {quantize<T, true, kInVectors>,
+            {ceil_div(q.groups, kSmallTeamsInBlock), kSmallTeamsInBlock * kSmallTeam}};
+  }
+  const int warps = ceil_div(q.length, 8 * count_vectors(false, kInVectors) * kWarpSize);
+  return {quantize<T, false, kInVectors>, {q.groups, std::min(warps * kWarpSize, kMaxThreads)}};
 }
 
 template <class T>
 Kernel<Quantization> kernel_of(const Quantization& q) {
-  return q.length <= kShortGroup ? kernel_of<T, 8>(q) : kernel_of<T, kThreads>(q);
+  return q.in_vectors ? kernel_of<T, true>(q) : kernel_of<T, false>(q);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // Block scales: in each step of 128 fp8 values, one for each row of a, and one for each 128 rows of
-// b. A warp of its own copies them into the stage word by word, so they may have any strides. The
+// b. A warp of its own copies them into the stage, from any strides. The
 // consumers multiply them in pairs while the step's MMAs run, and `Fp8Promotion` applies these
 // factors.
 //
@@ -8,8 +8,8 @@
 #pragma once
 
 #include "csrc/common/cuda/accumulator.cuh"
-#include "csrc/common/cuda/gemm/problem.h"
-#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/gemm/tail.cuh"
+#include "csrc/common/cuda/ptx/tma.cuh"
 #include "csrc/common/cuda/warp.cuh"
 
 namespace tilewright::gemm {
@@ -25,46 +25,65 @@ constexpr int scale_run(int tile_columns) {
 // Where a row's scale lies in a step, and so also the size of a step of so many rows.
 constexpr int scale_offset(int row) { return sizeof(float) * (kMaxScaleRuns + row); }
 
-// A warp's copies for one tile, step after step. Each lane arrives once on a stage's `full`.
+// A warp's copies for one tile, step after step. It arrives once on a stage's `full`.
+//
+// A warp gets through one `cp_async` in 55 ns, so a step should need only one: its first lanes take
+// the runs, and the others a row each. If there are more rows, TMA takes their whole vectors.
 class ScaleCopier {
+  static constexpr int kRowLanes = kWarpSize - kMaxScaleRuns;
+
  public:
-  __device__ ScaleCopier(const Problem& p, int batch, int column, int tile_columns, int first_step)
-      : p_(p) {
-    const int ahead = lane_index() * scale_run(tile_columns);
-    has_run_ = ahead < min(tile_columns, p.n - column);
-    of_a_ = static_cast<const float*>(p.a_scales.data) + first_step * p.a_scales.column_stride;
-    of_b_ = static_cast<const float*>(p.b_scales.data) + first_step * p.b_scales.column_stride +
-            batch * p.b_scales.batch_stride +
-            (column + ahead) / kScaleBlock * p.b_scales.row_stride;
-  }
-
-  // The tile has `rows` rows within the result, and its row i is row `row_of(i)` of a.
-  template <int kMaxRows = 256, class RowOf>
-  __device__ __forceinline__ void copy_step(uint32_t target, Mbarrier& full, int rows,
-                                            RowOf row_of) {
-    cp_async_word(target + sizeof(float) * lane_index(), of_b_, has_run_);
-    const int lane = unhoisted(lane_index());
-#pragma unroll
-    for (int first = 0; first < kMaxRows; first += kWarpSize) {
-      if (first % 64 == 0 && first && first >= rows) break;
-      const int row = first + lane;
-      cp_async_word(target + scale_offset(row), of_a_ + row_of(row) * p_.a_scales.row_stride,
-                    row < rows);
+  __device__ ScaleCopier(const Problem& p, int batch, const Region& tile, int first_step)
+      : a_(p.a_scales), rows_(min(tile.rows, p.m - tile.row)) {
+    const Matrix& b = p.b_scales;
+    of_a_ = static_cast<const float*>(a_.data) + tile.row * a_.row_stride +
+            first_step * a_.column_stride;
+    const bool in_vectors = a_.row_stride == 1 && a_.column_stride % 4 == 0 &&
+                            reinterpret_cast<uintptr_t>(a_.data) % 16 == 0;
+    bulk_rows_ = in_vectors && rows_ > kRowLanes ? rows_ / 4 * 4 : 0;
+    if (const int lane = lane_index(); lane < kMaxScaleRuns) {
+      const int ahead = lane * scale_run(tile.columns);
+      has_word_ = ahead < min(tile.columns, p.n - tile.column);
+      word_ = static_cast<const float*>(b.data) + batch * b.batch_stride +
+              (tile.column + ahead) / kScaleBlock * b.row_stride + first_step * b.column_stride;
+      word_stride_ = b.column_stride, word_offset_ = sizeof(float) * lane;
+    } else {
+      const int row = bulk_rows_ + lane - kMaxScaleRuns;
+      has_word_ = row < rows_;
+      word_ = of_a_ + row * a_.row_stride;
+      word_stride_ = a_.column_stride, word_offset_ = scale_offset(row);
     }
-    full.arrive_after_cp_async();
-    of_a_ += p_.a_scales.column_stride, of_b_ += p_.b_scales.column_stride;
   }
 
-  // Asks the L2 for the start of the next step, which is safe ahead of `pdl_wait`.
-  __device__ void prefetch(int row) const {
-    if (has_run_) prefetch_line(of_b_);
-    if (row < p_.m) prefetch_line(of_a_ + row * p_.a_scales.row_stride);
+  __device__ __forceinline__ void copy_step(uint32_t target, Mbarrier& full) {
+    if (has_word_) cp_async_word(target + word_offset_, word_);
+#pragma unroll 1
+    for (int row = bulk_rows_ + kRowLanes + lane_index(); row < rows_; row += kWarpSize)
+      cp_async_word(target + scale_offset(row), of_a_ + row * a_.row_stride);
+    if (has_word_ || bulk_rows_ + kRowLanes < rows_) full.expect_cp_async();
+    __syncwarp();
+    if (elect_one()) {
+      const int bytes = sizeof(float) * bulk_rows_;
+      full.arrive_and_expect_tx(bytes);
+      if (bytes) tma_load_1d(target + scale_offset(0), of_a_, bytes, full);
+    }
+    of_a_ += a_.column_stride, word_ += word_stride_;
+  }
+
+  // Asks the L2 for the next step, which is safe ahead of `pdl_wait`.
+  __device__ void prefetch() const {
+    if (has_word_) prefetch_line(word_);
+    if (8 * lane_index() < bulk_rows_) prefetch_line(of_a_ + 8 * lane_index());
   }
 
  private:
-  const Problem& p_;
-  const float *of_a_, *of_b_;
-  bool has_run_;
+  const Matrix& a_;
+  const int rows_;
+  int bulk_rows_;
+  const float *of_a_, *word_;
+  int64_t word_stride_;
+  int word_offset_;
+  bool has_word_;
 };
 
 __device__ __forceinline__ const float* scales_at(uint32_t address) {

@@ -104,8 +104,7 @@ __global__ void __launch_bounds__((Tail::kRunsBeside ? 2 : 3) * kWarpgroupSize,
   const int warp = uniform(warp_index());
   if (threadIdx.x == 0) shared.zeros = {};
   if (warp == 2 && elect_one()) {
-    constexpr int kArrivals = 2 + Design::kHasBlockScales * kWarpSize;
-    unrolled<kMaxStages>([&](int i) { shared.stages[i].full.init(kArrivals); });
+    unrolled<kMaxStages>([&](int i) { shared.stages[i].full.init(2 + Design::kHasBlockScales); });
   } else if (warp == 3 && elect_one()) {
     const int readers = params.tile.cluster() * 4 * params.tile.consumers();
     unrolled<kMaxStages>([&](int i) { shared.stages[i].empty.init(readers); });

@@ -63,7 +63,7 @@ class SwapAbBlock {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
     const bool multiplies = kHasSecondLoader ? uniform(warp_index()) < kConsumerWarps : !loads;
     if (threadIdx.x < kStages) {
-      stages_[threadIdx.x].init(1 + kHasBlockScales * kWarpSize, kConsumerWarps);
+      stages_[threadIdx.x].init(1 + kHasBlockScales, kConsumerWarps);
       fence_async_proxy();
     }
     if (loads && elect_one()) {
@@ -72,9 +72,7 @@ class SwapAbBlock {
         tma_prefetch(params_.b_map, coord(p_.b, column_, step));
       }
     }
-    if (kHasBlockScales && !loads && !multiplies) {
-      scale_copier().prefetch(row_ + lane_index() * kM / kWarpSize);
-    }
+    if (kHasBlockScales && !loads && !multiplies) scale_copier().prefetch();
     __syncthreads();
     await_operands<Tail>();
 
@@ -119,15 +117,15 @@ class SwapAbBlock {
     pdl_launch_dependents();
   }
 
-  __device__ ScaleCopier scale_copier() const { return {p_, batch_, column_, kN, first_step_}; }
+  __device__ ScaleCopier scale_copier() const {
+    return {p_, batch_, {row_, kM, column_, kN}, first_step_};
+  }
 
   __device__ __forceinline__ void load_scales() const {
     ScaleCopier copier = scale_copier();
 #pragma unroll 1
-    for (Stages at(stages_); at.step < steps_; at.advance()) {
-      copier.copy_step<kM>(scales_smem(at.index()), at.producer_acquire(), min(kM, p_.m - row_),
-                           [&](int i) { return row_ + i; });
-    }
+    for (Stages at(stages_); at.step < steps_; at.advance())
+      copier.copy_step(scales_smem(at.index()), at.producer_acquire());
   }
 
   __device__ __forceinline__ void load_tail() const {

@@ -21,30 +21,20 @@ __device__ __forceinline__ bool becomes_scale_warp(int warp) {
   return warp == 3;
 }
 
-// Those of one work tile. `rows` and `row_of` are as in `ScaleCopier::copy_step`.
-template <class RowOf>
-__device__ __forceinline__ void load_scales(Pipeline<DynamicState>& pipeline, const Tile& tile,
-                                            ScaleCopier copier, int steps, int rows, RowOf row_of) {
-  const SmemTile first = {first_scales(tile)};
-#pragma unroll 1
-  for (; steps > 0; --steps, pipeline.advance()) {
-    Mbarrier& full = pipeline.producer_acquire();
-    copier.copy_step(first.below(pipeline.first_row()).address, full, rows, row_of);
-  }
-}
-
 __device__ __forceinline__ void load_scales(const Problem& p, const Tile& tile,
                                             const TileSchedule& schedule, Shared& shared) {
   Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
   TileScheduler scheduler(schedule, tile.worker());
+  const SmemTile first = {first_scales(tile)};
   bool is_first = true;
   for (WorkTile work; scheduler.next(work); is_first = false) {
     const int row = (work.tile_m * tile.down + tile.place_down()) * tile.rows();
     const int column = (work.tile_n * tile.across + tile.place_across()) * tile.columns;
-    const ScaleCopier copier(p, work.batch, column, tile.columns, work.first_step);
-    if (is_first) copier.prefetch(row + lane_index() * tile.rows() / kWarpSize), pdl_wait();
-    load_scales(pipeline, tile, copier, work.steps(), min(tile.rows(), p.m - row),
-                [&](int i) { return row + i; });
+    ScaleCopier copier(p, work.batch, {row, tile.rows(), column, tile.columns}, work.first_step);
+    if (is_first) copier.prefetch(), pdl_wait();
+#pragma unroll 1
+    for (int left = work.steps(); left > 0; --left, pipeline.advance())
+      copier.copy_step(first.below(pipeline.first_row()).address, pipeline.producer_acquire());
   }
   cp_async_wait_all();
 }

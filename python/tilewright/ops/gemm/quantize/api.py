@@ -42,7 +42,7 @@ def quantize_fp8(
     `x` is [M, K], in bf16 or fp16. Each 128 values of a row share a scale, or the whole row does if
     `group_size` is None. A scale is its values' largest magnitude over 448, rounded up to a power
     of two if asked. Unless they are given, `codes` is row-major, and `scales`, [M, groups], is
-    column-major.
+    column-major with each column on 16 bytes, which `gemm` reads fastest.
     """
     try:  # it trusts its arguments, as the op checks them next
         m, k = x.shape
@@ -50,7 +50,7 @@ def quantize_fp8(
             codes = x.new_empty(m, k, dtype=torch.float8_e4m3fn)
         if scales is None:
             groups = 1 if group_size is None else k // BLOCK
-            scales = x.new_empty_strided((m, groups), (1, m), dtype=torch.float32)
+            scales = x.new_empty_strided((m, groups), (1, (m + 3) // 4 * 4), dtype=torch.float32)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         validate.count_groups(Checker(QUANTIZE.name), x, group_size)
         raise
