@@ -60,12 +60,12 @@ def test_every_family_and_contest_has_cases_and_every_library_a_contest(capsys):
 
 
 UNFUSED = ["bf16_16x4096x4096", "fp8_32x4096x14336", "int8_32x8192x1536"]
-FUSED = ["fused_int8_32x8192x1536", "mixed_bf16_int8_16x4096x4096"]
+FUSED = ["fused_int8_32x8192x1536", "mixed_bf16_int8_16x4096x4096", "block_fp8_16x4096x12288"]
 
 
 @pytest.mark.parametrize("name", UNFUSED + FUSED)
 def test_a_gemm_case_its_plain_form_and_cublas_agree_with_the_oracle(name, bench, monkeypatch):
-    case = replace(gemm_cases.NAMED[name], m=32, n=48, k=64)
+    case = replace(gemm_cases.NAMED[name], m=32, n=48, k=256)
     monkeypatch.setattr(gemm_cases, "BENCHMARKS", {name: partial(gemm_cases.workload, case)})
     status, (row,) = bench("gemm", "--match", name, against=["cublas"] * (name in UNFUSED))
     assert (status, row["right"], row["failures"]) == (0, True, {})
