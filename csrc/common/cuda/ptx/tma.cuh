@@ -37,6 +37,28 @@ __device__ __forceinline__ void tma_load(SmemTile target, const CUtensorMap& map
       : "memory");
 }
 
+// How the L2 is to treat the lines that a copy reads.
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+__device__ __forceinline__ uint64_t evict_normally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void tma_load(SmemTile target, const CUtensorMap& map, Coord3 at,
+                                         Mbarrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target.address),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(shared_address(&barrier)),
+      "l"(policy)
+      : "memory");
+}
+
 // The same into each of the cluster's blocks that has a bit in `blocks`, and on each one's barrier.
 __device__ __forceinline__ void tma_load_multicast(SmemTile target, const CUtensorMap& map,
                                                    Coord3 at, Mbarrier& barrier, uint16_t blocks) {

@@ -6,6 +6,8 @@
 
 namespace tilewright::gemm::grouped {
 
+extern "C" void* xv1(const void*);
+extern "C" void* xv2(const void*);
 struct Arguments {
   Problem problem;
   void* scratch;
@@ -23,14 +25,13 @@ class GroupedGemm : public Binding<Arguments> {
     bind(p.weights, "weights");
     p.out.type = tensor("out").is("bfloat16") ? Type::kBf16 : Type::kF16;
     p.tile_m = plan.get("tile_rows"), p.deals_on_demand = plan.get<bool>("deals_on_demand");
-    p.x_box = plan.get("box"), p.x_promote = plan.get("promote"), p.x_evict = plan.get("evict");
-    p.cluster_n = plan.get("cluster");
-    p.x_burst = plan.get("burst"), p.x_early = plan.get("early");
-    p.x_stages = plan.get("stages"), p.x_band = plan.get("band");
+    p.copies_a = plan.get<bool>("copies_a");
+    p.x_promote = plan.get("promote"), p.x_evict = plan.get("evict"), p.x_stages = plan.get("stages"), p.x_variant = plan.get("variant");
 
     launcher_ = a.is("bfloat16")  ? make_launcher<Type::kBf16>(p)
                 : a.is("float16") ? make_launcher<Type::kF16>(p)
                                   : make_launcher<Type::kE4m3>(p);
+    if (p.x_variant && a.itemsize == 1) launcher_.reset((LauncherOf<Problem>*)(p.x_variant == 1 ? xv1 : xv2)(&p));
     bind(params_.scratch, scratch(launcher_->scratch_bytes()));
   }
 

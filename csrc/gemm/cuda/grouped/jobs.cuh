@@ -16,8 +16,6 @@ constexpr int kWantsJob = persistent::kFirstJob;
 struct QueuedJob {
   Mbarrier found;        // `job` is there
   Mbarrier full, empty;  // and so is the rest
-  Mbarrier told;
-  uint2 next;
   Job job;
 
   // For each of its rows. Padding reads row 0 of a, and has -1 for its row of out.
@@ -29,7 +27,7 @@ struct QueuedJob {
 constexpr int kQueuedJobs = 4;
 using Queue = Pipeline<StaticState<kQueuedJobs>, QueuedJob>;
 
-// The rows' indices first, and then their weights: a warp waits for memory once for each.
+// The weights are still on their way when it returns.
 __device__ __forceinline__ void list_rows(const Problem& p, const Job& job, QueuedJob& queued) {
   constexpr int kEach = 4;
   const auto look_up = [](const TensorView<>& indices, int row, int limit) {
@@ -54,7 +52,6 @@ __device__ __forceinline__ void list_rows(const Problem& p, const Job& job, Queu
       }
     });
   }
-  cp_async_wait_all();
 }
 
 __device__ __forceinline__ void find_jobs(const Problem& p, const Schedule& schedule, Queue queue) {
@@ -62,28 +59,22 @@ __device__ __forceinline__ void find_jobs(const Problem& p, const Schedule& sche
   walk.prefetch();
 #pragma unroll 1
   for (int tile = blockIdx.x;; queue.advance()) {
-    Job job = walk.find(tile);
-    job.first_column = job.first_column * gridDim.y + blockIdx.y * kTileColumns;
+    const Job job = walk.find(tile);
     Mbarrier& full = queue.producer_acquire();
     QueuedJob& queued = queue.stage();
     if (lane_index() == 0) queued.job = job, queued.found.arrive();
     list_rows(p, job, queued);
-    full.arrive_as_warp();
-    if (!job.rows) return pdl_launch_dependents();
+    full.arrive_after_cp_async(), full.arrive_as_warp();
+    if (!job.rows) break;
 
-    named_barrier_sync(kWantsJob, 2 * kWarpSize);
-    if (schedule.dealt && lane_index() == 0) {
-      if (blockIdx.y == 0) {
-        tile = atomicAdd(schedule.dealt, 1);
-        if (gridDim.y > 1) st_async(1, &queued.next, make_uint2(tile, 0), queued.told);
-      } else {
-        queued.told.arrive_and_expect_tx(sizeof(uint2));
-        queued.told.wait_for_peers(queue.phase());
-        tile = queued.next.x;
-      }
+    if (p.deals_on_demand) {
+      named_barrier_sync(kWantsJob, 2 * kWarpSize);
+      tile = uniform(lane_index() == 0 ? atomicAdd(schedule.dealt, 1) : 0);
     }
-    tile = uniform(tile) + gridDim.x;
+    tile += gridDim.x;
   }
+  pdl_launch_dependents();
+  cp_async_wait_all();
 }
 
 }  // namespace tilewright::gemm::grouped

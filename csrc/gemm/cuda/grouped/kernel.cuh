@@ -17,7 +17,7 @@ struct Params {
   persistent::Tile tile;
   Schedule schedule;
   Problem problem;
-  CUtensorMap b, a;
+  Maps maps;
 };
 
 struct Shared : persistent::Shared {
@@ -28,11 +28,16 @@ template <class T>
 using Loop = persistent::Mainloop<T, float, NoTail, kIsFp8<T>, true>;
 
 template <class T>
+constexpr int kMaxRows = Loop<T>::kMaxOfOneMBlock;
+
+constexpr int kScatterRows = 2 * kRowsAtOnce;  // of shared memory, for each consumer
+
+template <class T>
 __device__ __forceinline__ void multiply(const Params& params, Shared& shared, int consumer) {
-  constexpr int kMaxRows = Loop<T>::kMaxOfOneMBlock;
   const Problem& p = params.problem;
   Loop<T> mainloop(params.tile, shared, consumer);
-  Scatter scatter(p, smem_base().below(params.tile.pipeline.rows() + consumer * Scatter::kRows));
+  Scatter<kMaxRows<T>> scatter(
+      p, smem_base().below(params.tile.pipeline.rows() + consumer * kScatterRows));
   for (Queue queue(shared.queue);; queue.advance()) {
     QueuedJob& queued = queue.stage();
     queue.consumer_wait();
@@ -40,12 +45,9 @@ __device__ __forceinline__ void multiply(const Params& params, Shared& shared, i
     if (!rows) return;
     typename Loop<T>::Accs acc;
     mainloop.run(acc, kTileColumns, rows, ceil_div(p.k, SmemTile::kRowBytes / sizeof(T)));
-    const int column = queued.job.first_column + consumer * persistent::kMBlockRows;
-    if (kIsFp8<T> ? p.out.type == Type::kBf16 : std::is_same_v<T, bf16>) {
-      scatter.write<bf16, kMaxRows>(acc, queued, rows, column);
-    } else {
-      scatter.write<fp16, kMaxRows>(acc, queued, rows, column);
-    }
+    const bool is_bf16 = kIsFp8<T> ? p.out.type == Type::kBf16 : std::is_same_v<T, bf16>;
+    scatter.write(acc, is_bf16, queued, rows,
+                  queued.job.first_column + consumer * persistent::kMBlockRows);
     queued.empty.arrive_as_warp();
   }
 }
@@ -54,35 +56,34 @@ template <class T>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     grouped_kernel(const __grid_constant__ Params params) {
   __shared__ Shared shared;
+  const Problem& p = params.problem;
   const int warp = uniform(warp_index()), lane = lane_index();
-  if (warp == 0) {
-    if (lane == 0) shared.zeros = {}, prefetch_tensor_maps(params.b);
+  const bool copies = kIsFp8<T> || p.copies_a;
+  if (warp == 3 && lane == 0) {
+    shared.zeros = {}, prefetch_tensor_maps(params.maps.b);
   } else if (warp == 1 && lane < persistent::kMaxStages) {
-    shared.stages[lane].init(1 + kGatherThreads, kConsumerWarps * gridDim.y);
+    shared.stages[lane].init(1 + copies * kCopyingThreads, kConsumerWarps);
     fence_barrier_init();
   } else if (warp == 2 && lane < kQueuedJobs) {
     QueuedJob& queued = shared.queue[lane];
-    queued.found.init(1), queued.told.init(1), queued.full.init(1), queued.empty.init(kConsumerWarps);
+    queued.found.init(1), queued.full.init(1 + kWarpSize), queued.empty.init(kConsumerWarps);
   }
-  if (gridDim.y > 1) { fence_barrier_init(); cluster_sync(); }
   __syncthreads();
 
   // All else follows from a job, so only the warp that finds them waits for the kernel ahead.
   if (warp >= 4) {
-    warpgroup_reg_alloc<232>();
+    warpgroup_reg_alloc<216>();
     multiply<T>(params, shared, warp / 4 - 1);
   } else {
-    warpgroup_reg_dealloc<40>();
+    warpgroup_reg_dealloc<72>();
     const Stages stages = persistent::pipeline_of(params.tile, shared);
     if (warp >= 2) {
-      load_a<T>(params.problem, params.tile, shared.queue, stages);
+      if (copies) copy_rows<T, kMaxRows<T>>(p, shared.queue, stages);
     } else if (warp == 1) {
-      load_b<T>(params.problem, params.b, params.a, shared.queue, stages);
+      load_tiles<T>(p, params.maps, shared.queue, stages);
     } else {
-      if (params.problem.x_early) prefetch_b<T>(params.problem, params.schedule, params.b);
       pdl_wait();
-      asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the early offsets from the L1
-      find_jobs(params.problem, params.schedule, shared.queue);
+      find_jobs(p, params.schedule, shared.queue);
     }
   }
 }
@@ -91,12 +92,7 @@ template <class T>
 class Grouped : public LauncherOf<Problem> {
  public:
   explicit Grouped(const Problem& p)
-      : params_{tile_of(p),
-                {p.tile_m, ceil_div(p.n, kTileColumns * p.cluster_n)},
-                p,
-                map_tensor<3>(sizeof(T), {p.batches, p.n, p.k}, {p.b.batch_stride, p.b.row_stride, 1},
-                 {1, kTileColumns, 128 / sizeof(T)}, CUtensorMapL2promotion(p.x_promote)),
-                p.x_box ? map_matrices(sizeof(T), {1, p.m, p.k}, 0, p.a.row_stride, p.x_box) : CUtensorMap{}},
+      : params_{tile_of(p), {p.tile_m, ceil_div(p.n, kTileColumns)}, p, maps_of(p)},
         kernel_(kernel(std::min<int64_t>(most_tiles(p), kernel(1).resident_clusters()))) {}
 
   int64_t scratch_bytes() const override { return params_.problem.deals_on_demand * sizeof(int); }
@@ -104,8 +100,9 @@ class Grouped : public LauncherOf<Problem> {
   void launch(const Problem& p, void* scratch, uintptr_t stream) const override {
     Params params = params_;
     params.problem = p, params.schedule.dealt = static_cast<int*>(scratch);
-    retarget(params.b, p.b.data), retarget(params.a, p.a.data);
-    if (scratch) {
+    retarget(params.maps.b, p.b.data);
+    for (CUtensorMap& map : params.maps.a) retarget(map, p.a.data);
+    if (p.deals_on_demand) {
       check(cudaMemsetAsync(scratch, 0, sizeof(int), reinterpret_cast<cudaStream_t>(stream)),
             "resetting the count of tiles");
     }
@@ -114,16 +111,26 @@ class Grouped : public LauncherOf<Problem> {
 
  private:
   static constexpr int kScatterBytes =
-      persistent::kMaxConsumers * Scatter::kRows * SmemTile::kRowBytes;
+      persistent::kMaxConsumers * kScatterRows * SmemTile::kRowBytes;
 
   static persistent::Tile tile_of(const Problem& p) {
-    persistent::Tile tile = {persistent::kMaxConsumers, p.tile_m, 1, p.cluster_n};
+    persistent::Tile tile = {persistent::kMaxConsumers, p.tile_m, 1, 1};
     if (!Loop<T>::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
     tile.pipeline.stage_rows =
         tile.rows() + tile.columns + kIsFp8<T> * persistent::rows_of_scales(tile);
     tile.pipeline.stages =
         std::min(p.x_stages, tile.stages_beside(0, persistent::kSharedBytes - kScatterBytes - sizeof(Shared)));
     return tile;
+  }
+
+  static Maps maps_of(const Problem& p) {
+    Maps maps = {map_tensor<3>(sizeof(T), {p.batches, p.n, p.k},
+                               {p.b.batch_stride, p.b.row_stride, 1},
+                               {1, kTileColumns, SmemTile::kRowBytes / sizeof(T)},
+                               CUtensorMapL2promotion(p.x_promote))};
+    for (int i = 0; i < (p.copies_a ? 0 : p.tile_m / kRowsAtOnce); ++i)
+      maps.a[i] = map_matrices(sizeof(T), {1, p.m, p.k}, 0, p.a.row_stride, (i + 1) * kRowsAtOnce);
+    return maps;
   }
 
   static int64_t most_tiles(const Problem& p) {
@@ -135,7 +142,7 @@ class Grouped : public LauncherOf<Problem> {
 
   Kernel<Params> kernel(int64_t blocks) const {
     return {grouped_kernel<T>,
-            {blocks, 3 * kWarpgroupSize, params_.tile.shared_bytes() + kScatterBytes, 1, params_.tile.across}};
+            {blocks, 3 * kWarpgroupSize, params_.tile.shared_bytes() + kScatterBytes}};
   }
 
   Params params_;

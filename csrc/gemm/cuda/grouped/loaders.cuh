@@ -1,115 +1,148 @@
 // The warps that fill a stage: with 128 columns of b, then a job's rows of a, then any scales.
+// Whatever lies past a job's rows only reaches sums that nothing reads.
+//
+// Beside busy tensor cores a warp issues about one instruction in 8 cycles, so each loop has all
+// that it needs ready in registers.
 #pragma once
 
-#include "csrc/common/cuda/gemm/persistent/scales.cuh"
+#include "csrc/common/cuda/gemm/block_scales.cuh"
 #include "csrc/gemm/cuda/grouped/jobs.cuh"
 
 namespace tilewright::gemm::grouped {
 
 using Stages = Pipeline<DynamicState>;
 
-constexpr int kGatherThreads = 2 * kWarpSize;
+constexpr int kCopyingThreads = 2 * kWarpSize;
 
-// One warp, by TMA. It asks for the next job as late as is free of cost, so that blocks end evenly.
+struct Maps {
+  CUtensorMap b;
+  CUtensorMap a[kMaxTileRows / kRowsAtOnce];  // for each multiple of `kRowsAtOnce`
+};
+
+// One warp brings b by TMA, and a too unless it is copied. If tiles are dealt on demand, it asks
+// for the next as late as is free of cost, so that blocks end evenly.
 template <class T>
-__device__ __forceinline__ void load_b(const Problem& p, const CUtensorMap& map, const CUtensorMap& a_map, Queue queue,
-                                       Stages stages) {
-  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T), kNotice = 6;
-  const int steps = ceil_div(p.k, kTileK), asks_at = max(steps - kNotice, 0);
+__device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Queue queue,
+                                           Stages stages) {
+  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T), kStepsOfNotice = 6;
+  const SmemTile first = uniform(smem_base());
 #pragma unroll 1
   for (;; queue.advance()) {
     queue.stage().found.wait(queue.phase());
     const Job job = uniform(queue.stage().job);
-    if (!job.rows) break;
-    const int boxed = p.x_box ? round_up(job.rows, p.x_box) : 0;
+    if (!job.rows) return;
+    const int boxes = p.copies_a ? 0 : ceil_div(job.rows, kRowsAtOnce);
+    const uint64_t policy = job.is_whole_group && p.x_evict ? evict_first() : evict_normally();
+    const auto load = [&](int k, int end) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, stages.advance()) {
-      if (step == asks_at) named_barrier_arrive(kWantsJob, 2 * kWarpSize);
-      if (p.x_burst && !(step & p.x_burst)) {
-        Stages later = stages;
-        later.skip(p.x_burst);
-        later.producer_acquire();
+      for (; k < end; k += kTileK, stages.advance()) {
+        PipelineStage& stage = stages.stage();
+        stage.empty.wait(stages.phase() - 1);
+        if (!elect_one()) continue;
+        const SmemTile smem = first.below(stages.first_row());
+        stage.full.arrive_and_expect_tx((kTileColumns + boxes * kRowsAtOnce) * SmemTile::kRowBytes);
+        tma_load(smem, maps.b, {job.group, job.first_column, k}, stage.full, policy);
+        if (boxes) {
+          tma_load(smem.below(kTileColumns), maps.a[boxes - 1], Coord3{0, job.first_row, k},
+                   stage.full);
+        }
       }
-      Mbarrier& full = stages.producer_acquire();
-      if (!elect_one()) continue;
-      const SmemTile smem = smem_base().below(stages.first_row());
-      full.arrive_and_expect_tx((kTileColumns + boxed) * SmemTile::kRowBytes);
-      if (p.x_evict && job.rows <= p.x_evict) {
-        asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(smem.address),
-      "l"(&map), "r"(step * kTileK), "r"(job.first_column), "r"(job.group), "r"(shared_address(&full)), "l"(0x12F0000000000000ull)
-      : "memory");
-      } else
-      tma_load(smem, map, Coord3{job.group, job.first_column, step * kTileK}, full);
-#pragma unroll 1
-      for (int row = blockIdx.y * p.x_box; row < boxed; row += p.x_box * gridDim.y) {
-        if (gridDim.y == 1)
-        tma_load(smem.below(kTileColumns + row), a_map, Coord3{0, job.first_row + row, step * kTileK}, full);
-        else
-        tma_load_multicast(smem.below(kTileColumns + row), a_map, Coord3{0, job.first_row + row, step * kTileK}, full, 3);
-      }
-    }
+    };
+    const int asks_at = max(ceil_div(p.k, kTileK) - kStepsOfNotice, 0) * kTileK;
+    load(0, asks_at);
+    if (p.deals_on_demand) named_barrier_arrive(kWantsJob, 2 * kWarpSize);
+    load(asks_at, p.k);
   }
-  if (gridDim.y == 1) return;
-#pragma unroll 1
-  for (const int phase = stages.phase(), index = stages.index(); stages.phase() == phase || stages.index() != index; stages.advance()) stages.producer_acquire();
 }
 
-// Before the kernel ahead has ended, the offsets are usually final already. So this asks the L2 for
-// the start of the first tile's b, which is harmless if they are not.
-template <class T>
-__device__ __forceinline__ void prefetch_b(const Problem& p, const Schedule& schedule,
-                                           const CUtensorMap& map) {
-  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T);
-  GroupWalk walk(p, schedule);
-  walk.prefetch();
-  const Job job = walk.find(blockIdx.x);
-  if (!job.rows || !elect_one()) return;
-#pragma unroll 1
-  for (int done = 0; done < min(p.k, p.x_early * kTileK); done += kTileK)
-    tma_prefetch(map, Coord3{job.group, job.first_column, done});
-}
+// A thread's copies of a job's rows by cp.async, which takes any number of them from anywhere.
+// Eight threads share a row.
+template <class T, int kMaxRows>
+class RowCopier {
+ public:
+  __device__ RowCopier(const Problem& p, const QueuedJob& queued, int thread)
+      : row_bytes_(p.a.row_stride * sizeof(T)),
+        source_(static_cast<const char*>(p.a.data) + thread % 8 * 16),
+        bytes_left_(p.k * sizeof(T) - thread % 8 * 16),
+        place_(SmemTile{0}.vector(thread / 8, thread % 8)) {
+    unrolled<kMaxRows / 8>([&](int i) { rows_[i] = queued.a_rows[8 * i + thread / 8]; });
+  }
 
-// `kGatherThreads` threads, by cp.async, which takes any number of rows from anywhere. Eight
-// threads share four neighbouring rows. Whatever lies past a job's rows only reaches sums that
-// nothing reads.
-template <class T>
-__device__ __forceinline__ void load_a(const Problem& p, const persistent::Tile& tile, Queue queue,
-                                       Stages stages) {
-  const int thread = threadIdx.x % kGatherThreads, vector = thread % 8, first = thread / 8 * 4;
-  const bool takes_scales = kIsFp8<T> && uniform(thread) < kWarpSize;
-  const int k_bytes = p.k * sizeof(T);
-  const uint32_t row_bytes = p.a.row_stride * sizeof(T);
+  __device__ __forceinline__ void copy_step(SmemTile smem, int rows) {
+    const int bytes = bytes_left_ > 0 ? 16 : 0;
+    // As it varies, each address stays one instruction. ptxas would take a constant product apart.
+    const uint32_t row_bytes = bytes ? row_bytes_ : 0;
+#pragma unroll
+    for (int row = 0; row < kMaxRows; row += 8) {
+      if ((row == 8 || row % kRowsAtOnce == 0) && row && row >= rows) break;
+      const uint64_t offset = uint64_t{rows_[row / 8]} * row_bytes;
+      cp_async(smem.below(row).address + place_, source_ + offset, bytes);
+    }
+    source_ += SmemTile::kRowBytes, bytes_left_ -= SmemTile::kRowBytes;
+  }
+
+ private:
+  const uint32_t row_bytes_;
+  const char* source_;
+  int bytes_left_;
+  const uint32_t place_;
+  uint32_t rows_[kMaxRows / 8];
+};
+
+// The same for its scales, as `SwappedBlockFactors` reads them.
+template <int kMaxRows>
+class RowScaleCopier {
+ public:
+  __device__ RowScaleCopier(const Problem& p, const QueuedJob& queued, int thread)
+      : p_(p),
+        thread_(thread),
+        of_b_(static_cast<const float*>(p.b_scales.data) +
+              queued.job.group * p.b_scales.batch_stride +
+              queued.job.first_column / kScaleBlock * p.b_scales.row_stride) {
+    unrolled<kEach>([&](int i) {
+      of_a_[i] = static_cast<const float*>(p.a_scales.data) +
+                 queued.a_rows[i * kCopyingThreads + thread] * p.a_scales.row_stride;
+    });
+  }
+
+  __device__ __forceinline__ void copy_step(uint32_t target, int rows) {
+    cp_async_word(target, of_b_, thread_ == 0);
+    of_b_ += p_.b_scales.column_stride;
+    unrolled<kEach>([&](int i) {
+      const int row = i * kCopyingThreads + thread_;
+      cp_async_word(target + scale_offset(row), of_a_[i], row < rows);
+      of_a_[i] += p_.a_scales.column_stride;
+    });
+  }
+
+ private:
+  static constexpr int kEach = ceil_div(kMaxRows, kCopyingThreads);
+
+  const Problem& p_;
+  const int thread_;
+  const float *of_b_, *of_a_[kEach];
+};
+
+// `kCopyingThreads` threads bring what TMA does not. Each arrives on a stage's `full`.
+template <class T, int kMaxRows>
+__device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages stages) {
+  const int thread = threadIdx.x % kCopyingThreads;
+  const SmemTile first = uniform(smem_base().below(kTileColumns));
 #pragma unroll 1
   for (;; queue.advance()) {
     queue.consumer_wait();
-    const QueuedJob& queued = queue.stage();
-    const Job job = uniform(queued.job);
-    if (!job.rows) return cp_async_wait_all();
-    ScaleCopier scales(p, job.group, job.first_column, kTileColumns, 0);
+    const int rows = uniform(queue.stage().job.rows);
+    if (!rows) return cp_async_wait_all();
+    RowCopier<T, kMaxRows> values(p, queue.stage(), thread);
+    RowScaleCopier<kMaxRows> scales(p, queue.stage(), thread);
 #pragma unroll 1
-    for (int done = 0; done < k_bytes; done += SmemTile::kRowBytes, stages.advance()) {
-      const int place = done + 16 * vector, bytes = place < k_bytes ? 16 : 0;
-      const char* source = static_cast<const char*>(p.a.data) + (bytes ? place : 0);
-      const SmemTile smem = smem_base().below(stages.first_row() + kTileColumns);
-      Mbarrier& full = stages.producer_acquire();
-      uint32_t targets[4];
-      unrolled<4>([&](int i) { targets[i] = smem.vector(first + i, vector); });
-#pragma unroll 2
-      for (int above = 0; above + first < (p.x_box ? 0 : job.rows); above += kRowsAtOnce) {
-        const Packed<8> rows = load_shared(shared_address(queued.a_rows + above + first));
-        unrolled<4>([&](int i) {
-          cp_async(targets[i] + above * SmemTile::kRowBytes,
-                   source + uint64_t{rows.pairs[i]} * row_bytes, bytes);
-        });
-      }
-      if (takes_scales) {
-        scales.copy_step(smem.below(tile.columns).address, full, job.rows,
-                         [&](int row) { return queued.a_rows[row]; });
-      } else {
-        full.arrive_after_cp_async();
-      }
+    for (int k = 0; k < p.k; k += SmemTile::kRowBytes / sizeof(T), stages.advance()) {
+      PipelineStage& stage = stages.stage();
+      const SmemTile smem = first.below(stages.first_row());
+      stage.empty.wait(stages.phase() - 1);
+      if constexpr (kIsFp8<T>) scales.copy_step(smem.below(p.tile_m).address, rows);
+      if (p.copies_a) values.copy_step(smem, rows);
+      stage.full.arrive_after_cp_async();
     }
   }
 }

@@ -16,7 +16,8 @@ struct Problem : gemm::Problem {
   TensorView<const float> weights;  // for each row of out
   int a_rows, out_rows;
   bool deals_on_demand;  // or else blocks take tiles in turn
-  int x_box, x_promote, x_evict, x_stages, x_band, x_burst, x_early;
+  bool copies_a;         // by cp.async, or else TMA brings it
+  int x_promote, x_evict, x_stages, x_variant;
 };
 
 template <Type kOperands>

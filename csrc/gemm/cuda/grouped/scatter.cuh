@@ -6,56 +6,59 @@
 
 namespace tilewright::gemm::grouped {
 
+// For jobs of up to `kMaxRows` rows.
+template <int kMaxRows>
 class Scatter {
  public:
-  static constexpr int kRows = 2 * kRowsAtOnce;  // of an smem tile, whose halves take turns
-
+  // `smem` has twice `kRowsAtOnce` rows, and its halves take turns.
   __device__ Scatter(const Problem& p, SmemTile smem) : p_(p), smem_(smem) {}
 
-  // The warpgroup has 64 columns of out from `column` on. The job has up to `kMaxRows` rows.
-  template <class Out, int kMaxRows, class Accs>
-  __device__ __forceinline__ void write(const Accs& acc, const QueuedJob& queued, int rows,
+  // The warpgroup has 64 columns of out from `column` on.
+  template <class Accs>
+  __device__ __forceinline__ void write(Accs& acc, bool is_bf16, const QueuedJob& queued, int rows,
                                         int column) {
     const int thread = unhoisted(thread_in_group()), lane = lane_index(thread);
+    if (p_.weights.data) weigh(acc, queued.weights + 2 * lane_part(thread), rows);
     column += thread % 8 * 8;
-    Out* const out = static_cast<Out*>(p_.out.data) + column;
+    char* const out = static_cast<char*>(p_.out.data) + 2 * int64_t{column};
+    const uint32_t row_bytes = 2 * p_.out.row_stride;
+    const uint32_t in = smem_.vector(lane / 16 * 8 + lane % 8, thread / 32 * 2 + lane / 8 % 2);
+    const uint32_t back = smem_.vector(thread / 8, thread % 8);
 #pragma unroll
     for (int first = 0; first < kMaxRows; first += kRowsAtOnce) {
       if (first >= rows) return;
-      const SmemTile half = smem_.below(turn_ ^= kRowsAtOnce);
+      half_ ^= kRowsAtOnce * SmemTile::kRowBytes;
+      const auto place = [&](int i) { return half_ + 16 * i * SmemTile::kRowBytes; };
+      int targets[2];
       unrolled<2>([&](int i) {
         const int block = first / 16 + i;
-        stmatrix<true>(half.vector(16 * i + lane / 16 * 8 + lane % 8, thread / 32 * 2 + lane / 8 % 2),
-                       p_.weights.data ? weighted<Out>(acc, block, queued.weights, thread)
-                                       : rounded<Out>(acc, block));
+        stmatrix<true>(in + place(i), is_bf16 ? rounded<bf16>(acc, block) : rounded<fp16>(acc, block));
+        targets[i] = queued.out_rows[16 * block + thread / 8];
       });
-      const int targets[] = {queued.out_rows[first + thread / 8],
-                             queued.out_rows[first + thread / 8 + 16]};
       warpgroup_sync();
-      const Packed<8> values[] = {load_shared(half.vector(thread / 8, thread % 8)),
-                                  load_shared(half.vector(thread / 8 + 16, thread % 8))};
+      const Packed<8> values[] = {load_shared(back + place(0)), load_shared(back + place(1))};
       unrolled<2>([&](int i) {
-        store_vector(out + targets[i] * p_.out.row_stride, values[i],
+        store_vector(out + uint64_t{uint32_t(targets[i])} * row_bytes, values[i],
                      targets[i] >= 0 && column < p_.n);
       });
     }
   }
 
  private:
-  template <class Out, class Accs>
-  __device__ __forceinline__ static Fragment weighted(const Accs& acc, int block,
-                                                      const float* weights, int thread) {
-    Fragment fragment;
-    unrolled<4>([&](int i) {
-      const float* by = weights + 16 * block + i / 2 * 8 + 2 * lane_part(thread);
-      fragment.pairs[i] = pack<Out>(acc.pair(block, i)[0] * by[0], acc.pair(block, i)[1] * by[1]);
-    });
-    return fragment;
+  // `weights` starts at the lane's first row.
+  template <class Accs>
+  __device__ __forceinline__ static void weigh(Accs& acc, const float* weights, int rows) {
+#pragma unroll
+    for (int row = 0; row < kMaxRows; row += 8) {
+      if (row % 64 == 0 && row >= rows) return;
+      const float2 two = *reinterpret_cast<const float2*>(weights + row);
+      unrolled<4>([&](int i) { acc[row / 2 + i] *= i % 2 ? two.y : two.x; });
+    }
   }
 
   const Problem& p_;
   const SmemTile smem_;
-  int turn_ = 0;
+  uint32_t half_ = 0;
 };
 
 }  // namespace tilewright::gemm::grouped

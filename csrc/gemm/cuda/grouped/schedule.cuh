@@ -18,8 +18,9 @@ struct Schedule {
 };
 
 // A tile. One with no rows ends a block's work.
-struct alignas(16) Job {
+struct Job {
   int group, first_row, rows, first_column;
+  int is_whole_group;  // so that no other tile reads its columns of b
 };
 
 // A warp's walk through the groups, with one for each lane at a time. It ends at the first offset
@@ -77,11 +78,11 @@ class GroupWalk {
   // A group's tiles go down a band of chunks before they go right.
   __device__ __forceinline__ Job cut(int group, int first_row, int rows, uint32_t chunks,
                                      uint32_t tile) const {
-    if (chunks == 1) return {group, first_row, rows, int(tile) * kTileColumns};
-    const uint32_t kBand = p_.x_band;
+    if (chunks == 1) return {group, first_row, rows, int(tile) * kTileColumns, true};
+    constexpr uint32_t kBand = 8;
     const uint32_t top = s_.across.div(tile) / kBand * kBand, height = min(chunks - top, kBand);
     const uint32_t place = tile - top * s_.across.divisor;
-    const int each = round_up((rows + chunks - 1) / chunks, 8);
+    const int each = round_up((rows + chunks - 1) / chunks, 16);
     const int above = (top + place % height) * each;
     return {group, first_row + above, min(each, rows - above), int(place / height) * kTileColumns};
   }

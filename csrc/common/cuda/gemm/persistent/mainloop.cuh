@@ -67,7 +67,7 @@ class Mainloop {
  private:
   // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
   static constexpr int kGrain =
-      std::is_integral_v<Acc> || (kHasBlockScales && !kIsSwapped) ? 16 : 8;
+      std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
   static constexpr int kMinOfTwoMBlocks = 64;
 
   template <int kColumns>

@@ -24,25 +24,8 @@ def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
     _require_served(call)
     rows, groups = count_rows(call), len(call.b)
     tile_rows = min(_MAX_TILE_ROWS[call.a.itemsize], 32 * (1 + rows // (4 * groups)))
-    plan = (
-        dict(
-            tile_rows=tile_rows,
-            deals_on_demand=rows >= 32 * groups,
-            box=0,
-            promote=3,
-            evict=0,
-            stages=16,
-            band=8,
-            burst=0,
-            early=0,
-            cluster=1,
-        )
-        | X
-    )
-    if call.gather is not None or rows < plan["box"]:
-        plan["box"] = 0
-    if not plan["box"] or call.a.shape[1] * call.a.itemsize < 128 * 6:
-        plan["cluster"] = 1
+    plan = dict(tile_rows=tile_rows, deals_on_demand=rows >= 32 * groups, copies_a=rows < 32 * groups, promote=2 if rows < 8 * groups else 3, evict=1, stages=6, variant=0) | X
+    plan["copies_a"] |= call.gather is not None
     plan["tile_rows"] = min(plan["tile_rows"], _MAX_TILE_ROWS[call.a.itemsize])
     return binding.bind("gemm", "grouped_gemm", call, call.a.device, rows=rows, **plan)
 
@@ -55,5 +38,5 @@ def _require_served(call: GroupedCall) -> None:
     for name, x in ("a", call.a), ("b.mT", call.b.mT), ("out", call.out):
         if not in_vectors([x], 16 // x.itemsize):
             raise Declined(f"it needs contiguous rows of {name} that start and end on 16 bytes")
-    if not tma_supports(call.b) or call.a.stride(0) * call.a.itemsize > _MAX_ROW_BYTES:
-        raise Declined("it takes no stride of 0 in b, and no rows of a that lie 4 GiB apart")
+        if not tma_supports(x) or x.stride(-2) * x.itemsize > _MAX_ROW_BYTES:
+            raise Declined(f"it takes no stride of 0 in {name}, and no rows that lie 4 GiB apart")

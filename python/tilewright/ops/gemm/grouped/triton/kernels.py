@@ -107,7 +107,7 @@ def _find_chunk(chunk, offsets, step, groups, m, BLOCK_M: tl.constexpr):
         first += tl.sum(tl.where(holds, starts + place * BLOCK_M, 0))
         end += tl.sum(tl.where(holds, ends, 0))
         chunks_before += tl.sum(chunks)
-    return group.to(tl.int64), first, end
+    return tl.cast(group, tl.int64), first, end
 
 
 @triton.jit
