@@ -103,7 +103,7 @@ def describe(call: GemmCall) -> Problem:
         a, b = _without_idle_strides(a, batches, m), _without_idle_strides(b, batches, n)
     return Problem(
         *(batches, m, n, k),
-        *(a, b, out if call.c is None else _matrix(call.c), out),
+        *(a, b, _c_matrix(call), out),
         scale_strides=scale_strides(call),
         accumulator=NAMES[dtypes.accumulator(call.a.dtype, call.b.dtype)],
         is_exact_fp32=call.a.dtype == torch.float32 and not call.allow_tf32,
@@ -115,6 +115,18 @@ def _block_scales(call: GemmCall) -> tuple[Matrix, ...]:
     if call.scale_a is None or call.scale_b is None or not has_block_scales(call):
         return ()
     return _matrix(call.scale_a), _matrix(call.scale_b).transposed()
+
+
+def widens_c(call: GemmCall) -> bool:
+    """Whether the kernel reads a compact fp16 copy of c. Code for bytes there would spill."""
+    return call.c is not None and call.c.itemsize == 1
+
+
+def _c_matrix(call: GemmCall) -> Matrix:
+    if widens_c(call):
+        m, n = call.out.shape[-2:]
+        return Matrix("f16", m * n, n, 1, is_aligned=True)
+    return _matrix(call.out if call.c is None else call.c)
 
 
 def _matrix(tensor: Tensor) -> Matrix:
