@@ -57,6 +57,8 @@ def _has_plain_base(layer: Any) -> bool:
         and not getattr(base, "use_skinny_gemm", False)
         and not getattr(base.weight, "_vllm_is_uva_offloaded", False)
         and base.weight.shape == (sum(stack.shape[-2] for stack in b), a[0].shape[-1])
+        and base.weight.is_contiguous()
+        and not any(size % 8 for size in (a[0].shape[-1], *layer.output_slices))  # for tensor cores
         and base.weight.device == a[0].device
         and base.weight.dtype in DTYPES & {a[0].dtype}
     )
