@@ -1,7 +1,6 @@
 // Block scales: in each step of 128 fp8 values, one for each row of a, and one for each 128 rows of
-// b. A warp of its own copies them into the stage, from any strides. The
-// consumers multiply them in pairs while the step's MMAs run, and `Fp8Promotion` applies these
-// factors.
+// b. Warps of their own copy them into the stage, from any strides. `Fp8Promotion` multiplies each
+// sum by a factor, the product of two of them.
 //
 // In shared memory a step has the scales of the tile's columns, one for each run of them, and then
 // those of its rows.
@@ -25,10 +24,13 @@ constexpr int scale_run(int tile_columns) {
 // Where a row's scale lies in a step, and so also the size of a step of so many rows.
 constexpr int scale_offset(int row) { return sizeof(float) * (kMaxScaleRuns + row); }
 
-// A warp's copies for one tile, step after step. It arrives once on a stage's `full`.
-//
-// A warp gets through one `cp_async` in 55 ns, so a step should need only one: its first lanes take
-// the runs, and the others a row each. If there are more rows, TMA takes their whole vectors.
+// The copies for one tile, step after step. Each instruction that copies or arrives takes a warp
+// about 50 ns, which a narrow tile's step cannot spare often. So two warps share them. One has TMA
+// bring the whole vectors of a's scales, if there are many. In the other each lane copies a word:
+// first the runs, and then the rows that are left.
+constexpr int kScaleWarps = 2;
+constexpr int kScaleArrivals = 1 + kWarpSize;  // on a stage's `full`
+
 class ScaleCopier {
   static constexpr int kRowLanes = kWarpSize - kMaxScaleRuns;
 
@@ -55,19 +57,32 @@ class ScaleCopier {
     }
   }
 
-  __device__ __forceinline__ void copy_step(uint32_t target, Mbarrier& full) {
-    if (has_word_) cp_async_word(target + word_offset_, word_);
-#pragma unroll 1
-    for (int row = bulk_rows_ + kRowLanes + lane_index(); row < rows_; row += kWarpSize)
-      cp_async_word(target + scale_offset(row), of_a_ + row * a_.row_stride);
-    if (has_word_ || bulk_rows_ + kRowLanes < rows_) full.expect_cp_async();
-    __syncwarp();
-    if (elect_one()) {
-      const int bytes = sizeof(float) * bulk_rows_;
-      full.arrive_and_expect_tx(bytes);
-      if (bytes) tma_load_1d(target + scale_offset(0), of_a_, bytes, full);
+  // `for_each_step(copy)` calls `copy(target, full)` for each step, once its stage is empty.
+  template <class ForEachStep>
+  __device__ __forceinline__ void run(bool takes_vectors, ForEachStep for_each_step) {
+    if (takes_vectors) {
+      return for_each_step([&](uint32_t target, Mbarrier& full) {
+        const int bytes = sizeof(float) * bulk_rows_;
+        if (elect_one()) {
+          full.arrive_and_expect_tx(bytes);
+          if (bytes) tma_load_1d(target + scale_offset(0), of_a_, bytes, full);
+        }
+        of_a_ += a_.column_stride;
+      });
     }
-    of_a_ += a_.column_stride, word_ += word_stride_;
+    const auto copy_word = [&](uint32_t target, Mbarrier& full) {
+      cp_async_word(target + word_offset_, word_, has_word_);
+      full.arrive_after_cp_async();
+      word_ += word_stride_;
+    };
+    if (bulk_rows_ + kRowLanes >= rows_) return for_each_step(copy_word);
+    for_each_step([&](uint32_t target, Mbarrier& full) {
+#pragma unroll 1
+      for (int row = kRowLanes + lane_index(); row < rows_; row += kWarpSize)
+        cp_async_word(target + scale_offset(row), of_a_ + row * a_.row_stride);
+      of_a_ += a_.column_stride;
+      copy_word(target, full);
+    });
   }
 
   // Asks the L2 for the next step, which is safe ahead of `pdl_wait`.
@@ -101,21 +116,21 @@ class BlockFactors {
   __device__ __forceinline__ void read(uint32_t step, int row) {
     const float* of_b = static_cast<const float*>(__builtin_assume_aligned(scales_at(step), 16));
     const float* of_a = scales_at(step + scale_offset(row));
-    unrolled<2 * kRuns>([&](int i) { factors_[i] = of_a[i % 2 * 8] * of_b[i / 2]; });
-    unrolled<2 * kRuns>([&](int i) { fence_operand(factors_[i]); });
+    unrolled<2>([&](int i) { of_rows_[i] = of_a[8 * i]; });
+    unrolled<kRuns>([&](int i) { of_runs_[i] = of_b[i]; });
   }
 
-  __device__ float operator[](int i) const { return factors_[2 * i / kRun * 2 + i / 2 % 2]; }
+  __device__ float operator[](int i) const { return of_rows_[i / 2 % 2] * of_runs_[2 * i / kRun]; }
 
  private:
-  float factors_[2 * kRuns];
+  float of_rows_[2], of_runs_[kRuns];
 };
 
 // The same where the accumulator's columns are `kRows` rows of a, and its rows share b's scale.
 template <int kRows>
 class SwappedBlockFactors {
  public:
-  __device__ __forceinline__ void read(uint32_t step, int /*row*/ = 0) {
+  __device__ __forceinline__ void read(uint32_t step) {
     const float of_b = *scales_at(step);
     const auto* of_a = reinterpret_cast<const float2*>(scales_at(step + scale_offset(0)));
     unrolled<kRows / 8>([&](int i) {

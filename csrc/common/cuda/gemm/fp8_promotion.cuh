@@ -12,31 +12,29 @@ struct NoFactors {
   __device__ float operator[](int) const { return 1; }
 };
 
-// Each value of a part is multiplied by one of `Factors` on its way: see block_scales.cuh.
-template <int kColumns, class Factors = NoFactors>
+template <int kColumns>
 class Fp8Promotion {
  public:
-  // `issue` gets the part, and must overwrite it with its first MMA. The factors are read from
-  // `place` while the MMAs run.
-  template <class Issue, class... Place>
-  __device__ __forceinline__ void start(Issue issue, Place... place) {
+  // `issue` gets the part, and must overwrite it with its first MMA.
+  template <class Issue>
+  __device__ __forceinline__ void start(Issue issue) {
     part_.fence_operand();
     warpgroup_arrive();
     issue(part_);
     warpgroup_commit_batch();
-    factors_.read(place...);
   }
 
   // Once `warpgroup_wait` has seen those MMAs end. `total` is in the order of an `Accumulator`.
-  __device__ __forceinline__ void add_to(float* total) {
+  // block_scales.cuh has other `factors`.
+  template <class Factors = NoFactors>
+  __device__ __forceinline__ void add_to(float* total, const Factors& factors = {}) {
     part_.fence_operand();
-    unrolled<kColumns / 2>([&](int i) { total[i] = fmaf(part_[i], factors_[i], total[i]); });
+    unrolled<kColumns / 2>([&](int i) { total[i] = fmaf(part_[i], factors[i], total[i]); });
     unrolled<kColumns / 2>([&](int i) { fence_operand(total[i]); });
   }
 
  private:
   Accumulator<kColumns> part_ = {};
-  Factors factors_;
 };
 
 }  // namespace tilewright::gemm

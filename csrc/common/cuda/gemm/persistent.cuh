@@ -104,7 +104,8 @@ __global__ void __launch_bounds__((Tail::kRunsBeside ? 2 : 3) * kWarpgroupSize,
   const int warp = uniform(warp_index());
   if (threadIdx.x == 0) shared.zeros = {};
   if (warp == 2 && elect_one()) {
-    unrolled<kMaxStages>([&](int i) { shared.stages[i].full.init(2 + Design::kHasBlockScales); });
+    unrolled<kMaxStages>(
+        [&](int i) { shared.stages[i].full.init(2 + Design::kHasBlockScales * kScaleArrivals); });
   } else if (warp == 3 && elect_one()) {
     const int readers = params.tile.cluster() * 4 * params.tile.consumers();
     unrolled<kMaxStages>([&](int i) { shared.stages[i].empty.init(readers); });
@@ -126,8 +127,7 @@ __global__ void __launch_bounds__((Tail::kRunsBeside ? 2 : 3) * kWarpgroupSize,
         if (warp == 2) load_tails<Tail>(params.problem, params.tile, params.schedule, shared);
       }
       if constexpr (Design::kHasBlockScales) {
-        if (becomes_scale_warp(warp))
-          load_scales(params.problem, params.tile, params.schedule, shared);
+        load_scales(params.problem, params.tile, params.schedule, shared, warp);
       }
       return;
     }

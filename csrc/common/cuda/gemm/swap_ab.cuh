@@ -38,7 +38,7 @@ class SwapAbBlock {
   static constexpr int kConsumerWarps = kN / 16;
   static constexpr int kStageBytes = (kM + kN) * SmemTile::kRowBytes;
   static constexpr bool kHasBlockScales = D::kHasBlockScales;
-  static constexpr bool kHasSecondLoader = kHasTail<Tail> || kHasBlockScales;
+  static constexpr int kOtherLoaders = kHasBlockScales ? kScaleWarps : kHasTail<Tail>;
   static_assert(!kHasBlockScales || (!kHasTail<Tail> && scale_run(kN) == kN));
   static constexpr int kScaleBytes = kHasBlockScales * scale_offset(kM);
   static constexpr int kAccStride = kN + 4;  // free of bank conflicts
@@ -48,7 +48,7 @@ class SwapAbBlock {
   using Stages = Pipeline<StaticState<kStages>>;
 
  public:
-  static constexpr int kThreads = (kConsumerWarps + 1 + kHasSecondLoader) * kWarpSize;
+  static constexpr int kThreads = (kConsumerWarps + 1 + kOtherLoaders) * kWarpSize;
   static constexpr int kSharedBytes = kStages * (kStageBytes + kScaleBytes) + SmemTile::kAlignment;
   static constexpr int kMaxSplits = 8;
 
@@ -61,9 +61,9 @@ class SwapAbBlock {
 
   __device__ __forceinline__ void run() const {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
-    const bool multiplies = kHasSecondLoader ? uniform(warp_index()) < kConsumerWarps : !loads;
+    const bool multiplies = kOtherLoaders ? uniform(warp_index()) < kConsumerWarps : !loads;
     if (threadIdx.x < kStages) {
-      stages_[threadIdx.x].init(1 + kHasBlockScales, kConsumerWarps);
+      stages_[threadIdx.x].init(1 + kHasBlockScales * kScaleArrivals, kConsumerWarps);
       fence_async_proxy();
     }
     if (loads && elect_one()) {
@@ -122,10 +122,11 @@ class SwapAbBlock {
   }
 
   __device__ __forceinline__ void load_scales() const {
-    ScaleCopier copier = scale_copier();
+    scale_copier().run(uniform(warp_index()) == kConsumerWarps + 1, [&](auto copy) {
 #pragma unroll 1
-    for (Stages at(stages_); at.step < steps_; at.advance())
-      copier.copy_step(scales_smem(at.index()), at.producer_acquire());
+      for (Stages at(stages_); at.step < steps_; at.advance())
+        copy(scales_smem(at.index()), at.producer_acquire());
+    });
   }
 
   __device__ __forceinline__ void load_tail() const {
@@ -142,8 +143,8 @@ class SwapAbBlock {
     const KMajorDescriptor first_wide =
         columns_of({uniform(b_smem(0).below(64 * warpgroup_index()).address)});
     const KMajorDescriptor first_narrow = columns_of({uniform(a_smem(0).address)});
-    Fp8Promotion<kM, std::conditional_t<kHasBlockScales, SwappedBlockFactors<kM>, NoFactors>>
-        promotion;
+    Fp8Promotion<kM> promotion;
+    std::conditional_t<kHasBlockScales, SwappedBlockFactors<kM>, NoFactors> factors;
     acc = {};
     acc.fence_operand();
 #pragma unroll 1
@@ -153,11 +154,11 @@ class SwapAbBlock {
       const KMajorDescriptor narrow = first_narrow.advanced(index * kM * SmemTile::kRowBytes);
       at.consumer_wait();
       if constexpr (kIsFp8<T>) {
-        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); },
-                        scales_smem(index));
+        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); });
+        factors.read(scales_smem(index));
         warpgroup_wait();
         at.stage().empty.arrive_as_warp();
-        promotion.add_to(acc.values);
+        promotion.add_to(acc.values, factors);
       } else {
         warpgroup_arrive();
         wgmma_tiles<T>(acc, wide, narrow);

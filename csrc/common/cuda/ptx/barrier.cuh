@@ -89,12 +89,6 @@ class Mbarrier {
                  : "memory");
   }
 
-  // Holds the phase open until all that this thread has started by `cp_async` has landed.
-  __device__ void expect_cp_async() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
-                 : "memory");
-  }
-
   __device__ void arrive_and_expect_tx(uint32_t bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),

@@ -66,28 +66,24 @@ class Mainloop {
 
  private:
   // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
-  static constexpr int kGrain =
-      std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
+  static constexpr int kGrain = std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
   static constexpr int kMinOfTwoMBlocks = 64;
 
   template <int kColumns>
-  using Factors =
-      std::conditional_t<kIsSwapped, SwappedBlockFactors<kColumns>, BlockFactors<kColumns>>;
-  template <int kColumns>
-  using Promotion =
-      Fp8Promotion<kColumns, std::conditional_t<kHasBlockScales, Factors<kColumns>, NoFactors>>;
+  using Factors = std::conditional_t<
+      !kHasBlockScales, NoFactors,
+      std::conditional_t<kIsSwapped, SwappedBlockFactors<kColumns>, BlockFactors<kColumns>>>;
 
   struct Step {
     PipelineStage* stage;
     KMajorDescriptor a, b;
-    uint32_t scales;
 
     __device__ KMajorDescriptor a_of(int m_block) const {
       return a.advanced(m_block * kMaxConsumers * kMBlockRows * SmemTile::kRowBytes);
     }
     __device__ Step next(const Tile& tile) const {
       const int bytes = tile.pipeline.stage_rows * SmemTile::kRowBytes;
-      return {stage + 1, a.advanced(bytes), b.advanced(bytes), scales + bytes};
+      return {stage + 1, a.advanced(bytes), b.advanced(bytes)};
     }
   };
 
@@ -175,25 +171,27 @@ class Mainloop {
   template <int kColumns>
   __device__ __forceinline__ void add_overlapping(Accs& acc, int steps) {
     constexpr int kTurn = 4;
-    Promotion<kColumns> parts[2];
-    const auto start_step = [&](Promotion<kColumns>& part) {
+    Fp8Promotion<kColumns> parts[2];
+    Factors<kColumns> factors[2];
+    const auto start_step = [&](int part) {
       consumer_wait();
+      factors[part].read(scales(), own_row(0));
       const Step step = take();
-      start(part, step, 0);
+      start(parts[part], step, 0);
       return step.stage;
     };
     const auto turn = [&](auto count) {
-      PipelineStage* stage = start_step(parts[0]);
+      PipelineStage* stage = start_step(0);
       unrolled<decltype(count)::value>([&](int i) {
         PipelineStage* const ended = stage;
         if (i + 1 < decltype(count)::value) {
-          stage = start_step(parts[(i + 1) % 2]);
+          stage = start_step((i + 1) % 2);
           warpgroup_wait<1>();
         } else {
           warpgroup_wait();
         }
         release(ended);
-        parts[i % 2].add_to(acc.values);
+        parts[i % 2].add_to(acc.values, factors[i % 2]);
       });
     };
 #pragma unroll 1
@@ -204,32 +202,49 @@ class Mainloop {
 
   // A larger tile has registers for one part alone, so one warpgroup adds while the other
   // multiplies. That leaves time for nothing else: each waits for the next step while its own MMAs
-  // run.
+  // run. It reads that step's scales then too: ptxas would put a step's own loads among its MMAs,
+  // which holds them up. A swapped tile has no registers for two sets.
   template <int kMBlocks, int kColumns>
   __device__ __forceinline__ void add_alternating(Accs& acc, int steps) {
-    Promotion<kColumns> part;
-    consumer_wait();
+    Fp8Promotion<kColumns> part;
+    Factors<kColumns> factors[kMBlocks], next[kMBlocks];
+    const auto await_step = [&] {
+      consumer_wait();
+      if constexpr (!kIsSwapped)
+        unrolled<kMBlocks>([&](int i) { next[i].read(scales(), own_row(i)); });
+    };
+    await_step();
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
+      if constexpr (!kIsSwapped) unrolled<kMBlocks>([&](int i) { factors[i] = next[i]; });
+      const uint32_t own_scales = scales();
       const Step step = take();
       unrolled<kMBlocks>([&](int m_block) {
         const bool is_last = m_block + 1 == kMBlocks;
         start(part, step, m_block);
-        if (is_last && left > 1) consumer_wait();
+        if constexpr (kIsSwapped) factors[m_block].read(own_scales);
+        if (is_last && left > 1) await_step();
         warpgroup_wait();
         if (is_last) release(step.stage);
-        part.add_to(&acc[m_block * kAccs / 2]);
+        part.add_to(&acc[m_block * kAccs / 2], factors[m_block]);
       });
     }
   }
 
   template <int kColumns>
-  __device__ __forceinline__ void start(Promotion<kColumns>& promotion, const Step& step,
-                                        int m_block) const {
-    const int row =
-        (group_ + m_block * kMaxConsumers) * kMBlockRows + warp_index() % 4 * 16 + lane_row();
-    promotion.start([&](auto& part) { wgmma_tiles<T>(part, step.a_of(m_block), step.b, false); },
-                    step.scales, row);
+  __device__ __forceinline__ static void start(Fp8Promotion<kColumns>& promotion, const Step& step,
+                                               int m_block) {
+    promotion.start([&](auto& part) { wgmma_tiles<T>(part, step.a_of(m_block), step.b, false); });
+  }
+
+  // Those of the step that is to be taken next.
+  __device__ uint32_t scales() const {
+    return first_scales_ + pipeline_.first_row() * SmemTile::kRowBytes;
+  }
+
+  // The lane's first, in one of the warpgroup's M blocks.
+  __device__ int own_row(int m_block) const {
+    return (group_ + m_block * kMaxConsumers) * kMBlockRows + warp_index() % 4 * 16 + lane_row();
   }
 
   // In a wide tile, the second warpgroup holds back its last steps until the first is done. Each
@@ -248,8 +263,7 @@ class Mainloop {
   // The first of so many `steps`, which may not pass the phase's end.
   __device__ __forceinline__ Step take(int steps = 1) {
     const int bytes = pipeline_.first_row() * SmemTile::kRowBytes;
-    const Step step = {&pipeline_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes),
-                       first_scales_ + bytes};
+    const Step step = {&pipeline_.stage(), first_a_.advanced(bytes), first_b_.advanced(bytes)};
     pipeline_.advance(steps);
     return step;
   }

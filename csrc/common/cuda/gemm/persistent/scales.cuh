@@ -1,4 +1,4 @@
-// The warp that brings a persistent kernel's block scales. They end each stage.
+// The warps that bring a persistent kernel's block scales. They end each stage.
 #pragma once
 
 #include "csrc/common/cuda/gemm/block_scales.cuh"
@@ -15,14 +15,12 @@ __device__ __forceinline__ uint32_t first_scales(const Tile& tile) {
   return uniform(smem_base().below(tile.rows() + tile.columns).address);
 }
 
-// Warps 2 and 3 call this after `announce_init`, and it returns whether to go on and load scales.
-__device__ __forceinline__ bool becomes_scale_warp(int warp) {
-  named_barrier_sync(kScalesMayLoad, 2 * kWarpSize);  // each has made half of the mbarriers
-  return warp == 3;
-}
-
+// Warps 2 and 3, after `announce_init`.
 __device__ __forceinline__ void load_scales(const Problem& p, const Tile& tile,
-                                            const TileSchedule& schedule, Shared& shared) {
+                                            const TileSchedule& schedule, Shared& shared,
+                                            int warp) {
+  named_barrier_sync(kScalesMayLoad,
+                     kScaleWarps * kWarpSize);  // each has made half of the mbarriers
   Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
   TileScheduler scheduler(schedule, tile.worker());
   const SmemTile first = {first_scales(tile)};
@@ -32,9 +30,11 @@ __device__ __forceinline__ void load_scales(const Problem& p, const Tile& tile,
     const int column = (work.tile_n * tile.across + tile.place_across()) * tile.columns;
     ScaleCopier copier(p, work.batch, {row, tile.rows(), column, tile.columns}, work.first_step);
     if (is_first) copier.prefetch(), pdl_wait();
+    copier.run(warp == 2, [&](auto copy) {
 #pragma unroll 1
-    for (int left = work.steps(); left > 0; --left, pipeline.advance())
-      copier.copy_step(first.below(pipeline.first_row()).address, pipeline.producer_acquire());
+      for (int left = work.steps(); left > 0; --left, pipeline.advance())
+        copy(first.below(pipeline.first_row()).address, pipeline.producer_acquire());
+    });
   }
   cp_async_wait_all();
 }
