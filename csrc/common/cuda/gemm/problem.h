@@ -57,10 +57,12 @@ struct Problem {
   int tile_m, tile_n, cluster_m, cluster_n;
 };
 
+#ifndef __CUDACC_RTC__
 // For a K-major operand of `rows` rows. A copy brings one step of `box_rows` of them.
 inline CUtensorMap map_operand(const Problem& p, const Matrix& matrix, int rows, int box_rows) {
   return map_matrices(bytes_of(matrix.type), {matrix.batch_stride ? p.batches : 1, rows, p.k},
                       matrix.batch_stride, matrix.row_stride, box_rows);
 }
+#endif
 
 }  // namespace tilewright::gemm

@@ -7,26 +7,20 @@
 
 namespace tilewright::gemm {
 
-// The parameters of a kernel with no tensor maps. Others have the same members, and more.
-struct ScheduledParams {
-  Problem problem;
-  TileSchedule schedule;
-
-  explicit ScheduledParams(const Problem& p) : problem(p) {}
-  void retarget() {}
-};
-
-// `Design` has the kernel's `Params`, and says what a worker covers and how it is launched.
+// `Design` has the kernel's `Params`, and says what a worker covers and how it is launched. The
+// parameters have a `problem`, a `schedule`, and `retarget()` for their tensor maps.
 template <class Design, class Problem = decltype(Design::Params::problem)>
 class Scheduled : public LauncherOf<Problem> {
   using Params = typename Design::Params;
 
  public:
-  explicit Scheduled(const Problem& problem)
-      : params_(problem),
-        planner_(problem, Design::footprint(params_),
-                 Design::kernel(params_, 1).resident_clusters()),
-        kernel_(Design::kernel(params_, planner_.workers())) {}
+  explicit Scheduled(const Problem& problem) : Scheduled(Params(problem), Design{}) {}
+
+  Scheduled(const Params& params, const Design& design)
+      : params_(params),
+        planner_(params.problem, design.footprint(params),
+                 design.kernel(params, 1).resident_clusters()),
+        kernel_(design.kernel(params, planner_.workers())) {}
 
   int64_t scratch_bytes() const override { return planner_.scratch_bytes(); }
 

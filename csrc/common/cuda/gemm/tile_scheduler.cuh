@@ -67,6 +67,7 @@ struct TileSchedule {
   void* partials;
 };
 
+#ifndef __CUDACC_RTC__
 // A `TileSchedule` on the host, where it has no scratch memory yet.
 class SchedulePlanner {
  public:
@@ -125,6 +126,7 @@ class SchedulePlanner {
   Footprint tile_;
   TileSchedule schedule_ = {};
 };
+#endif
 
 struct WorkTile {
   int batch, out_batch, tile_m, tile_n;

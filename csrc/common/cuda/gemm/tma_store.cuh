@@ -15,11 +15,12 @@ constexpr int kSubtileSide = 64;
 constexpr int kSubtileBytes = kSubtileSide * SmemTile::kRowBytes;
 
 // Where store buffers send their subtiles.
-struct TmaStoreDescriptor {
+struct alignas(128) TmaStoreDescriptor {  // as tensor maps are since CUDA 13
   CUtensorMap whole, narrow;
   int places;          // for subtiles, in each store buffer; 0 if results cannot go this way
   bool is_transposed;  // the output's columns are contiguous, not its rows
 
+#ifndef __CUDACC_RTC__
   static TmaStoreDescriptor of(const Problem& p, int tile_columns, int places) {
     constexpr int64_t kLongestStride = int64_t{1} << 38;
     const bool is_transposed = p.out.column_stride != 1;
@@ -45,6 +46,7 @@ struct TmaStoreDescriptor {
   void retarget(const Matrix& out) {
     tilewright::retarget(whole, out.data), tilewright::retarget(narrow, out.data);
   }
+#endif
 
   __device__ void prefetch(int tile_columns) const {
     if (places) prefetch_tensor_maps(whole);

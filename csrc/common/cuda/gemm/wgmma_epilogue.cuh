@@ -16,6 +16,7 @@ struct EpilogueParams {
   TmaStoreDescriptor store;
   Kind kind;
 
+#ifndef __CUDACC_RTC__
   EpilogueParams(const Problem& p, int tile_columns, int places)
       : store(TmaStoreDescriptor::of(p, tile_columns, places)) {}
 
@@ -29,6 +30,7 @@ struct EpilogueParams {
     }
     kind = !is_usual ? Kind::kAny : is_bare ? Kind::kBare : Kind::kVectorsAndActivation;
   }
+#endif
 };
 
 // The value in row `i` and column `j` of a lane's part of a subtile. `acc_at(i)` is the lane's i-th

@@ -31,17 +31,10 @@ class Kernel {
 
   // Throws `DoesNotFit` if the device, or its MIG slice, cannot hold even one of its clusters.
   Kernel(Function function, Shape shape)
-      : function_(reinterpret_cast<const void*>(function)), shape_(shape) {
-    check(cudaGetDevice(&device_), "reading the current device");
-    if (shape.blocks > INT32_MAX) throw DoesNotFit("it needs more blocks than a grid holds");
-    check(cudaGetKernel(&kernel_, function_), "finding a kernel");
-    if (shape.shared_bytes > 0) allow_all_shared_memory();
-    if (cluster_blocks() > kPortableCluster) {
-      check(cudaFuncSetAttribute(function_, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-            "allowing a large cluster");
-    }
-    if (is_clustered()) resident_clusters();
-  }
+      : Kernel(reinterpret_cast<const void*>(function), nullptr, shape) {}
+
+  // One from a cubin. The runtime takes its handle in place of a function.
+  Kernel(cudaKernel_t kernel, Shape shape) : Kernel(kernel, kernel, shape) {}
 
   // Through the driver, which is a tenth faster than through the runtime.
   void launch(const Params& params, uintptr_t stream) const {
@@ -72,6 +65,19 @@ class Kernel {
  private:
   static constexpr int kPortableCluster = 8;
 
+  Kernel(const void* function, cudaKernel_t kernel, Shape shape)
+      : function_(function), kernel_(kernel), shape_(shape) {
+    check(cudaGetDevice(&device_), "reading the current device");
+    if (shape.blocks > INT32_MAX) throw DoesNotFit("it needs more blocks than a grid holds");
+    if (!kernel) check(cudaGetKernel(&kernel_, function_), "finding a kernel");
+    if (shape.shared_bytes > 0) allow_all_shared_memory();
+    if (cluster_blocks() > kPortableCluster) {
+      check(cudaFuncSetAttribute(function_, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+            "allowing a large cluster");
+    }
+    if (is_clustered()) resident_clusters();
+  }
+
   int cluster_blocks() const { return shape_.cluster * shape_.layers; }
   bool is_clustered() const { return cluster_blocks() > 1; }
 
@@ -80,8 +86,8 @@ class Kernel {
     CUlaunchAttribute cluster = cluster_attribute();
     CUlaunchConfig config = configure(&cluster, 1);
     config.gridDimX = shape_.cluster;  // the count is the same for any grid that is not empty
-    CUfunction loaded;
-    check(cudaGetFuncBySymbol(&loaded, function_), "loading a kernel");
+    auto loaded = reinterpret_cast<CUfunction>(kernel_);
+    if (function_ != kernel_) check(cudaGetFuncBySymbol(&loaded, function_), "loading a kernel");
     int count = 0;
     const CUresult status = count_active(&count, loaded, &config);
     if (status == CUDA_ERROR_INVALID_CLUSTER_SIZE) return 0;

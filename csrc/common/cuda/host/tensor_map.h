@@ -17,7 +17,9 @@ inline void* const kNoMemory = reinterpret_cast<void*>(1024);
 template <int kRank>
 CUtensorMap map_tensor(int value_bytes, const int64_t (&sizes)[kRank],
                        const int64_t (&strides)[kRank], const uint32_t (&box)[kRank],
-                       CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
+                       CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                       CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B,
+                       bool rounds_to_tf32 = false) {
   static const auto encode = TILEWRIGHT_DRIVER(cuTensorMapEncodeTiled);
 
   cuuint64_t extents[kRank], steps[kRank];
@@ -28,12 +30,12 @@ CUtensorMap map_tensor(int value_bytes, const int64_t (&sizes)[kRank],
     box_extents[from_last] = box[axis];
     ones[from_last] = 1;
   }
-  const auto type =
-      value_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  const auto type = rounds_to_tf32     ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                    : value_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                       : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   CUtensorMap map;
   check(encode(&map, type, kRank, kNoMemory, extents, steps + 1, box_extents, ones,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, fetch,
-               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor");
   return map;
 }
