@@ -1,7 +1,8 @@
-"""Compiling a CUDA kernel on demand, which needs nvcc and CUTLASS but no GPU."""
+"""Compiling a config's kernel on demand, which needs NVRTC and CUTLASS but no GPU and no nvcc."""
 
+import subprocess
+import sys
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 
@@ -10,54 +11,62 @@ from tests.gemm.support import cuda_problem
 from tests.harness import settings
 from tests.harness.damage import DAMAGE
 from tilewright import GemmConfig
-from tilewright._runtime import native_cache
+from tilewright._runtime import native_nvrtc
 from tilewright._runtime.backend import Unavailable
-from tilewright.ops.gemm.cuda import library as libraries
-from tilewright.ops.gemm.cuda import pinning
+from tilewright.ops.gemm.cuda import library, pinning
 from tilewright.ops.gemm.cuda.kernels import simt
+
+SMALL = simt("f32", (32, 32, 8))
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    libraries._library_of.cache_clear()
+    monkeypatch.delattr(subprocess, "Popen")  # no other compiler may run
+    library._cubin_of.cache_clear()
     return tmp_path
 
 
 @pytest.mark.parametrize("name", ON_DEMAND)
 def test_a_config_is_compiled_once(name, cache, monkeypatch):
-    if name != "simt_uint8" and not settings.full_grid:
+    if name not in ("simt_uint8", "multistage_fp64_nt") and not settings.full_grid:
         pytest.skip("takes up to a minute: give --full-grid")
     case, fields = ON_DEMAND[name]
     kernel = pinning.resolve(GemmConfig(**fields), cuda_problem(replace(case, m=32)), 132).kernel
-    address = libraries.address_of(kernel)
-    assert len(list(cache.rglob("*.so"))) == 1
+    cubin = library.code_of(kernel)
+    assert cubin.startswith(b"\x7fELF") and cubin.count(b"blueprint here:") == 1
+    assert len(list(cache.rglob("*.cubin"))) == 1
 
-    libraries._library_of.cache_clear()
-    monkeypatch.delattr(native_cache, "_run_ninja")
-    assert libraries.address_of(kernel) == address != 0
+    library._cubin_of.cache_clear()
+    monkeypatch.delattr(native_nvrtc.Nvrtc, "compile")
+    assert library.code_of(kernel) == cubin
 
 
 def test_a_damaged_kernel_is_compiled_again(cache):
-    kernel = simt("f32", (32, 32, 8))
-    with mock.patch("ctypes.CDLL", side_effect=OSError), pytest.raises(Unavailable):
-        libraries.address_of(kernel)  # compiles it, and leaves it unmapped
-    (library,) = cache.rglob("*.so")
-    DAMAGE["halved"](library)
-    libraries._library_of.cache_clear()
-    assert libraries.address_of(kernel)
+    cubin = library.code_of(SMALL)
+    DAMAGE["halved"](*cache.rglob("*.cubin"))
+    library._cubin_of.cache_clear()
+    assert library.code_of(SMALL) == cubin
 
 
 def test_a_kernel_that_does_not_compile_gets_one_line(cache):
     with pytest.raises(
-        ValueError, match=r"^gemm: config does not compile as simt_\w+: .+$"
+        ValueError, match=r"^gemm: config does not compile as simt_\w+: error.+$"
     ) as error:
-        libraries.address_of(simt("f32", (8, 8, 8)))
+        library.code_of(simt("f32", (8, 8, 8)))
     assert len(str(error.value)) < 300
-    assert not list(cache.rglob("*.so"))
+    assert not list(cache.rglob("*.cubin"))
 
 
 def test_missing_headers_are_named_with_the_remedy(cache, monkeypatch):
     monkeypatch.setenv("CUTLASS_PATH", str(cache))
     with pytest.raises(Unavailable, match="no CUTLASS was found in CUTLASS_PATH"):
-        libraries.address_of(simt("f32", (32, 32, 8)))
+        library.code_of(SMALL)
+
+
+def test_a_missing_nvrtc_is_named_with_the_remedy(cache, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(cache))
+    monkeypatch.setattr(sys, "path", [])
+    monkeypatch.setattr(sys, "prefix", str(cache))
+    with pytest.raises(Unavailable, match=r"no NVRTC .* or set CUDA_HOME"):
+        library.code_of(SMALL)

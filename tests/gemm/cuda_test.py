@@ -239,6 +239,7 @@ def test_ragged_edges_of_clusters_and_strips(tiling, dtype, choose, backend, dev
 def test_a_call_with_no_config_never_compiles(case, compiled, choose, monkeypatch, backend, device):
     choose(SWAP_AB[0])
     monkeypatch.setattr(native_cache, "_run_ninja", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(library, "_cubin_of", mock.Mock(side_effect=AssertionError))
     if not compiled:
         monkeypatch.setattr(library, "prebuilt", mock.Mock(side_effect=Unavailable))
     with mock.patch.object(cuda, "bind", wraps=cuda.bind) as bind:

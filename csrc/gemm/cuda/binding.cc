@@ -3,6 +3,7 @@
 #include "csrc/common/cuda/host/binding.h"
 
 #include "csrc/common/cuda/gemm/launcher.h"
+#include "csrc/gemm/cuda/cubin.h"
 #include "csrc/gemm/cuda/reduce.h"
 
 namespace tilewright::gemm {
@@ -13,6 +14,12 @@ Type type_of(const Record& record, const char* name) {
                              {"f64", "f32", "bf16", "f16", "e4m3", "e5m2", "i8", "u8", "i32"});
 }
 
+// `code` is a cubin, or the address of a `MakeLauncher`.
+Launcher* launcher_of(const Record& code, const Problem& problem) {
+  if (PyBytes_Check(code.object().ptr())) return launcher_of_cubin(code.as<std::string>(), problem);
+  return reinterpret_cast<MakeLauncher>(code.as<uintptr_t>())(problem);
+}
+
 struct Params {
   Problem problem;
   void* scratch;
@@ -20,7 +27,7 @@ struct Params {
 
 class Gemm : public Binding<Params> {
  public:
-  // The plan has a `Choice` of cuda/candidates.py, and the address of its `MakeLauncher`.
+  // The plan has a `Choice` of cuda/candidates.py, and its kernel's code.
   Gemm(const Record& call, const Record& plan) : Binding(call) {
     Problem& p = params_.problem;
     const Record choice = plan["choice"], tiling = choice["tiling"];
@@ -36,8 +43,7 @@ class Gemm : public Binding<Params> {
       reduction_ = reduction_kernel(p, partial_type_);
     if (p.k) {
       const Problem first = params_for(call.object(), {}).problem;  // for its alignments
-      const auto make = reinterpret_cast<MakeLauncher>(plan.get<uintptr_t>("make_launcher"));
-      launcher_.reset(make(reduction_ ? bare_parts(first, nullptr) : first));
+      launcher_.reset(launcher_of(plan["code"], reduction_ ? bare_parts(first, nullptr) : first));
     }
     const int64_t partial_bytes =
         int64_t{parts()} * p.batches * p.m * p.n * bytes_of(partial_type_);

@@ -8,12 +8,13 @@
 #include <cute/tensor.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 
-#include "csrc/common/cuda/gemm/scheduled.cuh"
 #include "csrc/common/cuda/gemm/wgmma_epilogue.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/ptx/wgmma.cuh"
 #include "csrc/gemm/cuda/cutlass_fp8.cuh"
+#include "csrc/gemm/cuda/cutlass_loader.cuh"
 #include "csrc/gemm/cuda/cutlass_types.cuh"
+#include "csrc/gemm/cuda/pinned_launcher.cuh"
 
 namespace tilewright::gemm {
 
@@ -22,12 +23,6 @@ template <int kCount>
 struct FixedStages : cutlass::gemm::collective::StageCount<kCount> {
   static constexpr int bytes = kCount;
 };
-
-template <class Design>
-__global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
-    cutlass_sm90_kernel(const __grid_constant__ typename Design::Params params) {
-  Design::run(params);
-}
 
 template <class D, bool kPingpong>
 class CutlassSm90 {
@@ -58,43 +53,24 @@ class CutlassSm90 {
   static constexpr int kMaxSharedBytes = 227 * 1024 - round_up(sizeof(Barriers), 1024);
   static constexpr int kPlaces = kBareBytes + 4 * kSubtileBytes <= kMaxSharedBytes ? 2 : 0;
 
+  using Params = PinnedParams;
+  using LoaderA =
+      CutlassLoader<typename D::A, typename Mainloop::SmemLayoutA, D::kAIsKMajor, D::kClusterN>;
+  using LoaderB =
+      CutlassLoader<typename D::B, typename Mainloop::SmemLayoutB, D::kBIsKMajor, D::kClusterM>;
+
  public:
-  struct Params {
-    Problem problem;
-    TileSchedule schedule;
-    typename Mainloop::Params mainloop;
-    EpilogueParams epilogue;
-
-    explicit Params(const Problem& p)
-        : problem(p),
-          mainloop(Mainloop::to_underlying_arguments(
-              sizes(p),
-              {static_cast<const typename D::A*>(kNoMemory), strides<D::kAIsKMajor>(p.a),
-               static_cast<const typename D::B*>(kNoMemory), strides<D::kBIsKMajor>(p.b)},
-              nullptr)),
-          epilogue(p, D::kTileN, kPlaces) {}
-
-    void retarget() {
-      const auto map_of = [](auto& copy) {
-        return const_cast<CUtensorMap*>(copy.get_tma_descriptor());
-      };
-      tilewright::retarget(*map_of(mainloop.tma_load_a), problem.a.data);
-      tilewright::retarget(*map_of(mainloop.tma_load_b), problem.b.data);
-      epilogue.retarget(problem);
-    }
-  };
-
-  static Footprint footprint(const Params&) {
-    return {D::kTileM * D::kClusterM, D::kTileN * D::kClusterN, D::kTileK,
-            kTileWarps * kClusterSize, sizeof(Widened<Acc>)};
-  }
-
-  static Kernel<Params> kernel(const Params&, int workers) {
-    const int bytes = kBareBytes + 2 * kPlaces * kSubtileBytes;
-    return {
-        cutlass_sm90_kernel<CutlassSm90>,
-        {int64_t{workers} * D::kClusterM, 3 * kWarpgroupSize, bytes, D::kClusterM, D::kClusterN}};
-  }
+  static constexpr int kMinBlocks = 1;
+  static constexpr Blueprint kBlueprint = {
+      {D::kTileM * D::kClusterM, D::kTileN * D::kClusterN, D::kTileK, kTileWarps * kClusterSize,
+       sizeof(Widened<Acc>)},
+      3 * kWarpgroupSize,
+      kBareBytes + 2 * kPlaces * kSubtileBytes,
+      D::kClusterM,
+      D::kClusterN,
+      kPlaces,
+      LoaderA::kBox,
+      LoaderB::kBox};
 
   __device__ __forceinline__ static void run(const Params& params) {
     __shared__ uint64_t words[sizeof(Barriers) / 8];  // CUTLASS's barriers cannot be constructed
@@ -103,7 +79,7 @@ class CutlassSm90 {
     const bool loads = uniform(warp_index()) == 0;
     pdl_launch_dependents();
     if (threadIdx.x == 0) {
-      Mainloop::prefetch_tma_descriptors(params.mainloop);
+      prefetch_tensor_maps(params.a, params.b);
       for (Mbarrier& barrier : barriers.multiplied) barrier.init(4);
     }
 
@@ -112,7 +88,7 @@ class CutlassSm90 {
     roles.role = group ? Role::Consumer : loads ? Role::Producer : Role::NonParticipant;
     roles.is_leader = threadIdx.x == 0;
     roles.num_consumers = kTileWarps * kWarpSize;
-    roles.transaction_bytes = params.mainloop.tma_transaction_bytes;
+    roles.transaction_bytes = Mainloop::TmaTransactionBytes;
     CutlassPipeline pipeline(barriers.pipeline, roles, Cluster{});
     cluster_sync();
     pdl_wait();
@@ -127,19 +103,6 @@ class CutlassSm90 {
   }
 
  private:
-  __host__ __device__ static auto sizes(const Problem& p) {
-    return cute::make_shape(p.m, p.n, p.k, p.batches);
-  }
-
-  template <bool kIsKMajor>
-  static auto strides(const Matrix& matrix) {
-    if constexpr (kIsKMajor) {
-      return cute::make_stride(matrix.row_stride, cute::_1{}, matrix.batch_stride);
-    } else {
-      return cute::make_stride(cute::_1{}, matrix.column_stride, matrix.batch_stride);
-    }
-  }
-
   __device__ static Operands& operands() {
     return *static_cast<Operands*>(__cvta_shared_to_generic(smem_base().address));
   }
@@ -157,17 +120,25 @@ class CutlassSm90 {
   __device__ static int rank() { return blockIdx.x % D::kClusterM + blockIdx.y * D::kClusterM; }
 
   __device__ __forceinline__ static void load(const Params& params, CutlassPipeline pipeline) {
-    Mainloop mainloop;
-    const auto sources = mainloop.load_init(sizes(params.problem), params.mainloop);
+    if (!elect_one()) return;
+    constexpr int kColumnOfBlocks = (1 << D::kClusterM) - 1;  // a bit for each, by rank
+    constexpr int kRowOfBlocks = ((1 << kClusterSize) - 1) / kColumnOfBlocks;
+    const int down = blockIdx.x % D::kClusterM, across = blockIdx.y;
+    const LoaderA a(params.a, params.problem.a, &operands().smem_A, across, kRowOfBlocks << down);
+    const LoaderB b(params.b, params.problem.b, &operands().smem_B, down,
+                    kColumnOfBlocks << across * D::kClusterM);
     CutlassState state = cutlass::make_producer_start_state<CutlassPipeline>();
     TileScheduler scheduler = scheduler_of(params);
-    for (WorkTile work; scheduler.next(work); state.advance(work.steps())) {
-      const auto tile = cute::make_coord(tile_m(work), tile_n(work), cute::_, work.batch);
-      const auto step = cute::make_coord_iterator(work.first_step, params.schedule.steps.divisor);
-      mainloop.load(params.mainloop, pipeline, state, sources, tile, step, work.steps(),
-                    lane_index(), rank(), operands());
+    for (WorkTile work; scheduler.next(work);) {
+#pragma unroll 1
+      for (int step = work.first_step; step < work.end_step; ++step, ++state) {
+        pipeline.producer_acquire(state);
+        Mbarrier& full = *reinterpret_cast<Mbarrier*>(pipeline.producer_get_barrier(state));
+        a.load(work.batch, tile_m(work), step, state.index(), full);
+        b.load(work.batch, tile_n(work), step, state.index(), full);
+      }
     }
-    mainloop.load_tail(pipeline, state);  // the cluster's other blocks still arrive here
+    pipeline.producer_tail(state);  // the cluster's other blocks still arrive here
   }
 
   __device__ __forceinline__ static void multiply(const Params& params, CutlassPipeline pipeline,
@@ -186,7 +157,7 @@ class CutlassSm90 {
                        column + 2 * thread % D::kTileN);
 
       if (kPingpong && n) barriers.multiplied[1 - group].wait((n - 1) / 2);
-      auto acc = mainloop(params, pipeline, state, work.steps(), thread, [&] {
+      auto acc = mainloop(pipeline, state, work.steps(), thread, [&] {
         if (kPingpong) barriers.multiplied[group].arrive_as_warp();
       });
       if (take_turn<Acc, kMBlocks * D::kTileN / 2>(
@@ -200,9 +171,8 @@ class CutlassSm90 {
 
   // Calls `hand_over` once the last MMA has started.
   template <class HandOver>
-  __device__ __forceinline__ static auto mainloop(const Params& params, CutlassPipeline pipeline,
-                                                  CutlassState state, int steps, int thread,
-                                                  HandOver hand_over) {
+  __device__ __forceinline__ static auto mainloop(CutlassPipeline pipeline, CutlassState state,
+                                                  int steps, int thread, HandOver hand_over) {
     if constexpr (D::kPromotes) {
       const int group = uniform(thread / kWarpgroupSize);
       auto acc =
@@ -213,7 +183,7 @@ class CutlassSm90 {
       Mainloop mainloop;
       auto acc =
           cute::partition_fragment_C(typename Mainloop::TiledMma{}, cute::take<0, 2>(Tile{}));
-      mainloop.mma(pipeline, state, acc, steps, thread, operands(), params.mainloop);
+      mainloop.mma(pipeline, state, acc, steps, thread, operands(), {});
       hand_over();
       mainloop.mma_tail(pipeline, state, steps);
       cute::warpgroup_fence_operand(acc);
@@ -237,8 +207,8 @@ class CutlassSm90 {
 };
 
 template <class D>
-using Cooperative = Scheduled<CutlassSm90<ForCutlass<D>, false>>;
+using Cooperative = Pinned<CutlassSm90<ForCutlass<D>, false>>;
 template <class D>
-using Pingpong = Scheduled<CutlassSm90<ForCutlass<D>, true>>;
+using Pingpong = Pinned<CutlassSm90<ForCutlass<D>, true>>;
 
 }  // namespace tilewright::gemm

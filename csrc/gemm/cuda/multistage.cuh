@@ -7,18 +7,12 @@
 #include <cutlass/gemm/threadblock/default_mma.h>
 // clang-format on
 
-#include "csrc/common/cuda/gemm/scheduled.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/smem_tile.cuh"
 #include "csrc/gemm/cuda/cutlass_types.cuh"
+#include "csrc/gemm/cuda/pinned_launcher.cuh"
 
 namespace tilewright::gemm {
-
-template <class Design>
-__global__ void __launch_bounds__(Design::kThreads)
-    multistage_kernel(const __grid_constant__ typename Design::Params params) {
-  Design::run(params.problem, params.schedule);
-}
 
 template <class D>
 class MultistageDesign {
@@ -26,10 +20,10 @@ class MultistageDesign {
   using B = typename D::B;
   using Acc = typename D::Acc;
 
-  static constexpr int kWidest = std::max(sizeof(A), sizeof(B));
+  static constexpr int kWidest = cutlass::const_max(sizeof(A), sizeof(B));
   static constexpr int kMmaM = kWidest == 8 ? 8 : 16;
-  static constexpr int kWarpM = std::min(D::kTileM / 2, 4 * kMmaM);
-  static constexpr int kWarpN = std::min(D::kTileN / 2, 64);
+  static constexpr int kWarpM = cutlass::const_min(D::kTileM / 2, 4 * kMmaM);
+  static constexpr int kWarpN = cutlass::const_min(D::kTileN / 2, 64);
   static constexpr int kWarpsDown = D::kTileM / kWarpM;
   static constexpr int kWarps = kWarpsDown * (D::kTileN / kWarpN);
 
@@ -51,19 +45,15 @@ class MultistageDesign {
   static constexpr int kSubtiles = kWarpM / kMmaM;
 
  public:
-  using Params = ScheduledParams;
+  static constexpr int kMinBlocks = 0;
+  static constexpr Blueprint kBlueprint = {
+      {D::kTileM, D::kTileN, D::kTileK, kWarps, sizeof(Widened<Acc>)},
+      kWarps * kWarpSize,
+      sizeof(Operands) + SmemTile::kAlignment};
 
-  static constexpr int kThreads = kWarps * kWarpSize;
-  static Footprint footprint(const Params&) {
-    return {D::kTileM, D::kTileN, D::kTileK, kWarps, sizeof(Widened<Acc>)};
-  }
-
-  static Kernel<Params> kernel(const Params&, int workers) {
-    return {multistage_kernel<MultistageDesign>,
-            {workers, kThreads, sizeof(Operands) + SmemTile::kAlignment}};
-  }
-
-  __device__ __forceinline__ static void run(const Problem& p, const TileSchedule& schedule) {
+  __device__ __forceinline__ static void run(const PinnedParams& params) {
+    const Problem& p = params.problem;
+    const TileSchedule& schedule = params.schedule;
     const int warp = uniform(warp_index());
     pdl_launch_dependents();
     pdl_wait();
@@ -113,6 +103,6 @@ class MultistageDesign {
 };
 
 template <class D>
-using Multistage = Scheduled<MultistageDesign<ForCutlass<D>>>;
+using Multistage = Pinned<MultistageDesign<ForCutlass<D>>>;
 
 }  // namespace tilewright::gemm

@@ -4,20 +4,14 @@
 // 16 x 16 threads share a tile, and fetch the next step into registers while they multiply.
 #pragma once
 
-#include "csrc/common/cuda/gemm/scheduled.cuh"
 #include "csrc/common/cuda/gemm/types.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/smem_tile.cuh"
+#include "csrc/gemm/cuda/pinned_launcher.cuh"
 
 namespace tilewright::gemm {
 
 constexpr int kSimtSide = 16, kSimtThreads = kSimtSide * kSimtSide;
-
-template <class Design>
-__global__ void __launch_bounds__(kSimtThreads)
-    simt_kernel(const __grid_constant__ typename Design::Params params) {
-  Design::run(params.problem, params.schedule);
-}
 
 // A thread's share of `kRows` rows and `kTileK` columns of an operand. Neighbouring threads go
 // along whichever axis has the shorter stride.
@@ -77,18 +71,14 @@ class SimtDesign {
   };
 
  public:
-  using Params = ScheduledParams;
+  static constexpr int kMinBlocks = 0;
+  static constexpr Blueprint kBlueprint = {{D::kTileM, D::kTileN, D::kTileK, kWarps, sizeof(Acc)},
+                                           kSimtThreads,
+                                           2 * sizeof(Stage) + SmemTile::kAlignment};
 
-  static Footprint footprint(const Params&) {
-    return {D::kTileM, D::kTileN, D::kTileK, kWarps, sizeof(Acc)};
-  }
-
-  static Kernel<Params> kernel(const Params&, int workers) {
-    return {simt_kernel<SimtDesign>,
-            {workers, kSimtThreads, 2 * sizeof(Stage) + SmemTile::kAlignment}};
-  }
-
-  __device__ __forceinline__ static void run(const Problem& p, const TileSchedule& schedule) {
+  __device__ __forceinline__ static void run(const PinnedParams& params) {
+    const Problem& p = params.problem;
+    const TileSchedule& schedule = params.schedule;
     pdl_launch_dependents();
     pdl_wait();
     TileScheduler scheduler(schedule, blockIdx.x);
@@ -139,6 +129,6 @@ class SimtDesign {
 };
 
 template <class D>
-using Simt = Scheduled<SimtDesign<D>>;
+using Simt = Pinned<SimtDesign<D>>;
 
 }  // namespace tilewright::gemm

@@ -1,4 +1,4 @@
-"""Compiles extensions with ninja into a cache that any number of processes may share.
+"""Compiles extensions with ninja, and keeps them and cubins in a cache that processes may share.
 
 An entry is named after a hash of all that goes into it. One process builds it, under a lock and in
 a new folder, and publishes it by a rename. Its checksum lies beside it, and is compared before each
@@ -84,7 +84,7 @@ def directory() -> Path:
 
 def find(file_name: str, sources: Sources, toolchain: Toolchain) -> Path:
     """The cached extension. Raises `Unavailable` if it is missing or damaged."""
-    extension = _entry(sources, toolchain) / file_name
+    extension = _entry(sources, toolchain.fingerprint) / file_name
     if _is_intact(extension):
         return extension
     if os.path.exists(extension):
@@ -97,22 +97,36 @@ def build(file_name: str, sources: Sources, toolchain: Toolchain, progress: bool
 
     Raises `Unavailable` if that fails.
     """
-    entry = _entry(sources, toolchain)
-    extension = entry / file_name
+
+    def write(extension: Path) -> None:
+        work = extension.parent
+        units = [*sources.units(), *_write_generated(sources, work)]
+        (work / "build.ninja").write_text(_manifest(file_name, units, sources, toolchain))
+        _run_ninja(toolchain.ninja, work, progress)
+
+    return obtain(file_name, sources, toolchain.fingerprint, write)
+
+
+def obtain(
+    file_name: str, sources: Sources, fingerprint: str, write: Callable[[Path], object]
+) -> Path:
+    """`build`, for any compiler. `write` gets the file's path in a folder that is all its own."""
+    entry = _entry(sources, fingerprint)
+    file = entry / file_name
     try:
-        if not _is_intact(extension):
+        if not _is_intact(file):
             with _locked(entry):
-                if not _is_intact(extension):
-                    _compile(extension, sources, toolchain, progress)
+                if not _is_intact(file):
+                    _publish(file, write)
     except OSError as error:
         raise Unavailable(
             f"cannot build in {entry}: {error}; set TILEWRIGHT_CACHE_DIR, then run {BUILD}"
         ) from error
-    return extension
+    return file
 
 
-def _entry(sources: Sources, toolchain: Toolchain) -> Path:
-    return directory() / "native" / f"{sources.family}-{_digest(sources, toolchain)}"
+def _entry(sources: Sources, fingerprint: str) -> Path:
+    return directory() / "native" / f"{sources.family}-{_digest(sources, fingerprint)}"
 
 
 def _is_intact(extension: Path) -> bool:
@@ -126,20 +140,18 @@ def _checksum(extension: Path) -> bytes:
     return hashlib.sha256(extension.read_bytes()).hexdigest().encode()
 
 
-def _compile(extension: Path, sources: Sources, toolchain: Toolchain, progress: bool) -> None:
-    if extension.exists():
-        _log.warning("%s is damaged; compiling it again", extension)
-    with _work_folder(extension.parent) as work:
-        units = [*sources.units(), *_write_generated(sources, work)]
-        (work / "build.ninja").write_text(_manifest(extension.name, units, sources, toolchain))
-        _run_ninja(toolchain.ninja, work, progress)
-        (work / _CHECKSUM).write_bytes(_checksum(work / extension.name))
-        for name in (_CHECKSUM, extension.name):
-            (work / name).replace(extension.with_name(name))
+def _publish(file: Path, write: Callable[[Path], object]) -> None:
+    if file.exists():
+        _log.warning("%s is damaged; compiling it again", file)
+    with _work_folder(file.parent) as work:
+        write(work / file.name)
+        (work / _CHECKSUM).write_bytes(_checksum(work / file.name))
+        for name in (_CHECKSUM, file.name):
+            (work / name).replace(file.with_name(name))
 
 
-def _digest(sources: Sources, toolchain: Toolchain) -> str:
-    digest = hashlib.sha256(toolchain.fingerprint.encode())
+def _digest(sources: Sources, fingerprint: str) -> str:
+    digest = hashlib.sha256(fingerprint.encode())
     for text in (*sources.generated, sources.outside.fingerprint if sources.outside else ""):
         digest.update(hashlib.sha256(text.encode()).digest())
     for path in sources.inputs():
@@ -207,10 +219,10 @@ def _run_ninja(ninja: Path, work: Path, progress: bool) -> None:
             if progress:
                 print(line, end="", file=sys.stderr, flush=True)
     if process.returncode:
-        raise CompileFailed(_first_error(log))
+        raise CompileFailed(first_error(log))
 
 
-def _first_error(log: list[str]) -> str:
+def first_error(log: list[str]) -> str:
     """Where no line says that it is one, such as after a compiler was killed, the last line."""
     errors = (line for line in log if re.search(r"\b(error|fatal)\s*:", line))
     return next(errors, "".join(log[-1:])).strip()

@@ -15,6 +15,8 @@ from tilewright._runtime.backend import Unavailable
 BUILD = "`python -m tilewright build`"
 PIP_NVCC = "`pip install 'tilewright[nvcc]'`"
 
+_CUTLASS_VERSION = "cutlass/version.h"
+
 # nvcc reads these itself, so they change what it writes.
 _NVCC_VARIABLES = ("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
@@ -48,11 +50,15 @@ def cutlass() -> Headers:
     else:
         folders = [Path(entry, "cutlass_library/source/include") for entry in sys.path]
     for folder in folders:
-        if (version := folder / "cutlass/version.h").exists():
-            return Headers(folder.absolute(), version.read_text())
+        if (folder / _CUTLASS_VERSION).exists():
+            return cutlass_in(folder)
     if checkout:
         raise _missing(f"no CUTLASS was found in CUTLASS_PATH={checkout}", "correct or unset it")
     raise _missing("no CUTLASS was found", f"run {PIP_NVCC} or set CUTLASS_PATH")
+
+
+def cutlass_in(folder: Path) -> Headers:
+    return Headers(folder.absolute(), (folder / _CUTLASS_VERSION).read_text())
 
 
 def find() -> Toolchain:

@@ -81,7 +81,7 @@ def bind(call: GemmCall, choice: Choice) -> Launch[GemmCall]:
         call,
         call.a.device,
         choice=choice,
-        make_launcher=library.address_of(choice.kernel) if choice.problem.k else 0,
+        code=library.code_of(choice.kernel) if choice.problem.k else 0,
         bias_type=None if call.bias is None else NAMES[call.bias.dtype],
     )
 
