@@ -1,5 +1,6 @@
 """Each way of installing gives a package that works far from the checkout."""
 
+import importlib.metadata
 import os
 import shutil
 import site
@@ -84,6 +85,32 @@ def test_the_wheel_needs_no_compiler(environment, wheel, tmp_path):
     environment.assert_demo_runs()
 
 
+# The folder that it is given stands for a machine with no toolkit, and torch's parts of CUDA alone.
+COMPILE_CONFIGS = """
+import sys
+from tilewright.ops.gemm.cuda import kernels, library
+sys.path.insert(0, sys.argv[1])
+for schedule in "pingpong", "multistage":
+    kernel = kernels.Kernel(schedule, kernels.Operands("f16", "f16"), "f32", (64, 64, 32), 3)
+    print(library.code_of(kernel)[1:4].decode())
+"""
+
+
+def test_the_wheel_compiles_a_config_with_what_torch_brings(environment, wheel, tmp_path):
+    environment.install(wheel)
+    machine = tmp_path / "machine"
+    for package in ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime"):
+        try:
+            files = importlib.metadata.files(package)
+        except importlib.metadata.PackageNotFoundError:
+            pytest.skip("needs torch's wheel for CUDA 13")
+        for file in files:
+            (machine / file).parent.mkdir(parents=True, exist_ok=True)
+            (machine / file).symlink_to(file.locate())
+    nothing = {"CUDA_HOME": str(machine), "CUTLASS_PATH": str(machine)}
+    assert environment.python("-c", COMPILE_CONFIGS, machine, **nothing).split() == ["ELF"] * 2
+
+
 def test_a_damaged_file_of_the_wheel_sends_the_user_to_pip(environment, wheel, tmp_path, capfd):
     environment.install(wheel)
     (extension,) = environment.package.glob("ops/lora/*.so")
@@ -98,6 +125,10 @@ def test_the_wheel_is_tied_to_its_python_but_not_to_torch_or_cudart(environment,
     environment.install(wheel)
     needed = subprocess.check_output(["ldd", *environment.package.glob("ops/*/*.so")], text=True)
     assert not [name for name in ("libtorch", "libc10", "libcudart") if name in needed]
+
+
+def test_the_wheel_is_under_30_mib(wheel):
+    assert wheel.stat().st_size < 30 << 20
 
 
 def test_the_wheel_holds_neither_pto_nor_a_simulator_build(wheel):

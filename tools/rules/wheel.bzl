@@ -1,6 +1,7 @@
 """The wheel that `pip install .` would build, with the compiled extensions added."""
 
 load("@toolchain//:defs.bzl", "TOOLCHAIN")
+load(":cuda.bzl", "HeadersInfo")
 
 def _wheel(ctx):
     # A folder, since the file's name holds a version that only pyproject.toml leads to.
@@ -12,10 +13,14 @@ def _wheel(ctx):
         arguments += ["--platform", "manylinux_2_28_x86_64"]
     for link in ctx.attr.extensions[DefaultInfo].default_runfiles.symlinks.to_list():
         arguments += ["--extension", link.target_file.path, link.path]
+    inputs = ctx.files.project + ctx.files.extensions + [ctx.file._builder, ctx.file._versions]
+    if ctx.attr.cutlass:
+        arguments += ["--nvrtc-headers", ctx.attr.cutlass[HeadersInfo].includes[0], TOOLCHAIN.cuda_home]
+        inputs += ctx.files.cutlass
     ctx.actions.run(
         executable = TOOLCHAIN.python,
         arguments = ["-I"] + arguments,
-        inputs = ctx.files.project + ctx.files.extensions + [ctx.file._builder, ctx.file._versions],
+        inputs = inputs,
         outputs = [folder],
         mnemonic = "Wheel",
     )
@@ -24,6 +29,7 @@ def _wheel(ctx):
 wheel = rule(
     implementation = _wheel,
     attrs = {
+        "cutlass": attr.label(providers = [HeadersInfo], doc = "If the wheel is to compile GEMMs."),
         "extensions": attr.label(mandatory = True),
         "manylinux": attr.bool(doc = "Whether @compiler links them all, unless --config=host."),
         "project": attr.label(mandatory = True, doc = "pyproject.toml and all that it names."),
