@@ -42,7 +42,8 @@ struct Blueprinted {
     return {map(p, p.a, p.m, blueprint.a),
             map(p, p.b, p.n, blueprint.b),
             {p, tile_columns, blueprint.places},
-            p};
+            p,
+            {}};
   }
 
   Footprint footprint(const Params&) const { return blueprint.footprint; }
