@@ -28,6 +28,8 @@ ON_DEMAND = {
     "cooperative_fp8_pair": _kernel("cooperative", Case(a=E5M2, b=E4M3, out=FP32), 128, 64, 64),
     "cooperative_int8_nn": _kernel("cooperative", Case(a=INT8, layouts="ccrr"), 128, 64, 128),
     "cooperative_bf16_int8": _kernel("cooperative", Case(a=BF16, b=INT8), 128, 32, 64),
+    "cooperative_8_blocks": _kernel("cooperative", Case(), 128, 64, 128, cluster=(4, 2)),
+    "pingpong_short_lines": _kernel("pingpong", Case(layouts="rrrr"), 64, 24, 48, cluster=(1, 4)),
     "pingpong_bf16_nt": _kernel("pingpong", Case(layouts="crrc"), 128, 80, 32, stages=5),
     "pingpong_fp16_sums": _kernel(
         "pingpong", _FP16_SUMS, 64, 128, 64, cluster=(2, 2), accumulator=FP16

@@ -107,6 +107,16 @@ def test_8_bit_results_of_pinned_kernels(name, backend, device):
         testbed.run([problem for problem in problems if problem.count == 2], backend, device)
 
 
+def test_a_config_s_first_call_may_be_captured(backend, device):
+    case, config = fused(Case(70, 45, 33, out=INT8)), GemmConfig(schedule="simt", tile=(32, 32, 16))
+    inputs, graph = make_inputs(case, device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = tilewright.gemm(**inputs, config=config, backend=backend)
+    inputs["c"].neg_()
+    graph.replay()
+    support.assert_near_oracle(got, inputs)
+
+
 @pytest.mark.parametrize("shared", ["a", "b"])
 @pytest.mark.parametrize("schedule", [None, "cooperative", "simt"])
 def test_one_operand_serves_a_whole_batch(schedule, shared, backend, device):
