@@ -37,6 +37,7 @@ SWEPT_TILINGS = [
     Tiling(128, 208, 2, 1),
     Tiling(256, 72, 1, 2),
     Tiling(256, 128, 2, 1),
+    Tiling(192, 104, 1, 2),
 ]
 
 
@@ -87,6 +88,16 @@ def test_8_bit_results_of_pinned_kernels(name, backend, device):
     for out in BYTES:
         problems = testbed.universal(replace(case, out=out), config, modes=["batched"], alpha=1.5)
         testbed.run([problem for problem in problems if problem.count == 2], backend, device)
+
+
+def test_a_config_s_first_call_may_be_captured(backend, device):
+    case, config = fused(Case(70, 45, 33, out=INT8)), GemmConfig(schedule="simt", tile=(32, 32, 16))
+    inputs, graph = make_inputs(case, device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = tilewright.gemm(**inputs, config=config, backend=backend)
+    inputs["c"].neg_()
+    graph.replay()
+    support.assert_near_oracle(got, inputs)
 
 
 @pytest.mark.parametrize("shared", ["a", "b"])
@@ -221,6 +232,7 @@ def test_ragged_edges_of_clusters_and_strips(tiling, dtype, choose, backend, dev
 def test_a_call_with_no_config_never_compiles(case, compiled, choose, monkeypatch, backend, device):
     choose(SWAP_AB[0])
     monkeypatch.setattr(native_cache, "_run_ninja", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(library, "_cubin_of", mock.Mock(side_effect=AssertionError))
     if not compiled:
         monkeypatch.setattr(library, "prebuilt", mock.Mock(side_effect=Unavailable))
     with mock.patch.object(cuda, "bind", wraps=cuda.bind) as bind:

@@ -39,7 +39,7 @@ class SwapAbBlock {
   static constexpr int kConsumerWarps = kN / 16;
   static constexpr int kStageBytes = (kM + kN) * SmemTile::kRowBytes;
   static constexpr bool kHasBlockScales = D::kHasBlockScales;
-  static constexpr bool kHasSecondLoader = kHasTail<Tail> || kHasBlockScales;
+  static constexpr int kOtherLoaders = kHasBlockScales ? kScaleWarps : kHasTail<Tail>;
   static_assert(!kHasBlockScales || (!kHasTail<Tail> && scale_run(kN) == kN));
   static constexpr int kScaleBytes = kHasBlockScales * scale_offset(kM);
   using Sum = ClusterSum<Acc, kM, kN>;
@@ -49,7 +49,7 @@ class SwapAbBlock {
   using Stages = Pipeline<StaticState<kStages>>;
 
  public:
-  static constexpr int kThreads = (kConsumerWarps + 1 + kHasSecondLoader) * kWarpSize;
+  static constexpr int kThreads = (kConsumerWarps + 1 + kOtherLoaders) * kWarpSize;
   static constexpr int kSharedBytes = kStages * (kStageBytes + kScaleBytes) + SmemTile::kAlignment;
 
   __device__ SwapAbBlock(const SwapAbParams<Tail>& params, PipelineStage* stages)
@@ -61,9 +61,9 @@ class SwapAbBlock {
 
   __device__ __forceinline__ void run() const {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
-    const bool multiplies = kHasSecondLoader ? uniform(warp_index()) < kConsumerWarps : !loads;
+    const bool multiplies = kOtherLoaders ? uniform(warp_index()) < kConsumerWarps : !loads;
     if (threadIdx.x < kStages) {
-      stages_[threadIdx.x].init(1 + kHasBlockScales * kWarpSize, kConsumerWarps);
+      stages_[threadIdx.x].init(1 + kHasBlockScales * kScaleArrivals, kConsumerWarps);
       fence_async_proxy();
     }
     if (loads && elect_one()) {
@@ -72,9 +72,7 @@ class SwapAbBlock {
         tma_prefetch(params_.b_map, coord(p_.b, column_, step));
       }
     }
-    if (kHasBlockScales && !loads && !multiplies) {
-      scale_copier().prefetch(row_ + lane_index() * kM / kWarpSize);
-    }
+    if (kHasBlockScales && !loads && !multiplies) scale_copier().prefetch();
     __syncthreads();
     await_operands<Tail>();
 
@@ -119,15 +117,16 @@ class SwapAbBlock {
     pdl_launch_dependents();
   }
 
-  __device__ ScaleCopier scale_copier() const { return {p_, batch_, column_, kN, first_step_}; }
+  __device__ ScaleCopier scale_copier() const {
+    return {p_, batch_, {row_, kM, column_, kN}, first_step_};
+  }
 
   __device__ __forceinline__ void load_scales() const {
-    ScaleCopier copier = scale_copier();
+    scale_copier().run(uniform(warp_index()) == kConsumerWarps + 1, [&](auto copy) {
 #pragma unroll 1
-    for (Stages at(stages_); at.step < steps_; at.advance()) {
-      copier.copy_step<kM>(scales_smem(at.index()), at.producer_acquire(), min(kM, p_.m - row_),
-                           [&](int i) { return row_ + i; });
-    }
+      for (Stages at(stages_); at.step < steps_; at.advance())
+        copy(scales_smem(at.index()), at.producer_acquire());
+    });
   }
 
   __device__ __forceinline__ void load_tail() const {
@@ -144,8 +143,8 @@ class SwapAbBlock {
     const KMajorDescriptor first_wide =
         columns_of({uniform(b_smem(0).below(64 * warpgroup_index()).address)});
     const KMajorDescriptor first_narrow = columns_of({uniform(a_smem(0).address)});
-    Fp8Promotion<kM, std::conditional_t<kHasBlockScales, SwappedBlockFactors<kM>, NoFactors>>
-        promotion;
+    Fp8Promotion<kM> promotion;
+    std::conditional_t<kHasBlockScales, SwappedBlockFactors<kM>, NoFactors> factors;
     acc = {};
     acc.fence_operand();
 #pragma unroll 1
@@ -155,11 +154,11 @@ class SwapAbBlock {
       const KMajorDescriptor narrow = first_narrow.advanced(index * kM * SmemTile::kRowBytes);
       at.consumer_wait();
       if constexpr (kIsFp8<T>) {
-        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); },
-                        scales_smem(index));
+        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); });
+        factors.read(scales_smem(index));
         warpgroup_wait();
         at.stage().empty.arrive_as_warp();
-        promotion.add_to(acc.values);
+        promotion.add_to(acc.values, factors);
       } else {
         warpgroup_arrive();
         wgmma_tiles<T>(acc, wide, narrow);
