@@ -71,7 +71,8 @@ class SimtDesign {
   };
 
  public:
-  static constexpr int kMinBlocks = 0;
+  // Left alone, ptxas may squeeze a small tile into registers for three blocks, which is slower.
+  static constexpr int kMinBlocks = kRows * kColumns * sizeof(Acc) <= 128 ? 2 : 0;
   static constexpr Blueprint kBlueprint = {{D::kTileM, D::kTileN, D::kTileK, kWarps, sizeof(Acc)},
                                            kSimtThreads,
                                            2 * sizeof(Stage) + SmemTile::kAlignment};
