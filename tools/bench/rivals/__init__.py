@@ -72,7 +72,7 @@ CONTESTS = [
     Contest("QK-norm + RoPE", "qknorm_rope/(?!.*store)", {"sglang": qknorm_rope.sglang}),
     Contest(
         "GEMM",
-        "gemm/(?!fused|mixed|quantize)",
+        "gemm/(?!fused|grouped|mixed|quantize)",
         {"cublas": lambda sets: [*map(library_product, sets)]},
     ),
     Contest("Indexer, prolog", "indexer/prolog", {"compile": indexer.compiled_prolog}),
