@@ -1,6 +1,7 @@
 """The grouped GEMM against its oracle."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import tilewright
 from kernels.gemm import grouped_reference
 from kernels.gemm.cases import BF16, E4M3, FP16, small_integers
-from kernels.gemm.grouped_cases import Case, make_inputs, uneven_loads
+from kernels.gemm.grouped_cases import Case, make_inputs, uneven_loads, workload
 from tests import harness
 from tests.gemm.support import on_gpu
 from tests.harness.execution import copied
@@ -41,6 +42,14 @@ def test_uneven_and_empty_groups(dtype, routed, backend, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitizer
+@each_width
+@plain_and_routed
+def test_long_groups(dtype, routed, backend, device):
+    assert_right(make_inputs(Case([300, 0, 33], 136, 896, dtype, routed=routed), device), backend)
+
+
+@pytest.mark.gpu
 @each_dtype
 @plain_and_routed
 def test_every_size_of_group_is_exact_on_integers(dtype, routed, backend, device):
@@ -53,7 +62,6 @@ def test_every_size_of_group_is_exact_on_integers(dtype, routed, backend, device
     [
         Case([0] * 31 + [2, 1] + [0] * 222 + [1, 3] + [0] * 40 + [2], 8, 128),
         on_gpu(Case([0, 20001, 1], 392, 128)),
-        on_gpu(Case([1, 0] * 35000, 8, 128)),
         on_gpu(Case(uneven_loads(1, 128, 8), 1536, 2048)),
         on_gpu(Case(uneven_loads(100, 512, 10), 1024, 128, routed=True)),
         on_gpu(Case(uneven_loads(2048, 32, 8), 2048, 768, routed=True)),
@@ -61,12 +69,14 @@ def test_every_size_of_group_is_exact_on_integers(dtype, routed, backend, device
     ids=str,
 )
 def test_far_ends_of_routing(case, dtype, backend, device):
-    if len(case.loads) > 1000:  # the oracle would take long over so many
-        inputs = make_inputs(replace(case, dtype=BF16), device, draw=small_integers)
-        expected = (inputs["a"][:, None].double() @ inputs["b"][::2].double())[:, 0].to(BF16)
-        harness.assert_within(tilewright.grouped_gemm(**inputs, backend=backend), expected, 0)
-    else:
-        assert_right(make_inputs(replace(case, dtype=dtype), device), backend)
+    assert_right(make_inputs(replace(case, dtype=dtype), device), backend)
+
+
+@pytest.mark.gpu
+def test_more_than_65535_groups(backend, device):
+    inputs = make_inputs(Case([1, 0] * 35000, 8, 128), device, draw=small_integers)
+    expected = (inputs["a"][:, None].double() @ inputs["b"][::2].double())[:, 0].to(BF16)
+    harness.assert_within(tilewright.grouped_gemm(**inputs, backend=backend), expected, 0)
 
 
 @pytest.mark.sanitizer
@@ -97,7 +107,7 @@ def test_groups_from_a_bad_offset_on_are_padding(offsets, backend, device):
     inputs = make_inputs(Case([4, 4, 4], 16, 64), device)
     inputs["offsets"], before = torch.tensor(offsets, device=device), inputs["out"].clone()
     with harness.check_indices():
-        step = lambda **own: tilewright.grouped_gemm(**own, backend=backend)  # noqa: E731
+        step = partial(tilewright.grouped_gemm, backend=backend)
         harness.assert_refused(step, inputs, ValueError, r"offsets\[[02]\] must be from")
     with harness.check_indices(False):
         assert_right(inputs, backend)
@@ -210,3 +220,13 @@ def test_a_call_waits_for_the_one_ahead(rows, dtype, backend, device):
             first |= {"scale_b": first["scale_b"][:4]} if dtype == E4M3 else {}
 
     harness.assert_chain_keeps_its_order(chain, {"first": first, "second": second})
+
+
+@each_width
+def test_a_benchmark_case_and_its_plain_form_agree_with_the_oracle(dtype, device):
+    case = workload(2, 8, 128, 128, dtype, device)
+    inputs = case.inputs()
+    expected = case.expected(inputs)
+    for step in case.plain(inputs), case.ours(tilewright, inputs, None):
+        inputs["out"].zero_()
+        assert case.error(step(), expected) < case.tolerance

@@ -115,7 +115,7 @@ class BlockFactors {
 template <int kRows>
 class SwappedBlockFactors {
  public:
-  __device__ __forceinline__ void read(uint32_t step, int /*row*/ = 0) {
+  __device__ __forceinline__ void read(uint32_t step) {
     const float of_b = *scales_at(step);
     const auto* of_a = reinterpret_cast<const float2*>(scales_at(step + scale_offset(0)));
     unrolled<kRows / 8>([&](int i) {
@@ -123,6 +123,27 @@ class SwappedBlockFactors {
       factors_[2 * i] = two.x * of_b, factors_[2 * i + 1] = two.y * of_b;
     });
     unrolled<kRows / 4>([&](int i) { fence_operand(factors_[i]); });
+  }
+
+  __device__ float operator[](int i) const { return factors_[i / 4 * 2 + i % 2]; }
+
+ private:
+  float factors_[kRows / 4];
+};
+
+// The same where a step holds the products themselves. A lane's four of each 16 rows lie together.
+constexpr int ready_factor_offset(int row) {
+  return sizeof(float) * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2);
+}
+
+template <int kRows>
+class ReadyFactors {
+ public:
+  __device__ __forceinline__ void read(uint32_t step, int /*row*/) {
+    unrolled<kRows / 16>([&](int i) {
+      const Packed<8> four = load_shared(step + 16 * lane_part() + ready_factor_offset(16 * i));
+      unrolled<4>([&](int j) { factors_[4 * i + j] = __uint_as_float(four.pairs[j]); });
+    });
   }
 
   __device__ float operator[](int i) const { return factors_[i / 4 * 2 + i % 2]; }

@@ -1,6 +1,7 @@
 // The warp that finds a block's tiles, and the queue in which it tells the others of them.
 #pragma once
 
+#include "csrc/common/cuda/gemm/block_scales.cuh"
 #include "csrc/common/cuda/gemm/persistent/tile.cuh"
 #include "csrc/gemm/cuda/grouped/schedule.cuh"
 
@@ -26,6 +27,11 @@ struct QueuedJob {
 
 constexpr int kQueuedJobs = 4;
 using Queue = Pipeline<StaticState<kQueuedJobs>, QueuedJob>;
+
+__device__ __forceinline__ const float* b_scales_of(const Problem& p, const Job& job) {
+  return static_cast<const float*>(p.b_scales.data) + job.group * p.b_scales.batch_stride +
+         job.first_column / kScaleBlock * p.b_scales.row_stride;
+}
 
 // The weights are still on their way when it returns.
 __device__ __forceinline__ void list_rows(const Problem& p, const Job& job, QueuedJob& queued) {
@@ -66,6 +72,8 @@ __device__ __forceinline__ void find_jobs(const Problem& p, const Schedule& sche
     list_rows(p, job, queued);
     full.arrive_after_cp_async(), full.arrive_as_warp();
     if (!job.rows) break;
+    if (const int step = 8 * lane_index(); p.b_scales.data && step * kScaleBlock < p.k)
+      prefetch_line(b_scales_of(p, job) + step * p.b_scales.column_stride);
 
     if (p.deals_on_demand) {
       named_barrier_sync(kWantsJob, 2 * kWarpSize);

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   if (warp == 3 && lane == 0) {
     shared.zeros = {}, prefetch_tensor_maps(params.maps.b);
   } else if (warp == 1 && lane < persistent::kMaxStages) {
-    shared.stages[lane].init(1 + copies * kCopyingThreads, kConsumerWarps);
+    shared.stages[lane].init(1 + copies * kCopyingThreads / kWarpSize, kConsumerWarps);
     fence_barrier_init();
   } else if (warp == 2 && lane < kQueuedJobs) {
     QueuedJob& queued = shared.queue[lane];

@@ -5,7 +5,6 @@
 // that it needs ready in registers.
 #pragma once
 
-#include "csrc/common/cuda/gemm/block_scales.cuh"
 #include "csrc/gemm/cuda/grouped/jobs.cuh"
 
 namespace tilewright::gemm::grouped {
@@ -89,60 +88,85 @@ class RowCopier {
   uint32_t rows_[kMaxRows / 8];
 };
 
-// The same for its scales, as `SwappedBlockFactors` reads them.
+// A thread's part of a job's factors, as `ReadyFactors` reads them: each row's scale times that of
+// b's block. The consumers would have no time to multiply them.
+//
+// A warp can only wait for all of its loads at once, so it loads several steps, a turn ahead.
 template <int kMaxRows>
-class RowScaleCopier {
+class FactorMaker {
  public:
-  __device__ RowScaleCopier(const Problem& p, const QueuedJob& queued, int thread)
+  __device__ __forceinline__ FactorMaker(const Problem& p, const QueuedJob& queued, int thread)
       : p_(p),
-        thread_(thread),
-        of_b_(static_cast<const float*>(p.b_scales.data) +
-              queued.job.group * p.b_scales.batch_stride +
-              queued.job.first_column / kScaleBlock * p.b_scales.row_stride) {
+        rows_left_(queued.job.rows - thread),
+        place_(ready_factor_offset(thread)),
+        next_b_(b_scales_of(p, queued.job)) {
     unrolled<kEach>([&](int i) {
-      of_a_[i] = static_cast<const float*>(p.a_scales.data) +
-                 queued.a_rows[i * kCopyingThreads + thread] * p.a_scales.row_stride;
+      next_a_[i] = static_cast<const float*>(p.a_scales.data) +
+                   queued.a_rows[i * kCopyingThreads + thread] * p.a_scales.row_stride;
     });
   }
 
-  __device__ __forceinline__ void copy_step(uint32_t target, int rows) {
-    cp_async_word(target, of_b_, thread_ == 0);
-    of_b_ += p_.b_scales.column_stride;
+  __device__ __forceinline__ void start() { load_turn(0); }
+
+  // For each step in order.
+  __device__ __forceinline__ void store(uint32_t target, int step) {
+    if (step % kTurn == 0) {
+      for_each(factors_, [&](float& factor, int s, int i) { factor = of_a_[s][i] * of_b_[s]; });
+      load_turn(step + kTurn);
+    }
+    float* const own = static_cast<float*>(__cvta_shared_to_generic(target + place_));
     unrolled<kEach>([&](int i) {
-      const int row = i * kCopyingThreads + thread_;
-      cp_async_word(target + scale_offset(row), of_a_[i], row < rows);
-      of_a_[i] += p_.a_scales.column_stride;
+      if (has_row(i)) own[i * kCopyingThreads] = factors_[0][i];
+      unrolled<kTurn - 1>([&](int s) { factors_[s][i] = factors_[s + 1][i]; });
     });
   }
 
  private:
-  static constexpr int kEach = ceil_div(kMaxRows, kCopyingThreads);
+  static constexpr int kEach = ceil_div(kMaxRows, kCopyingThreads), kTurn = 4;
+
+  __device__ bool has_row(int i) const { return i * kCopyingThreads < rows_left_; }
+
+  __device__ __forceinline__ void load_turn(int first_step) {
+#pragma unroll
+    for (int s = 0; s < kTurn; ++s) {
+      if ((first_step + s) * kScaleBlock >= p_.k) break;
+      of_b_[s] = *next_b_, next_b_ += p_.b_scales.column_stride;
+      unrolled<kEach>([&](int i) {
+        if (has_row(i)) of_a_[s][i] = *next_a_[i];
+        next_a_[i] += p_.a_scales.column_stride;
+      });
+    }
+  }
 
   const Problem& p_;
-  const int thread_;
-  const float *of_b_, *of_a_[kEach];
+  const int rows_left_;
+  const uint32_t place_;
+  const float *next_b_, *next_a_[kEach];
+  float of_b_[kTurn] = {}, of_a_[kTurn][kEach] = {}, factors_[kTurn][kEach] = {};
 };
 
-// `kCopyingThreads` threads bring what TMA does not. Each arrives on a stage's `full`.
+// `kCopyingThreads` threads bring what TMA does not. Each warp arrives on a stage's `full`.
 template <class T, int kMaxRows>
 __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages stages) {
   const int thread = threadIdx.x % kCopyingThreads;
+  const int steps = ceil_div(p.k, SmemTile::kRowBytes / sizeof(T));
   const SmemTile first = uniform(smem_base().below(kTileColumns));
 #pragma unroll 1
   for (;; queue.advance()) {
     queue.consumer_wait();
     const int rows = uniform(queue.stage().job.rows);
     if (!rows) return cp_async_wait_all();
-    RowCopier<T, kMaxRows> values(p, queue.stage(), thread);
-    RowScaleCopier<kMaxRows> scales(p, queue.stage(), thread);
+    FactorMaker<kMaxRows> factors(p, queue.stage(), thread);
+    if constexpr (kIsFp8<T>) factors.start();
+    RowCopier<T, kMaxRows> copier(p, queue.stage(), thread);
 #pragma unroll 1
-    for (int k = 0; k < p.k; k += SmemTile::kRowBytes / sizeof(T), stages.advance()) {
+    for (int step = 0; step < steps; ++step, stages.advance()) {
       PipelineStage& stage = stages.stage();
       const SmemTile smem = first.below(stages.first_row());
       stage.empty.wait(stages.phase() - 1);
-      if constexpr (kIsFp8<T>) scales.copy_step(smem.below(p.tile_m).address, rows);
-      if (p.copies_a) values.copy_step(smem, rows);
-      stage.full.arrive_after_cp_async();
+      if (p.copies_a) copier.copy_step(smem, rows), stage.full.expect_cp_async();
+      if constexpr (kIsFp8<T>) factors.store(smem.below(p.tile_m).address, step);
+      stage.full.arrive_as_warp();
     }
   }
 }

@@ -72,7 +72,7 @@ class Mainloop {
 
   template <int kColumns>
   using Factors =
-      std::conditional_t<kIsSwapped, SwappedBlockFactors<kColumns>, BlockFactors<kColumns>>;
+      std::conditional_t<kIsSwapped, ReadyFactors<kColumns>, BlockFactors<kColumns>>;
   template <int kColumns>
   using Promotion =
       Fp8Promotion<kColumns, std::conditional_t<kHasBlockScales, Factors<kColumns>, NoFactors>>;
