@@ -88,5 +88,7 @@ class TestGroupedGemm(Contract):
 
     @harness.gpu_kernels
     @also_on("on_gpu")
-    def test_its_scratch_is_at_most_a_counter(self, step, inputs):
-        assert harness.scratch_bytes(step, inputs) <= 512
+    def test_scratch_is_at_most_a_counter_and_the_gathered_rows(self, step, inputs):
+        row_bytes = inputs["a"][0].nbytes + 8
+        gathered = len(inputs.get("gather", ())) * row_bytes
+        assert harness.scratch_bytes(step, inputs) <= 2048 + gathered

@@ -130,11 +130,12 @@ def test_rows_before_the_first_offset_keep_their_bits(backend, device):
 @pytest.mark.sanitizer
 @each_width
 @pytest.mark.parametrize("name", ["gather", "scatter"])
-def test_an_index_out_of_range_is_padding(name, dtype, backend, device):
-    inputs = make_inputs(Case([5, 7], 16, 128, dtype, routed=True), device)
+@pytest.mark.parametrize(("rows", "n"), [(7, 16), on_gpu(300, 1024)])
+def test_an_index_out_of_range_is_padding(rows, n, name, dtype, backend, device):
+    inputs = make_inputs(Case([5, rows], n, 128, dtype, routed=True), device)
     limit = len(inputs["a" if name == "gather" else "out"])
     inputs[name] = inputs[name].long()
-    inputs[name][::3] = torch.tensor([-1, -2, limit, 2**32 + 1])
+    inputs[name][:12:3] = torch.tensor([-1, -2, limit, 2**32 + 1])
     with harness.check_indices(False), harness.among_guards(inputs, ["out"]) as placed:
         assert_right(placed | {"b": inputs["b"]}, backend)
     with harness.check_indices(), pytest.raises(ValueError, match=f"{name} must be -1 or in"):

@@ -6,8 +6,6 @@
 
 namespace tilewright::gemm::grouped {
 
-extern "C" void* xv1(const void*);
-extern "C" void* xv2(const void*);
 struct Arguments {
   Problem problem;
   void* scratch;
@@ -19,19 +17,18 @@ class GroupedGemm : public Binding<Arguments> {
     Problem& p = params_.problem;
     const Tensor a = bind_rows(p.a, "a"), b = bind_columns(p.b, "b");
     p.batches = b.size(0), p.k = b.size(1), p.n = b.size(2), p.m = plan.get("rows");
-    p.a_rows = a.size(0), p.out_rows = bind_rows(p.out, "out").size(0);
+    p.a_rows = plan.get("a_rows"), p.out_rows = bind_rows(p.out, "out").size(0);
     bind_rows(p.a_scales, "scale_a"), bind_columns(p.b_scales, "scale_b");
     bind(p.offsets, "offsets"), bind(p.gather, "gather"), bind(p.scatter, "scatter");
     bind(p.weights, "weights");
     p.out.type = tensor("out").is("bfloat16") ? Type::kBf16 : Type::kF16;
     p.tile_m = plan.get("tile_rows"), p.deals_on_demand = plan.get<bool>("deals_on_demand");
     p.copies_a = plan.get<bool>("copies_a");
-    p.x_promote = plan.get("promote"), p.x_evict = plan.get("evict"), p.x_stages = plan.get("stages"), p.x_variant = plan.get("variant");
+    p.fetches_ahead = plan.get<bool>("fetches_ahead");
 
     launcher_ = a.is("bfloat16")  ? make_launcher<Type::kBf16>(p)
                 : a.is("float16") ? make_launcher<Type::kF16>(p)
                                   : make_launcher<Type::kE4m3>(p);
-    if (p.x_variant && a.itemsize == 1) launcher_.reset((LauncherOf<Problem>*)(p.x_variant == 1 ? xv1 : xv2)(&p));
     bind(params_.scratch, scratch(launcher_->scratch_bytes()));
   }
 

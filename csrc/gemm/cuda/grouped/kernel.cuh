@@ -1,6 +1,6 @@
 // The grouped GEMM: `persistent`'s pipeline and mainloop on the transposed problem. 128 columns of
 // b take wgmma's fixed side, and a job's rows its width, so a group costs no more than its rows
-// rounded up to 8. Every sum runs over all of K in order, whatever the tile.
+// rounded up to 8 or 16. Every sum runs over all of K in order, whatever the tile.
 //
 // One warp finds the block's jobs (jobs.cuh), three load (loaders.cuh), and two warpgroups multiply
 // and write (scatter.cuh).
@@ -119,15 +119,15 @@ class Grouped : public LauncherOf<Problem> {
     tile.pipeline.stage_rows =
         tile.rows() + tile.columns + kIsFp8<T> * persistent::rows_of_scales(tile);
     tile.pipeline.stages =
-        std::min(p.x_stages, tile.stages_beside(0, persistent::kSharedBytes - kScatterBytes - sizeof(Shared)));
+        tile.stages_beside(0, persistent::kSharedBytes - kScatterBytes - sizeof(Shared));
     return tile;
   }
 
   static Maps maps_of(const Problem& p) {
-    Maps maps = {map_tensor<3>(sizeof(T), {p.batches, p.n, p.k},
-                               {p.b.batch_stride, p.b.row_stride, 1},
-                               {1, kTileColumns, SmemTile::kRowBytes / sizeof(T)},
-                               CUtensorMapL2promotion(p.x_promote))};
+    Maps maps = {map_tensor<3>(
+        sizeof(T), {p.batches, p.n, p.k}, {p.b.batch_stride, p.b.row_stride, 1},
+        {1, kTileColumns, SmemTile::kRowBytes / sizeof(T)},
+        p.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B)};
     for (int i = 0; i < (p.copies_a ? 0 : p.tile_m / kRowsAtOnce); ++i)
       maps.a[i] = map_matrices(sizeof(T), {1, p.m, p.k}, 0, p.a.row_stride, (i + 1) * kRowsAtOnce);
     return maps;

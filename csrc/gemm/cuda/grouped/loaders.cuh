@@ -31,7 +31,7 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Q
     const Job job = uniform(queue.stage().job);
     if (!job.rows) return;
     const int boxes = p.copies_a ? 0 : ceil_div(job.rows, kRowsAtOnce);
-    const uint64_t policy = job.is_whole_group && p.x_evict ? evict_first() : evict_normally();
+    const uint64_t policy = job.is_whole_group ? evict_first() : evict_normally();
     const auto load = [&](int k, int end) {
 #pragma unroll 1
       for (; k < end; k += kTileK, stages.advance()) {
@@ -95,10 +95,12 @@ class RowCopier {
 template <int kMaxRows>
 class FactorMaker {
  public:
+  static constexpr int kTurn = 2;
+
   __device__ __forceinline__ FactorMaker(const Problem& p, const QueuedJob& queued, int thread)
       : p_(p),
         rows_left_(queued.job.rows - thread),
-        place_(ready_factor_offset(thread)),
+        offset_(ready_factor_offset(thread)),
         next_b_(b_scales_of(p, queued.job)) {
     unrolled<kEach>([&](int i) {
       next_a_[i] = static_cast<const float*>(p.a_scales.data) +
@@ -108,21 +110,20 @@ class FactorMaker {
 
   __device__ __forceinline__ void start() { load_turn(0); }
 
-  // For each step in order.
-  __device__ __forceinline__ void store(uint32_t target, int step) {
-    if (step % kTurn == 0) {
+  // For each step in order. `place` is its place in a turn.
+  __device__ __forceinline__ void store(uint32_t target, int step, int place) {
+    if (place == 0) {
       for_each(factors_, [&](float& factor, int s, int i) { factor = of_a_[s][i] * of_b_[s]; });
       load_turn(step + kTurn);
     }
-    float* const own = static_cast<float*>(__cvta_shared_to_generic(target + place_));
+    float* const own = static_cast<float*>(__cvta_shared_to_generic(target + offset_));
     unrolled<kEach>([&](int i) {
-      if (has_row(i)) own[i * kCopyingThreads] = factors_[0][i];
-      unrolled<kTurn - 1>([&](int s) { factors_[s][i] = factors_[s + 1][i]; });
+      if (has_row(i)) own[i * kCopyingThreads] = factors_[place][i];
     });
   }
 
  private:
-  static constexpr int kEach = ceil_div(kMaxRows, kCopyingThreads), kTurn = 4;
+  static constexpr int kEach = ceil_div(kMaxRows, kCopyingThreads);
 
   __device__ bool has_row(int i) const { return i * kCopyingThreads < rows_left_; }
 
@@ -140,7 +141,7 @@ class FactorMaker {
 
   const Problem& p_;
   const int rows_left_;
-  const uint32_t place_;
+  const uint32_t offset_;
   const float *next_b_, *next_a_[kEach];
   float of_b_[kTurn] = {}, of_a_[kTurn][kEach] = {}, factors_[kTurn][kEach] = {};
 };
@@ -148,6 +149,7 @@ class FactorMaker {
 // `kCopyingThreads` threads bring what TMA does not. Each warp arrives on a stage's `full`.
 template <class T, int kMaxRows>
 __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages stages) {
+  constexpr int kTurn = kIsFp8<T> ? FactorMaker<kMaxRows>::kTurn : 1;
   const int thread = threadIdx.x % kCopyingThreads;
   const int steps = ceil_div(p.k, SmemTile::kRowBytes / sizeof(T));
   const SmemTile first = uniform(smem_base().below(kTileColumns));
@@ -160,13 +162,16 @@ __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages 
     if constexpr (kIsFp8<T>) factors.start();
     RowCopier<T, kMaxRows> copier(p, queue.stage(), thread);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, stages.advance()) {
-      PipelineStage& stage = stages.stage();
-      const SmemTile smem = first.below(stages.first_row());
-      stage.empty.wait(stages.phase() - 1);
-      if (p.copies_a) copier.copy_step(smem, rows), stage.full.expect_cp_async();
-      if constexpr (kIsFp8<T>) factors.store(smem.below(p.tile_m).address, step);
-      stage.full.arrive_as_warp();
+    for (int step = 0; step < steps;) {
+#pragma unroll
+      for (int place = 0; place < kTurn && step < steps; ++place, ++step, stages.advance()) {
+        PipelineStage& stage = stages.stage();
+        const SmemTile smem = first.below(stages.first_row());
+        stage.empty.wait(stages.phase() - 1);
+        if (p.copies_a) copier.copy_step(smem, rows), stage.full.expect_cp_async();
+        if constexpr (kIsFp8<T>) factors.store(smem.below(p.tile_m).address, step, place);
+        stage.full.arrive_as_warp();
+      }
     }
   }
 }

@@ -16,8 +16,8 @@ struct Problem : gemm::Problem {
   TensorView<const float> weights;  // for each row of out
   int a_rows, out_rows;
   bool deals_on_demand;  // or else blocks take tiles in turn
-  bool copies_a;         // by cp.async, or else TMA brings it
-  int x_promote, x_evict, x_stages, x_variant;
+  bool copies_a;         // by cp.async; or else TMA brings it, and it is already sorted
+  bool fetches_ahead;    // whether the L2 fetches two steps of b at once
 };
 
 template <Type kOperands>

@@ -32,7 +32,8 @@ class Scatter {
       int targets[2];
       unrolled<2>([&](int i) {
         const int block = first / 16 + i;
-        stmatrix<true>(in + place(i), is_bf16 ? rounded<bf16>(acc, block) : rounded<fp16>(acc, block));
+        stmatrix<true>(in + place(i),
+                       is_bf16 ? rounded<bf16>(acc, block) : rounded<fp16>(acc, block));
         targets[i] = queued.out_rows[16 * block + thread / 8];
       });
       warpgroup_sync();

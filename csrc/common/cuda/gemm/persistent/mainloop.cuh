@@ -66,13 +66,11 @@ class Mainloop {
 
  private:
   // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
-  static constexpr int kGrain =
-      std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
+  static constexpr int kGrain = std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
   static constexpr int kMinOfTwoMBlocks = 64;
 
   template <int kColumns>
-  using Factors =
-      std::conditional_t<kIsSwapped, ReadyFactors<kColumns>, BlockFactors<kColumns>>;
+  using Factors = std::conditional_t<kIsSwapped, ReadyFactors<kColumns>, BlockFactors<kColumns>>;
   template <int kColumns>
   using Promotion =
       Fp8Promotion<kColumns, std::conditional_t<kHasBlockScales, Factors<kColumns>, NoFactors>>;

@@ -1,5 +1,9 @@
 """The grouped GEMM on Hopper: csrc/gemm/cuda/grouped."""
 
+from functools import partial
+
+import torch
+
 from tilewright._runtime import binding
 from tilewright._runtime.backend import (
     Declined,
@@ -14,7 +18,12 @@ from tilewright.ops.gemm.grouped.calls import GroupedCall, count_rows, writes_no
 _MAX_SIZE = 2**30
 _MAX_ROW_BYTES = 2**32 - 1
 _MAX_TILE_ROWS = {2: 256, 1: 160}  # by the bytes of an operand's value
-X = {}
+
+# Mean rows in a group. From the first on, TMA brings them; from the second, tiles differ so much
+# in cost that dealing them on demand pays for resetting a counter.
+_MANY_ROWS, _UNEVEN_ROWS = 8, 32
+# From these sizes on, gathering within the kernel costs more than a pass ahead of it.
+_COPIED_ROWS, _COPIED_COLUMNS = 128, 1024
 
 
 def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
@@ -22,12 +31,30 @@ def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
     if writes_nothing(call):
         return do_nothing
     _require_served(call)
-    rows, groups = count_rows(call), len(call.b)
-    tile_rows = min(_MAX_TILE_ROWS[call.a.itemsize], 32 * (1 + rows // (4 * groups)))
-    plan = dict(tile_rows=tile_rows, deals_on_demand=rows >= 32 * groups, copies_a=rows < 32 * groups, promote=2 if rows < 8 * groups else 3, evict=1, stages=6, variant=0) | X
-    plan["copies_a"] |= call.gather is not None
-    plan["tile_rows"] = min(plan["tile_rows"], _MAX_TILE_ROWS[call.a.itemsize])
-    return binding.bind("gemm", "grouped_gemm", call, call.a.device, rows=rows, **plan)
+    rows, (groups, k, n) = count_rows(call), call.b.shape
+    mean = rows // groups
+    bind = partial(
+        binding.bind,
+        "gemm",
+        "grouped_gemm",
+        rows=rows,
+        a_rows=len(call.a),
+        tile_rows=min(_MAX_TILE_ROWS[call.a.itemsize], 32 * (1 + mean // 4)),  # 8 times the mean
+        deals_on_demand=mean >= _UNEVEN_ROWS,
+        fetches_ahead=mean >= _MANY_ROWS,
+    )
+    if call.gather is None or mean < _COPIED_ROWS or n < _COPIED_COLUMNS:
+        return bind(call, call.a.device, copies_a=call.gather is not None or mean < _MANY_ROWS)
+    gathered = torch.empty(rows, k, dtype=call.a.dtype, device="meta")
+    launch = bind(call._replace(a=gathered), call.a.device, copies_a=False)
+    return lambda call: launch(_with_gathered_a(call))
+
+
+def _with_gathered_a(call: GroupedCall) -> GroupedCall:
+    """The kernel still reads `gather`, for scales and for padding."""
+    assert call.gather is not None
+    words = call.a.view(torch.int32).index_select(0, call.gather.clamp(0, len(call.a) - 1))
+    return call._replace(a=words.view(call.a.dtype))
 
 
 def _require_served(call: GroupedCall) -> None:
