@@ -7,6 +7,7 @@
 #pragma once
 
 #include "csrc/common/cuda/gemm/block_scales.cuh"
+#include "csrc/common/cuda/gemm/cluster_sum.cuh"
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
 #include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
@@ -38,19 +39,18 @@ class SwapAbBlock {
   static constexpr int kConsumerWarps = kN / 16;
   static constexpr int kStageBytes = (kM + kN) * SmemTile::kRowBytes;
   static constexpr bool kHasBlockScales = D::kHasBlockScales;
-  static constexpr bool kHasSecondLoader = kHasTail<Tail> || kHasBlockScales;
+  static constexpr int kOtherLoaders = kHasBlockScales ? kScaleWarps : kHasTail<Tail>;
   static_assert(!kHasBlockScales || (!kHasTail<Tail> && scale_run(kN) == kN));
   static constexpr int kScaleBytes = kHasBlockScales * scale_offset(kM);
-  static constexpr int kAccStride = kN + 4;  // free of bank conflicts
-  static_assert(kM * kAccStride * sizeof(Acc) <= kStages * kStageBytes);
+  using Sum = ClusterSum<Acc, kM, kN>;
+  static_assert(Sum::kBytes <= kStages * kStageBytes);
 
   using Accs = Accumulator<kM, Acc>;
   using Stages = Pipeline<StaticState<kStages>>;
 
  public:
-  static constexpr int kThreads = (kConsumerWarps + 1 + kHasSecondLoader) * kWarpSize;
+  static constexpr int kThreads = (kConsumerWarps + 1 + kOtherLoaders) * kWarpSize;
   static constexpr int kSharedBytes = kStages * (kStageBytes + kScaleBytes) + SmemTile::kAlignment;
-  static constexpr int kMaxSplits = 8;
 
   __device__ SwapAbBlock(const SwapAbParams<Tail>& params, PipelineStage* stages)
       : params_(params), p_(params.problem), stages_(stages), part_(blockIdx.x % p_.splits) {
@@ -61,9 +61,9 @@ class SwapAbBlock {
 
   __device__ __forceinline__ void run() const {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
-    const bool multiplies = kHasSecondLoader ? uniform(warp_index()) < kConsumerWarps : !loads;
+    const bool multiplies = kOtherLoaders ? uniform(warp_index()) < kConsumerWarps : !loads;
     if (threadIdx.x < kStages) {
-      stages_[threadIdx.x].init(1 + kHasBlockScales, kConsumerWarps);
+      stages_[threadIdx.x].init(1 + kHasBlockScales * kScaleArrivals, kConsumerWarps);
       fence_async_proxy();
     }
     if (loads && elect_one()) {
@@ -83,16 +83,16 @@ class SwapAbBlock {
     } else if (loads) {
       if (elect_one()) load();
       __syncwarp();
-      if constexpr (kHasTail<Tail>) named_barrier_arrive(kTailMayLoad, 2 * kWarpSize);
+      if constexpr (kHasTail<Tail>) named_barrier_sync(kTailMayLoad, 2 * kWarpSize);
     } else if constexpr (kHasTail<Tail>) {
       load_tail();
     } else if constexpr (kHasBlockScales) {
       load_scales();
     }
     __syncthreads();
-    if (multiplies) lay_out(acc);
+    if (multiplies) Sum::lay_out(acc, 16 * warp_index());
     cluster_sync();
-    add_and_finish();
+    Sum::template add_and_finish<kThreads>(p_, part_, {batch_, row_, column_});
     if (p_.splits > 1) cluster_sync();  // no block may end while another reads its accumulators
   }
 
@@ -122,10 +122,11 @@ class SwapAbBlock {
   }
 
   __device__ __forceinline__ void load_scales() const {
-    ScaleCopier copier = scale_copier();
+    scale_copier().run(uniform(warp_index()) == kConsumerWarps + 1, [&](auto copy) {
 #pragma unroll 1
-    for (Stages at(stages_); at.step < steps_; at.advance())
-      copier.copy_step(scales_smem(at.index()), at.producer_acquire());
+      for (Stages at(stages_); at.step < steps_; at.advance())
+        copy(scales_smem(at.index()), at.producer_acquire());
+    });
   }
 
   __device__ __forceinline__ void load_tail() const {
@@ -142,8 +143,8 @@ class SwapAbBlock {
     const KMajorDescriptor first_wide =
         columns_of({uniform(b_smem(0).below(64 * warpgroup_index()).address)});
     const KMajorDescriptor first_narrow = columns_of({uniform(a_smem(0).address)});
-    Fp8Promotion<kM, std::conditional_t<kHasBlockScales, SwappedBlockFactors<kM>, NoFactors>>
-        promotion;
+    Fp8Promotion<kM> promotion;
+    std::conditional_t<kHasBlockScales, SwappedBlockFactors<kM>, NoFactors> factors;
     acc = {};
     acc.fence_operand();
 #pragma unroll 1
@@ -153,11 +154,11 @@ class SwapAbBlock {
       const KMajorDescriptor narrow = first_narrow.advanced(index * kM * SmemTile::kRowBytes);
       at.consumer_wait();
       if constexpr (kIsFp8<T>) {
-        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); },
-                        scales_smem(index));
+        promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); });
+        factors.read(scales_smem(index));
         warpgroup_wait();
         at.stage().empty.arrive_as_warp();
-        promotion.add_to(acc.values);
+        promotion.add_to(acc.values, factors);
       } else {
         warpgroup_arrive();
         wgmma_tiles<T>(acc, wide, narrow);
@@ -172,37 +173,6 @@ class SwapAbBlock {
       const Stages at = Stages(stages_).after(steps_);
       at.consumer_wait();
       if (part_ == 0) Tail::add_swapped(acc, b_smem(at.index()));
-    }
-  }
-
-  // Writes the block's accumulators over the stages, as rows of the output.
-  __device__ __forceinline__ static void lay_out(const Accs& acc) {
-    Acc* own = static_cast<Acc*>(__cvta_shared_to_generic(smem_base().address)) +
-               2 * lane_part() * kAccStride + 16 * warp_index() + lane_row();
-    unrolled<kM / 2>(
-        [&](int i) { own[(i / 4 * 8 + i % 2) * kAccStride + i / 2 % 2 * 8] = acc[i]; });
-  }
-
-  // All threads of the cluster share the tile, four neighbours at a time.
-  __device__ __forceinline__ void add_and_finish() const {
-    constexpr int kQuadsAcross = kN / 4;
-    const int quads = min(kM, p_.m - row_) * kQuadsAcross;
-#pragma unroll 1
-    for (int quad = part_ * kThreads + threadIdx.x; quad < quads; quad += p_.splits * kThreads) {
-      const int row = quad / kQuadsAcross, column = quad % kQuadsAcross * 4;
-      const uint32_t address = smem_base().address + (row * kAccStride + column) * sizeof(Acc);
-      float4 parts[kMaxSplits];
-      unrolled<kMaxSplits>([&](int part) {
-        if (part < p_.splits) parts[part] = ld_dsmem(part, address);
-      });
-      Acc total[1][4];
-      unrolled<kMaxSplits>([&](int part) {
-        Acc four[4];
-        memcpy(four, &parts[part], sizeof(four));
-        if (part >= p_.splits) return;
-        for_each(total, [&](Acc& sum, int, int j) { sum = part ? plus(sum, four[j]) : four[j]; });
-      });
-      finish(p_, Patch<1, 0, 2, 2>{batch_, row_ + row, column_ + column}, total);
     }
   }
 

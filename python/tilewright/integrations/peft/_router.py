@@ -29,6 +29,7 @@ from tilewright.integrations.peft._stacks import Stacks
 from tilewright.integrations.peft._watch import Watch
 
 HOOKS = "_enable_peft_forward_hooks"
+_REMOVALS = ("delete_adapter", "unload", "merge_and_unload")
 _SERVED = {"adapter_names", "num_beams"}
 _FORWARD = attrgetter("forward")
 
@@ -60,6 +61,19 @@ class Router:
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model must be read anew: a reading refers to its modules' insides."""
         return vars(self) | {"_reading": None, "_batch": None}
+
+    def install(self) -> None:
+        """Also stands before PEFT's ways to remove adapters, as a reading would keep them alive."""
+        removals = {name: partial(self._remove, name) for name in _REMOVALS}
+        vars(self.tuner).update(removals, **{HOOKS: self})
+
+    def uninstall(self) -> None:
+        for name in (HOOKS, *_REMOVALS):
+            vars(self.tuner).pop(name, None)
+
+    def _remove(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._reading = None
+        return getattr(LoraModel, method)(self.tuner, *args, **kwargs)
 
     def describe(self) -> str:
         """How many layers we serve, and which kinds stay with PEFT."""
@@ -154,7 +168,8 @@ class _Reading:
         self.watch.start()
         self._loads: list[Load] = []
         self._copies: list[Copy] = []
-        self._patched = [*(layer.module for layer in self.layers), *self.sites.blocks]
+        self._patched = [layer.module for layer in self.layers]
+        self._patched += (module for module, _ in self.sites.wrappers)
         self._patches: list[Patch] = []
         self._made_for: object = None
 
@@ -181,8 +196,12 @@ class _Reading:
             self._patches = [
                 layer.patch(prompts if layer.module in encoder else batch) for layer in self.layers
             ]
-            for block in self.sites.blocks:
-                forward = partial(self.sites.run_block, block.forward)
-                self._patches.append((vars(block), "forward", forward))
+            # A module may be patched more than once. The last patch wins, and calls the others.
+            latest = {id(state): new for state, name, new in self._patches if name == "forward"}
+            for module, wrapper in self.sites.wrappers:
+                state = vars(module)
+                inner = latest.get(id(state), module.forward)
+                latest[id(state)] = partial(getattr(self.sites, wrapper), inner)
+                self._patches.append((state, "forward", latest[id(state)]))
             self._made_for = made_for
         return self._patches

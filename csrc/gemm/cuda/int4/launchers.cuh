@@ -1,0 +1,24 @@
+// The int4 kernels of one type. ops/gemm/int4/cuda/tuning.py chooses among their tiles.
+#pragma once
+
+#include "csrc/gemm/cuda/int4/persistent.cuh"
+#include "csrc/gemm/cuda/int4/split.cuh"
+
+namespace tilewright::gemm::w4 {
+
+template <class First, class... Others>
+Launcher split_launcher(const Problem& p) {
+  if (p.tile_m == First::kTokens && p.tile_n == First::kColumns)
+    return std::make_unique<Split<First>>(p);
+  if constexpr (sizeof...(Others) > 0) return split_launcher<Others...>(p);
+  throw std::length_error("tilewright: no int4 kernel has this tile");
+}
+
+template <class T>
+Launcher launcher(const Problem& p) {
+  if (p.is_persistent) return std::make_unique<Persistent<Tile<T, 128, 2, 2>>>(p);
+  return split_launcher<Tile<T, 8, 1>, Tile<T, 16, 1>, Tile<T, 32, 1>, Tile<T, 64, 1>,
+                        Tile<T, 64, 2>, Tile<T, 128, 2>>(p);
+}
+
+}  // namespace tilewright::gemm::w4
