@@ -77,7 +77,7 @@ class SwapAbBlock {
     } else if (loads) {
       if (elect_one()) load();
       __syncwarp();
-      if constexpr (kHasTail<Tail>) named_barrier_sync(kTailMayLoad, 2 * kWarpSize);
+      if constexpr (kHasTail<Tail>) named_barrier_arrive(kTailMayLoad, 2 * kWarpSize);
     } else if constexpr (kHasTail<Tail>) {
       load_tail();
     }

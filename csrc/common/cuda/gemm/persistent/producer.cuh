@@ -142,7 +142,7 @@ class Producer {
 
   // A phase's parity tells a stage's state only to a warp that is at most one phase ahead.
   __device__ __forceinline__ void skip_tail() {
-    named_barrier_sync(kTailMayLoad, kLoadingThreads);
+    named_barrier_arrive(kTailMayLoad, kLoadingThreads);
     named_barrier_sync(kTailIsLoaded, kLoadingThreads);
     pipeline_.skip(uniform(shared_.tail_steps));
   }
@@ -187,7 +187,7 @@ __device__ __forceinline__ void load_tails(const typename Tail::Problem& p, cons
       return stage;
     });
     if (lane_index() == 0) shared.tail_steps = steps;
-    named_barrier_sync(kTailIsLoaded, kLoadingThreads);
+    named_barrier_arrive(kTailIsLoaded, kLoadingThreads);
   }
 }
 
