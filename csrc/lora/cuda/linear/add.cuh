@@ -51,8 +51,7 @@ class Add {
           if (64 * i < columns) cp_async(target + i * kSubtileBytes, source + 64 * i, bytes);
         });
       }
-      cp_async_commit();
-      cp_async_wait<0>();
+      cp_async_hold(stage.full);
       __syncwarp();
       if (lane_index() < stage.arrivals) stage.full.arrive();
     }
