@@ -44,7 +44,8 @@ def test_a_backward_pass_notices_every_write(sample, backend):
         pytest.skip(f"{sample.op.name} has no {backend} back end")
     sample.call(backend=backend)
     factor = torch.ones((), device=sample.outputs[0].device, requires_grad=True)
-    losses = [(output * factor).sum() for output in sample.outputs]
+    outputs = [x.view(torch.uint8) if x.itemsize == 1 else x for x in sample.outputs]  # no fp8 sums
+    losses = [(output * factor).sum() for output in outputs]
     sample.call(backend=backend)
     for loss in losses:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.ops.gemm.block_scales import BLOCK
 from tilewright.ops.gemm.cuda.candidates import Choice, resident_clusters
 from tilewright.ops.gemm.cuda.kernels import FP8, TYPES
 from tilewright.ops.gemm.cuda.problem import Problem
@@ -28,6 +29,7 @@ _SHORTEST_TURN_OF_THE_PIPELINE = 1520  # in which a stage is asked for, lands an
 _ROW_FROM_THE_L2 = 0.0543  # for its energy, which a long kernel pays for with a slower clock
 _FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.84  # which has no other to hide its additions behind
 _FP8_ROW_OF_A_SWAP_AB_BLOCK = 2.69
+_SHORTEST_SCALED_STEP, _RUN_OF_SCALES = 135, 2.5  # with block scales, for each 64 rows of a tile
 _EPILOGUE, _EPILOGUE_OF_A_COLUMN = 979, 1.78
 _PART_OF_A_SPLIT = 296
 _LATER_SWAP_AB_WAVE = 2200  # if an SM has room for one block alone
@@ -99,13 +101,15 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
     busy = p.batches * p.m * p.n * choice.splits / (waves * num_sms * outputs)
     mma = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
     step = sum(own_rows) * _ROW_FROM_THE_L2 + _slowest(
-        mma * _COST_OF_TWO_M_BLOCKS if rows > 128 else mma,
+        mma * _COST_OF_TWO_M_BLOCKS if rows > 128 and not p.has_block_scales else mma,
         _SHORTEST_TURN_OF_THE_PIPELINE / stages,
         weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
         blocks * _l2_step(choice, waves),
         columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP if rows == 64 and p.a.type in FP8 else 0,
-        _SHORTEST_STEP,
+        _SHORTEST_SCALED_STEP * rows / 64 if p.has_block_scales else _SHORTEST_STEP,
     )
+    if p.has_block_scales:
+        step += rows / 64 * columns / math.gcd(columns, BLOCK) * _RUN_OF_SCALES
     epilogue = _EPILOGUE + -(-rows // 128) * columns * _EPILOGUE_OF_A_COLUMN
     start = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
     return _Cost(start, steps * step + waves * epilogue, blocks * steps * token_rows * 128)
