@@ -154,7 +154,7 @@ constexpr int ready_factor_offset(int row) {
 template <int kRows>
 class ReadyFactors {
  public:
-  __device__ __forceinline__ void read(uint32_t step, int /*row*/) {
+  __device__ __forceinline__ void read(uint32_t step) {
     unrolled<kRows / 16>([&](int i) {
       const Packed<8> four = load_shared(step + 16 * lane_part() + ready_factor_offset(16 * i));
       unrolled<4>([&](int j) { factors_[4 * i + j] = __uint_as_float(four.pairs[j]); });

@@ -168,7 +168,7 @@ __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages 
         PipelineStage& stage = stages.stage();
         const SmemTile smem = first.below(stages.first_row());
         stage.empty.wait(stages.phase() - 1);
-        if (p.copies_a) copier.copy_step(smem, rows), stage.full.expect_cp_async();
+        if (p.copies_a) copier.copy_step(smem, rows), cp_async_hold(stage.full);
         if constexpr (kIsFp8<T>) factors.store(smem.below(p.tile_m).address, step, place);
         stage.full.arrive_as_warp();
       }
