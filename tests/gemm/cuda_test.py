@@ -37,7 +37,6 @@ SWEPT_TILINGS = [
     Tiling(128, 208, 2, 1),
     Tiling(256, 72, 1, 2),
     Tiling(256, 128, 2, 1),
-    Tiling(192, 104, 1, 2),
 ]
 
 

@@ -1,5 +1,5 @@
 // The persistent GEMM of a linear layer, with both operands K-major. Its tile is chosen at run
-// time, so that the number of tiles suits the GPU: 1 to 4 M blocks of 64 rows, and a multiple of
+// time, so that the number of tiles suits the GPU: 1, 2 or 4 M blocks of 64 rows, and a multiple of
 // 8 columns.
 //
 // Blocks stay resident, in clusters that share operands. A warp loads each operand (producer.cuh)

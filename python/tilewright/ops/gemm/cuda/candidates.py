@@ -14,7 +14,7 @@ _MIN_STEPS_OF_A_PART = 4
 # A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
 _SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
 
-PERSISTENT_ROWS = (64, 128, 192, 256)
+PERSISTENT_ROWS = (64, 128, 256)
 PERSISTENT_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _MAX_WAVES_OF_LARGE_CLUSTERS = 2
 _WIDTHS_OF_A_KIND = 8
@@ -103,7 +103,7 @@ def persistent_widths(rows: int, type_name: str, has_block_scales: bool = False)
 def _tilings(p: Problem, num_sms: int) -> Iterator[Tiling]:
     """For each height and cluster, the narrowest tile for each of the fewest numbers of waves."""
     for rows, (down, across) in itertools.product(PERSISTENT_ROWS, PERSISTENT_CLUSTERS):
-        if rows - 64 >= p.m:
+        if rows > 64 and rows // 2 >= p.m:
             continue
         high = p.batches * math.ceil(p.m / (rows * down))
         room = resident_clusters(down * across, num_sms)
