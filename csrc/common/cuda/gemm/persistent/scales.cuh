@@ -19,8 +19,8 @@ __device__ __forceinline__ uint32_t first_scales(const Tile& tile) {
 __device__ __forceinline__ void load_scales(const Problem& p, const Tile& tile,
                                             const TileSchedule& schedule, Shared& shared,
                                             int warp) {
-  named_barrier_sync(kScalesMayLoad,
-                     kScaleWarps * kWarpSize);  // each has made half of the mbarriers
+  // Each has made half of the mbarriers.
+  named_barrier_sync(kScalesMayLoad, kScaleWarps * kWarpSize);
   Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
   TileScheduler scheduler(schedule, tile.worker());
   const SmemTile first = {first_scales(tile)};
