@@ -30,20 +30,20 @@ class _Tile(NamedTuple):
 
 # As in csrc/gemm/cuda/int4/launchers.cuh.
 _SPLIT_TILES = (
-    _Tile(8, 64, 4, 135, 190, 1000),
-    _Tile(16, 64, 4, 150, 210, 1100),
-    _Tile(32, 64, 4, 175, 230, 1400),
-    _Tile(64, 64, 3, 245, 290, 2000),
-    _Tile(64, 128, 2, 460, 475, 2500),
-    _Tile(128, 128, 1, 650, 650, 3500),
+    _Tile(8, 64, 4, 153, 274, 1460),
+    _Tile(16, 64, 4, 163, 226, 1800),
+    _Tile(32, 64, 4, 189, 260, 1930),
+    _Tile(64, 64, 3, 231, 335, 3290),
+    _Tile(64, 128, 2, 430, 430, 2520),
+    _Tile(128, 128, 1, 628, 628, 4130),
 )
-_PERSISTENT_TILE = _Tile(128, 256, 1, 1170, 1170, 1500)
+_PERSISTENT_TILE = _Tile(128, 256, 1, 1220, 1220, 2010)
 _MAX_SPLITS = 8
 # Nanoseconds:
-_PART_OF_A_SPLIT, _STREAM_K = 150, 15000
-# A kernel that is this short leaves room for the next to start. A longer one gains more if no SM
-# can take more than its share of the blocks.
-_SHORT = 20000
+_PART_OF_A_SPLIT, _STREAM_K = 174, 14600
+# A kernel that is this short leaves room for all of the next to start, if it can. Any other gains
+# more if no SM can take more than its share of the blocks.
+_SHORT = 12000
 
 
 def candidates(m: int, n: int, k: int, num_sms: int) -> Iterator[Choice]:
@@ -78,7 +78,7 @@ def _split(tile: _Tile, tiles: int, steps: int, splits: int, num_sms: int) -> Ch
     step = max(blocks * tile.step, tile.lone_step)
     time = -(-steps // splits) * step + -(-blocks // tile.room) * tile.ends
     time += splits * _PART_OF_A_SPLIT
-    room = tile.room if time < _SHORT else min(blocks, tile.room)
+    room = tile.room if time < _SHORT and 2 * blocks <= tile.room else min(blocks, tile.room)
     return Choice(tile.tokens, tile.columns, splits, room, nanoseconds=time)
 
 
