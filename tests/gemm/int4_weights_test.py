@@ -76,7 +76,12 @@ def test_any_other_packing_is_refused_by_name(name, change, named):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("autogptq", "g_idx"), ("autoawq", "qzeros"), ("compressed_zeros", "weight_zero_point")],
+    [
+        ("autogptq", "g_idx"),
+        ("autoawq", "qzeros"),
+        ("compressed_zeros", "weight_zero_point"),
+        ("compressed_order", "weight_g_idx"),
+    ],
 )
 def test_a_tensor_that_is_missing_or_misshapen_is_named(name, key):
     tensors, config = checkpoint(name)

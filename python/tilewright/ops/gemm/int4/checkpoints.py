@@ -113,6 +113,8 @@ def _compressed_tensors(layer: _Layer) -> Unpacked:
     zeros = None
     if layer.has("weight_zero_point") or not any(s.get("symmetric", True) for s in schemes):
         zeros = _nibbles(layer.words("weight_zero_point", -(-n // 8), len(scales)).T)[:, :n]
+    if all(s.get("actorder") in ("group", "dynamic", True) for s in schemes):
+        layer.tensor("weight_g_idx", [k], INDEX_DTYPES)
     return Unpacked(codes, scales, zeros, layer.group_index("weight_g_idx", k))
 
 
