@@ -70,3 +70,13 @@ def test_a_missing_nvrtc_is_named_with_the_remedy(cache, monkeypatch):
     monkeypatch.setattr(sys, "prefix", str(cache))
     with pytest.raises(Unavailable, match=r"no NVRTC .* or set CUDA_HOME"):
         library.code_of(SMALL)
+
+
+def test_a_toolkit_that_is_only_on_the_path_gives_its_headers(tmp_path, monkeypatch):
+    for name in ("bin/nvcc", "include/cuda/std/type_traits"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.setattr("sys.path", [])
+    assert native_nvrtc._libcudacxx(tmp_path / "elsewhere") == (tmp_path / "include").resolve()

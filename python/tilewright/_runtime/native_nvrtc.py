@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -87,10 +88,13 @@ def _library() -> tuple[ctypes.CDLL, tuple[int, int], Path]:
             library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
             version = major.value, minor.value
             if version >= _OLDEST and (headers / "cuda_fp8.h").exists():
+                # NVRTC opens these by name alone, and only torch's own are on the loader's path.
+                for builtins in libraries.glob("libnvrtc-builtins.so.*.*"):
+                    ctypes.CDLL(str(builtins))
                 return library, version, headers
     raise Unavailable(
-        "no NVRTC of CUDA 12.8 or later was found; install a CUDA build of torch from its wheels, "
-        "or set CUDA_HOME"
+        "no NVRTC of CUDA 12.8 or later was found; "
+        f"run {native_toolchain.PIP_NVCC} or set CUDA_HOME"
     )
 
 
@@ -100,7 +104,10 @@ def _toolkits() -> Iterator[tuple[Path, Path]]:
         nvidia = Path(entry, "nvidia").absolute()
         yield from ((home / "lib", home / "include") for home in nvidia.glob("cu[0-9]*"))
         yield nvidia / "cuda_nvrtc/lib", nvidia / "cuda_runtime/include"  # CUDA 12
-    for home in (os.environ.get("CUDA_HOME") or "/usr/local/cuda", sys.prefix):
+    on_path = [Path(nvcc).resolve().parents[1]] if (nvcc := shutil.which("nvcc")) else []
+    for home in filter(
+        None, (os.environ.get("CUDA_HOME"), *on_path, "/usr/local/cuda", sys.prefix)
+    ):
         yield from ((Path(home, name), Path(home, "include")) for name in ("lib64", "lib"))
 
 
