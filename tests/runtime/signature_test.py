@@ -190,7 +190,7 @@ def test_a_known_signature_lets_no_bad_call_through(allocations):
     for arguments, named in [
         ({"a": a.clone().requires_grad_()}, "grad"),
         ({"b": a[:3]}, "b"),
-        ({"out_dtype": torch.int8}, "out_dtype"),
+        ({"out_dtype": torch.int16}, "out_dtype"),
         ({"out_dtype": []}, "out_dtype"),
         ({"backend": []}, "backend"),
         ({"a": whole, "b": whole, "alpha": 0.5}, "alpha"),
