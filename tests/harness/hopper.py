@@ -31,6 +31,6 @@ def pretend():
 
 def _cuda_modules():
     ops = Path(tilewright.__path__[0], "ops")
-    for path in ops.glob("**/cuda/[a-z]*.py"):
+    for path in (*ops.glob("**/cuda/[a-z]*.py"), *ops.glob("**/cuda.py")):
         parts = path.relative_to(ops).with_suffix("").parts
         yield importlib.import_module(".".join(["tilewright.ops", *parts]))
