@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
+from tilewright._runtime.checks import INDEX_DTYPES, Checker
+from tilewright.ops.lora import checks
 from tilewright.ops.lora.calls import Apply, Expand, Shrink, Update, slices_and_rank
 from tilewright.ops.lora.table import Layout
 
 LORA_MAX_RANK = 512
-DTYPES = (*HALF_DTYPES, torch.float32)
 
 
 def update(check: Checker, call: Update) -> None:
@@ -29,25 +29,25 @@ def shrink(check: Checker, call: Shrink) -> None:
     slices, rank = _input_side(check, call)
     if not call.packed:  # or else S and R came from it
         _written_hidden(check, call, slices, rank)
-    _ranks(check, call, slices)
+    checks.ranks(check, call.ranks, slices, call.max_loras)
 
 
 def expand(check: Checker, call: Expand) -> None:
-    _rows(check, call, "y", call.y, DTYPES, written=True)
+    _rows(check, call, "y", call.y, checks.DTYPES, written=True)
     _slices(check, "b", call.b)
     shape: list[int | str] = [len(call.b), call.tokens, "R"]
     check.tensor("hidden", call.hidden, shape, (torch.float32, call.y.dtype))
     check.integer("the rank of hidden", call.hidden.shape[2], min=0, max=LORA_MAX_RANK)
     _b(check, call, call.hidden.shape[2], call.y.dtype)
-    _room_in_y(check, call)
+    checks.room_in_y(check, call.y, call.b, call.offset)
     check.flag("accumulate", call.accumulate)
-    _ranks(check, call, len(call.b))
+    checks.ranks(check, call.ranks, len(call.b), call.max_loras)
 
 
 def apply(check: Checker, call: Apply) -> None:
     adapters(check, call)
     _rows(check, call, "y", call.y, [call.x.dtype], written=True)
-    _room_in_y(check, call)
+    checks.room_in_y(check, call.y, call.b, call.offset)
 
 
 def adapters(check: Checker, call: Apply) -> None:
@@ -57,14 +57,11 @@ def adapters(check: Checker, call: Apply) -> None:
     if len(call.b) != slices:
         check.wrong_value("b", f"{slices} tensors, like a", len(call.b))
     _b(check, call, rank, call.x.dtype)
-    _ranks(check, call, slices)
+    checks.ranks(check, call.ranks, slices, call.max_loras)
 
 
 def _table(check: Checker, call: Update | Shrink | Expand | Apply) -> None:
-    length = Layout(call.max_loras, call.max_tokens).length
-    check.tensor("plan", call.table, [length], [torch.int32])
-    if not call.table.is_contiguous():
-        check.wrong_value("plan", "a contiguous table", f"stride {call.table.stride(0)}")
+    checks.table(check, call.table, Layout(call.max_loras, call.max_tokens).length)
 
 
 def _rows(
@@ -89,14 +86,12 @@ def _rows(
 
 def _input_side(check: Checker, call: Shrink | Apply) -> tuple[int, int]:
     """Check x, a and the scale, and return S and R."""
-    _rows(check, call, "x", call.x, DTYPES)
+    _rows(check, call, "x", call.x, checks.DTYPES)
     check.flag("packed", call.packed)
     _slices(check, "a", call.a)
     slices, rank = _packed_a(check, call) if call.packed else _separate_a(check, call)
     check.integer("the rank of a", rank, min=0, max=LORA_MAX_RANK)
-    check.number("scale", call.scale)
-    if call.scales is not None:
-        check.tensor("scale", call.scales, [call.max_loras], [torch.float32])
+    checks.scale(check, call.scale, call.scales, call.max_loras)
     return slices, rank
 
 
@@ -139,14 +134,6 @@ def _b(check: Checker, call: Expand | Apply, rank: int, dtype: torch.dtype) -> N
         _weights(check, f"b[{index}]", b, (call.max_loras, "N", rank), dtype)
 
 
-def _room_in_y(check: Checker, call: Expand | Apply) -> None:
-    check.integer("offset", call.offset, min=0)
-    end = call.offset + sum(b.shape[-2] for b in call.b)
-    if call.y.shape[1] < end:
-        expected = f"at least {end} columns wide (offset plus the widths of b)"
-        check.wrong_value("y", expected, call.y.shape[1])
-
-
 def _slices(check: Checker, name: str, weights: object) -> None:
     if not isinstance(weights, list | tuple):
         check.wrong_type(name, "a list or tuple of tensors, one per slice", type(weights).__name__)
@@ -159,10 +146,3 @@ def _weights(
 ) -> None:
     stacked = isinstance(weights, Tensor) and weights.dim() == 4
     check.tensor(name, weights, [shape[0], 1, *shape[1:]] if stacked else shape, [dtype])
-
-
-def _ranks(check: Checker, call: Shrink | Expand | Apply, slices: int) -> None:
-    if call.ranks is not None:
-        per_slice = isinstance(call.ranks, Tensor) and call.ranks.dim() == 2
-        shape = [slices, call.max_loras] if per_slice else [call.max_loras]
-        check.tensor("ranks", call.ranks, shape, [torch.int32])

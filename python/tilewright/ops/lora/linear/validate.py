@@ -1,7 +1,7 @@
 """What `lora_linear` accepts."""
 
 from tilewright._runtime.checks import Checker
-from tilewright.ops.lora import validate
+from tilewright.ops.lora import checks, validate
 from tilewright.ops.lora.linear.calls import Linear, apply_of
 
 
@@ -17,5 +17,5 @@ def linear(check: Checker, call: Linear) -> None:
 
 
 def operands(check: Checker, call: Linear) -> None:
-    check.tensor("x", call.x, ["T", "K"], validate.DTYPES)
+    check.tensor("x", call.x, ["T", "K"], checks.DTYPES)
     check.tensor("weight", call.weight, ["N", call.x.shape[1]], [call.x.dtype])

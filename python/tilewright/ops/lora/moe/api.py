@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
+from tilewright.ops.lora.api import split_scale
 from tilewright.ops.lora.moe import cuda, validate
 from tilewright.ops.lora.moe import torch as pytorch
 from tilewright.ops.lora.moe.calls import Apply
@@ -54,7 +55,7 @@ def lora_moe_apply(
         Checker(APPLY.name).wrong_type("plan", "a MoeLoraPlan", type(plan).__name__)
     follows_rows = plan._idle is not None and isinstance(x, Tensor) and x.ndim
     tokens = x.shape[0] if follows_rows else plan._tokens
-    number, scales = (1.0, scale) if isinstance(scale, Tensor) else (scale, None)
+    number, scales = split_scale(scale)
     planned = plan._table, *plan._sizes, tokens
     call = Apply(x, a, b, y, *planned, number, scales, offset, topk_weights, ranks, accumulate)
     APPLY.unless(plan._idle, call, backend)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
+from tilewright._runtime.checks import INDEX_DTYPES, Checker
+from tilewright.ops.lora import checks
 from tilewright.ops.lora.moe.calls import Apply, Update, layout_of
 from tilewright.ops.lora.validate import LORA_MAX_RANK
-
-_DTYPES = (*HALF_DTYPES, torch.float32)
 
 
 def same_tokens(op: str, ids: object, topk_ids: object) -> None:
@@ -21,7 +20,7 @@ def same_tokens(op: str, ids: object, topk_ids: object) -> None:
 
 
 def update(check: Checker, call: Update) -> None:
-    _table(check, call)
+    checks.table(check, call.table, layout_of(call).length)
     check.tensor("token_lora_ids", call.ids, ["T"], INDEX_DTYPES)
     check.tensor("topk_ids", call.topk_ids, ["T", call.top_k], INDEX_DTYPES)
     _fits(check, call, "topk_ids", call.topk_ids.shape[0])
@@ -44,8 +43,8 @@ def update_indices(check: Checker, call: Update) -> None:
 
 def apply(check: Checker, call: Apply) -> None:
     per_pair = isinstance(call.x, Tensor) and call.x.dim() > 2
-    check.tensor("x", call.x, ["T", call.top_k, "K"] if per_pair else ["T", "K"], _DTYPES)
-    _table(check, call)
+    check.tensor("x", call.x, ["T", call.top_k, "K"] if per_pair else ["T", "K"], checks.DTYPES)
+    checks.table(check, call.table, layout_of(call).length)
     _fits(check, call, "x", call.tokens)
     if call.x.shape[0] != call.tokens:
         expected = f"{call.tokens} rows long, like the ids last given to plan.update"
@@ -53,26 +52,12 @@ def apply(check: Checker, call: Apply) -> None:
     check.tensor("y", call.y, [call.tokens, call.top_k, "columns"], [call.x.dtype], written=True)
 
     _matrices(check, call)
-    check.integer("offset", call.offset, min=0)
-    if call.y.shape[2] < (end := call.offset + sum(b.shape[2] for b in call.b)):
-        expected = f"at least {end} columns wide (offset plus the widths of b)"
-        check.wrong_value("y", expected, call.y.shape[2])
-
-    check.number("scale", call.scale)
-    if call.scales is not None:
-        check.tensor("scale", call.scales, [call.max_loras], [torch.float32])
-    if call.ranks is not None:
-        slices = [len(call.a)] * (isinstance(call.ranks, Tensor) and call.ranks.dim() == 2)
-        check.tensor("ranks", call.ranks, [*slices, call.max_loras], [torch.int32])
+    checks.room_in_y(check, call.y, call.b, call.offset)
+    checks.scale(check, call.scale, call.scales, call.max_loras)
+    checks.ranks(check, call.ranks, len(call.a), call.max_loras)
     if call.topk_weights is not None:
         check.tensor("topk_weights", call.topk_weights, [call.tokens, call.top_k], [torch.float32])
     check.flag("accumulate", call.accumulate)
-
-
-def _table(check: Checker, call: Update | Apply) -> None:
-    check.tensor("plan", call.table, [layout_of(call).length], [torch.int32])
-    if not call.table.is_contiguous():
-        check.wrong_value("plan", "a contiguous table", f"stride {call.table.stride(0)}")
 
 
 def _fits(check: Checker, call: Update | Apply, name: str, tokens: int) -> None:
