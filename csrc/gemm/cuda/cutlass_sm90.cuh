@@ -94,10 +94,10 @@ class CutlassSm90 {
     pdl_wait();
 
     if (group == 0) {
-      warpgroup_reg_dealloc<40>();
+      warpgroup_reg_dealloc<kPingpong ? 24 : 40>();
       if (loads) load(params, pipeline);
     } else {
-      warpgroup_reg_alloc<232>();
+      warpgroup_reg_alloc<kPingpong ? 240 : 232>();
       multiply(params, pipeline, barriers, group - 1);
     }
   }
@@ -198,7 +198,7 @@ class CutlassSm90 {
                                                          Coord3 coord) {
     constexpr int kValues = cute::size<0>(typename Accs::layout_type{});
     unrolled<kMBlocks>([&](int m) {
-      finish_subtiles<D::kTileN>(
+      finish_subtiles<D::kTileN, std::is_integral_v<Acc>>(
           params.problem, params.epilogue, buffer, coord, D::kTileN,
           [&](int i) { return Widened<Acc>(acc(i % kValues, m, i / kValues)); });
       coord.row += 16 * kTileWarps;

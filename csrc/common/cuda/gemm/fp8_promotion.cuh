@@ -9,7 +9,6 @@ namespace tilewright::gemm {
 struct NoFactors {
   template <class... Place>
   __device__ void read(Place...) {}
-  __device__ float operator[](int) const { return 1; }
 };
 
 template <int kColumns>
@@ -29,7 +28,13 @@ class Fp8Promotion {
   template <class Factors = NoFactors>
   __device__ __forceinline__ void add_to(float* total, const Factors& factors = {}) {
     part_.fence_operand();
-    unrolled<kColumns / 2>([&](int i) { total[i] = fmaf(part_[i], factors[i], total[i]); });
+    unrolled<kColumns / 2>([&](int i) {
+      if constexpr (std::is_same_v<Factors, NoFactors>) {
+        total[i] += part_[i];
+      } else {
+        total[i] = fmaf(part_[i], factors[i], total[i]);
+      }
+    });
     unrolled<kColumns / 2>([&](int i) { fence_operand(total[i]); });
   }
 

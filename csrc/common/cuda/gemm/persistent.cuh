@@ -1,5 +1,5 @@
 // The persistent GEMM of a linear layer, with both operands K-major. Its tile is chosen at run
-// time, so that the number of tiles suits the GPU: 1, 2 or 4 M blocks of 64 rows, and a multiple of
+// time, so that the number of tiles suits the GPU: 1 to 4 M blocks of 64 rows, and a multiple of
 // 8 columns.
 //
 // Blocks stay resident, in clusters that share operands. A warp loads each operand (producer.cuh)
@@ -40,10 +40,11 @@ struct Params {
 };
 
 // Ends a warpgroup's M blocks of a work tile, one after the other.
-template <int kColumns, class Acc, class Problem>
+template <bool kExpectsScales, int kColumns, class Acc, class Problem>
 __device__ __forceinline__ void finish_m_blocks(const Params<Problem>& params, const WorkTile& work,
                                                 int group, TmaStoreBuffer& buffer,
                                                 Accumulator<kColumns, Acc>& acc) {
+  using Kind = EpilogueParams::Kind;
   constexpr int kAccs = kColumns / 2;
   const Tile& tile = params.tile;
   const int block = tile.place_down() + tile.place_across() * tile.down;
@@ -52,15 +53,18 @@ __device__ __forceinline__ void finish_m_blocks(const Params<Problem>& params, c
     const Coord3 coord = {work.out_batch, work.tile_m * tile.rows() + m_block * kMBlockRows,
                           work.tile_n * tile.columns};
     const auto acc_at = [&](int i) { return acc[i]; };
-    if (params.epilogue.kind > EpilogueParams::Kind::kBare || params.schedule.chained_tiles > 0) {
+    const auto kind = params.schedule.chained_tiles ? Kind::kAny : params.epilogue.kind;
+    if (kind > (kExpectsScales ? Kind::kScales : Kind::kBare)) {
       const int warp = 4 * (block * tile.m_blocks + m_block) + warp_index() % 4;
       if (take_turn<Acc, kAccs>(params.schedule, work, warp, tile.warps_of_m_blocks(), acc,
                                 tile.columns / 2)) {
         finish_subtiles<kColumns>(params.problem, params.epilogue, buffer, coord, tile.columns,
                                   acc_at);
       }
+    } else if (kExpectsScales && kind == Kind::kScales) {
+      finish_plain_subtiles<kColumns, true>(params.problem, buffer, coord, tile.columns, acc_at);
     } else {
-      finish_bare_subtiles<kColumns>(params.problem, buffer, coord, tile.columns, acc_at);
+      finish_plain_subtiles<kColumns>(params.problem, buffer, coord, tile.columns, acc_at);
     }
     if (m_block + kMaxConsumers >= tile.m_blocks) return;
     unrolled<kAccs / 2>([&](int i) { acc[i] = acc[kAccs / 2 + i]; });
@@ -88,7 +92,8 @@ __device__ __forceinline__ void multiply(const typename Design::Params& params, 
     // and neighbours share their reads of the L2.
     if (ended.is_last) pdl_launch_dependents();
     if constexpr (kHasTail<typename Design::Tail>) mainloop.run_tail(p, acc);
-    finish_m_blocks(params, ended.work, group, buffer, acc);
+    constexpr bool kExpectsScales = sizeof(typename Design::T) == 1 && !Design::kHasBlockScales;
+    finish_m_blocks<kExpectsScales>(params, ended.work, group, buffer, acc);
     if (ended.is_last) break;
     mainloop.consumer_wait();
   }
@@ -174,7 +179,8 @@ struct Design {
     constexpr int kManySteps = 32;
     Tile tile = {p.tile_m / kMBlockRows, p.tile_n, p.cluster_m, p.cluster_n};
     if (!Loop::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
-    tile.pipeline.stage_rows = tile.rows() + tile.columns + kHasBlockScales * rows_of_scales(tile);
+    tile.pipeline.stage_rows =
+        tile.rows() + tile.columns + kHasBlockScales * rows_of_scales(tile.rows());
     const int steps = p.k / D::kTileK / p.splits;
     constexpr int kBytes = kSharedBytes - Tail::kReservedBytes;
     const int enough = std::min(steps < kManySteps ? 4 : 8, tile.stages_beside(1, kBytes));

@@ -54,16 +54,28 @@ struct alignas(128) TmaStoreDescriptor {  // as tensor maps are since CUDA 13
   }
 };
 
+// `values` is a lane's part of a subtile, as a tensor core leaves it.
+__device__ __forceinline__ void round_subtile(Fragment (&blocks)[4], const float (&values)[2][16],
+                                              Type type) {
+  const auto round = [&](auto zero) {
+    unrolled<16>([&](int i) {
+      const float* two = values[i % 2] + i / 2 * 2;
+      blocks[i / 4].pairs[i % 4] = pack<decltype(zero)>(two[0], two[1]);
+    });
+  };
+  type == Type::kBf16 ? round(bf16{}) : round(fp16{});
+}
+
 class TmaStoreBuffer {
  public:
   __device__ TmaStoreBuffer(const TmaStoreDescriptor& store, SmemTile first)
       : store_(store), first_(first) {}
 
-  // `values` is a lane's part of a subtile, as a tensor core leaves it. `coord` is the subtile's.
+  // `coord` is the subtile's.
   __device__ __forceinline__ void send(const float (&values)[2][16], Type type, Coord3 coord,
                                        bool is_narrow) {
     Fragment blocks[4];
-    type == Type::kBf16 ? round<bf16>(blocks, values) : round<fp16>(blocks, values);
+    round_subtile(blocks, values, type);
     if (used_ == store_.places) clear();
     const SmemTile subtile = first_.below(used_++ * kSubtileSide);
     fill(subtile, blocks);
@@ -82,15 +94,6 @@ class TmaStoreBuffer {
 
  private:
   __device__ static bool leads() { return thread_in_group() == 0; }
-
-  template <class T>
-  __device__ __forceinline__ static void round(Fragment (&blocks)[4],
-                                               const float (&values)[2][16]) {
-    unrolled<16>([&](int i) {
-      const float* two = values[i % 2] + i / 2 * 2;
-      blocks[i / 4].pairs[i % 4] = pack<T>(two[0], two[1]);
-    });
-  }
 
   __device__ __forceinline__ void fill(SmemTile subtile, const Fragment (&blocks)[4]) const {
     const int lane = lane_index(), warp = warp_index() % 4;

@@ -24,23 +24,27 @@ class HeldVectors {
     read_bias(column_biases_, p.column_bias, column);
   }
 
-  // Scales and shifts the next subtile, as `Epilogue` does when alpha is 1 and there is no c.
-  __device__ __forceinline__ void apply(float (&values)[2][16]) {
-    unrolled<16>([&](int j) {
-      const int holder = j / 2 * 4 + lane_part();
-      const float scale = __shfl_sync(kAllLanes, column_scales_[j % 2], holder);
-      const float bias = __shfl_sync(kAllLanes, column_biases_[j % 2], holder);
-      unrolled<2>([&](int i) {
-        const float scaled = times(values[i][j], times(row_scales_[i], scale));
-        values[i][j] = plus(plus(scaled, bias), row_biases_[i]);
-      });
-    });
-    unrolled<2 * kSubtiles - 2>([&](int i) {
-      column_scales_[i] = column_scales_[i + 2], column_biases_[i] = column_biases_[i + 2];
-    });
+  // Each takes the next subtile, and does as `Epilogue` does.
+  __device__ __forceinline__ void scale(float (&values)[2][16]) {
+    visit_next(values, column_scales_,
+               [&](float& x, int i, float scale) { x = times(x, times(row_scales_[i], scale)); });
+  }
+  __device__ __forceinline__ void add_bias(float (&values)[2][16]) {
+    visit_next(values, column_biases_,
+               [&](float& x, int i, float bias) { x = plus(plus(x, bias), row_biases_[i]); });
   }
 
  private:
+  template <class Visit>
+  __device__ __forceinline__ static void visit_next(float (&values)[2][16],
+                                                    float (&held)[2 * kSubtiles], Visit visit) {
+    unrolled<16>([&](int j) {
+      const float own = __shfl_sync(kAllLanes, held[j % 2], j / 2 * 4 + lane_part());
+      unrolled<2>([&](int i) { visit(values[i][j], i, own); });
+    });
+    unrolled<2 * kSubtiles - 2>([&](int i) { held[i] = held[i + 2]; });
+  }
+
   template <class T, int kCount, class Index>
   __device__ __forceinline__ static void read(float (&target)[kCount], const Vector& vector,
                                               float absent, Index index) {

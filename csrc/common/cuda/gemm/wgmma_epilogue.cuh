@@ -11,7 +11,7 @@ namespace tilewright::gemm {
 
 // How a launch's tiles end.
 struct EpilogueParams {
-  enum class Kind { kBare, kVectorsAndActivation, kAny };
+  enum class Kind { kBare, kScales, kVectorsAndActivation, kAny };
 
   TmaStoreDescriptor store;
   Kind kind;
@@ -23,12 +23,14 @@ struct EpilogueParams {
   // For each launch: `p` has the call's addresses and alpha.
   void retarget(const Problem& p) {
     store.retarget(p.out);
-    bool is_bare = p.activation == Activation::kNone;
     bool is_usual = store.places && p.alpha == 1 && !p.c.data;
-    for (const Vector& vector : {p.row_scale, p.column_scale, p.row_bias, p.column_bias}) {
-      is_bare &= !vector.data, is_usual &= vector.stride <= INT_MAX;
-    }
-    kind = !is_usual ? Kind::kAny : is_bare ? Kind::kBare : Kind::kVectorsAndActivation;
+    for (const Vector& vector : {p.row_scale, p.column_scale, p.row_bias, p.column_bias})
+      is_usual &= vector.stride <= INT_MAX;
+    const bool has_bias = p.row_bias.data || p.column_bias.data;
+    kind = !is_usual                                       ? Kind::kAny
+           : has_bias || p.activation != Activation::kNone ? Kind::kVectorsAndActivation
+           : p.row_scale.data || p.column_scale.data       ? Kind::kScales
+                                                           : Kind::kBare;
   }
 #endif
 };
@@ -41,33 +43,38 @@ __device__ __forceinline__ auto acc_in_subtile(AccAt acc_at, int subtile, int i,
   return index < kMaxColumns / 2 ? acc_at(index) : 0;
 }
 
-// `finish_subtiles`, for a bare epilogue.
-template <int kMaxColumns, class AccAt>
-__device__ __forceinline__ void finish_bare_subtiles(const Problem& p, TmaStoreBuffer& buffer,
-                                                     Coord3 coord, int columns, AccAt acc_at) {
+// `finish_subtiles`, for a bare epilogue, or one of scales alone.
+template <int kMaxColumns, bool kHasScales = false, class AccAt>
+__device__ __forceinline__ void finish_plain_subtiles(const Problem& p, TmaStoreBuffer& buffer,
+                                                      Coord3 coord, int columns, AccAt acc_at) {
+  constexpr int kSubtiles = ceil_div(kMaxColumns, kSubtileSide);
   if (coord.row >= p.m) return;
   const int end = coord.column + columns;
+  HeldVectors<kSubtiles> scales(p, coord.row + warp_index() % 4 * 16, coord.column);
   buffer.clear();
 #pragma unroll
-  for (int subtile = 0; subtile < ceil_div(kMaxColumns, kSubtileSide);
-       ++subtile, coord.column += kSubtileSide) {
+  for (int subtile = 0; subtile < kSubtiles; ++subtile, coord.column += kSubtileSide) {
     if (coord.column >= min(end, p.n)) return;
     float values[2][16];
     for_each(values, [&](float& value, int i, int j) {
       value = float(acc_in_subtile<kMaxColumns>(acc_at, subtile, i, j));
     });
+    if constexpr (kHasScales) scales.scale(values);
     buffer.send(values, p.out.type, coord, end - coord.column < kSubtileSide);
   }
 }
 
-// Finishes 64 rows from `coord` on, and `columns` columns of at most `kMaxColumns`.
-template <int kMaxColumns, class P, class AccAt>
+// Finishes 64 rows from `coord` on, and `columns` columns of at most `kMaxColumns`. Scales alone
+// get a loop of their own only if `kExpectsScales`.
+template <int kMaxColumns, bool kExpectsScales = false, class P, class AccAt>
 __device__ __forceinline__ void finish_subtiles(const P& p, const EpilogueParams& epilogue,
                                                 TmaStoreBuffer& buffer, Coord3 coord, int columns,
                                                 AccAt acc_at) {
   constexpr int kSubtiles = ceil_div(kMaxColumns, kSubtileSide);
   if (epilogue.kind == EpilogueParams::Kind::kBare)
-    return finish_bare_subtiles<kMaxColumns>(p, buffer, coord, columns, acc_at);
+    return finish_plain_subtiles<kMaxColumns>(p, buffer, coord, columns, acc_at);
+  if (kExpectsScales && epilogue.kind == EpilogueParams::Kind::kScales)
+    return finish_plain_subtiles<kMaxColumns, true>(p, buffer, coord, columns, acc_at);
   if (coord.row >= p.m || coord.column >= p.n) return;
   const int row = coord.row + warp_index() % 4 * 16, end = coord.column + columns;
 
@@ -95,11 +102,11 @@ __device__ __forceinline__ void finish_subtiles(const P& p, const EpilogueParams
   };
 
   if (epilogue.store.places) buffer.clear();
-  if (epilogue.kind == EpilogueParams::Kind::kVectorsAndActivation) {
+  if (epilogue.kind != EpilogueParams::Kind::kAny) {
     HeldVectors<kSubtiles> vectors(p, row, coord.column);
     return with_activation<float>(p.activation, [&](auto function) {
       for_each_subtile(0.0f, [&](float (&values)[2][16], int column) {
-        vectors.apply(values);
+        vectors.scale(values), vectors.add_bias(values);
         for_each(values, [&](float& x, int, int) { x = function(x); });
         send(values, column);
       });

@@ -117,7 +117,7 @@ class Grouped : public LauncherOf<Problem> {
     persistent::Tile tile = {persistent::kMaxConsumers, p.tile_m, 1, 1};
     if (!Loop<T>::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
     tile.pipeline.stage_rows =
-        tile.rows() + tile.columns + kIsFp8<T> * persistent::rows_of_scales(tile);
+        tile.rows() + tile.columns + kIsFp8<T> * persistent::rows_of_scales(p.tile_m);
     tile.pipeline.stages =
         tile.stages_beside(0, persistent::kSharedBytes - kScatterBytes - sizeof(Shared));
     return tile;

@@ -7,8 +7,8 @@
 namespace tilewright::gemm::persistent {
 
 // The rows of an smem tile that they take, which leave the next stage aligned.
-inline int rows_of_scales(const Tile& tile) {
-  return ceil_div(scale_offset(tile.rows()), SmemTile::kAlignment) * 8;
+inline int rows_of_scales(int rows_of_a) {
+  return ceil_div(scale_offset(rows_of_a), SmemTile::kAlignment) * 8;
 }
 
 __device__ __forceinline__ uint32_t first_scales(const Tile& tile) {
