@@ -29,7 +29,7 @@ from tilewright.ops.gemm.cuda import candidates
 from tilewright.ops.gemm.cuda.candidates import PERSISTENT_ROWS, Tiling, persistent_widths
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
 
-*SWAP_AB, PERSISTENT = [kernel for kernel in PREBUILT if kernel.has_block_scales]
+*SWAP_AB, PERSISTENT, _ = [kernel for kernel in PREBUILT if kernel.has_block_scales]
 on_cuda = pytest.mark.backends("cuda")
 
 

@@ -33,12 +33,11 @@ def resolved(case, **fields):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, E4M3, INT8], ids=str)
-def test_few_rows_spread_over_the_gpu_and_many_take_large_tiles(dtype):
-    few, many = chosen(Case(16, 4096, 14336, dtype)), chosen(Case(4096, 4096, 4096, dtype))
+def test_few_rows_spread_over_the_gpu_and_many_hide_their_epilogues(dtype):
+    few, many = (chosen(Case(*s, dtype, out=BF16)) for s in [(16, 4096, 14336), (4096,) * 3])
     assert few.kernel.schedule == "swap_ab"
     assert 4096 // few.kernel.tile[1] * few.splits >= 0.9 * NUM_SMS
-    assert (many.kernel.schedule, many.splits) == ("persistent", 1)
-    assert many.tiling.rows * many.tiling.columns == 128 * 256
+    assert many.kernel.schedule == ("overlap" if dtype == E4M3 else "pingpong")
 
 
 @pytest.mark.parametrize("layouts", ["rcrr", "rcrc"])

@@ -25,7 +25,8 @@ from tilewright.ops.gemm.cuda.problem import NAMES
 pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
 DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"i32": INT8}
-PLAIN = [kernel for kernel in PREBUILT if not kernel.has_block_scales]  # see block_scales_test.py
+# block_scales_test.py and overlap_test.py have the rest.
+PLAIN = [k for k in PREBUILT if not k.has_block_scales and k.schedule != "overlap"]
 SWAP_AB = [kernel for kernel in PLAIN if kernel.schedule == "swap_ab"]
 PERSISTENT = [kernel for kernel in PLAIN if kernel.schedule == "persistent"]
 SWEPT_TILINGS = [
@@ -35,6 +36,7 @@ SWEPT_TILINGS = [
     Tiling(128, 136, 2, 2),
     Tiling(64, 200, 1, 4),
     Tiling(128, 208, 2, 1),
+    Tiling(192, 96, 1, 2),
     Tiling(256, 72, 1, 2),
     Tiling(256, 128, 2, 1),
 ]

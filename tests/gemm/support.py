@@ -11,7 +11,7 @@ from kernels.gemm.cases import make_inputs
 from tests import harness
 from tests.harness.execution import copied
 from tilewright.ops.gemm import block_scales
-from tilewright.ops.gemm.calls import GemmCall
+from tilewright.ops.gemm.calls import ACTIVATIONS, GemmCall
 from tilewright.ops.gemm.cuda.problem import describe
 
 
@@ -63,4 +63,6 @@ def cuda_problem(case):
         scales = [
             torch.empty(s, device="meta") for s in block_scales.shapes(case.m, case.n, case.k)
         ]
-    return describe(GemmCall(a, b, None, out, *scales, None, 1.0, 0.0, 0, case.allow_tf32, None))
+    c, bias = out if case.beta else None, out.new_empty(case.n) if case.bias else None
+    options = 1.0, case.beta, ACTIVATIONS.index(case.activation), case.allow_tf32, None
+    return describe(GemmCall(a, b, c, out, *scales, bias, *options))

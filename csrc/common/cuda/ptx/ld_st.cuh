@@ -38,6 +38,13 @@ __device__ __forceinline__ Packed<kCount> load_vector(const void* source, bool w
   return values;
 }
 
+// Leaves `value` as it is if not `wanted`.
+__device__ __forceinline__ void load_word(float& value, const float* source, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.f32 %0, [%1]; }"
+               : "+f"(value)
+               : "l"(source), "r"(int{wanted}));
+}
+
 __device__ __forceinline__ void store_vector(void* target, const Packed<8>& values,
                                              bool wanted = true) {
   const uint32_t* v = values.pairs;

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright._runtime import modes
-from tilewright.ops.gemm.cuda.kernels import FP8, PREBUILT, Kernel
+from tilewright.ops.gemm.cuda.kernels import FP8, PREBUILT, TYPES, Kernel
 from tilewright.ops.gemm.cuda.problem import Problem
 
 _CLUSTER_SPLITS = range(1, 9)
 _MIN_STEPS_OF_A_PART = 4
+_TURN = 4  # the steps that an overlap kernel takes at least
 # A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
 _SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
 
-PERSISTENT_ROWS = (64, 128, 256)
+PERSISTENT_ROWS = (64, 128, 192, 256)
 PERSISTENT_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _MAX_WAVES_OF_LARGE_CLUSTERS = 2
 _WIDTHS_OF_A_KIND = 8
@@ -88,10 +89,17 @@ def _variants(choice: Choice, num_sms: int) -> Iterator[Choice]:
     if schedule == "persistent":
         yield from (choice._replace(own_tiling=tiling) for tiling in _tilings(p, num_sms))
     elif schedule != "swap_ab":
-        yield choice
+        yield from [choice] * (schedule != "overlap" or _suits_overlap(choice))
     elif p.m <= p.n or p.has_block_scales:  # it streams b, the larger operand if it may choose
         most = 1 if modes.batch_invariant else choice.steps // _MIN_STEPS_OF_A_PART
         yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n == 1 or n <= most)
+
+
+def _suits_overlap(choice: Choice) -> bool:
+    p = choice.problem
+    has_extras = p.has_c_or_activation or (p.has_bias and p.has_block_scales)
+    in_vectors = TYPES[p.out.type] == 2 and p.out.has_vector_rows and p.n % 8 == 0
+    return in_vectors and choice.steps >= _TURN and not (has_extras or p.is_transposed)
 
 
 def persistent_widths(rows: int, type_name: str, has_block_scales: bool = False) -> range:
@@ -103,7 +111,8 @@ def persistent_widths(rows: int, type_name: str, has_block_scales: bool = False)
 def _tilings(p: Problem, num_sms: int) -> Iterator[Tiling]:
     """For each height and cluster, the narrowest tile for each of the fewest numbers of waves."""
     for rows, (down, across) in itertools.product(PERSISTENT_ROWS, PERSISTENT_CLUSTERS):
-        if rows > 64 and rows // 2 >= p.m:
+        # fp8's warpgroups hide each other's promotion only if they have as many M blocks.
+        if rows - 64 >= p.m or (rows == 192 and p.a.type in FP8):
             continue
         high = p.batches * math.ceil(p.m / (rows * down))
         room = resident_clusters(down * across, num_sms)

@@ -31,7 +31,7 @@ class Operands(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    schedule: str  # one of GemmConfig's, or "persistent" or "swap_ab"
+    schedule: str  # one of GemmConfig's, or "persistent", "swap_ab" or "overlap"
     operands: Operands
     accumulator: str
     # A persistent kernel chooses these three at run time, and is named for a large tile's.
@@ -93,6 +93,10 @@ def _prebuilt() -> Iterator[Kernel]:
         for *tile, stages in _SWAP_AB_SHAPES:
             yield Kernel("swap_ab", k_major, accumulator, (*tile, tile_k), stages)
         yield Kernel("persistent", k_major, accumulator, (256, 128, tile_k), 4, (2, 1))
+        if name in FP8:
+            yield Kernel("overlap", k_major, accumulator, (128, 128, tile_k), 6)
+        else:
+            yield Kernel("pingpong", k_major, accumulator, (128, 128, tile_k), 6, (2, 1))
         if TYPES[name] == 2:
             plain = k_major._replace(b_is_k_major=False)
             yield Kernel("cooperative", plain, accumulator, (128, 256, tile_k), 4, (2, 1))

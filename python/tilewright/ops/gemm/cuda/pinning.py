@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from tilewright._runtime import modes
-from tilewright.ops.gemm.config import GemmConfig
+from tilewright.ops.gemm.config import SCHEDULES, GemmConfig
 from tilewright.ops.gemm.cuda import tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates
 from tilewright.ops.gemm.cuda.kernels import CUTLASS_SM90, FP8, TYPES, Kernel, Operands, simt
@@ -22,7 +22,7 @@ def pins_a_kernel(config: GemmConfig) -> bool:
 
 
 def matches(config: GemmConfig, kernel: Kernel) -> bool:
-    if kernel.schedule in ("persistent", "swap_ab"):  # no config names these
+    if kernel.schedule not in SCHEDULES:
         return kernel.schedule == "persistent" and not pins_a_kernel(config)
     wanted = config.tile, config.stages, config.cluster, config.schedule
     own = kernel.tile, kernel.stages, kernel.cluster, kernel.schedule

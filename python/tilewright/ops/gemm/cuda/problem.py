@@ -66,6 +66,8 @@ class Problem(NamedTuple):
     scale_strides: tuple[int, int]  # along m and along n
     accumulator: str
     is_exact_fp32: bool
+    has_bias: bool
+    has_c_or_activation: bool
     is_transposed: bool = False
     block_scales: tuple[Matrix, ...] = ()  # a's and b's, with steps as columns. Never transposed
 
@@ -107,6 +109,8 @@ def describe(call: GemmCall) -> Problem:
         scale_strides=scale_strides(call),
         accumulator=NAMES[dtypes.accumulator(call.a.dtype, call.b.dtype)],
         is_exact_fp32=call.a.dtype == torch.float32 and not call.allow_tf32,
+        has_bias=call.bias is not None,
+        has_c_or_activation=call.c is not None or bool(call.activation),
         block_scales=_block_scales(call),
     )
 

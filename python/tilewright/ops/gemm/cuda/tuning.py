@@ -24,13 +24,15 @@ _L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 5470, 8230
 # Nanoseconds:
 _START, _START_OF_A_SWAP_AB_KERNEL = 1520, 1120
 _START_OF_A_CLUSTER = {1: 0, 2: 542, 4: 630}  # by its blocks, or more
+_START_OF_A_DEEP_PIPELINE = 600
 _SHORTEST_STEP, _SHORTEST_SWAP_AB_STEP = 87.5, 81.3
 _SHORTEST_TURN_OF_THE_PIPELINE = 1520  # in which a stage is asked for, lands and is used
 _ROW_FROM_THE_L2 = 0.0543  # for its energy, which a long kernel pays for with a slower clock
 _FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.84  # which has no other to hide its additions behind
 _FP8_ROW_OF_A_SWAP_AB_BLOCK = 2.69
-_SHORTEST_SCALED_STEP, _RUN_OF_SCALES = 135, 2.5  # with block scales, for each 64 rows of a tile
+_SHORTEST_SCALED_STEP, _RUN_OF_SCALES = 155, 1.9  # with block scales, for each 64 rows of a tile
 _EPILOGUE, _EPILOGUE_OF_A_COLUMN = 979, 1.78
+_HIDDEN_EPILOGUE = 80  # behind the next tile's MMAs
 _PART_OF_A_SPLIT = 296
 _LATER_SWAP_AB_WAVE = 2200  # if an SM has room for one block alone
 _OUTPUT_THROUGH_SHARED_MEMORY = 1.21  # as those of a swap_ab kernel go
@@ -40,6 +42,8 @@ _COST_OF_ASKING_TWICE = 1.36  # to memory, when several clusters ask for the sam
 _COST_OF_TOKENS = 0.0908  # to memory's stream, when the blocks read the smaller operand from the L2
 _COST_OF_UNSHARED_ROWS = 0.577  # in a cluster: the L2 merges some plain reads, and no multicasts
 _COST_OF_TWO_M_BLOCKS = 1.04  # against one of twice the width
+_COST_OF_LARGE_CLUSTERS = 1.05  # of four blocks
+_COST_OF_A_DEEP_PIPELINE = 0.965  # that of the kernels whose epilogue is hidden
 _POWER_OF_IDLENESS = 0.121  # tensor cores that are busy for a share s of the time cost s ** this
 
 # Roughly as `Tile` and `SchedulePlanner`, in csrc, lay out the work:
@@ -110,8 +114,13 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
     )
     if p.has_block_scales:
         step += rows / 64 * columns / math.gcd(columns, BLOCK) * _RUN_OF_SCALES
+    if down * across > 2:
+        step *= _COST_OF_LARGE_CLUSTERS
     epilogue = _EPILOGUE + -(-rows // 128) * columns * _EPILOGUE_OF_A_COLUMN
     start = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
+    if choice.kernel.schedule in ("overlap", "pingpong"):  # only the last epilogue shows
+        start, epilogue = start + epilogue + _START_OF_A_DEEP_PIPELINE, _HIDDEN_EPILOGUE
+        step *= _COST_OF_A_DEEP_PIPELINE
     return _Cost(start, steps * step + waves * epilogue, blocks * steps * token_rows * 128)
 
 
@@ -122,6 +131,7 @@ def _l2_step(choice: Choice, waves: float) -> float:
     if down * across == 1:
         group = _SQUARE_SIDE**2
         in_squares = choice.kernel.schedule == "persistent" and choice.splits == 1 and waves <= 1
+        in_squares |= choice.kernel.schedule == "overlap"  # it measures as if it were
         high = min(-(-p.m // rows), _SQUARE_SIDE if in_squares else _BAND_ROWS // rows, group)
         return (a_rows * high / group + b_rows / high) * 128 / _L2_BYTES_FOR_LONE_BLOCKS
     a_share, b_share = (1 / n if n > 1 else _COST_OF_UNSHARED_ROWS for n in (across, down))
