@@ -45,8 +45,20 @@ def test_uneven_and_empty_groups(dtype, routed, backend, device):
 @pytest.mark.sanitizer
 @each_width
 @plain_and_routed
-def test_long_groups(dtype, routed, backend, device):
-    assert_right(make_inputs(Case([300, 0, 33], 136, 896, dtype, routed=routed), device), backend)
+@pytest.mark.parametrize("loads", [[300, 0, 33], [700, 0, 33]], ids=str)
+def test_long_groups(loads, dtype, routed, backend, device):
+    assert_right(make_inputs(Case(loads, 4360, 896, dtype, routed=routed), device), backend)
+
+
+@pytest.mark.gpu
+@plain_and_routed
+@pytest.mark.parametrize("most", [200, 600])
+@pytest.mark.parametrize("steps", [4, 5, 6, 7, 8, 13])
+def test_long_groups_in_fp8_with_every_length_of_the_last_turn(
+    steps, most, routed, backend, device
+):
+    case = Case(range(1, most, most // 7), 2056, 128 * steps, E4M3, spare=5, routed=routed)
+    assert_exact(case, backend, device)
 
 
 @pytest.mark.gpu
@@ -115,6 +127,15 @@ def test_groups_from_a_bad_offset_on_are_padding(offsets, backend, device):
     harness.assert_same_bits(inputs["out"][live:], before[live:])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [100, 400])
+def test_a_bad_offset_ends_long_groups_in_fp8(rows, backend, device):
+    inputs = make_inputs(Case([rows] * 3, 136, 512, E4M3), device)
+    inputs["offsets"][2] = 3 * rows + 1
+    with harness.check_indices(False):
+        assert_right(inputs, backend)
+
+
 def test_a_bad_offset_ends_distant_groups_too(backend, device):
     inputs = make_inputs(Case([2, 2, 2] + [0] * 300 + [3], 16, 64), device)
     inputs["offsets"][2] = 1
@@ -130,9 +151,9 @@ def test_rows_before_the_first_offset_keep_their_bits(backend, device):
 @pytest.mark.sanitizer
 @each_width
 @pytest.mark.parametrize("name", ["gather", "scatter"])
-@pytest.mark.parametrize(("rows", "n"), [(7, 16), on_gpu(300, 1024)])
-def test_an_index_out_of_range_is_padding(rows, n, name, dtype, backend, device):
-    inputs = make_inputs(Case([5, rows], n, 128, dtype, routed=True), device)
+@pytest.mark.parametrize(("rows", "n", "k"), [(7, 16, 128), on_gpu(300, 1024, 512)])
+def test_an_index_out_of_range_is_padding(rows, n, k, name, dtype, backend, device):
+    inputs = make_inputs(Case([5, rows], n, k, dtype, routed=True), device)
     limit = len(inputs["a" if name == "gather" else "out"])
     inputs[name] = inputs[name].long()
     inputs[name][:12:3] = torch.tensor([-1, -2, limit, 2**32 + 1])
@@ -159,10 +180,12 @@ def test_a_nan_reaches_only_its_row_or_group(dtype, backend, device):
 
 @harness.kernels_only
 @each_width
-@pytest.mark.parametrize("loads", [[70, 9], on_gpu([3000, 5, 700, 250])], ids=str)
+@pytest.mark.parametrize(
+    "loads", [[70, 9], on_gpu([300, 5, 70]), on_gpu([3000, 5, 700, 250])], ids=str
+)
 def test_a_rows_bits_do_not_depend_on_its_batch(loads, dtype, backend, device):
     """Not even outside batch-invariant mode."""
-    inputs = make_inputs(Case(loads, 136, 384, dtype), device)
+    inputs = make_inputs(Case(loads, 136, 640 if harness.ON_GPU else 384, dtype), device)
     whole = tilewright.grouped_gemm(**inputs, backend=backend)
     rows = torch.arange(3, len(whole), 37, device=device)
     offsets = torch.searchsorted(rows, inputs["offsets"].long())

@@ -1,4 +1,4 @@
-#include "csrc/gemm/cuda/grouped/kernel.cuh"
+#include "csrc/gemm/cuda/grouped/launcher.cuh"
 
 namespace tilewright::gemm::grouped {
 

@@ -146,25 +146,4 @@ class SwappedBlockFactors {
   float factors_[kRows / 4];
 };
 
-// The same where a step holds the products themselves. A lane's four of each 16 rows lie together.
-constexpr int ready_factor_offset(int row) {
-  return sizeof(float) * (row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2);
-}
-
-template <int kRows>
-class ReadyFactors {
- public:
-  __device__ __forceinline__ void read(uint32_t step) {
-    unrolled<kRows / 16>([&](int i) {
-      const Packed<8> four = load_shared(step + 16 * lane_part() + ready_factor_offset(16 * i));
-      unrolled<4>([&](int j) { factors_[4 * i + j] = __uint_as_float(four.pairs[j]); });
-    });
-  }
-
-  __device__ float operator[](int i) const { return factors_[i / 4 * 2 + i % 2]; }
-
- private:
-  float factors_[kRows / 4];
-};
-
 }  // namespace tilewright::gemm

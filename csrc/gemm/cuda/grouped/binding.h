@@ -23,9 +23,13 @@ class GroupedGemm : public Binding<Arguments> {
     bind(p.weights, "weights");
     p.out.type = tensor("out").is("bfloat16") ? Type::kBf16 : Type::kF16;
     p.tile_m = plan.get("tile_rows"), p.deals_on_demand = plan.get<bool>("deals_on_demand");
+    p.has_long_groups = plan.get<bool>("has_long_groups");
     p.copies_a = plan.get<bool>("copies_a");
     p.fetches_ahead = plan.get<bool>("fetches_ahead");
 
+    p.a.type = p.b.type = a.is("bfloat16")  ? Type::kBf16
+                          : a.is("float16") ? Type::kF16
+                                            : Type::kE4m3;
     launcher_ = a.is("bfloat16")  ? make_launcher<Type::kBf16>(p)
                 : a.is("float16") ? make_launcher<Type::kF16>(p)
                                   : make_launcher<Type::kE4m3>(p);

@@ -36,10 +36,6 @@ __device__ __forceinline__ const float* b_scales_of(const Problem& p, const Job&
 // The weights are still on their way when it returns.
 __device__ __forceinline__ void list_rows(const Problem& p, const Job& job, QueuedJob& queued) {
   constexpr int kEach = 4;
-  const auto look_up = [](const TensorView<>& indices, int row, int limit) {
-    const uint64_t index = indices.data ? read_index(indices, row) : row;
-    return index < limit ? int(index) : -1;
-  };
 #pragma unroll 1
   for (int first = lane_index(); first < round_up(job.rows, kRowsAtOnce);
        first += kEach * kWarpSize) {
@@ -61,7 +57,7 @@ __device__ __forceinline__ void list_rows(const Problem& p, const Job& job, Queu
 }
 
 __device__ __forceinline__ void find_jobs(const Problem& p, const Schedule& schedule, Queue queue) {
-  GroupWalk walk(p, schedule);
+  GroupWalk<> walk(p, schedule);
   walk.prefetch();
 #pragma unroll 1
   for (int tile = blockIdx.x;; queue.advance()) {
@@ -75,11 +71,8 @@ __device__ __forceinline__ void find_jobs(const Problem& p, const Schedule& sche
     if (const int step = 8 * lane_index(); p.b_scales.data && step * kScaleBlock < p.k)
       prefetch_line(b_scales_of(p, job) + step * p.b_scales.column_stride);
 
-    if (p.deals_on_demand) {
-      named_barrier_sync(kWantsJob, 2 * kWarpSize);
-      tile = uniform(lane_index() == 0 ? atomicAdd(schedule.dealt, 1) : 0);
-    }
-    tile += gridDim.x;
+    if (p.deals_on_demand) named_barrier_sync(kWantsJob, 2 * kWarpSize);
+    tile = tile_after(tile, p, schedule);
   }
   pdl_launch_dependents();
   cp_async_wait_all();

@@ -16,6 +16,11 @@ constexpr int kCopyingThreads = 2 * kWarpSize;
 struct Maps {
   CUtensorMap b;
   CUtensorMap a[kMaxTileRows / kRowsAtOnce];  // for each multiple of `kRowsAtOnce`
+
+  void retarget(const Problem& p) {
+    tilewright::retarget(b, p.b.data);
+    for (CUtensorMap& map : a) tilewright::retarget(map, p.a.data);
+  }
 };
 
 // One warp brings b by TMA, and a too unless it is copied. If tiles are dealt on demand, it asks
@@ -54,6 +59,21 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Q
   }
 }
 
+// Has the L2 fetch the start of the block's first tile of b while the kernel ahead ends. A layer's
+// later projections find their offsets ready by then, and a wrong guess costs an idle memory
+// little.
+template <class T>
+__device__ __forceinline__ void prefetch_first_tile(const Problem& p, const Schedule& schedule,
+                                                    const Maps& maps) {
+  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T), kEarlySteps = 4;
+  const Job job = GroupWalk<true>(p, schedule).find(blockIdx.x);
+  if (!job.rows || !elect_one()) return;
+  if (kIsFp8<T>) prefetch_line(b_scales_of(p, job));
+#pragma unroll 1
+  for (int k = 0; k < min(p.k, kEarlySteps * kTileK); k += kTileK)
+    tma_prefetch(maps.b, Coord3{job.group, job.first_column, k});
+}
+
 // A thread's copies of a job's rows by cp.async, which takes any number of them from anywhere.
 // Eight threads share a row.
 template <class T, int kMaxRows>
@@ -88,68 +108,41 @@ class RowCopier {
   uint32_t rows_[kMaxRows / 8];
 };
 
-// A thread's part of a job's factors, as `ReadyFactors` reads them: each row's scale times that of
-// b's block. The consumers would have no time to multiply them.
-//
-// A warp can only wait for all of its loads at once, so it loads several steps, a turn ahead.
+// The same for its scales, as `SwappedBlockFactors` reads them.
 template <int kMaxRows>
-class FactorMaker {
+class RowScaleCopier {
  public:
-  static constexpr int kTurn = 2;
-
-  __device__ __forceinline__ FactorMaker(const Problem& p, const QueuedJob& queued, int thread)
-      : p_(p),
-        rows_left_(queued.job.rows - thread),
-        offset_(ready_factor_offset(thread)),
-        next_b_(b_scales_of(p, queued.job)) {
+  __device__ RowScaleCopier(const Problem& p, const QueuedJob& queued, int thread)
+      : p_(p), thread_(thread), of_b_(b_scales_of(p, queued.job)) {
     unrolled<kEach>([&](int i) {
-      next_a_[i] = static_cast<const float*>(p.a_scales.data) +
-                   queued.a_rows[i * kCopyingThreads + thread] * p.a_scales.row_stride;
+      of_a_[i] = static_cast<const float*>(p.a_scales.data) +
+                 queued.a_rows[i * kCopyingThreads + thread] * p.a_scales.row_stride;
     });
   }
 
-  __device__ __forceinline__ void start() { load_turn(0); }
-
-  // For each step in order. `place` is its place in a turn.
-  __device__ __forceinline__ void store(uint32_t target, int step, int place) {
-    if (place == 0) {
-      for_each(factors_, [&](float& factor, int s, int i) { factor = of_a_[s][i] * of_b_[s]; });
-      load_turn(step + kTurn);
+  __device__ __forceinline__ void copy_step(uint32_t target, int rows) {
+    cp_async_word(target, of_b_, thread_ == kCopyingThreads - 1);
+    of_b_ += p_.b_scales.column_stride;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (i * kCopyingThreads >= rows) break;
+      const int row = i * kCopyingThreads + thread_;
+      cp_async_word(target + scale_offset(row), of_a_[i], row < rows);
+      of_a_[i] += p_.a_scales.column_stride;
     }
-    float* const own = static_cast<float*>(__cvta_shared_to_generic(target + offset_));
-    unrolled<kEach>([&](int i) {
-      if (has_row(i)) own[i * kCopyingThreads] = factors_[place][i];
-    });
   }
 
  private:
   static constexpr int kEach = ceil_div(kMaxRows, kCopyingThreads);
 
-  __device__ bool has_row(int i) const { return i * kCopyingThreads < rows_left_; }
-
-  __device__ __forceinline__ void load_turn(int first_step) {
-#pragma unroll
-    for (int s = 0; s < kTurn; ++s) {
-      if ((first_step + s) * kScaleBlock >= p_.k) break;
-      of_b_[s] = *next_b_, next_b_ += p_.b_scales.column_stride;
-      unrolled<kEach>([&](int i) {
-        if (has_row(i)) of_a_[s][i] = *next_a_[i];
-        next_a_[i] += p_.a_scales.column_stride;
-      });
-    }
-  }
-
   const Problem& p_;
-  const int rows_left_;
-  const uint32_t offset_;
-  const float *next_b_, *next_a_[kEach];
-  float of_b_[kTurn] = {}, of_a_[kTurn][kEach] = {}, factors_[kTurn][kEach] = {};
+  const int thread_;
+  const float *of_b_, *of_a_[kEach];
 };
 
-// `kCopyingThreads` threads bring what TMA does not. Each warp arrives on a stage's `full`.
+// `kCopyingThreads` threads bring what TMA does not. Each arrives on a stage's `full`.
 template <class T, int kMaxRows>
 __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages stages) {
-  constexpr int kTurn = kIsFp8<T> ? FactorMaker<kMaxRows>::kTurn : 1;
   const int thread = threadIdx.x % kCopyingThreads;
   const int steps = ceil_div(p.k, SmemTile::kRowBytes / sizeof(T));
   const SmemTile first = uniform(smem_base().below(kTileColumns));
@@ -158,20 +151,16 @@ __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages 
     queue.consumer_wait();
     const int rows = uniform(queue.stage().job.rows);
     if (!rows) return cp_async_wait_all();
-    FactorMaker<kMaxRows> factors(p, queue.stage(), thread);
-    if constexpr (kIsFp8<T>) factors.start();
-    RowCopier<T, kMaxRows> copier(p, queue.stage(), thread);
+    RowCopier<T, kMaxRows> values(p, queue.stage(), thread);
+    RowScaleCopier<kMaxRows> scales(p, queue.stage(), thread);
 #pragma unroll 1
-    for (int step = 0; step < steps;) {
-#pragma unroll
-      for (int place = 0; place < kTurn && step < steps; ++place, ++step, stages.advance()) {
-        PipelineStage& stage = stages.stage();
-        const SmemTile smem = first.below(stages.first_row());
-        stage.empty.wait(stages.phase() - 1);
-        if (p.copies_a) copier.copy_step(smem, rows), cp_async_hold(stage.full);
-        if constexpr (kIsFp8<T>) factors.store(smem.below(p.tile_m).address, step, place);
-        stage.full.arrive_as_warp();
-      }
+    for (int left = steps; left > 0; --left, stages.advance()) {
+      PipelineStage& stage = stages.stage();
+      const SmemTile smem = first.below(stages.first_row());
+      stage.empty.wait(stages.phase() - 1);
+      if constexpr (kIsFp8<T>) scales.copy_step(smem.below(p.tile_m).address, rows);
+      if (p.copies_a) values.copy_step(smem, rows);
+      stage.full.arrive_after_cp_async();
     }
   }
 }

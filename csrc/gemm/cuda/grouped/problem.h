@@ -18,6 +18,7 @@ struct Problem : gemm::Problem {
   bool deals_on_demand;  // or else blocks take tiles in turn
   bool copies_a;         // by cp.async; or else TMA brings it, and it is already sorted
   bool fetches_ahead;    // whether the L2 fetches two steps of b at once
+  bool has_long_groups;  // in fp8, and then a and its scales are already sorted
 };
 
 template <Type kOperands>

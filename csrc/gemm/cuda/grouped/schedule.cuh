@@ -5,6 +5,8 @@
 #pragma once
 
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
+#include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/warp.cuh"
 #include "csrc/gemm/cuda/grouped/problem.h"
 
 namespace tilewright::gemm::grouped {
@@ -14,7 +16,8 @@ constexpr int kTileColumns = 128;
 struct Schedule {
   FastDivmod chunk_rows;  // at most
   FastDivmod across;
-  int* dealt;  // counts the tiles that were dealt on demand, if they are
+  FastDivmod grain;  // of which a chunk has a whole number, unless it ends its group
+  int* dealt;        // counts the tiles that were dealt on demand, if they are
 };
 
 // A tile. One with no rows ends a block's work.
@@ -23,8 +26,23 @@ struct Job {
   int is_whole_group;  // so that no other tile reads its columns of b
 };
 
+// The block's next, as one warp finds it.
+__device__ __forceinline__ int tile_after(int tile, const Problem& p, const Schedule& s) {
+  if (p.deals_on_demand) tile = uniform(lane_index() == 0 ? atomicAdd(s.dealt, 1) : 0);
+  return tile + gridDim.x;
+}
+
+// A sorted row's place by `gather` or `scatter`, or -1 for padding.
+__device__ __forceinline__ int look_up(const TensorView<>& indices, int row, int limit) {
+  const uint64_t index = indices.data ? read_index(indices, row) : row;
+  return index < limit ? int(index) : -1;
+}
+
 // A warp's walk through the groups, with one for each lane at a time. It ends at the first offset
 // that falls or passes the rows, so no two tiles share a row.
+//
+// A guess reads the offsets while the kernel ahead may still write them, so it keeps out of the L1.
+template <bool kIsGuess = false>
 class GroupWalk {
  public:
   __device__ GroupWalk(const Problem& p, const Schedule& s) : p_(p), s_(s) {}
@@ -59,8 +77,9 @@ class GroupWalk {
   }
   __device__ int64_t offset(int group) const {
     const void* address = offset_at(min(group, p_.batches));
-    return p_.offsets.is_wide ? __ldca(static_cast<const int64_t*>(address))
-                              : __ldca(static_cast<const int*>(address));
+    const auto read = [](const auto* entry) { return kIsGuess ? __ldcg(entry) : __ldca(entry); };
+    return p_.offsets.is_wide ? read(static_cast<const int64_t*>(address))
+                              : read(static_cast<const int*>(address));
   }
 
   __device__ __forceinline__ void read_next_groups() {
@@ -82,9 +101,11 @@ class GroupWalk {
     constexpr uint32_t kBand = 8;
     const uint32_t top = s_.across.div(tile) / kBand * kBand, height = min(chunks - top, kBand);
     const uint32_t place = tile - top * s_.across.divisor;
-    const int each = round_up((rows + chunks - 1) / chunks, 16);
-    const int above = (top + place % height) * each;
-    return {group, first_row + above, min(each, rows - above), int(place / height) * kTileColumns};
+    const uint32_t grains = s_.grain.div(rows + s_.grain.divisor - 1), chunk = top + place % height;
+    const Cut cut = {int(grains / chunks), int(grains % chunks)};
+    const int above = cut.start(chunk) * s_.grain.divisor;
+    const int end = min(cut.start(chunk + 1) * s_.grain.divisor, rows);
+    return {group, first_row + above, end - above, int(place / height) * kTileColumns};
   }
 
   const Problem& p_;

@@ -72,7 +72,7 @@ class Mainloop {
   template <int kColumns>
   using Factors = std::conditional_t<
       !kHasBlockScales, NoFactors,
-      std::conditional_t<kIsSwapped, ReadyFactors<kColumns>, BlockFactors<kColumns>>>;
+      std::conditional_t<kIsSwapped, SwappedBlockFactors<kColumns>, BlockFactors<kColumns>>>;
 
   struct Step {
     PipelineStage* stage;

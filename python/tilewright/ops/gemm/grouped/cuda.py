@@ -19,11 +19,14 @@ _MAX_SIZE = 2**30
 _MAX_ROW_BYTES = 2**32 - 1
 _MAX_TILE_ROWS = {2: 256, 1: 160}  # by the bytes of an operand's value
 
-# Mean rows in a group. From the first on, TMA brings them; from the second, tiles differ so much
-# in cost that dealing them on demand pays for resetting a counter.
-_MANY_ROWS, _UNEVEN_ROWS = 8, 32
+# Mean rows in a group. From the first on, the L2 fetches ahead; from the second, tiles differ so
+# much in cost that dealing them on demand pays for resetting a counter.
+_MANY_ROWS, _UNEVEN_ROWS = 8, 48
 # From these sizes on, gathering within the kernel costs more than a pass ahead of it.
 _COPIED_ROWS, _COPIED_COLUMNS = 128, 1024
+# From these on, fp8 takes the kernel for long groups. It has a taller tile for those that fill it.
+_LONG_ROWS, _LONG_K = 32, 512
+_LONG_TILE_ROWS, _TALL_TILE_ROWS = 128, 192
 
 
 def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
@@ -33,28 +36,36 @@ def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
     _require_served(call)
     rows, (groups, k, n) = count_rows(call), call.b.shape
     mean = rows // groups
+    is_long = call.a.itemsize == 1 and mean >= _LONG_ROWS and k >= _LONG_K
+    if is_long:
+        tile_rows = _TALL_TILE_ROWS if mean >= _TALL_TILE_ROWS else _LONG_TILE_ROWS
+    else:
+        tile_rows = min(_MAX_TILE_ROWS[call.a.itemsize], 32 * (1 + mean // 4))  # 8 times the mean
     bind = partial(
         binding.bind,
         "gemm",
         "grouped_gemm",
         rows=rows,
         a_rows=len(call.a),
-        tile_rows=min(_MAX_TILE_ROWS[call.a.itemsize], 32 * (1 + mean // 4)),  # 8 times the mean
+        tile_rows=tile_rows,
+        has_long_groups=is_long,
         deals_on_demand=mean >= _UNEVEN_ROWS,
         fetches_ahead=mean >= _MANY_ROWS,
     )
-    if call.gather is None or mean < _COPIED_ROWS or n < _COPIED_COLUMNS:
-        return bind(call, call.a.device, copies_a=call.gather is not None or mean < _MANY_ROWS)
-    gathered = torch.empty(rows, k, dtype=call.a.dtype, device="meta")
-    launch = bind(call._replace(a=gathered), call.a.device, copies_a=False)
-    return lambda call: launch(_with_gathered_a(call))
+    if call.gather is None or not (is_long or (mean >= _COPIED_ROWS and n >= _COPIED_COLUMNS)):
+        return bind(call, call.a.device, copies_a=call.gather is not None or not mean)
+    launch = bind(_sorted(call, is_long, "meta"), call.a.device, copies_a=False)
+    return lambda call: launch(_sorted(call, is_long))
 
 
-def _with_gathered_a(call: GroupedCall) -> GroupedCall:
-    """The kernel still reads `gather`, for scales and for padding."""
+def _sorted(call: GroupedCall, with_scales: bool, device: str | None = None) -> GroupedCall:
+    """With the rows of `a` in order. The kernel still reads `gather`, for padding."""
     assert call.gather is not None
-    words = call.a.view(torch.int32).index_select(0, call.gather.clamp(0, len(call.a) - 1))
-    return call._replace(a=words.view(call.a.dtype))
+    rows = call.gather.to(device).clamp(0, len(call.a) - 1)
+    a = call.a.to(device).view(torch.int32).index_select(0, rows).view(call.a.dtype)
+    if call.scale_a is None or not with_scales:
+        return call._replace(a=a)
+    return call._replace(a=a, scale_a=call.scale_a.to(device).index_select(0, rows))
 
 
 def _require_served(call: GroupedCall) -> None:

@@ -1,6 +1,6 @@
-// The grouped GEMM: `persistent`'s pipeline and mainloop on the transposed problem. 128 columns of
-// b take wgmma's fixed side, and a job's rows its width, so a group costs no more than its rows
-// rounded up to 8 or 16. Every sum runs over all of K in order, whatever the tile.
+// All but long groups in fp8: `persistent`'s pipeline and mainloop on the transposed problem. 128
+// columns of b take wgmma's fixed side, and a job's rows its width, so a group costs no more than
+// its rows rounded up to 8 or 16. Every sum runs over all of K in order, whatever the tile.
 //
 // One warp finds the block's jobs (jobs.cuh), three load (loaders.cuh), and two warpgroups multiply
 // and write (scatter.cuh).
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   if (warp == 3 && lane == 0) {
     shared.zeros = {}, prefetch_tensor_maps(params.maps.b);
   } else if (warp == 1 && lane < persistent::kMaxStages) {
-    shared.stages[lane].init(1 + copies * kCopyingThreads / kWarpSize, kConsumerWarps);
+    shared.stages[lane].init(1 + copies * kCopyingThreads, kConsumerWarps);
     fence_barrier_init();
   } else if (warp == 2 && lane < kQueuedJobs) {
     QueuedJob& queued = shared.queue[lane];
@@ -72,6 +72,8 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 
   // All else follows from a job, so only the warp that finds them waits for the kernel ahead.
   if (warp >= 4) {
+    if (warp == 4) prefetch_first_tile<T>(p, params.schedule, params.maps);
+    __syncwarp();
     warpgroup_reg_alloc<216>();
     multiply<T>(params, shared, warp / 4 - 1);
   } else {
@@ -89,24 +91,18 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 }
 
 template <class T>
-class Grouped : public LauncherOf<Problem> {
+class ShortGroups {
  public:
-  explicit Grouped(const Problem& p)
-      : params_{tile_of(p), {p.tile_m, ceil_div(p.n, kTileColumns)}, p, maps_of(p)},
-        kernel_(kernel(std::min<int64_t>(most_tiles(p), kernel(1).resident_clusters()))) {}
+  using Params = grouped::Params;
 
-  int64_t scratch_bytes() const override { return params_.problem.deals_on_demand * sizeof(int); }
+  static Params params_of(const Problem& p) {
+    constexpr int kGrain = 16;
+    return {tile_of(p), {p.tile_m, ceil_div(p.n, kTileColumns), kGrain}, p, maps_of(p)};
+  }
 
-  void launch(const Problem& p, void* scratch, uintptr_t stream) const override {
-    Params params = params_;
-    params.problem = p, params.schedule.dealt = static_cast<int*>(scratch);
-    retarget(params.maps.b, p.b.data);
-    for (CUtensorMap& map : params.maps.a) retarget(map, p.a.data);
-    if (p.deals_on_demand) {
-      check(cudaMemsetAsync(scratch, 0, sizeof(int), reinterpret_cast<cudaStream_t>(stream)),
-            "resetting the count of tiles");
-    }
-    kernel_.launch(params, stream);
+  static Kernel<Params> kernel(const Params& params, int64_t blocks) {
+    return {grouped_kernel<T>,
+            {blocks, 3 * kWarpgroupSize, params.tile.shared_bytes() + kScatterBytes}};
   }
 
  private:
@@ -132,27 +128,6 @@ class Grouped : public LauncherOf<Problem> {
       maps.a[i] = map_matrices(sizeof(T), {1, p.m, p.k}, 0, p.a.row_stride, (i + 1) * kRowsAtOnce);
     return maps;
   }
-
-  static int64_t most_tiles(const Problem& p) {
-    const int64_t chunks = std::min<int64_t>(p.m, int64_t{p.m} / p.tile_m + p.batches);
-    const int64_t tiles = chunks * ceil_div(p.n, kTileColumns);
-    if (tiles > INT32_MAX / 2) throw DoesNotFit("it needs too many tiles");
-    return tiles;
-  }
-
-  Kernel<Params> kernel(int64_t blocks) const {
-    return {grouped_kernel<T>,
-            {blocks, 3 * kWarpgroupSize, params_.tile.shared_bytes() + kScatterBytes}};
-  }
-
-  Params params_;
-  Kernel<Params> kernel_;
 };
-
-template <Type kOperands>
-std::unique_ptr<LauncherOf<Problem>> make_launcher(const Problem& p) {
-  using Half = std::conditional_t<kOperands == Type::kBf16, bf16, fp16>;
-  return std::make_unique<Grouped<std::conditional_t<kOperands == Type::kE4m3, e4m3, Half>>>(p);
-}
 
 }  // namespace tilewright::gemm::grouped
