@@ -1,14 +1,18 @@
 """The serving benchmark, with PEFT standing in for vLLM."""
 
 import argparse
+import json
 from concurrent.futures import Future
+from contextlib import nullcontext
 
 import peft
 import pytest
 import torch
 import transformers
 
-from tools.serve_bench import main, measure, model, workload
+from kernels.workload import relative_error
+from tilewright import Int4Weights
+from tools.serve_bench import formats, main, measure, model, workload
 from tools.serve_bench.measure import Wrong
 from tools.serve_bench.workload import Answer, adapter_folder
 
@@ -70,13 +74,15 @@ class PeftEngine:
 
 @pytest.fixture
 def run(monkeypatch, tmp_path, device):
-    def run(name, adapters, layers=1, rounds=1, **sizes):
+    def run(name, adapters, layers=1, rounds=1, format=None, **sizes):
         preset = model.PRESETS[name]
         monkeypatch.setitem(
             model.PRESETS, name, preset._replace(config=preset.config | TINY | sizes)
         )
         given = {"layers": layers, "adapters": adapters, "rank": 8, "rounds": rounds, "option": []}
-        return main.run(argparse.Namespace(model=name, out=tmp_path, **given), device)
+        return main.run(
+            argparse.Namespace(model=name, format=format, out=tmp_path, **given), device
+        )
 
     monkeypatch.setattr(main, "Engine", PeftEngine)
     monkeypatch.setattr(workload, "_CHECKED_PROMPTS", (1, 5, 20, 70))
@@ -114,6 +120,36 @@ def test_a_wrong_engine_gets_no_figure(run, monkeypatch, fault, message):
     monkeypatch.setattr(PeftEngine, "fault", fault)
     with pytest.raises(Wrong, match=message):
         run("llama3-8b", adapters=2)
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "int4", "int4-zeros", "int4-channel"])
+def test_a_4_bit_checkpoint_holds_the_weight_that_it_stands_for(name):
+    """By a reader that is tested on files from those formats' own writers."""
+    weight = torch.randn(16, 256, generator=torch.Generator().manual_seed(0))
+    tensors, rounded = formats.FORMATS[name].encode(weight)
+    config = formats.config_of([formats.FORMATS[name]], [])
+    read = Int4Weights.from_checkpoint(tensors, config, dtype=torch.bfloat16).dequantize()
+    assert torch.equal(read.T, rounded.bfloat16())
+    assert relative_error(rounded, weight) < 0.15
+
+
+@pytest.mark.parametrize(("on", "is_timed"), [(0.6, True), (0.9, False)])
+def test_a_quantised_model_is_held_to_vllms_own_error(run, monkeypatch, on, is_timed):
+    def start(engine, folder, options):
+        config = json.loads((folder / "config.json").read_text())["quantization_config"]
+        assert (config["quant_method"], "enable_lora" in options) == ("fp8", False)
+        (started := Future()).set_result(None)
+        return started
+
+    monkeypatch.setattr(PeftEngine, "start", start)
+    monkeypatch.setattr(PeftEngine, "answer", lambda engine, _: [on if engine.plugin else 0.5])
+    monkeypatch.setattr(
+        PeftEngine, "kernels", lambda engine, _: {"tilewright::gemm" * engine.plugin}
+    )
+    monkeypatch.setattr(model.RandomModel, "errors", lambda _, __, answers: torch.tensor(answers))
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
+    with nullcontext() if is_timed else pytest.raises(Wrong, match=r"0\.50 without it"):
+        assert list(run("qwen3-8b", None, format="fp8", **sizes)) == [main.OFF, main.ON]
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ import torch
 
 from tools.serve_bench import workload
 from tools.serve_bench.engine import Engine
-from tools.serve_bench.measure import Contender, Row, Wrong, measure
+from tools.serve_bench.formats import FORMATS
+from tools.serve_bench.measure import Checks, Contender, Row, Wrong, measure
 
-_MODELS = ("llama3-8b", "qwen3.5-4b", "qwen3-30b-a3b")
+_MODELS = ("llama3-8b", "qwen3-8b", "qwen3.5-4b", "qwen3-30b-a3b")
 FLOOR, OFF, ON = "no adapters", "plug-in off", "plug-in on"
 
 
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     versions = ", ".join(f"{name} {version(name)}" for name in ("vllm", "torch", "triton"))
     setting = f"{arguments.model} on {torch.cuda.get_device_name()}, with {versions}"
     print(setting, "", table(rows), sep="\n")
-    given = {name: getattr(arguments, name) for name in ("layers", "adapters", "rank", "option")}
+    names = "format", "layers", "adapters", "rank", "option"
+    given = {name: getattr(arguments, name) for name in names}
     results = {"setting": setting, **given, "rows": {k: row._asdict() for k, row in rows.items()}}
     (arguments.out / "serve.json").write_text(json.dumps(results, indent=1))
     return 0
@@ -47,7 +49,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
 
     preset = PRESETS[arguments.model]
     if arguments.adapters is None:
-        arguments.adapters = preset.adapters
+        arguments.adapters = 0 if arguments.format else preset.adapters
     arguments.layers = arguments.layers or preset.layers
     sides = {FLOOR: 0} if arguments.adapters else {}
     sides |= dict.fromkeys((OFF, ON), arguments.adapters)
@@ -65,7 +67,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
         _say("Writing the model")
         config = preset.config | {"num_hidden_layers": arguments.layers}
         model = RandomModel(config, arguments.adapters, arguments.rank, device)
-        model.save(folder / "model")
+        model.save(folder / "model", [arguments.format] if arguments.format else [])
         model.offload()
 
         _say("Starting the engines, which takes minutes")
@@ -78,7 +80,9 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
                 raise Wrong(f"{name}: the engine did not start: {error}")
 
         _say("Checking and timing")
-        return measure(contenders, model, arguments.rounds)
+        only_gemms = not arguments.adapters and arguments.model != "qwen3.5-4b"
+        checks = Checks(quantised=bool(arguments.format), only_gemms=only_gemms)
+        return measure(contenders, model, arguments.rounds, checks)
 
 
 def _options(cache_gib: int, adapters: int, rank: int) -> dict[str, Any]:
@@ -117,8 +121,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="serve_bench", description=__doc__)
     add = parser.add_argument
     add("model", choices=_MODELS, help="its sizes, with random weights")
-    add("--layers", type=_positive, help="by default 32, or 8 with experts")
-    add("--adapters", type=_natural, help="by default 16, or none for Qwen3.5")
+    add("--format", choices=FORMATS, help="of the checkpoint: by default bf16")
+    add("--layers", type=_positive, help="by default all, or 8 with experts")
+    add("--adapters", type=_natural, help="by default 16, or none for Qwen3.5 or with --format")
     add("--rank", type=int, choices=(8, 16, 32, 64, 128, 256), default=16)
     add("--rounds", type=_positive, default=5, help="timings for each median")
     add(
@@ -131,7 +136,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--out", type=Path, default=Path("results"), help="for serve.json and the engines' logs")
     arguments = parser.parse_args(argv)
-    if arguments.model != "qwen3.5-4b" and arguments.adapters == 0:
+    is_plain = arguments.model in ("llama3-8b", "qwen3-8b") and not arguments.format
+    if is_plain and arguments.adapters == 0:
         parser.error(f"with --adapters 0, the plug-in has nothing to serve in {arguments.model}")
     return arguments
 

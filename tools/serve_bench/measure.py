@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 # In log-probability. bf16 costs about a third of these, and a wrong adapter several times as much.
 _MAX_MEAN_ERROR, _MAX_ERROR = 0.2, 1.5
+# The reference has a quantised model's weights, but does not round its activations to 8 bits.
+_QUANTISED_SLACK = 5
+_MAX_RATIO = 1.5  # so the mean error with the plug-in is also held to that without
 
 
 class Wrong(Exception):
@@ -25,6 +28,11 @@ class Contender(NamedTuple):
     plugin: bool
 
 
+class Checks(NamedTuple):
+    quantised: bool
+    only_gemms: bool  # the plug-in has neither LoRA nor a delta net to serve
+
+
 class Row(NamedTuple):
     prefill: float  # tokens a second
     decode: float
@@ -33,13 +41,19 @@ class Row(NamedTuple):
     max_error: float
 
 
-def measure(contenders: dict[str, Contender], model: "RandomModel", rounds: int) -> dict[str, Row]:
+def measure(
+    contenders: dict[str, Contender], model: "RandomModel", rounds: int, checks: Checks
+) -> dict[str, Row]:
     """Raises `Wrong`. The engines take turns, and a first round only warms them up."""
-    errors = {name: _check(name, one, model) for name, one in contenders.items()}
+    slack = _QUANTISED_SLACK if checks.quantised else 1
+    errors = {name: _check(name, one, model, slack) for name, one in contenders.items()}
+    *_, (_, (off, _)), (name, (on, _)) = errors.items()
+    if checks.quantised and on > _MAX_RATIO * off:
+        raise Wrong(f"{name}: log-probabilities are off by {on:.2f}, and by {off:.2f} without it")
     turns = [[_time(one) for one in contenders.values()] for _ in range(1 + rounds)][1:]
     rows = {}
     for (name, one), times in zip(contenders.items(), zip(*turns, strict=True), strict=True):
-        _check_kernels(name, one)  # last, since the profiler leaves a process slower
+        _check_kernels(name, one, checks)  # last, since the profiler leaves a process slower
         prefills, steps = zip(*times, strict=True)
         rows[name] = Row(
             workload.PREFILL_TOKENS / statistics.median(prefills),
@@ -54,22 +68,26 @@ def _spread(times: Sequence[float]) -> float:
     return (max(times) - min(times)) / statistics.median(times)
 
 
-def _check(name: str, contender: Contender, model: "RandomModel") -> tuple[float, float]:
+def _check(
+    name: str, contender: Contender, model: "RandomModel", slack: float
+) -> tuple[float, float]:
     batches = contender.workload.checks()
     answers = [answer for batch in batches for answer in contender.engine.answer(batch)]
     errors = model.errors([request for batch in batches for request in batch], answers)
     mean, worst = float(errors.mean()), float(errors.max())
-    if not (mean <= _MAX_MEAN_ERROR and worst <= _MAX_ERROR):
+    if not (mean <= slack * _MAX_MEAN_ERROR and worst <= slack * _MAX_ERROR):
         raise Wrong(f"{name}: log-probabilities are off by {mean:.2f}, and {worst:.2f} at worst")
     return mean, worst
 
 
-def _check_kernels(name: str, contender: Contender) -> None:
+def _check_kernels(name: str, contender: Contender, checks: Checks) -> None:
     engine, load = contender.engine, contender.workload
-    phases = (
+    phases = [
         ("prefill", ["prefill"], load.prefill()),
         ("decode", ["decode", "step"], load.decode(4)),
-    )
+    ]
+    if checks.only_gemms:  # a long prompt's may stay with vLLM
+        phases = [("decode", ["gemm"], load.decode(4))]
     for phase, words, requests in phases:
         ours = [kernel for kernel in engine.kernels(requests) if "tilewright" in kernel]
         if any(word in kernel for kernel in ours for word in words) != contender.plugin:

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kernels.models import LLAMA_3_8B, QWEN_3_5_4B, Model
+from tools.serve_bench.formats import FORMATS, quantise
 from tools.serve_bench.workload import Answer, Request, adapter_folder
 
 
@@ -49,12 +50,14 @@ _EXPERTS = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_8B = Model(hidden=4096, q_heads=32, kv_heads=8, intermediate=12288)
 PRESETS = {
     "llama3-8b": Preset(_config("llama", LLAMA_3_8B, vocab_size=128256), 16, 32, 2),
     "qwen3.5-4b": Preset(
         _config("qwen3_5_text", QWEN_3_5_4B, vocab_size=248320, **_DELTA_NET), 0, 32, 8
     ),
     "qwen3-30b-a3b": Preset(_config("qwen3_moe", _A3B, vocab_size=151936, **_EXPERTS), 16, 8, 1),
+    "qwen3-8b": Preset(_config("qwen3", _8B, vocab_size=151936), 16, 36, 2),
 }
 
 
@@ -97,9 +100,18 @@ class RandomModel:
         a, b = (weights[self._row_adapters].to(output) for weights in (a, b))
         return output.baddbmm_(inputs[0] @ a.mT, b.mT)
 
-    def save(self, folder: Path) -> None:
-        """Adapter n goes to `adapter_folder(folder, n)`, as PEFT saves it."""
-        self._model.save_pretrained(folder, save_original_format=False)
+    def save(self, folder: Path, formats: Sequence[str] = ()) -> None:
+        """Adapter n goes to `adapter_folder(folder, n)`, as PEFT saves it.
+
+        With `formats`, which the layers take in turn, this model's own weights are rounded too.
+        """
+        weights, config = self._model.state_dict(), self._model.config
+        if formats:
+            weights, config.quantization_config = quantise(weights, [FORMATS[f] for f in formats])
+        self._model.save_pretrained(folder, state_dict=weights, save_original_format=False)
+        self._save_adapters(folder)
+
+    def _save_adapters(self, folder: Path) -> None:
         targets = sorted({name.rpartition(".")[2] for name in self._lora})
         config = {"peft_type": "LORA", "r": self._rank, "lora_alpha": self._rank}
         for adapter in range(1, self._adapters + 1):

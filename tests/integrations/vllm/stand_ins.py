@@ -16,6 +16,7 @@ from torch.nn import functional
 from triton.runtime.interpreter import ASTTransformer
 
 from kernels.gated_delta_rule.reference import gated_delta_rule
+from tests.integrations.vllm.linear_stand_ins import stand_in_for_quantised_layers
 from tilewright._runtime import triton_support
 
 ENTRY_POINT = f"[vllm.general_plugins]\nstand_ins = {__name__}:register\n"
@@ -56,6 +57,7 @@ def register():
     layer._warmup_prefill_kernels = lambda *_: None
     stand_in_for_delta_net(setattr)
     stand_in_for_experts(setattr)
+    stand_in_for_quantised_layers(setattr)
     fuse_linear_layers_here(setattr)
 
 

@@ -19,6 +19,7 @@ from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._delta_net import layer as delta_net
 from tilewright.integrations.vllm._kda import layers as kda
+from tilewright.integrations.vllm._linear import judging
 from tilewright.integrations.vllm._lora.punica import Punica
 from tilewright.integrations.vllm._lora.reordered import (
     follow_fast_prefill,
@@ -58,12 +59,15 @@ def uninstall() -> None:
     _patched.clear()
     _report.differences.clear()
     _report.fused.clear()
+    _report.quantised.clear()
+    judging.tried.clear()
 
 
 def _what_we_compile() -> str:
     """vLLM reads this once the model is loaded, when every trial is over."""
     fused, missing = sorted(_report.fused), sorted(_report.differences)
-    return f"{tilewright.__version__} with {fused} fused, without {missing}"
+    quantised = sorted(_report.quantised)
+    return f"{tilewright.__version__} with {fused} fused, {quantised} quantised, without {missing}"
 
 
 def _patch(owner: object, name: str, value: object) -> None:
@@ -143,10 +147,14 @@ def _look_at_loaded_models() -> None:
 
     def load_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         load = partial(original, wrapper) if original else wrapper.worker.load_model
+        if "process_weights_after_loading" not in _patched:
+            _report.obstacle_to("int4 products", _watch_for_int4)
         result = load(*args, **kwargs)
         model = wrapper.worker.get_model()
         follow_fast_prefill(model)
         with set_current_vllm_config(wrapper.vllm_config):
+            _report.obstacle_to("fp8 and int8 products", partial(_take_over_8_bits, model))
+            _report.quantised = judging.served(model)
             _fuse_linear_layers(model)
             delta_net.take_over(model)
             kda.adopt(model, _patch)
@@ -154,6 +162,22 @@ def _look_at_loaded_models() -> None:
         return result
 
     _patch(WorkerWrapperBase, "load_model", load_model)
+
+
+def _watch_for_int4() -> None:
+    from vllm.model_executor.kernels.linear import MacheteLinearKernel as Machete
+
+    from tilewright.integrations.vllm._linear.four_bit import adopting
+
+    _patch(
+        Machete, "process_weights_after_loading", adopting(Machete.process_weights_after_loading)
+    )
+
+
+def _take_over_8_bits(model: Any) -> None:
+    from tilewright.integrations.vllm._linear import eight_bit
+
+    eight_bit.take_over(model)
 
 
 def _fuse_linear_layers(model: Any) -> None:

@@ -12,6 +12,8 @@ log = logging.getLogger("vllm.tilewright")  # vLLM shows only its own loggers
 differences: dict[str, str] = {}
 # The names of the linear layers that run with their LoRA as one op.
 fused: set[str] = set()
+# Those of the quantised layers whose products are ours.
+quantised: set[str] = set()
 
 
 @functools.cache

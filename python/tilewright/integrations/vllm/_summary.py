@@ -10,6 +10,7 @@ from torch import nn
 import tilewright
 from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._delta_net.layer import DeltaNet
+from tilewright.integrations.vllm._linear import judging
 from tilewright.integrations.vllm._lora.punica import Punica
 
 _Part = tuple[str, str | None]  # what it is, and why it stays with vLLM if it does
@@ -32,6 +33,7 @@ def summarise(model: nn.Module) -> str:
 def _parts(module: Any) -> Iterator[_Part]:
     if wrapper := vars(module).get("punica_wrapper"):
         yield _lora(module, wrapper)
+    yield from judging.parts(module)
     if isinstance(module, DeltaNet):
         yield "the gated delta net", module.obstacle
     elif kda := vars(module).get("tilewright_kda"):

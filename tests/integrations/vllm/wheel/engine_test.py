@@ -85,9 +85,9 @@ def environment(installed, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
 
-def saved_model(config, folder):
+def saved_model(config, folder, formats=()):
     reference = model.RandomModel(config, ADAPTERS, 8, torch.device("cpu"))
-    reference.save(folder)
+    reference.save(folder, formats)
     reference.offload()
     return reference
 
@@ -133,6 +133,21 @@ def test_other_flags(variant, tmp_path):
     reference = saved_model(QWEN_3_5, tmp_path / "model")
     log = run_engine(tmp_path / "engine", tmp_path / "model", reference, VARIANTS[variant])
     assert re.match(BOTH_SERVED, summary(log))
+
+
+@pytest.mark.parametrize("flags", [{"compilation_config": COMPILED}, VARIANTS["two_ranks"]])
+def test_adapters_on_quantised_layers(flags, tmp_path):
+    """Each layer has another format. Rounding the activations costs about 0.1, and a fault 3."""
+    formats = ["fp8-block", "fp8-channel", "int8", "int4-zeros"]
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128}
+    config = LLAMA | sizes | {"num_hidden_layers": len(formats), "initializer_range": 0.04}
+    reference = saved_model(config, tmp_path / "model", formats)
+    requests = [workload.Request(torch.randint(1000, [n]).tolist(), 4, n % 3) for n in (1, 9, 600)]
+    with closing(Engine(tmp_path / "engine", plugin=True)) as engine:
+        engine.start(tmp_path / "model", OPTIONS | flags).result()
+        assert reference.errors(requests, engine.answer(requests)).max() < 0.3
+    served = summary((tmp_path / "engine" / "log").read_text()).partition("Left")[0]
+    assert len(re.findall(r"products[^.]*? in 4 layers", served)) == len(formats)
 
 
 def test_adapters_on_experts(tmp_path):

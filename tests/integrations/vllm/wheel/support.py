@@ -107,7 +107,11 @@ def log(caplog, monkeypatch):
 
 
 def load_model(*layers):
-    """Passes the layers through the call with which an executor has its worker load a model."""
+    load_lazily(layers)
+
+
+def load_lazily(layers):
+    """Draws the layers inside the call with which an executor has its worker load a model."""
     from vllm.config import get_current_vllm_config
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -117,3 +121,4 @@ def load_model(*layers):
         load_model=lambda: loaded.extend(layers), get_model=lambda: loaded
     )
     wrapper.load_model()
+    return loaded

@@ -1,0 +1,85 @@
+"""Decides which of the kernels that vLLM gave its linear layers we take over, and notes why not."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from vllm import envs
+from vllm.config import get_current_vllm_config
+
+from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations.vllm import _report
+from tilewright.integrations.vllm._trial import Normal, require_close
+
+BACKEND = "cuda"  # nothing shows the GEMMs of our others to beat vLLM's
+_TRIAL_ROWS = 32  # with fewer, vLLM would first spend minutes compiling FlashInfer's kernel
+
+Apply = Callable[[Tensor, Tensor], Tensor]  # takes a layer's input and its bias
+
+# For each kind of layer that has been tried, what went wrong if anything did.
+tried: dict[Hashable, str | None] = {}
+
+
+class Format(NamedTuple):
+    name: str  # in the log
+    key: str  # in vLLM's `linear_backend_per_quant`
+
+
+def kernel_of(layer: nn.Module) -> Any:
+    """None unless it is a quantised linear layer."""
+    holders = (vars(layer).get(name) for name in ("quant_method", "scheme"))
+    found = (getattr(one, name, None) for one in holders for name in ("fp8_linear", "kernel"))
+    return next((kernel for kernel in found if hasattr(kernel, "apply_weights")), None)
+
+
+def admits(
+    kernel: Any, format: Format, limit: str | None, kind: Hashable, trial: Callable[[], None]
+) -> bool:
+    """Unless the user's settings or a `limit` of ours rule it out, one layer of a kind is tried."""
+    why = _chosen_by_user(format) or limit
+    if not why:
+        kind = type(kernel), kind
+        if kind not in tried:
+            tried[kind] = _report.obstacle_to(format.name, trial)
+        why = tried[kind]
+    kernel.tilewright_part = format.name, why
+    return not why
+
+
+def parts(layer: nn.Module) -> Iterator[tuple[str, str | None]]:
+    """What a quantised layer's product is, and why it stays with vLLM if it does."""
+    if kernel := kernel_of(layer):
+        unknown = "quantised products", f"it chose {type(kernel).__name__}"
+        yield getattr(kernel, "tilewright_part", unknown)
+
+
+def served(model: nn.Module) -> set[str]:
+    return {name for name, layer in model.named_modules() for _, why in parts(layer) if not why}
+
+
+def require_same(
+    kernel: Any, ours: Apply, theirs: Apply, shape: tuple[int, int], normal: Normal
+) -> None:
+    """`shape` is the weight's, as [K, N]."""
+    x, bias = normal(_TRIAL_ROWS, shape[0]), normal(shape[1])
+    with torch.no_grad():
+        # A bias of the product's own size hides none of it.
+        bias *= theirs(x, 0 * bias).float().std()
+        try:
+            got = ours(x, bias)
+        except ValueError as refusal:  # as off Hopper
+            raise Incompatible(str(refusal)) from refusal
+        require_close(type(kernel).__name__, got, theirs(x, bias))
+
+
+def _chosen_by_user(format: Format) -> str | None:
+    config = get_current_vllm_config().kernel_config
+    backend = (config.linear_backend_per_quant or {}).get(format.key, config.linear_backend)
+    if backend != "auto":
+        return f"you chose the linear back end {backend}"
+    if envs.VLLM_DISABLED_KERNELS:
+        return "you chose its kernels with VLLM_DISABLED_KERNELS"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "in batch-invariant mode, the model keeps vLLM's own bits"
+    return None

@@ -1,0 +1,238 @@
+"""vLLM's real quantised linear layers, loaded from checkpoints' tensors, against fp64."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.integrations.vllm.wheel.support import load_lazily
+
+# isort: split
+from vllm import _custom_ops, envs
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.model_loader import reload
+from vllm.platforms import PlatformEnum
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from kernels.workload import relative_error
+from tests.integrations.vllm.linear_stand_ins import stand_in_for_quantised_layers
+from tilewright.integrations import vllm as integration
+from tilewright.integrations.vllm._linear import eight_bit, four_bit, judging, product
+from tools.serve_bench import formats
+from tools.serve_bench.formats import FORMATS
+
+pytest_plugins = ["tests.integrations.support", "tests.integrations.vllm.wheel.support"]
+pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced", "hopper", "plugin")
+
+K, N = 256, 384
+SERVED = [name for name in FORMATS if name != "int8-zeros"]
+ONE_OF_EACH = ["fp8", "fp8-channel", "int8", "awq"]
+
+
+def tolerance(name):
+    """For rounding the activations to fp8 or int8, or only the result to bf16."""
+    return 0.045 if "8" in name else 0.005
+
+
+@pytest.fixture
+def hopper(engine, monkeypatch):
+    monkeypatch.setattr(engine.model_config, "dtype", torch.bfloat16)
+    stand_in_for_quantised_layers(monkeypatch.setattr)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The rows of each call that reaches our GEMM."""
+    rows, gemm = [], product.gemm
+
+    def counted(a, *others, **options):
+        rows.append(len(a))
+        return gemm(a, *others, **options)
+
+    for module in product, four_bit:
+        monkeypatch.setattr(module, "gemm", counted)
+    return rows
+
+
+def checkpoint(name, seed=0, n=N):
+    """A layer's tensors, and its function in fp64. Its rows and columns differ in scale."""
+    generator = torch.Generator().manual_seed(seed)
+    weight = torch.randn(n, K, generator=generator) / K**0.5
+    weight *= torch.linspace(0.5, 2, n)[:, None] * torch.linspace(2, 0.5, K)
+    bias = torch.randn(n, generator=generator).bfloat16()
+    tensors, weight = FORMATS[name].encode(weight)
+    return tensors | {"bias": bias}, lambda x: x.double() @ weight.T + bias
+
+
+def load(layer, tensors):
+    for name, tensor in tensors.items():
+        if (parameter := getattr(layer, name, None)) is not None:
+            parameter.weight_loader(parameter, tensor)
+
+
+def loaded(name, n=N):
+    """Made, filled and processed inside the worker's `load_model`, as in an engine."""
+    tensors, exact = checkpoint(name, n=n)
+
+    def layers():
+        config = formats.config_of([FORMATS[name]], [])
+        config = get_quantization_config(config["quant_method"]).from_config(config)
+        with set_default_torch_dtype(torch.bfloat16):
+            layer = linear.ColumnParallelLinear(K, n, quant_config=config, prefix="up_proj")
+        reload.record_metadata_for_reloading(layer)
+        load(layer, tensors)
+        layer.quant_method.process_weights_after_loading(layer)
+        yield layer
+
+    return load_lazily(layers())[0], exact
+
+
+def inputs(*rows):
+    return torch.randn(*rows, K, generator=torch.Generator().manual_seed(1)).bfloat16()
+
+
+def assert_right(name, layer, exact, *rows):
+    x = inputs(*rows)
+    y, _ = layer(x)
+    assert (y.shape, y.dtype) == (exact(x).shape, x.dtype)
+    assert relative_error(y, exact(x)) < tolerance(name)
+
+
+def prefer(prefix, monkeypatch):
+    table = kernels._POSSIBLE_FP8_BLOCK_KERNELS
+    chosen = [one for one in table[PlatformEnum.CPU] if one.__name__.startswith(prefix)]
+    monkeypatch.setitem(table, PlatformEnum.CPU, chosen)
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_each_format(name, products, log):
+    layer, exact = loaded(name)
+    products.clear()
+    for rows in (1,), (2, 3), (40,):
+        assert_right(name, layer, exact, *rows)
+    assert products == [1, 6, 40]
+    assert not log("WARNING")
+    assert "products" in log("INFO")[-1].partition("Left to vLLM")[0]
+
+
+@pytest.mark.parametrize("prefix", ["FlashInfer", "DeepGemm", "Cutlass"])
+def test_each_kernel_for_blocks_gets_the_long_steps_back(prefix, products, monkeypatch):
+    prefer(prefix, monkeypatch)
+    layer, exact = loaded("fp8")
+    products.clear()
+    for rows in eight_bit.BLOCK_ROWS, eight_bit.BLOCK_ROWS + 1:
+        assert_right("fp8", layer, exact, rows)
+    assert products == [eight_bit.BLOCK_ROWS]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_one_trace_serves_any_number_of_rows(name):
+    (layer, exact), graphs = loaded(name), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    for rows in 5, 9000:
+        torch._dynamo.mark_dynamic(x := inputs(rows), 0)
+        assert relative_error(compiled(x)[0], exact(x)) < tolerance(name)
+    assert len(graphs) == 1
+    assert "tilewright" in graphs[0].code
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "gptq", "int4-zeros"])
+def test_reloaded_weights_take_the_place_of_the_old(name):
+    """A CUDA graph holds their addresses."""
+    layer, _ = loaded(name)
+    addresses = [one.data_ptr() for one in layer.parameters()]
+    tensors, exact = checkpoint(name, seed=1)
+    reload.initialize_layerwise_reload(layer)
+    load(layer, tensors)
+    reload.finalize_layerwise_reload(layer, SimpleNamespace(dtype=torch.bfloat16))
+    assert_right(name, layer, exact, 3)
+    assert [one.data_ptr() for one in layer.parameters()] == addresses
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "int4-zeros"])
+def test_four_bits_are_held_once_and_vllm_can_still_read_them(name):
+    """MLA reads `kv_b_proj` so."""
+    layer, exact = loaded(name)
+    assert sum(one.nbytes for one in layer.parameters()) < 0.57 * K * N
+    weight, x = get_and_maybe_dequant_weights(layer, torch.bfloat16), inputs(3)
+    assert relative_error(x.double() @ weight.double().T + layer.bias, exact(x)) < tolerance(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "why"),
+    [
+        ("int8-zeros", N, "the activations have zero points"),
+        ("fp8-channel", 24, "or N none of 16"),
+    ],
+)
+def test_what_we_do_not_serve_stays_with_vllm(name, n, why, products, log):
+    assert_right(name, *loaded(name, n), 3)
+    assert not products
+    assert why in log("INFO")[-1].partition("Left to vLLM")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "choice"),
+    [
+        ("fp8", "back end"),
+        ("gptq", "back end"),
+        ("awq", "DISABLED_KERNELS"),
+        ("fp8", "batch-invariant"),
+    ],
+)
+def test_a_users_choice_of_kernels_stands(name, choice, engine, products, monkeypatch, log):
+    if choice == "back end":
+        backends = {"fp8_block_w8a8": "deep_gemm", "mixed_precision": "machete"}
+        monkeypatch.setattr(engine.kernel_config, "linear_backend_per_quant", backends)
+    elif choice == "DISABLED_KERNELS":
+        monkeypatch.setenv("VLLM_DISABLED_KERNELS", "MarlinLinearKernel")
+    else:
+        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert_right(name, *loaded(name), 3)
+    assert not products
+    assert choice in log("INFO")[-1].partition("Left to vLLM")[2]
+
+
+@pytest.mark.parametrize("name", ["fp8-channel", "int8", "awq"])
+def test_a_release_that_computes_otherwise_keeps_its_kernel(name, products, monkeypatch, log):
+    same = envs.environment_variables["TILEWRIGHT_VLLM"]
+    loaded(name)
+    served = same()
+    judging.tried.clear()
+    function = "machete_mm" if name == "awq" else "cutlass_scaled_mm"
+    theirs = getattr(_custom_ops, function)
+    monkeypatch.setattr(_custom_ops, function, lambda *a, **k: 1.1 * theirs(*a, **k))
+    layer, _ = loaded(name)
+    products.clear()
+    layer(inputs(3))
+    (warning,) = log("WARNING")
+    assert "differs from ours by" in warning
+    assert not products
+    assert same() != served, "vLLM would load the model that it compiled with our kernels"
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_without_our_cuda_back_end_it_stays_with_vllm(name, monkeypatch, log):
+    monkeypatch.setattr(judging, "BACKEND", "cuda")
+    assert_right(name, *loaded(name), 3)
+    (warning,) = log("WARNING")
+    assert "the cuda back end cannot serve this call" in warning
+
+
+@pytest.mark.parametrize("name", ["fp8", "gptq"])
+def test_undoing_leaves_later_models_to_vllm(name, products):
+    before = loaded(name)
+    integration.unregister()
+    products.clear()
+    assert_right(name, *before, 2)
+    assert_right(name, *loaded(name), 3)
+    assert products == [2]
