@@ -10,9 +10,12 @@ from tilewright.ops.gated_delta_rule.tables import CHUNK as GATED_DELTA_CHUNK
 from tilewright.ops.gated_delta_rule.validate import GATED_DELTA_MAX_HEAD_DIM
 from tilewright.ops.gemm.api import gemm
 from tilewright.ops.gemm.config import GemmConfig
+from tilewright.ops.gemm.experts.api import moe_experts
+from tilewright.ops.gemm.gated.api import gated_activation
 from tilewright.ops.gemm.grouped.api import grouped_gemm
 from tilewright.ops.gemm.int4.weights import Int4Weights
 from tilewright.ops.gemm.quantize.api import quantize_fp8
+from tilewright.ops.gemm.routing.api import combine_experts, sort_by_expert
 from tilewright.ops.indexer.api import indexer_prolog, indexer_topk
 from tilewright.ops.indexer.weights import IndexerWeights
 from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
@@ -39,6 +42,8 @@ __all__ = [
     "MoeLoraPlan",
     "chunk_gated_delta_rule",
     "chunk_kda",
+    "combine_experts",
+    "gated_activation",
     "gated_delta_prefill",
     "gated_delta_step",
     "gemm",
@@ -50,12 +55,14 @@ __all__ = [
     "lora_linear",
     "lora_moe_apply",
     "lora_shrink",
+    "moe_experts",
     "qknorm_rope",
     "qknorm_rope_store",
     "quantize_fp8",
     "recurrent_gated_delta_rule",
     "recurrent_kda",
     "set_batch_invariant",
+    "sort_by_expert",
     "warmup",
 ]
 

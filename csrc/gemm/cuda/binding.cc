@@ -4,9 +4,9 @@
 
 #include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/gemm/cuda/cubin.h"
+#include "csrc/gemm/cuda/experts/binding.h"
 #include "csrc/gemm/cuda/grouped/binding.h"
 #include "csrc/gemm/cuda/int4/binding.h"
-#include "csrc/gemm/cuda/quantize.h"
 #include "csrc/gemm/cuda/reduce.h"
 
 namespace tilewright::gemm {
@@ -117,24 +117,6 @@ class Gemm : public Binding<Params> {
   std::optional<Kernel<Reduction>> reduction_;
 };
 
-class Quantize : public Binding<Quantization> {
- public:
-  Quantize(const Record& call, const Record& plan) : Binding(call) {
-    Quantization& q = params_;
-    const Tensor x = bind(q.x, "x"), scales = bind(q.scales, "scales");
-    bind(q.codes, "codes");
-    q.groups_in_row = scales.size(1), q.groups = scales.size(0) * scales.size(1);
-    q.length = plan.get("length"), q.in_vectors = plan.get<bool>("in_vectors");
-    q.power_of_two = call.get<bool>("power_of_two");
-    kernel_ = quantization_kernel(q, x.is("bfloat16"));
-  }
-
-  void launch(Quantization& q, uintptr_t stream) const { kernel_->launch(q, stream); }
-
- private:
-  std::optional<Kernel<Quantization>> kernel_;
-};
-
 }  // namespace
 
 PYBIND11_MODULE(_gemm_cuda, module) {
@@ -143,6 +125,9 @@ PYBIND11_MODULE(_gemm_cuda, module) {
   define_op<w4::Gemm>(module, "gemm_int4");
   define_op<grouped::GroupedGemm>(module, "grouped_gemm");
   define_op<Quantize>(module, "quantize");
+  define_op<GatedActivation>(module, "gated_activation");
+  define_op<SortByExpert>(module, "sort_by_expert");
+  define_op<CombineExperts>(module, "combine_experts");
 }
 
 }  // namespace tilewright::gemm

@@ -6,6 +6,7 @@
 #include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/warp.cuh"
+#include "csrc/gemm/cuda/experts/gate.cuh"
 #include "csrc/gemm/cuda/quantize.h"
 
 namespace tilewright::gemm {
@@ -62,7 +63,7 @@ class Piece {
       : source_step_(kInVectors ? 1 : q.x.strides[1]),
         target_step_(kInVectors ? 1 : q.codes.strides[1]),
         source_(q.x.data + row * q.x.strides[0] + column * source_step_),
-        target_(q.codes.data + row * q.codes.strides[0] + column * target_step_),
+        target_(q.codes.data + column * target_step_),
         length_(length) {}
 
   __device__ __forceinline__ void load(int start) {
@@ -82,19 +83,30 @@ class Piece {
     return max(two & 0xffff, two >> 16);
   }
 
-  __device__ __forceinline__ void store(float scale) const {
+  // Its values are gates, and become their products with those of `values`.
+  __device__ __forceinline__ void apply(Gate gate, const Piece& values) {
+    unrolled<kVectors>(
+        [&](int i) { vectors_[i] = gated<T>(gate, vectors_[i], values.vectors_[i]); });
+  }
+
+  __device__ __forceinline__ void encode(float scale) {
     const float reciprocal = 1 / scale;
     unrolled<kVectors>([&](int i) {
-      if (place(i) >= length_) return;
-      Packed<4> codes = {};
+      codes_[i] = {};
       unrolled<4>([&](int j) {
         const float2 x = unpack<T>(vectors_[i].pairs[j]);
         const float2 ratio = {divided(x.x, scale, reciprocal), divided(x.y, scale, reciprocal)};
         const uint32_t two = __nv_cvt_float2_to_fp8x2(ratio, __NV_SATFINITE, __NV_E4M3);
-        codes.pairs[j / 2] |= two << j % 2 * 16;
+        codes_[i].pairs[j / 2] |= two << j % 2 * 16;
       });
-      uint8_t* target = target_ + place(i) * target_step_;
-      if (kInVectors) return store_vector(target, codes, true);
+    });
+  }
+
+  __device__ __forceinline__ void store(const Quantization& q, int64_t row) const {
+    unrolled<kVectors>([&](int i) {
+      const Packed<4>& codes = codes_[i];
+      uint8_t* target = target_ + row * q.codes.strides[0] + place(i) * target_step_;
+      if (kInVectors) return store_vector(target, codes, place(i) < length_);
       unrolled<8>([&](int j) {
         if (place(i) + j < length_) target[j * target_step_] = codes.pairs[j / 4] >> j % 4 * 8;
       });
@@ -110,7 +122,12 @@ class Piece {
   const int length_;
   int start_;
   Packed<8> vectors_[kVectors];
+  Packed<4> codes_[kVectors];
 };
+
+__device__ __forceinline__ float& scale_at(const Quantization& q, int64_t row, int64_t group) {
+  return q.scales.data[row * q.scales.strides[0] + group * q.scales.strides[1]];
+}
 
 template <class T, bool kIsShort, bool kInVectors>
 __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ Quantization q) {
@@ -129,11 +146,57 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(const __grid_constant__ 
     largest = max(largest, piece.largest());
   }
   const float scale = scale_for(unpack<T>(largest_in_team<kIsShort>(largest)).x, q.power_of_two);
-  if (index < q.groups && Held::member() == 0)
-    q.scales.data[row * q.scales.strides[0] + group * q.scales.strides[1]] = scale;
+  if (index < q.groups && Held::member() == 0) scale_at(q, row, group) = scale;
   for (int start = 0; start <= last; start += Held::length()) {
     if (start) piece.load(start);
-    piece.store(scale);
+    piece.encode(scale), piece.store(q, row);
+  }
+}
+
+// The row of `codes` for one of a row's copies, or -1.
+__device__ __forceinline__ int target_of(const Quantization& q, int row, int copy) {
+  if (!q.scatter.data) return copy ? -1 : row;
+  const uint64_t target = copy < q.copies ? read_index(q.scatter, row, copy) : -1;
+  return target < q.code_rows ? int(target) : -1;
+}
+
+// Each member of a team looks up one of the row's copies, and writes that one's scale.
+template <class T>
+__global__ void __launch_bounds__(kSmallTeamsInBlock* kSmallTeam)
+    quantize_for_experts(const __grid_constant__ Quantization q) {
+  using Held = Piece<T, true, true>;
+  pdl_launch_dependents();
+  pdl_wait();
+  const uint32_t groups = count_live(q.live_rows, q.rows) * q.groups_in_row;
+#pragma unroll 1
+  for (uint32_t first = blockIdx.x * kSmallTeamsInBlock; first < groups;
+       first += gridDim.x * kSmallTeamsInBlock) {
+    const uint32_t index = first + threadIdx.x / kSmallTeam;
+    const int64_t row = index / q.groups_in_row, group = index % q.groups_in_row;
+    const int length = index < groups ? kShortGroup : 0;
+    Held piece(q, row, group * kShortGroup, length);
+    piece.load(0);
+    int own = length ? target_of(q, row, Held::member()) : -1;
+    if (q.gate != Gate::kNone) {
+      Held values(q, row, (group + q.groups_in_row) * kShortGroup, length);
+      values.load(0), piece.apply(q.gate, values);
+    }
+    const uint32_t largest = largest_in_team<true>(piece.largest());
+    const float scale = scale_for(unpack<T>(largest).x, q.power_of_two);
+    piece.encode(scale);
+    if (!q.scatter.data) {
+      if (own >= 0) scale_at(q, row, group) = scale;
+      piece.store(q, row);
+      continue;
+    }
+    for (int copy = 0; copy < q.copies; copy += kSmallTeam) {
+      if (copy && length) own = target_of(q, row, copy + Held::member());
+      if (own >= 0) scale_at(q, own, group) = scale;
+      unrolled<kSmallTeam>([&](int member) {
+        const int target = __shfl_sync(kAllLanes, own, member, kSmallTeam);
+        if (target >= 0) piece.store(q, target);
+      });
+    }
   }
 }
 
@@ -156,6 +219,12 @@ Kernel<Quantization> kernel_of(const Quantization& q) {
 
 Kernel<Quantization> quantization_kernel(const Quantization& q, bool is_bf16) {
   return is_bf16 ? kernel_of<bf16>(q) : kernel_of<fp16>(q);
+}
+
+Kernel<Quantization> experts_quantization_kernel(const Quantization& q, bool is_bf16) {
+  return {
+      is_bf16 ? quantize_for_experts<bf16> : quantize_for_experts<fp16>,
+      {looping_blocks(ceil_div(q.groups, kSmallTeamsInBlock)), kSmallTeamsInBlock * kSmallTeam}};
 }
 
 }  // namespace tilewright::gemm

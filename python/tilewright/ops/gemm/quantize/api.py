@@ -11,7 +11,7 @@ from tilewright._runtime.dispatch import Op
 from tilewright.ops.gemm.block_scales import BLOCK
 from tilewright.ops.gemm.quantize import cuda, validate
 from tilewright.ops.gemm.quantize import torch as pytorch
-from tilewright.ops.gemm.quantize.calls import QuantizeCall
+from tilewright.ops.gemm.quantize.calls import QuantizeCall, new_scales
 
 if TYPE_CHECKING:
     from tilewright.ops.gemm.quantize.triton import launch as triton
@@ -22,9 +22,11 @@ QUANTIZE = Op(
     "quantize_fp8",
     QuantizeCall,
     "Tensor x, Tensor(a!) codes, Tensor(b!) scales, int? group_size, bool power_of_two",
+    added=["str? activation=None", "Tensor? live_rows=None", "Tensor? scatter=None"],
     family="gemm",
     backends={"cuda": cuda.quantize, "triton": triton.quantize, "torch": pytorch.quantize},
     validate=validate.quantize,
+    check_indices=validate.indices,
 )
 
 
@@ -33,6 +35,9 @@ def quantize_fp8(
     group_size: int | None = BLOCK,
     *,
     power_of_two: bool = False,
+    activation: str | None = None,
+    live_rows: Tensor | None = None,
+    scatter: Tensor | None = None,
     codes: Tensor | None = None,
     scales: Tensor | None = None,
     backend: str | None = None,
@@ -43,16 +48,26 @@ def quantize_fp8(
     `group_size` is None. A scale is its values' largest magnitude over 448, rounded up to a power
     of two if asked. Unless they are given, `codes` is row-major, and `scales`, [M, groups], is
     column-major with each column on 16 bytes, which `gemm` reads fastest.
+
+    For experts: `activation` and `live_rows` first do what they do in `gated_activation`. With
+    `scatter`, [M, copies], row r goes to each row `scatter[r, j]` of the results, and new ones have
+    M * copies rows. Rows that get nothing keep their bits, which are zeros in new results.
     """
+    options = group_size, power_of_two, activation, live_rows, scatter
     try:  # it trusts its arguments, as the op checks them next
         m, k = x.shape
+        m, k = m if scatter is None else scatter.numel(), k if activation is None else k // 2
+        has_gaps = live_rows is not None or scatter is not None
         if codes is None:
-            codes = x.new_empty(m, k, dtype=torch.float8_e4m3fn)
+            codes = (x.new_zeros if has_gaps else x.new_empty)(m, k, dtype=torch.float8_e4m3fn)
+        elif has_gaps:
+            m = codes.shape[0]
         if scales is None:
-            groups = 1 if group_size is None else k // BLOCK
-            scales = x.new_empty_strided((m, groups), (1, (m + 3) // 4 * 4), dtype=torch.float32)
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        validate.count_groups(Checker(QUANTIZE.name), x, group_size)
+            scales = new_scales(x, m, 1 if group_size is None else k // BLOCK)
+            if has_gaps:
+                scales.zero_()
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        validate.quantize(Checker(QUANTIZE.name), QuantizeCall(x, codes, scales, *options))  # type: ignore[arg-type]
         raise
-    QUANTIZE(QuantizeCall(x, codes, scales, group_size, power_of_two), backend)
+    QUANTIZE(QuantizeCall(x, codes, scales, *options), backend)
     return codes, scales

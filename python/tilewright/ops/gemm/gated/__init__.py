@@ -1,0 +1,1 @@
+"""The gated activation between two projections."""

@@ -1,0 +1,1 @@
+"""The Triton back end of `sort_by_expert` and `combine_experts`."""
