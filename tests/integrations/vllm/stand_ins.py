@@ -16,6 +16,8 @@ from torch.nn import functional
 from triton.runtime.interpreter import ASTTransformer
 
 from kernels.gated_delta_rule.reference import gated_delta_rule
+from kernels.gemm.experts_reference import gated_activation
+from kernels.gemm.quantize_reference import quantize_fp8
 from tilewright._runtime import triton_support
 
 ENTRY_POINT = f"[vllm.general_plugins]\nstand_ins = {__name__}:register\n"
@@ -69,15 +71,26 @@ def fuse_linear_layers_here(patch):
 
 
 def stand_in_for_experts(patch):
-    """For the kernels that `TritonExperts` launches on the base weights."""
+    """For the kernels that `TritonExperts` launches on the base weights, and for a Hopper."""
+    from vllm.model_executor.layers.fused_moe import utils
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
+    from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
+    from vllm.platforms import current_platform
+
+    from tilewright.integrations.vllm._experts import kernels, obstacles
 
     def assign(topk_ids, config, tokens, top_k, experts, expert_map, **_):
         return None, topk_ids if expert_map is None else expert_map[topk_ids], None
 
     def activate(self, activation, output, rows, **_):
         gate, *up = rows.split(output.shape[-1], dim=-1)
-        output.copy_(functional.silu(gate) * (up[0] if up else 1))
+        exactness = "tanh" if "tanh" in activation.value else "none"
+        is_gelu = "gelu" in activation.value
+        gate = functional.gelu(gate, approximate=exactness) if is_gelu else functional.silu(gate)
+        output.copy_(gate * (up[0] if up else 1))
+
+    def quantize_gated(rows, **_):
+        return _quantize(gated_activation(rows, "silu"))
 
     patch(torch.accelerator, "current_device_index", lambda: 0)  # 0.36 tunes its LoRA by it
     patch(triton_moe, "_prepare_expert_assignment", assign)
@@ -86,10 +99,37 @@ def stand_in_for_experts(patch):
     patch(triton_moe.TritonExperts, "activation", activate)
     patch(triton_moe.TritonExperts, "moe_sum", lambda _, rows, out, *__: out.copy_(rows.sum(1)))
 
+    patch(type(current_platform), "supports_fp8", classmethod(lambda _: True))
+    patch(utils, "per_token_group_quant_fp8", _quantize)
+    patch(triton_moe.ops, "silu_and_mul_per_block_quant", quantize_gated)
+    patch(obstacles, "has_hopper", lambda: True)
+    patch(kernels.Experts, "backend", "torch")
+    for oracle, kinds in (fp8, fp8.Fp8MoeBackend), (unquantized, unquantized.UnquantizedMoeBackend):
+        patch(oracle, "_get_priority_backends", functools.partial(_rank, kinds))
+
+
+def _rank(kinds, *_):
+    """As on a GPU, where others may come before Triton."""
+    return [
+        kinds[name]
+        for name in ("FLASHINFER_CUTLASS", "TRITON", "VLLM_CUTLASS", "BATCHED_VLLM_CUTLASS")
+        if name in kinds.__members__
+    ]
+
+
+def _quantize(rows, *_, **__):
+    codes, scales = quantize_fp8(rows)
+    return codes.to(torch.float8_e4m3fn), scales
+
 
 def _multiply_by_experts(x, weights, y, *others, **_):
     """Pairs whose expert is on another rank get zeros."""
-    _, _, routes, _, experts, _, weighted, top_k, *_ = others
+    x_scales, weight_scales, routes, _, experts, _, weighted, top_k, *_ = others
+    if x_scales is not None:
+        x = x.float() * x_scales.repeat_interleave(128, 1)
+        weights = weights.float() * weight_scales.repeat_interleave(128, 1).repeat_interleave(
+            128, 2
+        )
     x, y = x.repeat_interleave(top_k, dim=0).float(), y.zero_().view(-1, y.shape[-1])
     scales = routes.view(-1, 1) if weighted else x.new_ones(len(x), 1)
     for expert, weight in enumerate(weights):

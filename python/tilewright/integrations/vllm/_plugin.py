@@ -143,6 +143,8 @@ def _look_at_loaded_models() -> None:
 
     def load_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         load = partial(original, wrapper) if original else wrapper.worker.load_model
+        if "backend_to_kernel_cls" not in _patched:
+            _report.obstacle_to("the choice of experts", _offer_experts)
         result = load(*args, **kwargs)
         model = wrapper.worker.get_model()
         follow_fast_prefill(model)
@@ -154,6 +156,12 @@ def _look_at_loaded_models() -> None:
         return result
 
     _patch(WorkerWrapperBase, "load_model", load_model)
+
+
+def _offer_experts() -> None:
+    from tilewright.integrations.vllm._experts import selection
+
+    selection.install(_patch)
 
 
 def _fuse_linear_layers(model: Any) -> None:

@@ -32,6 +32,8 @@ def summarise(model: nn.Module) -> str:
 def _parts(module: Any) -> Iterator[_Part]:
     if wrapper := vars(module).get("punica_wrapper"):
         yield _lora(module, wrapper)
+    if any(kind.__name__ == "RoutedExperts" for kind in type(module).__mro__):
+        yield "the experts", _report.differences.get("the choice of experts") or _experts(module)
     if isinstance(module, DeltaNet):
         yield "the gated delta net", module.obstacle
     elif kda := vars(module).get("tilewright_kda"):
@@ -39,6 +41,12 @@ def _parts(module: Any) -> Iterator[_Part]:
     elif any(kind.__name__ == "GatedDeltaNetAttention" for kind in type(module).__mro__):
         unknown = f"{type(module).__name__} is not a layer that we replace"
         yield "the gated delta net", _report.differences.get("the delta net", unknown)
+
+
+def _experts(layer: Any) -> str | None:
+    from tilewright.integrations.vllm._experts.selection import obstacle_to_loaded
+
+    return obstacle_to_loaded(layer)
 
 
 def _lora(layer: Any, wrapper: object) -> _Part:

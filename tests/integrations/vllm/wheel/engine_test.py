@@ -85,15 +85,15 @@ def environment(installed, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
 
-def saved_model(config, folder):
-    reference = model.RandomModel(config, ADAPTERS, 8, torch.device("cpu"))
+def saved_model(config, folder, adapters=ADAPTERS):
+    reference = model.RandomModel(config, adapters, 8, torch.device("cpu"))
     reference.save(folder)
     reference.offload()
     return reference
 
 
-def assert_right(answer, reference):
-    batches = workload.Workload(ADAPTERS).checks()
+def assert_right(answer, reference, adapters=ADAPTERS):
+    batches = workload.Workload(adapters).checks()
     answers = [one for batch in batches for one in answer(batch)]
     errors = reference.errors([request for batch in batches for request in batch], answers)
     assert errors.max() < MAX_ERROR
@@ -109,7 +109,7 @@ def run_engine(folder, weights, reference, options):
     """`vllm.LLM`. Returns its log."""
     with closing(Engine(folder, plugin=True)) as engine:
         engine.start(weights, OPTIONS | options).result()
-        assert_right(engine.answer, reference)
+        assert_right(engine.answer, reference, ADAPTERS * options.get("enable_lora", True))
     return (folder / "log").read_text()
 
 
@@ -138,7 +138,15 @@ def test_other_flags(variant, tmp_path):
 def test_adapters_on_experts(tmp_path):
     reference = saved_model(EXPERTS, tmp_path / "model")
     log = run_engine(tmp_path / "engine", tmp_path / "model", reference, {})
-    assert re.search(r"LoRA on experts in 2 layers .*Left to vLLM: all else", summary(log))
+    left = r"Left to vLLM: the experts in 2 layers \(they have LoRA\); all else"
+    assert re.search(f"LoRA on experts in 2 layers .*{left}", summary(log))
+
+
+def test_experts_dealt_out_to_two_ranks(tmp_path):
+    reference = saved_model(EXPERTS, tmp_path / "model", adapters=0)
+    options = {"enable_lora": False, "enable_expert_parallel": True} | VARIANTS["two_ranks"]
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, options)
+    assert summary(log).startswith("the experts in 2 layers. Left to vLLM: all else")
 
 
 @pytest.mark.parametrize("cached", [True, False], ids=["prefix cache", "none"])

@@ -1,0 +1,1 @@
+"""Runs vLLM's routed experts on `moe_experts`. See docs/vllm_experts.md."""
