@@ -72,7 +72,7 @@ CONTESTS = [
     Contest("QK-norm + RoPE", "qknorm_rope/(?!.*store)", {"sglang": qknorm_rope.sglang}),
     Contest(
         "GEMM",
-        "gemm/(?!fused|grouped|mixed|quantize|int4)",
+        "gemm/(?!experts|fused|grouped|mixed|quantize|int4)",
         {"cublas": lambda sets: [*map(library_product, sets)]},
     ),
     Contest("Indexer, prolog", "indexer/prolog", {"compile": indexer.compiled_prolog}),

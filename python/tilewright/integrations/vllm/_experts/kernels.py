@@ -10,7 +10,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from tilewright import moe_experts
 
 
-class Experts(TritonExperts):
+class Experts(TritonExperts):  # type: ignore[misc]
     """It takes the weights as vLLM's Triton kernels do, and so can leave any call to those.
 
     Names and order of arguments are vLLM's.
