@@ -149,6 +149,8 @@ def _look_at_loaded_models() -> None:
         load = partial(original, wrapper) if original else wrapper.worker.load_model
         if "process_weights_after_loading" not in _patched:
             _report.obstacle_to("int4 products", _watch_for_int4)
+        if "backend_to_kernel_cls" not in _patched:
+            _report.obstacle_to("the choice of experts", _offer_experts)
         result = load(*args, **kwargs)
         model = wrapper.worker.get_model()
         follow_fast_prefill(model)
@@ -178,6 +180,12 @@ def _take_over_8_bits(model: Any) -> None:
     from tilewright.integrations.vllm._linear import eight_bit
 
     eight_bit.take_over(model)
+
+
+def _offer_experts() -> None:
+    from tilewright.integrations.vllm._experts import selection
+
+    selection.install(_patch)
 
 
 def _fuse_linear_layers(model: Any) -> None:
