@@ -177,9 +177,10 @@ def _watch_for_int4() -> None:
 
 
 def _take_over_8_bits(model: Any) -> None:
-    from tilewright.integrations.vllm._linear import eight_bit
+    from tilewright.integrations.vllm._linear import eight_bit, gated
 
     eight_bit.take_over(model)
+    gated.take_over(model)
 
 
 def _offer_experts() -> None:

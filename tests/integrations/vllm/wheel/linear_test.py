@@ -1,5 +1,6 @@
 """vLLM's real quantised linear layers, loaded from checkpoints' tensors, against fp64."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,13 +15,15 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
+from vllm.model_executor.models.llama import LlamaMLP
 from vllm.platforms import PlatformEnum
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kernels.workload import relative_error
 from tests.integrations.vllm.linear_stand_ins import stand_in_for_quantised_layers
 from tilewright.integrations import vllm as integration
-from tilewright.integrations.vllm._linear import eight_bit, four_bit, judging, product
+from tilewright.integrations.vllm._linear import four_bit, judging, product
 from tools.serve_bench import formats
 from tools.serve_bench.formats import FORMATS
 
@@ -57,37 +60,44 @@ def products(monkeypatch):
     return rows
 
 
-def checkpoint(name, seed=0, n=N):
+def checkpoint(name, seed=0, n=N, bias=True):
     """A layer's tensors, and its function in fp64. Its rows and columns differ in scale."""
     generator = torch.Generator().manual_seed(seed)
     weight = torch.randn(n, K, generator=generator) / K**0.5
     weight *= torch.linspace(0.5, 2, n)[:, None] * torch.linspace(2, 0.5, K)
-    bias = torch.randn(n, generator=generator).bfloat16()
+    bias = bias * torch.randn(n, generator=generator).bfloat16()
     tensors, weight = FORMATS[name].encode(weight)
     return tensors | {"bias": bias}, lambda x: x.double() @ weight.T + bias
 
 
-def load(layer, tensors):
+def load(layer, tensors, *shard):
     for name, tensor in tensors.items():
         if (parameter := getattr(layer, name, None)) is not None:
-            parameter.weight_loader(parameter, tensor)
+            parameter.weight_loader(parameter, tensor, *shard)
 
 
-def loaded(name, n=N):
+def loaded_with(name, make, fill):
     """Made, filled and processed inside the worker's `load_model`, as in an engine."""
-    tensors, exact = checkpoint(name, n=n)
 
-    def layers():
+    def modules():
         config = formats.config_of([FORMATS[name]], [])
         config = get_quantization_config(config["quant_method"]).from_config(config)
         with set_default_torch_dtype(torch.bfloat16):
-            layer = linear.ColumnParallelLinear(K, n, quant_config=config, prefix="up_proj")
-        reload.record_metadata_for_reloading(layer)
-        load(layer, tensors)
-        layer.quant_method.process_weights_after_loading(layer)
-        yield layer
+            module = make(quant_config=config, prefix="mlp")
+        reload.record_metadata_for_reloading(module)
+        fill(module)
+        for layer in module.modules():
+            if isinstance(layer, linear.LinearBase):
+                layer.quant_method.process_weights_after_loading(layer)
+        yield module
 
-    return load_lazily(layers())[0], exact
+    return load_lazily(modules())[0]
+
+
+def loaded(name, n=N):
+    tensors, exact = checkpoint(name, n=n)
+    make = partial(linear.ColumnParallelLinear, K, n)
+    return loaded_with(name, make, partial(load, tensors=tensors)), exact
 
 
 def inputs(*rows):
@@ -111,21 +121,48 @@ def prefer(prefix, monkeypatch):
 def test_each_format(name, products, log):
     layer, exact = loaded(name)
     products.clear()
-    for rows in (1,), (2, 3), (40,):
+    for rows in (1,), (4, 5), (40,), (2000,):
         assert_right(name, layer, exact, *rows)
-    assert products == [1, 6, 40]
+    assert {20, 40} <= {*products}
     assert not log("WARNING")
     assert "products" in log("INFO")[-1].partition("Left to vLLM")[0]
 
 
 @pytest.mark.parametrize("prefix", ["FlashInfer", "DeepGemm", "Cutlass"])
-def test_each_kernel_for_blocks_gets_the_long_steps_back(prefix, products, monkeypatch):
+def test_deep_gemm_gets_the_long_steps_back(prefix, products, monkeypatch):
     prefer(prefix, monkeypatch)
     layer, exact = loaded("fp8")
     products.clear()
-    for rows in eight_bit.BLOCK_ROWS, eight_bit.BLOCK_ROWS + 1:
+    most = product.ROWS_AGAINST_DEEP_GEMM[-1]
+    for rows in 1, most, most + 1:
         assert_right("fp8", layer, exact, rows)
-    assert products == [eight_bit.BLOCK_ROWS]
+    assert products == [1, most, *[most + 1] * (prefix == "Cutlass")]
+
+
+class DoubledMLP(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(2 * self.act_fn(self.gate_up_proj(x)[0]))[0]
+
+
+@pytest.mark.parametrize("kind", [LlamaMLP, DeepseekV2MLP, DoubledMLP])
+def test_an_mlps_silu_joins_the_quantising_unless_it_does_more(kind, log):
+    (gate, gated), (up, upped), (down, downed) = (
+        checkpoint("fp8", seed, K, bias=False) for seed in range(3)
+    )
+
+    def fill(mlp):
+        load(mlp.gate_up_proj, gate, 0)
+        load(mlp.gate_up_proj, up, 1)
+        load(mlp.down_proj, down)
+
+    mlp = loaded_with("fp8", partial(kind, K, K, "silu"), fill)
+    x, factor = inputs(7), 1 + (kind is DoubledMLP)
+    exact = downed(factor * torch.nn.functional.silu(gated(x)) * upped(x))
+    torch.compiler.reset()
+    for run in mlp, torch.compile(mlp, backend="aot_eager", fullgraph=True):
+        assert relative_error(run(x), exact) < 2 * tolerance("fp8")
+    served = log("INFO")[-1].partition("Left to vLLM")[0]
+    assert ("SiLU with its quantising" in served) == (kind is not DoubledMLP)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
@@ -138,7 +175,7 @@ def test_one_trace_serves_any_number_of_rows(name):
 
     torch.compiler.reset()
     compiled = torch.compile(layer, backend=backend, fullgraph=True)
-    for rows in 5, 9000:
+    for rows in 20, 2000:
         torch._dynamo.mark_dynamic(x := inputs(rows), 0)
         assert relative_error(compiled(x)[0], exact(x)) < tolerance(name)
     assert len(graphs) == 1
@@ -154,7 +191,7 @@ def test_reloaded_weights_take_the_place_of_the_old(name):
     reload.initialize_layerwise_reload(layer)
     load(layer, tensors)
     reload.finalize_layerwise_reload(layer, SimpleNamespace(dtype=torch.bfloat16))
-    assert_right(name, layer, exact, 3)
+    assert_right(name, layer, exact, 20)
     assert [one.data_ptr() for one in layer.parameters()] == addresses
 
 
@@ -175,7 +212,7 @@ def test_four_bits_are_held_once_and_vllm_can_still_read_them(name):
     ],
 )
 def test_what_we_do_not_serve_stays_with_vllm(name, n, why, products, log):
-    assert_right(name, *loaded(name, n), 3)
+    assert_right(name, *loaded(name, n), 20)
     assert not products
     assert why in log("INFO")[-1].partition("Left to vLLM")[2]
 
@@ -213,7 +250,7 @@ def test_a_release_that_computes_otherwise_keeps_its_kernel(name, products, monk
     monkeypatch.setattr(_custom_ops, function, lambda *a, **k: 1.1 * theirs(*a, **k))
     layer, _ = loaded(name)
     products.clear()
-    layer(inputs(3))
+    layer(inputs(20))
     (warning,) = log("WARNING")
     assert "differs from ours by" in warning
     assert not products

@@ -1,7 +1,8 @@
 """Takes over the products of fp8 and int8 layers, once the model is loaded.
 
-The weights stay as vLLM laid them out, and so does its quantising of the activations, which its
-compiler fuses with the norm or the activation before.
+The weights stay as vLLM laid them out. With a scale for each token or tensor, vLLM still quantises
+the activations, as its compiler fuses that with the norm before. Its kernels for blocks are slower
+than ours, even fused.
 """
 
 from collections.abc import Callable
@@ -14,26 +15,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from vllm import _custom_ops
-from vllm.config import get_current_vllm_config
 
 from tilewright.integrations._compatibility import named_parameters, require_signature
-from tilewright.integrations.vllm._linear import judging
+from tilewright.integrations.vllm._linear import judging, product
 from tilewright.integrations.vllm._linear.judging import Format
-from tilewright.integrations.vllm._linear.product import scaled_product
-from tilewright.integrations.vllm._trial import Normal
 
 _BLOCK = 128
-# vLLM's kernels are faster beyond these.
-BLOCK_ROWS, FP8_ROWS, INT8_ROWS = 256, 256, 256
+
+BLOCK_FP8 = Format("block-scaled fp8 products", "fp8_block_w8a8")
 
 
 def apply_block_scaled_mm(self: Any, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-    large = self
-    if not self.apply_input_quant:  # FlashInfer's kernel quantises by itself
-        large = self.fallback
-        A, As = large.quant_fp8(A)
-    dtype, deep_gemm = self.config.out_dtype, hasattr(large, "use_deep_gemm_e8m0")
-    y: Tensor = scaled_product(A, B.T, As, Bs.T, None, dtype, BLOCK_ROWS, deep_gemm)
+    if A.dtype == B.dtype:  # from vLLM 0.36 on, a model may quantise ahead
+        return product.multiply(A, B.T, As, Bs.T, None, self.config.out_dtype)
+    theirs = getattr(self, "fallback", self)  # for all but the fewest rows
+    is_deep_gemm = hasattr(theirs, "use_deep_gemm_e8m0")
+    y: Tensor = product.by_block(A, B.T, Bs.T, theirs.quant_fp8.use_ue8m0, is_deep_gemm)
     return y
 
 
@@ -48,7 +45,7 @@ def apply_scaled_mm(
     bias: Tensor | None,
     output_shape: list[int],
 ) -> Tensor:
-    return _by_channel(A, B, As, Bs, bias, out_dtype, FP8_ROWS).view(output_shape)
+    return _by_channel(A, B, As, Bs, bias, out_dtype).view(output_shape)
 
 
 def apply_weights(self: Any, layer: nn.Module, x: Any, bias: Tensor | None = None) -> Tensor:
@@ -60,22 +57,15 @@ def apply_weights(self: Any, layer: nn.Module, x: Any, bias: Tensor | None = Non
     else:
         codes, scale, shape, dtype = x.data, x.scale, x.orig_shape, x.orig_dtype
     rows = codes.view(-1, shape[-1])
-    y = _by_channel(rows, weight, scale, weight_scale, bias, dtype, INT8_ROWS)
+    y = _by_channel(rows, weight, scale, weight_scale, bias, dtype)
     return y.view(*shape[:-1], weight.shape[1])
 
 
 def _by_channel(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    max_rows: int,
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Either scale may also be one value."""
-    scales = scale_a.view(-1, 1), scale_b.view(1, -1)
-    y: Tensor = scaled_product(a, b, *scales, bias, dtype, max_rows, False)
+    y: Tensor = product.by_channel(a, b, scale_a.view(-1, 1), scale_b.view(1, -1), bias, dtype)
     return y
 
 
@@ -85,8 +75,8 @@ class _Family(NamedTuple):
     method: Callable[..., Tensor]  # it replaces the one of its name
 
 
-_BLOCK_FP8 = _Family(
-    Format(f"block-scaled fp8 products of up to {BLOCK_ROWS} rows", "fp8_block_w8a8"),
+_BLOCKS = _Family(
+    BLOCK_FP8,
     {
         *("FlashInferFp8DeepGEMMDynamicBlockScaledKernel", "DeepGemmFp8BlockScaledMMKernel"),
         *("FlashInferFp8DeepGemmDynamicBlockLinearKernel", "DeepGemmFp8BlockLinearKernel"),
@@ -95,12 +85,12 @@ _BLOCK_FP8 = _Family(
     apply_block_scaled_mm,
 )
 _FP8 = _Family(
-    Format(f"fp8 products of up to {FP8_ROWS} rows", "fp8_w8a8"),
+    Format("fp8 products", "fp8_w8a8"),
     {"CutlassFP8ScaledMMLinearKernel", "CutlassFp8LinearKernel"},
     apply_scaled_mm,
 )
 _INT8 = _Family(
-    Format(f"int8 products of up to {INT8_ROWS} rows", "int8_w8a8"),
+    Format("int8 products", "int8_w8a8"),
     {"CutlassInt8ScaledMMLinearKernel", "CutlassInt8LinearKernel"},
     apply_weights,
 )
@@ -109,18 +99,20 @@ _INT8 = _Family(
 def take_over(model: nn.Module) -> None:
     for layer in model.modules():
         kernel = judging.kernel_of(layer)
-        for family in _BLOCK_FP8, _FP8, _INT8:
+        for family in _BLOCKS, _FP8, _INT8:
             if type(kernel).__name__ in family.kernels and _admits(family, kernel, layer):
                 _replace(family, kernel)
 
 
 def _replace(family: _Family, kernel: Any) -> Any:
     setattr(kernel, family.method.__name__, MethodType(family.method, kernel))
+    if family is _BLOCKS:
+        kernel.apply_input_quant = False
     return kernel
 
 
 def _admits(family: _Family, kernel: Any, layer: Any) -> bool:
-    weight = layer.weight.mT if family is _BLOCK_FP8 else layer.weight
+    weight = layer.weight.mT if family is _BLOCKS else layer.weight
     kind = [value for name, value in asdict(kernel.config).items() if name != "weight_shape"]
     trial = partial(_try, family, kernel, layer, weight)
     limit = _limit(family, kernel.config, weight)
@@ -131,11 +123,11 @@ def _limit(family: _Family, config: Any, weight: Tensor) -> str | None:
     """What keeps a layer with this weight, [K, N], from our fast kernels."""
     if family is _INT8 and not config.input_symmetric:
         return "the activations have zero points"
-    if family is _BLOCK_FP8 and config.weight_quant_key.scale.group_shape != (_BLOCK, _BLOCK):
+    if family is _BLOCKS and config.weight_quant_key.scale.group_shape != (_BLOCK, _BLOCK):
         return f"the blocks are not {_BLOCK} x {_BLOCK}"
     if weight.dim() != 2:
         return "the weights are a batch of matrices"
-    (k, n), step = weight.shape, _BLOCK if family is _BLOCK_FP8 else 16
+    (k, n), step = weight.shape, _BLOCK if family is _BLOCKS else 16
     is_padded = family is _FP8 and (n, k) != tuple(config.weight_shape)
     if k % step or n % 16 or is_padded:
         return f"K is no multiple of {step}, or N none of 16"
@@ -150,6 +142,5 @@ def _try(family: _Family, kernel: Any, layer: nn.Module, weight: Tensor) -> None
     if family is _FP8:  # or else Inductor would compile it for this one call
         theirs.quant_fp8 = kernel.quant_fp8.forward_native
     ours = _replace(family, copy(theirs))
-    normal = Normal(weight.device, get_current_vllm_config().model_config.dtype)
     applies = (partial(one.apply_weights, layer) for one in (ours, theirs))
-    judging.require_same(kernel, *applies, weight.shape, normal)
+    judging.require_same(kernel, *applies, weight.shape, weight.device)

@@ -18,7 +18,6 @@ from vllm.scalar_type import scalar_types
 from tilewright import Int4Weights, gemm
 from tilewright.integrations._compatibility import named_parameters, require_signature
 from tilewright.integrations.vllm._linear import judging
-from tilewright.integrations.vllm._trial import Normal
 
 _INT4 = judging.Format("int4 products", "mixed_precision")
 # vLLM brings GPTQ's and AWQ's tensors into this form too, or into its transpose.
@@ -93,7 +92,7 @@ def _try(kernel: Any, layer: nn.Module, process: Process) -> None:
         partial(ours.apply_weights, our_layer),
         partial(kernel.apply_weights, their_layer),
         kernel.config.partition_weight_shape,
-        Normal(getattr(layer, kernel.w_q_name).device, kernel.config.act_type),
+        getattr(layer, kernel.w_q_name).device,
     )
 
 

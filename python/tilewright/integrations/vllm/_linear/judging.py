@@ -13,7 +13,8 @@ from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._trial import Normal, require_close
 
 BACKEND = "cuda"  # nothing shows the GEMMs of our others to beat vLLM's
-_TRIAL_ROWS = 32  # with fewer, vLLM would first spend minutes compiling FlashInfer's kernel
+# With under 32, vLLM would first spend minutes compiling FlashInfer's kernel.
+_TRIAL_ROWS = (32, 1000)
 
 Apply = Callable[[Tensor, Tensor], Tensor]  # takes a layer's input and its bias
 
@@ -52,20 +53,23 @@ def parts(layer: nn.Module) -> Iterator[tuple[str, str | None]]:
     if kernel := kernel_of(layer):
         unknown = "quantised products", f"it chose {type(kernel).__name__}"
         yield getattr(kernel, "tilewright_part", unknown)
+    elif part := vars(layer).get("tilewright_part"):
+        yield part
 
 
 def served(model: nn.Module) -> set[str]:
     return {name for name, layer in model.named_modules() for _, why in parts(layer) if not why}
 
 
+@torch.no_grad()
 def require_same(
-    kernel: Any, ours: Apply, theirs: Apply, shape: tuple[int, int], normal: Normal
+    kernel: Any, ours: Apply, theirs: Apply, shape: tuple[int, int], device: torch.device
 ) -> None:
     """`shape` is the weight's, as [K, N]."""
-    x, bias = normal(_TRIAL_ROWS, shape[0]), normal(shape[1])
-    with torch.no_grad():
-        # A bias of the product's own size hides none of it.
-        bias *= theirs(x, 0 * bias).float().std()
+    normal = Normal(device, get_current_vllm_config().model_config.dtype)
+    for rows in _TRIAL_ROWS:
+        x, bias = normal(rows, shape[0]), normal(shape[1])
+        bias *= theirs(x, 0 * bias).float().std()  # so that neither hides the other
         try:
             got = ours(x, bias)
         except ValueError as refusal:  # as off Hopper

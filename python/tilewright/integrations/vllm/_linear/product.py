@@ -1,52 +1,63 @@
-"""The product of two scaled 8-bit matrices: ours, or vLLM's with so many rows that it wins.
+"""The products of 8-bit layers: ours, or vLLM's for a number of rows at which it is faster.
 
-It is one op, since a compiled model is traced once for every number of rows.
+Each is an op that the compiler cannot see into, since it traces a model once for all such numbers.
 """
 
 import torch
 from torch import Tensor
 from vllm import _custom_ops
 
-from tilewright import gemm
+from tilewright import gemm, quantize_fp8
 from tilewright.integrations.vllm._linear import judging
 
-_library = torch.library.Library("tilewright_vllm", "DEF")
-_library.define(
-    "scaled_product(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, "
-    "ScalarType dtype, int max_rows, bool deep_gemm) -> Tensor"
-)
+# The rows that are ours. Measured on an H200, on the projections of Qwen3-8B.
+ROWS_AGAINST_CUTLASS = {torch.float8_e4m3fn: range(17, 385), torch.int8: range(1, 385)}
+ROWS_AGAINST_DEEP_GEMM = range(1, 513)
 
 
-def _run(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    max_rows: int,
-    deep_gemm: bool,
+def multiply(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Beyond `max_rows`, CUTLASS or DeepGEMM takes it. Only the former adds a bias."""
-    if len(a) <= max_rows:
-        backend = judging.BACKEND
-        return gemm(
-            a, b, scale_a=scale_a, scale_b=scale_b, bias=bias, out_dtype=dtype, backend=backend
-        )
-    if not deep_gemm:
-        out: Tensor = _custom_ops.cutlass_scaled_mm(a, b, scale_a, scale_b, dtype, bias)
-        return out
-    out = a.new_empty(len(a), b.shape[1], dtype=dtype)
-    torch.ops.vllm.fp8_gemm_nt_op(a, scale_a, b.T, scale_b.T, out, False)
-    return out
+    backend = judging.BACKEND
+    return gemm(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias, out_dtype=dtype, backend=backend)
 
 
-def _trace(a: Tensor, b: Tensor, *others: object) -> Tensor:
-    *_, dtype, _, _ = others
-    assert isinstance(dtype, torch.dtype)
+def _by_channel(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if a.shape[0] in ROWS_AGAINST_CUTLASS[a.dtype]:
+        return multiply(a, b, scale_a, scale_b, bias, dtype)
+    y: Tensor = _custom_ops.cutlass_scaled_mm(a, b, scale_a, scale_b, dtype, bias)
+    return y
+
+
+def _by_block(x: Tensor, b: Tensor, scale_b: Tensor, power_of_two: bool, deep_gemm: bool) -> Tensor:
+    """Quantises `x`. One that is twice as wide as K holds a gate and an up, for SiLU."""
+    activation = None if x.shape[1] == b.shape[0] else "silu"
+    a, scale_a = quantize_fp8(
+        x, power_of_two=power_of_two, activation=activation, backend=judging.BACKEND
+    )
+    if not deep_gemm or x.shape[0] in ROWS_AGAINST_DEEP_GEMM:
+        return multiply(a, b, scale_a, scale_b, None, x.dtype)
+    y = _new_result(x, b, x.dtype)
+    torch.ops.vllm.fp8_gemm_nt_op(a, scale_a, b.T, scale_b.T, y, power_of_two)
+    return y
+
+
+def _new_result(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[1], dtype=dtype)
 
 
-_library.impl("scaled_product", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("tilewright_vllm::scaled_product", _trace, lib=_library)
-scaled_product = torch.ops.tilewright_vllm.scaled_product.default
+_library = torch.library.Library("tilewright_vllm", "DEF")
+for _run, _trace in (
+    (_by_channel, lambda a, b, *others: _new_result(a, b, others[-1])),
+    (_by_block, lambda x, b, *_: _new_result(x, b, x.dtype)),
+):
+    _name = _library.define(
+        torch.library.infer_schema(_run, mutates_args=(), op_name=_run.__name__)
+    )
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_library.ns}::{_name}", _trace, lib=_library)
+
+by_channel = torch.ops.tilewright_vllm._by_channel.default
+by_block = torch.ops.tilewright_vllm._by_block.default
