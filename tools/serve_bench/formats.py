@@ -147,7 +147,8 @@ def quantise(
     tensors: dict[str, Tensor], formats: Sequence[Format]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A model's tensors and `quantization_config`. Its projections become what they stand for."""
-    saved, ignored = {}, []
+    saved: dict[str, Tensor] = {}
+    ignored = []
     for key, tensor in tensors.items():
         name = key.removesuffix(".weight")
         if name.endswith("_proj"):

@@ -116,7 +116,7 @@ def _admits(family: _Family, kernel: Any, layer: Any) -> bool:
     kind = [value for name, value in asdict(kernel.config).items() if name != "weight_shape"]
     trial = partial(_try, family, kernel, layer, weight)
     limit = _limit(family, kernel.config, weight)
-    return judging.admits(kernel, family.format, limit, repr(kind), trial)
+    return judging.admits(kernel, family.format, limit, kind, trial)
 
 
 def _limit(family: _Family, config: Any, weight: Tensor) -> str | None:
@@ -142,5 +142,5 @@ def _try(family: _Family, kernel: Any, layer: nn.Module, weight: Tensor) -> None
     if family is _FP8:  # or else Inductor would compile it for this one call
         theirs.quant_fp8 = kernel.quant_fp8.forward_native
     ours = _replace(family, copy(theirs))
-    applies = (partial(one.apply_weights, layer) for one in (ours, theirs))
-    judging.require_same(kernel, *applies, weight.shape, weight.device)
+    our_apply, their_apply = (partial(one.apply_weights, layer) for one in (ours, theirs))
+    judging.require_same(kernel, our_apply, their_apply, weight.shape, weight.device)

@@ -32,7 +32,7 @@ def forward(self: Any, x: Tensor) -> Tensor:
 
 def _is_plain(mlp: Any) -> bool:
     """LoRA on the down projection, for one, needs the activations themselves."""
-    down = getattr(mlp, "down_proj", None)
+    down: Any = getattr(mlp, "down_proj", None)
     return (
         type(down) is RowParallelLinear
         and down.input_is_parallel

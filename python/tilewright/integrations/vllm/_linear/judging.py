@@ -1,6 +1,6 @@
 """Decides which of the kernels that vLLM gave its linear layers we take over, and notes why not."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ _TRIAL_ROWS = (32, 1000)
 Apply = Callable[[Tensor, Tensor], Tensor]  # takes a layer's input and its bias
 
 # For each kind of layer that has been tried, what went wrong if anything did.
-tried: dict[Hashable, str | None] = {}
+tried: dict[tuple[type, str], str | None] = {}
 
 
 class Format(NamedTuple):
@@ -35,15 +35,15 @@ def kernel_of(layer: nn.Module) -> Any:
 
 
 def admits(
-    kernel: Any, format: Format, limit: str | None, kind: Hashable, trial: Callable[[], None]
+    kernel: Any, format: Format, limit: str | None, kind: object, trial: Callable[[], None]
 ) -> bool:
     """Unless the user's settings or a `limit` of ours rule it out, one layer of a kind is tried."""
     why = _chosen_by_user(format) or limit
     if not why:
-        kind = type(kernel), kind
-        if kind not in tried:
-            tried[kind] = _report.obstacle_to(format.name, trial)
-        why = tried[kind]
+        key = type(kernel), repr(kind)
+        if key not in tried:
+            tried[key] = _report.obstacle_to(format.name, trial)
+        why = tried[key]
     kernel.tilewright_part = format.name, why
     return not why
 
@@ -63,7 +63,7 @@ def served(model: nn.Module) -> set[str]:
 
 @torch.no_grad()
 def require_same(
-    kernel: Any, ours: Apply, theirs: Apply, shape: tuple[int, int], device: torch.device
+    kernel: Any, ours: Apply, theirs: Apply, shape: Sequence[int], device: torch.device
 ) -> None:
     """`shape` is the weight's, as [K, N]."""
     normal = Normal(device, get_current_vllm_config().model_config.dtype)
