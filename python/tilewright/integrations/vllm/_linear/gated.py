@@ -51,7 +51,7 @@ def _try(mlp: Any) -> None:
     def run(forward: Any, gate_up: Tensor, bias: Tensor) -> Any:
         twin = SimpleNamespace(
             gate_up_proj=lambda x: (x, None),
-            act_fn=mlp.act_fn.forward_native,
+            act_fn=lambda x: mlp.act_fn.forward_native(x.float()).to(x.dtype),  # as when compiled
             down_proj=lambda x: (down.quant_method.apply(down, x, bias), None),
         )
         return forward(twin, gate_up)
