@@ -20,21 +20,29 @@ CASES = [
     Case(5, hidden=72, inner=40, dtype=FP16, activation="gelu"),
     Case(5, fp8=True, ranks=2, activation="gelu_tanh"),
     Case(70, 2, fp8=True, dtype=FP16),
-    on_gpu(Case(1, 128, 8, 1024, 256, fp8=True)),
-    on_gpu(Case(40, 64, 10, 1024, 512)),
+    *(
+        pytest.param(case, marks=[pytest.mark.gpu, pytest.mark.sanitizer])
+        for case in (
+            Case(1, 128, 8, 1024, 256, fp8=True),
+            Case(40, 64, 10, 1024, 128),
+            Case(102, 8, 10, 512, fp8=True, ranks=3),
+            Case(103, 8, 10, 512, ranks=3),
+        )
+    ),
     on_gpu(Case(3000, 16, 8, 1024, 512, ranks=2)),
     on_gpu(Case(3000, 16, 8, 1024, 512, fp8=True, ranks=2)),
 ]
 
 
 def assert_right(inputs, backend):
-    """In fp8, a sum that rounds the other way can give its whole group other codes."""
+    """In fp8, a sum that rounds the other way can move a code by a step, of up to an eighth."""
     __tracebackhide__ = True
     got = tilewright.moe_experts(**inputs, backend=backend)
     expected = reference.moe_experts(inputs, got.dtype)
-    tolerance = 4e-2 if "scale_down" in inputs else torch.finfo(got.dtype).eps
+    of_token, of_all = (2**-3, 2e-2) if "scale_down" in inputs else [torch.finfo(got.dtype).eps] * 2
     errors = (got - expected).norm(dim=1)
-    harness.assert_within(errors, torch.zeros_like(errors), tolerance * expected.norm(dim=1))
+    harness.assert_within(errors, torch.zeros_like(errors), of_token * expected.norm(dim=1))
+    assert errors.norm() <= of_all * expected.norm()
 
 
 def from_parts(inputs, backend):
@@ -76,7 +84,7 @@ class TestMoeExperts(Contract):
     @pytest.mark.parametrize("size", ["tokens", "top_k", "hidden", "inner"])
     def test_any_size_may_be_zero(self, size, backend, device):
         """With no K, `cuda` leaves the call to the next back end."""
-        backend = None if backend == "cuda" and size == "inner" else backend
+        backend = None if backend == "cuda" and size in ("hidden", "inner") else backend
         self.check_among_guards(backend, make_inputs(replace(FP8, **{size: 0}), device))
 
     @harness.gpu_kernels

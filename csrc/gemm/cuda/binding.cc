@@ -125,6 +125,8 @@ PYBIND11_MODULE(_gemm_cuda, module) {
   define_op<w4::Gemm>(module, "gemm_int4");
   define_op<grouped::GroupedGemm>(module, "grouped_gemm");
   define_op<Quantize>(module, "quantize");
+  define_op<QuantizeForExperts>(module, "quantize_for_experts");
+  define_op<DispatchTokens>(module, "dispatch_tokens");
   define_op<GatedActivation>(module, "gated_activation");
   define_op<SortByExpert>(module, "sort_by_expert");
   define_op<CombineExperts>(module, "combine_experts");

@@ -1,7 +1,8 @@
 // Quantises 16-bit rows to e4m3, with a scale for each group of neighbours.
 #pragma once
 
-#include "csrc/gemm/cuda/experts/gate.h"
+#include "csrc/common/cuda/host/launch.h"
+#include "csrc/common/cuda/tensor_view.h"
 
 namespace tilewright::gemm {
 
@@ -12,16 +13,8 @@ struct Quantization {
   int groups, groups_in_row, length;  // the last is of a group
   bool in_vectors;                    // of 8 values, in `x` and in `codes`
   bool power_of_two;
-
-  // For experts only.
-  Gate gate;
-  TensorView<> live_rows, scatter;  // the latter is [rows, copies], and names rows of `codes`
-  int rows, copies, code_rows;
 };
 
 Kernel<Quantization> quantization_kernel(const Quantization& q, bool is_bf16);
-
-// Needs groups of 128, in vectors.
-Kernel<Quantization> experts_quantization_kernel(const Quantization& q, bool is_bf16);
 
 }  // namespace tilewright::gemm

@@ -6,14 +6,15 @@
 
 namespace tilewright::gemm {
 
+constexpr int kFewPairs = 1024;  // that every block can hold
+
 struct Sorting {
   TensorView<> topk_ids, expert_map;
-  TensorView<int> offsets, gather, places;
+  TensorView<int> offsets, gather, places;  // `gather` is optional
   int pairs, top_k, experts, mapped_experts;
-  int warps, turns;  // each of a block's first `warps` takes `turns` times 32 pairs
 };
 
-Kernel<Sorting> sorting_kernel(const Sorting& p, int blocks);
+Kernel<Sorting> sorting_kernel(const Sorting& p);
 
 struct Combination {
   TensorView<const uint16_t> parts;

@@ -18,7 +18,7 @@ from tilewright.integrations.vllm._experts.kernels import Experts
 from tilewright.integrations.vllm._experts.obstacles import BLOCK
 from tilewright.integrations.vllm._trial import Normal, require_close
 
-_TOKENS, _TOP_K, _HIDDEN, _INNER = 16, 2, 2 * BLOCK, BLOCK
+_TOKENS, _TOP_K, _HIDDEN, _INNER = 16, 2, 4 * BLOCK, BLOCK
 _EXPERTS, _EXPERT_MAP = 3, [2, -1, 0, 1]
 # Or vLLM would warn that it has no tuned tiles for this layer.
 _TILES = {

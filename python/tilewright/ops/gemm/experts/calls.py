@@ -18,3 +18,16 @@ class ExpertsCall(NamedTuple):
     scale_x: Tensor | None
     activation: str
     power_of_two: bool
+
+
+class DispatchCall(NamedTuple):
+    """A sort, and each token's row at each of its places: quantised if there are `scales`."""
+
+    topk_ids: Tensor
+    offsets: Tensor
+    places: Tensor
+    expert_map: Tensor | None
+    x: Tensor
+    codes: Tensor
+    scales: Tensor | None
+    power_of_two: bool
