@@ -26,9 +26,8 @@ class TilewrightExperts(Experts):
 def install(patch: Callable[[object, str, object], None]) -> None:
     _differences.clear()
     for oracle in fp8, unquantized:
-        classes, ranking = oracle.backend_to_kernel_cls, oracle._get_priority_backends
-        patch(oracle, "backend_to_kernel_cls", partial(_with_ours, classes))
-        patch(oracle, "_get_priority_backends", partial(_with_ours_first, ranking))
+        patch(oracle, "backend_to_kernel_cls", partial(_with_ours, oracle.backend_to_kernel_cls))
+    patch(fp8, "_get_priority_backends", partial(_with_ours_first, fp8._get_priority_backends))
 
 
 def obstacle_to(config: Any, is_fp8: bool) -> str | None:
@@ -53,11 +52,11 @@ def _with_ours(classes: Callable[..., list[type]], *args: Any, **kwargs: Any) ->
     return [TilewrightExperts if k is TritonExperts else k for k in classes(*args, **kwargs)]
 
 
-def _with_ours_first(ranking: Callable[..., list[Any]], moe_config: Any, *keys: Any) -> list[Any]:
-    """`keys` describe any quantisation. Where tokens travel, the ranking also picks their way."""
-    backends = ranking(moe_config, *keys)
-    if keys not in ((), _BLOCK_FP8) or sends_tokens(moe_config):
-        return backends
-    if obstacle_to(moe_config, is_fp8=bool(keys)):
+def _with_ours_first(
+    ranking: Callable[..., list[Any]], moe_config: Any, *args: Any, **kwargs: Any
+) -> list[Any]:
+    """Only in fp8 are we far enough ahead of Triton to displace what vLLM prefers to it."""
+    backends = ranking(moe_config, *args, **kwargs)
+    if args != _BLOCK_FP8 or sends_tokens(moe_config) or obstacle_to(moe_config, is_fp8=True):
         return backends
     return sorted(backends, key=lambda backend: backend.name != "TRITON")
