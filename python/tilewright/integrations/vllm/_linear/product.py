@@ -11,7 +11,7 @@ from tilewright import gemm, quantize_fp8
 from tilewright.integrations.vllm._linear import judging
 
 # The rows that are ours. Measured on an H200, on the projections of Qwen3-8B.
-ROWS_AGAINST_CUTLASS = {torch.float8_e4m3fn: range(17, 385), torch.int8: range(1, 385)}
+ROWS_AGAINST_CUTLASS = {torch.float8_e4m3fn: range(17, 769), torch.int8: range(1, 769)}
 ROWS_AGAINST_DEEP_GEMM = range(1, 513)
 
 
