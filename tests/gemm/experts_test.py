@@ -25,7 +25,8 @@ CASES = [
         for case in (
             Case(1, 128, 8, 1024, 256, fp8=True),
             Case(40, 64, 10, 1024, 128),
-            Case(102, 8, 10, 512, fp8=True, ranks=3),
+            Case(25, 8, 10, 384, fp8=True, ranks=3),
+            Case(33, 16, 8, fp8=True),
             Case(103, 8, 10, 512, ranks=3),
         )
     ),

@@ -94,7 +94,7 @@ class TestCombineExperts(Contract):
         Case(600, 2, 3, ranks=3),
         *(
             pytest.param(case, marks=[pytest.mark.gpu, pytest.mark.sanitizer])
-            for case in (Case(1, 512, 10), Case(128, 128, 8), Case(129, 32, 8, ranks=8))
+            for case in (Case(1, 512, 10), Case(32, 128, 8), Case(33, 32, 8, ranks=8))
         ),
         pytest.param(Case(257, 1536, 8), marks=[pytest.mark.gpu, pytest.mark.sanitizer]),
         on_gpu(Case(5000, 1, 1)),

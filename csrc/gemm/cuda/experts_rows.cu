@@ -10,26 +10,27 @@ namespace tilewright::gemm {
 namespace {
 
 constexpr int kThreads = kSmallTeamsInBlock * kSmallTeam;
-static_assert(kThreads == FewPairs::kThreads && kSmallTeam == FewPairs::kAtOnce);
+static_assert(kThreads == kFewPairs);
 
-// A thread's part of one of the `groups` that are live, if its team has one.
+// A thread's part of a group. Making it touches no tensor.
 template <class T>
 class Group {
   using Held = Piece<T, true, true>;
 
  public:
-  __device__ __forceinline__ Group(const ExpertRows& q, uint32_t block, uint32_t groups)
+  __device__ __forceinline__ Group(const ExpertRows& q, uint32_t block)
       : q_(q),
         index_(block * kSmallTeamsInBlock + threadIdx.x / kSmallTeam),
-        row_(index_ / q.groups_in_row),
-        group_(index_ % q.groups_in_row),
-        length_(index_ < groups ? kShortGroup : 0),
-        piece_(q, row_, group_ * kShortGroup, length_) {
-    piece_.load(0);
-  }
+        row_(unhoisted(index_ / q.groups_in_row)),
+        group_(index_ - row_ * q.groups_in_row),
+        piece_(q, row_, group_ * kShortGroup, kShortGroup) {}
 
-  __device__ __forceinline__ void apply_gate() {
-    Held values(q_, row_, (group_ + q_.groups_in_row) * kShortGroup, length_);
+  __device__ __forceinline__ void load(int live_rows) {
+    Held values(q_, row_, (group_ + q_.groups_in_row) * kShortGroup, kShortGroup);
+    is_live_ = row_ < live_rows;
+    if (!is_live_) piece_.drop(), values.drop();
+    piece_.load(0);
+    if (q_.gate == Gate::kNone) return;
     values.load(0);
     unrolled<Held::kVectors>([&](int i) {
       piece_.vectors[i] = gated<T>(q_.gate, piece_.vectors[i], values.vectors[i]);
@@ -38,20 +39,16 @@ class Group {
 
   __device__ __forceinline__ void write_in_place() {
     const float scale = encode();
-    if (length_ && Held::member() == 0) scale_at(q_, row_, group_) = scale;
+    if (is_live_ && Held::member() == 0) scale_at(q_, row_, group_) = scale;
     piece_.store(q_, row_);
   }
 
-  // `look_up(row, copy)` gives a row of the results, or -1. Each member asks for one copy.
-  template <class LookUp>
-  __device__ __forceinline__ void spread(LookUp look_up) {
-    const auto target_of = [&](int first) {
-      return look_up(row_, length_ ? first + Held::member() : q_.copies);
-    };
-    int own = target_of(0);
+  // Each member looks up one copy's row, and writes its scale.
+  __device__ __forceinline__ void spread() {
+    int own = target_of(Held::member());
     const float scale = q_.scales.data ? encode() : 0;
     for (int first = 0; first < q_.copies; first += kSmallTeam) {
-      if (first) own = target_of(first);
+      if (first) own = target_of(first + Held::member());
       if (own >= 0 && q_.scales.data) scale_at(q_, own, group_) = scale;
       unrolled<kSmallTeam>([&](int member) {
         const int target = __shfl_sync(kAllLanes, own, member, kSmallTeam);
@@ -61,6 +58,11 @@ class Group {
   }
 
  private:
+  __device__ __forceinline__ int target_of(int copy) const {
+    const uint64_t target = is_live_ && copy < q_.copies ? read_index(q_.scatter, row_, copy) : -1;
+    return target < q_.code_rows ? int(target) : -1;
+  }
+
   __device__ __forceinline__ float encode() {
     const float scale = piece_.scale_of(piece_.largest(), q_.power_of_two);
     piece_.encode(scale);
@@ -76,40 +78,33 @@ class Group {
 
   const ExpertRows& q_;
   const uint32_t index_;
-  const int row_, group_, length_;
+  const int row_, group_;
   Held piece_;
+  bool is_live_;
 };
 
 template <class T, bool kSpreads>
 __global__ void __launch_bounds__(kThreads) write_rows(const __grid_constant__ ExpertRows q) {
   pdl_launch_dependents();
-  pdl_wait();
-  const uint32_t groups = count_live(q.live_rows, q.rows) * q.groups_in_row;
 #pragma unroll 1
-  for (uint32_t block = blockIdx.x; block * kSmallTeamsInBlock < groups; block += gridDim.x) {
-    Group<T> group(q, block, groups);
-    if (q.gate != Gate::kNone) group.apply_gate();
-    if constexpr (kSpreads) {
-      group.spread([&](int row, int copy) {
-        const uint64_t target = copy < q.copies ? read_index(q.scatter, row, copy) : -1;
-        return target < q.code_rows ? int(target) : -1;
-      });
-    } else {
-      group.write_in_place();
-    }
+  for (uint32_t block = blockIdx.x; block * kSmallTeamsInBlock < q.groups; block += gridDim.x) {
+    Group<T> group(q, block);
+    pdl_wait();
+    const int live_rows = count_live(q.live_rows, q.rows);
+    if (block * kSmallTeamsInBlock >= live_rows * q.groups_in_row) return;
+    group.load(live_rows);
+    kSpreads ? group.spread() : group.write_in_place();
   }
 }
 
-// The first blocks sort. The others find their tokens' places for themselves.
 template <class T>
-__global__ void __launch_bounds__(kThreads) dispatch_few(const __grid_constant__ Dispatch p) {
-  const int block = blockIdx.x - FewPairs::count_blocks(p.sorting);
+__global__ void __launch_bounds__(kThreads) sort_and_quantize(const __grid_constant__ Dispatch p) {
+  const int block = blockIdx.x - count_sorting_blocks(p.sorting);
   pdl_launch_dependents();
+  if (block < 0) return wait_and_sort_few(p.sorting);
+  Group<T> group(p.rows, block);
   pdl_wait();
-  if (block < 0) return FewPairs(p.sorting).sort(blockIdx.x);
-  Group<T> group(p.rows, block, p.rows.groups);
-  const FewPairs pairs(p.sorting);
-  group.spread([&](int token, int choice) { return pairs.place_of(token, choice); });
+  group.load(p.rows.rows), group.write_in_place();
 }
 
 template <class T>
@@ -125,9 +120,8 @@ Kernel<ExpertRows> rows_kernel(const ExpertRows& q, bool is_bf16) {
 }
 
 Kernel<Dispatch> dispatch_kernel(const Dispatch& p, bool is_bf16) {
-  const int blocks =
-      FewPairs::count_blocks(p.sorting) + ceil_div(p.rows.groups, kSmallTeamsInBlock);
-  return {is_bf16 ? dispatch_few<bf16> : dispatch_few<fp16>, {blocks, kThreads}};
+  const int blocks = count_sorting_blocks(p.sorting) + ceil_div(p.rows.groups, kSmallTeamsInBlock);
+  return {is_bf16 ? sort_and_quantize<bf16> : sort_and_quantize<fp16>, {blocks, kThreads}};
 }
 
 }  // namespace tilewright::gemm

@@ -58,7 +58,8 @@ class Run {
         __syncwarp();
         if (peers >> lane_index() == 1) earlier[expert] = rank + 1;
         __syncwarp();
-        if (is_mine) write_place(p_, pair(turn + i), starts[expert] + rank, expert < p_.experts);
+        if (is_mine)
+          write({p_, uint32_t(pair(turn + i))}, starts[expert] + rank, expert < p_.experts);
       });
     }
   }
@@ -67,7 +68,16 @@ class Run {
   __device__ int pair(int turn) const { return first_ + turn * kWarpSize; }
 
   __device__ __forceinline__ void read(int turn) {
-    read_experts(p_, pair(turn), kWarpSize, end_, experts_);
+    unrolled<kHeld>([&](int i) {
+      const Pair at(p_, pair(turn + i));
+      experts_[i] = pair(turn + i) < end_ ? read_index(p_.topk_ids, at.token, at.choice) : -1;
+    });
+    map_to_experts(p_, experts_);
+  }
+
+  __device__ __forceinline__ void write(Pair pair, int place, bool is_live) const {
+    if (p_.gather.data) p_.gather.data[place * p_.gather.strides[0]] = is_live ? pair.token : -1;
+    *pair.place(p_) = is_live ? place : -1;
   }
 
   // A vote for each bit is faster than `match.any`, which takes a step for each distinct value.
@@ -82,7 +92,8 @@ class Run {
 
   const Sorting& p_;
   const int turns_;
-  int first_, end_, experts_[kHeld];
+  int first_, end_;
+  uint64_t experts_[kHeld];
 };
 
 // The sum over the block's earlier threads, and that over all.
@@ -143,16 +154,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sort_many(const __grid_constan
   __syncwarp(), cluster_wait();
 }
 
-__global__ void __launch_bounds__(FewPairs::kThreads) sort_few(const __grid_constant__ Sorting p) {
+__global__ void __launch_bounds__(kFewPairs) sort_few(const __grid_constant__ Sorting p) {
   pdl_launch_dependents();
-  pdl_wait();
-  FewPairs(p).sort(blockIdx.x);
+  wait_and_sort_few(p);
 }
 
 }  // namespace
 
 Kernel<Sorting> sorting_kernel(const Sorting& p) {
-  if (p.pairs <= kFewPairs) return {sort_few, {FewPairs::count_blocks(p), FewPairs::kThreads}};
+  if (p.pairs <= kFewPairs) return {sort_few, {count_sorting_blocks(p), kFewPairs}};
   const int width = p.experts + 1, warps = Shares(p).warps;
   const int threads = std::clamp(round_up(width, kWarpSize), warps * kWarpSize, kMaxThreads);
   return {sort_many, {kCluster, threads, int((warps + 2) * width * sizeof(int)), kCluster}};

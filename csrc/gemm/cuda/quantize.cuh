@@ -66,6 +66,9 @@ class Piece {
         target_(q.codes.data + column * target_step_),
         length_(length) {}
 
+  // From then on, it loads zeros and stores nothing.
+  __device__ void drop() { length_ = 0; }
+
   __device__ __forceinline__ void load(int start) {
     start_ = start + member() * 8;
     unrolled<kVectors>([&](int i) {
@@ -118,8 +121,7 @@ class Piece {
   const int64_t source_step_, target_step_;
   const uint16_t* const source_;
   uint8_t* const target_;
-  const int length_;
-  int start_;
+  int length_, start_;
   Packed<4> codes_[kVectors];
 };
 

@@ -80,8 +80,9 @@ class DispatchTokens : public Fields<Dispatch> {
  public:
   DispatchTokens(const Record& call, const Record& plan) : Fields(call) {
     bind_sorting(params_.sorting);
-    const bool is_bf16 = bind_rows(params_.rows, call, plan, "places");
-    if (plan.get<bool>("is_one_launch")) {
+    const bool spreads = !call.has("gather");
+    const bool is_bf16 = bind_rows(params_.rows, call, plan, spreads ? "places" : "scatter");
+    if (!spreads && params_.sorting.pairs <= kFewPairs) {
       kernel_ = dispatch_kernel(params_, is_bf16);
     } else {
       sort_ = sorting_kernel(params_.sorting), rows_ = rows_kernel(params_.rows, is_bf16);

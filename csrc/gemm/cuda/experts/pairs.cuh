@@ -1,110 +1,80 @@
 // Finds the experts of pairs, and sorts a few of them with no table.
 #pragma once
 
-#include <climits>
-
 #include "csrc/common/cuda/ptx/ld_st.cuh"
+#include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/warp.cuh"
 #include "csrc/gemm/cuda/experts/routing.h"
 
 namespace tilewright::gemm {
 
-// Of the pairs `first`, `first + step` and so on. Padding, and what lies from `end` on, get the
-// expert after the last.
-template <int kCount>
-__device__ __forceinline__ void read_experts(const Sorting& p, int first, int step, int end,
-                                             int (&experts)[kCount]) {
-  uint64_t ids[kCount];
-  unrolled<kCount>([&](int i) {
-    const int pair = first + i * step;
-    const uint32_t top_k = p.top_k;
-    ids[i] = pair < end ? read_index(p.topk_ids, pair / top_k, pair % top_k) : -1;
-  });
-  if (p.expert_map.data) {
-    unrolled<kCount>(
-        [&](int i) { ids[i] = ids[i] < p.mapped_experts ? read_index(p.expert_map, ids[i]) : -1; });
-  }
-  unrolled<kCount>([&](int i) { experts[i] = ids[i] < p.experts ? ids[i] : p.experts; });
+// Keeps the compiler from putting off the work that leads to an address.
+template <class T>
+__device__ __forceinline__ T* pinned(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
-__device__ __forceinline__ void write_place(const Sorting& p, uint32_t pair, int place,
-                                            bool is_live) {
-  const int token = pair / p.top_k, choice = pair % p.top_k;
-  if (p.gather.data) p.gather.data[place * p.gather.strides[0]] = is_live ? token : -1;
-  p.places.data[token * p.places.strides[0] + choice * p.places.strides[1]] = is_live ? place : -1;
-}
+// A token and one of its choices.
+struct Pair {
+  int token, choice;
 
-// Every block holds all pairs, as keys that order them. A pair's place, or an expert's offset, is
-// then the count of smaller keys, and a warp finds 8 of those at once.
-class FewPairs {
- public:
-  static constexpr int kThreads = 256, kAtOnce = 8;
+  __device__ Pair(const Sorting& p, uint32_t index)
+      : token(index / p.top_k), choice(index % p.top_k) {}
 
-  // Those that `sort` needs.
-  __host__ __device__ static int count_blocks(const Sorting& p) {
-    return ceil_div(p.experts + 1 + p.pairs, kThreads / kWarpSize * kAtOnce);
+  __device__ int* place(const Sorting& p) const {
+    return p.places.data + token * p.places.strides[0] + choice * p.places.strides[1];
   }
-
-  // For the whole block.
-  __device__ __forceinline__ explicit FewPairs(const Sorting& p) : p_(p) {
-    __shared__ alignas(16) int keys[kFewPairs];
-    const auto read = [&](auto count) {
-      int experts[count];
-      read_experts(p, threadIdx.x, kThreads, p.pairs, experts);
-      unrolled<count>([&](int i) {
-        const int pair = i * kThreads + threadIdx.x;
-        keys[pair] = experts[i] * kFewPairs + pair;
-      });
-    };
-    if (p.pairs <= kThreads) {
-      read(std::integral_constant<int, 1>());
-    } else {
-      read(std::integral_constant<int, kFewPairs / kThreads>());
-    }
-    keys_ = keys;
-    __syncthreads();
-  }
-
-  // Writes this block's share of the results.
-  __device__ __forceinline__ void sort(int block) const {
-    const int task = (block * kThreads + threadIdx.x) / kWarpSize * kAtOnce + threadIdx.x % kAtOnce;
-    const int pair = task - p_.experts - 1;
-    const int key = pair < 0 ? task * kFewPairs : pair < p_.pairs ? keys_[pair] : 0;
-    const int place = count_below(key);
-    if (lane_index() >= kAtOnce || pair >= p_.pairs) return;
-    if (pair >= 0) return write_place(p_, pair, place, is_live(key));
-    p_.offsets.data[task * p_.offsets.strides[0]] = place;
-  }
-
-  // Or -1. For a whole warp, whose lanes ask as its first 8 do.
-  __device__ __forceinline__ int place_of(int token, int choice) const {
-    const int key = choice < p_.top_k ? keys_[token * p_.top_k + choice] : INT_MAX;
-    const int place = count_below(key);
-    return is_live(key) ? place : -1;
-  }
-
- private:
-  __device__ bool is_live(int key) const { return key < p_.experts * kFewPairs; }
-
-  __device__ __forceinline__ int count_below(int own_key) const {
-    int asked[kAtOnce], counts[kAtOnce] = {}, own_count = 0;
-    unrolled<kAtOnce>([&](int i) { asked[i] = __shfl_sync(kAllLanes, own_key, i); });
-#pragma unroll 1
-    for (int first = 0; first < p_.pairs; first += 4 * kWarpSize) {
-      const int4 k = reinterpret_cast<const int4*>(keys_ + first)[lane_index()];
-      unrolled<kAtOnce>([&](int i) {
-        counts[i] += (k.x < asked[i]) + (k.y < asked[i]) + (k.z < asked[i]) + (k.w < asked[i]);
-      });
-    }
-    unrolled<kAtOnce>([&](int i) {
-      const int count = __reduce_add_sync(kAllLanes, counts[i]);
-      if (threadIdx.x % kAtOnce == i) own_count = count;
-    });
-    return own_count;
-  }
-
-  const Sorting& p_;
-  const int* keys_;
 };
+
+// Padding gets the expert after the last.
+template <int kCount>
+__device__ __forceinline__ void map_to_experts(const Sorting& p, uint64_t (&ids)[kCount]) {
+  if (p.expert_map.data) {
+    for (uint64_t& id : ids) id = id < p.mapped_experts ? read_index(p.expert_map, id) : -1;
+  }
+  for (uint64_t& id : ids) id = id < p.experts ? id : p.experts;
+}
+
+// Every block holds all pairs, as keys that order them. An expert's offset, or a pair's place, is
+// then the count of smaller keys, which a team of threads finds.
+constexpr int kCountingTeam = 4, kCountsInBlock = kFewPairs / kCountingTeam;
+
+constexpr int count_sorting_blocks(const Sorting& p) {
+  return ceil_div(p.experts + 1 + p.pairs, kCountsInBlock);
+}
+
+// For a block of `kFewPairs` threads. It works out all that it can before it waits.
+__device__ __forceinline__ void wait_and_sort_few(const Sorting& p) {
+  __shared__ alignas(16) int keys[kFewPairs];
+  const int task = blockIdx.x * kCountsInBlock + threadIdx.x / kCountingTeam;
+  const int member = threadIdx.x % kCountingTeam, index = task - p.experts - 1;
+  const Pair read(p, threadIdx.x), own(p, max(index, 0));
+  TensorView<> id = p.topk_ids;
+  id.data = pinned(static_cast<int*>(id.data) +
+                   ((read.token * id.strides[0] + read.choice * id.strides[1]) << id.is_wide));
+  int* const result =
+      pinned(index < 0 ? p.offsets.data + task * p.offsets.strides[0] : own.place(p));
+  pdl_wait();
+
+  uint64_t expert[] = {threadIdx.x < p.pairs ? uint64_t(read_index(id, 0)) : UINT64_MAX};
+  map_to_experts(p, expert);
+  keys[threadIdx.x] = expert[0] * kFewPairs + threadIdx.x;
+  __syncthreads();
+  const int key = index < 0 ? task * kFewPairs : keys[index % kFewPairs];
+  int count = 0;
+#pragma unroll 2
+  for (int first = 0; first < p.pairs; first += 4 * kCountingTeam) {
+    const int4 four = reinterpret_cast<const int4*>(keys + first)[member];
+    count += (four.x < key) + (four.y < key) + (four.z < key) + (four.w < key);
+  }
+  for (int step = 1; step < kCountingTeam; step *= 2)
+    count += __shfl_xor_sync(kAllLanes, count, step);
+  if (member || index >= p.pairs) return;
+  const bool is_padding = index >= 0 && key >= p.experts * kFewPairs;
+  *result = is_padding ? -1 : count;
+  if (index >= 0 && p.gather.data)
+    p.gather.data[count * p.gather.strides[0]] = is_padding ? -1 : own.token;
+}
 
 }  // namespace tilewright::gemm

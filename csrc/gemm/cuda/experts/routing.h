@@ -6,7 +6,7 @@
 
 namespace tilewright::gemm {
 
-constexpr int kFewPairs = 1024;  // that every block can hold
+constexpr int kFewPairs = 256;  // one for each thread of a block
 
 struct Sorting {
   TensorView<> topk_ids, expert_map;

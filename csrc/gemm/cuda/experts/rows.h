@@ -17,13 +17,13 @@ struct ExpertRows : Quantization {
 
 Kernel<ExpertRows> rows_kernel(const ExpertRows& q, bool is_bf16);
 
-// A sort, and then the tokens' rows with its places for their scatter.
+// A sort, and the tokens' rows: in place, or with the sort's places for their scatter.
 struct Dispatch {
   Sorting sorting;
   ExpertRows rows;
 };
 
-// Both in one launch, for up to `kFewPairs`. A warp's 4 groups must lie in one row.
+// Both in one launch, for up to `kFewPairs`, and rows that stay in place.
 Kernel<Dispatch> dispatch_kernel(const Dispatch& p, bool is_bf16);
 
 }  // namespace tilewright::gemm

@@ -10,7 +10,7 @@ from tilewright._runtime.backend import Launch
 from tilewright._runtime.checks import Checker
 from tilewright._runtime.dispatch import Op
 from tilewright.ops.gemm.experts import cuda, validate
-from tilewright.ops.gemm.experts.calls import DispatchCall, ExpertsCall
+from tilewright.ops.gemm.experts.calls import DispatchCall, ExpertsCall, Start
 from tilewright.ops.gemm.experts.steps import Step, steps
 from tilewright.ops.gemm.gated.api import GATED_ACTIVATION
 from tilewright.ops.gemm.gated.calls import GatedCall
@@ -33,17 +33,17 @@ _OPS: dict[type, Op[Any]] = {
 
 def _chain(backend: str, call: ExpertsCall) -> Launch[ExpertsCall]:
     """The signature of a call fixes those of its steps, so they need no checks of their own."""
-    dispatches = backend == "cuda" and cuda.can_dispatch(call)
+    start = cuda.choose_start(call) if backend == "cuda" else Start.SORT
 
     def prepare(step: Step) -> Launch[Any]:
         if isinstance(step, DispatchCall):
             return cuda.dispatch(step)
         return _OPS[type(step)].backends[backend](step)
 
-    launches = list(map(prepare, steps(call, dispatches)))  # unlike a loop, it drops each step
+    launches = list(map(prepare, steps(call, start)))  # unlike a loop, it drops each step
 
     def launch(call: ExpertsCall) -> None:
-        remaining = steps(call, dispatches)
+        remaining = steps(call, start)
         for run in launches:
             run(next(remaining))
 

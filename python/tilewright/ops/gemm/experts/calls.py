@@ -1,5 +1,6 @@
 """The arguments of `moe_experts` as back ends get them, in the registered op's order."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,11 +21,23 @@ class ExpertsCall(NamedTuple):
     power_of_two: bool
 
 
+class Start(Enum):
+    """What a layer's first step does. Only `cuda` has more than the first."""
+
+    SORT = auto()
+    SORT_AND_QUANTIZE = auto()
+    SORT_AND_SPREAD = auto()
+
+
 class DispatchCall(NamedTuple):
-    """A sort, and each token's row at each of its places: quantised if there are `scales`."""
+    """A sort, and the first product's rows, which are quantised if there are `scales`.
+
+    With no `gather`, each token's row goes to each of its places.
+    """
 
     topk_ids: Tensor
     offsets: Tensor
+    gather: Tensor | None
     places: Tensor
     expert_map: Tensor | None
     x: Tensor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.gemm.block_scales import BLOCK
-from tilewright.ops.gemm.experts.calls import DispatchCall, ExpertsCall
+from tilewright.ops.gemm.experts.calls import DispatchCall, ExpertsCall, Start
 from tilewright.ops.gemm.gated.calls import GatedCall
 from tilewright.ops.gemm.grouped.calls import GroupedCall
 from tilewright.ops.gemm.grouped.validate import FP8
@@ -17,7 +17,7 @@ from tilewright.ops.gemm.routing.calls import CombineCall, SortCall
 Step = DispatchCall | SortCall | QuantizeCall | GroupedCall | GatedCall | CombineCall
 
 
-def steps(call: ExpertsCall, dispatches: bool) -> Iterator[Step]:
+def steps(call: ExpertsCall, start: Start) -> Iterator[Step]:
     """Run and drop each before you ask for the next, which may then reuse its memory."""
     (experts, hidden, inner), rows = call.down.shape, call.topk_ids.numel()
     indices = partial(call.out.new_empty, dtype=torch.int32)
@@ -32,13 +32,13 @@ def steps(call: ExpertsCall, dispatches: bool) -> Iterator[Step]:
         scale_b = None if scales is None else scales.mT
         return GroupedCall(a, weights.mT, offsets, out, scale_a, scale_b, gather, None, None)
 
-    a, scale_a, gather = call.x, call.scale_x, None
-    if dispatches:
-        a, scale_a = new_operand(rows, hidden)
-        routing = call.topk_ids, offsets, places, call.expert_map
+    a, scale_a = call.x, call.scale_x
+    gather = None if start is Start.SORT_AND_SPREAD else indices(rows)
+    if gather is None or start is Start.SORT_AND_QUANTIZE:
+        a, scale_a = new_operand(rows if gather is None else len(a), hidden)
+        routing = call.topk_ids, offsets, gather, places, call.expert_map
         yield DispatchCall(*routing, call.x, a, scale_a, call.power_of_two)
     else:
-        gather = indices(rows)
         yield SortCall(call.topk_ids, offsets, gather, places, call.expert_map)
         if a.dtype != call.down.dtype:
             a, scale_a = new_operand(*a.shape)
