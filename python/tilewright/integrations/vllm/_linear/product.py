@@ -11,7 +11,7 @@ from tilewright import gemm, quantize_fp8
 from tilewright.integrations.vllm._linear import judging
 
 # The rows that are ours. Measured on an H200, on the projections of Qwen3-8B.
-ROWS_AGAINST_CUTLASS = {torch.float8_e4m3fn: range(17, 769), torch.int8: range(1, 769)}
+FP8_ROWS_AGAINST_CUTLASS = range(17, 769)
 ROWS_AGAINST_DEEP_GEMM = range(1, 513)
 
 
@@ -25,7 +25,7 @@ def multiply(
 def _by_channel(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    if a.shape[0] in ROWS_AGAINST_CUTLASS[a.dtype]:
+    if a.dtype == torch.int8 or a.shape[0] in FP8_ROWS_AGAINST_CUTLASS:
         return multiply(a, b, scale_a, scale_b, bias, dtype)
     y: Tensor = _custom_ops.cutlass_scaled_mm(a, b, scale_a, scale_b, dtype, bias)
     return y
