@@ -10,6 +10,7 @@ namespace {
 constexpr int kThreads = 128, kBlockColumns = 8 * kThreads;
 constexpr int kAtOnce = 10;  // parts that are on their way together, which is all in most models
 
+// Without a bound on its blocks, the compiler would save registers by loading part after part.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 6) combine(const __grid_constant__ Combination p) {
   const uint32_t across = ceil_div(p.columns, kBlockColumns);

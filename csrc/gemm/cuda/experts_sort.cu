@@ -1,5 +1,4 @@
-// A stable counting sort of pairs by expert, in one cluster. Padding counts as an
-// expert after the last.
+// A stable counting sort of pairs by expert, in one cluster. pairs.cuh sorts a few.
 //
 // Each warp counts a run of pairs in its own row of a table. Sums down the table, over the blocks
 // and over the experts turn each count into the place of the warp's first such pair.
@@ -80,7 +79,6 @@ class Run {
     *pair.place(p_) = is_live ? place : -1;
   }
 
-  // A vote for each bit is faster than `match.any`, which takes a step for each distinct value.
   __device__ __forceinline__ uint32_t lanes_with(int expert) const {
     uint32_t lanes = kAllLanes;
     unrolled<kExpertBits>([&](int bit) {
