@@ -33,7 +33,7 @@ def stand_in_for_quantised_layers(patch):
     patch(flashinfer, "flashinfer_fp8_blockscale_gemm", _flashinfer)
     for module in flashinfer, deep_gemm:
         patch(module, "fp8_gemm_nt", _deep_gemm)
-    patch(ops, "cutlass_scaled_mm", _cutlass)
+    torch.ops._C.cutlass_scaled_mm = _cutlass_into  # the wheel has it only for CUDA
     patch(ops, "cutlass_scaled_mm_azp", _cutlass_with_zeros)
     patch(ops, "scaled_int8_quant", _quantise_int8)
     patch(ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale))
@@ -63,6 +63,10 @@ def _cutlass(a, b, scale_a, scale_b, out_dtype, bias=None):
     scale_b = scale_b.view(1, -1) if scale_b.numel() == b.shape[1] else scale_b
     y = _scaled(a.flatten(0, -2), scale_a) @ _scaled(b, scale_b)
     return (y if bias is None else y + bias).to(out_dtype).view(*a.shape[:-1], -1)
+
+
+def _cutlass_into(out, a, b, scale_a, scale_b, bias):
+    out.copy_(_cutlass(a, b, scale_a, scale_b, out.dtype, bias))
 
 
 def _cutlass_with_zeros(a, b, scale_a, scale_b, out_dtype, azp_adj, azp, bias):

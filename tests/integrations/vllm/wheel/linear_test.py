@@ -1,5 +1,6 @@
 """vLLM's real quantised linear layers, loaded from checkpoints' tensors, against fp64."""
 
+import random
 from functools import partial
 from types import SimpleNamespace
 
@@ -126,6 +127,13 @@ def test_each_format(name, products, log):
     assert {20, 40} <= {*products}
     assert not log("WARNING")
     assert "products" in log("INFO")[-1].partition("Left to vLLM")[0]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_format_size_and_batch(seed):
+    rng = random.Random(seed)
+    name, n = rng.choice(SERVED), 128 * rng.randint(1, 4)
+    assert_right(name, *loaded(name, n), rng.randint(1, 4), rng.choice([1, 7, 33, 300]))
 
 
 @pytest.mark.parametrize("prefix", ["FlashInfer", "DeepGemm", "Cutlass"])

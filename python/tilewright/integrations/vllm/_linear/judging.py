@@ -13,8 +13,7 @@ from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._trial import Normal, require_close
 
 BACKEND = "cuda"  # nothing shows the GEMMs of our others to beat vLLM's
-# With under 32, vLLM would first spend minutes compiling FlashInfer's kernel.
-_TRIAL_ROWS = (32, 1000)
+_FEW_ROWS, _COPIES = 20, 50
 
 Apply = Callable[[Tensor, Tensor], Tensor]  # takes a layer's input and its bias
 
@@ -67,14 +66,17 @@ def require_same(
 ) -> None:
     """`shape` is the weight's, as [K, N]."""
     normal = Normal(device, get_current_vllm_config().model_config.dtype)
-    for rows in _TRIAL_ROWS:
-        x, bias = normal(rows, shape[0]), normal(shape[1])
-        bias *= theirs(x, 0 * bias).float().std()  # so that neither hides the other
+    few, bias = normal(_FEW_ROWS, shape[0]), normal(shape[1])
+    # vLLM's kernel gets many rows only: for few, it would spend minutes compiling FlashInfer's.
+    many = few.repeat(_COPIES, 1)
+    bias *= theirs(many, 0 * bias).float().std()  # so that neither hides the other
+    expected = theirs(many, bias)
+    for x in few, many:
         try:
             got = ours(x, bias)
         except ValueError as refusal:  # as off Hopper
             raise Incompatible(str(refusal)) from refusal
-        require_close(type(kernel).__name__, got, theirs(x, bias))
+        require_close(type(kernel).__name__, got, expected[: len(x)])
 
 
 def _chosen_by_user(format: Format) -> str | None:

@@ -5,7 +5,6 @@ Each is an op that the compiler cannot see into, since it traces a model once fo
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops
 
 from tilewright import gemm, quantize_fp8
 from tilewright.integrations.vllm._linear import judging
@@ -27,7 +26,8 @@ def _by_channel(
 ) -> Tensor:
     if a.dtype == torch.int8 or a.shape[0] in FP8_ROWS_AGAINST_CUTLASS:
         return multiply(a, b, scale_a, scale_b, bias, dtype)
-    y: Tensor = _custom_ops.cutlass_scaled_mm(a, b, scale_a, scale_b, dtype, bias)
+    y = _new_result(a, b, dtype)
+    torch.ops._C.cutlass_scaled_mm(y, a, b, scale_a, scale_b, bias)
     return y
 
 
