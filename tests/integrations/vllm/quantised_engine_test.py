@@ -19,7 +19,7 @@ OPTIONS = {
     "gpu_memory_utilization": 0.02,
     "max_num_seqs": 32,
     "max_num_batched_tokens": 1000,
-    "cudagraph_capture_sizes": [32, 1000],  # vLLM's kernels for blocks are compiled for each
+    "cudagraph_capture_sizes": [1, 32, 1000],  # vLLM's kernels for blocks are compiled for each
 }
 MIXED = ["fp8-channel", "fp8-static", "int8", "int4", "int4-zeros", "int4-channel"]
 

@@ -9,9 +9,12 @@ from torch import Tensor
 from tilewright import gemm, quantize_fp8
 from tilewright.integrations.vllm._linear import judging
 
-# The rows that are ours. Measured on an H200, on the projections of Qwen3-8B.
-FP8_ROWS_AGAINST_CUTLASS = range(17, 769)
-ROWS_AGAINST_DEEP_GEMM = range(1, 513)
+# Measured on an H200, on Qwen3's projections, each between other kernels as in an engine.
+_FP8_ROWS_AGAINST_CUTLASS = range(17, 449)
+
+
+def _beats_deep_gemm(rows: int, k: int) -> bool:
+    return rows < 32 or (rows <= 256 and k >= 12288)
 
 
 def multiply(
@@ -24,7 +27,7 @@ def multiply(
 def _by_channel(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    if a.dtype == torch.int8 or a.shape[0] in FP8_ROWS_AGAINST_CUTLASS:
+    if a.dtype == torch.int8 or a.shape[0] in _FP8_ROWS_AGAINST_CUTLASS:
         return multiply(a, b, scale_a, scale_b, bias, dtype)
     y = _new_result(a, b, dtype)
     torch.ops._C.cutlass_scaled_mm(y, a, b, scale_a, scale_b, bias)
@@ -37,7 +40,7 @@ def _by_block(x: Tensor, b: Tensor, scale_b: Tensor, power_of_two: bool, deep_ge
     a, scale_a = quantize_fp8(
         x, power_of_two=power_of_two, activation=activation, backend=judging.BACKEND
     )
-    if not deep_gemm or x.shape[0] in ROWS_AGAINST_DEEP_GEMM:
+    if not deep_gemm or _beats_deep_gemm(*a.shape):
         return multiply(a, b, scale_a, scale_b, None, x.dtype)
     y = _new_result(x, b, x.dtype)
     torch.ops.vllm.fp8_gemm_nt_op(a, scale_a, b.T, scale_b.T, y, power_of_two)
