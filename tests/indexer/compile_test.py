@@ -13,8 +13,9 @@ from kernels.indexer import cases
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests.harness.compilation import registers_and_spills
 from tests.indexer.support import pack, some_tokens, topk_step
-from tilewright.ops.indexer import scratch
-from tilewright.ops.indexer.triton import config
+from tilewright.ops.indexer.topk import scratch
+from tilewright.ops.indexer.topk.triton import config
+from tilewright.ops.indexer.triton.sizes import H100
 
 CPU = torch.device("cpu")
 SM_REGISTERS, SM_SHARED_BYTES, RESERVED_BYTES = 1 << 16, 228 << 10, 1 << 10
@@ -47,7 +48,7 @@ def usage(kernel, folder):
 
 def assert_sound(kernels):
     for kernel in kernels:
-        assert kernel.asm["cubin"] and kernel.metadata.shared <= config.H100.shared_bytes
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= H100.shared_bytes
         assert not re.search(r"\b(atom|red)\.global", kernel.asm["ptx"])
 
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tilewright._runtime import native
-from tilewright.ops.indexer import scratch
-from tilewright.ops.indexer.cuda import schedule, topk
+from tilewright.ops.indexer.cuda import schedule
 from tilewright.ops.indexer.cuda.schedule import Work
+from tilewright.ops.indexer.topk import cuda as topk
+from tilewright.ops.indexer.topk import scratch
 
 
 @pytest.mark.parametrize("hidden", [8, 7168, 1 << 14])

@@ -10,7 +10,7 @@ from kernels.indexer import checks, reference
 from kernels.indexer.reference import Written
 from tests import harness
 from tests.harness import settings
-from tilewright.ops.indexer.api import TOPK
+from tilewright.ops.indexer.topk.api import TOPK
 
 on_topk_backends = pytest.mark.backends(*TOPK.backends)
 # The tiles of CUDA and Ascend are of fixed sizes, and Ascend's simulator is slow.

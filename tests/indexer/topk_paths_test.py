@@ -9,9 +9,9 @@ from kernels.indexer import cases, checks
 from kernels.indexer.inputs import Search, make_search
 from tests import harness
 from tests.indexer.support import assert_topk_exact, topk_step
-from tilewright.ops.indexer import api, scratch
-from tilewright.ops.indexer.cuda import topk
-from tilewright.ops.indexer.triton import config
+from tilewright.ops.indexer.topk import api, scratch
+from tilewright.ops.indexer.topk import cuda as topk
+from tilewright.ops.indexer.topk.triton import config
 
 pytestmark = harness.kernels_only
 

@@ -52,7 +52,8 @@ Kernel<TopKParams> configure_consumers(const TopKParams& p) {
 }  // namespace topk
 
 Kernel<TopKParams> score_kernel(const TopKParams& p) {
-  return p.heads <= 32 ? topk::configure_consumers<32>(p) : topk::configure_consumers<kMaxHeads>(p);
+  return p.heads <= 32 ? topk::configure_consumers<32>(p)
+                       : topk::configure_consumers<kMaxScoredHeads>(p);
 }
 
 }  // namespace tilewright::indexer

@@ -8,7 +8,7 @@
 
 #include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/indexer/cuda/params.h"
+#include "csrc/indexer/cuda/topk/params.h"
 
 namespace tilewright::indexer {
 namespace topk {

@@ -8,7 +8,7 @@
 #include "csrc/common/cuda/pipeline.cuh"
 #include "csrc/common/cuda/ptx/tma.cuh"
 #include "csrc/common/cuda/ptx/wgmma.cuh"
-#include "csrc/indexer/cuda/params.h"
+#include "csrc/indexer/cuda/prolog/params.h"
 
 namespace tilewright::indexer {
 

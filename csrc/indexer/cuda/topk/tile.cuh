@@ -5,7 +5,7 @@
 #include "csrc/common/cuda/pipeline.cuh"
 #include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/common/cuda/ptx/wgmma.cuh"
-#include "csrc/indexer/cuda/params.h"
+#include "csrc/indexer/cuda/topk/params.h"
 
 namespace tilewright::indexer::topk {
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewright._cli.samples import Maker, Sample
 from tilewright.ops.indexer import api
+from tilewright.ops.indexer.topk import api as topk
 from tilewright.ops.indexer.weights import IndexerWeights
 
 _HIDDEN, _RANK, _HEADS, _HEAD_DIM, _ROPE = 7168, 1536, 64, 128, 64
@@ -65,9 +66,9 @@ def _topk(device: torch.device, *, small: bool) -> Sample:
 
     out = torch.zeros_like(expected, dtype=torch.int32)
     paging = (table, table.new_full([sequences], length), count(sequences + 1))
-    call = partial(api.indexer_topk, q, q_scale, weights, k_cache, k_scale, *paging, out=out)
+    call = partial(topk.indexer_topk, q, q_scale, weights, k_cache, k_scale, *paging, out=out)
     shapes = f"DeepSeek-V3.2, top {_TOP_K} of {length} keys, {sequences} queries"
-    return Sample(api.TOPK, shapes, call, [out], [expected.float()], tolerance=0)
+    return Sample(topk.TOPK, shapes, call, [out], [expected.float()], tolerance=0)
 
 
 MAKERS: list[Maker] = [_prolog, _topk]

@@ -1,4 +1,4 @@
-"""The lightning indexer's ops. docs/indexer.md states their shapes, roundings and limits."""
+"""The indexer's prolog. docs/indexer.md states its shapes, roundings and limits."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -10,10 +10,10 @@ from tilewright._runtime.backend import Deferred
 from tilewright._runtime.checks import Checker, nonzero_eps
 from tilewright._runtime.dispatch import Op
 from tilewright.ops.indexer import ascend, validate
-from tilewright.ops.indexer.calls import Prolog, TopK
+from tilewright.ops.indexer import torch as torch_prolog
+from tilewright.ops.indexer.calls import Prolog
+from tilewright.ops.indexer.checks import count_tokens
 from tilewright.ops.indexer.cuda import launch as cuda
-from tilewright.ops.indexer.torch import prolog as torch_prolog
-from tilewright.ops.indexer.torch import topk as torch_topk
 from tilewright.ops.indexer.weights import IndexerWeights
 
 if TYPE_CHECKING:
@@ -39,20 +39,6 @@ PROLOG = Op(
     pools=("k_cache", "k_scale_cache"),
     validate=validate.prolog,
     check_indices=validate.prolog_indices,
-)
-TOPK = Op(
-    "indexer_topk",
-    TopK,
-    "Tensor q, Tensor q_scale, Tensor head_weights, Tensor k_cache, Tensor k_scale_cache, "
-    "Tensor block_table, Tensor seq_lens, Tensor cu_seqlens_q, int top_k, Tensor(a!) indices",
-    family="indexer",
-    backends={
-        "cuda": cuda.indexer_topk,
-        "triton": triton.indexer_topk,
-        "torch": torch_topk.indexer_topk,
-    },
-    validate=validate.topk,
-    check_indices=validate.topk_indices,
 )
 
 
@@ -88,50 +74,14 @@ def indexer_prolog(
     return q, q_scale, head_weights
 
 
-def indexer_topk(
-    q: Tensor,
-    q_scale: Tensor,
-    head_weights: Tensor,
-    k_cache: Tensor,
-    k_scale_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    cu_seqlens_q: Tensor,
-    top_k: int = 2048,
-    *,
-    out: Tensor | None = None,
-    backend: str | None = None,
-) -> Tensor:
-    """The positions of each query's `top_k` best keys: int32 [T, top_k], ascending, then -1.
-
-    Sequence i owns the query rows from `cu_seqlens_q[i]` to `cu_seqlens_q[i + 1]`, which are the
-    last tokens of its `seq_lens[i]` keys. A query scores each key j up to its own position as
-    `k_scale[j] * sum(head_weights[h] * q_scale[h] * relu(q[h] . k[j]))` over the heads h, and ties
-    go to the earlier position.
-    """
-    if out is None:
-        Checker(TOPK.name).integer("top_k", top_k, min=0)
-        out = torch.empty(_tokens(TOPK.name, "q", q), top_k, dtype=torch.int32, device=q.device)
-    keys = (k_cache, k_scale_cache, block_table, seq_lens)
-    TOPK(TopK(q, q_scale, head_weights, *keys, cu_seqlens_q, top_k, out), backend)
-    return out
-
-
 def _new_queries(x: Tensor, w: IndexerWeights) -> tuple[Tensor, Tensor, Tensor]:
     """Sizes go one by one, which torch parses faster than a tuple."""
-    wk, tokens, heads = w.plain.wk, _tokens(PROLOG.name, "x", x), w.plain.w_proj.shape[1]
+    wk, tokens, heads = w.plain.wk, count_tokens(PROLOG.name, "x", x), w.plain.w_proj.shape[1]
     return (
         wk.new_empty(tokens, heads, wk.shape[1], dtype=torch.int8),
         wk.new_empty(tokens, heads, 1, dtype=torch.float16),
         wk.new_empty(tokens, heads, dtype=torch.float16),
     )
-
-
-def _tokens(op: str, name: str, tensor: Tensor) -> int:
-    """Just enough checking to allocate the outputs. The op does the rest."""
-    if not isinstance(tensor, Tensor):
-        Checker(op).wrong_type(name, "a tensor", type(tensor).__name__)
-    return tensor.shape[0] if tensor.ndim else 0
 
 
 def _three(out: Sequence[Tensor]) -> Sequence[Tensor]:

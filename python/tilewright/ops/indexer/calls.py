@@ -1,4 +1,4 @@
-"""The arguments of the indexer's ops as back ends get them, in the registered ops' order.
+"""The prolog's arguments as back ends get them, in the registered op's order.
 
 Every call carries the `Plain` weights, in the contract's shapes and with any strides. What a back
 end's `pack` made of them, once per layer, comes back in every call as `packed`, with the back end's
@@ -46,19 +46,6 @@ class Prolog(NamedTuple):
     hadamard_k: Tensor | None
     layout: str
     packed: Sequence[Tensor]
-
-
-class TopK(NamedTuple):
-    q: Tensor
-    q_scale: Tensor
-    head_weights: Tensor
-    k_cache: Tensor
-    k_scale_cache: Tensor
-    block_table: Tensor
-    seq_lens: Tensor
-    cu_seqlens_q: Tensor
-    top_k: int
-    indices: Tensor
 
 
 def head_weight_factor(heads: int, head_dim: int) -> float:

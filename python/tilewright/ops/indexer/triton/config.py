@@ -1,4 +1,4 @@
-"""The Triton back end's tiles, worked out for an H100 from bytes, registers and occupancy.
+"""The prolog's tiles, worked out for an H100 from bytes, registers and occupancy.
 
 Whatever is compiled in follows from the model's sizes and the token count rounded up to a power of
 two, so `warmup` reaches every variant. Only grids follow the exact counts.
@@ -6,17 +6,7 @@ two, so `warmup` reaches every variant. Only grids follow the exact counts.
 
 from typing import NamedTuple
 
-MAX_HEADS = 128
-MAX_HEAD_DIM = 256
-
-
-class Gpu(NamedTuple):
-    num_sms: int
-    shared_bytes: int  # that one program may have
-    hopper: bool  # or later: launches can overlap, and MMAs keep operands out of registers
-
-
-H100 = Gpu(num_sms=132, shared_bytes=227 << 10, hopper=True)
+from tilewright.ops.indexer.triton.sizes import Gpu
 
 
 class Tile(NamedTuple):
@@ -61,41 +51,3 @@ def k_parts(tiles: PrologTiles, tokens: int, hidden: int, gpu: Gpu, *, invariant
     filling = max(gpu.num_sms // -(-tokens // tiles.key.tokens), 2)
     wanted = tiles.max_parts if invariant else min(filling, tiles.max_parts)
     return max(min(wanted, hidden // tiles.key.block_k), 1)
-
-
-class ScoreTiles(NamedTuple):
-    columns: int  # queries times heads
-    keys: int  # in a step
-    warps: int
-    stages: int
-    resident: int  # programs that an SM holds at once
-
-
-# Decode waits for the cache, so it keeps many loads in flight. Prefill takes longer steps.
-DECODE = ScoreTiles(columns=128, keys=64, warps=4, stages=7, resident=3)
-PREFILL = ScoreTiles(columns=128, keys=128, warps=4, stages=5, resident=2)
-MAX_QUERIES = 8  # in a tile
-MIN_SPAN, _USUAL_SPAN, _MAX_WAVES = 256, 4096, 16  # spans are a program's keys
-
-
-def score_tiles(tokens: int, *, usual: bool, invariant: bool) -> ScoreTiles:
-    return PREFILL if tokens > 256 and usual and not invariant else DECODE
-
-
-def key_parts(tiles: ScoreTiles, query_tiles: int, room: int, gpu: Gpu) -> int:
-    """Programs for each tile of queries: enough to fill the GPU and to even out long sequences."""
-    filling = tiles.resident * gpu.num_sms
-    even = min(room // _USUAL_SPAN, _MAX_WAVES * filling // query_tiles)
-    return max(min(max(filling // query_tiles, even), room // MIN_SPAN), 1)
-
-
-class SelectTiles(NamedTuple):
-    shortlist: int  # scores that a program holds in registers
-    warps: int
-    registers: int = 128  # of a thread, so that two programs share an SM at a `top_k` of 2048
-
-
-def select_tiles(top_k: int) -> SelectTiles:
-    """Of unrelated scores, about 1.4 `top_k` pass the bound that 2 `top_k` maxima give."""
-    shortlist = min(max(2 << (top_k - 1).bit_length(), 1024), 8192)
-    return SelectTiles(shortlist, warps=max(shortlist // 512, 4))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
 from tilewright._runtime.matmul import integer_matmul
-from tilewright.ops.indexer.calls import TopK
+from tilewright.ops.indexer.topk.calls import TopK
 
 _KEYS_AT_ONCE = 4096
 _VALUES_AT_ONCE = 1 << 22  # in a block's products, and in its radix keys

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tilewright._runtime.triton_support import aligned, kernel
-from tilewright.ops.indexer.triton.score import NO_KEY
+from tilewright.ops.indexer.topk.triton.score import NO_KEY
 
 MARKS_IN_WORD = tl.constexpr(32)
 _SHORT_RUN = tl.constexpr(1024)  # for scans and scattered stores, which take many registers

@@ -1,5 +1,4 @@
-// What the indexer's kernels are told. docs/internals/indexer.md says how two of them divide each
-// op.
+// What the prolog's kernels are told. docs/internals/indexer.md says how they divide the op.
 #pragma once
 
 #include "csrc/common/cuda/host/launch.h"
@@ -85,40 +84,5 @@ inline CUtensorMap map_hadamard() {
 // Each also sets `pipeline`, from the rest of `p`.
 Kernel<ProjectParams> project_kernel(ProjectParams& p);
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes);
-
-constexpr int kStageKeys = 128;
-constexpr int kConsumerColumns = 128;  // queries times heads, that a warpgroup scores
-
-// A score as a number whose order is the contract's, with `kNoKey` below them all.
-using RadixKey = uint32_t;
-constexpr RadixKey kNoKey = 0;
-
-// `Plan` in cuda/topk.py explains these.
-struct TopKPlan {
-  int rows, pitch, consumers, parts, min_stages, select_threads, keys_in_copy;
-};
-
-// Rows of `length` codes, which lie along stride 2.
-struct Codes : TensorView<const int8_t> {
-  int length;
-  bool in_vectors;  // of 16 bytes, whole and aligned
-};
-
-struct TopKParams {
-  CUtensorMap key_map;
-  TopKPlan plan;
-  Codes q, keys;
-  TensorView<const uint16_t> q_scale, head_weights, key_scales;
-  TensorView<> table, lengths, bounds;
-  TensorView<int> indices;
-  int64_t blocks;
-  int tokens, heads, sequences, page, room, top_k;
-  int first_token, rows;  // of this batch
-  RadixKey* radix_keys;   // [rows, pitch]
-  int* visible;           // how many keys each row sees
-};
-
-Kernel<TopKParams> score_kernel(const TopKParams& p);
-Kernel<TopKParams> select_kernel(const TopKParams& p);
 
 }  // namespace tilewright::indexer

@@ -1,7 +1,7 @@
 """The memory in which the top-k's GPU kernels keep the scores of a batch of queries."""
 
 from tilewright._runtime.backend import Declined
-from tilewright.ops.indexer.calls import TopK
+from tilewright.ops.indexer.topk.calls import TopK
 
 SCRATCH_BYTES = 192 << 20
 MAX_KEYS = 1 << 25  # one query's scores must fit

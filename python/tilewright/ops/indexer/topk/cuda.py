@@ -14,8 +14,8 @@ from tilewright._runtime.backend import (
     tma_supports,
 )
 from tilewright._runtime.binding import bind, count_sms
-from tilewright.ops.indexer.calls import TopK
-from tilewright.ops.indexer.scratch import SCRATCH_BYTES, served_room
+from tilewright.ops.indexer.topk.calls import TopK
+from tilewright.ops.indexer.topk.scratch import SCRATCH_BYTES, served_room
 
 _MAX_HEADS, _MAX_HEAD_DIM, _MAX_COUNT = 64, 128, 1 << 30
 _STAGE_KEYS, _CONSUMER_COLUMNS = 128, 128

@@ -1,0 +1,1 @@
+"""The `triton` back end. Start at `launch.py`."""

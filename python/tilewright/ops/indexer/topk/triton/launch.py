@@ -1,0 +1,84 @@
+"""The top-k in Triton: two launches for each batch of rows whose scores fit its scratch memory."""
+
+from triton import cdiv
+
+from tilewright._runtime import modes
+from tilewright._runtime.backend import Launch, do_nothing
+from tilewright._runtime.triton_support import grid, on_device
+from tilewright.ops.indexer.topk import scratch
+from tilewright.ops.indexer.topk.calls import TopK
+from tilewright.ops.indexer.topk.triton import config
+from tilewright.ops.indexer.topk.triton.score import score_keys
+from tilewright.ops.indexer.topk.triton.select import MARKS_IN_WORD, select_keys
+from tilewright.ops.indexer.triton.sizes import (
+    are_aligned,
+    cache_strides,
+    gpu_of,
+    query_strides,
+    served_sizes,
+)
+
+
+def indexer_topk(call: TopK) -> Launch[TopK]:
+    device, tokens = call.q.device, len(call.q)
+    sizes = served_sizes(device, *call.q.shape[1:])
+    (blocks, page), sequences = call.k_cache.shape[:2], len(call.block_table)
+    room = scratch.served_room(call)
+    if call.indices.numel() == 0:
+        return do_nothing
+    if 0 in (blocks, room, sequences):
+        return _choose_no_keys
+    grid(tokens, sequences, call.top_k)
+    gpu, aligned = gpu_of(device), are_aligned([call.q, call.k_cache[:, :, 0]])
+    usual, invariant = aligned and sizes.usual, modes.batch_invariant
+    tiles = config.score_tiles(tokens, usual=usual, invariant=invariant)
+    queries = min(tiles.columns // sizes.HEAD_COLUMNS, config.MAX_QUERIES)
+    shortlist, warps, registers = config.select_tiles(call.top_k)
+
+    pitch = cdiv(room, tiles.keys) * tiles.keys
+    widths = (pitch, 1, pitch // MARKS_IN_WORD.value, shortlist)  # of the four scratch tensors
+    batch = _rows_at_once(tokens, queries, row_bytes=4 * sum(widths))
+    parts = config.key_parts(tiles, cdiv(batch, queries), room, gpu)
+    score_layout = (
+        *(parts, tokens, sequences, room, blocks, pitch),
+        *(*query_strides(call), *cache_strides(call), *call.block_table.stride()),
+        *(*call.seq_lens.stride(), *call.cu_seqlens_q.stride()),
+    )
+    score_options = {
+        **sizes._asdict(),
+        "PAGE": page,
+        "QUERIES": queries,
+        "KEYS": tiles.keys,
+        "MIN_STEPS": config.MIN_SPAN // tiles.keys,
+        "ALIGNED": aligned,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+    }
+    select_layout = (call.top_k, pitch, *call.indices.stride(), shortlist)
+
+    def launch(call: TopK) -> None:
+        radix_keys, visible, *lists = (call.indices.new_empty((batch, width)) for width in widths)
+        inputs = (call.q, call.q_scale, call.head_weights, call.k_cache, call.k_scale_cache)
+        paging = (call.block_table, call.seq_lens, call.cu_seqlens_q)
+        for first in range(0, tokens, batch):
+            rows = min(batch, tokens - first)
+            score, select = score_keys[(cdiv(rows, queries) * parts,)], select_keys[(rows,)]
+            score(
+                *inputs, *paging, radix_keys, visible, first, rows, *score_layout, **score_options
+            )
+            data = (radix_keys, visible, *lists, call.indices, first)
+            select(*data, *select_layout, num_warps=warps, maxnreg=registers)
+
+    return on_device(device, launch)
+
+
+def _choose_no_keys(call: TopK) -> None:
+    call.indices.fill_(-1)
+
+
+def _rows_at_once(tokens: int, queries: int, row_bytes: int) -> int:
+    """Batches of equal size that fit the scratch memory, in whole tiles of queries if one fits."""
+    fitting = scratch.SCRATCH_BYTES // row_bytes
+    unit = queries if fitting >= queries else 1
+    units = cdiv(tokens, unit)
+    return int(min(cdiv(units, cdiv(units, fitting // unit)) * unit, tokens))

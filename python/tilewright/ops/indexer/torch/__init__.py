@@ -1,1 +1,0 @@
-"""The lightning indexer in vectorised PyTorch, for any device. It syncs to read the indices."""
