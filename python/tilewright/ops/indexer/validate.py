@@ -36,7 +36,7 @@ def prolog(check: Checker, call: Prolog) -> None:
         check.wrong_value("the width of cos", f"even and at most the head size, {head_dim}", rope)
     check.tensor("sin", call.sin, [tokens, rope], _BF16)
     check.tensor("slots", call.slots, [tokens], INDEX_DTYPES)
-    checks.caches(check, call.k_cache, call.k_scale_cache, head_dim, written=True)
+    checks.caches(check, call.k_cache, call.k_scale_cache, head_dim, is_fp8=False, written=True)
     check.tensor("out[0]", call.q, [tokens, heads, head_dim], _INT8, written=True)
     check.tensor("out[1]", call.q_scale, [tokens, heads, 1], _FP16, written=True)
     check.tensor("out[2]", call.head_weights, [tokens, heads], _FP16, written=True)

@@ -16,7 +16,7 @@ def topk(check: Checker, call: TopK) -> None:
     tokens, heads, head_dim = call.q.shape
     check.tensor("q_scale", call.q_scale, [tokens, heads, 1], _FP16)
     check.tensor("head_weights", call.head_weights, [tokens, heads], _FP16)
-    checks.caches(check, call.k_cache, call.k_scale_cache, head_dim, written=False)
+    checks.caches(check, call.k_cache, call.k_scale_cache, head_dim, is_fp8=False, written=False)
     check.tensor("block_table", call.block_table, ["sequences", "pages"], INDEX_DTYPES)
     sequences, pages = call.block_table.shape
     if (room := pages * call.k_cache.shape[1]) > MAX_POSITIONS:
