@@ -100,7 +100,9 @@ def tile(rows: tl.tensor, columns: tl.tensor, step: tl.tensor, ALIGNED: tl.const
 @triton.jit
 def widen(value: tl.tensor) -> tl.tensor:
     """`value` as fp32."""
-    if _EMULATE_BF16 and value.dtype == tl.bfloat16:
+    if _EMULATE_BF16 and value.dtype.is_fp8():
+        value = _decode_fp8(value)
+    elif _EMULATE_BF16 and value.dtype == tl.bfloat16:
         value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return value.to(tl.float32)
 
@@ -136,7 +138,19 @@ def fp8_code(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """`acc + left @ right`, accumulated in fp32."""
-    if _EMULATE_BF16 and left.dtype == tl.bfloat16:
+    """`acc + left @ right`, accumulated in fp32, or for fp8 in Hopper's shorter accumulator."""
+    if _EMULATE_BF16 and (left.dtype == tl.bfloat16 or left.dtype.is_fp8()):
         left, right = widen(left), widen(right)
     return tl.dot(left, right, acc)
+
+
+@triton.jit
+def _decode_fp8(value):
+    """The interpreter's own conversion knows no NaN or infinity, and garbles subnormals."""
+    bits = value.to(tl.uint8, bitcast=True).to(tl.uint16)
+    if value.dtype == tl.float8e5:
+        decoded = (bits << 8).to(tl.float16, bitcast=True)
+    else:
+        bits = ((bits & 0x80) << 8) | tl.where((bits & 0x7F) == 0x7F, 0x7FFF, (bits & 0x7F) << 7)
+        decoded = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256  # biases of 7 and 15
+    return decoded
