@@ -2,7 +2,8 @@
 // from the first kernel's sums (prolog/keys.cuh).
 //
 // It starts beside the first kernel, which by then has waited for all earlier work in the stream.
-// So only the keys wait, and they make the end of this kernel imply the end of that one.
+// So only the keys and the head weights wait. They make the end of this kernel imply the end of
+// that one.
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/prolog/keys.cuh"
 #include "csrc/indexer/cuda/prolog/queries.cuh"
@@ -10,20 +11,13 @@
 namespace tilewright::indexer {
 namespace {
 
-// Named barriers of the consumers and the producer's warp. Those that only `announce` do not wait.
-enum NamedBarrier { kBarriersReady = 1 + kConsumers, kKeysFinished };
-constexpr int kBarrierThreads = (kProducerWarp + 1) * kWarpSize;
-
-__device__ __forceinline__ void announce(NamedBarrier barrier) {
-  named_barrier_arrive(barrier, kBarrierThreads);
-}
-__device__ __forceinline__ void await(NamedBarrier barrier) {
-  named_barrier_sync(barrier, kBarrierThreads);
-}
+// The consumers and the producer's warp.
+constexpr int kKeyThreads = (kProducerWarp + 1) * kWarpSize;
+constexpr int kFirstFoldWarp = kProducerWarp + 2;
 
 static_assert(kKeySmemRows <= kPipelineRows);
 
-template <bool kNeox, bool kMixes>
+template <class T, bool kNeox>
 __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ EncodeParams p) {
   __shared__ QueryMemory memory;
   __shared__ KeyBarriers keys;
@@ -33,45 +27,50 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
   if (late_block >= 0 || p.m_tiles > 1) pdl_launch_dependents();
   if (warp >= kProducerWarp) {
     if (warp == kProducerWarp + 1 && elect_one()) {
-      prefetch_tensor_maps(p.weights, p.q_norm, p.cos, p.sin, p.hadamard);
+      prefetch_tensor_maps(p.weights, p.q_norm, p.hadamard);
     }
     warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp > kProducerWarp) return;
+    if (warp > kProducerWarp) {
+      named_barrier_sync(kBarriersReady, kThreads);
+      if (kIsInt8<T> || warp < kFirstFoldWarp) return;
+      return fold_head_weights(p, memory.progress, warp - kFirstFoldWarp);
+    }
     memory.init(), keys.init();
     fence_barrier_init();
     __syncwarp();
-    announce(kBarriersReady);
+    named_barrier_arrive(kBarriersReady, kThreads);
     if (late_block >= 0) {
-      if (p.keys.mixes && elect_one()) {
+      if (p.mixes_keys && elect_one()) {
         load_hadamard(key_hadamard(), p.hadamard, 1, keys.hadamard_full);
       }
       __syncwarp();
-      await(kKeysFinished);
+      named_barrier_sync(kKeysFinished, kKeyThreads);
     }
-    load_queries<kMixes>(p, memory);
+    load_queries<T>(p, memory);
     pdl_launch_dependents();
   } else {
     warpgroup_reg_alloc<kConsumerRegisters>();
     const int consumer = warp / kConsumerWarps;
-    await(kBarriersReady);
+    named_barrier_sync(kBarriersReady, kThreads);
     if (late_block >= 0) {
-      KeyConsumer<kNeox>(p.keys, keys, consumer).run(kConsumers * late_block + consumer);
+      KeyConsumer<T, kNeox>(p, keys, consumer).run(kConsumers * late_block + consumer);
       fence_async_proxy();
-      announce(kKeysFinished);
+      named_barrier_arrive(kKeysFinished, kKeyThreads);
     }
-    QueryConsumer<kNeox, kMixes>(p, memory, consumer).run();
+    QueryConsumer<T, kNeox>(p, memory, consumer).run();
   }
 }
 
 }  // namespace
 
-Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes) {
+Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands) {
   p.pipeline =
       pipeline_shape(kPipelineRows, (p.plan.double_units ? 2 : 1) * m_tile_pitch(p.plan), kHeadDim);
   constexpr int kBytes = kQueryRows * SmemTile::kRowBytes + SmemTile::kAlignment;
-  const Kernel<EncodeParams>::Function variants[2][2] = {
-      {encode<false, false>, encode<false, true>}, {encode<true, false>, encode<true, true>}};
-  return {variants[is_neox][mixes], {p.plan.blocks, kThreads, kBytes}};
+  const auto function = for_operands(operands, [&](auto value) {
+    return p.rope.is_neox ? encode<decltype(value), true> : encode<decltype(value), false>;
+  });
+  return {function, {p.plan.blocks, kThreads, kBytes}};
 }
 
 }  // namespace tilewright::indexer

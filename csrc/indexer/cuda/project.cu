@@ -91,7 +91,7 @@ __device__ __forceinline__ void add_run(Accumulator<kColumns>& total, OperandPip
   total += acc;
 }
 
-// Of each 16 columns, vector t gets columns 2t, 2t + 1, 2t + 8 and 2t + 9.
+// In the order of `place_of_sum`.
 template <int kColumns>
 __device__ __forceinline__ void store(const ProjectParams& p, const Unit& unit, int first_row,
                                       const Accumulator<kColumns>& total) {

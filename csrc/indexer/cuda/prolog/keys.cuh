@@ -1,5 +1,5 @@
-// A consumer adds the parts of some tokens' sums in order, and finishes their keys and head
-// weights.
+// A consumer adds the parts of some tokens' sums in order, and finishes their keys, and in int8
+// their head weights.
 //
 // This comes before the block's queries, and borrows their pipeline for the consumers' sums and the
 // keys' Hadamard matrix.
@@ -40,11 +40,13 @@ class LayerNorm {
   }
 
   // Fills one of this thread's rows of `head`.
-  __device__ void apply(const SumRow& sums, float eps, Head& head, int half) const {
+  template <class T>
+  __device__ void apply(const SumRow& sums, float eps, Head<T>& head, int half) const {
     float2 x[kQuads], total = {}, squares = {};
 #pragma unroll
-    for (int b = 0; b < Head::kBlocks; ++b) {
-      const float4 four = sums[4 * b + lane_part()];
+    for (int b = 0; b < kQuads / 2; ++b) {
+      float4 four = sums[4 * b + lane_part()];
+      if constexpr (!kIsInt8<T>) round_to_bf16(&four.x), round_to_bf16(&four.z);
       x[2 * b] = {four.x, four.y}, x[2 * b + 1] = {four.z, four.w};
       total.x += four.x + four.z, total.y += four.y + four.w;
     }
@@ -57,8 +59,8 @@ class LayerNorm {
     const float gain = rsqrtf(mean_of_row(squares) + eps);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
-      head.pair(half, quad) = pack<bf16>(fmaf(x[quad].x * gain, gamma_[quad].x, beta_[quad].x),
-                                         fmaf(x[quad].y * gain, gamma_[quad].y, beta_[quad].y));
+      head.pair(half, quad)[0] = fmaf(x[quad].x * gain, gamma_[quad].x, beta_[quad].x);
+      head.pair(half, quad)[1] = fmaf(x[quad].y * gain, gamma_[quad].y, beta_[quad].y);
     }
   }
 
@@ -75,10 +77,10 @@ class LayerNorm {
   float2 gamma_[kQuads], beta_[kQuads];
 };
 
-template <bool kNeox>
+template <class T, bool kNeox>
 class KeyConsumer {
  public:
-  __device__ KeyConsumer(const FinishParams& p, KeyBarriers& barriers, int consumer)
+  __device__ KeyConsumer(const EncodeParams& p, KeyBarriers& barriers, int consumer)
       : p_(p),
         full_(barriers.sums_full[consumer]),
         hadamard_full_(barriers.hadamard_full),
@@ -91,7 +93,7 @@ class KeyConsumer {
     for (int first = index * p_.share, pass = 0; first < end; first += p_.batch, ++pass) {
       finish(first, min(p_.batch, end - first), pass);
     }
-    if (p_.mixes) hadamard_full_.wait(0);  // before the pipeline is filled
+    if (p_.mixes_keys) hadamard_full_.wait(0);  // before the pipeline is filled
   }
 
  private:
@@ -100,31 +102,29 @@ class KeyConsumer {
     const int rows[] = {min(m_tile_row(0), tokens - 1), min(m_tile_row(1), tokens - 1)};
     const int own_half = lane_part() % 2;
     const LayerNorm norm(p_.layer_norm);
-    Angles cos, sin;
+    Angles<T, kNeox> cos, sin;
+    const int angle_rows[] = {angle_row<T>(p_.rope, first + rows[0]),
+                              angle_row<T>(p_.rope, first + rows[1])};
+    const int slot = live_slot(p_.cache, first + (own_half ? rows[1] : rows[0]),
+                               own_half ? angle_rows[1] : angle_rows[0]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      cos.load(half, p_.cos.data + (first + rows[half]) * p_.cos.strides[0]);
-      sin.load(half, p_.sin.data + (first + rows[half]) * p_.sin.strides[0]);
+      cos.load(half, p_.rope.cos, angle_rows[half]), sin.load(half, p_.rope.sin, angle_rows[half]);
     }
-    const int64_t slot = read_index(p_.slots, first + (own_half ? rows[1] : rows[0]));
     load_sums(first, tokens, pass);
     if (p_.parts > 1) add_parts(tokens);
 
-    Head key;
+    Head<T> key;
 #pragma unroll
     for (int half = 0; half < 2; ++half) norm.apply(sums(rows[half]), p_.eps, key, half);
-    key.rotate<kNeox>(cos, sin);
-    if (p_.mixes) {
-      Accumulator<kHeadDim> mixed;
+    if constexpr (kIsInt8<T>) key.template round<0, kRope>();
+    key.rotate(cos, sin);
+    if (p_.mixes_keys) {
       hadamard_full_.wait(0);
-      key.begin_mix(mixed, {uint32_t(uniform(key_hadamard().address))});
-      key.end_mix(mixed);
-    } else {
-      key.gather_vectors();
+      key.mix({uint32_t(uniform(key_hadamard().address))});
     }
-    const bool is_live = m_tile_row(own_half) < tokens && slot >= 0 && slot < p_.cache_slots;
-    store_key(key, is_live ? slot : -1);
-    store_head_weights(first, tokens);
+    store_key(key, m_tile_row(own_half) < tokens ? slot : -1);
+    if constexpr (kIsInt8<T>) store_head_weights(first, tokens);
   }
 
   // The first part's, which becomes the total.
@@ -161,39 +161,37 @@ class KeyConsumer {
   }
 
   // As in `Head::quantiser`, a lane has the `slot` of one of its two rows.
-  __device__ void store_key(const Head& key, int slot) const {
-    const Quantiser own = key.quantiser(slot >= 0);
-    const uint32_t block = uint32_t(slot) / p_.page, row = uint32_t(slot) % p_.page;
-    const auto offset = [&](const auto& cache) {
-      return block * cache.strides[0] + row * cache.strides[1];
-    };
-    if (slot >= 0 && lane_part() < 2) p_.k_scale_cache.data[offset(p_.k_scale_cache)] = own.scale;
+  __device__ void store_key(Head<T>& key, int slot) const {
+    const Cache& cache = p_.cache;
+    const Quantiser<T> own = key.quantiser(p_, slot >= 0);
+    const Row row = Row::of_slot(cache, slot);
+    if (slot >= 0 && lane_part() < 2) row.scale<decltype(own.scale)>(cache) = own.scale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float gain = of_row(half, own.gain);
-      const int64_t start = of_row(half, slot >= 0 ? offset(p_.k_cache) : -1);
-      if (p_.cache_is_aligned) {
-        key.store_codes(half, gain, p_.k_cache.data + start, start >= 0);
-      } else if (start >= 0) {
-        key.scatter_codes(half, gain, p_.k_cache.data + start, p_.k_cache.strides[3]);
-      }
+      const int64_t start = of_row(half, slot >= 0 ? row.offset(cache.codes) : -1);
+      uint8_t* codes = cache.codes.data + start;
+      key.for_vectors(half, of_row(half, own.gain), p_.mixes_keys, [&](int column, auto vector) {
+        if (cache.is_aligned) {
+          store_vector(codes + column, vector, start >= 0);
+        } else if (start >= 0) {
+          unrolled<4>([&](int i) { scatter_codes(cache, codes, column + 4 * i, vector.pairs[i]); });
+        }
+      });
     }
   }
 
   __device__ void store_head_weights(int first, int tokens) const {
     const int head = thread_in_group() % kMaxHeads;
     if (head >= p_.heads) return;
-    const int column = kHeadDim + head / 16 * 16 + head % 8 / 2 * 4 + head % 16 / 8 * 2 + head % 2;
     const auto& [weights, strides, is_wide] = p_.head_weights;
 #pragma unroll 2
     for (int row = thread_in_group() / kMaxHeads; row < tokens; row += kWarpgroupSize / kMaxHeads) {
-      const float sum = reinterpret_cast<const float*>(sums(row))[column];
-      const float weight = unpack<bf16>(pack<bf16>(sum, 0)).x * p_.head_weight_factor;
-      weights[(first + row) * strides[0] + head * strides[1]] = pack<fp16>(weight, 0);
+      const float sum = reinterpret_cast<const float*>(sums(row))[place_of_sum(kHeadDim + head)];
+      weights[(first + row) * strides[0] + head * strides[1]] = pack<fp16>(head_weight(p_, sum), 0);
     }
   }
 
-  const FinishParams& p_;
+  const EncodeParams& p_;
   Mbarrier &full_, &hadamard_full_;
   const uint32_t address_;
 };

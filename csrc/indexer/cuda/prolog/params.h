@@ -18,6 +18,7 @@ constexpr int kStageBytes = 128;  // of K
 constexpr int kSumRows = 104;     // tokens times parts, that a consumer can hold
 constexpr int kRunK = 256;        // of x, that the tensor cores sum by themselves
 constexpr int kMTileRows = 64;    // the most tokens in one MMA
+constexpr int kTurnSteps = 4;     // of e4m3, that overlap with each other's scaling
 
 // The fields of `KeyPlan` and `QueryPlan` in cuda/schedule.py.
 struct KeyPlan {
@@ -47,30 +48,73 @@ struct ProjectParams {
   Span all_weights[4];
 };
 
-struct FinishParams {
-  int tokens, heads, parts;
-  int share, batch;  // a consumer's tokens: in all, and at a time
-  const float* sums;
-  const float* layer_norm;  // gamma, then beta
-  TensorView<const uint16_t> cos, sin;
-  TensorView<> slots;
-  bool mixes, cache_is_aligned;
-  float eps, head_weight_factor;
-  int cache_slots, page;
-  TensorView<int8_t> k_cache;
-  TensorView<uint16_t> k_scale_cache, head_weights;
+// In int8, a row of `kRope` bf16 values for each token. In fp8, tables with a row of half as many
+// for each position.
+struct Rope {
+  TensorView<const char> cos, sin;  // with strides in bytes
+  TensorView<> positions;
+  int length;  // of the tables
+  bool is_neox;
 };
 
-struct EncodeParams {
-  CUtensorMap q_norm, weights, cos, sin, hadamard;
+// Rows of int8 codes with fp16 scales, or of e4m3 codes with fp32 scales. Two strides lead to each.
+struct Quantised {
+  TensorView<uint8_t> codes;
+  TensorView<> scales;
+};
+
+struct Cache : Quantised {
+  TensorView<> slots;
+  int size, page;
+  bool is_aligned;
+};
+
+// What all that follows the products needs.
+struct FinishParams {
+  int tokens, heads;
+  const float* layer_norm;  // gamma, then beta
+  Rope rope;
+  bool mixes_queries, mixes_keys, power_of_two;
+  float eps, head_weight_factor;
+  Cache cache;
+  Quantised queries;                  // in fp8, their scales lie in place of the head weights
+  TensorView<uint16_t> head_weights;  // in int8
+};
+
+// In int8, one for each token and one for each column. In e4m3, those of a token or of a head
+// come in `blocks`, one for each stage.
+struct OperandScales {
+  TensorView<const float> of_tokens;
+  const float* of_weights;
+  int blocks;
+};
+
+struct EncodeParams : FinishParams {
+  CUtensorMap q_norm, weights, hadamard;
   QueryPlan plan;
   OperandShape pipeline;
-  int tokens, heads, steps, m_tiles;
-  TensorView<const float> token_scales;
-  const float* column_scales;
-  TensorView<int8_t> q;
-  TensorView<uint16_t> q_scale;
-  FinishParams keys;
+  OperandScales scales;
+  int steps, m_tiles, parts;
+  const float* sums;  // the first kernel's
+  int share, batch;   // the keys that a consumer finishes: in all, and at a time
+  int lag;
+};
+
+constexpr int kPartSteps = 4;  // the stages of K in a part, where tokens are few
+static_assert(kPartSteps * kStageBytes == 2 * kRunK);
+
+// One of the two products of a few tokens.
+struct FewProduct {
+  CUtensorMap tokens, weights;
+  int parts, columns;
+  float* sums;  // [tokens, parts, columns], and int32 for int8
+};
+
+struct FewParams : FinishParams {
+  FewProduct of_x, of_q_norm;
+  OperandScales scales;
+  const uint16_t* hadamards;
+  int lag;
 };
 
 // A copy brings 64 rows of the two transposed matrices, for half of K. Row 16t + 2j + e lands as
@@ -81,8 +125,14 @@ inline CUtensorMap map_hadamard() {
                        {8, 4, 2, 64});
 }
 
+// The type of `q_norm` and `w_qb`. The first makes the int8 format, and the others the fp8 one.
+enum class Operands { kInt8, kE4m3, kBf16 };
+
 // Each also sets `pipeline`, from the rest of `p`.
 Kernel<ProjectParams> project_kernel(ProjectParams& p);
-Kernel<EncodeParams> encode_kernel(EncodeParams& p, bool is_neox, bool mixes);
+Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands);
+
+Kernel<FewParams> multiply_few_kernel(const FewParams& p, Operands operands);
+Kernel<FewParams> finish_few_kernel(const FewParams& p, Operands operands);
 
 }  // namespace tilewright::indexer

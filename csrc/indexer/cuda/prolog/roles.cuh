@@ -66,6 +66,12 @@ struct Tile {
   __device__ bool owns(int row) const { return row >= repeated_rows && row < rows; }
 };
 
+// Where project.cu stores a column of a token's sums. Of each 16, vector t has columns 2t, 2t + 1,
+// 2t + 8 and 2t + 9.
+__device__ __forceinline__ int place_of_sum(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
+}
+
 // A thread has two rows of an MMA, and `half` says which.
 __device__ __forceinline__ int m_tile_row(int half) {
   return warp_index() % kConsumerWarps * 16 + 8 * half + lane_row();

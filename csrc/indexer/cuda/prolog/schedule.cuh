@@ -8,7 +8,16 @@ namespace tilewright::indexer {
 // One M tile of tokens, or two, times one head of `w_qb`.
 struct Unit {
   int first_m_tile, m_tiles, head;
+
+  __device__ Tile m_tile(const EncodeParams& p, int index) const {
+    return Tile(first_m_tile + index, p.plan.rows, p.tokens);
+  }
 };
+
+// From the start of one M tile of a stage to that of the next.
+__host__ __device__ inline int m_tile_pitch(const QueryPlan& plan) {
+  return round_up(plan.rows, 8);
+}
 
 // Units are dealt in rounds. Blocks past `early_blocks` first wait for the keys and finish them,
 // and so sit out `head_start` rounds. Double units load less for each token, so they come first,
@@ -17,9 +26,13 @@ class Schedule {
  public:
   __device__ explicit Schedule(const EncodeParams& p) : p_(p) {}
 
-  // Whether the block has an `n`-th unit.
-  __device__ bool has(int n) const {
-    return index(n) + p_.plan.double_units < p_.m_tiles * p_.heads;
+  // How many units the block has.
+  __device__ int size() const {
+    const QueryPlan& plan = p_.plan;
+    const int block = blockIdx.x, units = p_.m_tiles * p_.heads - plan.double_units;
+    const int ahead = min(units, plan.head_start * plan.early_blocks);
+    const int early = block < plan.early_blocks ? ceil_div(ahead - block, plan.early_blocks) : 0;
+    return early + ceil_div(units - ahead - block, plan.blocks);
   }
 
   __device__ Unit operator[](int n) const {

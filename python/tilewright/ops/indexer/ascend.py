@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewright._runtime.ascend import Kernels, padded
 from tilewright._runtime.backend import Declined, Launch, do_nothing
-from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor
+from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor, is_fp8
 
 _PACKED = ("query_panels", "hidden_panels", "hadamards", "column_scales", "layer_norm")
 _FRACTAL_BYTES = 32
@@ -21,6 +21,8 @@ def pack(w: Plain) -> list[Tensor]:
     """The tensors named in `_PACKED`, as csrc/indexer/ascend/params.h describes them."""
     sizes = Kernels("indexer", w.wk.device).module
     (hidden, head_dim), rank, heads = w.wk.shape, len(w.w_qb), w.w_proj.shape[1]
+    if is_fp8(w) or w.w_qb_scale is None:
+        raise Declined("it needs the int8 format")
     if not 0 < head_dim <= sizes.WIDTH:
         raise Declined(f"it needs a head size from 1 to {sizes.WIDTH}, and got {head_dim}")
     if max(hidden, rank) > _MAX_K:
@@ -53,6 +55,7 @@ def _fractals(panels: Tensor) -> Tensor:
 
 
 def _launch(kernels: Kernels, call: Prolog) -> None:
+    assert call.k_scale_cache is not None
     sizes, (tokens, heads, head_dim), rope = kernels.module, call.q.shape, call.cos.shape[1]
     x, q_norm = padded(call.x, sizes.HIDDEN_STEP), padded(call.q_norm, sizes.RANK_STEP)
     partners, signs = _rope_tables(rope, call.is_neox, sizes.ROWS, sizes.WIDTH, x.device)

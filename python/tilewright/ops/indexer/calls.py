@@ -8,12 +8,16 @@ name as `layout`. A back end that needs them declines any other `layout`.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+BLOCK = 128  # an e4m3 operand has a scale for so many values of K, and columns of `w_qb`
+LARGEST_FP8, LEAST_PEAK = 448.0, 1e-4  # an fp8 row's scale is at least their ratio
 
 
 class Plain(NamedTuple):
     w_qb: Tensor
-    w_qb_scale: Tensor
+    w_qb_scale: Tensor | None
     wk: Tensor
     w_proj: Tensor
     ln_gamma: Tensor
@@ -25,19 +29,19 @@ class Plain(NamedTuple):
 class Prolog(NamedTuple):
     x: Tensor
     q_norm: Tensor
-    q_norm_scale: Tensor
+    q_norm_scale: Tensor | None
     cos: Tensor
     sin: Tensor
     slots: Tensor
     k_cache: Tensor
-    k_scale_cache: Tensor
+    k_scale_cache: Tensor | None
     q: Tensor
-    q_scale: Tensor
+    q_scale: Tensor | None
     head_weights: Tensor
     eps: float
     is_neox: bool
     w_qb: Tensor
-    w_qb_scale: Tensor
+    w_qb_scale: Tensor | None
     wk: Tensor
     w_proj: Tensor
     ln_gamma: Tensor
@@ -46,6 +50,18 @@ class Prolog(NamedTuple):
     hadamard_k: Tensor | None
     layout: str
     packed: Sequence[Tensor]
+    positions: Tensor | None = None
+    power_of_two: bool = False
+
+
+def is_fp8(w: Plain | Prolog) -> bool:
+    """Whether the queries and the cache are in the engines' format."""
+    return w.w_qb.dtype != torch.int8
+
+
+def rope_width(call: Prolog) -> int:
+    """A table has one angle for each pair of values."""
+    return call.cos.shape[1] * (2 if is_fp8(call) else 1)
 
 
 def head_weight_factor(heads: int, head_dim: int) -> float:

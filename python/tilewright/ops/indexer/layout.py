@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.backend import Declined
-from tilewright.ops.indexer.calls import Plain
+from tilewright.ops.indexer.calls import Plain, is_fp8
 
 K_STEP = 256  # which every tile's K divides
 
@@ -24,7 +24,7 @@ def pack(w: Plain) -> list[Tensor]:
     return [
         torch.cat([of_keys, of_heads]),
         _padded(w.w_qb.T.unflatten(0, (heads, head_dim)), heads, padded_dim, pitch(rank)),
-        _padded(w.w_qb_scale.view(heads, head_dim), heads, padded_dim),
+        _scales(w),
         _padded(torch.stack([w.ln_gamma.float(), w.ln_beta.float()]), 2, padded_dim),
         _padded(hadamards, 2, padded_dim, padded_dim),
     ]
@@ -45,6 +45,16 @@ def head_columns(heads: int) -> int:
 
 def pitch(k: int) -> int:
     return -(-k // K_STEP) * K_STEP
+
+
+def _scales(w: Plain) -> Tensor:
+    """In int8, those of each head's columns. In e4m3, those of each block of columns along K."""
+    if w.w_qb_scale is None:
+        return w.wk.new_zeros(1, 1, dtype=torch.float32)
+    if is_fp8(w):
+        return w.w_qb_scale.T.clone(memory_format=torch.contiguous_format)
+    heads, head_dim = w.w_proj.shape[1], w.wk.shape[1]
+    return _padded(w.w_qb_scale.view(heads, head_dim), heads, width(head_dim))
 
 
 def _padded(tensor: Tensor, *shape: int) -> Tensor:

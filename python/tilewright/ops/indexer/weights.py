@@ -44,7 +44,7 @@ class IndexerWeights:
     def pack(
         cls,
         w_qb: Tensor,
-        w_qb_scale: Tensor,
+        w_qb_scale: Tensor | None,
         wk: Tensor,
         w_proj: Tensor,
         ln_gamma: Tensor,
@@ -56,9 +56,10 @@ class IndexerWeights:
     ) -> "IndexerWeights":
         """Copy the weights, on their device, for the first back end that takes them.
 
-        `w_qb` is int8 [rank, n * d] with fp32 `w_qb_scale` [n * d, 1]. `wk` [hidden, d] and
-        `w_proj` [hidden, n] are bf16, and `ln_gamma` and `ln_beta` [d] bf16 or fp32. Each Hadamard
-        matrix is any bf16 [d, d], or None for no product. Later changes to these have no effect.
+        `w_qb` is [rank, n * d]: int8 with an fp32 `w_qb_scale` [n * d, 1], e4m3 with one for each
+        block of 128 by 128, or bf16 with None. `wk` [hidden, d] and `w_proj` [hidden, n] are bf16,
+        and `ln_gamma` and `ln_beta` [d] bf16 or fp32. Each Hadamard matrix is any bf16 [d, d], or
+        None for no product. Later changes to these have no effect.
         """
         check = Checker(_NAME)
         check.backend(backend)

@@ -6,12 +6,13 @@ from torch import Tensor
 from tilewright._runtime import modes, native
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors, require_hopper
 from tilewright._runtime.binding import bind, count_sms
-from tilewright.ops.indexer import layout
-from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor
+from tilewright.ops.indexer import layout, pages
+from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor, is_fp8, rope_width
 from tilewright.ops.indexer.cuda import schedule
 
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
 _MAX_K, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
+_FEW_TOKENS, _LAG, _FEW_LAG = 32, 2, 0
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -26,13 +27,14 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     require_hopper(call.x.device)
     require_sizes(call)
     layout.require(call.layout)
-    tokens, rope = call.cos.shape
+    tokens, rope = len(call.x), rope_width(call)
     if rope != _ROPE:
         raise Declined(f"it needs RoPE on {_ROPE} values, and got {rope}")
     if tokens > _MAX_TOKENS:
         raise Declined(f"it takes up to {_MAX_TOKENS} tokens, not {tokens}")
-    if (slots := max(*call.k_cache.shape[:2], call.k_scale_cache.numel())) > _MAX_SLOTS:
-        raise Declined(f"it takes up to {_MAX_SLOTS} cache slots, not {slots}")
+    blocks, page = call.k_cache.shape[:2]
+    if (rows := max(blocks, page, blocks * page, len(call.cos))) > _MAX_SLOTS:
+        raise Declined(f"it takes up to {_MAX_SLOTS} cache slots or positions, not {rows}")
     if tokens == 0:
         return do_nothing
     awkward = [name for name in _MOVED_IN_VECTORS if not _has_aligned_rows(getattr(call, name))]
@@ -52,18 +54,16 @@ def require_sizes(w: Plain | Prolog) -> None:
 
 def _prepare(call: Prolog) -> Launch[Prolog]:
     device, (tokens, heads, _) = call.x.device, call.q.shape
-    work = schedule.Work(tokens, len(call.wk), len(call.w_qb), heads)
+    codes, _ = pages.split(call.k_cache, call.k_scale_cache)
+    plan = {
+        "head_weight_factor": head_weight_factor(heads, _HEAD_DIM),
+        "cache_is_aligned": in_vectors([codes[:, :, 0]], 16),
+    }
+    if tokens <= _FEW_TOKENS and not modes.batch_invariant:
+        return bind("indexer", "few_prolog", call, device, lag=_FEW_LAG, **plan)
+    work = schedule.Work(tokens, len(call.wk), len(call.w_qb) * call.w_qb.itemsize, heads)
     keys, queries = schedule.choose(work, count_sms(device), invariant=modes.batch_invariant)
-    return bind(
-        "indexer",
-        "prolog",
-        call,
-        device,
-        keys=keys,
-        queries=queries,
-        head_weight_factor=head_weight_factor(heads, _HEAD_DIM),
-        cache_is_aligned=in_vectors([call.k_cache[:, :, 0]], 16),
-    )
+    return bind("indexer", "prolog", call, device, keys=keys, queries=queries, lag=_LAG, **plan)
 
 
 def _prepare_with_copies(call: Prolog, names: list[str]) -> Launch[Prolog]:

@@ -23,7 +23,7 @@ _MAX_TRIED = 16  # divisions, which keeps a choice to a millisecond
 class Work(NamedTuple):
     tokens: int
     hidden: int
-    rank: int
+    rank: int  # in bytes
     heads: int
 
     @property
