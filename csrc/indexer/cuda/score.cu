@@ -1,9 +1,9 @@
-// The top-k's first kernel: the radix keys of a batch of queries, on the int8 tensor cores.
+// The top-k's first kernel: the radix keys of a batch of queries, on the tensor cores.
 //
-// A block keeps a tile of neighbouring queries in shared memory, and streams one part of their
-// sequence's keys past them. A tile that spans several sequences takes them in turn. Four warps
-// bring the keys (topk/producer.cuh), and each other warpgroup scores some of the queries
-// (topk/consumer.cuh), so that one multiplies while another adds up heads.
+// Each SM has one block, with an equal share of the work (topk/schedule.cuh). Three warps stream
+// paged keys through a ring of stages (topk/producer.cuh), and three warpgroups score them
+// (topk/consumer.cuh), so that one multiplies while the others add up heads. Those share out a
+// tile's queries, or its keys if one of them can hold all the queries.
 //
 // What lies past a query's own position is left for the selection to ignore.
 #include "csrc/common/cuda/ptx/pdl.cuh"
@@ -14,46 +14,47 @@ namespace tilewright::indexer {
 namespace topk {
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, 512 / C::kThreads)
-    score(const __grid_constant__ TopKParams p) {
-  __shared__ Stage stages[kStages];
-  __shared__ Owner owners[C::kQueries];
-  __shared__ alignas(8) float weights[C::kConsumers][kConsumerColumns];
-  pdl_launch_dependents();
-  if (threadIdx.x < kStages) stages[threadIdx.x].init(kWarpSize, C::kConsumers * kWarpgroupSize);
-  if (threadIdx.x == kWarpSize && p.plan.keys_in_copy) prefetch_tensor_maps(p.key_map);
-  if (threadIdx.x < C::kQueries) owners[threadIdx.x] = {};
+__global__ void __launch_bounds__(kScoreThreads, 1) score(const __grid_constant__ TopKParams p) {
+  __shared__ typename C::Stage stages[kStages];
+  __shared__ typename Schedule<C>::Memory schedule_memory;
+  __shared__ typename Consumer<C>::Memory consumer_memory[kConsumers];
+  if (threadIdx.x < kStages) stages[threadIdx.x].init(1, kConsumerWarps);
+  if (threadIdx.x == kWarpSize && p.keys_in_copy) prefetch_tensor_maps(p.key_map);
   fence_barrier_init();
-  __syncthreads();
-
-  const Tile<C> tile(p, owners);
-  const int index = uniform(warpgroup_index()) - 1;
-  Consumer<C> consumer(tile, stages, index);
   pdl_wait();
-  if (index >= 0) consumer.load_queries(weights[index]);
-  tile.find_owners();
-  __syncthreads();
-  if (tile.part == 0 && threadIdx.x < tile.queries())
-    p.visible[tile.first_row + threadIdx.x] = owners[threadIdx.x].visible;
-  index >= 0 ? consumer.run(weights[index]) : Producer<C>(tile, stages).run();
+  pdl_launch_dependents();  // only now, so that `select` may read the call's inputs at once
+
+  const Schedule<C> schedule(p, schedule_memory);
+  if (const int index = uniform(warpgroup_index()) - 1; index >= 0) {
+    warpgroup_reg_alloc<152>();
+    Consumer<C> consumer(p, stages, consumer_memory[index], index);
+    schedule.for_each_task([&](const Task& task) { consumer.run(task); });
+  } else {
+    warpgroup_reg_dealloc<56>();
+    if (warp_in_group() >= kProducers) return;
+    Producer<C> producer(p, stages, warp_in_group());
+    schedule.for_each_task([&](const Task& task) { producer.run(task); });
+  }
 }
 
 template <class C>
-Kernel<TopKParams> configure(const TopKParams& p) {
-  const int64_t tiles = ceil_div(p.rows, C::kQueries);
-  return {score<C>, {tiles * p.plan.parts, C::kThreads, C::kSharedBytes}};
+Kernel<TopKParams> configure(const TopKParams& p, int num_sms) {
+  const int64_t rounds = int64_t{p.rows} * ceil_div(p.pitch, kConsumers * kStageKeys);
+  return {score<C>, {std::min<int64_t>(rounds, num_sms), kScoreThreads, C::kSharedBytes}};
 }
 
-template <int kHeads>
-Kernel<TopKParams> configure_consumers(const TopKParams& p) {
-  return p.plan.consumers == 1 ? configure<Config<kHeads, 1>>(p) : configure<Config<kHeads, 3>>(p);
+template <class Code, bool kHalves>
+Kernel<TopKParams> configure_heads(const TopKParams& p, int num_sms) {
+  return p.heads <= 32 ? configure<Config<Code, 32, kHalves>>(p, num_sms)
+                       : configure<Config<Code, 64, kHalves>>(p, num_sms);
 }
 
 }  // namespace topk
 
-Kernel<TopKParams> score_kernel(const TopKParams& p) {
-  return p.heads <= 32 ? topk::configure_consumers<32>(p)
-                       : topk::configure_consumers<kMaxScoredHeads>(p);
+Kernel<TopKParams> score_kernel(const TopKParams& p, int num_sms) {
+  if (p.knob == 2) return topk::configure_heads<e4m3, false>(p, num_sms);
+  return p.head_weights.is_wide ? topk::configure_heads<e4m3, true>(p, num_sms)
+                                : topk::configure_heads<int8_t, false>(p, num_sms);
 }
 
 }  // namespace tilewright::indexer

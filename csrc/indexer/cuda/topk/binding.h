@@ -2,7 +2,6 @@
 #pragma once
 
 #include "csrc/common/cuda/host/binding.h"
-#include "csrc/common/cuda/integers.h"
 #include "csrc/indexer/cuda/topk/params.h"
 
 namespace tilewright::indexer {
@@ -12,32 +11,19 @@ class TopK : public Binding<TopKParams> {
  public:
   TopK(const Record& call, const Record& given) : Binding(call) {
     TopKParams& p = params_;
-    const Record plan = given["plan"];
-    p.plan = {plan.get("rows"),        plan.get("pitch"),      plan.get("consumers"),
-              plan.get("parts"),       plan.get("min_stages"), plan.get("select_threads"),
-              plan.get("keys_in_copy")};
     const Tensor q = bind(p.q, "q");
-    const Tensor keys = bind(p.keys, "k_cache");
-    p.keys.strides[2] = keys.stride(3);  // its one head is left out
     p.tokens = q.size(0), p.heads = q.size(1), p.q.length = p.keys.length = q.size(2);
-    p.room = plan.get("room"), p.blocks = keys.size(0), p.page = p.room ? keys.size(1) : 1;
     p.q.in_vectors = given.get<bool>("q_in_vectors");
-    p.keys.in_vectors = given.get<bool>("keys_in_vectors");
-    if (p.plan.keys_in_copy) {
-      bind(p.key_map, keys,
-           map_matrices(1, {p.blocks, p.page, p.keys.length}, keys.stride(0), keys.stride(1),
-                        p.plan.keys_in_copy));
-    }
     bind(p.q_scale, "q_scale"), bind(p.head_weights, "head_weights");
-    bind(p.key_scales, "k_scale_cache");
     bind(p.lengths, "seq_lens"), bind(p.bounds, "cu_seqlens_q");
     p.sequences = bind(p.table, "block_table").size(0);
+    p.new_tokens = p.tokens / std::max(p.sequences, 1);
     p.top_k = bind(p.indices, "indices").size(1);
-
-    const int64_t key_bytes = sizeof(RadixKey) * p.plan.rows * p.plan.pitch;
-    const Tensor memory = bind(p.radix_keys, scratch(key_bytes + sizeof(int) * p.plan.rows));
-    bind(p.visible, memory, key_bytes);
-    whole_ = batch_of(p.plan.rows), last_ = batch_of((p.tokens - 1) % p.plan.rows + 1);
+    p.return_slots = call.get<bool>("return_slots");
+    p.room = given.get("room");
+    p.knob = given.get("knob");
+    bind_cache(given);
+    bind_batches(given["plan"]);
   }
 
   void launch(TopKParams& p, uintptr_t stream) const {
@@ -45,7 +31,7 @@ class TopK : public Binding<TopKParams> {
       const Batch& batch = p.tokens - p.first_token > whole_->rows ? *whole_ : *last_;
       p.rows = batch.rows;
       batch.score.launch(p, stream);
-      batch.select.launch(p, stream);
+      if (p.knob != 4) batch.select.launch(p, stream);
     }
   }
 
@@ -55,10 +41,34 @@ class TopK : public Binding<TopKParams> {
     Kernel<TopKParams> score, select;
   };
 
-  Batch batch_of(int rows) const {
-    TopKParams p = params_;
-    p.rows = rows;
-    return {rows, score_kernel(p), select_kernel(p)};
+  // `keys` and `scales` are views of the call's one or two caches.
+  void bind_cache(const Record& given) {
+    TopKParams& p = params_;
+    const TensorLayout keys(given["keys"]), scales(given["scales"]);
+    const Tensor cache = bind(p.keys.data, tensor("k_cache")), apart = tensor("k_scale_cache");
+    p.blocks = keys.size(0), p.page = p.room ? keys.size(1) : 1;
+    bind(p.key_scales.data, apart ? apart : cache, apart ? 0 : keys.size(1) * keys.size(2));
+    for (int axis = 0; axis < 3; ++axis)
+      p.keys.strides[axis] = keys.stride(axis), p.key_scales.strides[axis] = scales.stride(axis);
+    p.keys.in_vectors = given.get<bool>("keys_in_vectors");
+    if ((p.keys_in_copy = given.get("keys_in_copy"))) {
+      bind(p.key_map, cache,
+           map_matrices(1, {p.blocks, p.page, p.keys.length}, keys.stride(0), keys.stride(1),
+                        p.keys_in_copy));
+    }
+  }
+
+  void bind_batches(const Record& plan) {
+    TopKParams& p = params_;
+    p.rows = plan.get("rows"), p.pitch = plan.get("pitch"), p.cluster = plan.get("cluster");
+    const Tensor memory = bind(p.radix_keys, scratch(p.rows * plan.get<int64_t>("row_bytes")));
+    bind(p.marks, memory, sizeof(RadixKey) * p.rows * p.pitch);
+    const auto batch_of = [&](int rows) {
+      TopKParams batch = p;
+      batch.rows = rows;
+      return Batch{rows, score_kernel(batch, plan.get("num_sms")), select_kernel(batch)};
+    };
+    whole_ = batch_of(p.rows), last_ = batch_of((p.tokens - 1) % p.rows + 1);
   }
 
   std::optional<Batch> whole_, last_;

@@ -1,9 +1,10 @@
 // A consumer is a warpgroup that scores a few queries, 64 keys at a time. Keys are the rows of each
 // MMA and heads its columns, so most of a sum over heads stays inside a thread.
+//
+// The order of the additions is the same for every key and query, wherever they lie.
 #pragma once
 
-#include "csrc/common/cuda/ptx/wgmma.cuh"
-#include "csrc/indexer/cuda/topk/tile.cuh"
+#include "csrc/indexer/cuda/topk/schedule.cuh"
 
 namespace tilewright::indexer::topk {
 
@@ -15,120 +16,184 @@ __device__ __forceinline__ RadixKey radix_key_of(float score) {
 
 template <class C>
 class Consumer {
+  using Scale = typename C::Scale;
+  using Products = Accumulator<C::kColumns, std::conditional_t<C::kIsFp8, float, int>>;
+
   // A whole number n up to 2^24, read as fp32 bits, is exactly n * 2^-149, which spares converting
-  // each product. Weights times 2^95 stay finite, and keep every term and sum clear of underflow.
+  // int8 products. Weights times 2^95 stay finite, and keep every term and sum clear of underflow.
   static constexpr float kWeightGain = 0x1p95f, kScoreGain = 0x1p54f;
-  static constexpr int kQuads = kConsumerColumns / 8, kQueryQuads = C::kHeads / 8;
-  static constexpr int kOwnQueries = C::kConsumerQueries / 2;  // whose sums end up in one lane
+  static constexpr int kQueries = C::kConsumerQueries, kQueryQuads = C::kHeads / 8;
+  static constexpr int kOwnQueries = kQueries / 2;  // whose sums end up in one lane
 
  public:
-  __device__ Consumer(const Tile<C>& tile, Stage* stages, int index)
-      : p_(tile.p), tile_(tile), stages_(stages), index_(index) {}
+  struct Memory {
+    alignas(16) float weights[C::kColumns];
+  };
 
-  // Each thread brings one head of one query.
-  __device__ void load_queries(float (&weights)[kConsumerColumns]) const {
-    const int column = thread_in_group(), head = column % C::kHeads;
-    const int query = first_query() + column / C::kHeads;
-    const auto place = [&](const auto& tensor) {
-      return tensor.data + tile_.token(query) * tensor.strides[0] + head * tensor.strides[1];
-    };
-    const bool exists = query < tile_.queries() && head < p_.heads;
-    const auto read = [&](const auto& tensor) {
-      return exists ? widen(__ldcg(place(tensor))) : 0.0f;
-    };
-    copy_rows(queries_smem(index_).below(column - lane_index()), exists ? place(p_.q) : nullptr,
-              p_.q);
-    cp_async_commit();
-    weights[column] = read(p_.head_weights) * read(p_.q_scale) * kWeightGain;
-  }
+  __device__ Consumer(const TopKParams& p, typename C::Stage* stages, Memory& memory, int index)
+      : p_(p), stages_(stages), memory_(memory), index_(index) {}
 
-  __device__ void run(const float (&weights)[kConsumerColumns]) {
-    cp_async_wait<0>();
-    fence_async_proxy();
-    warpgroup_sync();
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad)
-      weights_[quad] = reinterpret_cast<const float2*>(weights)[4 * quad + lane_part()];
-    Pipeline<StaticState<kStages>, Stage> at(stages_);
-    tile_.for_each_run([&](const Run& run) {
-      const bool takes_part =
-          run.last_query >= first_query() && run.first_query < first_query() + C::kConsumerQueries;
-      const int query = first_query() + lane_part() / 2 * kOwnQueries;
-      bool wanted[kOwnQueries];
-#pragma unroll
-      for (int i = 0; i < kOwnQueries; ++i)
-        wanted[i] = run.first_query <= query + i && query + i <= run.last_query;
-      RadixKey* radix_keys = p_.radix_keys + int64_t{tile_.first_row + query} * p_.plan.pitch +
-                             run.begin * kStageKeys + own_key();
+  __device__ void run(const Task& task) {
+    const bool is_narrow = Schedule<C>::is_narrow(task.queries);
+    const int first_query = is_narrow ? 0 : index_ * kQueries;
+    const int skipped = is_narrow ? (index_ + kConsumers - done_ % kConsumers) % kConsumers : 0;
+    typename C::Ring ring(stages_, {done_ + skipped});
+    done_ += task.end - task.begin;
+    if (first_query >= task.queries) {
 #pragma unroll 1
-      for (int left = run.end - run.begin; left > 0;
-           --left, at.advance(), radix_keys += kStageKeys) {
-        Stage& stage = at.stage();
-        at.consumer_wait();
-        if (takes_part) {
-          score(stage, keys_smem(at.index()), radix_keys, wanted);
-        } else {
-          stage.empty.arrive();
-        }
-      }
-    });
+      for (; ring.step < done_; ring.advance())
+        ring.consumer_wait(), ring.stage().empty.arrive_as_warp();
+    } else if (ring.step < done_) {
+      load_queries(task.first_row + first_query, task.queries - first_query);
+      const int query = first_query + lane_part() / 2 * kOwnQueries;
+      score(ring, is_narrow ? kConsumers : 1, task.queries - query,
+            p_.radix_keys + int64_t{task.first_row + query} * p_.pitch +
+                (task.begin + skipped) * kStageKeys + own_key());
+    }
   }
 
  private:
-  using Run = typename Tile<C>::Run;
-
-  __device__ int first_query() const { return index_ * C::kConsumerQueries; }
+  // What a thread keeps of a stage: for each query, its part of the sums of two keys.
+  struct Partial {
+    float sums[kQueries][2];
+    float scale;
+    bool is_present;
+  };
 
   // Among the 64 of an MMA, that whose sums end up in this lane.
   __device__ static int own_key() {
     return warp_index() % 4 * 16 + lane_part() % 2 * 8 + lane_row();
   }
 
-  __device__ void score(Stage& stage, SmemTile keys, RadixKey* radix_keys,
-                        const bool (&wanted)[kOwnQueries]) const {
+  // Each thread brings one head of one query.
+  __device__ void load_queries(int first_row, int count) {
+    const int column = thread_in_group(), head = column % C::kHeads, query = column / C::kHeads;
+    const int64_t token = p_.first_token + first_row + query;
+    const auto offset = [&](const auto& tensor) {
+      return token * tensor.strides[0] + head * tensor.strides[1];
+    };
+    const bool exists = query < count && head < p_.heads;
+    const auto read = [&](const auto& tensor) {
+      return exists ? float(__ldcg(static_cast<const Scale*>(tensor.data) + offset(tensor))) : 0.0f;
+    };
+    float weight = read(p_.head_weights);
+    if constexpr (!C::kIsFp8) weight = weight * read(p_.q_scale) * kWeightGain;
+    warpgroup_sync();  // every warp has done with the last queries
+    copy_rows(C::queries_smem(index_).below(column - lane_index()),
+              exists ? p_.q.data + offset(p_.q) : nullptr, p_.q);
+    memory_.weights[column] = C::kHalves ? weight / 2 : weight;
+    cp_async_wait_all();
+    if constexpr (C::kHalves) warpgroup_sync(), add_linear_columns();
+    fence_async_proxy();
+    warpgroup_sync();
 #pragma unroll
-    for (int first = 0; first < kStageKeys; first += 64) {
-      Accumulator<128, int> acc;
-      warpgroup_arrive();
-      wgmma_tiles<int8_t>(acc, columns_of(keys.below(first)), columns_of(queries_smem(index_)),
-                          false);
-      warpgroup_commit_batch();
-      const KeyNote note = stage.notes[first + own_key()];
-      warpgroup_wait();
-      acc.fence_operand();
-      if (first + 64 == kStageKeys) stage.empty.arrive();
+    for (int quad = 0; quad < C::kColumns / 8; ++quad)
+      weights_[quad] = reinterpret_cast<const float2*>(memory_.weights)[4 * quad + lane_part()];
+  }
 
-      float sums[kOwnQueries];
-      add_heads(sums, acc);
+  // relu(x) is x / 2 + |x| / 2. The first halves of all heads add up to one product, with the
+  // weighted sum of the query's heads. That sum becomes four more columns, each of which holds four
+  // more of its bits. The second halves then take one instruction each, where relu takes two.
+  __device__ void add_linear_columns() const {
+    constexpr int kPairs = kQueries / 2;  // of values, for each thread
+    const int query = thread_in_group() / C::kHeads, byte = thread_in_group() % C::kHeads * kQueries;
+    const SmemTile smem = C::queries_smem(index_);
+    const auto pairs_of = [&](SmemTile rows, int row) {
+      return static_cast<__nv_fp8x2_e4m3*>(
+          __cvta_shared_to_generic(rows.vector(row, byte / 16) + byte % 16));
+    };
+    float2 sums[kPairs] = {};
+    float largest = 0x1p-100f;
+#pragma unroll 2
+    for (int first = query * C::kHeads; first < (query + 1) * C::kHeads; first += 8) {
+      unrolled<8>([&](int row) {
+        const float weight = memory_.weights[first + row];
+        largest = fmaxf(largest, fabsf(weight));
+        unrolled<kPairs>([&](int i) {
+          const float2 codes = float2(pairs_of(smem.below(first), row)[i]);
+          sums[i] = {fmaf(codes.x, weight, sums[i].x), fmaf(codes.y, weight, sums[i].y)};
+        });
+      });
+    }
+    // A power of two past the sum of the weights' sizes, so that every value fits e4m3.
+    const int exponent = (__float_as_int(largest) & 0x7f800000) + (7 << 23);
+    float unit = __int_as_float(exponent), gain = __int_as_float(0x7f000000 - exponent);
 #pragma unroll
-      for (int i = 0; i < kOwnQueries; ++i) {
-        const RadixKey radix_key =
-            radix_key_of(sums[i] * (widen(note.scale) * kScoreGain)) & note.presence;
-        if (wanted[i]) radix_keys[i * p_.plan.pitch + first] = radix_key;
-      }
+    for (int part = 0; part < 4; ++part, unit /= 16, gain *= 16) {
+      const int column = kHeadColumns + query / 2 * 8 + 2 * part + query % 2;
+      unrolled<kPairs>([&](int i) {
+        const __nv_fp8x2_e4m3 codes(float2{sums[i].x * gain, sums[i].y * gain});
+        pairs_of(smem, column)[i] = codes;
+        sums[i].x -= float2(codes).x * unit, sums[i].y -= float2(codes).y * unit;
+      });
+      if (byte == 0) memory_.weights[column] = unit;
     }
   }
 
-  // The order of the additions is the same for every key and query.
-  __device__ void add_heads(float (&sums)[kOwnQueries], const Accumulator<128, int>& acc) const {
-    float of_own_key[C::kConsumerQueries];
-#pragma unroll
-    for (int query = 0; query < C::kConsumerQueries; ++query) {
-      float rows[2] = {};
-#pragma unroll
-      for (int quad = query * kQueryQuads; quad < (query + 1) * kQueryQuads; ++quad) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float term = __int_as_float(max(acc[4 * quad + i], 0));
-          const float weight = i % 2 ? weights_[quad].y : weights_[quad].x;
-          rows[i / 2] = __fmaf_ieee_rn(term, weight, rows[i / 2]);  // no flag flushes `term`
-        }
+  // Takes every `step`-th stage. A stage's last additions and its store go under the next one's MMA.
+  __device__ void score(typename C::Ring ring, int step, int own_queries, RadixKey* target) const {
+    const int own_bit = own_key() / max(p_.keys_in_copy, 1);
+    Products products;
+    Partial last;
+    const auto take_stage = [&](auto meanwhile) {
+      auto& stage = ring.stage();
+      ring.consumer_wait();
+      warpgroup_arrive();
+      wgmma_tiles<typename C::Code>(products, columns_of(C::keys_smem(ring.index())),
+                                    columns_of(C::queries_smem(index_)), false);
+      warpgroup_commit_batch();
+      meanwhile();
+      last.scale = float(stage.scales[own_key()]) * (C::kIsFp8 ? 1 : kScoreGain);
+      last.is_present = stage.present[own_bit / kWarpSize] >> own_bit % kWarpSize & 1;
+      ring.advance(step);
+      warpgroup_wait();
+      products.fence_operand();
+      __syncwarp();
+      if (lane_index() < step) stage.empty.arrive();  // also for the consumers that skip it
+      add_heads(last, products);
+    };
+    const auto store_last = [&] {
+      store(last, own_queries, target);
+      target += step * kStageKeys;
+    };
+    take_stage([] {});
+#pragma unroll 1
+    while (ring.step < done_) take_stage(store_last);
+    store_last();
+  }
+
+  __device__ static float rectified(int product) { return __int_as_float(max(product, 0)); }
+  __device__ static float rectified(float product) {
+    return C::kHalves ? fabsf(product) : fmaxf(product, 0);
+  }
+
+  __device__ void add_heads(Partial& partial, const Products& products) const {
+    unrolled<2 * kQueries>([&](int i) {
+      const int query = i / 2, row = i % 2;
+      const auto weight = [&](int quad, int j) { return j ? weights_[quad].y : weights_[quad].x; };
+      float sum = 0;
+      if constexpr (C::kHalves) {
+        const int quad = kHeadColumns / 8 + query / 2;
+        sum = __fmul_rn(products[4 * quad + 2 * row + query % 2], weight(quad, query % 2));
       }
-      of_own_key[query] = add_across(1, rows[0], rows[1]);
-    }
-#pragma unroll
-    for (int i = 0; i < kOwnQueries; ++i)
-      sums[i] = add_across(2, of_own_key[i], of_own_key[kOwnQueries + i]);
+      unrolled<2 * kQueryQuads>([&](int j) {
+        const int quad = query * kQueryQuads + j / 2;
+        const float term = rectified(products[4 * quad + 2 * row + j % 2]);
+        sum = __fmaf_ieee_rn(term, weight(quad, j % 2), sum);  // no flag flushes `term`
+      });
+      partial.sums[query][row] = sum;
+    });
+  }
+
+  __device__ void store(const Partial& partial, int own_queries, RadixKey* target) const {
+    float of_own_key[kQueries];
+    unrolled<kQueries>(
+        [&](int i) { of_own_key[i] = add_across(1, partial.sums[i][0], partial.sums[i][1]); });
+    unrolled<kOwnQueries>([&](int i) {
+      const float sum = add_across(2, of_own_key[i], of_own_key[kOwnQueries + i]);
+      const RadixKey radix_key = partial.is_present ? radix_key_of(sum * partial.scale) : kNoKey;
+      if (i < own_queries) target[i * p_.pitch] = radix_key;
+    });
   }
 
   // Of two lanes that differ in `bit`, the lower gets the sum of their `low`, and the upper that of
@@ -139,10 +204,11 @@ class Consumer {
   }
 
   const TopKParams& p_;
-  const Tile<C>& tile_;
-  Stage* const stages_;
+  typename C::Stage* const stages_;
+  Memory& memory_;
   const int index_;
-  float2 weights_[kQuads];
+  uint32_t done_ = 0;  // stages, of all tasks so far
+  float2 weights_[C::kColumns / 8];
 };
 
 }  // namespace tilewright::indexer::topk

@@ -3,23 +3,13 @@
 
 #include "csrc/common/cuda/host/launch.h"
 #include "csrc/common/cuda/host/tensor_map.h"
-#include "csrc/common/cuda/pipeline_shape.h"
 #include "csrc/common/cuda/tensor_view.h"
 
 namespace tilewright::indexer {
 
-constexpr int kMaxScoredHeads = 64;
-constexpr int kStageKeys = 128;
-constexpr int kConsumerColumns = 128;  // queries times heads, that a warpgroup scores
-
 // A score as a number whose order is the contract's, with `kNoKey` below them all.
 using RadixKey = uint32_t;
 constexpr RadixKey kNoKey = 0;
-
-// `Plan` in topk/cuda.py explains these.
-struct TopKPlan {
-  int rows, pitch, consumers, parts, min_stages, select_threads, keys_in_copy;
-};
 
 // Rows of `length` codes, which lie along stride 2.
 struct Codes : TensorView<const int8_t> {
@@ -29,19 +19,25 @@ struct Codes : TensorView<const int8_t> {
 
 struct TopKParams {
   CUtensorMap key_map;
-  TopKPlan plan;
+  int keys_in_copy;  // by TMA, or 0 if each goes by itself
   Codes q, keys;
-  TensorView<const uint16_t> q_scale, head_weights, key_scales;
+  TensorView<const void> q_scale, head_weights, key_scales;  // fp16, or fp32 beside e4m3 codes
   TensorView<> table, lengths, bounds;
   TensorView<int> indices;
   int64_t blocks;
   int tokens, heads, sequences, page, room, top_k;
+  int new_tokens;  // of each sequence, if there are no bounds
+  bool return_slots;
+
   int first_token, rows;  // of this batch
-  RadixKey* radix_keys;   // [rows, pitch]
-  int* visible;           // how many keys each row sees
+  int pitch;
+  RadixKey* radix_keys;  // [rows, pitch]
+  uint8_t* marks;        // a bit for each of those, if shared memory may not hold them
+  int cluster;           // the blocks that select a row
+  int knob;
 };
 
-Kernel<TopKParams> score_kernel(const TopKParams& p);
+Kernel<TopKParams> score_kernel(const TopKParams& p, int num_sms);
 Kernel<TopKParams> select_kernel(const TopKParams& p);
 
 }  // namespace tilewright::indexer

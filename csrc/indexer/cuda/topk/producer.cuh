@@ -1,80 +1,107 @@
-// A producer is the warp that owns one stage of the pipeline, and so brings every fourth 128 keys.
-// TMA moves them if it can. Otherwise each goes by itself, so pages may have any size.
+// A producer is a warp that fills every third stage. TMA moves the keys and their scales if it can.
+// Otherwise each goes by itself, so pages may have any size and strides.
 #pragma once
 
 #include "csrc/common/cuda/ptx/tma.cuh"
-#include "csrc/indexer/cuda/topk/tile.cuh"
+#include "csrc/indexer/cuda/topk/schedule.cuh"
 
 namespace tilewright::indexer::topk {
 
+constexpr int kProducers = kConsumers;
+
 template <class C>
 class Producer {
-  static constexpr int kOwnKeys = kStageKeys / kWarpSize;
-  using Notes = KeyNote[kOwnKeys];
+  using Scale = typename C::Scale;
 
  public:
-  __device__ Producer(const Tile<C>& tile, Stage* stages)
-      : p_(tile.p), tile_(tile), pipeline_(stages, warp_in_group()) {}
+  __device__ Producer(const TopKParams& p, typename C::Stage* stages, int index)
+      : p_(p), ring_(stages), skipped_(index) {
+    ring_.advance(index);
+  }
 
-  __device__ void run() {
-    int stages_before = 0;
-    tile_.for_each_run([&](const Run& run) {
-      int number = run.begin + ((pipeline_.index() - stages_before) & (kStages - 1));
-      stages_before += run.end - run.begin;
-      look_up(run, number);
-#pragma unroll 1
-      for (; number < run.end; number += kStages, pipeline_.advance()) {
-        Mbarrier& full = pipeline_.producer_acquire();
-        Notes notes;
-        start_copies(notes, full);
-        look_up(run, number + kStages);
-#pragma unroll
-        for (int i = 0; i < kOwnKeys; ++i)
-          pipeline_.stage().notes[i * kWarpSize + lane_index()] = notes[i];
-        if (!p_.plan.keys_in_copy) cp_async_wait<0>(), fence_async_proxy();
-        full.arrive_and_expect_tx(p_.plan.keys_in_copy ? kOwnKeys * SmemTile::kRowBytes : 0);
-      }
-    });
+  __device__ void run(const Task& task) {
+    const int first = task.begin + skipped_;
+    skipped_ = (p_.keys_in_copy ? copy_by_tma(task, first) : copy_by_key(task, first)) - task.end;
   }
 
  private:
-  using Run = typename Tile<C>::Run;
+  // Where a key lies. One whose page is not in the cache gets block 0.
+  struct Place {
+    int64_t block;
+    int row;
+    bool is_present;
+  };
 
-  // Places past the sequence's end look up its last key, so that the table is read in bounds.
-  __device__ void look_up(const Run& run, int number) {
-#pragma unroll
-    for (int i = 0; i < kOwnKeys; ++i) {
-      const uint32_t key = min(number * kStageKeys + i * kWarpSize + lane_index(), run.length - 1);
-      blocks_[i] = read_index(p_.table, run.sequence, key / p_.page);
-      rows_[i] = key % p_.page;
-    }
+  // Keys past the sequence's end take the page of its last, so that the table is read in bounds.
+  __device__ Place look_up(const Task& task, uint32_t key) const {
+    const int64_t block = read_index(p_.table, task.sequence, min(key, task.length - 1u) / p_.page);
+    const bool is_present = static_cast<uint64_t>(block) < p_.blocks;
+    return {is_present ? block : 0, int(key % p_.page), is_present};
   }
 
-  __device__ void start_copies(Notes& notes, Mbarrier& full) const {
-#pragma unroll
-    for (int i = 0; i < kOwnKeys; ++i) {
-      const bool is_present = static_cast<uint64_t>(blocks_[i]) < p_.blocks;
-      const auto place = [&](const auto& cache) {
-        return cache.data + blocks_[i] * cache.strides[0] + rows_[i] * cache.strides[1];
-      };
-      notes[i] = {is_present ? __ldcg(place(p_.key_scales)) : uint16_t{}, is_present ? ~0u : 0};
-      const SmemTile smem = keys_smem(pipeline_.index()).below(i * kWarpSize);
-      if (!p_.plan.keys_in_copy) {
-        copy_rows(smem, is_present ? place(p_.keys) : nullptr, p_.keys);
-      } else if (((i * kWarpSize + lane_index()) & (p_.plan.keys_in_copy - 1)) == 0) {
-        const Coord3 coord = {is_present ? int(blocks_[i]) : 0, rows_[i], 0};
-        tma_load(smem.below(lane_index()), p_.key_map, coord, full);
+  __device__ const Scale* scale_at(const Place& place) const {
+    return static_cast<const Scale*>(p_.key_scales.data) + place.block * p_.key_scales.strides[0] +
+           place.row * p_.key_scales.strides[1];
+  }
+
+  // Both return the number of the stage that would come next. Here each lane looks up one copy,
+  // which covers up to 32 stages.
+  __device__ int copy_by_tma(const Task& task, int number) {
+    const int keys = p_.keys_in_copy, copies = kStageKeys / keys;
+    const int own_turn = lane_index() / copies, own_key = lane_index() % copies * keys;
+    // A sequence with one tile reads its keys once, and they must not push scores out of the L2.
+    const uint64_t policy =
+        Schedule<C>::is_narrow(task.queries) && p_.knob != 1 ? evict_first() : evict_normally();
+#pragma unroll 1
+    while (number < task.end) {
+      const Place place = look_up(task, (number + own_turn * kProducers) * kStageKeys + own_key);
+      const Scale* const scales = scale_at(place);
+      const uint32_t present = __ballot_sync(kAllLanes, place.is_present);
+#pragma unroll 1
+      for (int lane = 0; lane < kWarpSize && number < task.end; lane += copies) {
+        Mbarrier& full = ring_.producer_acquire();
+        auto& stage = ring_.stage();
+        if (lane_index() - lane == 0) {
+          stage.present[0] = present >> lane;
+          full.arrive_and_expect_tx(kStageKeys * (SmemTile::kRowBytes + sizeof(Scale)));
+        }
+        if (static_cast<uint32_t>(lane_index() - lane) < copies) {
+          tma_load(C::keys_smem(ring_.index()).below(own_key), p_.key_map,
+                   {int(place.block), place.row, 0}, full, policy);
+          tma_load_1d(shared_address(stage.scales + own_key), scales, keys * sizeof(Scale), full);
+        }
+        __syncwarp();
+        number += kProducers, ring_.advance(kProducers);
       }
     }
-    cp_async_commit();
+    return number;
+  }
+
+  __device__ int copy_by_key(const Task& task, int number) {
+#pragma unroll 1
+    for (; number < task.end; number += kProducers, ring_.advance(kProducers)) {
+      Mbarrier& full = ring_.producer_acquire();
+#pragma unroll
+      for (int first = 0; first < kStageKeys; first += kWarpSize) {
+        const Place place = look_up(task, number * kStageKeys + first + lane_index());
+        const int8_t* const codes =
+            p_.keys.data + place.block * p_.keys.strides[0] + place.row * p_.keys.strides[1];
+        copy_rows(C::keys_smem(ring_.index()).below(first), place.is_present ? codes : nullptr,
+                  p_.keys);
+        ring_.stage().scales[first + lane_index()] =
+            place.is_present ? __ldcg(scale_at(place)) : Scale{};
+        const uint32_t present = __ballot_sync(kAllLanes, place.is_present);
+        if (lane_index() == 0) ring_.stage().present[first / kWarpSize] = present;
+      }
+      cp_async_wait_all(), fence_async_proxy();
+      full.arrive_as_warp();
+    }
+    return number;
   }
 
   const TopKParams& p_;
-  const Tile<C>& tile_;
-  Pipeline<OneStageState, Stage> pipeline_;
-  // Where the lane's keys of the next stage lie.
-  int64_t blocks_[kOwnKeys];
-  int rows_[kOwnKeys];
+  typename C::Ring ring_;
+  int skipped_;  // of the next task's stages, before this warp's first
 };
 
 }  // namespace tilewright::indexer::topk
