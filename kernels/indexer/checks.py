@@ -15,6 +15,8 @@ _MOVED_CODES = 0.01  # truncating moves half of them
 
 # What an fp32 sum may lose, relative to the size of its terms.
 SUM_SLACK = 2.0**-18
+# The same for Hopper's short sums of fp8 products, relative to the root of their squares' sum.
+FP8_SLACK = 2.0**-11
 
 _UPSTREAM_TOLERANCE = 2.5e-5
 
@@ -65,7 +67,7 @@ def check_selection(indices: Tensor, inputs: Inputs, every: int = 1) -> None:
         chosen = torch.isin(row.positions, positions)
         assert chosen.sum() == count, f"{where} has a key that its query cannot see"
         if 0 < count < len(chosen):
-            slack = SUM_SLACK * row.sizes
+            slack = (FP8_SLACK if inputs["q_scale"] is None else SUM_SLACK) * row.sizes
             worst, rival = (row.scores + slack)[chosen].min(), (row.scores - slack)[~chosen].max()
             assert worst >= rival, f"{where} takes a score of {worst} and leaves one of {rival}"
 

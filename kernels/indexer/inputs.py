@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from kernels.indexer import pages
 from kernels.indexer.reference import Weights
 
 # The keyword arguments of an op. The prolog's "w" is a `Weights`, still to be packed.
@@ -43,6 +44,7 @@ class Search:
     page: int = 16
     index_dtype: torch.dtype = torch.int32
     exact: bool = False  # small whole numbers: fp32 rounds no score, and many scores tie
+    fp8: bool = False  # the engines' format, in place of int8
 
 
 class Draws:
@@ -145,7 +147,7 @@ def make_search(search: Search, device: torch.device, seed: int = 0) -> Inputs:
             return draw.codes(*shape, low=-2, high=2).half()
         return draw.uniform(*shape, dtype=torch.float16)
 
-    return {
+    inputs = {
         "q": codes(*queries, search.head_dim),
         "q_scale": scales(*queries, 1),
         "head_weights": scales(*queries),
@@ -153,4 +155,16 @@ def make_search(search: Search, device: torch.device, seed: int = 0) -> Inputs:
         "k_scale_cache": scales(*keys, 1),
         **paging,
         "top_k": search.top_k,
+    }
+    return as_fp8(inputs) if search.fp8 else inputs
+
+
+def as_fp8(inputs: Inputs) -> Inputs:
+    """An int8 call of the top-k in the engines' format. Codes past 16 are rounded."""
+    return inputs | {
+        "q": inputs["q"].float().to(torch.float8_e4m3fn),
+        "q_scale": None,
+        "head_weights": inputs["head_weights"].float() * inputs["q_scale"][..., 0],
+        "k_cache": pages.join(inputs["k_cache"], inputs["k_scale_cache"]),
+        "k_scale_cache": None,
     }

@@ -4,10 +4,13 @@ Nothing here works in place.
 """
 
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from kernels.indexer import pages
 
 Rounding = Callable[[Tensor], Tensor]
 
@@ -124,38 +127,48 @@ class Row(NamedTuple):
 
     token: int
     positions: Tensor
+    slots: Tensor
     scores: Tensor
     sizes: Tensor
 
 
 def score_rows(
     q: Tensor,
-    q_scale: Tensor,
+    q_scale: Tensor | None,
     head_weights: Tensor,
     k_cache: Tensor,
-    k_scale_cache: Tensor,
+    k_scale_cache: Tensor | None,
     block_table: Tensor,
     seq_lens: Tensor,
-    cu_seqlens_q: Tensor,
+    cu_seqlens_q: Tensor | None,
     every: int = 1,
 ) -> Iterator[Row]:
     """The scores of `every` n-th query of each sequence. NaN counts as minus infinity."""
-    (blocks, page), bounds = k_cache.shape[:2], cu_seqlens_q.tolist()
+    is_fp8 = k_scale_cache is None
+    codes, key_scales = pages.parts(k_cache) if k_scale_cache is None else (k_cache, k_scale_cache)
+    all_weights = head_weights.double() * (1 if q_scale is None else q_scale[..., 0].double())
+    blocks, page = codes.shape[:2]
     for i, length in enumerate(seq_lens.tolist()):
-        begin, end = bounds[i : i + 2]
+        if cu_seqlens_q is None:
+            begin, end = (n * len(q) // len(seq_lens) for n in (i, i + 1))
+        else:
+            begin, end = cu_seqlens_q[i : i + 2].tolist()
         if not (0 <= begin <= end <= len(q) and 0 <= length <= block_table.shape[1] * page):
             continue
         block = block_table[i].long().repeat_interleave(page)[:length]
         positions = ((block >= 0) & (block < blocks)).nonzero()[:, 0]
         place = (block[positions], positions % page)
-        keys, scales = k_cache[place][:, 0].double(), k_scale_cache[place].flatten().double()
+        keys, scales = codes[place][:, 0].double(), key_scales[place].flatten().double()
         for token in range(begin, end, every):
             seen = int((positions <= length - (end - token)).sum())
-            weights = head_weights[token].double() * q_scale[token, :, 0].double()
-            products = (keys[:seen] @ q[token].double().T).relu()
-            scores = scales[:seen] * (products @ weights)
+            query, weights = q[token].double().T, all_weights[token]
+            products = (keys[:seen] @ query).relu()
+            scores = (scales[:seen] * (products @ weights)).nan_to_num(-inf, inf, -inf)
+            if is_fp8:  # whose dot products round too
+                products = (keys[:seen].square() @ query.square()).sqrt()
             sizes = scales[:seen].abs() * (products @ weights.abs())
-            yield Row(token, positions[:seen], scores.where(~scores.isnan(), -torch.inf), sizes)
+            slots = place[0][:seen] * page + place[1][:seen]
+            yield Row(token, positions[:seen], slots, scores, sizes)
 
 
 def best(row: Row, top_k: int) -> Tensor:
@@ -164,10 +177,12 @@ def best(row: Row, top_k: int) -> Tensor:
     return row.positions[order[:top_k]].sort().values
 
 
-def indexer_topk(q: Tensor, top_k: int, **rest: Any) -> Tensor:
+def indexer_topk(q: Tensor, top_k: int, return_slots: bool = False, **rest: Any) -> Tensor:
     """Takes the arguments of `score_rows`, by name."""
     indices = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)
     for row in score_rows(q, **rest):
         chosen = best(row, top_k)
+        if return_slots:
+            chosen = row.slots[torch.searchsorted(row.positions, chosen)]
         indices[row.token, : len(chosen)] = chosen
     return indices

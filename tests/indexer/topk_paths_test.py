@@ -54,9 +54,10 @@ def test_rows_longer_than_the_shortlist(name, backend, device):
 
 @pytest.mark.backends("cuda")
 @pytest.mark.parametrize("name", ROWS)
-def test_such_rows_in_the_small_selecting_block(name, backend, device, monkeypatch):
+@pytest.mark.parametrize("cluster", [1, 2, 16])
+def test_such_rows_in_clusters_of_any_size(cluster, name, backend, device, monkeypatch):
     choose = topk.choose
-    monkeypatch.setattr(topk, "choose", lambda *s: choose(*s)._replace(select_threads=512))
+    monkeypatch.setattr(topk, "choose", lambda *sizes: choose(*sizes)._replace(cluster=cluster))
     monkeypatch.setattr(api.TOPK, "_launches", {})
     for top_k in (300, 9001):
         assert_topk_exact(one_query(ROWS[name].repeat(14)[3:], top_k, device), backend)

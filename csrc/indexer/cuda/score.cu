@@ -26,11 +26,11 @@ __global__ void __launch_bounds__(kScoreThreads, 1) score(const __grid_constant_
 
   const Schedule<C> schedule(p, schedule_memory);
   if (const int index = uniform(warpgroup_index()) - 1; index >= 0) {
-    warpgroup_reg_alloc<152>();
+    warpgroup_reg_alloc<144>();
     Consumer<C> consumer(p, stages, consumer_memory[index], index);
     schedule.for_each_task([&](const Task& task) { consumer.run(task); });
   } else {
-    warpgroup_reg_dealloc<56>();
+    warpgroup_reg_dealloc<80>();
     if (warp_in_group() >= kProducers) return;
     Producer<C> producer(p, stages, warp_in_group());
     schedule.for_each_task([&](const Task& task) { producer.run(task); });

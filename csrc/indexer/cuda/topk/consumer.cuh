@@ -57,7 +57,7 @@ class Consumer {
   struct Partial {
     float sums[kQueries][2];
     float scale;
-    bool is_present;
+    uint32_t presence;  // 0 if the key's page is not in the cache
   };
 
   // Among the 64 of an MMA, that whose sums end up in this lane.
@@ -130,36 +130,37 @@ class Consumer {
     }
   }
 
-  // Takes every `step`-th stage. A stage's last additions and its store go under the next one's MMA.
+  // Takes every `step`-th stage. Under each MMA go the wait for the next stage, and the last one's
+  // store. The wait's loop also keeps the compiler from moving that store among the MMA's parts.
   __device__ void score(typename C::Ring ring, int step, int own_queries, RadixKey* target) const {
-    const int own_bit = own_key() / max(p_.keys_in_copy, 1);
-    Products products;
-    Partial last;
-    const auto take_stage = [&](auto meanwhile) {
+    const int own_bit = own_key() / max(p_.keys_in_copy, 1), key = unhoisted(own_key());
+    const int word = unhoisted(own_bit / kWarpSize), mask = unhoisted(1 << own_bit % kWarpSize);
+    const int keys_apart = unhoisted(step * kStageKeys);
+    Partial last = {};
+    int queries_in_last = 0;
+    own_queries = unhoisted(own_queries), target -= keys_apart;
+    ring.consumer_wait();
+#pragma unroll 1
+    do {
       auto& stage = ring.stage();
-      ring.consumer_wait();
+      Products products;
       warpgroup_arrive();
       wgmma_tiles<typename C::Code>(products, columns_of(C::keys_smem(ring.index())),
                                     columns_of(C::queries_smem(index_)), false);
       warpgroup_commit_batch();
-      meanwhile();
-      last.scale = float(stage.scales[own_key()]) * (C::kIsFp8 ? 1 : kScoreGain);
-      last.is_present = stage.present[own_bit / kWarpSize] >> own_bit % kWarpSize & 1;
       ring.advance(step);
+      if (ring.step < done_) ring.consumer_wait();
+      store(last, queries_in_last, target);
+      queries_in_last = own_queries, target += keys_apart;
+      last.scale = float(stage.scales[key]) * (C::kIsFp8 ? 1 : kScoreGain);
+      last.presence = stage.present[word] & mask;
       warpgroup_wait();
       products.fence_operand();
       __syncwarp();
       if (lane_index() < step) stage.empty.arrive();  // also for the consumers that skip it
       add_heads(last, products);
-    };
-    const auto store_last = [&] {
-      store(last, own_queries, target);
-      target += step * kStageKeys;
-    };
-    take_stage([] {});
-#pragma unroll 1
-    while (ring.step < done_) take_stage(store_last);
-    store_last();
+    } while (ring.step < done_);
+    store(last, own_queries, target);
   }
 
   __device__ static float rectified(int product) { return __int_as_float(max(product, 0)); }
@@ -191,7 +192,7 @@ class Consumer {
         [&](int i) { of_own_key[i] = add_across(1, partial.sums[i][0], partial.sums[i][1]); });
     unrolled<kOwnQueries>([&](int i) {
       const float sum = add_across(2, of_own_key[i], of_own_key[kOwnQueries + i]);
-      const RadixKey radix_key = partial.is_present ? radix_key_of(sum * partial.scale) : kNoKey;
+      const RadixKey radix_key = partial.presence ? radix_key_of(sum * partial.scale) : kNoKey;
       if (i < own_queries) target[i * p_.pitch] = radix_key;
     });
   }

@@ -75,7 +75,7 @@ class Cut {
       const RadixKey digit = group * kFan + pick(counts.bins + group * kFan, wanted, bin);
       bin.bits = bits_left(), bin.floor += digit << bin.bits, bin.own = counts.bins[digit];
       // Only `kNoKey` is that low: the row has too few keys, and they are all above.
-      if (bin.floor == kNoKey) bin = {kNoKey + 1, 0, bin.above};
+      if (bin.floor == kNoKey) bin = {1u << bin.bits, 0, bin.above};
       if (lane_index() == 0) memory_.narrower = bin;
     }
     if (bin_.bits == 32 - kDigitBits) clear(memory_.histograms[0]);

@@ -55,7 +55,9 @@ class Schedule {
     const uint32_t length = __reduce_add_sync(kAllLanes, of_warp) / gridDim.x + 1;
     const uint32_t before = __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? of_warp : 0);
     const uint32_t begin = blockIdx.x * length - (before + through - own);
-    if (begin < own) memory.piece = {first, rows, int(begin), int(begin + length)};
+    // Sequences that overlap could wrap the sums, and bring two threads here.
+    if (begin < own && !atomicExch(&memory.piece.end, 1))
+      memory.piece = {first, rows, int(begin), int(begin + length)};
     __syncthreads();
   }
 

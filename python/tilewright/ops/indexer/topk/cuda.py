@@ -1,5 +1,6 @@
 """The indexer's top-k on Hopper: plans a call for score.cu and select.cu in csrc/indexer/cuda."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from tilewright._runtime.backend import (
     Declined,
+    DoesNotFit,
     Launch,
     do_nothing,
     in_vectors,
@@ -14,26 +16,25 @@ from tilewright._runtime.backend import (
     tma_supports,
 )
 from tilewright._runtime.binding import bind, count_sms
+from tilewright.ops.indexer import pages
+from tilewright.ops.indexer.topk import scratch
 from tilewright.ops.indexer.topk.calls import TopK
-from tilewright.ops.indexer.topk.scratch import SCRATCH_BYTES, served_room
 
 _MAX_HEADS, _MAX_HEAD_DIM, _MAX_COUNT = 64, 128, 1 << 30
-_STAGE_KEYS, _CONSUMER_COLUMNS = 128, 128
+_STAGE_KEYS = 64
 _MAX_ROWS = 1 << 16
-_START_IN_STAGES = 3  # the time that a block takes to find its queries and its first keys
-_MAX_WAVES = 8
-_LONGEST_SHORT_ROW = 1 << 15
+_TILE_ROWS = 12  # which the queries of every scoring tile divide
+_MAX_CLUSTER, _MIN_SPAN = 16, 4096  # a span is what one block of a cluster selects from
+_MAX_MARKED = 1 << 17  # the longest span whose marks shared memory holds
+KNOB = 0
 
 
 class Plan(NamedTuple):
     rows: int  # in a batch
-    room: int  # the most keys that a sequence can have
     pitch: int  # of the rows of radix keys
-    consumers: int  # in a scoring block
-    parts: int  # into which a tile's keys are cut
-    min_stages: int  # in a part
-    select_threads: int
-    keys_in_copy: int = 0  # by TMA, or 0 if each goes by itself
+    row_bytes: int  # of scratch memory
+    num_sms: int
+    cluster: int  # the blocks that select a row
 
 
 def indexer_topk(call: TopK) -> Launch[TopK]:
@@ -42,57 +43,52 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
     if heads > _MAX_HEADS or head_dim > _MAX_HEAD_DIM:
         needed = f"up to {_MAX_HEADS} heads of up to {_MAX_HEAD_DIM} values"
         raise Declined(f"it needs {needed}, and got {heads} of {head_dim}")
-    sequences, room = len(call.block_table), served_room(call)
+    sequences, room = len(call.block_table), scratch.served_room(call)
     if (largest := max(tokens, sequences, call.top_k)) > _MAX_COUNT:
         raise Declined(f"it counts up to {_MAX_COUNT}, and needs {largest}")
     if not call.indices.numel():
         return do_nothing
-    plan = choose(tokens, sequences, heads, room, count_sms(device))
-    keys = call.k_cache[:, :, 0]
-    keys_in_vectors = _has_vectors(keys)
-    return bind(
-        "indexer",
-        "topk",
-        call,
-        device,
-        plan=plan._replace(keys_in_copy=_keys_in_copy(keys) if keys_in_vectors else 0),
-        q_in_vectors=_has_vectors(call.q),
-        keys_in_vectors=keys_in_vectors,
-    )
+    keys, scales = (view[:, :, 0] for view in pages.split(call.k_cache, call.k_scale_cache))
+
+    def launch_of(plan: Plan) -> Launch[TopK]:
+        return bind(
+            "indexer",
+            "topk",
+            call,
+            device,
+            plan=plan,
+            room=room,
+            keys=keys,
+            scales=scales,
+            q_in_vectors=_has_vectors(call.q),
+            keys_in_vectors=_has_vectors(keys),
+            keys_in_copy=_keys_in_copy(keys, scales[..., 0]),
+            knob=KNOB,
+        )
+
+    plan = choose(tokens, room, count_sms(device))
+    while plan.cluster > 1:  # a slice of a GPU may hold only smaller ones
+        with contextlib.suppress(DoesNotFit):
+            return launch_of(plan)
+        plan = plan._replace(cluster=plan.cluster // 2)
+    return launch_of(plan)
 
 
-def _has_vectors(codes: Tensor) -> bool:
-    return codes.numel() > 0 and in_vectors([codes], 16)
+def _has_vectors(values: Tensor) -> bool:
+    return values.numel() > 0 and in_vectors([values], 16 // values.itemsize)
 
 
-def _keys_in_copy(keys: Tensor) -> int:
-    """A copy stays within a page and a stage, and fills whole groups of eight rows."""
+def _keys_in_copy(keys: Tensor, scales: Tensor) -> int:
+    """A copy stays within a page and a stage, and fills whole groups of eight rows. 0 for none."""
     count = math.gcd(keys.shape[1], _STAGE_KEYS)
     fits = len(keys) <= _MAX_COUNT and tma_supports(keys)
-    return count if count >= 8 and fits else 0
+    return count if count >= 8 and fits and _has_vectors(keys) and _has_vectors(scales) else 0
 
 
-def choose(tokens: int, sequences: int, heads: int, room: int, num_sms: int) -> Plan:
+def choose(tokens: int, room: int, num_sms: int) -> Plan:
     """The lengths are on the device, so this takes each to be `room`. No choice changes a bit."""
-    stages = max(math.ceil(room / _STAGE_KEYS), 1)
-    consumer_queries = _CONSUMER_COLUMNS // (32 if heads <= 32 else 64)
-    # Consumers share their keys, which pays once a sequence has queries for more than one.
-    consumers = 3 if tokens > consumer_queries * sequences else 1
-    resident = num_sms * (2 if consumers == 1 else 1)
-
-    rows = min(SCRATCH_BYTES // (4 * (stages * _STAGE_KEYS + 1)), _MAX_ROWS)
-    if tokens > rows > num_sms:
-        rows -= rows % num_sms  # a block selects each
-    rows = min(rows, tokens)
-    tiles = math.ceil(rows / (consumers * consumer_queries))
-
-    def duration(parts: int) -> float:
-        """Unequal lengths leave the SMs idle for some part of a block's time."""
-        waves = math.ceil(tiles * parts / resident) + 0.25
-        return waves * (math.ceil(stages / parts) + _START_IN_STAGES)
-
-    max_parts = max(min(stages // _START_IN_STAGES, _MAX_WAVES * resident // tiles), 1)
-    parts = min(range(1, max_parts + 1), key=duration)
-    # Two small blocks hide each other's barriers, and one large one keeps more loads in flight.
-    threads = 512 if rows > num_sms and room <= _LONGEST_SHORT_ROW else 1024
-    return Plan(rows, room, stages * _STAGE_KEYS, consumers, parts, _START_IN_STAGES, threads)
+    pitch = max(math.ceil(room / _STAGE_KEYS), 1) * _STAGE_KEYS
+    row_bytes = 4 * pitch + (pitch // 8 if pitch > _MAX_MARKED else 0)
+    rows = scratch.rows_at_once(min(tokens, _MAX_ROWS), _TILE_ROWS, row_bytes)
+    blocks = max(min(num_sms // rows, room // _MIN_SPAN, _MAX_CLUSTER), 1)
+    return Plan(rows, pitch, row_bytes, num_sms, cluster=1 << blocks.bit_length() - 1)

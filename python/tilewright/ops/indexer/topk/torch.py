@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
 from tilewright._runtime.matmul import integer_matmul
-from tilewright.ops.indexer.topk.calls import TopK
+from tilewright.ops.indexer.pages import split
+from tilewright.ops.indexer.topk.calls import TopK, row_bounds
 
 _KEYS_AT_ONCE = 4096
 _VALUES_AT_ONCE = 1 << 22  # in a block's products, and in its radix keys
@@ -29,7 +30,7 @@ def indexer_topk(call: TopK) -> None:
     if not call.top_k or not call.k_cache.shape[0]:
         return
     step = max(1, _VALUES_AT_ONCE // max(heads * _KEYS_AT_ONCE, call.top_k + _KEYS_AT_ONCE))
-    spans = zip(pairwise(call.cu_seqlens_q.tolist()), call.seq_lens.tolist(), strict=True)
+    spans = zip(pairwise(row_bounds(call).tolist()), call.seq_lens.tolist(), strict=True)
     for sequence, ((begin, end), length) in enumerate(spans):
         if not (0 <= begin < end <= tokens and 0 < length <= room):
             continue
@@ -41,8 +42,9 @@ def indexer_topk(call: TopK) -> None:
 
 def _select(call: TopK, pages: Tensor, rows: slice, length: int) -> Tensor:
     """The result for `rows`, which are the last tokens of the first `length` keys in `pages`."""
-    q = call.q[rows].float()
-    weights = call.head_weights[rows, :, None].float() * call.q_scale[rows].float()
+    q, weights = call.q[rows].float(), call.head_weights[rows, :, None].float()
+    if call.q_scale is not None:
+        weights = weights * call.q_scale[rows].float()
     own_positions = torch.arange(length - len(q), length, device=q.device)[:, None]
     best = q.new_empty((len(q), 0), dtype=torch.int64)
     for start in range(0, length, _KEYS_AT_ONCE):
@@ -54,7 +56,10 @@ def _select(call: TopK, pages: Tensor, rows: slice, length: int) -> Tensor:
         if best.shape[1] > call.top_k:
             best = best.topk(call.top_k, sorted=False).values
     chosen = (_LAST_POSITION - (best & _LAST_POSITION)).sort().values
-    return chosen.masked_fill_(chosen == _LAST_POSITION, -1)
+    padding, page = chosen == _LAST_POSITION, call.k_cache.shape[1]
+    if call.return_slots:
+        chosen = pages[chosen.masked_fill(padding, 0) // page].long() * page + chosen % page
+    return chosen.masked_fill_(padding, -1)
 
 
 def _gather(call: TopK, pages: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,7 +68,9 @@ def _gather(call: TopK, pages: Tensor, positions: Tensor) -> tuple[Tensor, Tenso
     blocks = pages[positions // page].long()
     present = (blocks >= 0) & (blocks < count)
     rows = (blocks * present, positions % page)
-    return call.k_cache[:, :, 0][rows], call.k_scale_cache[:, :, 0, 0][rows], present
+    codes, scales = split(call.k_cache, call.k_scale_cache)
+    gathered = codes.view(torch.int8)[:, :, 0][rows]  # not every device indexes fp8
+    return gathered.view(codes.dtype), scales[:, :, 0, 0][rows], present
 
 
 def _weighted_products(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
@@ -73,13 +80,24 @@ def _weighted_products(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     equal keys would not tie.
     """
     queries, heads, _ = q.shape
-    terms = integer_matmul(q.flatten(0, 1), keys.T, torch.float32).view(queries, heads, len(keys))
+    terms = _products(q.flatten(0, 1), keys).view(queries, heads, len(keys))
     terms.relu_().mul_(weights)
     while heads > 1:
         half = heads // 2
         terms[:, :half] += terms[:, heads - half : heads]
         heads -= half
     return terms[:, :1].sum(1)  # zeros if there is no head
+
+
+def _products(q: Tensor, keys: Tensor) -> Tensor:
+    """fp32 [rows of `q`, keys], the same wherever a query or a key lies.
+
+    A library's order of summing may follow the shapes, so no sum may round. e4m3 values are whole
+    multiples of 2^-9 below 2^9, and fp64 holds any sum of their products.
+    """
+    if keys.dtype == torch.int8:
+        return integer_matmul(q, keys.T, torch.float32)
+    return (q.double() @ keys.double().T).float()
 
 
 def _radix_keys(scores: Tensor, positions: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
 
     pitch = cdiv(room, tiles.keys) * tiles.keys
     widths = (pitch, 1, pitch // MARKS_IN_WORD.value, shortlist)  # of the four scratch tensors
-    batch = _rows_at_once(tokens, queries, row_bytes=4 * sum(widths))
+    batch = scratch.rows_at_once(tokens, queries, row_bytes=4 * sum(widths))
     parts = config.key_parts(tiles, cdiv(batch, queries), room, gpu)
     score_layout = (
         *(parts, tokens, sequences, room, blocks, pitch),
@@ -74,11 +74,3 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
 
 def _choose_no_keys(call: TopK) -> None:
     call.indices.fill_(-1)
-
-
-def _rows_at_once(tokens: int, queries: int, row_bytes: int) -> int:
-    """Batches of equal size that fit the scratch memory, in whole tiles of queries if one fits."""
-    fitting = scratch.SCRATCH_BYTES // row_bytes
-    unit = queries if fitting >= queries else 1
-    units = cdiv(tokens, unit)
-    return int(min(cdiv(units, cdiv(units, fitting // unit)) * unit, tokens))
