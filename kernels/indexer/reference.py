@@ -19,7 +19,7 @@ class Weights(NamedTuple):
     """The arguments of `IndexerWeights.pack`."""
 
     w_qb: Tensor
-    w_qb_scale: Tensor
+    w_qb_scale: Tensor | None
     wk: Tensor
     w_proj: Tensor
     ln_gamma: Tensor
@@ -81,6 +81,7 @@ def project(
         values = rounded(rope(rounded(values), cos[:, None], sin[:, None], is_neox))
         return values if hadamard is None else rounded(values @ hadamard.double())
 
+    assert w.w_qb_scale is not None
     q = q_norm.double() @ w.w_qb.double() * q_norm_scale.double() * w.w_qb_scale.double().T
     k = layer_norm(x.double() @ w.wk.double(), w.ln_gamma, w.ln_beta, eps)
     weights = rounded(x.double() @ w.w_proj.double()) / max(heads * head_dim, 1) ** 0.5

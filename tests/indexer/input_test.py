@@ -29,7 +29,7 @@ FLOAT, HALF, FLAT = torch.Tensor.float, torch.Tensor.half, torch.Tensor.flatten
 @pytest.mark.parametrize(
     ("name", "spoil", "error", "message"),
     [
-        ("w_qb", FLOAT, TypeError, "torch.int8, got torch.float32"),
+        ("w_qb", FLOAT, TypeError, "torch.int8 or .*, got torch.float32"),
         ("w_qb", torch.Tensor.t, ValueError, r"of shape \[rank, 256\], got \[256, 128\]"),
         ("w_qb_scale", FLAT, ValueError, r"of shape \[256, 1\], got \[256\]"),
         ("wk", HALF, TypeError, "torch.bfloat16"),
@@ -86,6 +86,12 @@ def test_bad_prolog_arguments(name, spoil, error, message, backend, inputs):
 def test_bad_outputs(spoil, error, message, backend, inputs, device):
     inputs["out"] = spoil(prolog_step("torch")(**make_inputs(Case(), device, seed=1)))
     harness.assert_refused(prolog_step(backend), inputs, error, message)
+
+
+def test_the_int8_format_refuses_the_options_of_fp8(backend, inputs):
+    step, positions = prolog_step(backend), {"positions": inputs["slots"]}
+    harness.assert_refused(step, inputs | positions, TypeError, "positions must be None in the")
+    harness.assert_refused(step, inputs | {"power_of_two": True}, ValueError, "False in the int8")
 
 
 def test_weights_must_be_packed(inputs):

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 import tilewright
-from kernels.indexer import checks, reference
+from kernels.indexer import checks, fp8, reference
 from kernels.indexer.reference import Written
 from tests import harness
 from tests.harness import settings
@@ -17,6 +17,7 @@ on_topk_backends = pytest.mark.backends(*TOPK.backends)
 at_any_size = pytest.mark.backends("triton", "torch")
 
 TOKEN_INPUTS = ("x", "q_norm", "q_norm_scale", "cos", "sin", "slots")
+FP8_TOKEN_INPUTS = ("x", "q_norm", "q_norm_scale", "positions", "slots")
 CACHES = ("k_cache", "k_scale_cache")
 
 
@@ -62,6 +63,20 @@ def assert_prolog_right(inputs, backend):
     return got
 
 
+def run_fp8(inputs, backend):
+    after = harness.outcome(prolog_step(backend), inputs)
+    q, q_scale, head_weights = after["returned"]
+    assert q_scale is None
+    return fp8.Written(q, head_weights, after["k_cache"])
+
+
+def assert_fp8_right(inputs, backend, *, exact_sums=False):
+    got = run_fp8(inputs, backend)
+    on_tensor_cores = harness.ON_GPU and backend != "torch" and inputs["q_norm"].dtype == fp8.E4M3
+    fp8.check_prolog(got, inputs, short_sums=on_tensor_cores and not exact_sums)
+    return got
+
+
 def assert_topk_exact(inputs, backend):
     """For inputs whose scores no order of summing would round."""
     got = topk_step(backend)(**inputs)
@@ -70,7 +85,8 @@ def assert_topk_exact(inputs, backend):
 
 
 def some_tokens(inputs, tokens):
-    return inputs | {name: inputs[name][tokens] for name in TOKEN_INPUTS}
+    names = FP8_TOKEN_INPUTS if "positions" in inputs else TOKEN_INPUTS
+    return inputs | {name: inputs[name][tokens] for name in names if inputs[name] is not None}
 
 
 def with_weights(inputs, **changes):

@@ -145,7 +145,7 @@ def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode_fp8(value):
+def _decode_fp8(value: tl.tensor) -> tl.tensor:
     """The interpreter's own conversion knows no NaN or infinity, and garbles subnormals."""
     bits = value.to(tl.uint8, bitcast=True).to(tl.uint16)
     if value.dtype == tl.float8e5:

@@ -7,7 +7,7 @@ from tilewright._runtime import modes, native
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors, require_hopper
 from tilewright._runtime.binding import bind, count_sms
 from tilewright.ops.indexer import layout, pages
-from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor, is_fp8, rope_width
+from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor, rope_width
 from tilewright.ops.indexer.cuda import schedule
 
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64

@@ -6,6 +6,9 @@ two, so `warmup` reaches every variant. Only grids follow the exact counts.
 
 from typing import NamedTuple
 
+import torch
+
+from tilewright.ops.indexer.calls import BLOCK
 from tilewright.ops.indexer.triton.sizes import Gpu
 
 
@@ -44,6 +47,13 @@ def prolog_tiles(tokens: int, *, usual: bool, invariant: bool) -> PrologTiles:
     if invariant:
         return INVARIANT
     return FEW if tokens <= 16 else SOME if tokens <= 128 else MANY if tokens <= 1024 else HUGE
+
+
+def for_operands(tile: Tile, dtype: torch.dtype) -> Tile:
+    """Tiles are for int8. bf16 keeps their bytes, and e4m3 needs registers for a block's sums."""
+    if dtype == torch.float8_e4m3fn:
+        return tile._replace(block_k=BLOCK, registers=None)
+    return tile._replace(block_k=tile.block_k // dtype.itemsize)
 
 
 def k_parts(tiles: PrologTiles, tokens: int, hidden: int, gpu: Gpu, *, invariant: bool) -> int:

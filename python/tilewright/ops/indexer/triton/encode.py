@@ -1,15 +1,19 @@
 """What the prolog does to a tile of queries or keys, [tokens, WIDTH], without leaving the SM.
 
-WIDTH is the head size padded to a power of two, and the padding holds zeros. Kernels that use these
-functions turn off fused multiply-adds, which would skip the rounding of a code's product.
+The tiles are fp32. WIDTH is the head size padded to a power of two, and the padding holds zeros.
+Kernels that use these functions turn off fused multiply-adds, which would skip the rounding of a
+code's product.
 """
 
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import dot, round_to, tile, widen
+from tilewright._runtime.triton_support import INTERPRETING, dot, fp8_code, round_to, tile, widen
+from tilewright.ops.indexer.calls import LARGEST_FP8, LEAST_PEAK
 from tilewright.ops.indexer.triton.rows import load_columns
 
+_INTERPRETING = tl.constexpr(INTERPRETING)
+_LARGEST_FP8, _LEAST_PEAK = tl.constexpr(LARGEST_FP8), tl.constexpr(LEAST_PEAK)
 _MAX_CODE = tl.constexpr(127.0)
 _MAX_SCALE = tl.constexpr(65504.0)
 # Adding this rounds half to even, and leaves the whole number in the low bits. It runs at eight
@@ -18,8 +22,13 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
+def as_bf16(values):
+    return widen(round_to(values, tl.bfloat16))
+
+
+@triton.jit
 def rotate(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
-    """RoPE on the first ROPE columns of bf16 `heads`. `_turn` names the parts of `angles`."""
+    """RoPE on the first ROPE columns of `heads`. `_turn` names the parts of `angles`."""
     WIDTH: tl.constexpr = heads.shape[1]
     if ROPE > WIDTH // 2:
         heads = _turn(heads, angles, ROPE, NEOX, ALIGNED)
@@ -32,18 +41,17 @@ def rotate(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.co
 
 @triton.jit
 def mix(heads, transposed_hadamard):
-    """bf16 `heads` times a Hadamard matrix, rounded to bf16."""
+    """`heads`, rounded to bf16, times a Hadamard matrix."""
     column = tl.arange(0, heads.shape[1])
     matrix = tl.load(tile(transposed_hadamard + column * heads.shape[1], column, 1, True))
-    return round_to(dot(heads, matrix.T, tl.zeros(heads.shape, tl.float32)), tl.bfloat16)
+    return dot(round_to(heads, tl.bfloat16), matrix.T, tl.zeros(heads.shape, tl.float32))
 
 
 @triton.jit
-def quantise(heads):
-    """The int8 codes of bf16 `heads`, and an fp16 scale for each row."""
-    values = widen(heads)
-    sizes = tl.abs(values).to(tl.int32, bitcast=True)  # as integers, so that NaN is the largest
-    peak = tl.max(sizes, 1).to(tl.float32, bitcast=True)
+def to_int8(heads):
+    """The codes of `heads`, rounded to bf16, and an fp16 scale for each row."""
+    values = as_bf16(heads)
+    peak = _peak(values)
     gain = tl.div_rn(tl.full(peak.shape, _MAX_CODE, tl.float32), peak)
     scale = tl.div_rn(tl.full(peak.shape, 1.0, tl.float32), gain)
     codes = (values * gain[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
@@ -52,16 +60,43 @@ def quantise(heads):
 
 
 @triton.jit
-def _turn(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
-    cos_rows, sin_rows, cos_column, sin_column = angles
-    column = tl.arange(0, heads.shape[1])
-    cos = widen(load_columns(cos_rows, column, cos_column, ROPE, ALIGNED))
-    sin = widen(load_columns(sin_rows, column, sin_column, ROPE, ALIGNED))
-    values = widen(heads)
-    turned = values * cos + _partners(values, ROPE // 2 if NEOX else 1) * sin
-    if heads.shape[1] > ROPE:
+def to_fp8(heads, POWER_OF_TWO: tl.constexpr):
+    """The e4m3 codes of `heads`, and an fp32 scale for each row."""
+    peak = _peak(heads)
+    peak = tl.where(peak < _LEAST_PEAK, _LEAST_PEAK, peak)
+    scale = tl.div_rn(peak, tl.full(peak.shape, _LARGEST_FP8, tl.float32))
+    if POWER_OF_TWO:
+        raised = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        scale = tl.where(scale == scale, raised.to(tl.float32, bitcast=True), scale)
+    values = heads * tl.div_rn(tl.full(peak.shape, 1.0, tl.float32), scale)[:, None]
+    if _INTERPRETING:
+        values = fp8_code(values, tl.float8e4nv)
+    return values.to(tl.float8e4nv, bitcast=_INTERPRETING), scale
+
+
+@triton.jit
+def _peak(values):
+    sizes = tl.abs(values).to(tl.int32, bitcast=True)  # as integers, so that NaN is the largest
+    return tl.max(sizes, 1).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _turn(values, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
+    """`inside` is None, or says which of the rows lie in a table with an angle for each pair."""
+    cos_rows, sin_rows, cos_column, sin_column, inside = angles
+    column = tl.arange(0, values.shape[1])
+    if inside is None:
+        cos = load_columns(cos_rows, column, cos_column, ROPE, ALIGNED)
+        sin = load_columns(sin_rows, column, sin_column, ROPE, ALIGNED)
+    else:
+        pair = column % (ROPE // 2) if NEOX else column // 2
+        wanted = inside[:, None] & (column < ROPE)[None, :]
+        cos = tl.load(tile(cos_rows, pair, cos_column, ALIGNED), wanted, 0.0)
+        sin = tl.load(tile(sin_rows, pair, sin_column, ALIGNED), wanted, 0.0)
+    turned = values * widen(cos) + _partners(values, ROPE // 2 if NEOX else 1) * widen(sin)
+    if values.shape[1] > ROPE:
         turned = tl.where((column < ROPE)[None, :], turned, values)
-    return round_to(turned, tl.bfloat16)
+    return turned
 
 
 @triton.jit

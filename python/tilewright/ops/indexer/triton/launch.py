@@ -7,38 +7,45 @@ from torch import Tensor
 from triton import cdiv, knobs
 
 from tilewright._runtime import modes
-from tilewright._runtime.backend import Launch, do_nothing
+from tilewright._runtime.backend import Declined, Launch, do_nothing
 from tilewright._runtime.triton_support import grid, on_device
-from tilewright.ops.indexer import layout
-from tilewright.ops.indexer.calls import Plain, Prolog, head_weight_factor
+from tilewright.ops.indexer import layout, pages
+from tilewright.ops.indexer.calls import (
+    Plain,
+    Prolog,
+    head_weight_factor,
+    is_fp8,
+    rope_width,
+)
 from tilewright.ops.indexer.triton import config
 from tilewright.ops.indexer.triton.prolog import encode_heads, project_hidden
 from tilewright.ops.indexer.triton.sizes import (
     Gpu,
+    Sizes,
     are_aligned,
-    cache_strides,
     gpu_of,
-    query_strides,
     served_sizes,
 )
 
 
 def pack(w: Plain) -> list[Tensor]:
-    served_sizes(w.wk.device, w.w_proj.shape[1], w.wk.shape[1])
+    _served_sizes(w)
     return layout.pack(w)
 
 
 def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     device, (tokens, hidden) = call.x.device, call.x.shape
-    sizes = served_sizes(device, *call.q.shape[1:])
+    sizes = _served_sizes(call)
     layout.require(call.layout)
     if tokens == 0:
         return do_nothing
     gpu, invariant = gpu_of(device), modes.batch_invariant
-    aligned = are_aligned([call.x, call.q_norm, call.cos, call.sin, call.q, call.k_cache[:, :, 0]])
+    codes, scales = pages.split(call.k_cache, call.k_scale_cache)
+    aligned = are_aligned([call.x, call.q_norm, call.cos, call.sin, call.q, codes[:, :, 0]])
     tiles = config.prolog_tiles(tokens, usual=aligned and sizes.usual, invariant=invariant)
     parts = config.k_parts(tiles, tokens, hidden, gpu, invariant=invariant)
-    key, query, columns = tiles.key, tiles.query, sizes.WIDTH + sizes.HEAD_COLUMNS
+    key, query = tiles.key, config.for_operands(tiles.query, call.q_norm.dtype)
+    columns = sizes.WIDTH + sizes.HEAD_COLUMNS
     overlap = gpu.hopper and not knobs.runtime.interpret
 
     project = project_hidden[grid(cdiv(tokens, key.tokens) * parts, tokens)]
@@ -58,23 +65,25 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
     blocks, page = call.k_cache.shape[:2]
     encode_layout = (
         *(head_weight_factor(*call.q.shape[1:]), tokens, parts, blocks * page, max(page, 1)),
-        *(*call.q_norm.stride(), call.q_norm_scale.stride(0)),
-        *(*call.cos.stride(), *call.sin.stride(), *call.slots.stride()),
-        *(*cache_strides(call), *query_strides(call)),
+        *(len(call.cos), *call.q_norm.stride(), *_strides(call.q_norm_scale, 2)),
+        *(*call.cos.stride(), *call.sin.stride(), *_strides(call.positions, 1)),
+        *(*call.slots.stride(), *_strides(codes, 2), codes.stride(3), *_strides(scales, 2)),
+        *(*call.q.stride(), *_strides(_query_scales(call), 2), *call.head_weights.stride()),
     )
     encode_options = {
         "RANK": len(call.w_qb),
         "PITCH": layout.pitch(len(call.w_qb)),
         **sizes._asdict(),
-        "ROPE": call.cos.shape[1],
+        "ROPE": rope_width(call),
         "NEOX": call.is_neox,
+        "POWER_OF_TWO": call.power_of_two,
         "MIX_QUERIES": call.hadamard_q is not None,
         "MIX_KEYS": call.hadamard_k is not None,
         "KEY_TOKENS": tiles.finished_tokens,
         "PARTS_AT_ONCE": tiles.parts_at_once,
         "ALIGNED": aligned,
         "OVERLAP": overlap,
-        **_tile_options(query, query.tokens + sizes.WIDTH, gpu),
+        **_tile_options(query, call.q_norm.itemsize * (query.tokens + sizes.WIDTH), gpu),
         "launch_pdl": overlap,
         "enable_fp_fusion": False,
     }
@@ -83,12 +92,29 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
         of_hidden, *weights = call.packed
         partials = call.x.new_empty((tokens, parts, columns), dtype=torch.float32)
         project(call.x, of_hidden, partials, *project_layout, **project_options)
-        inputs = (call.q_norm, call.q_norm_scale, call.cos, call.sin, call.slots)
-        outputs = (call.k_cache, call.k_scale_cache, call.q, call.q_scale, call.head_weights)
+        inputs = (call.q_norm, call.q_norm_scale, call.cos, call.sin, call.positions, call.slots)
+        caches = pages.split(call.k_cache, call.k_scale_cache)
+        outputs = (*caches, call.q, _query_scales(call), call.head_weights)
         data = (*inputs, *outputs, *weights, partials, float(call.eps))
         encode(*data, *encode_layout, **encode_options)
 
     return on_device(device, launch)
+
+
+def _served_sizes(w: Plain | Prolog) -> Sizes:
+    device = w.wk.device
+    sizes = served_sizes(device, w.w_proj.shape[1], w.wk.shape[1])
+    if is_fp8(w) and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise Declined(f"the fp8 format needs sm_89 or later, and {device} is older")
+    return sizes
+
+
+def _query_scales(call: Prolog) -> Tensor:
+    return call.head_weights if call.q_scale is None else call.q_scale
+
+
+def _strides(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
+    return (0,) * axes if tensor is None else tensor.stride()[:axes]
 
 
 def _tile_options(tile: config.Tile, bytes_per_k: int, gpu: Gpu) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 `project_hidden` makes one pass over x for both the key and the head weights. A program takes a tile
 of tokens over one part of K, and stores its fp32 accumulators as they are.
 
-`encode_heads` has two kinds of program. The first multiplies a tile of tokens by one head of the
-int8 weights, and encodes the product in its registers. The second adds the parts in a fixed order,
+`encode_heads` has two kinds of program. The first multiplies a tile of tokens by one head of
+`w_qb`, and encodes the product in its registers. The second adds the parts in a fixed order,
 and finishes the keys and head weights of a few tokens. Only that kind needs `project_hidden`, so
-with OVERLAP the two kernels run side by side, and only it waits.
+with OVERLAP the two kernels run side by side, and only it waits. In the fp8 format, whose head
+weights include the queries' scales, the first kind waits at its end, and makes them instead.
 
 Packed weights are K-major, and are padded with zeros: heads to WIDTH values, the head
 weights to HEAD_COLUMNS, and K to a PITCH.
@@ -16,9 +17,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tilewright._runtime.triton_support import aligned, dot, kernel, round_to, tile, widen
-from tilewright.ops.indexer.triton.encode import mix, quantise, rotate
+from tilewright._runtime.triton_support import aligned, dot, kernel, tile
+from tilewright.ops.indexer.calls import BLOCK
+from tilewright.ops.indexer.triton.encode import as_bf16, mix, rotate, to_fp8, to_int8
 from tilewright.ops.indexer.triton.rows import load_columns, token_tile
+
+_BLOCK = tl.constexpr(BLOCK)
 
 
 @kernel
@@ -74,6 +78,7 @@ def encode_heads(
     q_norm_scale,
     cos,
     sin,
+    positions,
     slots,
     k_cache,
     k_scales,
@@ -81,7 +86,7 @@ def encode_heads(
     q_scale,
     head_weights,
     weights,
-    column_scales,
+    weight_scales,
     layer_norm,
     hadamards,
     partials,
@@ -91,13 +96,16 @@ def encode_heads(
     parts: tl.int32,
     cache_slots: tl.int64,
     page: tl.int64,
+    table_rows: tl.int64,
     q_norm_token: tl.int64,
     q_norm_column: tl.int64,
     q_norm_scale_token: tl.int64,
+    q_norm_scale_block: tl.int64,
     cos_token: tl.int64,
     cos_column: tl.int64,
     sin_token: tl.int64,
     sin_column: tl.int64,
+    positions_token: tl.int64,
     slots_token: tl.int64,
     k_cache_block: tl.int64,
     k_cache_row: tl.int64,
@@ -119,6 +127,7 @@ def encode_heads(
     WIDTH: tl.constexpr,
     ROPE: tl.constexpr,
     NEOX: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
     MIX_QUERIES: tl.constexpr,
     MIX_KEYS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -129,70 +138,130 @@ def encode_heads(
     OVERLAP: tl.constexpr,
 ):
     """Write all that the prolog writes. The heads of a tile of tokens are grid neighbours."""
+    FP8: tl.constexpr = positions is not None
+    ROW: tl.constexpr = WIDTH + HEAD_COLUMNS
+    rope = (cos, sin, positions, table_rows)
+    rope_strides = (cos_token, cos_column, sin_token, sin_column, positions_token)
     program, query_programs = tl.program_id(0), tl.cdiv(tokens, TOKENS) * HEADS
     if program < query_programs:
         head = (program % max(HEADS, 1)).to(tl.int64)
         token, present = token_tile(program // max(HEADS, 1), tokens, TOKENS)
         column = tl.arange(0, WIDTH)
-        token_scale = tl.load(q_norm_scale + token * q_norm_scale_token)
-        input_rows = q_norm + token * q_norm_token
-        weight_rows = weights + (head * WIDTH + column) * PITCH
-        product = _multiply(input_rows, weight_rows, q_norm_column, RANK, BLOCK_K, ALIGNED)
+        rows = (q_norm + token * q_norm_token, weights + (head * WIDTH + column) * PITCH)
+        if q_norm_scale is None:
+            queries = _multiply(rows, q_norm_column, RANK, BLOCK_K, ALIGNED)
+        elif FP8:
+            block = (head * HEAD_DIM + tl.minimum(column, HEAD_DIM - 1)) // _BLOCK
+            if HEAD_DIM == _BLOCK:
+                block = tl.full([1], 0, tl.int64) + head
+            of_columns = weight_scales + block * tl.cdiv(RANK, _BLOCK)
+            scales = (q_norm_scale + token * q_norm_scale_token, q_norm_scale_block, of_columns)
+            queries = _multiply_blocks(rows, q_norm_column, scales, RANK * (HEAD_DIM > 0), ALIGNED)
+        else:
+            token_scale = tl.load(q_norm_scale + token * q_norm_scale_token)
+            product = _multiply(rows, q_norm_column, RANK, BLOCK_K, ALIGNED)
+            column_scale = tl.load(aligned(weight_scales + head * WIDTH, True) + column)
+            queries = product.to(tl.float32) * token_scale[:, None] * column_scale[None, :]
 
-        column_scale = tl.load(aligned(column_scales + head * WIDTH, True) + column)
-        queries = product.to(tl.float32) * token_scale[:, None] * column_scale[None, :]
-        queries = round_to(_zero_padding(queries, HEAD_DIM), tl.bfloat16)
-        angles = (cos + token * cos_token, sin + token * sin_token, cos_column, sin_column)
-        queries = rotate(queries, angles, ROPE, NEOX, ALIGNED)
+        queries = as_bf16(_zero_padding(queries, HEAD_DIM))
+        queries = rotate(queries, _angles(token, rope, rope_strides), ROPE, NEOX, ALIGNED)
         if MIX_QUERIES:
             queries = mix(queries, hadamards)
-
-        code_rows = q + token * q_token + head * q_head
-        scales = q_scale + token * q_scale_token + head * q_scale_head
-        _store_quantised(queries, code_rows, scales, present, q_column, HEAD_DIM, ALIGNED)
+        codes, scale = to_fp8(queries, POWER_OF_TWO) if FP8 else to_int8(queries)
+        _store_codes(
+            codes, q + token * q_token + head * q_head, present, q_column, HEAD_DIM, ALIGNED
+        )
+        if FP8:
+            if OVERLAP:
+                gdc_wait()
+            total = _add_terms(partials + token * parts * ROW + WIDTH + head, parts, ROW)
+            scale *= as_bf16(total) * head_weight_factor
+        tl.store(q_scale + token * q_scale_token + head * q_scale_head, scale, present)
     else:
         # Both branches must give a name the same shape, so these have names of their own.
         own, exists = token_tile(program - query_programs, tokens, KEY_TOKENS)
         slot = tl.load(slots + own * slots_token).to(tl.int64)
+        live = exists & (slot >= 0) & (slot < cache_slots)
+        own_angles = _angles(own, rope, rope_strides)
         if OVERLAP:
             gdc_wait()
         keys, sums = _add_parts(partials, own, parts, WIDTH, HEAD_COLUMNS, PARTS_AT_ONCE)
+        if FP8:
+            keys = _normalise(as_bf16(keys), layer_norm, eps, HEAD_DIM)
+            live &= own_angles[4]
+        else:
+            heads = tl.arange(0, HEAD_COLUMNS)
+            scaled = as_bf16(sums) * head_weight_factor
+            outputs = tile(head_weights + own * head_weights_token, heads, head_weights_head, False)
+            tl.store(outputs, scaled.to(tl.float16), exists[:, None] & (heads < HEADS)[None, :])
+            keys = as_bf16(_normalise(keys, layer_norm, eps, HEAD_DIM))
 
-        heads = tl.arange(0, HEAD_COLUMNS)
-        scaled = widen(round_to(sums, tl.bfloat16)) * head_weight_factor
-        outputs = tile(head_weights + own * head_weights_token, heads, head_weights_head, False)
-        tl.store(outputs, scaled.to(tl.float16), exists[:, None] & (heads < HEADS)[None, :])
-
-        keys = round_to(_normalise(keys, layer_norm, eps, HEAD_DIM), tl.bfloat16)
-        own_angles = (cos + own * cos_token, sin + own * sin_token, cos_column, sin_column)
         keys = rotate(keys, own_angles, ROPE, NEOX, ALIGNED)
         if MIX_KEYS:
             keys = mix(keys, hadamards + WIDTH * WIDTH)
-
-        live = exists & (slot >= 0) & (slot < cache_slots)
-        block, row = slot // page, slot % page
-        key_rows = k_cache + block * k_cache_block + row * k_cache_row
-        key_scales = k_scales + block * k_scales_block + row * k_scales_row
-        _store_quantised(keys, key_rows, key_scales, live, k_cache_column, HEAD_DIM, ALIGNED)
+        key_codes, key_scale = to_fp8(keys, POWER_OF_TWO) if FP8 else to_int8(keys)
+        own_page, row = slot // page, slot % page
+        key_rows = k_cache + own_page * k_cache_block + row * k_cache_row
+        _store_codes(key_codes, key_rows, live, k_cache_column, HEAD_DIM, ALIGNED)
+        tl.store(k_scales + own_page * k_scales_block + row * k_scales_row, key_scale, live)
 
 
 @triton.jit
-def _multiply(
-    input_rows,
-    weight_rows,
-    input_column,
-    RANK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    ALIGNED: tl.constexpr,
-):
-    """The int32 product of rows of int8 inputs and rows of packed weights."""
-    acc = tl.zeros([input_rows.shape[0], weight_rows.shape[0]], tl.int32)
+def _angles(token, rope, strides):
+    """As `rotate` takes them."""
+    cos, sin, positions, table_rows = rope
+    cos_row, cos_column, sin_row, sin_column, positions_token = strides
+    row, inside = token, None
+    if positions is not None:
+        row = tl.load(positions + token * positions_token).to(tl.int64)
+        inside = (row >= 0) & (row < table_rows)
+    return cos + row * cos_row, sin + row * sin_row, cos_column, sin_column, inside
+
+
+@triton.jit
+def _load_operands(rows, ks, input_column, RANK: tl.constexpr, ALIGNED: tl.constexpr):
+    """`rows` are those of the inputs, and those of the packed weights."""
+    inputs = load_columns(rows[0], ks, input_column, RANK, ALIGNED)
+    return inputs, tl.load(tile(rows[1], ks, 1, True)).T
+
+
+@triton.jit
+def _multiply(rows, input_column, RANK: tl.constexpr, BLOCK_K: tl.constexpr, ALIGNED: tl.constexpr):
+    """int8 into int32, or bf16 into fp32."""
+    INT8: tl.constexpr = rows[0].dtype.element_ty == tl.int8
+    acc = tl.zeros([rows[0].shape[0], rows[1].shape[0]], tl.int32 if INT8 else tl.float32)
     for start in range(0, RANK, BLOCK_K):
         ks = start + tl.arange(0, BLOCK_K)
-        inputs = load_columns(input_rows, ks, input_column, RANK, ALIGNED)
-        weights = tl.load(tile(weight_rows, ks, 1, True))
-        acc = tl.dot(inputs, weights.T, acc, out_dtype=tl.int32)
+        inputs, weights = _load_operands(rows, ks, input_column, RANK, ALIGNED)
+        acc = (
+            tl.dot(inputs, weights, acc, out_dtype=tl.int32) if INT8 else dot(inputs, weights, acc)
+        )
     return acc
+
+
+@triton.jit
+def _multiply_blocks(rows, input_column, scales, RANK: tl.constexpr, ALIGNED: tl.constexpr):
+    """e4m3, each block of K scaled and added in fp32."""
+    of_tokens, block_stride, of_columns = scales
+    acc = tl.zeros([rows[0].shape[0], rows[1].shape[0]], tl.float32)
+    for block in range(tl.cdiv(RANK, _BLOCK)):
+        ks = block * _BLOCK + tl.arange(0, _BLOCK)
+        inputs, weights = _load_operands(rows, ks, input_column, RANK, ALIGNED)
+        factors = tl.load(of_tokens + block * block_stride)[:, None] * tl.load(of_columns + block)
+        part = dot(inputs, weights, tl.zeros_like(acc))
+        acc = tl.fma(part, tl.broadcast_to(factors, acc.shape), acc)
+    return acc
+
+
+@triton.jit
+def _add_terms(first_terms, parts, ROW: tl.constexpr):
+    """One column of the tokens' sums, over all of K."""
+    AT_ONCE: tl.constexpr = 64 if first_terms.shape[0] <= 16 else 8
+    total = tl.zeros([first_terms.shape[0], AT_ONCE], tl.float32)
+    for first in range(0, parts, AT_ONCE):
+        part = (first + tl.arange(0, AT_ONCE))[None, :]
+        total += tl.load(first_terms[:, None] + part * ROW, part < parts, 0.0)
+    return tl.sum(total, 1)
 
 
 @triton.jit
@@ -233,11 +302,7 @@ def _zero_padding(heads, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _store_quantised(
-    heads, code_rows, scales, wanted, column_stride, HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr
-):
-    column = tl.arange(0, heads.shape[1])
-    codes, scale = quantise(heads)
+def _store_codes(codes, rows, wanted, column_stride, HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr):
+    column = tl.arange(0, codes.shape[1])
     written = wanted[:, None] & (column < HEAD_DIM)[None, :]
-    tl.store(tile(code_rows, column, column_stride, ALIGNED), codes, written)
-    tl.store(scales, scale, wanted)
+    tl.store(tile(rows, column, column_stride, ALIGNED), codes, written)
