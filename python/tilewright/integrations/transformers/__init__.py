@@ -1,4 +1,4 @@
-"""Run transformers' Qwen models on our kernels. docs/transformers.md says what is served."""
+"""Run transformers' models on our kernels. docs/transformers.md says what is served."""
 
 import logging
 from collections import Counter
@@ -19,6 +19,7 @@ from tilewright.integrations.transformers._delta_net import (
     InterleavedDeltaNet,
     SplitDeltaNet,
 )
+from tilewright.integrations.transformers._indexer import Indexer
 from tilewright.integrations.transformers._packing import unwatch_positions, watch_positions
 from tilewright.integrations.transformers._patch import Patch, install, replaced, uninstall
 
@@ -26,6 +27,8 @@ __all__ = ["accelerate", "restore"]
 
 # By name, so that no model is imported for our sake. A subclass, or remote code, may do anything.
 _PATCHES: dict[str, type[Patch]] = {
+    "DeepseekV32Indexer": Indexer,
+    "GlmMoeDsaIndexer": Indexer,
     "Qwen3Attention": Attention,
     "Qwen3MoeAttention": Attention,
     "Qwen3NextAttention": ZeroCenteredAttention,
@@ -43,7 +46,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(model: Model, *, backend: str | None = None) -> Model:
-    """Route the delta net and the QK-norm + RoPE of Qwen3, Qwen3-Next and Qwen3.5 to our kernels.
+    """Route Qwen's delta net and QK-norm + RoPE, and the lightning indexer, to our kernels.
 
     Patches the layers of `model`, which may be a `PeftModel`, in place and returns it. Its modules
     and weights stay as they are, and so do other models. `backend` is passed on to the kernels.
