@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def join(codes: Tensor, scales: Tensor) -> Tensor:
-    """uint8 [blocks, page, d + 4], of codes [blocks, page, 1, d] and scales [blocks, page, 1, 1]."""
+    """uint8 [blocks, page, d + 4], of codes and scales in the shapes of the int8 caches."""
     blocks, page, _, head_dim = codes.shape
     rows = (codes.float().to(torch.float8_e4m3fn), scales.float())
     pages = torch.cat([part.view(torch.uint8).flatten(1) for part in rows], dim=1)

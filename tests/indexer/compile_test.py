@@ -90,6 +90,15 @@ def test_the_topk(new, tiles, sm90, tmp_path):
     assert not re.search(r"(fma|mul|add)\S*\.ftz", ptx), "products are read as subnormal numbers"
 
 
+def test_the_topk_in_fp8_with_slots_and_no_bounds(sm90, tmp_path):
+    inputs = make_search(Search(((2, 4096),), 2048, heads=64, page=64, fp8=True), CPU)
+    topk_step("triton")(**inputs | {"cu_seqlens_q": None}, return_slots=True)
+    assert_sound(sm90)
+    assert [usage(kernel, tmp_path)[1] for kernel in sm90] == [0, 0]
+    ptx = sm90[0].asm["ptx"]
+    assert re.search(r"wgmma\.mma_async\S*\.e4m3\.e4m3", ptx) and "cp.async.cg" in ptx
+
+
 def test_sizes_that_fill_no_tile(sm90):
     inputs = make_inputs(Case(hidden=7, rank=5, heads=3, head_dim=30, rope=22), CPU)
     tilewright.indexer_prolog(**inputs | {"w": pack(inputs["w"], "triton")}, backend="triton")

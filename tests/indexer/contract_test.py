@@ -54,9 +54,10 @@ class TestTopK(Contract):
     op = "indexer_topk"
     written, indices = ("out",), ("block_table",)
     sample, long_sample = Search(exact=True), Search(((LONG, LONG),))
-    on_gpu = {"rounded_scores": Search()}
+    opchecked = compiled = {"fp8": Search(page=64, fp8=True)}
+    on_gpu = {"rounded_scores": Search(), **opchecked}
     as_views = {"long_pages": Search(exact=True, page=128)}
-    in_modes = {"close_scores": Search(((4, 999),), top_k=300)}
+    in_modes = {"close_scores": Search(((4, 999),), top_k=300), **opchecked}
     far_axes = [("q", 0), ("k_cache", 0)]
     make_inputs = staticmethod(make_search)
 
@@ -65,7 +66,8 @@ class TestTopK(Contract):
 
     def some_tokens(self, inputs, tokens):
         bounds = {"cu_seqlens_q": inputs["cu_seqlens_q"].clamp(max=tokens.stop)}
-        return inputs | bounds | {name: inputs[name][tokens] for name in QUERIES}
+        given = [name for name in QUERIES if inputs[name] is not None]
+        return inputs | bounds | {name: inputs[name][tokens] for name in given}
 
     def destinations(self, inputs):
         return {"out": inputs["q"].new_full((len(inputs["q"]), inputs["top_k"]), 7).int()}

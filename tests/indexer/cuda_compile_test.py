@@ -29,11 +29,11 @@ def test_plans_fit_the_kernels(hidden, num_sms):
 @pytest.mark.parametrize("room", [0, 1, 4097, 655360, scratch.MAX_KEYS])
 @pytest.mark.parametrize("num_sms", [2, 132])
 def test_the_topks_plans_fit_the_kernels_and_the_scratch(room, num_sms):
-    for tokens, sequences in ((1, 1), (7, 0), (133, 200), (4097, 2), (1 << 30, 1)):
-        plan = topk.choose(tokens, sequences, 64, room, num_sms)
-        assert 0 < plan.rows <= tokens and 4 * plan.rows * (plan.pitch + 1) <= scratch.SCRATCH_BYTES
-        assert plan.pitch >= max(room, 1) and plan.pitch % 128 == 0
-        assert 0 < plan.parts <= 16 * num_sms
+    for tokens in (1, 7, 133, 4097, 1 << 30):
+        plan = topk.choose(tokens, room, num_sms)
+        assert 0 < plan.rows <= tokens and plan.rows * plan.row_bytes <= scratch.SCRATCH_BYTES
+        assert plan.row_bytes >= 4 * plan.pitch >= 4 * max(room, 1) and plan.pitch % 64 == 0
+        assert plan.cluster in (1, 2, 4, 8, 16)
 
 
 def test_the_signature_reader_tells_layouts_apart():

@@ -27,7 +27,7 @@ def one_query(scores, top_k, device):
     return inputs
 
 
-# Each row is longer than Triton's shortlist, and 17 in a row are longer than CUDA's.
+# Each row is longer than Triton's shortlist, and 17 in a row can overflow CUDA's lists.
 POSITIONS = torch.arange(2200)
 NOISE = torch.randn(2200, generator=torch.Generator().manual_seed(0))
 ROWS = {
@@ -101,7 +101,7 @@ def test_blocks_that_take_many_keys_of_unequal_sequences(heads, page, new, backe
 
 @pytest.mark.backends("cuda")
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("new", "page"), [(1, 7), (7, 64)])
+@pytest.mark.parametrize(("new", "page"), [(1, 7), (7, 64), (3, 16)])
 def test_few_blocks_go_round_their_rings(new, page, backend, device, monkeypatch):
     choose = topk.choose
     monkeypatch.setattr(topk, "choose", lambda *sizes: choose(*sizes[:-1], num_sms=1))
@@ -112,7 +112,7 @@ def test_few_blocks_go_round_their_rings(new, page, backend, device, monkeypatch
 
 @pytest.mark.parametrize("rows", [1, 5])
 def test_rows_go_in_batches_that_fit_the_scratch(rows, backend, device, monkeypatch):
-    monkeypatch.setattr(scratch, "SCRATCH_BYTES", rows * (5000 if backend == "triton" else 520))
+    monkeypatch.setattr(scratch, "SCRATCH_BYTES", rows * (5000 if backend == "triton" else 512))
     monkeypatch.setattr(api.TOPK, "_launches", {})
     assert_topk_exact(make_search(Search(heads=64, exact=True), device), backend)
 

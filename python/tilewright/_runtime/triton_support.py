@@ -16,7 +16,7 @@ import triton.language as tl
 from tilewright._runtime.backend import Call, Declined, Launch, in_vectors
 
 INTERPRETING = bool(triton.knobs.runtime.interpret)
-_EMULATE_BF16 = tl.constexpr(INTERPRETING)
+_EMULATE = tl.constexpr(INTERPRETING)
 _MAX_COUNT = 2**31 - 2**16  # kernels round counts up in 32 bits
 
 if INTERPRETING:
@@ -35,6 +35,13 @@ def require_triton(device: torch.device) -> None:
         raise Declined(
             f"it needs sm_80 or later, and {device} is sm_{capability[0]}{capability[1]}"
         )
+
+
+def require_e4m3(device: torch.device) -> None:
+    """Decline a GPU for which Triton compiles no float8_e4m3fn."""
+    on_nvidia = device.type == "cuda" and not torch.version.hip
+    if on_nvidia and torch.cuda.get_device_capability(device) < (8, 9):
+        raise Declined(f"float8_e4m3fn needs sm_89 or later, and {device} is older")
 
 
 def on_device(device: torch.device, launch: Launch[Call]) -> Launch[Call]:
@@ -98,9 +105,23 @@ def tile(rows: tl.tensor, columns: tl.tensor, step: tl.tensor, ALIGNED: tl.const
 
 
 @triton.jit
+def _decode_fp8(value: tl.tensor) -> tl.tensor:
+    """The interpreter's own conversion knows no NaN or infinity, and garbles subnormals."""
+    bits = value.to(tl.uint8, bitcast=True).to(tl.uint16)
+    if value.dtype == tl.float8e5:
+        decoded = (bits << 8).to(tl.float16, bitcast=True)
+    else:
+        bits = ((bits & 0x80) << 8) | tl.where((bits & 0x7F) == 0x7F, 0x7FFF, (bits & 0x7F) << 7)
+        decoded = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256  # biases of 7 and 15
+    return decoded
+
+
+@triton.jit
 def widen(value: tl.tensor) -> tl.tensor:
     """`value` as fp32."""
-    if _EMULATE_BF16 and value.dtype == tl.bfloat16:
+    if _EMULATE and value.dtype.is_fp8():
+        value = _decode_fp8(value)
+    if _EMULATE and value.dtype == tl.bfloat16:
         value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return value.to(tl.float32)
 
@@ -108,7 +129,7 @@ def widen(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def round_to(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """An fp32 `value` in `dtype`, rounded to nearest, ties to even."""
-    if _EMULATE_BF16 and dtype == tl.bfloat16:
+    if _EMULATE and dtype == tl.bfloat16:
         bits = value.to(tl.uint32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
         value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -137,6 +158,6 @@ def fp8_code(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """`acc + left @ right`, accumulated in fp32."""
-    if _EMULATE_BF16 and left.dtype == tl.bfloat16:
+    if _EMULATE and (left.dtype == tl.bfloat16 or left.dtype.is_fp8()):
         left, right = widen(left), widen(right)
     return tl.dot(left, right, acc)

@@ -11,7 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright._runtime.backend import Declined, Launch, do_nothing
-from tilewright._runtime.triton_support import grid, have_aligned_rows, on_device, require_triton
+from tilewright._runtime.triton_support import (
+    grid,
+    have_aligned_rows,
+    on_device,
+    require_e4m3,
+    require_triton,
+)
 from tilewright.ops.gemm import dtypes
 from tilewright.ops.gemm.calls import (
     GemmCall,
@@ -141,11 +147,8 @@ def _require_served(call: GemmCall) -> None:
 
 
 def require_dtypes(a: Tensor, b: Tensor) -> None:
-    device = a.device
-    on_nvidia = device.type == "cuda" and not torch.version.hip
-    needs_e4m3 = torch.float8_e4m3fn in (a.dtype, b.dtype)
-    if on_nvidia and needs_e4m3 and torch.cuda.get_device_capability(device) < (8, 9):
-        raise Declined(f"float8_e4m3fn needs sm_89 or later, and {device} is older")
+    if torch.float8_e4m3fn in (a.dtype, b.dtype):
+        require_e4m3(a.device)
 
 
 def _grid(matrices: int, m: int, n: int, tile: tuple[int, int]) -> tuple[int]:

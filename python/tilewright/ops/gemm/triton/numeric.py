@@ -51,8 +51,6 @@ def scaled_mma(left, right, acc, row_scales, column_scales):
 def convert(value, dtype: tl.constexpr):
     """`value` in `dtype`, rounded to nearest. Unless it has that type already, by way of fp32."""
     if value.dtype != dtype:
-        if _INTERPRETING and value.dtype.is_fp8():
-            value = _decode_fp8(value)
         value = round_to(widen(value), dtype)
     return value
 
@@ -80,15 +78,3 @@ def activate(value, activation):
     elif activation == _SILU:
         value = value / (1 + tl.exp(-value))
     return value
-
-
-@triton.jit
-def _decode_fp8(value):
-    """The interpreter's own conversion knows no NaN or infinity, and garbles subnormals."""
-    bits = value.to(tl.uint8, bitcast=True).to(tl.uint16)
-    if value.dtype == tl.float8e5:
-        decoded = (bits << 8).to(tl.float16, bitcast=True)
-    else:
-        bits = ((bits & 0x80) << 8) | tl.where((bits & 0x7F) == 0x7F, 0x7FFF, (bits & 0x7F) << 7)
-        decoded = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256  # biases of 7 and 15
-    return decoded

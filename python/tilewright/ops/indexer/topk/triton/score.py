@@ -1,4 +1,4 @@
-"""The top-k's first kernel: scores of a batch of query rows, on the int8 tensor cores.
+"""The top-k's first kernel: scores of a batch of query rows, on the tensor cores.
 
 A program keeps QUERIES consecutive rows in shared memory, and streams one part of their sequence's
 keys past them. Keys are the rows of each MMA and heads its columns, so most of a sum over heads
@@ -11,14 +11,14 @@ What lies past a query's own position is left for the selection to ignore.
 import triton
 import triton.language as tl
 
-from tilewright._runtime.triton_support import aligned, kernel, tile
+from tilewright._runtime.triton_support import aligned, dot, kernel, tile
 from tilewright.ops.indexer.triton.rows import load_columns
 
 NO_KEY = tl.constexpr(-(2**31))
 _SEQUENCES_AT_ONCE = tl.constexpr(256)
 
 # A whole number n up to 2^24, read as fp32 bits, is exactly n * 2^-149, which spares converting
-# each product. Weights times 2^95 stay finite, and keep every term and sum clear of underflow.
+# int8 products. Weights times 2^95 stay finite, and keep every term and sum clear of underflow.
 _WEIGHT_GAIN = tl.constexpr(2.0**95)
 _SCORE_GAIN = tl.constexpr(2.0 ** (149 - 95))
 
@@ -34,12 +34,13 @@ def score_keys(
     lengths,
     bounds,
     radix_keys,
-    visible,
+    owners,
     first_row: tl.int32,
     rows: tl.int32,
     parts: tl.int32,
     tokens: tl.int32,
     sequences: tl.int32,
+    new_tokens: tl.int32,
     room: tl.int32,
     blocks: tl.int64,
     radix_keys_row: tl.int64,
@@ -69,26 +70,30 @@ def score_keys(
     MIN_STEPS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):
-    """For `rows` queries from `first_row` on, fill `radix_keys` and count the keys `visible`."""
+    """For `rows` queries from `first_row` on, fill `radix_keys`, and `owners` with each one's count
+    of visible keys and its sequence. Without `bounds`, each sequence has `new_tokens` rows.
+    """
     query_tiles = tl.cdiv(rows, QUERIES)
     first, part = tl.program_id(0) % query_tiles * QUERIES, tl.program_id(0) // query_tiles
     row = first + tl.arange(0, QUERIES)
-    paging = (lengths, lengths_sequence, bounds, bounds_sequence)
+    paging = (lengths, lengths_sequence, bounds, bounds_sequence, new_tokens)
     owner, seen = _find_owners(first_row + row, tokens, sequences, room, *paging)
     owner = tl.where(row < rows, owner, -1)
-    tl.store(visible + row, seen, (row < rows) & (part == 0))
+    tl.store(owners + 2 * row, seen, (row < rows) & (part == 0))
+    tl.store(owners + 2 * row + 1, owner, (row < rows) & (part == 0))
 
     column, ks = tl.arange(0, QUERIES * HEAD_COLUMNS), tl.arange(0, WIDTH)
     token = (first_row + first + column // HEAD_COLUMNS).to(tl.int64)
     head = (column % HEAD_COLUMNS).to(tl.int64)
     real = (token < tokens) & (head < HEADS)
     codes = tile(q + token * q_token + head * q_head, ks, q_column, ALIGNED)
-    scale = tl.load(q_scale + token * q_scale_token + head * q_scale_head, real, 0.0)
     weight = tl.load(
         head_weights + token * head_weights_token + head * head_weights_head, real, 0.0
     )
-    weight = weight.to(tl.float32) * scale.to(tl.float32) * _WEIGHT_GAIN
-    queries = tl.load(codes, real[:, None] & (ks < HEAD_DIM)[None, :], 0)
+    if q_scale is not None:
+        scale = tl.load(q_scale + token * q_scale_token + head * q_scale_head, real, 0.0)
+        weight = weight.to(tl.float32) * scale.to(tl.float32) * _WEIGHT_GAIN
+    queries = tl.load(codes, real[:, None] & (ks < HEAD_DIM)[None, :], 0.0)
     radix_key_rows = aligned(radix_keys + row * radix_keys_row, True)
 
     sequence = tl.max(owner)
@@ -107,10 +112,16 @@ def score_keys(
             keys = load_columns(key_rows, ks, k_cache_column, HEAD_DIM, ALIGNED)
             key_scale = tl.load(k_scales + block * k_scales_block + offset * k_scales_row)
 
-            acc = tl.dot(keys, queries.T, out_dtype=tl.int32)
-            terms = tl.maximum(acc, 0).to(tl.float32, bitcast=True) * weight[None, :]
+            if q_scale is not None:
+                acc = tl.dot(keys, queries.T, out_dtype=tl.int32)
+                rectified = tl.maximum(acc, 0).to(tl.float32, bitcast=True)
+                key_scale = key_scale.to(tl.float32) * _SCORE_GAIN
+            else:
+                acc = dot(keys, queries.T, tl.zeros([KEYS, QUERIES * HEAD_COLUMNS], tl.float32))
+                rectified = tl.maximum(acc, 0.0, tl.PropagateNan.ALL)
+            terms = rectified * weight[None, :]
             sums = tl.sum(terms.reshape(KEYS, QUERIES, HEAD_COLUMNS), 2)
-            scores = sums * (key_scale.to(tl.float32) * _SCORE_GAIN)[:, None]
+            scores = sums * key_scale[:, None]
 
             position = step * KEYS + tl.arange(0, KEYS)
             ranked = tl.where(present, _radix_key(scores), NO_KEY)
@@ -119,7 +130,9 @@ def score_keys(
 
 
 @triton.jit
-def _find_owners(token, tokens, sequences, room, lengths, lengths_stride, bounds, bounds_stride):
+def _find_owners(
+    token, tokens, sequences, room, lengths, lengths_stride, bounds, bounds_stride, new_tokens
+):
     """Each token's sequence and the number of keys that it sees, or -1 and 0.
 
     It scans all sequences, since a search by halving would trust `bounds` to rise.
@@ -129,8 +142,11 @@ def _find_owners(token, tokens, sequences, room, lengths, lengths_stride, bounds
     for start in range(0, sequences, _SEQUENCES_AT_ONCE):
         sequence = (start + tl.arange(0, _SEQUENCES_AT_ONCE)).to(tl.int64)[None, :]
         exists = sequence < sequences
-        begin = tl.load(bounds + sequence * bounds_stride, exists, 0).to(tl.int64)
-        end = tl.load(bounds + (sequence + 1) * bounds_stride, exists, 0).to(tl.int64)
+        if bounds is None:
+            begin, end = sequence * new_tokens, (sequence + 1) * new_tokens
+        else:
+            begin = tl.load(bounds + sequence * bounds_stride, exists, 0).to(tl.int64)
+            end = tl.load(bounds + (sequence + 1) * bounds_stride, exists, 0).to(tl.int64)
         length = tl.load(lengths + sequence * lengths_stride, exists, 0).to(tl.int64)
         valid = (begin >= 0) & (end <= tokens) & (length > 0) & (length <= room)
         seen = length - (end - 1 - token)

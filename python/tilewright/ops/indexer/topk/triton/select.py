@@ -23,20 +23,24 @@ _STAGES = tl.constexpr(4)
 @kernel
 def select_keys(
     radix_keys,
-    visible,
+    owners,
     marks,
     shortlists,
     indices,
+    table,
     first_row: tl.int32,
     top_k: tl.int32,
     radix_keys_row: tl.int64,
     indices_token: tl.int64,
     indices_column: tl.int64,
+    table_sequence: tl.int64,
+    table_page: tl.int64,
+    page: tl.int32,
     SHORTLIST: tl.constexpr,
 ):
-    """Fill the rows of `indices` from `first_row` on."""
+    """Fill the rows of `indices` from `first_row` on: with slots, if there is a `table`."""
     own = tl.program_id(0).to(tl.int64)
-    row, length = aligned(radix_keys + own * radix_keys_row, True), tl.load(visible + own)
+    row, length = aligned(radix_keys + own * radix_keys_row, True), tl.load(owners + 2 * own)
     own_marks = marks + own * (radix_keys_row // MARKS_IN_WORD)
     shortlist = aligned(shortlists + own * SHORTLIST, True)
     result = indices + (first_row + own) * indices_token
@@ -60,9 +64,24 @@ def select_keys(
     else:
         written = _select_in_memory(row, length, top_k, result, indices_column, SHORTLIST)
 
+    if table is not None:
+        tl.debug_barrier()  # threads read the positions that others wrote
+        pages = table + tl.load(owners + 2 * own + 1).to(tl.int64) * table_sequence
+        _turn_into_slots(result, indices_column, written, pages, table_page, page)
     for start in range(written, top_k, _SHORT_RUN):
         column = start + tl.arange(0, _SHORT_RUN)
         tl.store(result + column.to(tl.int64) * indices_column, -1, column < top_k)
+
+
+@triton.jit
+def _turn_into_slots(result, column_stride, count, pages, page_stride, page):
+    for start in range(0, count, _SHORT_RUN):
+        column = start + tl.arange(0, _SHORT_RUN)
+        places = result + column.to(tl.int64) * column_stride
+        position = tl.load(places, column < count, 0)
+        block = tl.load(pages + (position // page).to(tl.int64) * page_stride).to(tl.int32)
+        tl.debug_barrier()  # in case several threads hold one place
+        tl.store(places, block * page + position % page, column < count)
 
 
 @triton.jit
