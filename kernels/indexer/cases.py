@@ -74,15 +74,24 @@ def _missed(got: Outputs, expected: Outputs) -> float:
 
 
 def topk_workload(
-    sequences: int, new: int, context: int, device: torch.device, heads: int = DEEPSEEK.heads
+    sequences: int,
+    new: int,
+    context: int,
+    device: torch.device,
+    heads: int = DEEPSEEK.heads,
+    *,
+    fp8: bool = False,
 ) -> Workload:
     search = replace(deepseek_search(sequences, new, context), heads=heads)
+    if fp8:
+        search = replace(search, fp8=True, page=64)
     n, d = search.heads, search.head_dim
     every = 1 + new // 256  # the oracle is slow; the queries that it skips count for nothing
     return Workload(
-        bytes_moved=sequences * (context * (d + 2) + new * (n * d + 4 * search.top_k)),
+        bytes_moved=sequences
+        * (context * (d + (4 if fp8 else 2)) + new * (n * d + 4 * search.top_k)),
         flops=2 * sequences * new * (context - (new - 1) / 2) * n * d,
-        dtype=torch.int8,
+        dtype=torch.float8_e4m3fn if fp8 else torch.int8,
         inputs=partial(make_search, search, device),
         ours=lambda tilewright, inputs, backend: partial(
             tilewright.indexer_topk, **inputs, backend=backend
@@ -90,7 +99,7 @@ def topk_workload(
         plain=lambda inputs: partial(plain.topk, search, inputs),
         expected=lambda inputs: reference.indexer_topk(**inputs, every=every),
         error=_missed,
-        tolerance=1e-4,
+        tolerance=2e-3 if fp8 else 1e-4,  # fp8 products are summed in fewer bits
     )
 
 
@@ -98,8 +107,22 @@ def _prolog(tokens: int, device: torch.device) -> Workload:
     return prolog_workload(replace(DEEPSEEK, tokens=tokens), device)
 
 
+# Steps of an engine, as (sequences, new tokens each, context).
+_SERVED = {
+    "decode_1x1_128k": (1, 1, 131072),
+    "decode_8x2_64k": (8, 2, 65536),
+    "decode_32x1_32k": (32, 1, 32768),
+    "decode_128x1_8k": (128, 1, 8192),
+    "prefill_1x2048_16k": (1, 2048, 16384),
+    "prefill_1x4096_64k": (1, 4096, 65536),
+}
+
 BENCHMARKS: Benchmarks = {
     **{f"prolog_t{tokens}": partial(_prolog, tokens) for tokens in (8, 16, 512, 4096, 8192)},
     "topk_decode_8x2_64k": partial(topk_workload, 8, 2, 65536),
     "topk_prefill_1x4096_64k": partial(topk_workload, 1, 4096, 65536),
+    **{
+        f"topk_fp8_{name}": partial(topk_workload, *shape, fp8=True)
+        for name, shape in _SERVED.items()
+    },
 }

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kernels.indexer import pages
 from kernels.indexer.inputs import Inputs, Search
 from kernels.indexer.reference import Written
 
@@ -41,7 +42,8 @@ def prolog(inputs: Inputs) -> Written:
 
 def score(q: Tensor, weights: Tensor, own: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
     """Of some queries, at the positions `own`, against all the keys of their sequence."""
-    products = _int8_product(q.flatten(0, 1), keys.T).view(len(q), -1, len(keys))
+    product = _int8_product if keys.dtype == torch.int8 else _fp32_product
+    products = product(q.flatten(0, 1), keys.T).view(len(q), -1, len(keys))
     scores = (products.relu() * weights).sum(1) * scales
     return scores.masked_fill(torch.arange(len(keys), device=q.device) > own[:, None], -torch.inf)
 
@@ -49,13 +51,18 @@ def score(q: Tensor, weights: Tensor, own: Tensor, keys: Tensor, scales: Tensor)
 def topk(search: Search, inputs: Inputs, score: Callable[..., Tensor] = score) -> Tensor:
     """For sequences that fill their pages, and whose queries each see at least `top_k` keys."""
     counts, results = [new for new, _ in search.sequences], []
-    queries = inputs["q"].split(counts)
-    weights = (inputs["head_weights"].float()[..., None] * inputs["q_scale"]).split(counts)
+    q, all_weights = inputs["q"], inputs["head_weights"].float()[..., None]
+    if search.fp8:
+        codes, key_scales = pages.parts(inputs["k_cache"])
+        q, codes = q.bfloat16(), codes.bfloat16()
+    else:
+        codes, key_scales = inputs["k_cache"], inputs["k_scale_cache"]
+        all_weights = all_weights * inputs["q_scale"]
+    queries, weights = q.split(counts), all_weights.split(counts)
     positions = torch.arange(max(keys for _, keys in search.sequences), device=inputs["q"].device)
     for i, (new, length) in enumerate(search.sequences):
-        pages = inputs["block_table"][i]
-        keys = inputs["k_cache"][pages].view(length, -1)
-        scales = inputs["k_scale_cache"][pages].view(length)
+        blocks = inputs["block_table"][i]
+        keys, scales = codes[blocks].view(length, -1), key_scales[blocks].view(length)
         parts = (queries[i], weights[i], positions[length - new : length])
         for some in zip(*(part.split(_QUERIES_AT_ONCE) for part in parts), strict=True):
             results.append(score(*some, keys, scales).topk(search.top_k, sorted=False).indices)

@@ -15,7 +15,7 @@ import torch
 
 from kernels.gemm.cases import library_product
 from kernels.workload import Step
-from tools.bench.rivals import gated_delta_rule, indexer, lora, qknorm_rope
+from tools.bench.rivals import gated_delta_rule, indexer, indexer_topk, lora, qknorm_rope
 
 SetUp = Callable[[Sequence[Any]], Sequence[Step]]
 
@@ -76,6 +76,11 @@ CONTESTS = [
         {"cublas": lambda sets: [*map(library_product, sets)]},
     ),
     Contest("Indexer, prolog", "indexer/prolog", {"compile": indexer.compiled_prolog}),
+    Contest(
+        "Indexer, top-k in fp8",
+        "indexer/topk_fp8",
+        {"vllm": indexer_topk.vllm, "sglang": indexer_topk.sglang},
+    ),
     Contest("Indexer, top-k", "indexer/topk", {"compile": indexer.compiled_topk}),
 ]
 
