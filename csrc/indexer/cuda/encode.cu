@@ -17,7 +17,7 @@ constexpr int kFirstFoldWarp = kProducerWarp + 2;
 
 static_assert(kKeySmemRows <= kPipelineRows);
 
-template <class T, bool kNeox>
+template <class T, bool kNeox, bool kDirect>
 __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ EncodeParams p) {
   __shared__ QueryMemory memory;
   __shared__ KeyBarriers keys;
@@ -32,8 +32,9 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
     warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp > kProducerWarp) {
       named_barrier_sync(kBarriersReady, kThreads);
-      if (kIsInt8<T> || warp < kFirstFoldWarp) return;
-      return fold_head_weights(p, memory.progress, warp - kFirstFoldWarp);
+      if (!kDirect && warp >= kFirstFoldWarp) return copy_angles<T>(p, memory, warp - kFirstFoldWarp);
+      if (kIsInt8<T> || (kDirect && warp < kFirstFoldWarp)) return;
+      return fold_head_weights(p, memory.progress, kDirect ? warp - kFirstFoldWarp : 0, kDirect ? 2 : 1);
     }
     memory.init(), keys.init();
     fence_barrier_init();
@@ -46,18 +47,19 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
       __syncwarp();
       named_barrier_sync(kKeysFinished, kKeyThreads);
     }
-    load_queries<T>(p, memory);
+    load_queries<T, kDirect>(p, memory);
     pdl_launch_dependents();
   } else {
     warpgroup_reg_alloc<kConsumerRegisters>();
     const int consumer = warp / kConsumerWarps;
+    STAMP(p, 2 * blockIdx.x + consumer, 0);
     named_barrier_sync(kBarriersReady, kThreads);
     if (late_block >= 0) {
       KeyConsumer<T, kNeox>(p, keys, consumer).run(kConsumers * late_block + consumer);
       fence_async_proxy();
       named_barrier_arrive(kKeysFinished, kKeyThreads);
     }
-    QueryConsumer<T, kNeox>(p, memory, consumer).run();
+    QueryConsumer<T, kNeox, kDirect>(p, memory, consumer).run();
   }
 }
 
@@ -68,7 +70,9 @@ Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands) {
       pipeline_shape(kPipelineRows, (p.plan.double_units ? 2 : 1) * m_tile_pitch(p.plan), kHeadDim);
   constexpr int kBytes = kQueryRows * SmemTile::kRowBytes + SmemTile::kAlignment;
   const auto function = for_operands(operands, [&](auto value) {
-    return p.rope.is_neox ? encode<decltype(value), true> : encode<decltype(value), false>;
+    using T = decltype(value);
+    if (p.lag & 8) return p.rope.is_neox ? encode<T, true, true> : encode<T, false, true>;
+    return p.rope.is_neox ? encode<T, true, false> : encode<T, false, false>;
   });
   return {function, {p.plan.blocks, kThreads, kBytes}};
 }

@@ -50,11 +50,15 @@ template <class T>
 class Rotation {
  public:
   __device__ Rotation(const Rope& rope, int row) : is_neox_(rope.is_neox) {
-    unrolled<4>([&](int i) {
-      const int column = (4 * lane_index() + i) % kRope;
-      const int index = kIsInt8<T> ? column : is_neox_ ? column % (kRope / 2) : column / 2;
-      cos_[i] = read_angle(rope.cos, row, index), sin_[i] = read_angle(rope.sin, row, index);
-    });
+    const int lane = lane_index() % (kRope / 4);
+    const auto load = [&](auto angle) {
+      if (kIsInt8<T> || is_neox_) {
+        read<decltype(angle), 4>(rope, row, kIsInt8<T> ? lane : lane % (kRope / 8));
+      } else {
+        read<decltype(angle), 2>(rope, row, lane);
+      }
+    };
+    !kIsInt8<T> && rope.cos.is_wide ? load(float{}) : load(bf16{});
   }
 
   __device__ void apply(Four& row) const {
@@ -71,6 +75,14 @@ class Rotation {
   }
 
  private:
+  template <class Angle, int kCount>
+  __device__ void read(const Rope& rope, int row, int lane) {
+    using Run = AngleRun<Angle, kCount>;
+    const Run cos = reinterpret_cast<const Run*>(angles_of(rope.cos, row))[lane];
+    const Run sin = reinterpret_cast<const Run*>(angles_of(rope.sin, row))[lane];
+    unrolled<4>([&](int i) { cos_[i] = cos[i * kCount / 4], sin_[i] = sin[i * kCount / 4]; });
+  }
+
   const bool is_neox_;
   float cos_[4], sin_[4];
 };
@@ -119,7 +131,7 @@ class Finisher {
       : p_(p),
         token_(token),
         mixes_(is_key ? p.mixes_keys : p.mixes_queries),
-        angle_row_(angle_row<T>(p.rope, token)),
+        position_(p.rope, token),
         mixer_(p.hadamards + is_key * kHeadDim * kHeadDim, mixes_) {}
 
   __device__ void finish_query(int wanted_head) const {
@@ -130,8 +142,10 @@ class Finisher {
       of_columns = load_four(p_.scales.of_weights + head * kHeadDim);
       of_token = __ldcg(p_.scales.of_tokens.data + token_ * p_.scales.of_tokens.strides[0]);
     }
-    const Rotation<T> rotation(p_.rope, angle_row_);
+    const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
+    STAMP(p_, 700 + blockIdx.x, 1);
     pdl_wait();
+    STAMP(p_, 700 + blockIdx.x, 2);
     if (p_.lag & 8) pdl_launch_dependents();
     const int parts = p_.of_x.parts;  // up to two for each lane
     const float* terms = p_.of_x.sums + token_ * parts * kSumColumns + kHeadDim + head;
@@ -164,9 +178,11 @@ class Finisher {
     constexpr int kAdders = 8;
     __shared__ Four subtotals[kAdders][kWarpSize];
     const Four gamma = load_four(p_.layer_norm), beta = load_four(p_.layer_norm + kHeadDim);
-    const int slot = live_slot(p_.cache, token_, angle_row_);
-    const Rotation<T> rotation(p_.rope, angle_row_);
+    const int slot = live_slot(p_.cache, token_, position_.row(p_.rope));
+    const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
+    STAMP(p_, 700 + blockIdx.x, 1);
     pdl_wait();
+    STAMP(p_, 700 + blockIdx.x, 2);
     if (p_.lag & 8) pdl_launch_dependents();
     if (const int warp = warp_index(); warp < kAdders) {
       subtotals[warp][lane_index()] = add_parts<float>(p_.of_x, token_, 0, warp, kAdders);
@@ -207,6 +223,7 @@ class Finisher {
 
   __device__ Quantiser<T> encode(Four& row, const Rotation<T>& rotation) const {
     rotation.apply(row);
+    if (p_.trace && row[0] != 12345.f) STAMP(p_, 700 + blockIdx.x, 3);
     if (mixes_) mixer_.apply(row);
     if constexpr (kIsInt8<T>) row.round();
     // As integers, magnitudes keep their order, and NaN is the largest.
@@ -221,7 +238,7 @@ class Finisher {
   const FewParams& p_;
   const int token_;
   const bool mixes_;
-  const int angle_row_;
+  const Position<T> position_;
   const Mixer mixer_;
 };
 
@@ -229,16 +246,20 @@ class Finisher {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) finish_few(const __grid_constant__ FewParams p) {
   if (!(p.lag & 8)) pdl_launch_dependents();
+  STAMP(p, 700 + blockIdx.x, 0);
   if (p.lag & 1) pdl_wait();
   const int token = blockIdx.x % p.tokens, group = blockIdx.x / p.tokens - 1;
   const Finisher<T> finisher(p, token, group < 0);
   group < 0 ? finisher.finish_key() : finisher.finish_query(group * kRows + warp_index());
+  STAMP(p, 700 + blockIdx.x, 4);
 }
 
 }  // namespace
 
 Kernel<FewParams> finish_few_kernel(const FewParams& p, Operands operands) {
-  return {operands == Operands::kInt8 ? finish_few<int8_t> : finish_few<e4m3>,
+  const auto f = operands == Operands::kInt8 ? finish_few<int8_t> : finish_few<e4m3>;
+  cudaFuncSetAttribute(f, cudaFuncAttributePreferredSharedMemoryCarveout, p.lag & 16 ? 100 : -1);
+  return {f,
           {p.tokens * (1 + ceil_div(p.heads, kRows)), kThreads}};
 }
 

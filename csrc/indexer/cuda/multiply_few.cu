@@ -28,6 +28,7 @@ class Piece {
     if (uniform(warp_index()) == 0 && elect_one()) load(full);
     __syncwarp();
     pdl_wait();
+    STAMP(p_, blockIdx.x, 1);
     if (!(p_.lag & 1)) pdl_launch_dependents();
 #pragma unroll 1
     for (int first = 0; first < p_.tokens; first += kGroupTokens) {
@@ -79,6 +80,7 @@ class Piece {
     Group total = {};
     total.fence_operand();
     full.wait(0);
+    if (!first) STAMP(p_, blockIdx.x, 2);
     warpgroup_arrive();
     unrolled<kPartSteps>([&](int step) { issue(total, first, step, true); });
     warpgroup_commit_batch();
@@ -104,6 +106,7 @@ class Piece {
     Group steps[kPartSteps] = {}, total = {};
     unrolled<kPartSteps>([&](int step) { steps[step].fence_operand(); });
     full.wait(0);
+    if (!first) STAMP(p_, blockIdx.x, 2);
     warpgroup_arrive();
     unrolled<kPartSteps>([&](int step) { issue(steps[step], first, step, false); });
     warpgroup_commit_batch();
@@ -122,6 +125,7 @@ class Piece {
   }
 
   __device__ void store(int first, const Group& total) const {
+    if (!first) STAMP(p_, blockIdx.x, 3);
     auto* sums = reinterpret_cast<Sum<T>*>(product_.sums) + first_column_;
     unrolled<Group::kValues>([&](int i) {
       const int token = token_of(first, i), row = token * product_.parts + part_;
@@ -138,6 +142,7 @@ template <class T>
 __global__ void __launch_bounds__(kWarpgroupSize)
     multiply_few(const __grid_constant__ FewParams p) {
   __shared__ Mbarrier full;
+  STAMP(p, blockIdx.x, 0);
   if (p.lag & 1) pdl_launch_dependents();
   if (threadIdx.x == 0) full.init(1);
   fence_barrier_init();
@@ -147,6 +152,7 @@ __global__ void __launch_bounds__(kWarpgroupSize)
   } else {
     Piece<T>(p, p.of_q_norm, index).run(full);
   }
+  STAMP(p, blockIdx.x, 4);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ enum PackedTensor { kKeyWeights, kQueryWeights, kWeightScales, kLayerNorm, kHada
 template <class Params>
 class PrologBinding : public Binding<Params> {
  protected:
+  mutable int calls_ = 0;
   using Binding<Params>::bind;
   using Binding<Params>::tensor;
 
@@ -39,6 +40,7 @@ class PrologBinding : public Binding<Params> {
     const Tensor q = bind(p.queries.codes, "q");
     p.tokens = q.size(0), p.heads = q.size(1);
     p.mixes_queries = call.has("hadamard_q"), p.mixes_keys = call.has("hadamard_k");
+    p.lag = plan.get("lag"), p.trace = (long long*)plan.get<int64_t>("trace");
     p.power_of_two = call.get<bool>("power_of_two");
     p.head_weight_factor = plan.get<float>("head_weight_factor");
     bind(p.eps, "eps"), bind(p.layer_norm, tensor("packed", kLayerNorm));
@@ -86,12 +88,12 @@ class Prolog : public PrologBinding<PrologParams> {
     bind_project(plan["keys"]);
     bind_encode(plan["queries"]);
     bind_weights();
-    params_.encode.lag = plan.get("lag");
     project_ = project_kernel(params_.project);
     encode_ = encode_kernel(params_.encode, operands());
   }
 
   void launch(PrologParams& p, uintptr_t stream) const {
+    if (p.encode.trace) p.encode.trace += calls_++ % 32 * 32768;
     project_->launch(p.project, stream);
     encode_->launch(p.encode, stream);
   }
@@ -146,12 +148,12 @@ class FewProlog : public PrologBinding<FewParams> {
     const int second_bytes = bind_product(p.of_q_norm, "q_norm", kQueryWeights, p.heads * kHeadDim);
     const Tensor sums = scratch(first_bytes + second_bytes);
     bind(p.of_x.sums, sums), bind(p.of_q_norm.sums, sums, first_bytes);
-    p.lag = plan.get("lag");
     multiply_ = multiply_few_kernel(p, operands());
     finish_ = finish_few_kernel(p, operands());
   }
 
   void launch(FewParams& p, uintptr_t stream) const {
+    if (p.trace) p.trace += calls_++ % 32 * 32768;
     multiply_->launch(p, stream);
     finish_->launch(p, stream);
   }

@@ -28,14 +28,14 @@ class Progress {
 };
 
 // For one whole warp, which has that M tile of each unit.
-__device__ __forceinline__ void fold_head_weights(const EncodeParams& p, Progress& progress,
-                                                  int m_tile) {
+__device__ __forceinline__ void fold_head_weights(const EncodeParams& p, Progress& progress, int first_m, int step_m) {
   constexpr int kRows = kMTileRows / kWarpSize;
   const Schedule schedule(p);
   const int units = schedule.size();
   pdl_wait();
 #pragma unroll 1
-  for (int n = 0; n < units; ++n) {
+  for (int i = first_m; i < 2 * units; i += step_m) {
+    const int n = i / 2, m_tile = i % 2;
     const Unit unit = schedule[n];
     if (m_tile >= unit.m_tiles) continue;
     const Tile tile = unit.m_tile(p, m_tile);
@@ -59,6 +59,7 @@ __device__ __forceinline__ void fold_head_weights(const EncodeParams& p, Progres
       if (tile.owns(row(i))) *weight(i) = head_weight(p, sums[i]) * scales[i];
     });
   }
+  if (p.trace && lane_index() == 0 && !first_m) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory"); p.trace[blockIdx.x * 64 + 31] = t; }
 }
 
 }  // namespace tilewright::indexer

@@ -56,7 +56,7 @@ class Head {
   }
 
   template <bool kNeox>
-  __device__ void rotate(const Angles<T, kNeox>& cosines, const Angles<T, kNeox>& sines) {
+  __device__ void rotate(const Angles<T, kNeox>& angles) {
     constexpr int kGap = kRope / 16;
     Head old = *this;
     unrolled<kRope / 4>([&](int i) {
@@ -64,7 +64,7 @@ class Head {
       const float *own = old.pair(half, quad), *other = old.pair(half, quad ^ kGap);
       const float2 across = quad < kGap ? float2{-other[0], -other[1]} : float2{other[0], other[1]};
       const float2 partners = kNeox ? across : float2{-own[1], own[0]};
-      const float2 cos = cosines.of(half, quad), sin = sines.of(half, quad);
+      const float2 cos = angles.of(false, half, quad), sin = angles.of(true, half, quad);
       pair(half, quad)[0] = turn(own[0], partners.x, cos.x, sin.x);
       pair(half, quad)[1] = turn(own[1], partners.y, cos.y, sin.y);
     });

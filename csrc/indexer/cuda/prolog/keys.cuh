@@ -102,29 +102,27 @@ class KeyConsumer {
     const int rows[] = {min(m_tile_row(0), tokens - 1), min(m_tile_row(1), tokens - 1)};
     const int own_half = lane_part() % 2;
     const LayerNorm norm(p_.layer_norm);
-    Angles<T, kNeox> cos, sin;
-    const int angle_rows[] = {angle_row<T>(p_.rope, first + rows[0]),
-                              angle_row<T>(p_.rope, first + rows[1])};
+    const Position<T> positions[] = {{p_.rope, first + rows[0]}, {p_.rope, first + rows[1]}};
+    const int angle_rows[] = {positions[0].row(p_.rope), positions[1].row(p_.rope)};
     const int slot = live_slot(p_.cache, first + (own_half ? rows[1] : rows[0]),
                                own_half ? angle_rows[1] : angle_rows[0]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      cos.load(half, p_.rope.cos, angle_rows[half]), sin.load(half, p_.rope.sin, angle_rows[half]);
-    }
+    const auto angles = load_angles<T, kNeox>(p_.rope, angle_rows);
     load_sums(first, tokens, pass);
     if (p_.parts > 1) add_parts(tokens);
 
+    STAMP(p_, 2 * blockIdx.x + warpgroup_index(), 29);
     Head<T> key;
 #pragma unroll
     for (int half = 0; half < 2; ++half) norm.apply(sums(rows[half]), p_.eps, key, half);
     if constexpr (kIsInt8<T>) key.template round<0, kRope>();
-    key.rotate(cos, sin);
+    key.rotate(angles);
     if (p_.mixes_keys) {
       hadamard_full_.wait(0);
       key.mix({uint32_t(uniform(key_hadamard().address))});
     }
     store_key(key, m_tile_row(own_half) < tokens ? slot : -1);
     if constexpr (kIsInt8<T>) store_head_weights(first, tokens);
+    STAMP(p_, 2 * blockIdx.x + warpgroup_index(), 30);
   }
 
   // The first part's, which becomes the total.
@@ -134,7 +132,9 @@ class KeyConsumer {
 
   __device__ void load_sums(int first, int tokens, int pass) const {
     if (pass) fence_async_proxy(), warpgroup_sync();
+    STAMP(p_, 2 * blockIdx.x + warpgroup_index(), 27);
     pdl_wait();
+    STAMP(p_, 2 * blockIdx.x + warpgroup_index(), 28);
     if (thread_in_group() == 0) {
       const int bytes = tokens * p_.parts * sizeof(SumRow);
       full_.arrive_and_expect_tx(bytes);

@@ -8,7 +8,7 @@
 namespace tilewright::indexer {
 
 // Named barriers. The first ones are the consumers' own.
-enum NamedBarrier { kBarriersReady = 1 + kConsumers, kKeysFinished, kLastSteps };
+enum NamedBarrier { kBarriersReady = 1 + kConsumers, kKeysFinished, kLastSteps, kAngleStage, kAnglesStarted };
 
 // Block scales come a turn of steps at a time, one turn ahead. Lane t of each four loads step t's.
 class TurnFactors {
@@ -60,20 +60,21 @@ class Product {
         at_(at),
         head_(unit.head),
         first_row_(uniform(m_tile * m_tile_pitch(p.plan))),
-        meeting_(unit.m_tiles == 1 || p.lag < 0 ? -1 : max(p.steps - 1 - m_tile * p.lag, 0)) {
+        meeting_(unit.m_tiles == 1 || (p.lag & 7) == 0 ? -1 : max(p.steps - 1 - m_tile * ((p.lag & 7) - 1), 0)) {
     const Tile tile = unit.m_tile(p, m_tile);
     unrolled<2>(
         [&](int half) { tokens_[half] = tile.first_token + min(m_tile_row(half), tile.rows - 1); });
   }
 
   // `column_scales` is the consumer's own shared memory.
-  __device__ void into(Head<T>& head, float (&column_scales)[kHeadDim]) {
+  template <class Near>
+  __device__ void into(Head<T>& head, float (&column_scales)[kHeadDim], Near near) {
     if constexpr (kIsInt8<T>) {
-      multiply_and_scale(head, column_scales);
+      multiply_and_scale(head, column_scales, near);
     } else if constexpr (kIsFp8<T>) {
-      multiply_blocks(head.values);
+      multiply_blocks(head.values, near);
     } else {
-      multiply(head.values);
+      multiply(head.values, near);
     }
   }
 
@@ -97,7 +98,8 @@ class Product {
     return empty;
   }
 
-  __device__ void multiply(Accumulator<kHeadDim, Sum<T>>& acc) {
+  template <class Near>
+  __device__ void multiply(Accumulator<kHeadDim, Sum<T>>& acc, Near near) {
     acc = {};
     acc.fence_operand();
     Mbarrier* previous = nullptr;
@@ -107,6 +109,7 @@ class Product {
       warpgroup_arrive();
       issue(acc, true);
       warpgroup_commit_batch();
+      if (step + 4 == p_.steps) near();
       warpgroup_wait<1>();
       if (step) previous->arrive_as_warp();
       previous = leave_step();
@@ -116,14 +119,15 @@ class Product {
     previous->arrive_as_warp();
   }
 
-  __device__ void multiply_and_scale(Head<T>& head, float (&column_scales)[kHeadDim]) {
+  template <class Near>
+  __device__ void multiply_and_scale(Head<T>& head, float (&column_scales)[kHeadDim], Near near) {
     const auto& [of_tokens, of_weights, blocks] = p_.scales;
     const float own_column = of_weights[head_ * kHeadDim + thread_in_group()];
     const float of_rows[] = {of_tokens.data[tokens_[0] * of_tokens.strides[0]],
                              of_tokens.data[tokens_[1] * of_tokens.strides[0]]};
     warpgroup_sync();  // the last unit's column scales have been read
     Accumulator<kHeadDim, int> acc;
-    multiply(acc);
+    multiply(acc, near);
     column_scales[thread_in_group()] = own_column;
     warpgroup_sync();
     const auto* pairs = reinterpret_cast<const float2*>(column_scales) + lane_part();
@@ -136,7 +140,8 @@ class Product {
   }
 
   // While one step is multiplied, the one before it is scaled and added.
-  __device__ void multiply_blocks(Accumulator<kHeadDim>& total) {
+  template <class Near>
+  __device__ void multiply_blocks(Accumulator<kHeadDim>& total, Near near) {
     TurnFactors factors(p_.scales, tokens_, head_);
     gemm::Fp8Promotion<kHeadDim> parts[2];
     total = {};
@@ -152,6 +157,7 @@ class Product {
         Mbarrier* const empty = next;
         if (i + 1 < kTurnSteps) next = start(i + 1);
         if (i == 0) factors.begin_turn(first);
+        if (i == 1 && first + kTurnSteps == p_.steps) near();
         const TurnFactors::OfStep own = factors[i];
         i + 1 < kTurnSteps ? warpgroup_wait<1>() : warpgroup_wait();
         empty->arrive_as_warp();

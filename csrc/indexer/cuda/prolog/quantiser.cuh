@@ -95,22 +95,43 @@ struct Quantiser<int8_t> {
   }
 };
 
-// A token's row of the angles, or -1 if its position is outside the tables.
+#define STAMP(p, block, i) do { if ((p).trace && threadIdx.x % 128 == 0) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory"); (p).trace[(block) * 32 + (i)] = t; } } while (0)
+
+// A token's position. Nothing waits for it before `row` is called.
 template <class T>
-__device__ __forceinline__ int angle_row(const Rope& rope, int token) {
-  if constexpr (kIsInt8<T>) return token;
-  const int64_t position = read_index(rope.positions, token);
-  return position >= 0 && position < rope.length ? position : -1;
+class Position {
+ public:
+  __device__ Position(const Rope& rope, int token) : low_(token) {
+    if constexpr (kIsInt8<T>) return;
+    const auto* words = static_cast<const uint32_t*>(rope.positions.data) +
+                        (token * rope.positions.strides[0] << rope.positions.is_wide);
+    low_ = __ldcg(words);
+    if (rope.positions.is_wide) high_ = __ldcg(words + 1);
+  }
+
+  // Of the angles, or -1 if it is outside the tables.
+  __device__ int row(const Rope& rope) const {
+    return kIsInt8<T> || (high_ == 0 && low_ < rope.length) ? int(low_) : -1;
+  }
+
+ private:
+  uint32_t low_, high_ = 0;
+};
+
+alignas(16) __device__ const char kNoAngles[kRope * sizeof(bf16)] = {};
+
+// A row of the cosines or the sines, or zeros for -1.
+__device__ __forceinline__ const char* angles_of(const TensorView<const char>& table, int row) {
+  return row < 0 ? kNoAngles : table.data + row * table.strides[0];
 }
 
-// One value of such a row.
-__device__ __forceinline__ float read_angle(const TensorView<const char>& angles, int row,
-                                            int index) {
-  if (row < 0) return 0;
-  const char* start = angles.data + row * angles.strides[0];
-  if (angles.is_wide) return __ldcg(reinterpret_cast<const float*>(start) + index);
-  return unpack<bf16>(__ldcg(reinterpret_cast<const uint16_t*>(start) + index)).x;
-}
+// `kCount` angles of a row, from a multiple of that count on, as they lie in memory.
+template <class Angle, int kCount>
+struct alignas(sizeof(Angle) * kCount) AngleRun {
+  Angle angles[kCount];
+
+  __device__ float operator[](int i) const { return angles[i]; }
+};
 
 // A token's slot, or -1 if it is to store no key.
 __device__ __forceinline__ int live_slot(const Cache& cache, int token, int angle_row) {

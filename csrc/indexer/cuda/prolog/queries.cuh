@@ -28,12 +28,12 @@ constexpr int kQueryRows = kPipelineRows + 2 * kHeadDim;
 
 __device__ __forceinline__ SmemTile hadamard_smem() { return smem_base().below(kPipelineRows); }
 
-template <class T>
+template <class T, bool kDirect>
 __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory) {
   const Schedule schedule(p);
   const int pitch = m_tile_pitch(p.plan), units = schedule.size();
   OperandPipeline at(memory.stages, p.pipeline);
-  for (int n = 0; n < units; ++n, at.advance()) {
+  for (int n = 0; n < units; ++n) {
     const Unit unit = schedule[n];
     const Tile first = unit.m_tile(p, 0), second = unit.m_tile(p, 1);
 #pragma unroll 1
@@ -51,18 +51,32 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
     if (p.mixes_queries && n == 0 && elect_one()) {
       load_hadamard(hadamard_smem(), p.hadamard, 0, memory.hadamard_full);
     }
-    const AngleCopier<T> angles(p.rope, first, second, unit.m_tiles);
-    Mbarrier& full = at.Pipeline::producer_acquire();
-    angles.copy(0, p.plan.rows, at.tokens(), at.weights());
-    if (unit.m_tiles == 2) {
-      angles.copy(1, p.plan.rows, at.tokens().below(pitch), at.weights().below(pitch));
+    if constexpr (!kDirect) {
+      at.Pipeline::producer_acquire();
+      named_barrier_sync(kAngleStage, 96);
+      at.advance();
     }
-    cp_async_hold(full);
-    full.arrive_as_warp();
   }
 }
 
-template <class T, bool kNeox>
+template <class T>
+__device__ __forceinline__ void copy_angles(const EncodeParams& p, QueryMemory& memory, int m_tile) {
+  const Schedule schedule(p);
+  const int pitch = m_tile * m_tile_pitch(p.plan), units = schedule.size();
+  OperandPipeline at(memory.stages, p.pipeline);
+  for (int n = 0; n < units; ++n, at.advance()) {
+    const Unit unit = schedule[n];
+    const AngleCopier<T> angles(p.rope, unit.m_tile(p, m_tile));
+    at.skip(p.steps);
+    named_barrier_sync(kAngleStage, 96);
+    if (m_tile < unit.m_tiles && !(p.lag & 32)) angles.copy(p.plan.rows, at.tokens().below(pitch), at.weights().below(pitch));
+    cp_async_hold(at.stage().full);
+    named_barrier_sync(kAnglesStarted, 64);
+    if (!m_tile && elect_one()) at.stage().full.arrive();
+  }
+}
+
+template <class T, bool kNeox, bool kDirect>
 class QueryConsumer {
  public:
   __device__ QueryConsumer(const EncodeParams& p, QueryMemory& memory, int consumer)
@@ -75,7 +89,7 @@ class QueryConsumer {
     for (int n = 0; n < units; ++n) {
       const Unit unit = schedule[n];
       if (unit.m_tiles == 2 || n % kConsumers == consumer_) {
-        encode(unit, unit.m_tiles == 2 ? consumer_ : 0);
+        encode(unit, unit.m_tiles == 2 ? consumer_ : 0, min(n, 4));
       } else {
         pass_unit();
       }
@@ -84,30 +98,52 @@ class QueryConsumer {
   }
 
  private:
-  __device__ void encode(Unit unit, int m_tile) {
+  __device__ void encode(Unit unit, int m_tile, int n) {
     Head<T> head;
-    Product<T>(p_, at_, unit, m_tile).into(head, memory_.column_scales[consumer_]);
-    Angles<T, kNeox> cos, sin;
-    at_.consumer_wait();
-    cos.load(at_.tokens().below(m_tile * m_tile_pitch(p_.plan)), p_.rope.cos.is_wide);
-    sin.load(at_.weights().below(m_tile * m_tile_pitch(p_.plan)), p_.rope.cos.is_wide);
-    fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
-    release();
+    STAMP(p_, 2 * blockIdx.x + consumer_, 1 + 5 * n);
+    const Tile tile = unit.m_tile(p_, m_tile);
+    const Position<T> position(p_.rope, tile.first_token + min(m_tile_row(lane_part() % 2), tile.rows - 1));
+    Product<T>(p_, at_, unit, m_tile).into(head, memory_.column_scales[consumer_], [&] {
+      if (kDirect && (p_.lag & 64)) {
+        const TensorView<const char>& table = lane_part() / 2 ? p_.rope.sin : p_.rope.cos;
+        if (const int row = position.row(p_.rope); row >= 0) {
+          if (p_.lag & 128) prefetch_line(table.data + row * table.strides[0]);
+          else asm volatile("prefetch.global.L1 [%0];" ::"l"(table.data + row * table.strides[0]));
+        }
+      }
+    });
+    STAMP(p_, 2 * blockIdx.x + consumer_, 2 + 5 * n);
+    const auto angles = [&] {
+      if constexpr (kDirect) {
+        const int own = p_.lag & 32 ? 0 : position.row(p_.rope);
+        return load_angles<T, kNeox>(p_.rope, {of_row(0, own), of_row(1, own)});
+      } else {
+        at_.consumer_wait();
+        const int row = m_tile * m_tile_pitch(p_.plan);
+        const auto angles = load_angles<T, kNeox>(p_.rope, at_.tokens().below(row), at_.weights().below(row));
+        fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
+        release();
+        return angles;
+      }
+    }();
 
     head.template round<0, kRope>();
     // Mixing rounds the others, and so does quantising to int8.
     if (!kIsInt8<T> && !p_.mixes_queries) head.template round<kRope, kHeadDim>();
-    head.rotate(cos, sin);
+    head.rotate(angles);
+    if (p_.trace && head.values[31] != 12345.f) STAMP(p_, 2 * blockIdx.x + consumer_, 3 + 5 * n);
     if (p_.mixes_queries) {
       memory_.hadamard_full.wait(0);
       head.mix({uint32_t(uniform(hadamard_smem().address))});
     }
+    STAMP(p_, 2 * blockIdx.x + consumer_, 4 + 5 * n);
     store(unit.m_tile(p_, m_tile), unit.head, head);
+    STAMP(p_, 2 * blockIdx.x + consumer_, 5 + 5 * n);
   }
 
   __device__ void pass_unit() {
 #pragma unroll 1
-    for (int step = 0; step <= p_.steps; ++step) at_.consumer_wait(), release();
+    for (int step = 0; step < p_.steps + !kDirect; ++step) at_.consumer_wait(), release();
   }
 
   __device__ void release() {

@@ -12,7 +12,7 @@ from tilewright.ops.indexer.cuda import schedule
 
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
 _MAX_K, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
-_FEW_TOKENS, _LAG, _FEW_LAG = 32, 2, 0
+_FEW_TOKENS, _LAG, _FEW_LAG, _TRACE = 16, 11, 8, 0
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -56,6 +56,7 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
     device, (tokens, heads, _) = call.x.device, call.q.shape
     codes, _ = pages.split(call.k_cache, call.k_scale_cache)
     plan = {
+        "trace": _TRACE,
         "head_weight_factor": head_weight_factor(heads, _HEAD_DIM),
         "cache_is_aligned": in_vectors([codes[:, :, 0]], 16),
     }
