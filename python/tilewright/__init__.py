@@ -15,9 +15,9 @@ from tilewright.ops.gemm.gated.api import gated_activation
 from tilewright.ops.gemm.grouped.api import grouped_gemm
 from tilewright.ops.gemm.int4.weights import Int4Weights
 from tilewright.ops.gemm.quantize.api import quantize_fp8
+from tilewright.ops.gemm.routing.api import combine_experts, sort_by_expert
 from tilewright.ops.indexer.api import indexer_prolog
 from tilewright.ops.indexer.topk.api import indexer_topk
-from tilewright.ops.gemm.routing.api import combine_experts, sort_by_expert
 from tilewright.ops.indexer.weights import IndexerWeights
 from tilewright.ops.lora.api import lora_apply, lora_expand, lora_shrink
 from tilewright.ops.lora.linear.api import lora_linear

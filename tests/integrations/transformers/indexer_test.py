@@ -61,7 +61,9 @@ def attended(model, run):
 
 def assert_same_choices(model, run, backend=None):
     expected = attended(restore(model), run)
-    for ours, theirs in zip(attended(accelerate(model, backend=backend), run), expected, strict=True):
+    for ours, theirs in zip(
+        attended(accelerate(model, backend=backend), run), expected, strict=True
+    ):
         real = theirs.sum(-1) <= SIZES["index_topk"]  # padding attends to everything
         assert torch.equal(ours.sum(-1)[real], theirs.sum(-1)[real])
         assert (ours & theirs)[real].sum() >= 0.93 * theirs[real].sum()

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tilewright.integrations.transformers._patch import in_a_graph
+
 HISTORY = 3  # of the four raw inputs in the cache, those that any convolution reads again
 
 
@@ -40,7 +42,7 @@ class Memory:
         if inputs.dtype != dtype or states.dtype != torch.float32:
             return None
         if states.stride(2) != 1:  # as after each reorder of beams
-            if _addresses_are_fixed(states):
+            if in_a_graph(states):
                 return None
             states = states.mT.contiguous().mT
             self._cache.layers[self._index].recurrent_states[0] = states
@@ -66,10 +68,3 @@ class Memory:
             self._cache.update_conv_state(qkv.mT, self._index, conv_kernel_size=HISTORY + 1)
             kept = [state.mT for state in states]
             self._cache.update_recurrent_state(kept if len(kept) > 1 else kept[0], self._index)
-
-
-def _addresses_are_fixed(tensor: Tensor) -> bool:
-    """A graph's next replay would read the tensor that it was captured with."""
-    return torch.compiler.is_compiling() or (
-        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    )

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.integrations.transformers._patch import in_a_graph
+
 
 class Mask(ABC):
     """Of one call, whose arguments are `given` by name."""
@@ -47,7 +49,7 @@ class DenseMask(Mask):
             return "it has no mask"
         if self._rows == 1:
             return None
-        if torch.compiler.is_compiling() or _is_capturing(self._mask):
+        if in_a_graph(self._mask):
             return "a graph cannot read the mask of several tokens"
         seen, length = self._seen(self._mask), self._length()
         causal = self.make(seen[:, -1, :length], self._rows)
@@ -63,7 +65,7 @@ class DenseMask(Mask):
         return new[:, :length], self._seen(self._mask[:, -1, :length]).expand(len(new), -1)
 
     def result(self, chosen: Tensor, is_real: Tensor) -> Tensor:
-        """A row with -1 has every key up to its own, so the first may stand in. Masks still hold."""
+        """A row with -1 already has every key up to its own, so the first may stand in."""
         return chosen.clamp_min(0)
 
     def _length(self) -> int:
@@ -109,7 +111,3 @@ class Counts(Mask):
         chosen = (chosen + self._mask[0, 0].int()).where(wanted, -1)
         missing = self._layer.index_topk - chosen.shape[-1]
         return torch.nn.functional.pad(chosen, (0, missing), value=-1)
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from tilewright.integrations.transformers._patch import in_a_graph
+
 BOUNDS = "cu_seq_lens_q"
 STARTS = "tilewright_sample_starts"  # the keyword of a bool [B, T], in place of bounds
 _OVERRULE_POSITIONS = ("cache", "past_key_values", BOUNDS)
@@ -40,7 +42,7 @@ def _add_bounds(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return None
     breaks = positions.diff(dim=1) != 1
     starts = pad(breaks.expand(batch, -1), (1, 0), value=True)
-    if torch.compiler.is_compiling() or _capturing(positions):  # the samples cannot be counted
+    if in_a_graph(positions):  # the samples cannot be counted
         return args, kwargs | {STARTS: starts}
     if not breaks.any():
         return None
@@ -54,10 +56,6 @@ def _attention_follows_positions(config: Any, batch: int, kwargs: dict[str, Any]
     if batch == 1 and "flash" in config._attn_implementation:
         return mask is None or (isinstance(mask, Tensor) and bool(mask.all()))
     return mask is None and not (config.use_cache if use_cache is None else use_cache)
-
-
-def _capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _needs_gradients(model: nn.Module) -> bool:

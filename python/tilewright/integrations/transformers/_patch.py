@@ -115,5 +115,12 @@ def common_obstacle(x: Tensor, *others: Tensor | None) -> str | None:
     return None
 
 
+def in_a_graph(tensor: Tensor) -> bool:
+    """A compiled or a CUDA graph can neither read a tensor back, nor follow it to a new address."""
+    return torch.compiler.is_compiling() or (
+        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+
+
 def _slot(module: nn.Module) -> str:
     return _BEHIND_DEVICE_MAP if hasattr(module, _BEHIND_DEVICE_MAP) else "forward"

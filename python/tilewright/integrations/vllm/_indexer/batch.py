@@ -19,7 +19,9 @@ class Rows(NamedTuple):
 def obstacle(metadata: Any) -> str | None:
     """Why we cannot follow it, if we cannot."""
     decode, prefill = metadata.decode, metadata.prefill
-    if decode and (decode.requires_padding or decode.seq_lens.numel() != metadata.num_decode_tokens):
+    if decode and (
+        decode.requires_padding or decode.seq_lens.numel() != metadata.num_decode_tokens
+    ):
         return "its decodes are of unequal lengths"
     if getattr(prefill, "shardq_split", None) is not None:
         return "its queries are dealt out by ShardQ"
@@ -38,13 +40,11 @@ class Batch:
             self._shard.exchange_topk(indices, top_k)
 
     def _prefills(self, page: int) -> Iterator[Rows]:
-        """In a chunk, each row has the range of its keys among those of all the chunk's requests."""
+        """Each row of a chunk has the range of its keys among those of the chunk's requests."""
         for chunk in self.metadata.prefill.chunks if self.metadata.prefill else []:
             own = chunk.token_start, chunk.token_end, chunk.cu_seqlen_ks, chunk.cu_seqlen_ke
-            start, end, first_keys, end_keys = (
-                (self._shard.narrow(chunk) or (0, 0, None, None)) if self._shard else own
-            )
-            if start < end:
+            if narrowed := self._shard.narrow(chunk) if self._shard else own:
+                start, end, first_keys, end_keys = narrowed
                 bounds = torch.searchsorted(first_keys, chunk.cu_seq_lens, out_int32=True)
                 lengths = (end_keys - first_keys)[bounds[1:] - 1]
                 table = chunk.block_table[:, : -(-chunk.max_seqlen_k // page)]

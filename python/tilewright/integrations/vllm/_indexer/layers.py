@@ -15,7 +15,11 @@ from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm import _report
 
 PART = "the indexer's top-k"
-_LAYER, _CALLER, _FUNCTION = "DeepseekV32Attention", "_sparse_indexer_and_attn", "sparse_attn_indexer"
+_LAYER, _CALLER, _FUNCTION = (
+    "DeepseekV32Attention",
+    "_sparse_indexer_and_attn",
+    "sparse_attn_indexer",
+)
 
 
 def adopt(model: nn.Module, patch: Callable[[object, str, object], None]) -> None:

@@ -55,9 +55,9 @@ class Selection:
         current = self._batch
         if current is None or current.metadata is not metadata:
             current = self._batch = batch.Batch(metadata, pages.shape[1])
-        for rows, *paging in current.calls:
+        for rows, table, lengths, bounds in current.calls:
             queries, out = (q[rows], None, weights[rows]), indices[rows, :top_k]
-            tilewright.indexer_topk(*queries, pages, None, *paging, top_k, out=out)
+            tilewright.indexer_topk(*queries, pages, None, table, lengths, bounds, top_k, out=out)
         current.exchange(indices, top_k)
         return indices
 

@@ -1,6 +1,5 @@
 """Has vLLM's own builder describe a small batch, and compares our selection with vLLM's."""
 
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm._indexer import batch, selection
@@ -61,12 +61,16 @@ def describe(indexer: Any, requests: list[tuple[int, int]], device: torch.device
         block_table_tensor=blocks.view(-1, width).to(device, torch.int32),
         slot_mapping=torch.full((sum(counts),), -1, device=device),
     )
-    spec = replace(cache.get_kv_cache_spec(config), block_size=PAGE)
+    spec = MLAAttentionSpec(
+        block_size=PAGE, num_kv_heads=1, head_size=cache.head_dim, dtype=cache.dtype
+    )
     kind = cache.get_attn_backend().get_builder_cls()
     return kind(spec, [cache.prefix], config, device, block_table_width=width).build(0, common)
 
 
-def arguments(indexer: Any, requests: list[tuple[int, int]], device: torch.device) -> dict[str, Any]:
+def arguments(
+    indexer: Any, requests: list[tuple[int, int]], device: torch.device
+) -> dict[str, Any]:
     """As a layer passes them, on a cache of our own."""
     draw, head_dim = Normal(device, torch.float32), indexer.head_dim
     tokens, width = sum(count for count, _ in requests), _count_pages(requests)

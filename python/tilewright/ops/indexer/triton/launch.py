@@ -7,8 +7,8 @@ from torch import Tensor
 from triton import cdiv, knobs
 
 from tilewright._runtime import modes
-from tilewright._runtime.backend import Declined, Launch, do_nothing
-from tilewright._runtime.triton_support import grid, on_device
+from tilewright._runtime.backend import Launch, do_nothing
+from tilewright._runtime.triton_support import grid, on_device, require_e4m3
 from tilewright.ops.indexer import layout, pages
 from tilewright.ops.indexer.calls import (
     Plain,
@@ -102,10 +102,9 @@ def indexer_prolog(call: Prolog) -> Launch[Prolog]:
 
 
 def _served_sizes(w: Plain | Prolog) -> Sizes:
-    device = w.wk.device
-    sizes = served_sizes(device, w.w_proj.shape[1], w.wk.shape[1])
-    if is_fp8(w) and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise Declined(f"the fp8 format needs sm_89 or later, and {device} is older")
+    sizes = served_sizes(w.wk.device, w.w_proj.shape[1], w.wk.shape[1])
+    if is_fp8(w):
+        require_e4m3(w.wk.device)
     return sizes
 
 

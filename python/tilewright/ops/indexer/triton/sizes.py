@@ -1,4 +1,4 @@
-"""What the Triton launchers of both ops work out: sizes, strides and the GPU's limits."""
+"""What the Triton launchers of both ops work out: sizes, alignment and the GPU's limits."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,8 +9,6 @@ from torch import Tensor
 from tilewright._runtime.backend import Declined
 from tilewright._runtime.triton_support import have_aligned_rows, require_triton
 from tilewright.ops.indexer import layout
-from tilewright.ops.indexer.calls import Prolog
-from tilewright.ops.indexer.topk.calls import TopK
 
 MAX_HEADS = 128
 MAX_HEAD_DIM = 256
@@ -56,14 +54,6 @@ def gpu_of(device: torch.device) -> Gpu:
         return H100
     gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs omit the opt-in limit
     return Gpu(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
-
-
-def query_strides(call: Prolog | TopK) -> tuple[int, ...]:
-    return *call.q.stride(), *call.q_scale.stride()[:2], *call.head_weights.stride()
-
-
-def cache_strides(call: Prolog | TopK) -> tuple[int, ...]:
-    return *call.k_cache.stride()[:2], call.k_cache.stride(3), *call.k_scale_cache.stride()[:2]
 
 
 def are_aligned(tensors: Iterable[Tensor]) -> bool:
