@@ -13,7 +13,7 @@ struct Handful {
   RadixKey radix_keys[kKeys];
   int first;
 
-  __device__ int index(int i) const { return first + i / kRunKeys * kRunsApart + i % kRunKeys; }
+  static constexpr int offset(int i) { return i / kRunKeys * kRunsApart + i % kRunKeys; }
 
   // A bit for each key that reaches `floor`.
   __device__ uint32_t marks(RadixKey floor) const {
@@ -23,52 +23,62 @@ struct Handful {
     });
     return marks;
   }
+
+  __device__ void read_four(int i, const RadixKey* source) {
+    const uint4 four = *reinterpret_cast<const uint4*>(source);
+    memcpy(radix_keys + 4 * i, &four, sizeof(four));
+  }
+
+  // What lies past `length` counts as no key.
+  __device__ void read(const RadixKey* span, int length, int start) {
+    first = start;
+    const auto fetch = [&](int i) { read_four(i, span + first + offset(4 * i)); };
+    if (first + offset(kKeys - 1) < length) return unrolled<kKeys / 4>(fetch);
+    unrolled<kKeys / 4>([&](int i) {
+      if (offset(4 * i) < length - first) fetch(i);
+    });
+    unrolled<kKeys>([&](int i) {
+      if (offset(i) >= length - first) radix_keys[i] = kNoKey;
+    });
+  }
 };
 
 class Span {
  public:
-  // Whole runs of keys can be read.
+  // Whole vectors of keys can be read.
   __device__ Span(const RadixKey* radix_keys, int length)
       : radix_keys_(radix_keys), length_(length) {
-    read(own_first());
+    held_.first = -1;
   }
 
   __device__ int length() const { return length_; }
   __device__ RadixKey operator[](int index) const { return radix_keys_[index]; }
 
-  // Calls `visit` with each handful, in which what lies past the end is no key. The next is read
-  // meanwhile, and after the last the first again: a short span never leaves the registers.
+  // Calls `visit` with each handful, up to a multiple of 16 keys. A span of one step is read once.
   template <class Visit>
   __device__ void for_each(Visit visit) {
 #pragma unroll 1
-    for (int first = own_first(); first < length_; first += Handful::kStepKeys) {
-      Handful handful = next_;
-      if (length_ > Handful::kStepKeys)
-        read(first + Handful::kStepKeys < length_ ? first + Handful::kStepKeys : own_first());
-      if (handful.index(Handful::kKeys - 1) >= length_) {
-        unrolled<Handful::kKeys>([&](int i) {
-          if (handful.index(i) >= length_) handful.radix_keys[i] = kNoKey;
-        });
-      }
-      visit(handful);
+    for (int first = threadIdx.x * Handful::kRunKeys; first < round_up(length_, 16);
+         first += Handful::kStepKeys) {
+      if (held_.first != first) held_.read(radix_keys_, length_, first);
+      const int ahead = first + Handful::kStepKeys + threadIdx.x * Handful::kRunKeys;
+      if (ahead < length_) prefetch_line(radix_keys_ + ahead);
+      visit(held_);
     }
   }
 
- private:
-  __device__ static int own_first() { return threadIdx.x * Handful::kRunKeys; }
-
-  __device__ void read(int first) {
-    next_.first = first;
-    unrolled<Handful::kKeys / 4>([&](int i) {
-      if (next_.index(4 * i) >= length_) return;
-      const uint4 four = *reinterpret_cast<const uint4*>(radix_keys_ + next_.index(4 * i));
-      memcpy(next_.radix_keys + 4 * i, &four, sizeof(four));
-    });
+  // A step's worth of keys from all over a longer span, 16 neighbours to a thread.
+  __device__ Handful sample() const {
+    Handful sample;
+    const int first = threadIdx.x * uint32_t(length_ / Handful::kKeys) / kSelectThreads * Handful::kKeys;
+    unrolled<Handful::kKeys / 4>([&](int i) { sample.read_four(i, radix_keys_ + first + 4 * i); });
+    return sample;
   }
 
+ private:
   const RadixKey* const radix_keys_;
   const int length_;
-  Handful next_ = {};
+  Handful held_ = {};
 };
 
 }  // namespace tilewright::indexer::topk
