@@ -27,6 +27,12 @@ def one_query(scores, top_k, device):
     return inputs
 
 
+def force_cluster(blocks, monkeypatch):
+    choose = topk.choose
+    monkeypatch.setattr(topk, "choose", lambda *sizes: choose(*sizes)._replace(cluster=blocks))
+    monkeypatch.setattr(api.TOPK, "_launches", {})
+
+
 # Each row is longer than Triton's shortlist, and 17 in a row can overflow CUDA's lists.
 POSITIONS = torch.arange(2200)
 NOISE = torch.randn(2200, generator=torch.Generator().manual_seed(0))
@@ -56,11 +62,20 @@ def test_rows_longer_than_the_shortlist(name, backend, device):
 @pytest.mark.parametrize("name", ROWS)
 @pytest.mark.parametrize("cluster", [1, 2, 16])
 def test_such_rows_in_clusters_of_any_size(cluster, name, backend, device, monkeypatch):
-    choose = topk.choose
-    monkeypatch.setattr(topk, "choose", lambda *sizes: choose(*sizes)._replace(cluster=cluster))
-    monkeypatch.setattr(api.TOPK, "_launches", {})
+    force_cluster(cluster, monkeypatch)
     for top_k in (300, 9001):
         assert_topk_exact(one_query(ROWS[name].repeat(14)[3:], top_k, device), backend)
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("cluster", [1, 4])
+@pytest.mark.parametrize("bias", [-9, 0, 9])
+def test_a_sample_that_misleads(bias, cluster, backend, device, monkeypatch):
+    """A lone block samples the first 16 of every 64 keys here, which all score `bias` more."""
+    force_cluster(cluster, monkeypatch)
+    scores = NOISE.repeat(15)[:32768] + bias * (torch.arange(32768) % 64 < 16)
+    assert_topk_exact(one_query(scores, 2048, device), backend)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -32,7 +32,7 @@ struct TopKParams {
   int first_token, rows;  // of this batch
   int pitch;
   RadixKey* radix_keys;  // [rows, pitch]
-  uint8_t* marks;        // a bit for each of those, if shared memory may not hold them
+  uint16_t* marks;       // a bit for each of those, if shared memory may not hold them
   int cluster;           // the blocks that select a row
   int knob;
 };
