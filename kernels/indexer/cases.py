@@ -3,13 +3,15 @@
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernels.indexer import checks, plain, reference
+from kernels.indexer import checks, pages, plain, reference
+from kernels.indexer import fp8 as fp8_format
 from kernels.indexer.inputs import Case, Inputs, Search, make_inputs, make_search
-from kernels.workload import Benchmarks, Outputs, Step, Workload
+from kernels.workload import Benchmarks, Outputs, Step, Workload, relative_error
 
 DEEPSEEK = Case(tokens=8, hidden=7168, rank=1536, heads=64, page=128)
 GLM5 = replace(DEEPSEEK, hidden=6144, rank=2048, heads=32, is_neox=False)
@@ -39,9 +41,19 @@ def deepseek_search(sequences: int, new: int, context: int) -> Search:
     return Search(((new, context),) * sequences, top_k=2048, heads=64, page=128)
 
 
+def _prolog_cost(case: Case) -> dict[str, Any]:
+    n, d, mixes = case.heads, case.head_dim, case.hadamard is not None
+    weight_bytes = (case.rank + 4) * n * d + 2 * case.hidden * (d + n) + 4 * d * d * mixes
+    byte_flops = 2 * case.rank * n * d
+    bf16_flops = 2 * case.hidden * (d + n) + 2 * (n + 1) * d * d * mixes
+    return {
+        "bytes_moved": weight_bytes + case.tokens * (2 * case.hidden + case.rank + (n + 1) * d),
+        "flops": case.tokens * (bf16_flops + byte_flops / 2),  # bytes run at twice the rate
+    }
+
+
 def prolog_workload(case: Case, device: torch.device) -> Workload:
     case = replace(case, blocks=512)
-    tokens, n, d = case.tokens, case.heads, case.head_dim
 
     def inputs() -> Inputs:
         made = make_inputs(case, device)
@@ -54,17 +66,50 @@ def prolog_workload(case: Case, device: torch.device) -> Workload:
         run = partial(tilewright.indexer_prolog, **inputs | {"w": w}, backend=backend)
         return lambda: (*run(), inputs["k_cache"], inputs["k_scale_cache"])
 
-    weight_bytes = (case.rank + 4) * n * d + 2 * case.hidden * (d + n) + 4 * d * d
-    int8_flops = 2 * case.rank * n * d
-    bf16_flops = 2 * case.hidden * (d + n) + 2 * (n + 1) * d * d
     return Workload(
-        bytes_moved=weight_bytes + tokens * (2 * case.hidden + case.rank + (n + 1) * d),
-        flops=tokens * (bf16_flops + int8_flops / 2),  # int8 runs at twice the rate
+        **_prolog_cost(case),
         inputs=inputs,
         ours=ours,
         plain=lambda inputs: partial(plain.prolog, inputs),
         expected=lambda inputs: reference.indexer_prolog(**inputs),
         tolerance=3e-3,
+    )
+
+
+def _dequantised_error(got: Outputs, expected: Outputs) -> float:
+    def values(written: Outputs) -> list[Tensor]:
+        q, head_weights, cache = written
+        return [q.float() * head_weights[..., None], torch.mul(*pages.parts(cache))]
+
+    return relative_error(values(got), values(expected))
+
+
+def prolog_fp8_workload(engine: str, tokens: int, device: torch.device) -> Workload:
+    """With the table, the scales and the Hadamard product of that engine."""
+    sizes = replace(DEEPSEEK, tokens=tokens, page=64, blocks=1024, hadamard="real")
+    case = fp8_format.Case(sizes)
+    if engine == "vllm":
+        sizes = replace(sizes, hadamard=None)
+        case = fp8_format.Case(sizes, table_dtype=torch.bfloat16, power_of_two=True)
+
+    def inputs() -> Inputs:
+        made = fp8_format.make_inputs(case, device)
+        made["k_cache"].zero_()
+        return made | {"q_norm_scale": made["q_norm_scale"].T.contiguous().T}  # as quantisers do
+
+    def ours(tilewright: ModuleType, inputs: Inputs, backend: str | None) -> Step:
+        w = tilewright.IndexerWeights.pack(*inputs["w"], backend=backend)
+        run = partial(tilewright.indexer_prolog, **inputs | {"w": w}, backend=backend)
+        return lambda: (*run()[::2], inputs["k_cache"])
+
+    return Workload(
+        **_prolog_cost(sizes),
+        inputs=inputs,
+        ours=ours,
+        plain=lambda inputs: partial(plain.prolog_fp8, inputs),
+        expected=fp8_format.indexer_prolog,
+        error=_dequantised_error,
+        tolerance=3e-2,  # another rounding to bf16 moves a few codes in a hundred, by 6% or more
     )
 
 
@@ -107,6 +152,7 @@ def _prolog(tokens: int, device: torch.device) -> Workload:
     return prolog_workload(replace(DEEPSEEK, tokens=tokens), device)
 
 
+_PROLOG_TOKENS = (8, 16, 512, 4096, 8192)
 # Steps of an engine, as (sequences, new tokens each, context).
 _SERVED = {
     "decode_1x1_128k": (1, 1, 131072),
@@ -118,7 +164,12 @@ _SERVED = {
 }
 
 BENCHMARKS: Benchmarks = {
-    **{f"prolog_t{tokens}": partial(_prolog, tokens) for tokens in (8, 16, 512, 4096, 8192)},
+    **{f"prolog_t{tokens}": partial(_prolog, tokens) for tokens in _PROLOG_TOKENS},
+    **{
+        f"prolog_fp8_{engine}_t{tokens}": partial(prolog_fp8_workload, engine, tokens)
+        for engine in ("sglang", "vllm")
+        for tokens in _PROLOG_TOKENS
+    },
     "topk_decode_8x2_64k": partial(topk_workload, 8, 2, 65536),
     "topk_prefill_1x4096_64k": partial(topk_workload, 1, 4096, 65536),
     **{

@@ -40,6 +40,34 @@ def prolog(inputs: Inputs) -> Written:
     return Written(*encode(q.view(-1, heads, head_dim), w.hadamard_q), weights, *caches)
 
 
+def prolog_fp8(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    """For calls with no padding, e4m3 operands in whole blocks, and halves that are rotated."""
+    x, w, slots, cache = inputs["x"], inputs["w"], inputs["slots"], inputs["k_cache"]
+    cos, sin = (inputs[name][inputs["positions"], None] for name in ("cos", "sin"))
+    heads, head_dim, half, page = w.w_proj.shape[1], w.wk.shape[1], cos.shape[-1], cache.shape[1]
+
+    def encode(values: Tensor, hadamard: Tensor | None) -> tuple[Tensor, Tensor]:
+        first, second, rest = values.float().tensor_split([half, 2 * half], dim=-1)
+        values = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        values = values if hadamard is None else (values.bfloat16() @ hadamard).float()
+        scale = values.abs().amax(-1, keepdim=True).clamp_min(1e-4) / 448
+        scale = scale.log2().ceil().exp2() if inputs["power_of_two"] else scale
+        return (values / scale).to(torch.float8_e4m3fn), scale
+
+    q_norm = inputs["q_norm"].float() * inputs["q_norm_scale"].repeat_interleave(128, 1)
+    w_qb = w.w_qb.float() * w.w_qb_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    q = (q_norm.bfloat16() @ w_qb.bfloat16()).view(-1, heads, head_dim)
+    q, q_scale = encode(q, w.hadamard_q)
+    norm = (w.ln_gamma.float(), w.ln_beta.float(), inputs["eps"])
+    k = torch.layer_norm((x @ w.wk).float(), [head_dim], *norm)
+    regions = cache.flatten(1).split([page * head_dim, page * 4], dim=1)
+    for region, values in zip(regions, encode(k[:, None], w.hadamard_k), strict=True):
+        region.unflatten(1, (page, -1))[slots // page, slots % page] = values[:, 0].view(
+            torch.uint8
+        )
+    return q, (x @ w.w_proj).float() * (heads * head_dim) ** -0.5 * q_scale[..., 0], cache
+
+
 def score(q: Tensor, weights: Tensor, own: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
     """Of some queries, at the positions `own`, against all the keys of their sequence."""
     product = _int8_product if keys.dtype == torch.int8 else _fp32_product

@@ -312,3 +312,14 @@ def test_the_indexers_formulas_trace_whole_and_are_right(bench, monkeypatch):
     monkeypatch.setattr(rivals.indexer, "_compile", quickly)
     _, rows = bench("indexer", "--backend", "torch", against=["compile"])
     assert [(list(row["rivals"]), row["failures"]) for row in rows] == [(["torch.compile"], {})] * 2
+
+
+def test_the_fp8_prologs_formulas_are_right(bench, monkeypatch):
+    small = replace(indexer_cases.DEEPSEEK, hidden=128, rank=256, heads=2)
+    monkeypatch.setattr(indexer_cases, "DEEPSEEK", small)
+    names = ("prolog_fp8_sglang_t8", "prolog_fp8_vllm_t8")
+    monkeypatch.setattr(
+        indexer_cases, "BENCHMARKS", {n: indexer_cases.BENCHMARKS[n] for n in names}
+    )
+    _, rows = bench("indexer", "--backend", "torch")
+    assert [row["failures"] for row in rows] == [{}] * 2

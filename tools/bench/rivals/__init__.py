@@ -15,7 +15,14 @@ import torch
 
 from kernels.gemm.cases import library_product
 from kernels.workload import Step
-from tools.bench.rivals import gated_delta_rule, indexer, indexer_topk, lora, qknorm_rope
+from tools.bench.rivals import (
+    gated_delta_rule,
+    indexer,
+    indexer_prolog,
+    indexer_topk,
+    lora,
+    qknorm_rope,
+)
 
 SetUp = Callable[[Sequence[Any]], Sequence[Step]]
 
@@ -74,6 +81,12 @@ CONTESTS = [
         "GEMM",
         "gemm/(?!experts|fused|grouped|mixed|quantize|int4)",
         {"cublas": lambda sets: [*map(library_product, sets)]},
+    ),
+    Contest(
+        "Indexer, prolog in fp8", "indexer/prolog_fp8_sglang", {"sglang": indexer_prolog.sglang}
+    ),
+    Contest(
+        "Indexer, prolog in fp8, unmixed", "indexer/prolog_fp8_vllm", {"vllm": indexer_prolog.vllm}
     ),
     Contest("Indexer, prolog", "indexer/prolog", {"compile": indexer.compiled_prolog}),
     Contest(
