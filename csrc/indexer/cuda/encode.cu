@@ -11,13 +11,16 @@
 namespace tilewright::indexer {
 namespace {
 
+// Named barriers. The first ones are the consumers' own.
+enum NamedBarrier { kBarriersReady = 1 + kConsumers, kKeysFinished };
+
 // The consumers and the producer's warp.
 constexpr int kKeyThreads = (kProducerWarp + 1) * kWarpSize;
 constexpr int kFirstFoldWarp = kProducerWarp + 2;
 
 static_assert(kKeySmemRows <= kPipelineRows);
 
-template <class T, bool kNeox, bool kDirect>
+template <class T, bool kNeox, bool kMixes, int kVariant>
 __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ EncodeParams p) {
   __shared__ QueryMemory memory;
   __shared__ KeyBarriers keys;
@@ -27,16 +30,16 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
   if (late_block >= 0 || p.m_tiles > 1) pdl_launch_dependents();
   if (warp >= kProducerWarp) {
     if (warp == kProducerWarp + 1 && elect_one()) {
-      prefetch_tensor_maps(p.weights, p.q_norm, p.hadamard);
+      prefetch_tensor_maps(p.weights, p.q_norm, p.cos, p.sin, p.hadamard);
     }
     warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp > kProducerWarp) {
       named_barrier_sync(kBarriersReady, kThreads);
-      if (!kDirect && warp >= kFirstFoldWarp) return copy_angles<T>(p, memory, warp - kFirstFoldWarp);
-      if (kIsInt8<T> || (kDirect && warp < kFirstFoldWarp)) return;
-      return fold_head_weights(p, memory.progress, kDirect ? warp - kFirstFoldWarp : 0, kDirect ? 2 : 1);
+      const int consumer = warp - kFirstFoldWarp;
+      if (!kIsInt8<T> && consumer >= 0) fold_head_weights(p, memory.progress[consumer], consumer);
+      return;
     }
-    memory.init(), keys.init();
+    memory.init(!kIsInt8<T>), keys.init();
     fence_barrier_init();
     __syncwarp();
     named_barrier_arrive(kBarriersReady, kThreads);
@@ -47,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
       __syncwarp();
       named_barrier_sync(kKeysFinished, kKeyThreads);
     }
-    load_queries<T, kDirect>(p, memory);
+    load_queries<T, kMixes>(p, memory);
     pdl_launch_dependents();
   } else {
     warpgroup_reg_alloc<kConsumerRegisters>();
@@ -59,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
       fence_async_proxy();
       named_barrier_arrive(kKeysFinished, kKeyThreads);
     }
-    QueryConsumer<T, kNeox, kDirect>(p, memory, consumer).run();
+    QueryConsumer<T, kNeox, kMixes, kVariant>(p, memory, consumer).run();
   }
 }
 
@@ -71,8 +74,12 @@ Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands) {
   constexpr int kBytes = kQueryRows * SmemTile::kRowBytes + SmemTile::kAlignment;
   const auto function = for_operands(operands, [&](auto value) {
     using T = decltype(value);
-    if (p.lag & 8) return p.rope.is_neox ? encode<T, true, true> : encode<T, false, true>;
-    return p.rope.is_neox ? encode<T, true, false> : encode<T, false, false>;
+    if constexpr (kIsFp8<T>) {
+      if (p.lag & 1) return p.mixes_queries ? encode<T, true, true, 1> : encode<T, true, false, 1>;
+    }
+    const Kernel<EncodeParams>::Function variants[2][2] = {
+        {encode<T, false, false, 0>, encode<T, false, true, 0>}, {encode<T, true, false, 0>, encode<T, true, true, 0>}};
+    return variants[p.rope.is_neox][p.mixes_queries];
   });
   return {function, {p.plan.blocks, kThreads, kBytes}};
 }

@@ -49,7 +49,7 @@ def sglang(sets: Sequence[Inputs]) -> list[Step]:
     package = "sglang.kernels.ops.attention.dsa"
     store = importlib.import_module(f"{package}.indexer_k").fused_k_indexer_norm_rope_store
     encode = importlib.import_module(f"{package}.indexer_q").fused_q_indexer_rope_first_quant
-    spare = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    spare = torch.cuda.Stream()
 
     def step(layer: _Layer) -> Sequence[Tensor]:
         main, q = torch.cuda.current_stream(), layer.new_queries()

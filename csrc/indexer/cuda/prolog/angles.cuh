@@ -82,37 +82,38 @@ __device__ __forceinline__ Angles<T, kNeox> load_angles(const Rope& rope, SmemTi
 template <class T>
 class AngleCopier {
  public:
-  __device__ AngleCopier(const Rope& rope, Tile tile) : rope_(rope) {
-    unrolled<kRuns>([&](int run) {
-      const int row = min(run * kWarpSize + lane_index(), tile.rows - 1);
-      rows_[run] = Position<T>(rope, tile.first_token + row).row(rope);
-    });
-  }
+  __device__ AngleCopier(const EncodeParams& p, Tile tile)
+      : p_(p), positions_{{p.rope, tile.first_token + row(0)}, {p.rope, tile.first_token + row(1)}} {}
 
-  // Starts the copies of one M tile's `rows`. A position outside the tables gets zeros.
-  __device__ void copy(int rows, SmemTile cos, SmemTile sin) const {
+  // TMA brings the rows of consecutive positions. Any others go four at a time, which is far slower.
+  __device__ void start(SmemTile cos, SmemTile sin, Mbarrier& full) const {
+    const int sources[] = {positions_[0].row(p_.rope), positions_[1].row(p_.rope)};
+    const int first = __shfl_sync(kAllLanes, sources[0], 0);
+    const bool follows = first >= 0 && sources[0] == first + row(0) && sources[1] == first + row(1);
+    if (kIsInt8<T> || __all_sync(kAllLanes, follows)) {
+      if (!elect_one()) return;
+      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&full)),
+                   "r"(2 * p_.plan.rows * SmemTile::kRowBytes) : "memory");
+      tma_load(cos, p_.cos, Coord3{0, first, 0}, full);
+      tma_load(sin, p_.sin, Coord3{0, first, 0}, full);
+      return;
+    }
     const int vector = lane_index() % 8;
-    const bool exists = kIsInt8<T> || rope_.cos.is_wide || vector < 4;
-    unrolled<kRuns>([&](int run) {
-      const int end = min(rows, (run + 1) * kWarpSize);
-#pragma unroll 4
-      for (int first = run * kWarpSize; first < end; first += 4) {
-        const int row = first + lane_index() / 8;
-        const int source = __shfl_sync(kAllLanes, rows_[run], row);
-        const auto copy_row = [&](SmemTile target, const TensorView<const char>& angles) {
-          const char* start = angles.data + max(source, 0) * angles.strides[0];
-          cp_async(target.vector(row, vector), start + 16 * vector, source < 0 ? 0 : 16);
-        };
-        if (exists) copy_row(cos, rope_.cos), copy_row(sin, rope_.sin);
-      }
-    });
+#pragma unroll 2
+    for (int row = lane_index() / 8; row < round_up(p_.plan.rows, 4); row += 4) {
+      const int source = __shfl_sync(kAllLanes, row < kWarpSize ? sources[0] : sources[1], row);
+      if (!p_.rope.cos.is_wide && vector >= 4) continue;
+      cp_async(cos.vector(row, vector), angles_of(p_.rope.cos, source) + 16 * vector);
+      cp_async(sin.vector(row, vector), angles_of(p_.rope.sin, source) + 16 * vector);
+    }
+    cp_async_hold(full);
   }
 
  private:
-  static constexpr int kRuns = kMTileRows / kWarpSize;
+  __device__ int row(int run) const { return min(run * kWarpSize + lane_index(), p_.plan.rows - 1); }
 
-  const Rope& rope_;
-  int rows_[kRuns];
+  const EncodeParams& p_;
+  const Position<T> positions_[2];
 };
 
 }  // namespace tilewright::indexer

@@ -120,6 +120,14 @@ class Prolog : public PrologBinding<PrologParams> {
     const Tensor q_norm = tensor("q_norm");
     p.steps = round_up(count_steps(q_norm), operands() == Operands::kE4m3 ? kTurnSteps : 1);
     bind_map(p.q_norm, q_norm, p.plan.rows), bind_scales(p.scales);
+    bind_angles(p.cos, tensor("cos")), bind_angles(p.sin, tensor("sin"));
+  }
+
+  // As bytes.
+  void bind_angles(CUtensorMap& map, const Tensor& x) {
+    if (!x.size(0)) return;
+    const int64_t width = x.size(1) * x.itemsize, pitch = x.stride(0) * x.itemsize;
+    bind(map, x, map_matrices(1, {1, x.size(0), width}, 0, pitch, params_.encode.plan.rows));
   }
 
   // The first kernel prefetches those of both.

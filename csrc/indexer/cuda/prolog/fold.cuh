@@ -8,12 +8,12 @@
 
 namespace tilewright::indexer {
 
-// How far a block's consumers are, told by the units that they have `left`. They may be any number
-// of units ahead of a waiting warp, so each barrier serves once: at 0, 1, 2, 4, 8 and so on.
+// How far a consumer is, told by the units that it has `left`. It may be any number of
+// units ahead of a waiting warp, so each barrier serves once: at 0, 1, 2, 4, 8 and so on.
 class Progress {
  public:
   // For one whole warp.
-  __device__ void init() { barriers_[lane_index()].init(kConsumers * kConsumerWarps); }
+  __device__ void init() { barriers_[lane_index()].init(kConsumerWarps); }
 
   __device__ void report(int left) {
     if ((left & (left - 1)) == 0) barrier(left).arrive_as_warp();
@@ -27,39 +27,51 @@ class Progress {
   Mbarrier barriers_[kWarpSize];
 };
 
-// For one whole warp, which has that M tile of each unit.
-__device__ __forceinline__ void fold_head_weights(const EncodeParams& p, Progress& progress, int first_m, int step_m) {
-  constexpr int kRows = kMTileRows / kWarpSize;
+// Of a token, in order, with several loads at a time.
+__device__ __forceinline__ float add_weight_parts(const EncodeParams& p, int token, int head) {
+  constexpr int kAtOnce = 8;
+  const float* terms = p.sums + int64_t{token} * p.parts * kSumColumns + place_of_sum(kHeadDim + head);
+  float sum = 0;
+#pragma unroll 1
+  for (int left = p.parts; left > 0; left -= kAtOnce, terms += kAtOnce * kSumColumns) {
+    float own[kAtOnce] = {};
+    unrolled<kAtOnce>([&](int i) {
+      if (i < left) own[i] = terms[i * kSumColumns];
+    });
+    unrolled<kAtOnce>([&](int i) { sum += own[i]; });
+  }
+  return sum;
+}
+
+// For one whole warp, which follows that consumer.
+__device__ __forceinline__ void fold_head_weights(const EncodeParams& p, Progress& progress,
+                                                  int consumer) {
+  constexpr int kRuns = 2 * kMTileRows / kWarpSize;
   const Schedule schedule(p);
   const int units = schedule.size();
   pdl_wait();
 #pragma unroll 1
-  for (int i = first_m; i < 2 * units; i += step_m) {
-    const int n = i / 2, m_tile = i % 2;
+  for (int n = consumer; n < units; n += kConsumers) {
     const Unit unit = schedule[n];
-    if (m_tile >= unit.m_tiles) continue;
-    const Tile tile = unit.m_tile(p, m_tile);
-    const auto row = [&](int i) { return i * kWarpSize + lane_index(); };
-    const int64_t pitch = p.parts * kSumColumns;
-    const float* terms =
-        p.sums + (tile.first_token + row(0)) * pitch + place_of_sum(kHeadDim + unit.head);
-    float sums[kRows] = {};
-#pragma unroll 4
-    for (int part = 0; part < p.parts; ++part, terms += kSumColumns) {
-      unrolled<kRows>(
-          [&](int i) { sums[i] += tile.owns(row(i)) ? __ldcg(terms + i * kWarpSize * pitch) : 0; });
-    }
-    progress.wait(units - 1 - n);
-    const auto weight = [&](int i) {
-      return &Row{uint32_t(tile.first_token + row(i)), uint32_t(unit.head)}.scale<float>(p.queries);
+    int tokens[kRuns];  // or -1
+    float weights[kRuns];
+    unrolled<kRuns>([&](int run) {
+      const Tile tile = unit.m_tile(p, run / 2);
+      const int row = run % 2 * kWarpSize + lane_index();
+      tokens[run] = run / 2 < unit.m_tiles && tile.owns(row) ? tile.first_token + row : -1;
+      if (tokens[run] >= 0) weights[run] = head_weight(p, add_weight_parts(p, tokens[run], unit.head));
+    });
+    const auto scale = [&](int run) -> float& {
+      return Row{uint32_t(tokens[run]), uint32_t(unit.head)}.scale<float>(p.queries);
     };
-    float scales[kRows];
-    unrolled<kRows>([&](int i) { scales[i] = tile.owns(row(i)) ? __ldcg(weight(i)) : 0; });
-    unrolled<kRows>([&](int i) {
-      if (tile.owns(row(i))) *weight(i) = head_weight(p, sums[i]) * scales[i];
+    progress.wait((units - 1 - n) / kConsumers);
+    float scales[kRuns];
+    unrolled<kRuns>([&](int run) { scales[run] = tokens[run] >= 0 ? scale(run) : 0; });
+    unrolled<kRuns>([&](int run) {
+      if (tokens[run] >= 0) scale(run) = weights[run] * scales[run];
     });
   }
-  if (p.trace && lane_index() == 0 && !first_m) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory"); p.trace[blockIdx.x * 64 + 31] = t; }
+  if (p.trace && lane_index() == 0) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory"); p.trace[blockIdx.x * 64 + 32 * consumer + 31] = t; }
 }
 
 }  // namespace tilewright::indexer

@@ -58,10 +58,10 @@ class Head {
   template <bool kNeox>
   __device__ void rotate(const Angles<T, kNeox>& angles) {
     constexpr int kGap = kRope / 16;
-    Head old = *this;
+    Accumulator<kHeadDim> old = values;
     unrolled<kRope / 4>([&](int i) {
       const int half = i % 2, quad = i / 2;
-      const float *own = old.pair(half, quad), *other = old.pair(half, quad ^ kGap);
+      const float *own = &old[4 * quad + 2 * half], *other = &old[4 * (quad ^ kGap) + 2 * half];
       const float2 across = quad < kGap ? float2{-other[0], -other[1]} : float2{other[0], other[1]};
       const float2 partners = kNeox ? across : float2{-own[1], own[0]};
       const float2 cos = angles.of(false, half, quad), sin = angles.of(true, half, quad);
@@ -71,17 +71,21 @@ class Head {
   }
 
   // The order of `map_hadamard` leaves each thread whole vectors of codes.
-  __device__ void mix(SmemTile matrix) {
-    Fragment blocks[kBlocks];
-    unrolled<kBlocks>([&](int b) { blocks[b] = rounded<bf16>(values, b); });
-    fence_operands(blocks);
+  __device__ void begin_mix(Accumulator<kHeadDim>& mixed, SmemTile matrix) {
+    unrolled<kBlocks>([&](int b) { blocks_[b] = rounded<bf16>(values, b); });
+    fence_operands();
     warpgroup_arrive();
     unrolled<kBlocks>([&](int b) {
-      wgmma<bf16>(values, blocks[b], columns_of(matrix.below(b / 4 * kHeadDim), b % 4), b > 0);
+      wgmma<bf16>(mixed, blocks_[b], columns_of(matrix.below(b / 4 * kHeadDim), b % 4), b > 0);
     });
     warpgroup_commit_batch();
+  }
+
+  __device__ void end_mix(Accumulator<kHeadDim>& mixed) {
     warpgroup_wait();
-    fence_operands(blocks);
+    fence_operands();
+    mixed.fence_operand();
+    values = mixed;
   }
 
   // That of this lane's own row. One that is not `wanted` may hold anything, and must not send the
@@ -129,13 +133,14 @@ class Head {
     return larger(even, odd);
   }
 
-  __device__ void fence_operands(Fragment (&blocks)[kBlocks]) {
-    values.fence_operand();
+  __device__ void fence_operands() {
     unrolled<kBlocks>([&](int b) {
-      uint32_t* v = blocks[b].pairs;
+      uint32_t* v = blocks_[b].pairs;
       asm volatile("" : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3])::"memory");
     });
   }
+
+  Fragment blocks_[kBlocks];  // while it is mixed
 };
 
 }  // namespace tilewright::indexer

@@ -118,7 +118,9 @@ class KeyConsumer {
     key.rotate(angles);
     if (p_.mixes_keys) {
       hadamard_full_.wait(0);
-      key.mix({uint32_t(uniform(key_hadamard().address))});
+      Accumulator<kHeadDim> mixed;
+      key.begin_mix(mixed, {uint32_t(uniform(key_hadamard().address))});
+      key.end_mix(mixed);
     }
     store_key(key, m_tile_row(own_half) < tokens ? slot : -1);
     if constexpr (kIsInt8<T>) store_head_weights(first, tokens);

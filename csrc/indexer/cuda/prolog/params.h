@@ -92,7 +92,7 @@ struct OperandScales {
 };
 
 struct EncodeParams : FinishParams {
-  CUtensorMap q_norm, weights, hadamard;
+  CUtensorMap q_norm, weights, cos, sin, hadamard;
   QueryPlan plan;
   OperandShape pipeline;
   OperandScales scales;

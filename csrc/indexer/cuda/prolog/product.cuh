@@ -1,4 +1,4 @@
-// A consumer's M tile of `q_norm` times a head of `w_qb`, scaled, for each type of operands.
+// A unit's M tiles of `q_norm` times its head of `w_qb`, scaled, for each type of operands.
 #pragma once
 
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
@@ -7,10 +7,8 @@
 
 namespace tilewright::indexer {
 
-// Named barriers. The first ones are the consumers' own.
-enum NamedBarrier { kBarriersReady = 1 + kConsumers, kKeysFinished, kLastSteps, kAngleStage, kAnglesStarted };
-
 // Block scales come a turn of steps at a time, one turn ahead. Lane t of each four loads step t's.
+template <int kMTiles>
 class TurnFactors {
  public:
   struct OfStep {
@@ -19,157 +17,167 @@ class TurnFactors {
     __device__ float operator[](int i) const { return of_rows[i / 2 % 2]; }
   };
 
-  __device__ TurnFactors(const OperandScales& scales, const int (&tokens)[2], int head)
-      : scales_(scales), tokens_{tokens[0], tokens[1]}, head_(head) {
+  __device__ TurnFactors(const OperandScales& scales, const int (&tokens)[2 * kMTiles], int head)
+      : scales_(scales), tokens_(tokens), head_(head) {
     load(0);
   }
 
   __device__ void begin_turn(int first_step) {
-    unrolled<2>([&](int half) { factors_[half] = of_tokens_[half] * of_head_; });
+    unrolled<2 * kMTiles>([&](int i) { factors_[i] = of_tokens_[i] * of_head_; });
     load(first_step + kTurnSteps);
   }
 
-  __device__ OfStep operator[](int step) const {
-    const auto of_row = [&](int half) { return __shfl_sync(kAllLanes, factors_[half], step, 4); };
-    return {of_row(0), of_row(1)};
+  __device__ OfStep of(int step, int m_tile) const {
+    const float* own = factors_ + 2 * m_tile;
+    return {__shfl_sync(kAllLanes, own[0], step, 4), __shfl_sync(kAllLanes, own[1], step, 4)};
   }
 
  private:
+  // Steps past the last multiply zeros.
   __device__ void load(int first_step) {
-    const int step = first_step + lane_part();
+    const int step = min(first_step + lane_part(), scales_.blocks - 1);
     const TensorView<const float>& view = scales_.of_tokens;
-    of_head_ = of_tokens_[0] = of_tokens_[1] = 0;
-    if (step >= scales_.blocks) return;
+    const float* of_step = view.data + step * view.strides[1];
     of_head_ = __ldcg(scales_.of_weights + head_ * scales_.blocks + step);
-    unrolled<2>([&](int half) {
-      of_tokens_[half] =
-          __ldcg(view.data + tokens_[half] * view.strides[0] + step * view.strides[1]);
-    });
+    unrolled<2 * kMTiles>(
+        [&](int i) { of_tokens_[i] = __ldcg(of_step + tokens_[i] * view.strides[0]); });
   }
 
   const OperandScales& scales_;
-  const int tokens_[2], head_;
-  float of_tokens_[2], of_head_, factors_[2];
+  const int (&tokens_)[2 * kMTiles];
+  const int head_;
+  float of_tokens_[2 * kMTiles], of_head_, factors_[2 * kMTiles];
 };
 
-template <class T>
+// Only one consumer feeds the tensor cores at a time. `await_turn()` returns when this one may, and
+// it calls `pass_turn()` once it has asked for its last MMA.
+template <class T, int kMTiles, int kPieceColumns>
 class Product {
  public:
-  __device__ Product(const EncodeParams& p, OperandPipeline& at, Unit unit, int m_tile)
-      : p_(p),
-        at_(at),
-        head_(unit.head),
-        first_row_(uniform(m_tile * m_tile_pitch(p.plan))),
-        meeting_(unit.m_tiles == 1 || (p.lag & 7) == 0 ? -1 : max(p.steps - 1 - m_tile * ((p.lag & 7) - 1), 0)) {
-    const Tile tile = unit.m_tile(p, m_tile);
-    unrolled<2>(
-        [&](int half) { tokens_[half] = tile.first_token + min(m_tile_row(half), tile.rows - 1); });
+  __device__ Product(const EncodeParams& p, OperandPipeline& at, Unit unit)
+      : p_(p), at_(at), head_(unit.head), pitch_(uniform(m_tile_pitch(p.plan))) {
+    unrolled<2 * kMTiles>([&](int i) {
+      const Tile tile = unit.m_tile(p, i / 2);
+      tokens_[i] = tile.first_token + min(m_tile_row(i % 2), tile.rows - 1);
+    });
   }
 
   // `column_scales` is the consumer's own shared memory.
-  template <class Near>
-  __device__ void into(Head<T>& head, float (&column_scales)[kHeadDim], Near near) {
+  template <class Turn>
+  __device__ void into(Head<T> (&heads)[kMTiles], float (&column_scales)[kHeadDim], Turn turn) {
     if constexpr (kIsInt8<T>) {
-      multiply_and_scale(head, column_scales, near);
+      multiply_and_scale(heads, column_scales, turn);
     } else if constexpr (kIsFp8<T>) {
-      multiply_blocks(head.values, near);
+      multiply_blocks(heads, turn);
     } else {
-      multiply(head.values, near);
+      Accumulator<kHeadDim> acc[kMTiles] = {};
+      multiply(acc, turn);
+      unrolled<kMTiles>([&](int m) { heads[m].values = acc[m]; });
     }
   }
 
  private:
-  // Where both consumers multiply, the second holds back its last steps. Each then multiplies
-  // during some of the other's encoding.
-  __device__ void await_step(int step) const {
-    if (step == meeting_) named_barrier_sync(kLastSteps, kConsumers * kWarpgroupSize);
-    at_.consumer_wait();
-  }
-
-  template <class Acc>
-  __device__ void issue(Acc& acc, bool add) const {
-    wgmma_tiles<T>(acc, columns_of(at_.tokens().below(first_row_)), columns_of(at_.weights()), add);
-  }
-
-  // Returns the barrier that frees the stage.
-  __device__ Mbarrier* leave_step() {
-    Mbarrier* empty = &at_.stage().empty;
-    at_.advance();
-    return empty;
-  }
-
-  template <class Near>
-  __device__ void multiply(Accumulator<kHeadDim, Sum<T>>& acc, Near near) {
-    acc = {};
-    acc.fence_operand();
+  // The bookkeeping goes between a stage's MMAs.
+  template <class Turn>
+  __device__ void multiply(Accumulator<kHeadDim, Sum<T>> (&acc)[kMTiles], Turn turn) {
+    unrolled<kMTiles>([&](int m) { acc[m].fence_operand(); });
+    turn.await();
     Mbarrier* previous = nullptr;
+    KMajorDescriptor tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
+    const auto multiply_columns = [&](int k) {
+      unrolled<kMTiles>([&](int m) {
+        wgmma<T>(acc[m], tokens.advanced(m * pitch_ * SmemTile::kRowBytes).advanced(32 * k),
+                 weights.advanced(32 * k));
+      });
+    };
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
-      await_step(step);
+      at_.consumer_wait();
       warpgroup_arrive();
-      issue(acc, true);
+      multiply_columns(0);
+      multiply_columns(1);
       warpgroup_commit_batch();
-      if (step + 4 == p_.steps) near();
       warpgroup_wait<1>();
       if (step) previous->arrive_as_warp();
-      previous = leave_step();
+      previous = &at_.stage().empty;
+      at_.advance();
+      multiply_columns(2);
+      multiply_columns(3);
+      warpgroup_commit_batch();
+      tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
     }
+    turn.pass();
     warpgroup_wait();
-    acc.fence_operand();
+    unrolled<kMTiles>([&](int m) { acc[m].fence_operand(); });
     previous->arrive_as_warp();
   }
 
-  template <class Near>
-  __device__ void multiply_and_scale(Head<T>& head, float (&column_scales)[kHeadDim], Near near) {
-    const auto& [of_tokens, of_weights, blocks] = p_.scales;
-    const float own_column = of_weights[head_ * kHeadDim + thread_in_group()];
-    const float of_rows[] = {of_tokens.data[tokens_[0] * of_tokens.strides[0]],
-                             of_tokens.data[tokens_[1] * of_tokens.strides[0]]};
+  template <class Turn>
+  __device__ void multiply_and_scale(Head<T> (&heads)[kMTiles], float (&column_scales)[kHeadDim],
+                                     Turn turn) {
+    const TensorView<const float>& view = p_.scales.of_tokens;
+    const float own_column = p_.scales.of_weights[head_ * kHeadDim + thread_in_group()];
+    float of_rows[2 * kMTiles];
+    unrolled<2 * kMTiles>([&](int i) { of_rows[i] = view.data[tokens_[i] * view.strides[0]]; });
     warpgroup_sync();  // the last unit's column scales have been read
-    Accumulator<kHeadDim, int> acc;
-    multiply(acc, near);
+    Accumulator<kHeadDim, int> acc[kMTiles] = {};
+    multiply(acc, turn);
     column_scales[thread_in_group()] = own_column;
     warpgroup_sync();
     const auto* pairs = reinterpret_cast<const float2*>(column_scales) + lane_part();
     unrolled<Head<T>::kQuads>([&](int quad) {
       const float2 two = pairs[4 * quad];
-      unrolled<4>([&](int i) {
-        head.values[4 * quad + i] = acc[4 * quad + i] * of_rows[i / 2] * (i % 2 ? two.y : two.x);
+      unrolled<4 * kMTiles>([&](int i) {
+        const int m = i / 4, at = 4 * quad + i % 4;
+        heads[m].values[at] = acc[m][at] * of_rows[i / 2] * (i % 2 ? two.y : two.x);
       });
     });
   }
 
-  // While one step is multiplied, the one before it is scaled and added.
-  template <class Near>
-  __device__ void multiply_blocks(Accumulator<kHeadDim>& total, Near near) {
-    TurnFactors factors(p_.scales, tokens_, head_);
-    gemm::Fp8Promotion<kHeadDim> parts[2];
-    total = {};
+  // A step goes in pieces. While one is multiplied, the one before it is scaled and added.
+  template <class Turn>
+  __device__ void multiply_blocks(Head<T> (&heads)[kMTiles], Turn turn) {
+    constexpr int kSides = kHeadDim / kPieceColumns, kStepPieces = kMTiles * kSides;
+    constexpr int kPieces = kTurnSteps * kStepPieces;
+    constexpr int kParts = kMTiles == 2 && kSides == 1 ? 1 : 2;
+    TurnFactors<kMTiles> factors(p_.scales, tokens_, head_);
+    gemm::Fp8Promotion<kPieceColumns> parts[kParts];
+    unrolled<kMTiles>([&](int m) { heads[m].values = {}, heads[m].values.fence_operand(); });
+    turn.await();
 #pragma unroll 1
     for (int first = 0; first < p_.steps; first += kTurnSteps) {
-      const auto start = [&](int i) {
-        await_step(first + i);
-        parts[i % 2].start([&](auto& part) { issue(part, false); });
-        return leave_step();
+      Mbarrier* empty[2];
+      const auto start = [&](int piece) {
+        const int m = piece / kSides % kMTiles, side = piece % kSides;
+        if (piece % kStepPieces == 0) at_.consumer_wait();
+        parts[piece % kParts].start([&](auto& part) {
+          wgmma_tiles<T>(part, columns_of(at_.tokens()).advanced(m * pitch_ * SmemTile::kRowBytes),
+                         columns_of(at_.weights()).advanced(side * kPieceColumns * SmemTile::kRowBytes), false);
+        });
+        if ((piece + 1) % kStepPieces) return;
+        empty[piece / kStepPieces % 2] = &at_.stage().empty;
+        at_.advance();
+        if (piece + 1 == kPieces && first + kTurnSteps == p_.steps) turn.pass();
       };
-      Mbarrier* next = start(0);
-      unrolled<kTurnSteps>([&](int i) {
-        Mbarrier* const empty = next;
-        if (i + 1 < kTurnSteps) next = start(i + 1);
-        if (i == 0) factors.begin_turn(first);
-        if (i == 1 && first + kTurnSteps == p_.steps) near();
-        const TurnFactors::OfStep own = factors[i];
-        i + 1 < kTurnSteps ? warpgroup_wait<1>() : warpgroup_wait();
-        empty->arrive_as_warp();
-        parts[i % 2].add_to(total.values, own);
+      if (kParts == 2) start(0);
+      typename TurnFactors<kMTiles>::OfStep own;
+      unrolled<kPieces>([&](int piece) {
+        const int step = piece / kStepPieces, m = piece / kSides % kMTiles, side = piece % kSides;
+        const bool overlaps = kParts == 2 && piece + 1 < kPieces;
+        if (kParts == 1 || overlaps) start(piece + kParts - 1);
+        if (piece == 0) factors.begin_turn(first);
+        if (side == 0) own = factors.of(step, m);
+        overlaps ? warpgroup_wait<1>() : warpgroup_wait();
+        if ((piece + 1) % kStepPieces == 0) empty[step % 2]->arrive_as_warp();
+        parts[piece % kParts].add_to(&heads[m].values[side * kPieceColumns / 2], own);
       });
     }
   }
 
   const EncodeParams& p_;
   OperandPipeline& at_;
-  const int head_, first_row_, meeting_;
-  int tokens_[2];
+  const int head_, pitch_;
+  int tokens_[2 * kMTiles];
 };
 
 }  // namespace tilewright::indexer

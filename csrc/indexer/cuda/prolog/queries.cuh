@@ -1,7 +1,8 @@
 // The queries of a block's units. A unit is a stage for each step of K, and then one with its
 // cosines in place of the tokens, and its sines in place of the weights.
 //
-// Each consumer has one M tile of a double unit, and every second single unit.
+// Each consumer has every second unit. They take turns at the pipeline, so that one encodes its
+// result while the other multiplies.
 #pragma once
 
 #include "csrc/indexer/cuda/prolog/fold.cuh"
@@ -12,13 +13,15 @@ namespace tilewright::indexer {
 struct QueryMemory {
   Stages stages;
   Mbarrier hadamard_full;
-  Progress progress;
+  Mbarrier turns[kConsumers];  // the other consumer has asked for the last MMA of its unit
+  Progress progress[kConsumers];
   alignas(8) float column_scales[kConsumers][kHeadDim];
 
   // For one whole warp.
-  __device__ void init() {
-    indexer::init(stages, kConsumers);
-    progress.init();
+  __device__ void init(bool folds) {
+    indexer::init(stages, 1);
+    if (lane_index() < kConsumers) turns[lane_index()].init(kWarpgroupSize);
+    if (folds) progress[0].init(), progress[1].init();
     if (lane_index() == 0) hadamard_full.init(1);
   }
 };
@@ -28,14 +31,15 @@ constexpr int kQueryRows = kPipelineRows + 2 * kHeadDim;
 
 __device__ __forceinline__ SmemTile hadamard_smem() { return smem_base().below(kPipelineRows); }
 
-template <class T, bool kDirect>
+template <class T, bool kMixes>
 __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory) {
   const Schedule schedule(p);
-  const int pitch = m_tile_pitch(p.plan), units = schedule.size();
+  const int pitch = m_tile_pitch(p.plan);
   OperandPipeline at(memory.stages, p.pipeline);
-  for (int n = 0; n < units; ++n) {
+  for (int n = 0; schedule.has(n); ++n, at.advance()) {
     const Unit unit = schedule[n];
     const Tile first = unit.m_tile(p, 0), second = unit.m_tile(p, 1);
+    const AngleCopier<T> angles[] = {{p, first}, {p, second}};
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, at.advance()) {
       const int k = step * (kStageBytes / sizeof(T));
@@ -48,35 +52,17 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
         }
       }
     }
-    if (p.mixes_queries && n == 0 && elect_one()) {
+    if (kMixes && n == 0 && elect_one()) {
       load_hadamard(hadamard_smem(), p.hadamard, 0, memory.hadamard_full);
     }
-    if constexpr (!kDirect) {
-      at.Pipeline::producer_acquire();
-      named_barrier_sync(kAngleStage, 96);
-      at.advance();
-    }
+    Mbarrier& full = at.Pipeline::producer_acquire();
+    angles[0].start(at.tokens(), at.weights(), full);
+    if (unit.m_tiles == 2) angles[1].start(at.tokens().below(pitch), at.weights().below(pitch), full);
+    full.arrive_as_warp();
   }
 }
 
-template <class T>
-__device__ __forceinline__ void copy_angles(const EncodeParams& p, QueryMemory& memory, int m_tile) {
-  const Schedule schedule(p);
-  const int pitch = m_tile * m_tile_pitch(p.plan), units = schedule.size();
-  OperandPipeline at(memory.stages, p.pipeline);
-  for (int n = 0; n < units; ++n, at.advance()) {
-    const Unit unit = schedule[n];
-    const AngleCopier<T> angles(p.rope, unit.m_tile(p, m_tile));
-    at.skip(p.steps);
-    named_barrier_sync(kAngleStage, 96);
-    if (m_tile < unit.m_tiles && !(p.lag & 32)) angles.copy(p.plan.rows, at.tokens().below(pitch), at.weights().below(pitch));
-    cp_async_hold(at.stage().full);
-    named_barrier_sync(kAnglesStarted, 64);
-    if (!m_tile && elect_one()) at.stage().full.arrive();
-  }
-}
-
-template <class T, bool kNeox, bool kDirect>
+template <class T, bool kNeox, bool kMixes, int kVariant>
 class QueryConsumer {
  public:
   __device__ QueryConsumer(const EncodeParams& p, QueryMemory& memory, int consumer)
@@ -84,76 +70,83 @@ class QueryConsumer {
 
   __device__ void run() {
     const Schedule schedule(p_);
-    const int units = schedule.size();
-#pragma unroll 1
-    for (int n = 0; n < units; ++n) {
+    for (int n = consumer_; schedule.has(n); n += kConsumers) {
+      if (n) at_.skip(p_.steps + 1);
       const Unit unit = schedule[n];
-      if (unit.m_tiles == 2 || n % kConsumers == consumer_) {
-        encode(unit, unit.m_tiles == 2 ? consumer_ : 0, min(n, 4));
-      } else {
-        pass_unit();
-      }
-      if constexpr (!kIsInt8<T>) memory_.progress.report(units - 1 - n);
+      unit.m_tiles == 1 ? encode<1>(n, unit) : encode<2>(n, unit);
     }
   }
 
  private:
-  __device__ void encode(Unit unit, int m_tile, int n) {
-    Head<T> head;
-    STAMP(p_, 2 * blockIdx.x + consumer_, 1 + 5 * n);
-    const Tile tile = unit.m_tile(p_, m_tile);
-    const Position<T> position(p_.rope, tile.first_token + min(m_tile_row(lane_part() % 2), tile.rows - 1));
-    Product<T>(p_, at_, unit, m_tile).into(head, memory_.column_scales[consumer_], [&] {
-      if (kDirect && (p_.lag & 64)) {
-        const TensorView<const char>& table = lane_part() / 2 ? p_.rope.sin : p_.rope.cos;
-        if (const int row = position.row(p_.rope); row >= 0) {
-          if (p_.lag & 128) prefetch_line(table.data + row * table.strides[0]);
-          else asm volatile("prefetch.global.L1 [%0];" ::"l"(table.data + row * table.strides[0]));
-        }
-      }
-    });
-    STAMP(p_, 2 * blockIdx.x + consumer_, 2 + 5 * n);
-    const auto angles = [&] {
-      if constexpr (kDirect) {
-        const int own = p_.lag & 32 ? 0 : position.row(p_.rope);
-        return load_angles<T, kNeox>(p_.rope, {of_row(0, own), of_row(1, own)});
-      } else {
-        at_.consumer_wait();
-        const int row = m_tile * m_tile_pitch(p_.plan);
-        const auto angles = load_angles<T, kNeox>(p_.rope, at_.tokens().below(row), at_.weights().below(row));
-        fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
-        release();
-        return angles;
-      }
-    }();
+  // At the pipeline, for the block's `n`-th unit.
+  struct Turn {
+    const QueryConsumer& own;
+    int n;
 
-    head.template round<0, kRope>();
-    // Mixing rounds the others, and so does quantising to int8.
-    if (!kIsInt8<T> && !p_.mixes_queries) head.template round<kRope, kHeadDim>();
-    head.rotate(angles);
-    if (p_.trace && head.values[31] != 12345.f) STAMP(p_, 2 * blockIdx.x + consumer_, 3 + 5 * n);
-    if (p_.mixes_queries) {
-      memory_.hadamard_full.wait(0);
-      head.mix({uint32_t(uniform(hadamard_smem().address))});
+    __device__ void await() const {
+      if (n) own.memory_.turns[own.consumer_].wait((n - 1) / kConsumers);
+      STAMP(own.p_, 2 * blockIdx.x + own.consumer_, 2 + 5 * min(n / 2, 4));
     }
-    STAMP(p_, 2 * blockIdx.x + consumer_, 4 + 5 * n);
-    store(unit.m_tile(p_, m_tile), unit.head, head);
-    STAMP(p_, 2 * blockIdx.x + consumer_, 5 + 5 * n);
-  }
 
-  __device__ void pass_unit() {
-#pragma unroll 1
-    for (int step = 0; step < p_.steps + !kDirect; ++step) at_.consumer_wait(), release();
-  }
+    // Until the angles land, the other consumer could not tell their stage's next phase from its
+    // last.
+    __device__ void pass() const {
+      own.at_.consumer_wait();
+      own.memory_.turns[1 - own.consumer_].arrive();
+    }
+  };
 
-  __device__ void release() {
+  template <int kMTiles>
+  __device__ void encode(int n, Unit unit) {
+    Head<T> heads[kMTiles];
+    STAMP(p_, 2 * blockIdx.x + consumer_, 1 + 5 * min(n / 2, 4));
+    Product<T, kMTiles, kMTiles == 2 && !kVariant ? 64 : 128>(p_, at_, unit)
+        .into(heads, memory_.column_scales[consumer_], Turn{*this, n});
+    STAMP(p_, 2 * blockIdx.x + consumer_, 3 + 5 * min(n / 2, 4));
+    unrolled<kMTiles>([&](int m) { heads[m].values.fence_operand(); });
+    const Angles<T, kNeox> first = angles_at(0), last = kMTiles == 1 ? first : angles_at(1);
+    fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
     at_.stage().empty.arrive_as_warp();
     at_.advance();
+    rotate(heads[0], first);
+
+    // While one M tile is mixed, the other is rotated or stored.
+    const SmemTile matrix = {uint32_t(uniform(hadamard_smem().address))};
+    if constexpr (kMixes) memory_.hadamard_full.wait(0);
+    unrolled<kMTiles>([&](int m) {
+      Accumulator<kHeadDim> mixed;
+      if constexpr (kMixes) heads[m].begin_mix(mixed, matrix);
+      if constexpr (kMTiles == 2) {
+        heads[1 - m].values.fence_operand();
+        m == 0 ? rotate(heads[1], last) : store(unit, 0, heads[0], [] {});
+        if (m == 0) heads[1].values.fence_operand();
+      }
+      if constexpr (kMixes) heads[m].end_mix(mixed);
+    });
+    STAMP(p_, 2 * blockIdx.x + consumer_, 4 + 5 * min(n / 2, 4));
+    const int left = kIsInt8<T> ? 0 : (Schedule(p_).size() - 1 - n) / kConsumers;
+    store(unit, kMTiles - 1, heads[kMTiles - 1], [&] {
+      if constexpr (!kIsInt8<T>) memory_.progress[consumer_].report(left);
+    });
+    STAMP(p_, 2 * blockIdx.x + consumer_, 5 + 5 * min(n / 2, 4));
   }
 
-  __device__ void store(Tile tile, uint32_t head_index, Head<T>& head) const {
+  __device__ Angles<T, kNeox> angles_at(int m_tile) const {
+    const int row = m_tile * m_tile_pitch(p_.plan);
+    return load_angles<T, kNeox>(p_.rope, at_.tokens().below(row), at_.weights().below(row));
+  }
+
+  // Mixing rounds the columns past the rotated ones, and so does quantising to int8.
+  __device__ static void rotate(Head<T>& head, const Angles<T, kNeox>& angles) {
+    head.template round<0, kMixes || kIsInt8<T> ? kRope : kHeadDim>();
+    head.rotate(angles);
+  }
+
+  template <class AfterScales>
+  __device__ void store(Unit unit, int m_tile, Head<T>& head, AfterScales after_scales) const {
+    const Tile tile = unit.m_tile(p_, m_tile);
     const auto row = [&](int half) {
-      return Row{uint32_t(tile.first_token + m_tile_row(half)), head_index};
+      return Row{uint32_t(tile.first_token + m_tile_row(half)), uint32_t(unit.head)};
     };
     const int own_half = lane_part() % 2;
     const bool is_owned = tile.owns(m_tile_row(own_half));
@@ -161,12 +154,12 @@ class QueryConsumer {
     if (is_owned && lane_part() < 2) {
       row(own_half).template scale<decltype(own.scale)>(p_.queries) = own.scale;
     }
+    after_scales();
     unrolled<2>([&](int half) {
       uint8_t* codes = row(half).codes(p_.queries);
-      head.for_vectors(half, of_row(half, own.gain), p_.mixes_queries,
-                       [&](int column, auto vector) {
-                         store_vector(codes + column, vector, tile.owns(m_tile_row(half)));
-                       });
+      head.for_vectors(half, of_row(half, own.gain), kMixes, [&](int column, auto vector) {
+        store_vector(codes + column, vector, tile.owns(m_tile_row(half)));
+      });
     });
   }
 

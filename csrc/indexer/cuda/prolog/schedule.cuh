@@ -26,6 +26,11 @@ class Schedule {
  public:
   __device__ explicit Schedule(const EncodeParams& p) : p_(p) {}
 
+  // Whether the block has an `n`-th unit.
+  __device__ bool has(int n) const {
+    return index(n) + p_.plan.double_units < p_.m_tiles * p_.heads;
+  }
+
   // How many units the block has.
   __device__ int size() const {
     const QueryPlan& plan = p_.plan;

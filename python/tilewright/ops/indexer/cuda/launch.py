@@ -12,7 +12,7 @@ from tilewright.ops.indexer.cuda import schedule
 
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
 _MAX_K, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
-_FEW_TOKENS, _LAG, _FEW_LAG, _TRACE = 16, 11, 8, 0
+_FEW_TOKENS, _LAG, _FEW_LAG, _TRACE = 16, 0, 8, 0
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
