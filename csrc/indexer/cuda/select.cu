@@ -238,7 +238,7 @@ __global__ void __launch_bounds__(kSelectThreads, 2) select(const __grid_constan
 
 Kernel<TopKParams> select_kernel(const TopKParams& p) {
   return {topk::select,
-          {p.rows * p.cluster, topk::kSelectThreads, sizeof(topk::SelectMemory), p.cluster}};
+          {p.rows * p.cluster, topk::kSelectThreads, p.knob == 6 ? 120000 : int(sizeof(topk::SelectMemory)), p.cluster, 1, p.knob == 7}};
 }
 
 }  // namespace tilewright::indexer

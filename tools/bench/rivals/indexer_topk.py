@@ -26,8 +26,7 @@ class _Batch:
     """A decode step of equal sequences, or the prefill of one, as an engine describes it."""
 
     def __init__(self, inputs: Inputs) -> None:
-        from vllm.third_party import deep_gemm
-
+        deep_gemm = importlib.import_module("vllm.third_party.deep_gemm")
         deep_gemm.set_pdl(True)
         self._deep_gemm, self._table = deep_gemm, inputs["block_table"]
         lengths, self.page = inputs["seq_lens"], inputs["k_cache"].shape[1]

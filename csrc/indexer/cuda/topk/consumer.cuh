@@ -28,6 +28,7 @@ class Consumer {
  public:
   struct Memory {
     alignas(16) float weights[C::kColumns];
+    int largest[4];  // the bits of each warp's largest sum
   };
 
   __device__ Consumer(const TopKParams& p, typename C::Stage* stages, Memory& memory, int index)
@@ -103,20 +104,24 @@ class Consumer {
           __cvta_shared_to_generic(rows.vector(row, byte / 16) + byte % 16));
     };
     float2 sums[kPairs] = {};
-    float largest = 0x1p-100f;
 #pragma unroll 2
     for (int first = query * C::kHeads; first < (query + 1) * C::kHeads; first += 8) {
       unrolled<8>([&](int row) {
         const float weight = memory_.weights[first + row];
-        largest = fmaxf(largest, fabsf(weight));
         unrolled<kPairs>([&](int i) {
           const float2 codes = float2(pairs_of(smem.below(first), row)[i]);
           sums[i] = {fmaf(codes.x, weight, sums[i].x), fmaf(codes.y, weight, sums[i].y)};
         });
       });
     }
-    // A power of two past the sum of the weights' sizes, so that every value fits e4m3.
-    const int exponent = (__float_as_int(largest) & 0x7f800000) + (7 << 23);
+    float own = 0x1p-100f;
+    for (const float2 sum : sums) own = fmaxf(own, fmaxf(fabsf(sum.x), fabsf(sum.y)));
+    const int warp = warp_index() % 4, of_warp = __reduce_max_sync(kAllLanes, __float_as_int(own));
+    if (lane_index() == 0) memory_.largest[warp] = of_warp;
+    warpgroup_sync();
+    // The unit is a power of two, of which the query's largest sum is from 128 to 256.
+    const int largest = max(of_warp, memory_.largest[warp ^ (C::kHeads / kWarpSize - 1)]);
+    const int exponent = (largest & 0x7f800000) - (7 << 23);
     float unit = __int_as_float(exponent), gain = __int_as_float(0x7f000000 - exponent);
 #pragma unroll
     for (int part = 0; part < 4; ++part, unit /= 16, gain *= 16) {
