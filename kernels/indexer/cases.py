@@ -95,6 +95,8 @@ def prolog_fp8_workload(engine: str, tokens: int, device: torch.device) -> Workl
     def inputs() -> Inputs:
         made = fp8_format.make_inputs(case, device)
         made["k_cache"].zero_()
+        if tokens > _MAX_DECODES:
+            made["positions"] = torch.arange(tokens, device=device)
         return made | {"q_norm_scale": made["q_norm_scale"].T.contiguous().T}  # as quantisers do
 
     def ours(tilewright: ModuleType, inputs: Inputs, backend: str | None) -> Step:
@@ -152,7 +154,7 @@ def _prolog(tokens: int, device: torch.device) -> Workload:
     return prolog_workload(replace(DEEPSEEK, tokens=tokens), device)
 
 
-_PROLOG_TOKENS = (8, 16, 512, 4096, 8192)
+_PROLOG_TOKENS, _MAX_DECODES = (8, 16, 512, 4096, 8192), 256  # more tokens are a prefill
 # Steps of an engine, as (sequences, new tokens each, context).
 _SERVED = {
     "decode_1x1_128k": (1, 1, 131072),

@@ -34,7 +34,10 @@ class Written(NamedTuple):
 
 
 def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
-    """Every block has a scale of its own, and cos and sin are the halves of one table."""
+    """Every block has a scale of its own, and cos and sin are the halves of one table.
+
+    The positions are consecutive, as in a prefill, but for the last quarter.
+    """
     made, draw = inputs.make_inputs(case.sizes, device, seed), Draws(device, seed + 1)
 
     def operand(codes: Tensor, *scale_shape: int) -> tuple[Tensor, Tensor | None]:
@@ -49,12 +52,14 @@ def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
     q_norm, q_norm_scale = operand(made["q_norm"], tokens, steps)
     angles = draw.uniform(tokens + 7, case.sizes.rope // 2, dtype=torch.float32) * torch.pi
     table = torch.cat([angles.cos(), angles.sin()], dim=1).to(case.table_dtype)
+    positions, in_order = draw.shuffled(len(table))[:tokens], tokens * 3 // 4
+    positions[:in_order] = torch.arange(3, 3 + in_order)
     return made | {
         "q_norm": q_norm,
         "q_norm_scale": q_norm_scale,
         "cos": table[:, : angles.shape[1]],
         "sin": table[:, angles.shape[1] :],
-        "positions": draw.shuffled(len(table))[:tokens].to(case.sizes.index_dtype),
+        "positions": positions.to(case.sizes.index_dtype),
         "k_cache": pages.join(made["k_cache"], made["k_scale_cache"]),
         "k_scale_cache": None,
         "w": made["w"]._replace(w_qb=w_qb, w_qb_scale=w_qb_scale),

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tilewright
-from kernels.indexer import reference
+from kernels.indexer import fp8, reference
 from kernels.indexer.cases import DEEPSEEK
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests import harness
@@ -24,10 +24,15 @@ class TestProlog(Contract):
     written, indices, ignored = (*CACHES, *QUERIES), ("slots",), ("w",)
     sample, long_sample = Case(), Case(LONG)
     on_gpu = {f"deepseek_{count}": replace(DEEPSEEK, tokens=count) for count in (8, 100, 512, 2048)}
-    opchecked = compiled = {"no_hadamard": Case(hadamard=None)}
+    on_gpu |= {f"fp8_{count}": fp8.Case(replace(DEEPSEEK, tokens=count)) for count in (8, 2048)}
+    in_modes = {"fp8": fp8.Case(), "bf16": fp8.Case(operands=torch.bfloat16)}
+    opchecked = compiled = {"no_hadamard": Case(hadamard=None), "fp8": fp8.Case()}
     lone_views = ("k_cache", "q")
     far_axes = [(name, 0) for name in ("x", "q_norm", "k_cache", "q")]
-    make_inputs, some_tokens = staticmethod(make_inputs), staticmethod(support.some_tokens)
+    some_tokens = staticmethod(support.some_tokens)
+
+    def make_inputs(self, case, device, seed):
+        return (make_inputs if isinstance(case, Case) else fp8.make_inputs)(case, device, seed)
 
     def far_inputs(self, name, device):
         return make_inputs(Case(3), device) | {"slots": torch.tensor([0, 1, 31], device=device)}

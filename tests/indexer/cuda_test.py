@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewright
-from kernels.indexer import cases, checks, reference
+from kernels.indexer import cases, checks, fp8, reference
 from kernels.indexer.inputs import Case, make_inputs
 from tests import harness
 from tests.indexer import support
@@ -75,6 +75,19 @@ def test_plans_that_are_batch_invariant_give_the_same_bits(num_sms, follow, back
         follow(plan)
         expected = expected or assert_prolog_right(inputs, backend)
         harness.assert_same_bits(run_prolog(inputs, backend), expected)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("operands", [fp8.E4M3, torch.bfloat16], ids=["e4m3", "bf16"])
+@pytest.mark.parametrize("num_sms", [2, 20])
+def test_so_do_those_of_the_fp8_format(num_sms, operands, follow, backend, device):
+    """There, early blocks also owe the head weights of many units."""
+    inputs = fp8.make_inputs(fp8.Case(Case(131, hidden=520, rank=656, heads=9), operands), device)
+    expected = None
+    for plan in schedule.candidates(schedule.Work(131, 520, 656, 9), num_sms, invariant=True):
+        follow(plan)
+        expected = expected or support.assert_fp8_right(inputs, backend)
+        harness.assert_same_bits(support.run_fp8(inputs, backend), expected)
 
 
 def test_every_split_of_k(follow, backend, device):

@@ -18,6 +18,7 @@ from tests.indexer.support import assert_fp8_right, pack, prolog_step, run_fp8, 
 pytestmark = pytest.mark.backends("cuda", "triton", "torch")
 
 BF16 = torch.bfloat16
+READ = (*support.FP8_TOKEN_INPUTS, "cos", "sin")
 OPTIONS = {
     "sglang": Case(Sizes(rank=384, hadamard="real"), whole=True),
     "vllm": Case(Sizes(hadamard=None, page=64), E4M3, BF16, power_of_two=True, whole=True),
@@ -25,6 +26,16 @@ OPTIONS = {
     "bf16": Case(Sizes(rank=272, hadamard=None, is_neox=False, eps=4.0), BF16, BF16),
     "bf16_mixed": Case(Sizes(heads=3), BF16, power_of_two=True),
 }
+
+
+@pytest.fixture(autouse=True)
+def few_tokens_in_the_interpreter(request):
+    """The larger counts are for the CUDA kernels."""
+    given = getattr(request.node, "callspec", None)
+    if given and "backend" in given.params:
+        support.skip_if_interpreted(
+            given.params["backend"], slow=given.params.get("tokens", 0) > 40
+        )
 
 
 @pytest.fixture
@@ -154,6 +165,21 @@ def test_pages_may_lie_apart_and_have_an_axis_for_their_head(gap, tokens, backen
     q, _, head_weights = prolog_step(backend)(**inputs | {"k_cache": view})
     fp8.check_prolog(fp8.Written(q, head_weights, view), inputs)
     assert (pool[:, :gap] == 7).all()
+
+
+@pytest.mark.parametrize("tokens", [5, 70])
+@pytest.mark.parametrize("layout", harness.LAYOUTS)
+def test_every_other_tensor_as_a_view(layout, tokens, backend, device):
+    inputs = make_inputs(Case(Sizes(tokens, rank=256), whole=True), device)
+    guards, (q, head_weights, _) = harness.Guards(), fp8.indexer_prolog(inputs)
+    read = {name: guards.place(inputs[name], layout=layout) for name in READ}
+    written = [
+        guards.place(torch.zeros_like(x), layout=layout, written=True) for x in (q, head_weights)
+    ]
+    cache = guards.place(inputs["k_cache"], written=True)
+    prolog_step(backend)(**inputs | read | {"k_cache": cache}, out=(written[0], None, written[1]))
+    guards.assert_intact()
+    fp8.check_prolog(fp8.Written(*written, cache), inputs)
 
 
 @harness.kernels_only
