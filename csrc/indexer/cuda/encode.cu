@@ -11,16 +11,13 @@
 namespace tilewright::indexer {
 namespace {
 
-// Named barriers. The first ones are the consumers' own.
-enum NamedBarrier { kBarriersReady = 1 + kConsumers, kKeysFinished };
-
-// The consumers and the producer's warp.
-constexpr int kKeyThreads = (kProducerWarp + 1) * kWarpSize;
-constexpr int kFirstFoldWarp = kProducerWarp + 2;
+constexpr int kKeysFinished = 1 + kConsumers;  // a named barrier. The first are the consumers' own
+constexpr int kFirstFoldWarp = kProducerWarp + kConsumers;
+constexpr int kKeyThreads = kFirstFoldWarp * kWarpSize;
 
 static_assert(kKeySmemRows <= kPipelineRows);
 
-template <class T, bool kNeox, bool kMixes, int kVariant>
+template <class T, bool kNeox, bool kMixes>
 __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ EncodeParams p) {
   __shared__ QueryMemory memory;
   __shared__ KeyBarriers keys;
@@ -28,41 +25,39 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
   const int late_block = blockIdx.x - p.plan.early_blocks;
   // With few tokens, the next kernel's prefetches would slow this one's loads, so it starts later.
   if (late_block >= 0 || p.m_tiles > 1) pdl_launch_dependents();
+  if (warp == kFirstFoldWarp && elect_one()) {
+    prefetch_tensor_maps(p.weights, p.q_norm, p.cos, p.sin, p.hadamard);
+  }
+  if (warp == kFirstFoldWarp + 1 && elect_one()) keys.init();
+  memory.init(p.plan.sharers);
+  fence_barrier_init();
+  __syncthreads();
   if (warp >= kProducerWarp) {
-    if (warp == kProducerWarp + 1 && elect_one()) {
-      prefetch_tensor_maps(p.weights, p.q_norm, p.cos, p.sin, p.hadamard);
-    }
     warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp > kProducerWarp) {
-      named_barrier_sync(kBarriersReady, kThreads);
-      const int consumer = warp - kFirstFoldWarp;
-      if (!kIsInt8<T> && consumer >= 0) fold_head_weights(p, memory.progress[consumer], consumer);
+    if (const int consumer = warp - kFirstFoldWarp; consumer >= 0) {
+      if constexpr (!kIsInt8<T>) fold_head_weights(p, memory.progress[consumer], consumer);
       return;
     }
-    memory.init(!kIsInt8<T>), keys.init();
-    fence_barrier_init();
-    __syncwarp();
-    named_barrier_arrive(kBarriersReady, kThreads);
+    const int pipeline = warp - kProducerWarp;
     if (late_block >= 0) {
-      if (p.mixes_keys && elect_one()) {
+      if (p.mixes_keys && pipeline == 0 && elect_one()) {
         load_hadamard(key_hadamard(), p.hadamard, 1, keys.hadamard_full);
       }
       __syncwarp();
       named_barrier_sync(kKeysFinished, kKeyThreads);
     }
-    load_queries<T, kMixes>(p, memory);
+    if (pipeline >= p.plan.pipelines) return;
+    load_queries<T, kMixes>(p, memory, pipeline);
     pdl_launch_dependents();
   } else {
     warpgroup_reg_alloc<kConsumerRegisters>();
     const int consumer = warp / kConsumerWarps;
-    STAMP(p, 2 * blockIdx.x + consumer, 0);
-    named_barrier_sync(kBarriersReady, kThreads);
     if (late_block >= 0) {
       KeyConsumer<T, kNeox>(p, keys, consumer).run(kConsumers * late_block + consumer);
       fence_async_proxy();
       named_barrier_arrive(kKeysFinished, kKeyThreads);
     }
-    QueryConsumer<T, kNeox, kMixes, kVariant>(p, memory, consumer).run();
+    QueryConsumer<T, kNeox, kMixes>(p, memory, consumer).run();
   }
 }
 
@@ -70,15 +65,12 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
 
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands) {
   p.pipeline =
-      pipeline_shape(kPipelineRows, (p.plan.double_units ? 2 : 1) * m_tile_pitch(p.plan), kHeadDim);
+      pipeline_shape(kPipelineRows, (p.plan.double_units ? 2 : 1) * m_tile_pitch(p.plan), kHeadDim, p.plan.pipelines);
   constexpr int kBytes = kQueryRows * SmemTile::kRowBytes + SmemTile::kAlignment;
   const auto function = for_operands(operands, [&](auto value) {
     using T = decltype(value);
-    if constexpr (kIsFp8<T>) {
-      if (p.lag & 1) return p.mixes_queries ? encode<T, true, true, 1> : encode<T, true, false, 1>;
-    }
     const Kernel<EncodeParams>::Function variants[2][2] = {
-        {encode<T, false, false, 0>, encode<T, false, true, 0>}, {encode<T, true, false, 0>, encode<T, true, true, 0>}};
+        {encode<T, false, false>, encode<T, false, true>}, {encode<T, true, false>, encode<T, true, true>}};
     return variants[p.rope.is_neox][p.mixes_queries];
   });
   return {function, {p.plan.blocks, kThreads, kBytes}};

@@ -143,9 +143,7 @@ class Finisher {
       of_token = __ldcg(p_.scales.of_tokens.data + token_ * p_.scales.of_tokens.strides[0]);
     }
     const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
-    STAMP(p_, 700 + blockIdx.x, 1);
     pdl_wait();
-    STAMP(p_, 700 + blockIdx.x, 2);
     if (p_.lag & 8) pdl_launch_dependents();
     const int parts = p_.of_x.parts;  // up to two for each lane
     const float* terms = p_.of_x.sums + token_ * parts * kSumColumns + kHeadDim + head;
@@ -180,9 +178,7 @@ class Finisher {
     const Four gamma = load_four(p_.layer_norm), beta = load_four(p_.layer_norm + kHeadDim);
     const int slot = live_slot(p_.cache, token_, position_.row(p_.rope));
     const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
-    STAMP(p_, 700 + blockIdx.x, 1);
     pdl_wait();
-    STAMP(p_, 700 + blockIdx.x, 2);
     if (p_.lag & 8) pdl_launch_dependents();
     if (const int warp = warp_index(); warp < kAdders) {
       subtotals[warp][lane_index()] = add_parts<float>(p_.of_x, token_, 0, warp, kAdders);
@@ -223,7 +219,6 @@ class Finisher {
 
   __device__ Quantiser<T> encode(Four& row, const Rotation<T>& rotation) const {
     rotation.apply(row);
-    if (p_.trace && row[0] != 12345.f) STAMP(p_, 700 + blockIdx.x, 3);
     if (mixes_) mixer_.apply(row);
     if constexpr (kIsInt8<T>) row.round();
     // As integers, magnitudes keep their order, and NaN is the largest.
@@ -246,20 +241,15 @@ class Finisher {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) finish_few(const __grid_constant__ FewParams p) {
   if (!(p.lag & 8)) pdl_launch_dependents();
-  STAMP(p, 700 + blockIdx.x, 0);
-  if (p.lag & 1) pdl_wait();
   const int token = blockIdx.x % p.tokens, group = blockIdx.x / p.tokens - 1;
   const Finisher<T> finisher(p, token, group < 0);
   group < 0 ? finisher.finish_key() : finisher.finish_query(group * kRows + warp_index());
-  STAMP(p, 700 + blockIdx.x, 4);
 }
 
 }  // namespace
 
 Kernel<FewParams> finish_few_kernel(const FewParams& p, Operands operands) {
-  const auto f = operands == Operands::kInt8 ? finish_few<int8_t> : finish_few<e4m3>;
-  cudaFuncSetAttribute(f, cudaFuncAttributePreferredSharedMemoryCarveout, p.lag & 16 ? 100 : -1);
-  return {f,
+  return {operands == Operands::kInt8 ? finish_few<int8_t> : finish_few<e4m3>,
           {p.tokens * (1 + ceil_div(p.heads, kRows)), kThreads}};
 }
 

@@ -24,11 +24,10 @@ class Piece {
         part_(index % product.parts),
         first_column_(index / product.parts * kMTileRows) {}
 
-  __device__ void run(Mbarrier& full) const {
+  __device__ void run(Mbarrier* full) const {
     if (uniform(warp_index()) == 0 && elect_one()) load(full);
     __syncwarp();
     pdl_wait();
-    STAMP(p_, blockIdx.x, 1);
     if (!(p_.lag & 1)) pdl_launch_dependents();
 #pragma unroll 1
     for (int first = 0; first < p_.tokens; first += kGroupTokens) {
@@ -53,43 +52,42 @@ class Piece {
     return first + i / 4 * 8 + 2 * lane_part() + i % 2;
   }
 
-  __device__ void load(Mbarrier& full) const {
+  __device__ void load(Mbarrier* full) const {
     const auto at = [&](int row, int step) {
       return Coord3{0, row, (part_ * kPartSteps + step) * int(kStageBytes / sizeof(T))};
     };
     prefetch_tensor_maps(product_.tokens);
-    full.arrive_and_expect_tx(kPartSteps * (kMTileRows + p_.tokens) * kStageBytes);
     unrolled<kPartSteps>([&](int i) {
+      full[i].arrive_and_expect_tx((kMTileRows + p_.tokens) * kStageBytes);
       if (p_.lag & 2)
-        tma_load(weights(i), product_.weights, at(first_column_, i), full);
+        tma_load(weights(i), product_.weights, at(first_column_, i), full[i]);
       else if (!(p_.lag & 4))
         tma_prefetch(product_.weights, at(first_column_, i));
     });
     pdl_wait();
     unrolled<kPartSteps>([&](int i) {
-      if (!(p_.lag & 2)) tma_load(weights(i), product_.weights, at(first_column_, i), full);
-      tma_load(tokens(i), product_.tokens, at(0, i), full);
+      if (!(p_.lag & 2)) tma_load(weights(i), product_.weights, at(first_column_, i), full[i]);
+      tma_load(tokens(i), product_.tokens, at(0, i), full[i]);
     });
   }
 
-  __device__ void issue(Group& acc, int first, int step, bool add) const {
+  __device__ void issue(Group& acc, int first, int step, bool add, Mbarrier* full) const {
+    full[step].wait(0);
+    warpgroup_arrive();
     wgmma_tiles<T>(acc, columns_of(weights(step)), columns_of(tokens(step).below(first)), add);
   }
 
-  __device__ void multiply(int first, Mbarrier& full) const {
+  __device__ void multiply(int first, Mbarrier* full) const {
     Group total = {};
     total.fence_operand();
-    full.wait(0);
-    if (!first) STAMP(p_, blockIdx.x, 2);
-    warpgroup_arrive();
-    unrolled<kPartSteps>([&](int step) { issue(total, first, step, true); });
+    unrolled<kPartSteps>([&](int step) { issue(total, first, step, true, full); });
     warpgroup_commit_batch();
     warpgroup_wait();
     total.fence_operand();
     store(first, total);
   }
 
-  __device__ void multiply_blocks(int first, Mbarrier& full) const {
+  __device__ void multiply_blocks(int first, Mbarrier* full) const {
     // Lane 4g + t loads step g % 4's scales, for the tokens that lanes t have.
     const TensorView<const float>& of_tokens = p_.scales.of_tokens;
     const int blocks = p_.scales.blocks;
@@ -105,10 +103,7 @@ class Piece {
     }
     Group steps[kPartSteps] = {}, total = {};
     unrolled<kPartSteps>([&](int step) { steps[step].fence_operand(); });
-    full.wait(0);
-    if (!first) STAMP(p_, blockIdx.x, 2);
-    warpgroup_arrive();
-    unrolled<kPartSteps>([&](int step) { issue(steps[step], first, step, false); });
+    unrolled<kPartSteps>([&](int step) { issue(steps[step], first, step, false, full); });
     warpgroup_commit_batch();
     warpgroup_wait();
     unrolled<kPartSteps>([&](int step) {
@@ -125,7 +120,6 @@ class Piece {
   }
 
   __device__ void store(int first, const Group& total) const {
-    if (!first) STAMP(p_, blockIdx.x, 3);
     auto* sums = reinterpret_cast<Sum<T>*>(product_.sums) + first_column_;
     unrolled<Group::kValues>([&](int i) {
       const int token = token_of(first, i), row = token * product_.parts + part_;
@@ -141,10 +135,9 @@ class Piece {
 template <class T>
 __global__ void __launch_bounds__(kWarpgroupSize)
     multiply_few(const __grid_constant__ FewParams p) {
-  __shared__ Mbarrier full;
-  STAMP(p, blockIdx.x, 0);
+  __shared__ Mbarrier full[kPartSteps];
   if (p.lag & 1) pdl_launch_dependents();
-  if (threadIdx.x == 0) full.init(1);
+  if (lane_index() == 0) full[warp_index()].init(1);
   fence_barrier_init();
   __syncthreads();
   if (const int index = blockIdx.x - count_pieces(p.of_x); index < 0) {
@@ -152,7 +145,6 @@ __global__ void __launch_bounds__(kWarpgroupSize)
   } else {
     Piece<T>(p, p.of_q_norm, index).run(full);
   }
-  STAMP(p, blockIdx.x, 4);
 }
 
 }  // namespace

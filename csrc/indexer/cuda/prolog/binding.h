@@ -14,7 +14,6 @@ enum PackedTensor { kKeyWeights, kQueryWeights, kWeightScales, kLayerNorm, kHada
 template <class Params>
 class PrologBinding : public Binding<Params> {
  protected:
-  mutable int calls_ = 0;
   using Binding<Params>::bind;
   using Binding<Params>::tensor;
 
@@ -40,7 +39,7 @@ class PrologBinding : public Binding<Params> {
     const Tensor q = bind(p.queries.codes, "q");
     p.tokens = q.size(0), p.heads = q.size(1);
     p.mixes_queries = call.has("hadamard_q"), p.mixes_keys = call.has("hadamard_k");
-    p.lag = plan.get("lag"), p.trace = (long long*)plan.get<int64_t>("trace");
+    p.lag = plan.get("lag");
     p.power_of_two = call.get<bool>("power_of_two");
     p.head_weight_factor = plan.get<float>("head_weight_factor");
     bind(p.eps, "eps"), bind(p.layer_norm, tensor("packed", kLayerNorm));
@@ -93,7 +92,6 @@ class Prolog : public PrologBinding<PrologParams> {
   }
 
   void launch(PrologParams& p, uintptr_t stream) const {
-    if (p.encode.trace) p.encode.trace += calls_++ % 32 * 32768;
     project_->launch(p.project, stream);
     encode_->launch(p.encode, stream);
   }
@@ -113,7 +111,7 @@ class Prolog : public PrologBinding<PrologParams> {
   void bind_encode(const Record& plan) {
     EncodeParams& p = params_.encode;
     p.plan = {plan.get("blocks"), plan.get("early_blocks"), plan.get("head_start"),
-              plan.get("rows"), plan.get("double_units")};
+              plan.get("rows"), plan.get("double_units"), plan.get("pipelines"), plan.get("sharers")};
     p.parts = params_.project.plan.parts, p.m_tiles = ceil_div(p.tokens, p.plan.rows);
     p.share = ceil_div(p.tokens, kConsumers * (p.plan.blocks - p.plan.early_blocks));
     p.batch = std::min(kMTileRows, kSumRows / p.parts);
@@ -161,7 +159,6 @@ class FewProlog : public PrologBinding<FewParams> {
   }
 
   void launch(FewParams& p, uintptr_t stream) const {
-    if (p.trace) p.trace += calls_++ % 32 * 32768;
     multiply_->launch(p, stream);
     finish_->launch(p, stream);
   }

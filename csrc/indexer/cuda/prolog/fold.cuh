@@ -8,23 +8,34 @@
 
 namespace tilewright::indexer {
 
-// How far a consumer is, told by the units that it has `left`. It may be any number of
-// units ahead of a waiting warp, so each barrier serves once: at 0, 1, 2, 4, 8 and so on.
+// How far a consumer is, told by the units that it has left. It may be any number of units ahead of
+// a waiting warp, so each barrier serves once: at 64, 32 and so on down to 1, and at 0. Lane i of a
+// whole warp looks after barrier i.
 class Progress {
  public:
-  // For one whole warp.
-  __device__ void init() { barriers_[lane_index()].init(kConsumerWarps); }
+  static constexpr int kBarriers = 8;
 
-  __device__ void report(int left) {
-    if ((left & (left - 1)) == 0) barrier(left).arrive_as_warp();
+  __device__ void init(int index, int sharers) { barriers_[index].init(sharers * kConsumerWarps); }
+
+  // That the scales of the block's `n`-th unit are stored.
+  __device__ void report(const Schedule& schedule, int n) {
+    __syncwarp();
+    if (is_ahead(schedule, n) && !is_ahead(schedule, n + kConsumers)) barriers_[lane_index()].arrive();
   }
 
-  __device__ void wait(int left) { barrier(left).wait(0); }
+  // For the first report that covers that unit.
+  __device__ void wait(const Schedule& schedule, int n) {
+    barriers_[__popc(__ballot_sync(kAllLanes, is_ahead(schedule, n))) - 1].wait(0);
+  }
 
  private:
-  __device__ Mbarrier& barrier(int left) { return barriers_[32 - __clz(left)]; }
+  // Whether this lane's barrier is for that unit, or for a later one.
+  __device__ static bool is_ahead(const Schedule& schedule, int n) {
+    const int left = (1 << lane_index() % kBarriers) / 2;
+    return lane_index() < kBarriers && schedule.has(n + kConsumers * left);
+  }
 
-  Mbarrier barriers_[kWarpSize];
+  Mbarrier barriers_[kBarriers];
 };
 
 // Of a token, in order, with several loads at a time.
@@ -48,10 +59,9 @@ __device__ __forceinline__ void fold_head_weights(const EncodeParams& p, Progres
                                                   int consumer) {
   constexpr int kRuns = 2 * kMTileRows / kWarpSize;
   const Schedule schedule(p);
-  const int units = schedule.size();
   pdl_wait();
 #pragma unroll 1
-  for (int n = consumer; n < units; n += kConsumers) {
+  for (int n = consumer; schedule.has(n); n += kConsumers) {
     const Unit unit = schedule[n];
     int tokens[kRuns];  // or -1
     float weights[kRuns];
@@ -64,14 +74,13 @@ __device__ __forceinline__ void fold_head_weights(const EncodeParams& p, Progres
     const auto scale = [&](int run) -> float& {
       return Row{uint32_t(tokens[run]), uint32_t(unit.head)}.scale<float>(p.queries);
     };
-    progress.wait((units - 1 - n) / kConsumers);
+    progress.wait(schedule, n);
     float scales[kRuns];
     unrolled<kRuns>([&](int run) { scales[run] = tokens[run] >= 0 ? scale(run) : 0; });
     unrolled<kRuns>([&](int run) {
       if (tokens[run] >= 0) scale(run) = weights[run] * scales[run];
     });
   }
-  if (p.trace && lane_index() == 0) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory"); p.trace[blockIdx.x * 64 + 32 * consumer + 31] = t; }
 }
 
 }  // namespace tilewright::indexer

@@ -14,10 +14,9 @@ namespace tilewright::indexer {
 struct KeyBarriers {
   Mbarrier sums_full[kConsumers], hadamard_full;
 
-  // For one whole warp.
   __device__ void init() {
-    if (lane_index() < kConsumers) sums_full[lane_index()].init(1);
-    if (lane_index() == 0) hadamard_full.init(1);
+    unrolled<kConsumers>([&](int i) { sums_full[i].init(1); });
+    hadamard_full.init(1);
   }
 };
 
@@ -110,7 +109,6 @@ class KeyConsumer {
     load_sums(first, tokens, pass);
     if (p_.parts > 1) add_parts(tokens);
 
-    STAMP(p_, 2 * blockIdx.x + warpgroup_index(), 29);
     Head<T> key;
 #pragma unroll
     for (int half = 0; half < 2; ++half) norm.apply(sums(rows[half]), p_.eps, key, half);
@@ -124,7 +122,6 @@ class KeyConsumer {
     }
     store_key(key, m_tile_row(own_half) < tokens ? slot : -1);
     if constexpr (kIsInt8<T>) store_head_weights(first, tokens);
-    STAMP(p_, 2 * blockIdx.x + warpgroup_index(), 30);
   }
 
   // The first part's, which becomes the total.
@@ -134,9 +131,7 @@ class KeyConsumer {
 
   __device__ void load_sums(int first, int tokens, int pass) const {
     if (pass) fence_async_proxy(), warpgroup_sync();
-    STAMP(p_, 2 * blockIdx.x + warpgroup_index(), 27);
     pdl_wait();
-    STAMP(p_, 2 * blockIdx.x + warpgroup_index(), 28);
     if (thread_in_group() == 0) {
       const int bytes = tokens * p_.parts * sizeof(SumRow);
       full_.arrive_and_expect_tx(bytes);

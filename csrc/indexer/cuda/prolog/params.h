@@ -26,7 +26,7 @@ struct KeyPlan {
 };
 
 struct QueryPlan {
-  int blocks, early_blocks, head_start, rows, double_units;
+  int blocks, early_blocks, head_start, rows, double_units, pipelines, sharers;
 };
 
 // A stage has `token_rows` rows of tokens, and then those of the weights.
@@ -75,7 +75,6 @@ struct FinishParams {
   const float* layer_norm;  // gamma, then beta
   Rope rope;
   int lag;
-  long long* trace;
   bool mixes_queries, mixes_keys, power_of_two;
   float eps, head_weight_factor;
   Cache cache;

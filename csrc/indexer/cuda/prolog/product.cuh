@@ -51,11 +51,11 @@ class TurnFactors {
 
 // Only one consumer feeds the tensor cores at a time. `await_turn()` returns when this one may, and
 // it calls `pass_turn()` once it has asked for its last MMA.
-template <class T, int kMTiles, int kPieceColumns>
+template <class T, int kMTiles>
 class Product {
  public:
-  __device__ Product(const EncodeParams& p, OperandPipeline& at, Unit unit)
-      : p_(p), at_(at), head_(unit.head), pitch_(uniform(m_tile_pitch(p.plan))) {
+  __device__ Product(const EncodeParams& p, OperandPipeline& at, Unit unit, int first_row)
+      : p_(p), at_(at), head_(unit.head), pitch_(uniform(m_tile_pitch(p.plan))), first_row_(uniform(first_row)) {
     unrolled<2 * kMTiles>([&](int i) {
       const Tile tile = unit.m_tile(p, i / 2);
       tokens_[i] = tile.first_token + min(m_tile_row(i % 2), tile.rows - 1);
@@ -83,7 +83,7 @@ class Product {
     unrolled<kMTiles>([&](int m) { acc[m].fence_operand(); });
     turn.await();
     Mbarrier* previous = nullptr;
-    KMajorDescriptor tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
+    KMajorDescriptor tokens = columns_of(at_.tokens().below(kMTiles == 1 ? first_row_ : 0)), weights = columns_of(at_.weights());
     const auto multiply_columns = [&](int k) {
       unrolled<kMTiles>([&](int m) {
         wgmma<T>(acc[m], tokens.advanced(m * pitch_ * SmemTile::kRowBytes).advanced(32 * k),
@@ -104,9 +104,10 @@ class Product {
       multiply_columns(2);
       multiply_columns(3);
       warpgroup_commit_batch();
-      tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
+      tokens = columns_of(at_.tokens().below(kMTiles == 1 ? first_row_ : 0)), weights = columns_of(at_.weights());
     }
-    turn.pass();
+    at_.consumer_wait();
+    turn.reach(p_.steps);
     warpgroup_wait();
     unrolled<kMTiles>([&](int m) { acc[m].fence_operand(); });
     previous->arrive_as_warp();
@@ -134,49 +135,54 @@ class Product {
     });
   }
 
-  // A step goes in pieces. While one is multiplied, the one before it is scaled and added.
+  // Each M tile's product for a step is scaled and added. One M tile leaves registers for two such
+  // parts, so that the next is multiplied meanwhile.
   template <class Turn>
   __device__ void multiply_blocks(Head<T> (&heads)[kMTiles], Turn turn) {
-    constexpr int kSides = kHeadDim / kPieceColumns, kStepPieces = kMTiles * kSides;
-    constexpr int kPieces = kTurnSteps * kStepPieces;
-    constexpr int kParts = kMTiles == 2 && kSides == 1 ? 1 : 2;
+    constexpr int kPieces = kTurnSteps * kMTiles, kParts = 2 / kMTiles;
     TurnFactors<kMTiles> factors(p_.scales, tokens_, head_);
-    gemm::Fp8Promotion<kPieceColumns> parts[kParts];
+    gemm::Fp8Promotion<kHeadDim> parts[kParts];
     unrolled<kMTiles>([&](int m) { heads[m].values = {}, heads[m].values.fence_operand(); });
     turn.await();
+    if (kParts == 1) at_.consumer_wait();
 #pragma unroll 1
     for (int first = 0; first < p_.steps; first += kTurnSteps) {
       Mbarrier* empty[2];
+      KMajorDescriptor tokens = columns_of(at_.tokens().below(kMTiles == 1 ? first_row_ : 0)), weights = columns_of(at_.weights());
       const auto start = [&](int piece) {
-        const int m = piece / kSides % kMTiles, side = piece % kSides;
-        if (piece % kStepPieces == 0) at_.consumer_wait();
+        const int m = piece % kMTiles;
+        if (kParts == 2) at_.consumer_wait();
         parts[piece % kParts].start([&](auto& part) {
-          wgmma_tiles<T>(part, columns_of(at_.tokens()).advanced(m * pitch_ * SmemTile::kRowBytes),
-                         columns_of(at_.weights()).advanced(side * kPieceColumns * SmemTile::kRowBytes), false);
+          wgmma_tiles<T>(part, tokens.advanced(m * pitch_ * SmemTile::kRowBytes), weights, false);
         });
-        if ((piece + 1) % kStepPieces) return;
-        empty[piece / kStepPieces % 2] = &at_.stage().empty;
+        if (m + 1 < kMTiles) return;
+        empty[piece / kMTiles % 2] = &at_.stage().empty;
         at_.advance();
-        if (piece + 1 == kPieces && first + kTurnSteps == p_.steps) turn.pass();
+        tokens = columns_of(at_.tokens().below(kMTiles == 1 ? first_row_ : 0)), weights = columns_of(at_.weights());
+        if (kMTiles == 1) turn.meet(first + piece);
+        if (kParts == 1) at_.consumer_wait();
       };
       if (kParts == 2) start(0);
-      typename TurnFactors<kMTiles>::OfStep own;
       unrolled<kPieces>([&](int piece) {
-        const int step = piece / kStepPieces, m = piece / kSides % kMTiles, side = piece % kSides;
+        const int step = piece / kMTiles, m = piece % kMTiles;
         const bool overlaps = kParts == 2 && piece + 1 < kPieces;
         if (kParts == 1 || overlaps) start(piece + kParts - 1);
         if (piece == 0) factors.begin_turn(first);
-        if (side == 0) own = factors.of(step, m);
+        if (piece + 1 == kPieces) {
+          if (kParts == 2 && first + kTurnSteps == p_.steps) at_.consumer_wait();
+          turn.reach(first + kTurnSteps);
+        }
+        const auto own = factors.of(step, m);
         overlaps ? warpgroup_wait<1>() : warpgroup_wait();
-        if ((piece + 1) % kStepPieces == 0) empty[step % 2]->arrive_as_warp();
-        parts[piece % kParts].add_to(&heads[m].values[side * kPieceColumns / 2], own);
+        if (m + 1 == kMTiles) empty[step % 2]->arrive_as_warp();
+        parts[piece % kParts].add_to(heads[m].values.values, own);
       });
     }
   }
 
   const EncodeParams& p_;
   OperandPipeline& at_;
-  const int head_, pitch_;
+  const int head_, pitch_, first_row_;
   int tokens_[2 * kMTiles];
 };
 

@@ -95,7 +95,6 @@ struct Quantiser<int8_t> {
   }
 };
 
-#define STAMP(p, block, i) do { if ((p).trace && threadIdx.x % 128 == 0) { long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory"); (p).trace[(block) * 32 + (i)] = t; } } while (0)
 
 // A token's position. Nothing waits for it before `row` is called.
 template <class T>

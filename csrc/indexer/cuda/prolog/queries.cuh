@@ -17,12 +17,17 @@ struct QueryMemory {
   Progress progress[kConsumers];
   alignas(8) float column_scales[kConsumers][kHeadDim];
 
-  // For one whole warp.
-  __device__ void init(bool folds) {
-    indexer::init(stages, 1);
-    if (lane_index() < kConsumers) turns[lane_index()].init(kWarpgroupSize);
-    if (folds) progress[0].init(), progress[1].init();
-    if (lane_index() == 0) hadamard_full.init(1);
+  // For all warps.
+  __device__ void init(int sharers) {
+    indexer::init(stages, sharers);
+    const int warp = uniform(warp_index());
+    if (!elect_one()) return;
+    if (warp < Progress::kBarriers) {
+      unrolled<kConsumers>([&](int i) { progress[i].init(warp, sharers); });
+    } else if (warp == Progress::kBarriers) {
+      unrolled<kConsumers>([&](int i) { turns[i].init(kWarpgroupSize); });
+      hadamard_full.init(1);
+    }
   }
 };
 
@@ -32,11 +37,11 @@ constexpr int kQueryRows = kPipelineRows + 2 * kHeadDim;
 __device__ __forceinline__ SmemTile hadamard_smem() { return smem_base().below(kPipelineRows); }
 
 template <class T, bool kMixes>
-__device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory) {
+__device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory, int pipeline) {
   const Schedule schedule(p);
   const int pitch = m_tile_pitch(p.plan);
-  OperandPipeline at(memory.stages, p.pipeline);
-  for (int n = 0; schedule.has(n); ++n, at.advance()) {
+  OperandPipeline at(memory.stages, p.pipeline, pipeline);
+  for (int n = pipeline; schedule.has(n); n += p.plan.pipelines, at.advance()) {
     const Unit unit = schedule[n];
     const Tile first = unit.m_tile(p, 0), second = unit.m_tile(p, 1);
     const AngleCopier<T> angles[] = {{p, first}, {p, second}};
@@ -62,18 +67,28 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
   }
 }
 
-template <class T, bool kNeox, bool kMixes, int kVariant>
+template <class T, bool kNeox, bool kMixes>
 class QueryConsumer {
  public:
   __device__ QueryConsumer(const EncodeParams& p, QueryMemory& memory, int consumer)
-      : p_(p), memory_(memory), consumer_(consumer), at_(memory.stages, p.pipeline) {}
+      : p_(p), memory_(memory), consumer_(consumer), at_(memory.stages, p.pipeline, consumer * (p.plan.pipelines - 1)) {}
 
   __device__ void run() {
     const Schedule schedule(p_);
-    for (int n = consumer_; schedule.has(n); n += kConsumers) {
-      if (n) at_.skip(p_.steps + 1);
-      const Unit unit = schedule[n];
-      unit.m_tiles == 1 ? encode<1>(n, unit) : encode<2>(n, unit);
+    const bool shares = kIsFp8<T> && p_.plan.sharers == 2;
+    for (int n = shares ? 0 : consumer_; schedule.has(n); n += shares ? 1 : kConsumers) {
+      if (n && p_.plan.pipelines == 1 && !shares) at_.skip(p_.steps + 1);
+      Unit unit = schedule[n];
+      const int m_tile = shares && unit.m_tiles == 2 ? consumer_ : 0;
+      const int meeting = shares && unit.m_tiles == 2 && p_.lag ? max(p_.steps - 1 - m_tile * p_.lag, 0) : -1;
+      if (shares && unit.m_tiles == 1 && n % 2 != consumer_) {
+#pragma unroll 1
+        for (int step = 0; step <= p_.steps; ++step, at_.advance()) at_.consumer_wait(), at_.stage().empty.arrive_as_warp();
+        memory_.progress[n % 2].report(schedule, n);
+        continue;
+      }
+      unit.first_m_tile += m_tile;
+      unit.m_tiles == 1 || shares ? encode<1>(n, unit, m_tile * m_tile_pitch(p_.plan), meeting) : encode<2>(n, unit, 0, -1);
     }
   }
 
@@ -81,30 +96,32 @@ class QueryConsumer {
   // At the pipeline, for the block's `n`-th unit.
   struct Turn {
     const QueryConsumer& own;
-    int n;
+    int n, meeting;
+
+    __device__ void meet(int step) const {
+      if (step == meeting) named_barrier_sync(4, 256);
+    }
 
     __device__ void await() const {
-      if (n) own.memory_.turns[own.consumer_].wait((n - 1) / kConsumers);
-      STAMP(own.p_, 2 * blockIdx.x + own.consumer_, 2 + 5 * min(n / 2, 4));
+      if (own.p_.plan.sharers == 2) return;
+      if (own.p_.plan.pipelines == 1 ? n : n == 1 && own.p_.lag) own.memory_.turns[own.consumer_].wait((n - 1) / kConsumers);
     }
 
     // Until the angles land, the other consumer could not tell their stage's next phase from its
     // last.
-    __device__ void pass() const {
-      own.at_.consumer_wait();
-      own.memory_.turns[1 - own.consumer_].arrive();
+    __device__ void reach(int step) const {
+      if (own.p_.plan.sharers == 2) return;
+      if (own.p_.plan.pipelines == 1 ? step == own.p_.steps : n == 0 && step == own.p_.lag) own.memory_.turns[1 - own.consumer_].arrive();
     }
   };
 
   template <int kMTiles>
-  __device__ void encode(int n, Unit unit) {
+  __device__ void encode(int n, Unit unit, int first_row, int meeting) {
     Head<T> heads[kMTiles];
-    STAMP(p_, 2 * blockIdx.x + consumer_, 1 + 5 * min(n / 2, 4));
-    Product<T, kMTiles, kMTiles == 2 && !kVariant ? 64 : 128>(p_, at_, unit)
-        .into(heads, memory_.column_scales[consumer_], Turn{*this, n});
-    STAMP(p_, 2 * blockIdx.x + consumer_, 3 + 5 * min(n / 2, 4));
+    Product<T, kMTiles>(p_, at_, unit, first_row)
+        .into(heads, memory_.column_scales[consumer_], Turn{*this, n, meeting});
     unrolled<kMTiles>([&](int m) { heads[m].values.fence_operand(); });
-    const Angles<T, kNeox> first = angles_at(0), last = kMTiles == 1 ? first : angles_at(1);
+    const Angles<T, kNeox> first = angles_at(first_row), last = kMTiles == 1 ? first : angles_at(m_tile_pitch(p_.plan));
     fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
     at_.stage().empty.arrive_as_warp();
     at_.advance();
@@ -123,16 +140,12 @@ class QueryConsumer {
       }
       if constexpr (kMixes) heads[m].end_mix(mixed);
     });
-    STAMP(p_, 2 * blockIdx.x + consumer_, 4 + 5 * min(n / 2, 4));
-    const int left = kIsInt8<T> ? 0 : (Schedule(p_).size() - 1 - n) / kConsumers;
     store(unit, kMTiles - 1, heads[kMTiles - 1], [&] {
-      if constexpr (!kIsInt8<T>) memory_.progress[consumer_].report(left);
+      if constexpr (!kIsInt8<T>) memory_.progress[n % 2].report(Schedule(p_), n);
     });
-    STAMP(p_, 2 * blockIdx.x + consumer_, 5 + 5 * min(n / 2, 4));
   }
 
-  __device__ Angles<T, kNeox> angles_at(int m_tile) const {
-    const int row = m_tile * m_tile_pitch(p_.plan);
+  __device__ Angles<T, kNeox> angles_at(int row) const {
     return load_angles<T, kNeox>(p_.rope, at_.tokens().below(row), at_.weights().below(row));
   }
 

@@ -17,26 +17,32 @@ constexpr int kProducerWarp = kConsumers * kConsumerWarps;
 constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
 constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 
-constexpr int kMaxStages = 13;
+constexpr int kMaxStages = 12;
 
 // Few tokens make for short stages, and so for more of them. An MMA still reads a whole M tile, but
 // no result is kept of the rows that are not tokens.
-inline OperandShape pipeline_shape(int rows_in_all, int token_rows, int weight_rows) {
+inline OperandShape pipeline_shape(int rows_in_all, int token_rows, int weight_rows,
+                                   int pipelines = 1) {
   const int stage_rows = token_rows + weight_rows;
-  return {{std::min(rows_in_all / stage_rows, kMaxStages), stage_rows}, token_rows};
+  return {{std::min(rows_in_all / stage_rows, kMaxStages) / pipelines, stage_rows}, token_rows};
 }
 
 using Stages = PipelineStage[kMaxStages];
 
-// For one whole warp.
+// For all warps. The lanes of one would go one after another, which takes a microsecond.
 __device__ __forceinline__ void init(Stages& stages, int consumers) {
-  if (lane_index() < kMaxStages) stages[lane_index()].init(1, consumers * kConsumerWarps);
+  static_assert(kMaxStages <= kThreads / kWarpSize);
+  const int warp = uniform(warp_index());
+  if (elect_one()) stages[warp].init(1, consumers * kConsumerWarps);
 }
 
+// The `index`-th of those that divide the stages and their memory.
 class OperandPipeline : public Pipeline<DynamicState> {
  public:
-  __device__ OperandPipeline(Stages& stages, const OperandShape& shape)
-      : Pipeline(stages, shape), shape_(shape), first_{uniform(smem_base().address)} {}
+  __device__ OperandPipeline(Stages& stages, const OperandShape& shape, int index = 0)
+      : Pipeline(stages + index * shape.stages, shape),
+        shape_(shape),
+        first_{uniform(smem_base().below(index * shape.stages * shape.stage_rows).address)} {}
 
   __device__ SmemTile tokens() const { return first_.below(index() * shape_.stage_rows); }
   __device__ SmemTile weights() const { return tokens().below(shape_.token_rows); }

@@ -31,15 +31,6 @@ class Schedule {
     return index(n) + p_.plan.double_units < p_.m_tiles * p_.heads;
   }
 
-  // How many units the block has.
-  __device__ int size() const {
-    const QueryPlan& plan = p_.plan;
-    const int block = blockIdx.x, units = p_.m_tiles * p_.heads - plan.double_units;
-    const int ahead = min(units, plan.head_start * plan.early_blocks);
-    const int early = block < plan.early_blocks ? ceil_div(ahead - block, plan.early_blocks) : 0;
-    return early + ceil_div(units - ahead - block, plan.blocks);
-  }
-
   __device__ Unit operator[](int n) const {
     // Two single units stand for each pair of M tiles that is left, and then comes any odd M tile.
     const unsigned heads = p_.heads, pairs = p_.m_tiles / 2u * heads;

@@ -12,7 +12,7 @@ from tilewright.ops.indexer.cuda import schedule
 
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
 _MAX_K, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
-_FEW_TOKENS, _LAG, _FEW_LAG, _TRACE = 16, 0, 8, 0
+_FEW_TOKENS, _LAG, _FEW_LAG, _MODE = 16, 0, 8, "d"
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -56,7 +56,6 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
     device, (tokens, heads, _) = call.x.device, call.q.shape
     codes, _ = pages.split(call.k_cache, call.k_scale_cache)
     plan = {
-        "trace": _TRACE,
         "head_weight_factor": head_weight_factor(heads, _HEAD_DIM),
         "cache_is_aligned": in_vectors([codes[:, :, 0]], 16),
     }
@@ -64,6 +63,10 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
         return bind("indexer", "few_prolog", call, device, lag=_FEW_LAG, **plan)
     work = schedule.Work(tokens, len(call.wk), len(call.w_qb) * call.w_qb.itemsize, heads)
     keys, queries = schedule.choose(work, count_sms(device), invariant=modes.batch_invariant)
+    if _MODE == "D" or (_MODE == "d" and queries.double_units and call.w_qb.dtype == torch.float8_e4m3fn):
+        queries = queries._replace(pipelines=2)
+    if _MODE == "G" and call.w_qb.dtype == torch.float8_e4m3fn:
+        queries = queries._replace(sharers=2)
     return bind("indexer", "prolog", call, device, keys=keys, queries=queries, lag=_LAG, **plan)
 
 

@@ -52,6 +52,8 @@ class QueryPlan(NamedTuple):
     head_start: int  # rounds of units that go by before the late blocks join
     rows: int  # tokens in an M tile
     double_units: int  # of two M tiles
+    pipelines: int = 1  # 2 if each consumer has its own
+    sharers: int = 1
 
 
 class Plan(NamedTuple):
