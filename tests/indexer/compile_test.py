@@ -9,10 +9,10 @@ import torch
 import triton
 
 import tilewright
-from kernels.indexer import cases
+from kernels.indexer import cases, fp8
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests.harness.compilation import registers_and_spills
-from tests.indexer.support import pack, some_tokens, topk_step
+from tests.indexer.support import pack, prolog_step, some_tokens, topk_step
 from tilewright.ops.indexer.topk import scratch
 from tilewright.ops.indexer.topk.triton import config
 from tilewright.ops.indexer.triton.sizes import H100
@@ -67,6 +67,16 @@ def test_the_prolog(tokens, resident, prolog, sm90, tmp_path):
     programs, spilled = usage(encode, tmp_path)
     assert programs >= resident and spilled <= 64
     assert "fma.rn.f32" not in encode.asm["ptx"], "a fused product would skip a rounding"
+
+
+@pytest.mark.parametrize("tokens", [8, 512])
+@pytest.mark.parametrize(("operands", "name"), [(fp8.E4M3, "e4m3"), (torch.bfloat16, "bf16")])
+def test_the_prolog_in_fp8(operands, name, tokens, sm90, tmp_path):
+    sizes = replace(cases.GLM5, tokens=tokens, hidden=256, heads=2, hadamard=None)
+    prolog_step("triton")(**fp8.make_inputs(fp8.Case(sizes, operands), CPU))
+    assert_sound(sm90)
+    assert tokens <= 16 or re.search(rf"wgmma\S*\.{name}\.{name}", sm90[1].asm["ptx"])
+    assert usage(sm90[1], tmp_path)[1] <= 64
 
 
 def test_only_the_second_launch_starts_early_and_it_waits(prolog, sm90):

@@ -63,7 +63,9 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
         return bind("indexer", "few_prolog", call, device, lag=_FEW_LAG, **plan)
     work = schedule.Work(tokens, len(call.wk), len(call.w_qb) * call.w_qb.itemsize, heads)
     keys, queries = schedule.choose(work, count_sms(device), invariant=modes.batch_invariant)
-    if _MODE == "D" or (_MODE == "d" and queries.double_units and call.w_qb.dtype == torch.float8_e4m3fn):
+    if _MODE == "D" or (
+        _MODE == "d" and queries.double_units and call.w_qb.dtype == torch.float8_e4m3fn
+    ):
         queries = queries._replace(pipelines=2)
     if _MODE == "G" and call.w_qb.dtype == torch.float8_e4m3fn:
         queries = queries._replace(sharers=2)

@@ -1,8 +1,7 @@
 """What the prolog does to a tile of queries or keys, [tokens, WIDTH], without leaving the SM.
 
-The tiles are fp32. WIDTH is the head size padded to a power of two, and the padding holds zeros.
-Kernels that use these functions turn off fused multiply-adds, which would skip the rounding of a
-code's product.
+WIDTH is the head size padded to a power of two, and the padding holds zeros. Kernels that use these
+functions turn off fused multiply-adds, which would skip the rounding of a code's product.
 """
 
 import triton
@@ -22,19 +21,33 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def as_bf16(values):
-    return widen(round_to(values, tl.bfloat16))
+def to_bf16(values):
+    if values.dtype != tl.bfloat16:
+        values = round_to(values, tl.bfloat16)
+    return values
 
 
 @triton.jit
-def rotate(heads, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
-    """RoPE on the first ROPE columns of `heads`. `_turn` names the parts of `angles`."""
+def rotate(
+    heads,
+    angles,
+    ROPE: tl.constexpr,
+    NEOX: tl.constexpr,
+    PAIRED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):
+    """RoPE on the first ROPE columns of `heads`. `_turn` names the parts of `angles`.
+
+    The result is fp32 with the PAIRED angles of the fp8 format, and otherwise bf16.
+    """
     WIDTH: tl.constexpr = heads.shape[1]
+    if PAIRED:
+        heads = widen(heads)
     if ROPE > WIDTH // 2:
-        heads = _turn(heads, angles, ROPE, NEOX, ALIGNED)
+        heads = _turn(heads, angles, ROPE, NEOX, PAIRED, ALIGNED)
     elif ROPE > 0:
         turned, kept = _split_runs(heads, WIDTH // 2)
-        turned = _turn(turned, angles, ROPE, NEOX, ALIGNED)
+        turned = _turn(turned, angles, ROPE, NEOX, PAIRED, ALIGNED)
         heads = _join_runs(turned, kept, WIDTH // 2)
     return heads
 
@@ -44,13 +57,13 @@ def mix(heads, transposed_hadamard):
     """`heads`, rounded to bf16, times a Hadamard matrix."""
     column = tl.arange(0, heads.shape[1])
     matrix = tl.load(tile(transposed_hadamard + column * heads.shape[1], column, 1, True))
-    return dot(round_to(heads, tl.bfloat16), matrix.T, tl.zeros(heads.shape, tl.float32))
+    return dot(to_bf16(heads), matrix.T, tl.zeros(heads.shape, tl.float32))
 
 
 @triton.jit
 def to_int8(heads):
     """The codes of `heads`, rounded to bf16, and an fp16 scale for each row."""
-    values = as_bf16(heads)
+    values = widen(to_bf16(heads))
     peak = _peak(values)
     gain = tl.div_rn(tl.full(peak.shape, _MAX_CODE, tl.float32), peak)
     scale = tl.div_rn(tl.full(peak.shape, 1.0, tl.float32), gain)
@@ -81,11 +94,19 @@ def _peak(values):
 
 
 @triton.jit
-def _turn(values, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.constexpr):
-    """`inside` is None, or says which of the rows lie in a table with an angle for each pair."""
+def _turn(
+    heads,
+    angles,
+    ROPE: tl.constexpr,
+    NEOX: tl.constexpr,
+    PAIRED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):
+    """With PAIRED, two values share an angle, and rows that are not `inside` a table get zeros."""
     cos_rows, sin_rows, cos_column, sin_column, inside = angles
+    values = widen(heads)
     column = tl.arange(0, values.shape[1])
-    if inside is None:
+    if not PAIRED:
         cos = load_columns(cos_rows, column, cos_column, ROPE, ALIGNED)
         sin = load_columns(sin_rows, column, sin_column, ROPE, ALIGNED)
     else:
@@ -96,7 +117,7 @@ def _turn(values, angles, ROPE: tl.constexpr, NEOX: tl.constexpr, ALIGNED: tl.co
     turned = values * widen(cos) + _partners(values, ROPE // 2 if NEOX else 1) * widen(sin)
     if values.shape[1] > ROPE:
         turned = tl.where((column < ROPE)[None, :], turned, values)
-    return turned
+    return turned if PAIRED else to_bf16(turned)
 
 
 @triton.jit

@@ -17,9 +17,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tilewright._runtime.triton_support import aligned, dot, kernel, tile
+from tilewright._runtime.triton_support import aligned, dot, kernel, tile, widen
 from tilewright.ops.indexer.calls import BLOCK
-from tilewright.ops.indexer.triton.encode import as_bf16, mix, rotate, to_fp8, to_int8
+from tilewright.ops.indexer.triton.encode import mix, rotate, to_bf16, to_fp8, to_int8
 from tilewright.ops.indexer.triton.rows import load_columns, token_tile
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -163,8 +163,8 @@ def encode_heads(
             column_scale = tl.load(aligned(weight_scales + head * WIDTH, True) + column)
             queries = product.to(tl.float32) * token_scale[:, None] * column_scale[None, :]
 
-        queries = as_bf16(_zero_padding(queries, HEAD_DIM))
-        queries = rotate(queries, _angles(token, rope, rope_strides), ROPE, NEOX, ALIGNED)
+        queries = to_bf16(_zero_padding(queries, HEAD_DIM))
+        queries = rotate(queries, _angles(token, rope, rope_strides), ROPE, NEOX, FP8, ALIGNED)
         if MIX_QUERIES:
             queries = mix(queries, hadamards)
         codes, scale = to_fp8(queries, POWER_OF_TWO) if FP8 else to_int8(queries)
@@ -175,7 +175,7 @@ def encode_heads(
             if OVERLAP:
                 gdc_wait()
             total = _add_terms(partials + token * parts * ROW + WIDTH + head, parts, ROW)
-            scale *= as_bf16(total) * head_weight_factor
+            scale *= widen(to_bf16(total)) * head_weight_factor
         tl.store(q_scale + token * q_scale_token + head * q_scale_head, scale, present)
     else:
         # Both branches must give a name the same shape, so these have names of their own.
@@ -187,16 +187,16 @@ def encode_heads(
             gdc_wait()
         keys, sums = _add_parts(partials, own, parts, WIDTH, HEAD_COLUMNS, PARTS_AT_ONCE)
         if FP8:
-            keys = _normalise(as_bf16(keys), layer_norm, eps, HEAD_DIM)
+            keys = _normalise(widen(to_bf16(keys)), layer_norm, eps, HEAD_DIM)
             live &= own_angles[4]
         else:
             heads = tl.arange(0, HEAD_COLUMNS)
-            scaled = as_bf16(sums) * head_weight_factor
+            scaled = widen(to_bf16(sums)) * head_weight_factor
             outputs = tile(head_weights + own * head_weights_token, heads, head_weights_head, False)
             tl.store(outputs, scaled.to(tl.float16), exists[:, None] & (heads < HEADS)[None, :])
-            keys = as_bf16(_normalise(keys, layer_norm, eps, HEAD_DIM))
+            keys = to_bf16(_normalise(keys, layer_norm, eps, HEAD_DIM))
 
-        keys = rotate(keys, own_angles, ROPE, NEOX, ALIGNED)
+        keys = rotate(keys, own_angles, ROPE, NEOX, FP8, ALIGNED)
         if MIX_KEYS:
             keys = mix(keys, hadamards + WIDTH * WIDTH)
         key_codes, key_scale = to_fp8(keys, POWER_OF_TWO) if FP8 else to_int8(keys)
@@ -211,10 +211,10 @@ def _angles(token, rope, strides):
     """As `rotate` takes them."""
     cos, sin, positions, table_rows = rope
     cos_row, cos_column, sin_row, sin_column, positions_token = strides
-    row, inside = token, None
+    row = token
     if positions is not None:
         row = tl.load(positions + token * positions_token).to(tl.int64)
-        inside = (row >= 0) & (row < table_rows)
+    inside = (row >= 0) & (row < table_rows)
     return cos + row * cos_row, sin + row * sin_row, cos_column, sin_column, inside
 
 
