@@ -5,7 +5,7 @@
 // (topk/consumer.cuh), so that one multiplies while the others add up heads. Those share out a
 // tile's queries, or its keys if one of them can hold all the queries.
 //
-// What lies past a query's own position is left for the selection to ignore.
+// A row is written to the end of its last stage, with `kNoKey` past the query's own position.
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/topk/consumer.cuh"
 #include "csrc/indexer/cuda/topk/producer.cuh"
@@ -17,23 +17,28 @@ template <class C>
 __global__ void __launch_bounds__(kScoreThreads, 1) score(const __grid_constant__ TopKParams p) {
   __shared__ typename C::Stage stages[kStages];
   __shared__ typename Schedule<C>::Memory schedule_memory;
-  __shared__ typename Consumer<C>::Memory consumer_memory[kConsumers];
+  __shared__ typename Queries<C>::Memory query_memory[kConsumers];
   if (threadIdx.x < kStages) stages[threadIdx.x].init(1, kConsumerWarps);
   if (threadIdx.x == kWarpSize && p.keys_in_copy) prefetch_tensor_maps(p.key_map);
+  if (threadIdx.x == 2 * kWarpSize && p.keys_in_copy &&
+      p.knob != 2) {  // the first touch of a tensor is the slowest
+    prefetch_line(p.lengths.data), prefetch_line(p.table.data);
+    prefetch_line(p.q.data), prefetch_line(p.head_weights.data);
+  }
   fence_barrier_init();
   pdl_wait();
   pdl_launch_dependents();  // only now, so that `select` may read the call's inputs at once
 
-  const Schedule<C> schedule(p, schedule_memory);
+  Schedule<C> schedule(p, schedule_memory);
   if (const int index = uniform(warpgroup_index()) - 1; index >= 0) {
-    warpgroup_reg_alloc<144>();
-    Consumer<C> consumer(p, stages, consumer_memory[index], index);
-    schedule.for_each_task([&](const Task& task) { consumer.run(task); });
+    warpgroup_reg_alloc<152>();
+    Consumer<C>(p, stages, query_memory[index], index).run(schedule);
   } else {
-    warpgroup_reg_dealloc<80>();
+    warpgroup_reg_dealloc<56>();
     if (warp_in_group() >= kProducers) return;
     Producer<C> producer(p, stages, warp_in_group());
-    schedule.for_each_task([&](const Task& task) { producer.run(task); });
+#pragma unroll 1
+    while (const Task task = schedule.next()) producer.run(task);
   }
 }
 
@@ -43,18 +48,17 @@ Kernel<TopKParams> configure(const TopKParams& p, int num_sms) {
   return {score<C>, {std::min<int64_t>(rounds, num_sms), kScoreThreads, C::kSharedBytes}};
 }
 
-template <class Code, bool kHalves>
+template <class Code>
 Kernel<TopKParams> configure_heads(const TopKParams& p, int num_sms) {
-  return p.heads <= 32 ? configure<Config<Code, 32, kHalves>>(p, num_sms)
-                       : configure<Config<Code, 64, kHalves>>(p, num_sms);
+  return p.heads <= 32 ? configure<Config<Code, 32>>(p, num_sms)
+                       : configure<Config<Code, 64>>(p, num_sms);
 }
 
 }  // namespace topk
 
 Kernel<TopKParams> score_kernel(const TopKParams& p, int num_sms) {
-  if (p.knob == 2) return topk::configure_heads<e4m3, false>(p, num_sms);
-  return p.head_weights.is_wide ? topk::configure_heads<e4m3, true>(p, num_sms)
-                                : topk::configure_heads<int8_t, false>(p, num_sms);
+  return p.head_weights.is_wide ? topk::configure_heads<e4m3>(p, num_sms)
+                                : topk::configure_heads<int8_t>(p, num_sms);
 }
 
 }  // namespace tilewright::indexer

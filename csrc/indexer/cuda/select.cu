@@ -1,12 +1,12 @@
-// The top-k's second kernel: the exact selection, by a cluster of blocks for each row of radix keys.
+// The top-k's second kernel: the exact selection, by a cluster of blocks for each row of radix
+// keys.
 //
-// Each block takes a span of the row (topk/span.cuh). A first pass counts its keys, which narrows
-// the cut down to one bin (topk/cut.cuh). A second marks with a bit each key in or above that bin,
-// and lists those in it. The narrowing goes on in the lists, and their losers are unmarked. The
-// marks then give the positions in order, so nothing is sorted and no pass has a barrier inside.
+// Each block takes a part of the row (topk/span.cuh), and counts its keys until the cut is found
+// (topk/cut.cuh). It then marks with a bit each key that passes. The marks give the positions in
+// order, so nothing is sorted and no pass over the keys has a barrier inside.
 //
-// A block with too many keys in the bin counts its whole span again, and lists a narrower bin. One
-// that has a long row to itself tries to spare the first pass: it guesses a floor from a sample.
+// A part that does not fit in registers is first shortened to a list of the keys that reach a
+// floor. A block that has the row to itself guesses the floor from a sample, and so reads it once.
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/topk/sequence.cuh"
 #include "csrc/indexer/cuda/topk/span.cuh"
@@ -14,8 +14,7 @@
 namespace tilewright::indexer {
 namespace topk {
 
-constexpr int kMaxListed = 4096;
-constexpr int kMinGuessed = 3 * Handful::kStepKeys;
+constexpr int kMaxListed = Span::kMaxListed;
 constexpr int kMaxMarked = 1 << 17;  // in shared memory. topk/cuda.py knows this
 constexpr int kSelectWarps = kSelectThreads / kWarpSize;
 
@@ -26,155 +25,168 @@ struct alignas(8) Owner {
 
 struct SelectMemory {
   Cut::Memory cut;
-  alignas(4) uint16_t marks[kMaxMarked / 16];
-  RadixKey listed_keys[kMaxListed];
-  int listed_indices[kMaxListed], listed;
+  uint16_t marks[kMaxMarked / 16];
+  alignas(16) int listed[kMaxListed];  // indices in the block's part
+  int chosen[kMaxListed];              // indices in the span
   int warp_totals[2][kSelectWarps];
   Owner owner;
 };
 
 class Selection {
  public:
-  __device__ Selection(SelectMemory& memory, Cut& cut, Span span, uint16_t* marks, int wanted)
-      : memory_(memory), cut_(cut), span_(span), marks_(marks), wanted_(wanted) {}
+  __device__ Selection(SelectMemory& memory, Cut& cut, const RadixKey* part, int length,
+                       uint16_t* marks, int wanted)
+      : memory_(memory),
+        cut_(cut),
+        part_(part),
+        span_(part, length),
+        marks_(marks),
+        wanted_(wanted) {}
 
-  // Lists the keys that reach a floor which a sample suggests. Returns whether that went well.
-  __device__ bool list_by_guess() {
-    const int expected = float(wanted_) * Handful::kStepKeys / span_.length();
-    const int taken = expected + expected / 4 + 24;  // 5 standard deviations more
-    if (span_.length() < kMinGuessed || float(taken) * span_.length() > 0.9f * kMaxListed * Handful::kStepKeys)
-      return false;
-    const Handful sample = span_.sample();
-    for (const RadixKey radix_key : sample.radix_keys) cut_.count_any(radix_key);
+  // Calls `write` with the place in the result and the index of each of the block's chosen keys.
+  // Returns how many the whole row has.
+  template <class Write>
+  __device__ int run(Write write) {
+    const Bin& bin = cut_.bin();
+    if (!span_.is_held() && cluster_blocks() == 1) shorten_by_guess();
 #pragma unroll 1
-    while (!cut_.narrow(taken) && cut_.bin().within.all > taken / 8) {
-      for (const RadixKey radix_key : sample.radix_keys) cut_.count(radix_key);
+    while (narrow(wanted_), !cut_.is_found(wanted_)) {
+      const int reaching = bin.above.all + bin.within.all;
+      if (!span_.is_held() && reaching <= kMaxListed * cluster_blocks()) shorten(bin.floor, 0);
     }
-    sift(cut_.bin().floor, [](const Handful&, uint32_t marks) { return marks; });
-    const bool went_well = wanted_ <= memory_.listed && memory_.listed <= kMaxListed;
-    cut_.clear();
-    __syncthreads();
-    if (!went_well && threadIdx.x == 0) memory_.listed = 0;
-    return went_well;
+    mark(bin.floor);
+    const int ties = wanted_ - bin.above.all;
+    if (bin.within.all > ties) keep_first_ties(ties - bin.within.earlier);
+
+    const int earlier = bin.above.earlier + min(bin.within.earlier, ties);
+    const Sums marked = count_marks();
+#pragma unroll 1
+    for (int first = 0; first < marked.total; first += kMaxListed) {
+      if (first) __syncthreads();
+      list_marked(memory_.chosen, marked.through - first);
+#pragma unroll 1
+      for (int i = threadIdx.x; i < min(marked.total - first, kMaxListed); i += kSelectThreads)
+        write(earlier + first + i, index_in_part(memory_.chosen[i]));
+    }
+    return min(bin.above.all + bin.within.all, wanted_);
   }
 
-  // Marks the keys above the cut and at it.
-  __device__ void mark(bool is_listed) {
-    const Bin& bin = cut_.bin();
-    for_each_key(is_listed, [&](RadixKey radix_key) { cut_.count_any(radix_key); });
+ private:
+  // Over the block's threads: up to and with this one, and in all.
+  struct Sums {
+    int through, total;
+  };
+
+  __device__ Sums scan(int value) {
+    int* const totals = memory_.warp_totals[scans_++ % 2];
+    const int through = running_sum(value);
+    if (lane_index() == kWarpSize - 1) totals[warp_index()] = through;
+    __syncthreads();
+    const int total = lane_index() < kSelectWarps ? totals[lane_index()] : 0;
+    return {through + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? total : 0),
+            __reduce_add_sync(kAllLanes, total)};
+  }
+
+  __device__ int index_in_part(int index) const {
+    return is_listed_ ? memory_.listed[index] : index;
+  }
+
+  __device__ void narrow(int wanted) {
+    const auto count = cut_.counter();
+    span_.for_each([&](const Run& run, int) {
+      for (const RadixKey radix_key : run.radix_keys) count(radix_key);
+    });
+    cut_.narrow(wanted);
+  }
+
+  // Goes on with the keys that reach `floor`, if there are at least `least` and the list holds
+  // them.
+  __device__ void shorten(RadixKey floor, int least) {
+    mark(floor);
+    const Sums marked = count_marks();
+    if (marked.total < least || marked.total > kMaxListed) return;
+    list_marked(memory_.listed, marked.through);
+    span_.hold_listed(memory_.listed, marked.total);
+    is_listed_ = true;
+  }
+
+  __device__ void shorten_by_guess() {
+    const int length = span_.length();
+    const float share = float(Span::kSampleKeys) / length;
+    const int taken = 1.25f * share * wanted_ + 24;  // 5 standard deviations more than its share
+    if (taken > 0.9f * share * kMaxListed) return;
+    span_.hold_sample(length);
 #pragma unroll 1
-    for (bool is_found = false; !is_found;) {
-      is_found = cut_.narrow(wanted_);
-      if (!is_listed && (is_found || bin.own <= kMaxListed)) {
-        sift(bin.floor, [&](const Handful& handful, uint32_t marks) {
-          return is_found ? 0 : marks ^ handful.marks(bin.floor + (1u << bin.bits));
-        });
-        is_listed = true;
-      }
-      if (!is_found) for_each_key(is_listed, [&](RadixKey radix_key) { cut_.count(radix_key); });
-    }
-    for_each_listed([&](int i) {
-      if (memory_.listed_keys[i] >= bin.floor) return;
-      const uint32_t index = memory_.listed_indices[i];
-      atomicAnd(reinterpret_cast<uint32_t*>(marks_) + index / 32, ~(1u << index % 32));
+    while (narrow(taken), !cut_.is_found(taken + taken / 8));
+    span_.hold_part(length);
+    shorten(cut_.bin().floor, wanted_);
+    cut_.restart();
+    __syncthreads();
+  }
+
+  __device__ void mark(RadixKey floor) {
+    span_.for_each([&](const Run& run, uint32_t first) {
+      reinterpret_cast<uint8_t*>(marks_)[first / Run::kKeys] = run.marks(floor);
     });
     __syncthreads();
   }
 
-  // Unmarks the ties that lose, and returns the place in the result of this thread's first key.
-  __device__ int settle() const {
-    const Bin& bin = cut_.bin();
-    const int ties = wanted_ - bin.above.all;
-    if (bin.within.all > ties) {  // they go to the earlier positions
-      int tied = 0;
-      for_each_marked([&](int index) { tied += span_[index] == bin.floor; });
-      int left = ties - bin.within.earlier - sum_before(tied, memory_.warp_totals[0]);
-      if (left < tied) {
-        for_each_marked([&](uint32_t index) {
-          if (span_[index] == bin.floor && --left < 0) marks_[index / 16] &= ~(1 << index % 16);
-        });
-      }
-    }
-    int count = 0;
-    for_each_word([&](int word) { count += __popc(marks_[word]); });
-    const int earlier = bin.above.earlier + min(bin.within.earlier, ties);
-    return earlier + sum_before(count, memory_.warp_totals[1]);
+  // Of the marked keys that are at the cut, unmarks all but the first `kept`.
+  __device__ void keep_first_ties(int kept) {
+    const auto is_tied = [&](int index) { return part_[index_in_part(index)] == cut_.bin().floor; };
+    int tied = 0;
+    for_each_marked([&](int index) { tied += is_tied(index); });
+    int surplus = scan(tied).through - kept;
+    if (surplus <= 0) return;
+    for_each_marked([&](uint32_t index) {
+      if (is_tied(index) && surplus-- > 0) marks_[index / 16] &= ~(1 << index % 16);
+    });
   }
 
-  // In order. Each thread has a piece of the span, the first thread the first.
+  __device__ Sums count_marks() {
+    int count = 0;
+    for_each_word([&](int word) { count += __popc(marks_[word]); });
+    return scan(count);
+  }
+
+  // The thread's last marked key goes before place `end`. What falls outside the list is left out.
+  __device__ void list_marked(int (&list)[kMaxListed], int end) const {
+    for_each_marked([&](int index) {
+      if (static_cast<uint32_t>(--end) < kMaxListed) list[end] = index;
+    });
+    __syncthreads();
+  }
+
+  // Each thread has a piece of the marks, the first thread the first, and goes through it
+  // backwards.
+  template <class Visit>
+  __device__ void for_each_word(Visit visit) const {
+    const uint32_t words = (span_.length() + 15u) / 16;
+    const int share = (words + kSelectThreads - 1) / kSelectThreads, first = threadIdx.x * share;
+#pragma unroll 1
+    for (int word = min(first + share, int(words)) - 1; word >= first; --word) visit(word);
+  }
+
   template <class Visit>
   __device__ void for_each_marked(Visit visit) const {
     for_each_word([&](int word) {
 #pragma unroll 1
-      for (uint32_t marks = marks_[word]; marks; marks &= marks - 1)
-        visit(16 * word + __ffs(marks) - 1);
+      for (uint32_t marks = marks_[word]; marks;) {
+        const int bit = 31 - __clz(marks);
+        marks ^= 1 << bit;
+        visit(16 * word + bit);
+      }
     });
-  }
-
-  // In the whole row.
-  __device__ int chosen() const {
-    return min(cut_.bin().above.all + cut_.bin().within.all, wanted_);
-  }
-
- private:
-  // Marks the keys that reach `floor`. Lists those that `to_list` picks, as long as they fit.
-  template <class ToList>
-  __device__ void sift(RadixKey floor, ToList to_list) {
-    span_.for_each([&](const Handful& handful) {
-      const uint32_t marks = handful.marks(floor), listed = to_list(handful, marks);
-      unrolled<2>([&](int run) {
-        const uint32_t index = handful.first + run * Handful::kRunsApart;
-        if (index < round_up(span_.length(), 16))
-          reinterpret_cast<uint8_t*>(marks_)[index / 8] = marks >> 8 * run;
-      });
-      if (!listed) return;
-      int place = atomicAdd(&memory_.listed, __popc(listed));
-      if (place + __popc(listed) > kMaxListed) return;
-      unrolled<Handful::kKeys>([&](int i) {
-        if (!(listed >> i & 1)) return;
-        memory_.listed_keys[place] = handful.radix_keys[i];
-        memory_.listed_indices[place++] = handful.first + Handful::offset(i);
-      });
-    });
-    __syncthreads();
-  }
-
-  template <class Visit>
-  __device__ void for_each_key(bool is_listed, Visit visit) {
-    if (is_listed) return for_each_listed([&](int i) { visit(memory_.listed_keys[i]); });
-    span_.for_each([&](const Handful& handful) {
-      for (const RadixKey radix_key : handful.radix_keys) visit(radix_key);
-    });
-  }
-
-  template <class Visit>
-  __device__ void for_each_listed(Visit visit) const {
-#pragma unroll 1
-    for (int i = threadIdx.x, end = memory_.listed; i < end; i += kSelectThreads) visit(i);
-  }
-
-  template <class Visit>
-  __device__ void for_each_word(Visit visit) const {
-    const int words = ceil_div(span_.length(), 16), share = ceil_div(words, kSelectThreads);
-    const int first = threadIdx.x * share, last = min(first + share, words);
-#pragma unroll 1
-    for (int word = first; word < last; ++word) visit(word);
-  }
-
-  // Over the block's threads.
-  __device__ static int sum_before(int value, int (&totals)[kSelectWarps]) {
-    const int through = running_sum(value);
-    if (lane_index() == kWarpSize - 1) totals[warp_index()] = through;
-    __syncthreads();
-    const int total = lane_index() < warp_index() ? totals[lane_index()] : 0;
-    return through - value + __reduce_add_sync(kAllLanes, total);
   }
 
   SelectMemory& memory_;
   Cut& cut_;
+  const RadixKey* const part_;
   Span span_;
   uint16_t* const marks_;
   const int wanted_;
+  bool is_listed_ = false;
+  uint32_t scans_ = 0;
 };
 
 // For the whole block. Of sequences that overlap, the last wins.
@@ -196,49 +208,44 @@ __global__ void __launch_bounds__(kSelectThreads, 2) select(const __grid_constan
   extern __shared__ SelectMemory select_memory[];
   SelectMemory& memory = *select_memory;
   pdl_launch_dependents();
-  const int row = blockIdx.x / p.cluster, rank = blockIdx.x % p.cluster;
-  Cut cut(memory.cut, p.cluster, rank);
-  cut.clear();
-  if (threadIdx.x == 0) memory.listed = 0;
-  const Owner owner = find_owner(p, row, memory.owner);
-  const int share = round_up(ceil_div(owner.visible, p.cluster), 32);
-  const int first = min(rank * share, owner.visible);
+  Cut cut(memory.cut);
+  const int row = blockIdx.x;
+  const Owner owner = uniform(find_owner(p, row, memory.owner));
+  const int share = (((owner.visible - 1) >> (31 - __clz(cluster_blocks()))) + 16) & ~15;
+  const int first = cluster_rank() * share, length = max(min(share, owner.visible - first), 0);
   const int64_t start = int64_t{p.pitch} * row + first;
   int* const result = p.indices.data + (int64_t{p.first_token} + row) * p.indices.strides[0];
+  if (cluster_blocks() > 1) cluster_wait();
   pdl_wait();
   if (p.knob == 3) return;
 
   int chosen = 0;
   if (owner.visible) {
-    Selection selection(memory, cut, {p.radix_keys + start, min(share, owner.visible - first)},
-                        share <= kMaxMarked ? memory.marks : p.marks + start / 16,
+    uint16_t* const marks = length <= kMaxMarked ? memory.marks : p.marks + start / 16;
+    Selection selection(memory, cut, p.radix_keys + start, length, marks,
                         min(p.top_k, owner.visible));
-    selection.mark(p.cluster == 1 && p.knob != 5 && selection.list_by_guess());
-    const int place = selection.settle();
-    int* target = result + place * p.indices.strides[1];
-    const auto write = [&](int value) { *target = value, target += p.indices.strides[1]; };
-    if (p.return_slots) {
-      selection.for_each_marked([&](int index) {
-        const uint32_t key = first + index;
-        write(read_index(p.table, owner.sequence, key / p.page) * p.page + key % p.page);
-      });
-    } else {
-      selection.for_each_marked([&](int index) { write(first + index); });
-    }
-    chosen = selection.chosen();
+    chosen = selection.run([&](int place, int index) {
+      uint32_t key = first + min(index, length - 1);
+      if (p.return_slots)
+        key = read_index(p.table, owner.sequence, key / p.page) * p.page + key % p.page;
+      result[place * p.indices.strides[1]] = key;
+    });
   }
 #pragma unroll 1
-  for (int place = chosen + rank * kSelectThreads + threadIdx.x; place < p.top_k;
-       place += p.cluster * kSelectThreads)
+  for (int place = chosen + cluster_rank() * kSelectThreads + threadIdx.x; place < p.top_k;
+       place += cluster_blocks() * kSelectThreads)
     result[place * p.indices.strides[1]] = -1;
-  if (p.cluster > 1) cut.sync_blocks();
 }
 
 }  // namespace topk
 
-Kernel<TopKParams> select_kernel(const TopKParams& p) {
-  return {topk::select,
-          {p.rows * p.cluster, topk::kSelectThreads, p.knob == 6 ? 120000 : int(sizeof(topk::SelectMemory)), p.cluster, 1, p.knob == 7}};
+// Blocks start as the scoring leaves each SM, and would crowd onto the first to come free. So a
+// launch that the SMs hold all at once asks for too much shared memory to share one.
+Kernel<TopKParams> select_kernel(const TopKParams& p, int cluster, int num_sms) {
+  constexpr int kOverHalf = 116 << 10;
+  const int bytes =
+      p.rows * cluster <= num_sms && p.knob != 6 ? kOverHalf : sizeof(topk::SelectMemory);
+  return {topk::select, {p.rows, topk::kSelectThreads, bytes, 1, cluster}};
 }
 
 }  // namespace tilewright::indexer

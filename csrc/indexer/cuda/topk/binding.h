@@ -60,13 +60,14 @@ class TopK : public Binding<TopKParams> {
 
   void bind_batches(const Record& plan) {
     TopKParams& p = params_;
-    p.rows = plan.get("rows"), p.pitch = plan.get("pitch"), p.cluster = plan.get("cluster");
+    p.rows = plan.get("rows"), p.pitch = plan.get("pitch");
+    const int cluster = plan.get("cluster"), num_sms = plan.get("num_sms");
     const Tensor memory = bind(p.radix_keys, scratch(p.rows * plan.get<int64_t>("row_bytes")));
     bind(p.marks, memory, sizeof(RadixKey) * p.rows * p.pitch);
     const auto batch_of = [&](int rows) {
       TopKParams batch = p;
       batch.rows = rows;
-      return Batch{rows, score_kernel(batch, plan.get("num_sms")), select_kernel(batch)};
+      return Batch{rows, score_kernel(batch, num_sms), select_kernel(batch, cluster, num_sms)};
     };
     whole_ = batch_of(p.rows), last_ = batch_of((p.tokens - 1) % p.rows + 1);
   }

@@ -1,8 +1,8 @@
 // Finds where to cut a row of radix keys, 12 bits at a time, over the blocks of a cluster.
 //
-// Each block counts its own keys in its own histogram, and then adds up everyone's: first the totals
-// of 64 groups of bins, then the 64 bins of one group. So a round takes one barrier of the cluster,
-// and also tells each block how many chosen keys lie in the blocks before it.
+// Each block counts its own keys in its own histogram. One warp of each then sends counts to all
+// the others, and adds up theirs: first the totals of 64 groups of bins, then the 64 bins of one
+// group. That also tells each block how many chosen keys lie in the blocks before it.
 #pragma once
 
 #include "csrc/common/cuda/ptx/ld_st.cuh"
@@ -11,7 +11,11 @@
 
 namespace tilewright::indexer::topk {
 
-constexpr int kSelectThreads = 512;
+constexpr int kSelectThreads = 512, kMaxCluster = 16;
+
+// A cluster lies along y.
+__device__ __forceinline__ int cluster_blocks() { return gridDim.y; }
+__device__ __forceinline__ int cluster_rank() { return blockIdx.y; }
 
 // Of keys: in the whole row, and in the blocks before this one.
 struct Count {
@@ -19,137 +23,152 @@ struct Count {
 };
 
 // The radix keys from `floor` up to `floor + 2^bits`, among which is the last to be chosen.
-struct Bin {
+struct alignas(16) Bin {
   RadixKey floor;
   int bits;
   Count above, within;
-  int own;  // of those within
 };
 
 class Cut {
   static constexpr int kDigitBits = 12, kBins = 1 << kDigitBits, kFan = 2 * kWarpSize;
-  static constexpr int kRounds = ceil_div(32, kDigitBits);
 
   struct Histogram {
-    alignas(16) int bins[kBins];
-    int groups[kFan];
-  };
-
-  // Of 64 counts, over the cluster's blocks.
-  struct Sums {
-    alignas(16) int all[kFan], earlier[kFan];
+    alignas(16) int bins[kBins + 1];  // the last is for keys outside, which spares a branch
   };
 
  public:
+  // Whatever comes in twos is used in turn.
   struct Memory {
-    Histogram histograms[2];  // others may still read one while this block fills the next
-    Sums sums[2 * kRounds];
+    Histogram histograms[2];
+    alignas(8) int groups[kFan];
+    uint2 received[2][kMaxCluster][kWarpSize];
+    Mbarrier arrivals[2];
+    Bin bin;
   };
 
-  __device__ Cut(Memory& memory, int blocks, int rank)
-      : memory_(memory), blocks_(blocks), rank_(rank) {}
-
-  // Starts afresh. A barrier must follow.
-  __device__ void clear() {
-    for (Histogram& histogram : memory_.histograms) clear(histogram.bins);
-    clear(memory_.sums);
-    bin_ = {0, 32}, round_ = 0;
+  // A barrier of the block must follow, and `cluster_wait` if there is a cluster.
+  __device__ explicit Cut(Memory& memory) : memory_(memory) {
+    clear(histogram()), restart();
+    if (cluster_blocks() == 1) return;
+    if (threadIdx.x < 2) memory.arrivals[threadIdx.x].init(1);
+    cluster_arrive_after_init();
   }
 
-  __device__ const Bin& bin() const { return bin_; }
+  __device__ const Bin& bin() const { return memory_.bin; }
 
-  // In the first round, where every key is within.
-  __device__ void count_any(RadixKey radix_key) const {
-    atomicAdd(memory_.histograms[0].bins + (radix_key >> (32 - kDigitBits)), 1);
+  // A barrier must follow.
+  __device__ void restart() const {
+    if (threadIdx.x == 0) memory_.bin = {0, 32};
   }
 
-  // In the others. Keys outside the bin go to a spare counter, which is cheaper than a branch.
-  __device__ void count(RadixKey radix_key) const {
-    const uint32_t digit = (radix_key - bin_.floor) >> bits_left();
-    const bool is_within = digit < 1u << (bin_.bits - bits_left());
-    atomicAdd(is_within ? histogram().bins + digit : histogram().groups, 1);
+  // Whether the keys within are all chosen, or all equal.
+  __device__ bool is_found(int wanted) const {
+    return bin().bits == 0 || bin().above.all + bin().within.all <= wanted;
+  }
+
+  // A function that counts a key in this round.
+  __device__ auto counter() const {
+    const uint32_t beyond = bin().bits == 32 ? ~0u : 1u << bin().bits;
+    return [beyond, floor = bin().floor, bits = bits_left(),
+            bins = histogram().bins](RadixKey radix_key) {
+      atomicAdd(bins + (min(radix_key - floor, beyond) >> bits), 1);
+    };
   }
 
   // Ends a round, for the whole cluster. At least `wanted` keys must lie within and above the bin.
-  // Returns whether those within the narrower one are all chosen, or all equal.
-  __device__ bool narrow(int wanted) {
-    Histogram& counts = histogram();
+  __device__ void narrow(int wanted) {
+    const int* const bins = histogram().bins;
     __syncthreads();
-    add_groups(counts);
-    sync_blocks();
-    const int first = kFan * pick(counts.groups, memory_.sums[2 * round_], wanted);
-    const int digit = first + pick(counts.bins + first, memory_.sums[2 * round_ + 1], wanted);
-    bin_.bits = bits_left(), bin_.floor += digit << bin_.bits, bin_.own = counts.bins[digit];
-    // Only `kNoKey` is that low: the row has too few keys, and they are all above.
-    if (bin_.floor == kNoKey) bin_ = {1u << bin_.bits, 0, bin_.above};
-    if (bin_.bits == 0 || bin_.above.all + bin_.within.all <= wanted) return true;
-    if (++round_ == 2) clear(histogram().bins), __syncthreads();
-    return false;
+    add_groups(bins);
+    __syncthreads();
+    ++round_;
+    if (uniform(warp_index()) == 0) {
+      Bin bin = memory_.bin;
+      int digit = 0;
+#pragma unroll 1
+      for (int level = 0; level < 2; ++level)
+        digit =
+            digit * kFan + pick(level ? bins + digit * kFan : memory_.groups, level, wanted, bin);
+      bin.bits = bits_left(), bin.floor += digit << bin.bits;
+      // Only `kNoKey` is that low: the row has too few keys, and they are all above.
+      if (bin.floor == kNoKey) bin = {1u << bin.bits, 0, bin.above};
+      __syncwarp();
+      if (lane_index() == 0) memory_.bin = bin;
+    }
+    clear(histogram());
+    __syncthreads();
   }
-
-  // Also needed before a block ends, since others read its memory.
-  __device__ void sync_blocks() const { blocks_ > 1 ? cluster_sync() : __syncthreads(); }
 
  private:
   __device__ Histogram& histogram() const { return memory_.histograms[round_ % 2]; }
-  __device__ int bits_left() const { return max(bin_.bits - kDigitBits, 0); }
+  __device__ int bits_left() const { return max(bin().bits - kDigitBits, 0); }
 
-  template <class Counts>
-  __device__ static void clear(Counts& counts) {
-    constexpr int kVectors = sizeof(counts) / sizeof(int4);
-    unrolled<ceil_div(kVectors, kSelectThreads)>([&](int i) {
-      const int vector = i * kSelectThreads + threadIdx.x;
-      if (vector < kVectors) reinterpret_cast<int4*>(&counts)[vector] = {};
+  __device__ static void clear(Histogram& histogram) {
+    unrolled<kBins / 4 / kSelectThreads>([&](int i) {
+      reinterpret_cast<int4*>(histogram.bins)[i * kSelectThreads + threadIdx.x] = {};
     });
   }
 
   // Eight lanes to a group.
-  __device__ static void add_groups(Histogram& histogram) {
+  __device__ void add_groups(const int* bins) const {
     static_assert(kSelectThreads == 8 * kFan);
-    const int group = threadIdx.x / 8;
-    const int4* const bins = reinterpret_cast<int4*>(histogram.bins + group * kFan);
-    const int4 low = bins[threadIdx.x % 8], high = bins[threadIdx.x % 8 + 8];
+    const int4* const own =
+        reinterpret_cast<const int4*>(bins) + threadIdx.x / 8 * 16 + threadIdx.x % 8;
+    const int4 low = own[0], high = own[8];
     int sum = low.x + low.y + low.z + low.w + high.x + high.y + high.z + high.w;
     unrolled<3>([&](int i) { sum += __shfl_xor_sync(kAllLanes, sum, 1 << i); });
-    if (threadIdx.x % 8 == 0) histogram.groups[group] = sum;
+    const bool is_outside =
+        8 * threadIdx.x >> (bin().bits - bits_left());  // in the short last round
+    if (threadIdx.x % 8 == 0) memory_.groups[threadIdx.x / 8] = is_outside ? 0 : sum;
   }
 
-  // Each warp brings the counts of one block.
-  __device__ void add_blocks(const int* counts, Sums& sums) const {
-    if (const int block = warp_index(); block < blocks_) {
-      const auto* const theirs = static_cast<int*>(__cluster_map_shared_rank(counts, block));
-      const int pair[] = {theirs[lane_index()], theirs[kWarpSize + lane_index()]};
+  // Turns a lane's pair of counts into their sums over all blocks, and returns those over the
+  // earlier ones. No block can be two exchanges ahead, or end while anything is on its way to it.
+  __device__ uint2 exchange(uint2& pair, int level) const {
+    Mbarrier& arrivals = memory_.arrivals[level];
+    auto& received = memory_.received[level];
+    if (lane_index() == 0) arrivals.arrive_and_expect_tx(cluster_blocks() * sizeof(received[0]));
+#pragma unroll 1
+    for (int first = 0; first < cluster_blocks(); first += 2) {
       unrolled<2>([&](int i) {
-        atomicAdd(sums.all + i * kWarpSize + lane_index(), pair[i]);
-        if (block < rank_) atomicAdd(sums.earlier + i * kWarpSize + lane_index(), pair[i]);
+        st_async(cluster_rank() ^ (first + i), &received[cluster_rank()][lane_index()], pair,
+                 arrivals);
       });
     }
-    __syncthreads();
+    arrivals.wait_for_peers(round_ - 1);
+    uint2 earlier = pair = {};
+#pragma unroll 2
+    for (int first = 0; first < cluster_blocks(); first += 2) {
+      unrolled<2>([&](int i) {
+        if (first + i == cluster_rank()) earlier = pair;
+        const uint2 theirs = received[first + i][lane_index()];
+        pair.x += theirs.x, pair.y += theirs.y;
+      });
+    }
+    return earlier;
   }
 
-  // Which of 64 counts, added over the blocks, has the last key to be chosen. Updates the bin's
-  // counts to match. Every warp works that out for itself, with the highest counts in its lane 0.
-  __device__ int pick(const int* counts, Sums& sums, int wanted) {
-    if (blocks_ > 1) add_blocks(counts, sums), counts = sums.all;
-    const auto own_pair = [](const int* values) {
-      return reinterpret_cast<const int2*>(values)[kWarpSize - 1 - lane_index()];
-    };
-    const int2 all = own_pair(counts), earlier = own_pair(sums.earlier);
-    const int short_by = wanted - bin_.above.all - running_sum(all.x + all.y);
-    const bool passes_x = short_by > 0, passes_y = short_by + all.x > 0;
-    const auto passed = [&](int2 pair) {
+  // For a warp: which of 64 counts, added over the blocks, has the last key to be chosen. Updates
+  // the bin's counts to match. Lane 0 has the highest two.
+  __device__ int pick(const int* counts, int level, int wanted, Bin& bin) const {
+    uint2 all = reinterpret_cast<const uint2*>(counts)[kWarpSize - 1 - lane_index()], earlier = {};
+    if (cluster_blocks() > 1) earlier = exchange(all, level);
+    const int short_by = wanted - bin.above.all - running_sum(all.x + all.y);
+    const bool passes_x = short_by > 0, passes_y = short_by + int(all.x) > 0;
+    const int lane = __popc(__ballot_sync(kAllLanes, passes_x));
+    const auto passed = [&](uint2 pair) -> int {
       return __reduce_add_sync(kAllLanes, (passes_x ? pair.x : 0) + (passes_y ? pair.y : 0));
     };
-    const int picked = kFan - 1 - passed({1, 1});
-    bin_.above = {bin_.above.all + passed(all), bin_.above.earlier + passed(earlier)};
-    bin_.within = {counts[picked], sums.earlier[picked]};
-    return picked;
+    const auto picked = [&](uint2 pair) -> int {
+      return __shfl_sync(kAllLanes, passes_y ? pair.x : pair.y, lane);
+    };
+    bin.above = {bin.above.all + passed(all), bin.above.earlier + passed(earlier)};
+    bin.within = {picked(all), picked(earlier)};
+    return kFan - 1 - lane - __popc(__ballot_sync(kAllLanes, passes_y));
   }
 
   Memory& memory_;
-  const int blocks_, rank_;
-  Bin bin_;
-  int round_;
+  uint32_t round_ = 0;
 };
 
 }  // namespace tilewright::indexer::topk

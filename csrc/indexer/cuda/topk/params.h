@@ -33,11 +33,10 @@ struct TopKParams {
   int pitch;
   RadixKey* radix_keys;  // [rows, pitch]
   uint16_t* marks;       // a bit for each of those, if shared memory may not hold them
-  int cluster;           // the blocks that select a row
   int knob;
 };
 
 Kernel<TopKParams> score_kernel(const TopKParams& p, int num_sms);
-Kernel<TopKParams> select_kernel(const TopKParams& p);
+Kernel<TopKParams> select_kernel(const TopKParams& p, int cluster, int num_sms);
 
 }  // namespace tilewright::indexer

@@ -47,11 +47,11 @@ class Producer {
   // Both return the number of the stage that would come next. Here each lane looks up one copy,
   // which covers up to 32 stages.
   __device__ int copy_by_tma(const Task& task, int number) {
-    const int keys = p_.keys_in_copy, copies = kStageKeys / keys;
-    const int own_turn = lane_index() / copies, own_key = lane_index() % copies * keys;
+    const int keys = p_.keys_in_copy, copies = kStageKeys >> (31 - __clz(keys));
+    const int own_turn = lane_index() * keys / kStageKeys,
+              own_key = lane_index() * keys % kStageKeys;
     // A sequence with one tile reads its keys once, and they must not push scores out of the L2.
-    const uint64_t policy =
-        Schedule<C>::is_narrow(task.queries) && p_.knob != 1 ? evict_first() : evict_normally();
+    const uint64_t policy = Schedule<C>::is_narrow(task.queries) ? evict_first() : evict_normally();
 #pragma unroll 1
     while (number < task.end) {
       const Place place = look_up(task, (number + own_turn * kProducers) * kStageKeys + own_key);

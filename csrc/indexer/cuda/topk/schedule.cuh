@@ -16,79 +16,88 @@ struct Task {
   int first_row, queries;
   int length;  // what the last query sees
   int begin, end;
+
+  __device__ explicit operator bool() const { return queries; }
 };
 
 template <class C>
 class Schedule {
   static constexpr int kTileQueries = kConsumers * C::kConsumerQueries;
-  static constexpr int kStartCost = 2 * kStageKeys;
+  static constexpr int kStartCost = 4 * kStageKeys;
   static constexpr int kWarps = kScoreThreads / kWarpSize;
 
   // What is left of the block's piece, which counts from the start of this sequence.
   struct Piece {
     int sequence;
-    Rows rows;
     int begin, end;
+    int tile;  // the next
   };
 
  public:
   struct Memory {
     uint32_t warp_costs[kWarps];
     Piece piece;
+    Rows rows[kScoreThreads];  // of the first sequences, as a load is slow while keys stream in
   };
 
   // For the whole block. The scratch memory's size keeps all costs below 2^30.
   __device__ Schedule(const TopKParams& p, Memory& memory) : p_(p), memory_(memory) {
     const int share = ceil_div(p.sequences, kScoreThreads);
     const int first = threadIdx.x * share, last = min(first + share, p.sequences);
+    const bool takes_part = uniform(first < last ? 1 : 0);
     Rows rows = {};
-    uint32_t own = 0;
+    uint32_t own = 0, through = 0;
 #pragma unroll 1
-    for (int sequence = last - 1; sequence >= first; --sequence)
+    for (int sequence = last - 1; sequence >= first; --sequence) {
       own += cost(rows = rows_of_sequence(p, sequence));
-    const uint32_t through = running_sum(own);
+      if (sequence < kScoreThreads) memory.rows[sequence] = rows;
+    }
+    if (takes_part) through = running_sum(own);
     if (lane_index() == kWarpSize - 1) memory.warp_costs[warp_index()] = through;
     if (threadIdx.x == 0) memory.piece = {};
     __syncthreads();
 
-    const uint32_t of_warp = lane_index() < kWarps ? memory.warp_costs[lane_index()] : 0;
-    const uint32_t length = __reduce_add_sync(kAllLanes, of_warp) / gridDim.x + 1;
-    const uint32_t before = __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? of_warp : 0);
-    const uint32_t begin = blockIdx.x * length - (before + through - own);
-    // Sequences that overlap could wrap the sums, and bring two threads here.
-    if (begin < own && !atomicExch(&memory.piece.end, 1))
-      memory.piece = {first, rows, int(begin), int(begin + length)};
+    if (takes_part) {
+      const uint32_t of_warp = lane_index() < kWarps ? memory.warp_costs[lane_index()] : 0;
+      const uint32_t length = __reduce_add_sync(kAllLanes, of_warp) / gridDim.x + 1;
+      const uint32_t before =
+          __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? of_warp : 0) + through - own;
+      const uint32_t begin = blockIdx.x * length - before;
+      // Sequences that overlap could wrap the sums, and bring two threads here.
+      if (begin < own && !atomicExch(&memory.piece.end, 1))
+        memory.piece = {first, int(begin), int(begin + length), tile_at(rows, begin)};
+    }
     __syncthreads();
+    piece_ = uniform(memory.piece);
   }
 
   // Whether one consumer holds all of a tile's queries. The consumers then share out its keys.
   __device__ static bool is_narrow(int queries) { return queries <= C::kConsumerQueries; }
 
-  // For whole warps.
-  template <class Visit>
-  __device__ void for_each_task(Visit visit) const {
-    Piece piece = uniform(memory_.piece);
+  // For whole warps. After the last task, it gives an empty one.
+  __device__ Task next() {
 #pragma unroll 1
-    while (piece.end > 0) {
-      const Rows& rows = piece.rows;
-#pragma unroll 1
-      for (int tile = tile_at(rows, piece.begin); tile < tiles(rows); ++tile) {
-        const int start = cost(rows, tile), done = tile * kTileQueries;
-        if (start >= piece.end) return;
-        const int queries = min(rows.count - done, kTileQueries);
-        const int length = rows.visible + done + queries - 1;
-        const auto stage_at = [&](int place) {
-          const int keys = ((place - start) >> doubling(rows)) - kStartCost;
-          return ceil_div(max(min(keys, length), 0), kStageKeys);
-        };
-        const int begin = stage_at(piece.begin), end = stage_at(piece.end);
-        if (begin < end)
-          visit(Task{piece.sequence, rows.first + done, queries, length, begin, end});
+    while (piece_.end > 0) {
+      const Rows rows =
+          uniform(piece_.sequence < kScoreThreads ? memory_.rows[piece_.sequence]
+                                                  : rows_of_sequence(p_, piece_.sequence));
+      const int start = cost(rows, piece_.tile), done = piece_.tile++ * kTileQueries;
+      if (start >= piece_.end) break;
+      if (done >= rows.count) {
+        if (++piece_.sequence == p_.sequences) break;
+        piece_.begin -= start, piece_.end -= start, piece_.tile = 0;
+        continue;
       }
-      piece.begin -= cost(rows), piece.end -= cost(rows);
-      if (piece.end <= 0 || ++piece.sequence == p_.sequences) return;
-      piece.rows = uniform(rows_of_sequence(p_, piece.sequence));
+      const int queries = min(rows.count - done, kTileQueries);
+      const int length = rows.visible + done + queries - 1;
+      const auto stage_at = [&](int place) {
+        const int keys = ((place - start) >> doubling(rows)) - kStartCost;
+        return ceil_div(max(min(keys, length), 0), kStageKeys);
+      };
+      const int begin = stage_at(piece_.begin), end = stage_at(piece_.end);
+      if (begin < end) return {piece_.sequence, rows.first + done, queries, length, begin, end};
     }
+    return {};
   }
 
  private:
@@ -114,6 +123,7 @@ class Schedule {
 
   const TopKParams& p_;
   const Memory& memory_;
+  Piece piece_;
 };
 
 }  // namespace tilewright::indexer::topk

@@ -1,84 +1,103 @@
-// A selecting block's part of a row of radix keys, which it reads 16 to a thread at a time.
+// Radix keys that a selecting block goes through, in runs of eight to a thread.
 #pragma once
 
 #include "csrc/indexer/cuda/topk/cut.cuh"
 
 namespace tilewright::indexer::topk {
 
-// A thread's keys in one step: two runs of eight, so that the marks of each make a byte.
-struct Handful {
-  static constexpr int kKeys = 16, kRunKeys = 8;
-  static constexpr int kRunsApart = kSelectThreads * kRunKeys, kStepKeys = kSelectThreads * kKeys;
+struct Run {
+  static constexpr int kKeys = 8;
 
   RadixKey radix_keys[kKeys];
-  int first;
 
-  static constexpr int offset(int i) { return i / kRunKeys * kRunsApart + i % kRunKeys; }
+  __device__ void read(const RadixKey* source) {
+    const uint4 fours[] = {*reinterpret_cast<const uint4*>(source),
+                           *reinterpret_cast<const uint4*>(source + 4)};
+    memcpy(radix_keys, fours, sizeof(fours));
+  }
 
-  // A bit for each key that reaches `floor`.
-  __device__ uint32_t marks(RadixKey floor) const {
+  // A bit for each key that reaches `floor`, which is not 0. Carries halve the instructions.
+  __device__ uint8_t marks(RadixKey floor) const {
     uint32_t marks = 0;
     unrolled<kKeys>([&](int i) {
-      if (radix_keys[i] >= floor) marks |= 1 << i;
+      asm("{ .reg .b32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, %0; }"
+          : "+r"(marks)
+          : "r"(radix_keys[kKeys - 1 - i]), "r"(-floor));
     });
     return marks;
   }
-
-  __device__ void read_four(int i, const RadixKey* source) {
-    const uint4 four = *reinterpret_cast<const uint4*>(source);
-    memcpy(radix_keys + 4 * i, &four, sizeof(four));
-  }
-
-  // What lies past `length` counts as no key.
-  __device__ void read(const RadixKey* span, int length, int start) {
-    first = start;
-    const auto fetch = [&](int i) { read_four(i, span + first + offset(4 * i)); };
-    if (first + offset(kKeys - 1) < length) return unrolled<kKeys / 4>(fetch);
-    unrolled<kKeys / 4>([&](int i) {
-      if (offset(4 * i) < length - first) fetch(i);
-    });
-    unrolled<kKeys>([&](int i) {
-      if (offset(i) >= length - first) radix_keys[i] = kNoKey;
-    });
-  }
 };
 
+// A block's part of a row, a sample of that, or a list of its best keys. Whatever fits one step is
+// read once, and stays in registers.
 class Span {
+  static constexpr int kRuns = 4;
+
  public:
-  // Whole vectors of keys can be read.
-  __device__ Span(const RadixKey* radix_keys, int length)
-      : radix_keys_(radix_keys), length_(length) {
-    held_.first = -1;
+  static constexpr int kRunsApart = kSelectThreads * Run::kKeys, kStepKeys = kRuns * kRunsApart;
+  static constexpr int kSampleKeys = 2 * kRunsApart, kMaxListed = kRunsApart;
+
+  // After its `length`, there are no keys up to a multiple of 16.
+  __device__ Span(const RadixKey* radix_keys, int length) : radix_keys_(radix_keys) {
+    hold_part(length);
   }
 
   __device__ int length() const { return length_; }
-  __device__ RadixKey operator[](int index) const { return radix_keys_[index]; }
+  __device__ bool is_held() const { return length_ <= kStepKeys; }
 
-  // Calls `visit` with each handful, up to a multiple of 16 keys. A span of one step is read once.
+  __device__ void hold_part(int length) {
+    length_ = length;
+    forget();
+    if (is_held()) read(own_first());
+  }
+
+  // 16 neighbours for each thread, from all over a part of this length.
+  __device__ void hold_sample(int length) {
+    const uint32_t first = threadIdx.x * uint32_t(length / 16) / kSelectThreads * 16;
+    forget();
+    unrolled<2>([&](int i) { runs_[i].read(radix_keys_ + first + i * Run::kKeys); });
+    length_ = kSampleKeys;
+  }
+
+  __device__ void hold_listed(const int* indices, int count) {
+    forget();
+    unrolled<Run::kKeys>([&](int i) {
+      const int place = own_first() + i;
+      runs_[0].radix_keys[i] = place < count ? radix_keys_[indices[place]] : kNoKey;
+    });
+    length_ = count;
+  }
+
+  // Calls `visit` with each of the thread's runs and its first index, up to a multiple of 16 keys.
   template <class Visit>
   __device__ void for_each(Visit visit) {
 #pragma unroll 1
-    for (int first = threadIdx.x * Handful::kRunKeys; first < round_up(length_, 16);
-         first += Handful::kStepKeys) {
-      if (held_.first != first) held_.read(radix_keys_, length_, first);
-      const int ahead = first + Handful::kStepKeys + threadIdx.x * Handful::kRunKeys;
-      if (ahead < length_) prefetch_line(radix_keys_ + ahead);
-      visit(held_);
+    for (int first = own_first(); first < end(); first += kStepKeys) {
+      if (!is_held()) read(first);
+      unrolled<kRuns>([&](int i) {
+        if (i * kRunsApart < end() - first) visit(runs_[i], first + i * kRunsApart);
+      });
     }
   }
 
-  // A step's worth of keys from all over a longer span, 16 neighbours to a thread.
-  __device__ Handful sample() const {
-    Handful sample;
-    const int first = threadIdx.x * uint32_t(length_ / Handful::kKeys) / kSelectThreads * Handful::kKeys;
-    unrolled<Handful::kKeys / 4>([&](int i) { sample.read_four(i, radix_keys_ + first + 4 * i); });
-    return sample;
+ private:
+  __device__ static int own_first() { return unhoisted(threadIdx.x) * Run::kKeys; }
+  __device__ int end() const { return (length_ + 15) & ~15; }
+
+  // Frees the registers.
+  __device__ void forget() {
+    for (Run& run : runs_) run = {};
   }
 
- private:
+  __device__ void read(int first) {
+    unrolled<kRuns>([&](int i) {
+      if (i * kRunsApart < end() - first) runs_[i].read(radix_keys_ + first + i * kRunsApart);
+    });
+  }
+
   const RadixKey* const radix_keys_;
-  const int length_;
-  Handful held_ = {};
+  int length_;
+  Run runs_[kRuns];
 };
 
 }  // namespace tilewright::indexer::topk

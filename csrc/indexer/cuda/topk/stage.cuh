@@ -13,18 +13,20 @@ constexpr int kScoreThreads = (kConsumers + 1) * kWarpgroupSize;
 constexpr int kHeadColumns = 128;  // queries times heads, that a consumer scores
 
 // A multiple of `kConsumers`: whoever takes every third stage then never skips a phase of one.
-constexpr int kStages = 18;
+constexpr int kStages = 12;
 
-template <class Code_, int kHeads_, bool kHalves_>
+template <class Code_, int kHeads_>
 struct Config {
   using Code = Code_;
   static constexpr bool kIsFp8 = std::is_same_v<Code, e4m3>;
   using Scale = std::conditional_t<kIsFp8, float, fp16>;
-  static constexpr bool kHalves = kHalves_;
   static constexpr int kHeads = kHeads_, kConsumerQueries = kHeadColumns / kHeads;
-  static constexpr int kColumns = kHeadColumns + (kHalves ? 4 * kConsumerQueries : 0);
+  // In fp8 these come before the heads: see topk/queries.cuh.
+  static constexpr int kLinearColumns = kIsFp8 ? 4 * kConsumerQueries : 0;
+  static constexpr int kColumns = kLinearColumns + kHeadColumns;
   static constexpr int kSharedBytes =
-      (kStages * kStageKeys + kConsumers * kColumns) * SmemTile::kRowBytes + SmemTile::kAlignment;
+      (kStages * kStageKeys + 2 * kConsumers * kColumns) * SmemTile::kRowBytes +
+      SmemTile::kAlignment;
 
   struct Stage : PipelineStage {
     alignas(16) Scale scales[kStageKeys];
@@ -33,8 +35,8 @@ struct Config {
   using Ring = Pipeline<StaticState<kStages>, Stage>;
 
   __device__ static SmemTile keys_smem(int stage) { return smem_base().below(stage * kStageKeys); }
-  __device__ static SmemTile queries_smem(int consumer) {
-    return keys_smem(kStages).below(consumer * kColumns);
+  __device__ static SmemTile queries_smem(int consumer, int buffer) {
+    return keys_smem(kStages).below((2 * consumer + buffer) * kColumns);
   }
 };
 
@@ -42,7 +44,8 @@ struct Config {
 // one. What lies past a row's end becomes zeros, as does all of a row that is null.
 __device__ __forceinline__ void copy_rows(SmemTile smem, const int8_t* own_row,
                                           const Codes& codes) {
-  const int vector = lane_index() % 8, count = codes.length - 16 * vector;
+  const uint32_t own = lane_index(unhoisted(threadIdx.x));
+  const int vector = own % 8, count = codes.length - 16 * vector;
   const auto row_of = [&](int lane) {
     return reinterpret_cast<const int8_t*>(
         __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), lane));
@@ -50,7 +53,7 @@ __device__ __forceinline__ void copy_rows(SmemTile smem, const int8_t* own_row,
   if (codes.in_vectors) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int lane = 4 * i + lane_index() / 8;
+      const int lane = 4 * i + own / 8;
       const int8_t* row = row_of(lane);
       const bool exists = row && count > 0;
       cp_async(smem.vector(lane, vector), exists ? row + 16 * vector : codes.data, 16 * exists);
@@ -58,7 +61,8 @@ __device__ __forceinline__ void copy_rows(SmemTile smem, const int8_t* own_row,
     return;
   }
 #pragma unroll 1
-  for (int lane = lane_index() / 8; lane < kWarpSize; lane += 4) {
+  for (int first = 0; first < kWarpSize; first += 4) {
+    const int lane = first + own / 8;
     const int8_t* row = row_of(lane);
 #pragma unroll 1
     for (int i = 0; i < 16; ++i) {

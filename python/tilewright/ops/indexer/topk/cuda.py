@@ -25,6 +25,7 @@ _STAGE_KEYS = 64
 _MAX_ROWS = 1 << 16
 _TILE_ROWS = 12  # which the queries of every scoring tile divide
 _MAX_CLUSTER, _MIN_SPAN = 16, 4096  # a span is what one block of a cluster selects from
+_SHORT_ROW = 1 << 14  # which a lone block holds in registers
 _MAX_MARKED = 1 << 17  # the longest span whose marks shared memory holds
 KNOB = 0
 
@@ -90,5 +91,7 @@ def choose(tokens: int, room: int, num_sms: int) -> Plan:
     pitch = max(math.ceil(room / _STAGE_KEYS), 1) * _STAGE_KEYS
     row_bytes = 4 * pitch + (pitch // 8 if pitch > _MAX_MARKED else 0)
     rows = scratch.rows_at_once(min(tokens, _MAX_ROWS), _TILE_ROWS, row_bytes)
-    blocks = max(min(num_sms // rows, room // _MIN_SPAN, _MAX_CLUSTER), 1)
+    # Clusters of more than two leave some SMs of each group over.
+    fitting = max(min(num_sms // rows, 2), num_sms * 7 // 8 // rows)
+    blocks = max(min(fitting, room // _MIN_SPAN, _MAX_CLUSTER), 1) if room > _SHORT_ROW else 1
     return Plan(rows, pitch, row_bytes, num_sms, cluster=1 << blocks.bit_length() - 1)
