@@ -31,7 +31,7 @@ class Queries {
   __device__ SmemTile smem(int buffer) const { return C::queries_smem(consumer_, buffer); }
   __device__ const float* weights() const { return memory_.weights; }
 
-  // Starts to load up to `count` queries, one head for each thread.
+  // Starts to load up to `count` queries, one head for each thread. Waits for those before them.
   __device__ Weight start(int buffer, int first_row, int count) const {
     const int column = unhoisted(threadIdx.x) & (kWarpgroupSize - 1), head = column % C::kHeads;
     const int query = uniform(column / C::kHeads);
@@ -50,14 +50,14 @@ class Queries {
                 head < p_.heads ? place(p_.q.data, p_.q) : nullptr, p_.q);
     }
     cp_async_commit();
+    cp_async_wait<1>();
     return own;
   }
 
-  // Waits for the queries of the last `start` but one, and readies them for the tensor cores.
+  // Readies the queries of the last `start` but one for the tensor cores.
   __device__ void finish(int buffer, Weight own, int count) const {
     memory_.weights[C::kLinearColumns + thread_in_group()] =
         float(own.weight) * (C::kIsFp8 ? 0.5f : float(own.scale) * kWeightGain);
-    cp_async_wait<1>();
     if constexpr (C::kIsFp8) {
       const uint32_t thread = unhoisted(threadIdx.x);
       warpgroup_sync();
