@@ -12,9 +12,10 @@ from tilewright.ops.indexer.topk import scratch
 
 @pytest.mark.parametrize("hidden", [8, 7168, 1 << 14])
 @pytest.mark.parametrize("num_sms", [2, 114, 132])
-def test_plans_fit_the_kernels(hidden, num_sms):
-    for tokens in (*range(1, 400, 7), 4097, 32768, 1 << 24):
-        work = Work(tokens, hidden, rank=1536, heads=63)
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_plans_fit_the_kernels(is_scaled, hidden, num_sms):
+    for tokens in (*range(1, 400, 13), 4097, 32768, 1 << 24):
+        work = Work(tokens, hidden, rank=1536, heads=63, is_scaled=is_scaled)
         for invariant in (False, True):
             keys, queries = schedule.choose(work, num_sms, invariant=invariant)
             assert 0 < keys.blocks <= num_sms and keys.rows <= min(tokens, 128)

@@ -1,5 +1,6 @@
 """The edges of the prolog's CUDA kernels, and what they leave to Triton."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -32,7 +33,7 @@ def follow(monkeypatch):
     return set_plan
 
 
-@pytest.mark.parametrize("tokens", [1, 33, 65, 129, 513, 1500, 4099])
+@pytest.mark.parametrize("tokens", [1, 16, 33, 65, 129, 513, 1500, 4099])
 @pytest.mark.parametrize("model", [cases.DEEPSEEK, cases.GLM5], ids=["deepseek", "glm5"])
 def test_the_models_at_odd_token_counts(model, tokens, backend, device):
     assert_prolog_right(make_inputs(replace(model, tokens=tokens), device), backend)
@@ -84,10 +85,27 @@ def test_so_do_those_of_the_fp8_format(num_sms, operands, follow, backend, devic
     """There, early blocks also owe the head weights of many units."""
     inputs = fp8.make_inputs(fp8.Case(Case(131, hidden=520, rank=656, heads=9), operands), device)
     expected = None
-    for plan in schedule.candidates(schedule.Work(131, 520, 656, 9), num_sms, invariant=True):
-        follow(plan)
+    plans = schedule.candidates(schedule.Work(131, 520, 656, 9), num_sms, invariant=True)
+    for (keys, queries), pipelines in itertools.product(plans, (1, 2)):
+        follow(schedule.Plan(keys, queries._replace(pipelines=pipelines)))
         expected = expected or support.assert_fp8_right(inputs, backend)
         harness.assert_same_bits(support.run_fp8(inputs, backend), expected)
+
+
+def test_a_consumer_may_be_far_ahead_of_the_head_weights(follow, backend, device):
+    """Further than the barriers that tell its progress reach."""
+    inputs = fp8.make_inputs(fp8.Case(Case(2100, heads=17), whole=True), device)
+    follow(schedule.choose(schedule.Work(2100, 128, 128, 17, True), 2, invariant=False))
+    support.assert_fp8_right(inputs, backend, exact_sums=True)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", ["dense", "no_hadamard", "interleaved"])
+def test_both_pairs_of_kernels_serve_a_few_tokens(name, backend, device):
+    inputs = make_inputs(cases.PATHS[name], device)
+    assert_prolog_right(inputs, backend)
+    with harness.batch_invariant():
+        assert_prolog_right(inputs, backend)
 
 
 def test_every_split_of_k(follow, backend, device):
@@ -116,9 +134,10 @@ def test_tokens_may_share_their_angles(backend, inputs):
     checks.check_prolog(got, expected, inputs["slots"])
 
 
-def test_a_call_waits_for_the_one_that_writes_its_input(backend, device):
+@pytest.mark.parametrize("tokens", [8, 40])
+def test_a_call_waits_for_the_one_that_writes_its_input(tokens, backend, device):
     """Each call's queries are the next one's `q_norm`, and a graph leaves no gap between them."""
-    inputs = make_inputs(Case(40, hidden=7168, rank=2048, heads=16), device)
+    inputs = make_inputs(Case(tokens, hidden=7168, rank=2048, heads=16), device)
     w, first = pack(inputs.pop("w"), backend), inputs.pop("q_norm")
 
     def chain(after_each):

@@ -44,7 +44,7 @@ def inputs(device):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("tokens", [17, 131])
+@pytest.mark.parametrize("tokens", [13, 131])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option(name, tokens, backend, device):
     case = OPTIONS[name]
@@ -53,7 +53,7 @@ def test_each_option(name, tokens, backend, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 32, 65, 513, 4099])
+@pytest.mark.parametrize("tokens", [1, 16, 17, 65, 513, 4099])
 @pytest.mark.parametrize("operands", [E4M3, BF16], ids=["e4m3", "bf16"])
 @pytest.mark.parametrize("model", [cases.DEEPSEEK, cases.GLM5], ids=["deepseek", "glm5"])
 def test_the_models(model, operands, tokens, backend, device):
@@ -141,6 +141,13 @@ def test_a_position_outside_the_table_stores_no_key(tokens, backend, device):
     assert changed.nonzero()[:, 0].tolist() == sorted(inputs["slots"][3:].tolist())
     with harness.check_indices():
         harness.assert_refused(prolog_step(backend), inputs, ValueError, "positions must be -1 or")
+
+
+@pytest.mark.parametrize("tokens", [5, 70])
+def test_an_empty_table(tokens, backend, device):
+    inputs = make_inputs(Case(Sizes(tokens), whole=True), device)
+    inputs |= {name: inputs[name][:0] for name in ("cos", "sin")}
+    harness.assert_same_bits(assert_fp8_right(inputs, backend).k_cache, inputs["k_cache"])
 
 
 @pytest.mark.parametrize("tokens", [5, 70])

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
     prefetch_tensor_maps(p.weights, p.q_norm, p.cos, p.sin, p.hadamard);
   }
   if (warp == kFirstFoldWarp + 1 && elect_one()) keys.init();
-  memory.init(p.plan.sharers);
+  memory.init();
   fence_barrier_init();
   __syncthreads();
   if (warp >= kProducerWarp) {
@@ -61,18 +61,21 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
   }
 }
 
+template <class T>
+Kernel<EncodeParams>::Function variant(const EncodeParams& p) {
+  if (p.mixes_queries) return p.rope.is_neox ? encode<T, true, true> : encode<T, false, true>;
+  return p.rope.is_neox ? encode<T, true, false> : encode<T, false, false>;
+}
+
 }  // namespace
 
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands) {
-  p.pipeline =
-      pipeline_shape(kPipelineRows, (p.plan.double_units ? 2 : 1) * m_tile_pitch(p.plan), kHeadDim, p.plan.pipelines);
+  p.pipeline = pipeline_shape(kPipelineRows, (p.plan.double_units ? 2 : 1) * m_tile_pitch(p.plan),
+                              kHeadDim, p.plan.pipelines);
   constexpr int kBytes = kQueryRows * SmemTile::kRowBytes + SmemTile::kAlignment;
-  const auto function = for_operands(operands, [&](auto value) {
-    using T = decltype(value);
-    const Kernel<EncodeParams>::Function variants[2][2] = {
-        {encode<T, false, false>, encode<T, false, true>}, {encode<T, true, false>, encode<T, true, true>}};
-    return variants[p.rope.is_neox][p.mixes_queries];
-  });
+  const auto function = operands == Operands::kInt8   ? variant<int8_t>(p)
+                        : operands == Operands::kE4m3 ? variant<e4m3>(p)
+                                                      : variant<bf16>(p);
   return {function, {p.plan.blocks, kThreads, kBytes}};
 }
 

@@ -3,7 +3,8 @@
 // a block has 16 of a token's queries, or its key.
 #include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/indexer/cuda/prolog/quantiser.cuh"
+#include "csrc/indexer/cuda/prolog/rope.cuh"
+#include "csrc/indexer/cuda/prolog/rows.cuh"
 
 namespace tilewright::indexer {
 namespace {
@@ -58,7 +59,7 @@ class Rotation {
         read<decltype(angle), 2>(rope, row, lane);
       }
     };
-    !kIsInt8<T> && rope.cos.is_wide ? load(float{}) : load(bf16{});
+    !kIsInt8<T>&& rope.cos.is_wide ? load(float{}) : load(bf16{});
   }
 
   __device__ void apply(Four& row) const {
@@ -101,16 +102,16 @@ class Mixer {
     const auto halves = uint2{pack<bf16>(row[0], row[1]), pack<bf16>(row[2], row[3])};
     reinterpret_cast<uint2*>(rows[warp_index()])[lane_index()] = halves;
     __syncthreads();
-    float acc[4] = {};
+    float even[4] = {}, odd[4] = {};
     unrolled<kVectors>([&](int i) {
       const Packed<8> upper = load_shared(shared_address(&rows[lane_row()][first_of(i)]));
       const Packed<8> lower = load_shared(shared_address(&rows[lane_row() + 8][first_of(i)]));
-      mma<bf16>(acc, upper.pairs, lower.pairs, matrix_[i].pairs);
-      mma<bf16>(acc, upper.pairs + 2, lower.pairs + 2, matrix_[i].pairs + 2);
+      mma<bf16>(even, upper.pairs, lower.pairs, matrix_[i].pairs);
+      mma<bf16>(odd, upper.pairs + 2, lower.pairs + 2, matrix_[i].pairs + 2);
     });
     unrolled<2>([&](int half) {
       auto* pairs = reinterpret_cast<float2*>(&mixed[lane_row() + 8 * half][8 * warp_index()]);
-      pairs[lane_part()] = {acc[2 * half], acc[2 * half + 1]};
+      pairs[lane_part()] = {even[2 * half] + odd[2 * half], even[2 * half + 1] + odd[2 * half + 1]};
     });
     __syncthreads();
     row = reinterpret_cast<const Four*>(mixed[warp_index()])[lane_index()];
@@ -123,6 +124,12 @@ class Mixer {
 
   Packed<8> matrix_[kVectors];
 };
+
+// Any sooner, the next kernel's prefetches would slow the first kernel's loads.
+__device__ __forceinline__ void wait_for_sums() {
+  pdl_wait();
+  pdl_launch_dependents();
+}
 
 template <class T>
 class Finisher {
@@ -140,11 +147,10 @@ class Finisher {
     float of_token;
     if constexpr (kIsInt8<T>) {
       of_columns = load_four(p_.scales.of_weights + head * kHeadDim);
-      of_token = __ldcg(p_.scales.of_tokens.data + token_ * p_.scales.of_tokens.strides[0]);
+      of_token = p_.scales.of_tokens.data[token_ * p_.scales.of_tokens.strides[0]];
     }
     const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
-    pdl_wait();
-    if (p_.lag & 8) pdl_launch_dependents();
+    wait_for_sums();
     const int parts = p_.of_x.parts;  // up to two for each lane
     const float* terms = p_.of_x.sums + token_ * parts * kSumColumns + kHeadDim + head;
     const auto term = [&](int part) {
@@ -178,8 +184,7 @@ class Finisher {
     const Four gamma = load_four(p_.layer_norm), beta = load_four(p_.layer_norm + kHeadDim);
     const int slot = live_slot(p_.cache, token_, position_.row(p_.rope));
     const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
-    pdl_wait();
-    if (p_.lag & 8) pdl_launch_dependents();
+    wait_for_sums();
     if (const int warp = warp_index(); warp < kAdders) {
       subtotals[warp][lane_index()] = add_parts<float>(p_.of_x, token_, 0, warp, kAdders);
     }
@@ -240,7 +245,6 @@ class Finisher {
 // The first kernel has waited for all earlier work, so only its sums need waiting for.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) finish_few(const __grid_constant__ FewParams p) {
-  if (!(p.lag & 8)) pdl_launch_dependents();
   const int token = blockIdx.x % p.tokens, group = blockIdx.x / p.tokens - 1;
   const Finisher<T> finisher(p, token, group < 0);
   group < 0 ? finisher.finish_key() : finisher.finish_query(group * kRows + warp_index());

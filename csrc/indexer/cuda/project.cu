@@ -126,7 +126,7 @@ template <int kColumns>
 __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ ProjectParams p) {
   __shared__ Stages stages;
   const int warp = uniform(warp_index()), consumers = ceil_div(p.plan.rows, kMTileRows);
-  init(stages, consumers);
+  init(stages, consumers * kConsumerWarps);
   fence_barrier_init();
   __syncthreads();
 

@@ -83,6 +83,14 @@ class Mbarrier {
     if (threadIdx.x % 32 == 0) arrive();
   }
 
+  // The same, on a barrier that counts every lane.
+  __device__ void arrive_for_lanes() {
+    __syncwarp();
+    if (threadIdx.x % 32) return;
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   // Arrives once all that this thread has started by `cp_async` has landed.
   __device__ void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
@@ -94,6 +102,12 @@ class Mbarrier {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
         : "memory");
+  }
+
+  __device__ void expect_tx(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
   }
 
   // Waits for the end of a phase; phases count from 0.

@@ -1,19 +1,19 @@
-// The cosines or the sines of an M tile, as a consumer's thread needs them for its two rows.
+// The cosines and the sines of an M tile, as a consumer's thread needs them for its two rows.
 #pragma once
 
-#include "csrc/indexer/cuda/prolog/quantiser.cuh"
 #include "csrc/indexer/cuda/prolog/roles.cuh"
+#include "csrc/indexer/cuda/prolog/rope.cuh"
 
 namespace tilewright::indexer {
 
-// From a table, where the two values of a pair share an angle. `place(is_sine, half, byte)` says
-// where a row's byte lies, or gives null for zeros.
+// From a table, where the two values of a pair share an angle. `read(run, is_sine, half, i)` gives
+// this lane's `i`-th run of a row, of which the four lanes have one each in turn.
 template <class T, bool kNeox>
 class Angles {
  public:
-  template <class Place>
-  __device__ Angles(const Rope& rope, Place place) {
-    rope.cos.is_wide ? load<float>(place) : load<bf16>(place);
+  template <class Read>
+  __device__ Angles(const Rope& rope, Read read) {
+    rope.cos.is_wide ? load<float>(read) : load<bf16>(read);
   }
 
   // For the pair that `Head` has at this place.
@@ -25,12 +25,12 @@ class Angles {
  private:
   static constexpr int kCount = kRope / 8, kRun = kNeox ? 2 : 1;
 
-  template <class Angle, class Place>
-  __device__ void load(Place place) {
+  template <class Angle, class Read>
+  __device__ void load(Read read) {
     using Run = AngleRun<Angle, kRun>;
     unrolled<4 * kCount / kRun>([&](int i) {
       const int is_sine = i % 2, half = i / 2 % 2, run = i / 4;
-      const Run own = place(Run{}, is_sine, half, run);
+      const Run own = read(Run{}, is_sine, half, run);
       unrolled<kRun>([&](int j) { values_[is_sine][half][kRun * run + j] = own[j]; });
     });
   }
@@ -42,11 +42,11 @@ class Angles {
 template <bool kNeox>
 class Angles<int8_t, kNeox> {
  public:
-  template <class Place>
-  __device__ Angles(const Rope&, Place place) {
+  template <class Read>
+  __device__ Angles(const Rope&, Read read) {
     unrolled<kRope / 2>([&](int i) {
       const int is_sine = i % 2, half = i / 2 % 2, quad = i / 4;
-      pairs_[is_sine][half][quad] = place(uint32_t{}, is_sine, half, quad);
+      pairs_[is_sine][half][quad] = read(uint32_t{}, is_sine, half, quad);
     });
   }
 
@@ -58,24 +58,29 @@ class Angles<int8_t, kNeox> {
   uint32_t pairs_[2][2][kRope / 8];
 };
 
-// Straight from global memory, for a thread's two `rows` of the angles.
+// From global memory, for a thread's two `rows` of the angles.
 template <class T, bool kNeox>
 __device__ __forceinline__ Angles<T, kNeox> load_angles(const Rope& rope, const int (&rows)[2]) {
   const char* starts[2][2] = {{angles_of(rope.cos, rows[0]), angles_of(rope.cos, rows[1])},
                               {angles_of(rope.sin, rows[0]), angles_of(rope.sin, rows[1])}};
-  return {rope, [&](auto run, bool is_sine, int half, int index) {
-            using Run = decltype(run);
-            return (reinterpret_cast<const Run*>(starts[is_sine][half]) + lane_part())[4 * index];
-          }};
+  const auto read = [&](auto run, bool is_sine, int half, int i) {
+    return (reinterpret_cast<const decltype(run)*>(starts[is_sine][half]) + lane_part())[4 * i];
+  };
+  return {rope, read};
 }
 
+// From what an `AngleCopier` has brought. Rows past the tokens repeat the last.
 template <class T, bool kNeox>
-__device__ __forceinline__ Angles<T, kNeox> load_angles(const Rope& rope, SmemTile cos, SmemTile sin) {
-  return {rope, [&](auto zeros, bool is_sine, int half, int index) {
-            const int byte = (4 * index + lane_part()) * sizeof(zeros);
-            const uint32_t at = (is_sine ? sin : cos).vector(m_tile_row(half), byte / 16) + byte % 16;
-            return *static_cast<const decltype(zeros)*>(__cvta_shared_to_generic(at));
-          }};
+__device__ __forceinline__ Angles<T, kNeox> load_angles(const EncodeParams& p, SmemTile cos,
+                                                        SmemTile sin) {
+  const int upper = unhoisted(m_tile_row(0));
+  const auto read = [&](auto run, bool is_sine, int half, int i) {
+    const int row = min(upper + 8 * half, p.plan.rows - 1);
+    const uint32_t byte = (4 * i + lane_part()) * sizeof(run);
+    const uint32_t address = (is_sine ? sin : cos).vector(row, byte / 16) + byte % 16;
+    return *static_cast<const decltype(run)*>(__cvta_shared_to_generic(address));
+  };
+  return {p.rope, read};
 }
 
 // The angles of an M tile, on their way into shared memory. For one whole warp.
@@ -83,17 +88,17 @@ template <class T>
 class AngleCopier {
  public:
   __device__ AngleCopier(const EncodeParams& p, Tile tile)
-      : p_(p), positions_{{p.rope, tile.first_token + row(0)}, {p.rope, tile.first_token + row(1)}} {}
+      : p_(p),
+        positions_{{p.rope, tile.first_token + row(0)}, {p.rope, tile.first_token + row(1)}} {}
 
-  // TMA brings the rows of consecutive positions. Any others go four at a time, which is far slower.
+  // TMA brings the rows of consecutive positions. Others go four at a time, far more slowly.
   __device__ void start(SmemTile cos, SmemTile sin, Mbarrier& full) const {
     const int sources[] = {positions_[0].row(p_.rope), positions_[1].row(p_.rope)};
     const int first = __shfl_sync(kAllLanes, sources[0], 0);
     const bool follows = first >= 0 && sources[0] == first + row(0) && sources[1] == first + row(1);
     if (kIsInt8<T> || __all_sync(kAllLanes, follows)) {
       if (!elect_one()) return;
-      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&full)),
-                   "r"(2 * p_.plan.rows * SmemTile::kRowBytes) : "memory");
+      full.expect_tx(2 * p_.plan.rows * SmemTile::kRowBytes);
       tma_load(cos, p_.cos, Coord3{0, first, 0}, full);
       tma_load(sin, p_.sin, Coord3{0, first, 0}, full);
       return;
@@ -110,7 +115,9 @@ class AngleCopier {
   }
 
  private:
-  __device__ int row(int run) const { return min(run * kWarpSize + lane_index(), p_.plan.rows - 1); }
+  __device__ int row(int run) const {
+    return min(run * kWarpSize + lane_index(), p_.plan.rows - 1);
+  }
 
   const EncodeParams& p_;
   const Position<T> positions_[2];

@@ -39,7 +39,6 @@ class PrologBinding : public Binding<Params> {
     const Tensor q = bind(p.queries.codes, "q");
     p.tokens = q.size(0), p.heads = q.size(1);
     p.mixes_queries = call.has("hadamard_q"), p.mixes_keys = call.has("hadamard_k");
-    p.lag = plan.get("lag");
     p.power_of_two = call.get<bool>("power_of_two");
     p.head_weight_factor = plan.get<float>("head_weight_factor");
     bind(p.eps, "eps"), bind(p.layer_norm, tensor("packed", kLayerNorm));
@@ -111,12 +110,12 @@ class Prolog : public PrologBinding<PrologParams> {
   void bind_encode(const Record& plan) {
     EncodeParams& p = params_.encode;
     p.plan = {plan.get("blocks"), plan.get("early_blocks"), plan.get("head_start"),
-              plan.get("rows"), plan.get("double_units"), plan.get("pipelines"), plan.get("sharers")};
+              plan.get("rows"),   plan.get("double_units"), plan.get("pipelines")};
     p.parts = params_.project.plan.parts, p.m_tiles = ceil_div(p.tokens, p.plan.rows);
     p.share = ceil_div(p.tokens, kConsumers * (p.plan.blocks - p.plan.early_blocks));
     p.batch = std::min(kMTileRows, kSumRows / p.parts);
     const Tensor q_norm = tensor("q_norm");
-    p.steps = round_up(count_steps(q_norm), operands() == Operands::kE4m3 ? kTurnSteps : 1);
+    p.steps = round_up(count_steps(q_norm), operands() == Operands::kE4m3 ? kGroupSteps : 1);
     bind_map(p.q_norm, q_norm, p.plan.rows), bind_scales(p.scales);
     bind_angles(p.cos, tensor("cos")), bind_angles(p.sin, tensor("sin"));
   }

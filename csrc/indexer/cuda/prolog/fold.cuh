@@ -3,7 +3,7 @@
 #pragma once
 
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/indexer/cuda/prolog/quantiser.cuh"
+#include "csrc/indexer/cuda/prolog/rows.cuh"
 #include "csrc/indexer/cuda/prolog/schedule.cuh"
 
 namespace tilewright::indexer {
@@ -15,12 +15,13 @@ class Progress {
  public:
   static constexpr int kBarriers = 8;
 
-  __device__ void init(int index, int sharers) { barriers_[index].init(sharers * kConsumerWarps); }
+  __device__ void init(int index) { barriers_[index].init(kConsumerWarps); }
 
   // That the scales of the block's `n`-th unit are stored.
   __device__ void report(const Schedule& schedule, int n) {
     __syncwarp();
-    if (is_ahead(schedule, n) && !is_ahead(schedule, n + kConsumers)) barriers_[lane_index()].arrive();
+    if (is_ahead(schedule, n) && !is_ahead(schedule, n + kConsumers))
+      barriers_[lane_index()].arrive();
   }
 
   // For the first report that covers that unit.
@@ -41,7 +42,8 @@ class Progress {
 // Of a token, in order, with several loads at a time.
 __device__ __forceinline__ float add_weight_parts(const EncodeParams& p, int token, int head) {
   constexpr int kAtOnce = 8;
-  const float* terms = p.sums + int64_t{token} * p.parts * kSumColumns + place_of_sum(kHeadDim + head);
+  const float* terms =
+      p.sums + int64_t{token} * p.parts * kSumColumns + place_of_sum(kHeadDim + head);
   float sum = 0;
 #pragma unroll 1
   for (int left = p.parts; left > 0; left -= kAtOnce, terms += kAtOnce * kSumColumns) {
@@ -69,7 +71,8 @@ __device__ __forceinline__ void fold_head_weights(const EncodeParams& p, Progres
       const Tile tile = unit.m_tile(p, run / 2);
       const int row = run % 2 * kWarpSize + lane_index();
       tokens[run] = run / 2 < unit.m_tiles && tile.owns(row) ? tile.first_token + row : -1;
-      if (tokens[run] >= 0) weights[run] = head_weight(p, add_weight_parts(p, tokens[run], unit.head));
+      if (tokens[run] >= 0)
+        weights[run] = head_weight(p, add_weight_parts(p, tokens[run], unit.head));
     });
     const auto scale = [&](int run) -> float& {
       return Row{uint32_t(tokens[run]), uint32_t(unit.head)}.scale<float>(p.queries);

@@ -8,6 +8,7 @@
 #include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/prolog/head.cuh"
+#include "csrc/indexer/cuda/prolog/rows.cuh"
 
 namespace tilewright::indexer {
 

@@ -18,7 +18,7 @@ constexpr int kStageBytes = 128;  // of K
 constexpr int kSumRows = 104;     // tokens times parts, that a consumer can hold
 constexpr int kRunK = 256;        // of x, that the tensor cores sum by themselves
 constexpr int kMTileRows = 64;    // the most tokens in one MMA
-constexpr int kTurnSteps = 4;     // of e4m3, that overlap with each other's scaling
+constexpr int kGroupSteps = 4;    // of e4m3, that overlap with each other's scaling
 
 // The fields of `KeyPlan` and `QueryPlan` in cuda/schedule.py.
 struct KeyPlan {
@@ -26,7 +26,7 @@ struct KeyPlan {
 };
 
 struct QueryPlan {
-  int blocks, early_blocks, head_start, rows, double_units, pipelines, sharers;
+  int blocks, early_blocks, head_start, rows, double_units, pipelines;
 };
 
 // A stage has `token_rows` rows of tokens, and then those of the weights.
@@ -74,7 +74,6 @@ struct FinishParams {
   int tokens, heads;
   const float* layer_norm;  // gamma, then beta
   Rope rope;
-  int lag;
   bool mixes_queries, mixes_keys, power_of_two;
   float eps, head_weight_factor;
   Cache cache;
@@ -100,6 +99,7 @@ struct EncodeParams : FinishParams {
   int share, batch;   // the keys that a consumer finishes: in all, and at a time
 };
 
+constexpr int kFewTokens = 16;
 constexpr int kPartSteps = 4;  // the stages of K in a part, where tokens are few
 static_assert(kPartSteps * kStageBytes == 2 * kRunK);
 
@@ -131,6 +131,7 @@ enum class Operands { kInt8, kE4m3, kBf16 };
 Kernel<ProjectParams> project_kernel(ProjectParams& p);
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands);
 
+// These take no bf16 operands.
 Kernel<FewParams> multiply_few_kernel(const FewParams& p, Operands operands);
 Kernel<FewParams> finish_few_kernel(const FewParams& p, Operands operands);
 

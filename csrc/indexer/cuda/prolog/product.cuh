@@ -7,9 +7,16 @@
 
 namespace tilewright::indexer {
 
-// Block scales come a turn of steps at a time, one turn ahead. Lane t of each four loads step t's.
+// The token of this thread's row `i`, of two in each M tile. Rows past the tokens repeat the last.
+__device__ __forceinline__ int token_of(const EncodeParams& p, Unit unit, int i) {
+  const int row = unhoisted(m_tile_row(0)) + i % 2 * 8;
+  return unit.m_tile(p, i / 2).first_token + min(row, p.plan.rows - 1);
+}
+
+// Block scales come a group of steps at a time, one group ahead. Lane t of each four loads step
+// t's.
 template <int kMTiles>
-class TurnFactors {
+class GroupFactors {
  public:
   struct OfStep {
     float of_rows[2];
@@ -17,14 +24,11 @@ class TurnFactors {
     __device__ float operator[](int i) const { return of_rows[i / 2 % 2]; }
   };
 
-  __device__ TurnFactors(const OperandScales& scales, const int (&tokens)[2 * kMTiles], int head)
-      : scales_(scales), tokens_(tokens), head_(head) {
-    load(0);
-  }
+  __device__ GroupFactors(const EncodeParams& p, Unit unit) : p_(p), unit_(unit) { load(0); }
 
-  __device__ void begin_turn(int first_step) {
+  __device__ void begin_group(int first_step) {
     unrolled<2 * kMTiles>([&](int i) { factors_[i] = of_tokens_[i] * of_head_; });
-    load(first_step + kTurnSteps);
+    load(first_step + kGroupSteps);
   }
 
   __device__ OfStep of(int step, int m_tile) const {
@@ -35,32 +39,25 @@ class TurnFactors {
  private:
   // Steps past the last multiply zeros.
   __device__ void load(int first_step) {
-    const int step = min(first_step + lane_part(), scales_.blocks - 1);
-    const TensorView<const float>& view = scales_.of_tokens;
+    const int step = min(first_step + lane_part(), p_.scales.blocks - 1);
+    const TensorView<const float>& view = p_.scales.of_tokens;
     const float* of_step = view.data + step * view.strides[1];
-    of_head_ = __ldcg(scales_.of_weights + head_ * scales_.blocks + step);
+    of_head_ = p_.scales.of_weights[unit_.head * p_.scales.blocks + step];
     unrolled<2 * kMTiles>(
-        [&](int i) { of_tokens_[i] = __ldcg(of_step + tokens_[i] * view.strides[0]); });
+        [&](int i) { of_tokens_[i] = of_step[token_of(p_, unit_, i) * view.strides[0]]; });
   }
 
-  const OperandScales& scales_;
-  const int (&tokens_)[2 * kMTiles];
-  const int head_;
+  const EncodeParams& p_;
+  const Unit unit_;
   float of_tokens_[2 * kMTiles], of_head_, factors_[2 * kMTiles];
 };
 
-// Only one consumer feeds the tensor cores at a time. `await_turn()` returns when this one may, and
-// it calls `pass_turn()` once it has asked for its last MMA.
+// It calls `turn.await()` before its first MMA, and `turn.pass()` once it has asked for its last.
 template <class T, int kMTiles>
 class Product {
  public:
-  __device__ Product(const EncodeParams& p, OperandPipeline& at, Unit unit, int first_row)
-      : p_(p), at_(at), head_(unit.head), pitch_(uniform(m_tile_pitch(p.plan))), first_row_(uniform(first_row)) {
-    unrolled<2 * kMTiles>([&](int i) {
-      const Tile tile = unit.m_tile(p, i / 2);
-      tokens_[i] = tile.first_token + min(m_tile_row(i % 2), tile.rows - 1);
-    });
-  }
+  __device__ Product(const EncodeParams& p, OperandPipeline& at, Unit unit)
+      : p_(p), at_(at), unit_(unit), pitch_(uniform(m_tile_pitch(p.plan))) {}
 
   // `column_scales` is the consumer's own shared memory.
   template <class Turn>
@@ -83,7 +80,7 @@ class Product {
     unrolled<kMTiles>([&](int m) { acc[m].fence_operand(); });
     turn.await();
     Mbarrier* previous = nullptr;
-    KMajorDescriptor tokens = columns_of(at_.tokens().below(kMTiles == 1 ? first_row_ : 0)), weights = columns_of(at_.weights());
+    KMajorDescriptor tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
     const auto multiply_columns = [&](int k) {
       unrolled<kMTiles>([&](int m) {
         wgmma<T>(acc[m], tokens.advanced(m * pitch_ * SmemTile::kRowBytes).advanced(32 * k),
@@ -98,28 +95,28 @@ class Product {
       multiply_columns(1);
       warpgroup_commit_batch();
       warpgroup_wait<1>();
-      if (step) previous->arrive_as_warp();
+      if (step) previous->arrive_for_lanes();
       previous = &at_.stage().empty;
       at_.advance();
       multiply_columns(2);
       multiply_columns(3);
       warpgroup_commit_batch();
-      tokens = columns_of(at_.tokens().below(kMTiles == 1 ? first_row_ : 0)), weights = columns_of(at_.weights());
+      tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
     }
-    at_.consumer_wait();
-    turn.reach(p_.steps);
+    turn.pass();
     warpgroup_wait();
     unrolled<kMTiles>([&](int m) { acc[m].fence_operand(); });
-    previous->arrive_as_warp();
+    previous->arrive_for_lanes();
   }
 
   template <class Turn>
   __device__ void multiply_and_scale(Head<T> (&heads)[kMTiles], float (&column_scales)[kHeadDim],
                                      Turn turn) {
     const TensorView<const float>& view = p_.scales.of_tokens;
-    const float own_column = p_.scales.of_weights[head_ * kHeadDim + thread_in_group()];
+    const float own_column = p_.scales.of_weights[unit_.head * kHeadDim + thread_in_group()];
     float of_rows[2 * kMTiles];
-    unrolled<2 * kMTiles>([&](int i) { of_rows[i] = view.data[tokens_[i] * view.strides[0]]; });
+    unrolled<2 * kMTiles>(
+        [&](int i) { of_rows[i] = view.data[token_of(p_, unit_, i) * view.strides[0]]; });
     warpgroup_sync();  // the last unit's column scales have been read
     Accumulator<kHeadDim, int> acc[kMTiles] = {};
     multiply(acc, turn);
@@ -136,19 +133,20 @@ class Product {
   }
 
   // Each M tile's product for a step is scaled and added. One M tile leaves registers for two such
-  // parts, so that the next is multiplied meanwhile.
+  // parts, so that the next is multiplied meanwhile. With one part, only the wait for the next
+  // stage can overlap.
   template <class Turn>
   __device__ void multiply_blocks(Head<T> (&heads)[kMTiles], Turn turn) {
-    constexpr int kPieces = kTurnSteps * kMTiles, kParts = 2 / kMTiles;
-    TurnFactors<kMTiles> factors(p_.scales, tokens_, head_);
+    constexpr int kPieces = kGroupSteps * kMTiles, kParts = 2 / kMTiles;
+    GroupFactors<kMTiles> factors(p_, unit_);
     gemm::Fp8Promotion<kHeadDim> parts[kParts];
     unrolled<kMTiles>([&](int m) { heads[m].values = {}, heads[m].values.fence_operand(); });
     turn.await();
     if (kParts == 1) at_.consumer_wait();
 #pragma unroll 1
-    for (int first = 0; first < p_.steps; first += kTurnSteps) {
+    for (int first = 0; first < p_.steps; first += kGroupSteps) {
       Mbarrier* empty[2];
-      KMajorDescriptor tokens = columns_of(at_.tokens().below(kMTiles == 1 ? first_row_ : 0)), weights = columns_of(at_.weights());
+      KMajorDescriptor tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
       const auto start = [&](int piece) {
         const int m = piece % kMTiles;
         if (kParts == 2) at_.consumer_wait();
@@ -158,8 +156,7 @@ class Product {
         if (m + 1 < kMTiles) return;
         empty[piece / kMTiles % 2] = &at_.stage().empty;
         at_.advance();
-        tokens = columns_of(at_.tokens().below(kMTiles == 1 ? first_row_ : 0)), weights = columns_of(at_.weights());
-        if (kMTiles == 1) turn.meet(first + piece);
+        tokens = columns_of(at_.tokens()), weights = columns_of(at_.weights());
         if (kParts == 1) at_.consumer_wait();
       };
       if (kParts == 2) start(0);
@@ -167,14 +164,11 @@ class Product {
         const int step = piece / kMTiles, m = piece % kMTiles;
         const bool overlaps = kParts == 2 && piece + 1 < kPieces;
         if (kParts == 1 || overlaps) start(piece + kParts - 1);
-        if (piece == 0) factors.begin_turn(first);
-        if (piece + 1 == kPieces) {
-          if (kParts == 2 && first + kTurnSteps == p_.steps) at_.consumer_wait();
-          turn.reach(first + kTurnSteps);
-        }
+        if (piece == 0) factors.begin_group(first);
+        if (piece + 1 == kPieces && first + kGroupSteps == p_.steps) turn.pass();
         const auto own = factors.of(step, m);
         overlaps ? warpgroup_wait<1>() : warpgroup_wait();
-        if (m + 1 == kMTiles) empty[step % 2]->arrive_as_warp();
+        if (m + 1 == kMTiles) empty[step % 2]->arrive_for_lanes();
         parts[piece % kParts].add_to(heads[m].values.values, own);
       });
     }
@@ -182,8 +176,8 @@ class Product {
 
   const EncodeParams& p_;
   OperandPipeline& at_;
-  const int head_, pitch_, first_row_;
-  int tokens_[2 * kMTiles];
+  const Unit unit_;
+  const int pitch_;
 };
 
 }  // namespace tilewright::indexer

@@ -13,13 +13,6 @@ constexpr bool kIsInt8 = std::is_same_v<T, int8_t>;
 template <class T>
 using Sum = std::conditional_t<kIsInt8<T>, int, float>;
 
-// Returns `make(T{})` for the type that `operands` names.
-template <class Make>
-auto for_operands(Operands operands, Make make) {
-  if (operands == Operands::kInt8) return make(int8_t{});
-  return operands == Operands::kE4m3 ? make(e4m3{}) : make(bf16{});
-}
-
 __device__ __forceinline__ void round_to_bf16(float* pair) {
   const float2 rounded = unpack<bf16>(pack<bf16>(pair[0], pair[1]));
   pair[0] = rounded.x, pair[1] = rounded.y;
@@ -29,11 +22,6 @@ __device__ __forceinline__ void round_to_bf16(float* pair) {
 __device__ __forceinline__ float larger(float one, float other) {
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(one) : "f"(fabsf(one)), "f"(fabsf(other)));
   return one;
-}
-
-// RoPE. In int8 all four are bf16, so their products are exact, and fusing one skips no rounding.
-__device__ __forceinline__ float turn(float value, float partner, float cos, float sin) {
-  return fmaf(value, cos, partner * sin);
 }
 
 // A head weight from its sum. In fp8 it is yet to be multiplied by its query's scale.
@@ -94,78 +82,5 @@ struct Quantiser<int8_t> {
     return gain > 0 ? __byte_perm(two(low), two(high), 0x5410) : 0;
   }
 };
-
-
-// A token's position. Nothing waits for it before `row` is called.
-template <class T>
-class Position {
- public:
-  __device__ Position(const Rope& rope, int token) : low_(token) {
-    if constexpr (kIsInt8<T>) return;
-    const auto* words = static_cast<const uint32_t*>(rope.positions.data) +
-                        (token * rope.positions.strides[0] << rope.positions.is_wide);
-    low_ = __ldcg(words);
-    if (rope.positions.is_wide) high_ = __ldcg(words + 1);
-  }
-
-  // Of the angles, or -1 if it is outside the tables.
-  __device__ int row(const Rope& rope) const {
-    return kIsInt8<T> || (high_ == 0 && low_ < rope.length) ? int(low_) : -1;
-  }
-
- private:
-  uint32_t low_, high_ = 0;
-};
-
-alignas(16) __device__ const char kNoAngles[kRope * sizeof(bf16)] = {};
-
-// A row of the cosines or the sines, or zeros for -1.
-__device__ __forceinline__ const char* angles_of(const TensorView<const char>& table, int row) {
-  return row < 0 ? kNoAngles : table.data + row * table.strides[0];
-}
-
-// `kCount` angles of a row, from a multiple of that count on, as they lie in memory.
-template <class Angle, int kCount>
-struct alignas(sizeof(Angle) * kCount) AngleRun {
-  Angle angles[kCount];
-
-  __device__ float operator[](int i) const { return angles[i]; }
-};
-
-// A token's slot, or -1 if it is to store no key.
-__device__ __forceinline__ int live_slot(const Cache& cache, int token, int angle_row) {
-  const int64_t slot = read_index(cache.slots, token);
-  return angle_row >= 0 && slot >= 0 && slot < cache.size ? slot : -1;
-}
-
-// A row of a `Quantised`: a token and a head, or a block and a place in its page.
-struct Row {
-  uint32_t major, minor;
-
-  __device__ static Row of_slot(const Cache& cache, uint32_t slot) {
-    return {slot / cache.page, slot % cache.page};
-  }
-
-  __device__ uint8_t* codes(const Quantised& rows) const {
-    return rows.codes.data + offset(rows.codes);
-  }
-
-  template <class Scale>
-  __device__ Scale& scale(const Quantised& rows) const {
-    return static_cast<Scale*>(rows.scales.data)[offset(rows.scales)];
-  }
-
-  template <class View>
-  __device__ int64_t offset(const View& view) const {
-    return major * view.strides[0] + minor * view.strides[1];
-  }
-};
-
-// Four neighbouring codes of a key, at any stride and alignment.
-__device__ __forceinline__ void scatter_codes(const Cache& cache, uint8_t* row, int column,
-                                              uint32_t four) {
-#pragma unroll 1
-  for (int i = 0; i < 4; ++i) row[(column + i) * cache.codes.strides[3]] = four >> 8 * i;
-}
 
 }  // namespace tilewright::indexer

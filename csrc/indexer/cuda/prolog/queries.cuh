@@ -2,7 +2,8 @@
 // cosines in place of the tokens, and its sines in place of the weights.
 //
 // Each consumer has every second unit. They take turns at the pipeline, so that one encodes its
-// result while the other multiplies.
+// result while the other multiplies. Or each has a pipeline of its own, and they do not wait for
+// each other.
 #pragma once
 
 #include "csrc/indexer/cuda/prolog/fold.cuh"
@@ -18,12 +19,12 @@ struct QueryMemory {
   alignas(8) float column_scales[kConsumers][kHeadDim];
 
   // For all warps.
-  __device__ void init(int sharers) {
-    indexer::init(stages, sharers);
+  __device__ void init() {
+    indexer::init(stages, kWarpgroupSize);
     const int warp = uniform(warp_index());
     if (!elect_one()) return;
     if (warp < Progress::kBarriers) {
-      unrolled<kConsumers>([&](int i) { progress[i].init(warp, sharers); });
+      unrolled<kConsumers>([&](int i) { progress[i].init(warp); });
     } else if (warp == Progress::kBarriers) {
       unrolled<kConsumers>([&](int i) { turns[i].init(kWarpgroupSize); });
       hadamard_full.init(1);
@@ -37,7 +38,8 @@ constexpr int kQueryRows = kPipelineRows + 2 * kHeadDim;
 __device__ __forceinline__ SmemTile hadamard_smem() { return smem_base().below(kPipelineRows); }
 
 template <class T, bool kMixes>
-__device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory, int pipeline) {
+__device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory,
+                                             int pipeline) {
   const Schedule schedule(p);
   const int pitch = m_tile_pitch(p.plan);
   OperandPipeline at(memory.stages, p.pipeline, pipeline);
@@ -62,7 +64,8 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
     }
     Mbarrier& full = at.Pipeline::producer_acquire();
     angles[0].start(at.tokens(), at.weights(), full);
-    if (unit.m_tiles == 2) angles[1].start(at.tokens().below(pitch), at.weights().below(pitch), full);
+    if (unit.m_tiles == 2)
+      angles[1].start(at.tokens().below(pitch), at.weights().below(pitch), full);
     full.arrive_as_warp();
   }
 }
@@ -71,61 +74,53 @@ template <class T, bool kNeox, bool kMixes>
 class QueryConsumer {
  public:
   __device__ QueryConsumer(const EncodeParams& p, QueryMemory& memory, int consumer)
-      : p_(p), memory_(memory), consumer_(consumer), at_(memory.stages, p.pipeline, consumer * (p.plan.pipelines - 1)) {}
+      : p_(p),
+        memory_(memory),
+        consumer_(consumer),
+        at_(memory.stages, p.pipeline, consumer * (p.plan.pipelines - 1)) {}
 
   __device__ void run() {
     const Schedule schedule(p_);
-    const bool shares = kIsFp8<T> && p_.plan.sharers == 2;
-    for (int n = shares ? 0 : consumer_; schedule.has(n); n += shares ? 1 : kConsumers) {
-      if (n && p_.plan.pipelines == 1 && !shares) at_.skip(p_.steps + 1);
-      Unit unit = schedule[n];
-      const int m_tile = shares && unit.m_tiles == 2 ? consumer_ : 0;
-      const int meeting = shares && unit.m_tiles == 2 && p_.lag ? max(p_.steps - 1 - m_tile * p_.lag, 0) : -1;
-      if (shares && unit.m_tiles == 1 && n % 2 != consumer_) {
-#pragma unroll 1
-        for (int step = 0; step <= p_.steps; ++step, at_.advance()) at_.consumer_wait(), at_.stage().empty.arrive_as_warp();
-        memory_.progress[n % 2].report(schedule, n);
-        continue;
-      }
-      unit.first_m_tile += m_tile;
-      unit.m_tiles == 1 || shares ? encode<1>(n, unit, m_tile * m_tile_pitch(p_.plan), meeting) : encode<2>(n, unit, 0, -1);
+    for (int n = consumer_; schedule.has(n); n += kConsumers) {
+      if (n && takes_turns()) at_.skip(p_.steps + 1);
+      const Unit unit = schedule[n];
+      unit.m_tiles == 1 ? encode<1>(n, unit) : encode<2>(n, unit);
     }
   }
 
  private:
+  __device__ bool takes_turns() const { return p_.plan.pipelines == 1; }
+
   // At the pipeline, for the block's `n`-th unit.
   struct Turn {
     const QueryConsumer& own;
-    int n, meeting;
-
-    __device__ void meet(int step) const {
-      if (step == meeting) named_barrier_sync(4, 256);
-    }
+    int n;
 
     __device__ void await() const {
-      if (own.p_.plan.sharers == 2) return;
-      if (own.p_.plan.pipelines == 1 ? n : n == 1 && own.p_.lag) own.memory_.turns[own.consumer_].wait((n - 1) / kConsumers);
+      if (n && own.takes_turns()) own.memory_.turns[own.consumer_].wait((n - 1) / kConsumers);
     }
 
     // Until the angles land, the other consumer could not tell their stage's next phase from its
     // last.
-    __device__ void reach(int step) const {
-      if (own.p_.plan.sharers == 2) return;
-      if (own.p_.plan.pipelines == 1 ? step == own.p_.steps : n == 0 && step == own.p_.lag) own.memory_.turns[1 - own.consumer_].arrive();
+    __device__ void pass() const {
+      own.at_.consumer_wait();
+      if (own.takes_turns()) own.memory_.turns[1 - own.consumer_].arrive();
     }
   };
 
   template <int kMTiles>
-  __device__ void encode(int n, Unit unit, int first_row, int meeting) {
+  __device__ void encode(int n, Unit unit) {
     Head<T> heads[kMTiles];
-    Product<T, kMTiles>(p_, at_, unit, first_row)
-        .into(heads, memory_.column_scales[consumer_], Turn{*this, n, meeting});
+    Product<T, kMTiles>(p_, at_, unit)
+        .into(heads, memory_.column_scales[consumer_], Turn{*this, n});
     unrolled<kMTiles>([&](int m) { heads[m].values.fence_operand(); });
-    const Angles<T, kNeox> first = angles_at(first_row), last = kMTiles == 1 ? first : angles_at(m_tile_pitch(p_.plan));
+    // There are no registers for the angles of both M tiles.
+    if constexpr (kMTiles == 2) rotate(heads[0], angles_at(0)), heads[0].values.fence_operand();
+    const Angles<T, kNeox> last = angles_at((kMTiles - 1) * m_tile_pitch(p_.plan));
     fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
-    at_.stage().empty.arrive_as_warp();
+    at_.stage().empty.arrive();
     at_.advance();
-    rotate(heads[0], first);
+    if constexpr (kMTiles == 1) rotate(heads[0], last);
 
     // While one M tile is mixed, the other is rotated or stored.
     const SmemTile matrix = {uint32_t(uniform(hadamard_smem().address))};
@@ -141,12 +136,12 @@ class QueryConsumer {
       if constexpr (kMixes) heads[m].end_mix(mixed);
     });
     store(unit, kMTiles - 1, heads[kMTiles - 1], [&] {
-      if constexpr (!kIsInt8<T>) memory_.progress[n % 2].report(Schedule(p_), n);
+      if constexpr (!kIsInt8<T>) memory_.progress[consumer_].report(Schedule(p_), n);
     });
   }
 
   __device__ Angles<T, kNeox> angles_at(int row) const {
-    return load_angles<T, kNeox>(p_.rope, at_.tokens().below(row), at_.weights().below(row));
+    return load_angles<T, kNeox>(p_, at_.tokens().below(row), at_.weights().below(row));
   }
 
   // Mixing rounds the columns past the rotated ones, and so does quantising to int8.

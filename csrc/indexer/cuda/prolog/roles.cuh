@@ -30,10 +30,10 @@ inline OperandShape pipeline_shape(int rows_in_all, int token_rows, int weight_r
 using Stages = PipelineStage[kMaxStages];
 
 // For all warps. The lanes of one would go one after another, which takes a microsecond.
-__device__ __forceinline__ void init(Stages& stages, int consumers) {
+__device__ __forceinline__ void init(Stages& stages, int readers) {
   static_assert(kMaxStages <= kThreads / kWarpSize);
   const int warp = uniform(warp_index());
-  if (elect_one()) stages[warp].init(1, consumers * kConsumerWarps);
+  if (elect_one()) stages[warp].init(1, readers);
 }
 
 // The `index`-th of those that divide the stages and their memory.

@@ -12,7 +12,7 @@ from tilewright.ops.indexer.cuda import schedule
 
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
 _MAX_K, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
-_FEW_TOKENS, _LAG, _FEW_LAG, _MODE = 16, 0, 8, "d"
+_FEW_TOKENS = 16
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -59,17 +59,12 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
         "head_weight_factor": head_weight_factor(heads, _HEAD_DIM),
         "cache_is_aligned": in_vectors([codes[:, :, 0]], 16),
     }
-    if tokens <= _FEW_TOKENS and not modes.batch_invariant:
-        return bind("indexer", "few_prolog", call, device, lag=_FEW_LAG, **plan)
-    work = schedule.Work(tokens, len(call.wk), len(call.w_qb) * call.w_qb.itemsize, heads)
+    if tokens <= _FEW_TOKENS and call.w_qb.itemsize == 1 and not modes.batch_invariant:
+        return bind("indexer", "few_prolog", call, device, **plan)
+    rank, is_scaled = len(call.w_qb) * call.w_qb.itemsize, call.w_qb.dtype == torch.float8_e4m3fn
+    work = schedule.Work(tokens, len(call.wk), rank, heads, is_scaled)
     keys, queries = schedule.choose(work, count_sms(device), invariant=modes.batch_invariant)
-    if _MODE == "D" or (
-        _MODE == "d" and queries.double_units and call.w_qb.dtype == torch.float8_e4m3fn
-    ):
-        queries = queries._replace(pipelines=2)
-    if _MODE == "G" and call.w_qb.dtype == torch.float8_e4m3fn:
-        queries = queries._replace(sharers=2)
-    return bind("indexer", "prolog", call, device, keys=keys, queries=queries, lag=_LAG, **plan)
+    return bind("indexer", "prolog", call, device, keys=keys, queries=queries, **plan)
 
 
 def _prepare_with_copies(call: Prolog, names: list[str]) -> Launch[Prolog]:

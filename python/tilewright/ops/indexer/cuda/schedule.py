@@ -25,6 +25,7 @@ class Work(NamedTuple):
     hidden: int
     rank: int  # in bytes
     heads: int
+    is_scaled: bool = False  # in blocks, which is slower
 
     @property
     def runs(self) -> int:
@@ -52,8 +53,7 @@ class QueryPlan(NamedTuple):
     head_start: int  # rounds of units that go by before the late blocks join
     rows: int  # tokens in an M tile
     double_units: int  # of two M tiles
-    pipelines: int = 1  # 2 if each consumer has its own
-    sharers: int = 1
+    pipelines: int  # 2 if each consumer has its own
 
 
 class Plan(NamedTuple):
@@ -69,7 +69,7 @@ class _Division(NamedTuple):
     early: int
     late: int
     finished: float  # when the late blocks are done with the keys
-    traffic: float  # what moving the parts costs everyone
+    traffic: float  # what the first kernel's loads and parts cost everyone
 
 
 def choose(work: Work, num_sms: int, *, invariant: bool) -> Plan:
@@ -88,6 +88,8 @@ def _divisions(work: Work, num_sms: int, *, invariant: bool) -> Iterator[_Divisi
     for keys in _key_plans(work, num_sms, invariant=invariant):
         projected, free = _project_time(work, keys), num_sms - keys.blocks
         traffic = work.tokens * keys.parts * 1.4e-4
+        if work.is_scaled:
+            traffic = 4.4 * traffic + keys.blocks * min(work.tokens, 1024) * 1.1e-4
         # The late blocks take over the first kernel's SMs, or wait on others.
         choices = {(free, keys.blocks, projected + 2.4)}
         for rows in (_SUM_ROWS // 3, _SUM_ROWS):
@@ -130,6 +132,8 @@ def _finish_time(work: Work, keys: KeyPlan, blocks: int) -> float:
 def _unit_times(work: Work) -> tuple[float, float]:
     """Of a single query unit and of a double one."""
     steps = _ceil_div(work.rank, 128)
+    if work.is_scaled:
+        return 0.5 + steps * 0.275, 0.8 + steps * 0.51
     return 0.5 + steps * (0.2 + 0.0009 * work.even_rows(_M_TILE)), 0.8 + steps * 0.365
 
 
@@ -137,7 +141,7 @@ def _deals(work: Work, division: _Division) -> Iterator[tuple[float, Plan]]:
     """Plans, each after its time."""
     singles, pairs = work.m_tiles * work.heads, work.m_tiles // 2 * work.heads
     early = min(division.early, singles)
-    blocks, joined = early + division.late, division.finished + 1
+    blocks, joined = early + division.late, division.finished + (1.5 if work.is_scaled else 1)
     single, double = _unit_times(work)
 
     def count(block: int, head_start: int, units: int) -> int:
@@ -152,7 +156,9 @@ def _deals(work: Work, division: _Division) -> Iterator[tuple[float, Plan]]:
         if not large + small:
             return division.finished
         start = _STARTED if block < early else joined
-        return start + large * double + small * single + (1.2 if small else 2.3)
+        # Consumers that scale their sums work side by side, so an odd unit is slower.
+        tail = 0.9 + 1.3 * ((large + small) % 2) if work.is_scaled else 1.2 if small else 2.3
+        return start + large * double + small * single + tail
 
     lag = joined - _STARTED
     head_starts = {int(lag / unit) + more for unit in (single, double) for more in (0, 1)}
@@ -161,7 +167,12 @@ def _deals(work: Work, division: _Division) -> Iterator[tuple[float, Plan]]:
         for whole in range(max(rounds - 2, 0), rounds + 1):
             doubles = min(whole * blocks - min(whole, head_start) * division.late, pairs)
             time = max(end(block, head_start, doubles) for block in (0, early))
-            queries = QueryPlan(blocks, early, head_start, work.even_rows(_M_TILE), doubles)
+            pipelines, units = 1, count(0, head_start, singles - doubles)
+            if work.is_scaled and units > 1:
+                pipelines = 2  # as one consumer cannot keep the tensor cores busy
+                time = max(time, division.finished + units - 3)  # to catch up on head weights
+            rows = work.even_rows(_M_TILE)
+            queries = QueryPlan(blocks, early, head_start, rows, doubles, pipelines)
             # Of equal plans, the one that leaves its keys more slack wins.
             yield time + division.traffic + 0.01 * joined, Plan(division.keys, queries)
 
