@@ -72,9 +72,9 @@ def test_such_rows_in_clusters_of_any_size(cluster, name, backend, device, monke
 @pytest.mark.parametrize("cluster", [1, 4])
 @pytest.mark.parametrize("bias", [-9, 0, 9])
 def test_a_sample_that_misleads(bias, cluster, backend, device, monkeypatch):
-    """A lone block samples the first 16 of every 64 keys here, which all score `bias` more."""
+    """A lone block samples a quarter of the keys here, which all score `bias` more."""
     force_cluster(cluster, monkeypatch)
-    scores = NOISE.repeat(15)[:32768] + bias * (torch.arange(32768) % 64 < 16)
+    scores = NOISE.repeat(15)[:32768] + bias * (torch.arange(32768) & 36 == 0)
     assert_topk_exact(one_query(scores, 2048, device), backend)
 
 

@@ -18,13 +18,8 @@ __global__ void __launch_bounds__(kScoreThreads, 1) score(const __grid_constant_
   __shared__ typename C::Stage stages[kStages];
   __shared__ typename Schedule<C>::Memory schedule_memory;
   __shared__ typename Queries<C>::Memory query_memory[kConsumers];
-  if (threadIdx.x < kStages) stages[threadIdx.x].init(1, kConsumerWarps);
+  if (threadIdx.x < kStages) stages[threadIdx.x].init(kWarpSize, kConsumers * kWarpgroupSize);
   if (threadIdx.x == kWarpSize && p.keys_in_copy) prefetch_tensor_maps(p.key_map);
-  if (threadIdx.x == 2 * kWarpSize && p.keys_in_copy &&
-      p.knob != 2) {  // the first touch of a tensor is the slowest
-    prefetch_line(p.lengths.data), prefetch_line(p.table.data);
-    prefetch_line(p.q.data), prefetch_line(p.head_weights.data);
-  }
   fence_barrier_init();
   pdl_wait();
   pdl_launch_dependents();  // only now, so that `select` may read the call's inputs at once
@@ -43,22 +38,20 @@ __global__ void __launch_bounds__(kScoreThreads, 1) score(const __grid_constant_
 }
 
 template <class C>
-Kernel<TopKParams> configure(const TopKParams& p, int num_sms) {
+Kernel<TopKParams> configure(const TopKParams& p) {
   const int64_t rounds = int64_t{p.rows} * ceil_div(p.pitch, kConsumers * kStageKeys);
-  return {score<C>, {std::min<int64_t>(rounds, num_sms), kScoreThreads, C::kSharedBytes}};
+  return {score<C>, {std::min<int64_t>(rounds, p.num_sms), kScoreThreads, C::kSharedBytes}};
 }
 
 template <class Code>
-Kernel<TopKParams> configure_heads(const TopKParams& p, int num_sms) {
-  return p.heads <= 32 ? configure<Config<Code, 32>>(p, num_sms)
-                       : configure<Config<Code, 64>>(p, num_sms);
+Kernel<TopKParams> configure_heads(const TopKParams& p) {
+  return p.heads <= 32 ? configure<Config<Code, 32>>(p) : configure<Config<Code, 64>>(p);
 }
 
 }  // namespace topk
 
-Kernel<TopKParams> score_kernel(const TopKParams& p, int num_sms) {
-  return p.head_weights.is_wide ? topk::configure_heads<e4m3>(p, num_sms)
-                                : topk::configure_heads<int8_t>(p, num_sms);
+Kernel<TopKParams> score_kernel(const TopKParams& p) {
+  return p.head_weights.is_wide ? topk::configure_heads<e4m3>(p) : topk::configure_heads<int8_t>(p);
 }
 
 }  // namespace tilewright::indexer

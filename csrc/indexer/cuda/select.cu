@@ -1,192 +1,165 @@
 // The top-k's second kernel: the exact selection, by a cluster of blocks for each row of radix
 // keys.
 //
-// Each block takes a part of the row (topk/span.cuh), and counts its keys until the cut is found
-// (topk/cut.cuh). It then marks with a bit each key that passes. The marks give the positions in
-// order, so nothing is sorted and no pass over the keys has a barrier inside.
+// Each block takes a span of the row (topk/span.cuh), and counts its keys until the cut is found
+// (topk/cut.cuh). It then marks with a bit each key that passes (topk/marks.cuh). The marks give
+// the positions in order, so nothing is sorted and no pass over the keys has a barrier inside.
 //
-// A part that does not fit in registers is first shortened to a list of the keys that reach a
-// floor. A block that has the row to itself guesses the floor from a sample, and so reads it once.
+// A span that does not fit in registers is marked as soon as few enough keys reach a floor, and
+// the counting goes on in a list of those. A block that has the row to itself guesses that floor
+// from a sample, and so reads the row once.
 #include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/indexer/cuda/topk/marks.cuh"
 #include "csrc/indexer/cuda/topk/sequence.cuh"
-#include "csrc/indexer/cuda/topk/span.cuh"
 
 namespace tilewright::indexer {
 namespace topk {
 
-constexpr int kMaxListed = Span::kMaxListed;
-constexpr int kMaxMarked = 1 << 17;  // in shared memory. topk/cuda.py knows this
-constexpr int kSelectWarps = kSelectThreads / kWarpSize;
+constexpr int kMaxListed = 4096;
 
 // A row's sequence, and how many of its keys the row sees: none if it has no sequence.
 struct alignas(8) Owner {
   int visible, sequence;
 };
 
+struct List {
+  RadixKey radix_keys[kMaxListed];
+  int indices[kMaxListed];
+  int lengths[3];  // one for each try
+};
+
+template <int kBlocks>
 struct SelectMemory {
-  Cut::Memory cut;
-  uint16_t marks[kMaxMarked / 16];
-  alignas(16) int listed[kMaxListed];  // indices in the block's part
-  int chosen[kMaxListed];              // indices in the span
-  int warp_totals[2][kSelectWarps];
+  typename Cut<kBlocks>::Memory cut;
+  Marks::Memory marks;
+  List list;
   Owner owner;
 };
 
+// A floor that a few more than `wanted` keys are likely to reach, or `kNoKey` if a list would not
+// hold them. Each thread brings 16 keys of the sample.
+__device__ __forceinline__ RadixKey guess_floor(Cut<1>& cut, const RadixKey* radix_keys, int length,
+                                                int wanted) {
+  const float share = __fdividef(16 * kSelectThreads, length);
+  const int taken = 1.25f * share * wanted + 24;  // 5 standard deviations more than its share
+  if (taken > 0.9f * share * kMaxListed) return kNoKey;
+  const uint32_t first = threadIdx.x * uint32_t(length / 64 * 4) / kSelectThreads * 16;
+  Run sample[2];
+  unrolled<2>([&](int i) { sample[i].read(radix_keys + first + i * Run::kKeys, 4); });
+#pragma unroll 1
+  do {
+    unrolled<16>([&](int i) { cut.count(sample[i / Run::kKeys].radix_keys[i % Run::kKeys]); });
+  } while (!cut.narrow(taken).settles(taken + taken / 8));
+  cut.restart();
+  return cut.bin().floor;
+}
+
+template <int kBlocks>
 class Selection {
  public:
-  __device__ Selection(SelectMemory& memory, Cut& cut, const RadixKey* part, int length,
-                       uint16_t* marks, int wanted)
-      : memory_(memory),
-        cut_(cut),
-        part_(part),
-        span_(part, length),
-        marks_(marks),
-        wanted_(wanted) {}
+  __device__ Selection(Cut<kBlocks>& cut, Span& span, Marks marks, List& list)
+      : cut_(cut), span_(span), marks_(marks), list_(list) {}
+
+  // Marks the keys above the cut and at it. `floor` is a guess, or `kNoKey`.
+  __device__ void mark(int wanted, RadixKey floor) {
+    int listed = -1;
+#pragma unroll 1
+    for (int round = 0;; ++round) {
+      if (floor != kNoKey) {
+        listed = mark_and_list(floor, list_.lengths[round]);
+        if (listed > kMaxListed || (round == 0 && listed < wanted)) listed = -1;
+      }
+      if (listed < 0) {
+        count_span();
+      } else {
+        for_each_listed(listed, [&](int i) { cut_.count(list_.radix_keys[i]); });
+      }
+      const Bin bin = cut_.narrow(wanted);
+      if (bin.settles(wanted)) break;
+      const bool may_fit = bin.above.all + bin.within.all <= kMaxListed * kBlocks;
+      floor = listed < 0 && !span_.is_held() && may_fit ? bin.floor : kNoKey;
+    }
+    floor = cut_.bin().floor;
+    if (listed < 0) span_.for_each_step([&](int first) { mark_step(first, floor); });
+    for_each_listed(listed, [&](int i) {
+      if (list_.radix_keys[i] < floor) marks_.clear(list_.indices[i]);
+    });
+    __syncthreads();
+  }
 
   // Calls `write` with the place in the result and the index of each of the block's chosen keys.
-  // Returns how many the whole row has.
+  // They go by way of the list, so that neighbouring threads write neighbouring places.
   template <class Write>
-  __device__ int run(Write write) {
-    const Bin& bin = cut_.bin();
-    if (!span_.is_held() && cluster_blocks() == 1) shorten_by_guess();
-#pragma unroll 1
-    while (narrow(wanted_), !cut_.is_found(wanted_)) {
-      const int reaching = bin.above.all + bin.within.all;
-      if (!span_.is_held() && reaching <= kMaxListed * cluster_blocks()) shorten(bin.floor, 0);
+  __device__ void write(int wanted, Write write) const {
+    const Bin bin = cut_.bin();
+    const int ties = wanted - bin.above.all;
+    if (bin.within.all > ties) {
+      marks_.keep_first(ties - bin.within.earlier,
+                        [&](int index) { return span_[index] == bin.floor; });
     }
-    mark(bin.floor);
-    const int ties = wanted_ - bin.above.all;
-    if (bin.within.all > ties) keep_first_ties(ties - bin.within.earlier);
-
     const int earlier = bin.above.earlier + min(bin.within.earlier, ties);
-    const Sums marked = count_marks();
+    const Marks::Sums marked = marks_.count();
 #pragma unroll 1
     for (int first = 0; first < marked.total; first += kMaxListed) {
       if (first) __syncthreads();
-      list_marked(memory_.chosen, marked.through - first);
-#pragma unroll 1
-      for (int i = threadIdx.x; i < min(marked.total - first, kMaxListed); i += kSelectThreads)
-        write(earlier + first + i, index_in_part(memory_.chosen[i]));
+      uint32_t place = marked.through - first;
+      marks_.for_each([&](int index) {
+        if (--place < kMaxListed) list_.indices[place] = index;
+      });
+      __syncthreads();
+      for_each_listed(min(marked.total - first, kMaxListed),
+                      [&](int i) { write(earlier + first + i, list_.indices[i]); });
     }
-    return min(bin.above.all + bin.within.all, wanted_);
   }
 
  private:
-  // Over the block's threads: up to and with this one, and in all.
-  struct Sums {
-    int through, total;
-  };
-
-  __device__ Sums scan(int value) {
-    int* const totals = memory_.warp_totals[scans_++ % 2];
-    const int through = running_sum(value);
-    if (lane_index() == kWarpSize - 1) totals[warp_index()] = through;
-    __syncthreads();
-    const int total = lane_index() < kSelectWarps ? totals[lane_index()] : 0;
-    return {through + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? total : 0),
-            __reduce_add_sync(kAllLanes, total)};
-  }
-
-  __device__ int index_in_part(int index) const {
-    return is_listed_ ? memory_.listed[index] : index;
-  }
-
-  __device__ void narrow(int wanted) {
-    const auto count = cut_.counter();
-    span_.for_each([&](const Run& run, int) {
-      for (const RadixKey radix_key : run.radix_keys) count(radix_key);
-    });
-    cut_.narrow(wanted);
-  }
-
-  // Goes on with the keys that reach `floor`, if there are at least `least` and the list holds
-  // them.
-  __device__ void shorten(RadixKey floor, int least) {
-    mark(floor);
-    const Sums marked = count_marks();
-    if (marked.total < least || marked.total > kMaxListed) return;
-    list_marked(memory_.listed, marked.through);
-    span_.hold_listed(memory_.listed, marked.total);
-    is_listed_ = true;
-  }
-
-  __device__ void shorten_by_guess() {
-    const int length = span_.length();
-    const float share = float(Span::kSampleKeys) / length;
-    const int taken = 1.25f * share * wanted_ + 24;  // 5 standard deviations more than its share
-    if (taken > 0.9f * share * kMaxListed) return;
-    span_.hold_sample(length);
-#pragma unroll 1
-    while (narrow(taken), !cut_.is_found(taken + taken / 8));
-    span_.hold_part(length);
-    shorten(cut_.bin().floor, wanted_);
-    cut_.restart();
-    __syncthreads();
-  }
-
-  __device__ void mark(RadixKey floor) {
-    span_.for_each([&](const Run& run, uint32_t first) {
-      reinterpret_cast<uint8_t*>(marks_)[first / Run::kKeys] = run.marks(floor);
-    });
-    __syncthreads();
-  }
-
-  // Of the marked keys that are at the cut, unmarks all but the first `kept`.
-  __device__ void keep_first_ties(int kept) {
-    const auto is_tied = [&](int index) { return part_[index_in_part(index)] == cut_.bin().floor; };
-    int tied = 0;
-    for_each_marked([&](int index) { tied += is_tied(index); });
-    int surplus = scan(tied).through - kept;
-    if (surplus <= 0) return;
-    for_each_marked([&](uint32_t index) {
-      if (is_tied(index) && surplus-- > 0) marks_[index / 16] &= ~(1 << index % 16);
+  __device__ void count_span() {
+    span_.for_each_step([&](int first) {
+      span_.for_each_run(first, [&](const Run& run, int) {
+        for (const RadixKey radix_key : run.radix_keys) cut_.count(radix_key);
+      });
     });
   }
 
-  __device__ Sums count_marks() {
-    int count = 0;
-    for_each_word([&](int word) { count += __popc(marks_[word]); });
-    return scan(count);
-  }
-
-  // The thread's last marked key goes before place `end`. What falls outside the list is left out.
-  __device__ void list_marked(int (&list)[kMaxListed], int end) const {
-    for_each_marked([&](int index) {
-      if (static_cast<uint32_t>(--end) < kMaxListed) list[end] = index;
+  // Returns the marks too, a byte for each run.
+  __device__ uint32_t mark_step(int first, RadixKey floor) const {
+    uint32_t all = 0;
+    span_.for_each_run(first, [&](const Run& run, int i) {
+      const uint32_t bits = run.marks(floor);
+      marks_.set_run(first + i * Span::kRunsApart, bits);
+      all |= bits << i * Run::kKeys;
     });
-    __syncthreads();
+    return all;
   }
 
-  // Each thread has a piece of the marks, the first thread the first, and goes through it
-  // backwards.
-  template <class Visit>
-  __device__ void for_each_word(Visit visit) const {
-    const uint32_t words = (span_.length() + 15u) / 16;
-    const int share = (words + kSelectThreads - 1) / kSelectThreads, first = threadIdx.x * share;
-#pragma unroll 1
-    for (int word = min(first + share, int(words)) - 1; word >= first; --word) visit(word);
+  // Returns how many keys reach `floor`, which may be more than the list holds. They come in no
+  // order, and by way of the L2, since registers have no index.
+  __device__ int mark_and_list(RadixKey floor, int& length) {
+    span_.for_each_step([&](int first) {
+      const uint32_t bits = mark_step(first, floor);
+      int place = bits ? atomicAdd(&length, __popc(bits)) : 0;
+      if (place + __popc(bits) > kMaxListed) return;
+      Marks::for_each_bit(bits, [&](uint32_t bit) {
+        const int index = first + bit / Run::kKeys * Span::kRunsApart + bit % Run::kKeys;
+        cp_async_word(shared_address(list_.radix_keys + place), &span_[index]);
+        list_.indices[place++] = index;
+      });
+    });
+    cp_async_wait_all();
+    __syncthreads();
+    return length;
   }
 
   template <class Visit>
-  __device__ void for_each_marked(Visit visit) const {
-    for_each_word([&](int word) {
+  __device__ static void for_each_listed(int length, Visit visit) {
 #pragma unroll 1
-      for (uint32_t marks = marks_[word]; marks;) {
-        const int bit = 31 - __clz(marks);
-        marks ^= 1 << bit;
-        visit(16 * word + bit);
-      }
-    });
+    for (int i = threadIdx.x; i < length; i += kSelectThreads) visit(i);
   }
 
-  SelectMemory& memory_;
-  Cut& cut_;
-  const RadixKey* const part_;
-  Span span_;
-  uint16_t* const marks_;
-  const int wanted_;
-  bool is_listed_ = false;
-  uint32_t scans_ = 0;
+  Cut<kBlocks>& cut_;
+  Span& span_;
+  const Marks marks_;
+  List& list_;
 };
 
 // For the whole block. Of sequences that overlap, the last wins.
@@ -201,51 +174,80 @@ __device__ __forceinline__ Owner find_owner(const TopKParams& p, int row, Owner&
               int64_t{sequence} << 32 | (rows.visible + row - rows.first));
   }
   __syncthreads();
-  return owner;
+  return uniform(owner);
 }
 
-__global__ void __launch_bounds__(kSelectThreads, 2) select(const __grid_constant__ TopKParams p) {
-  extern __shared__ SelectMemory select_memory[];
-  SelectMemory& memory = *select_memory;
+template <int kBlocks>
+__global__ void __launch_bounds__(kSelectThreads, kBlocks == 1 ? 2 : 1)
+    select(const __grid_constant__ TopKParams p) {
+  extern __shared__ int4 select_bytes[];
+  // Otherwise the compiler works this address out anew in every phase, from a slow register.
+  auto& memory = *static_cast<SelectMemory<kBlocks>*>(
+      __cvta_shared_to_generic(uniform(shared_address(select_bytes))));
   pdl_launch_dependents();
-  Cut cut(memory.cut);
-  const int row = blockIdx.x;
-  const Owner owner = uniform(find_owner(p, row, memory.owner));
-  const int share = (((owner.visible - 1) >> (31 - __clz(cluster_blocks()))) + 16) & ~15;
-  const int first = cluster_rank() * share, length = max(min(share, owner.visible - first), 0);
+  Cut<kBlocks> cut(memory.cut);
+  if (threadIdx.x < 3) memory.list.lengths[threadIdx.x] = 0;
+  const int row = blockIdx.x, rank = kBlocks > 1 ? cluster_rank() : 0;
+  const Owner owner = find_owner(p, row, memory.owner);
+  const int share = round_up(ceil_div(owner.visible, kBlocks), 64), first = rank * share;
+  const int length = max(min(share, owner.visible - first), 0);
+  const int wanted = min(p.top_k, owner.visible);
   const int64_t start = int64_t{p.pitch} * row + first;
-  int* const result = p.indices.data + (int64_t{p.first_token} + row) * p.indices.strides[0];
-  if (cluster_blocks() > 1) cluster_wait();
+  const auto store = [&](int place, int value) {
+    p.indices.data[(p.first_token + row) * p.indices.strides[0] + place * p.indices.strides[1]] =
+        value;
+  };
+  if constexpr (kBlocks > 1) cluster_wait();
   pdl_wait();
-  if (p.knob == 3) return;
 
   int chosen = 0;
-  if (owner.visible) {
-    uint16_t* const marks = length <= kMaxMarked ? memory.marks : p.marks + start / 16;
-    Selection selection(memory, cut, p.radix_keys + start, length, marks,
-                        min(p.top_k, owner.visible));
-    chosen = selection.run([&](int place, int index) {
-      uint32_t key = first + min(index, length - 1);
-      if (p.return_slots)
-        key = read_index(p.table, owner.sequence, key / p.page) * p.page + key % p.page;
-      result[place * p.indices.strides[1]] = key;
+  if (wanted) {
+    const RadixKey* const radix_keys = p.radix_keys + start;
+    RadixKey floor = kNoKey;
+    if constexpr (kBlocks == 1) {
+      if (length > Span::kStepKeys) {
+        Span::prefetch(radix_keys, length);
+        floor = guess_floor(cut, radix_keys, length, wanted);
+      }
+    }
+    Span span(radix_keys, length);
+    // For the block that will take this one's place, whose row is likely to be about as long.
+    const int ahead = 2 * p.num_sms;
+    if (kBlocks == 1 && span.is_held() && row + ahead < p.rows)
+      Span::prefetch(radix_keys + int64_t{p.pitch} * ahead, length);
+    Selection<kBlocks> selection(cut, span, {memory.marks, p.marks + start / 16, length},
+                                 memory.list);
+    selection.mark(wanted, floor);
+    selection.write(wanted, [&](int place, int index) {
+      const uint32_t key = first + min(index, length - 1);  // more only if sequences overlap
+      store(place, p.return_slots
+                       ? read_index(p.table, owner.sequence, key / p.page) * p.page + key % p.page
+                       : key);
     });
+    chosen = min(cut.bin().above.all + cut.bin().within.all, wanted);
   }
 #pragma unroll 1
-  for (int place = chosen + cluster_rank() * kSelectThreads + threadIdx.x; place < p.top_k;
-       place += cluster_blocks() * kSelectThreads)
-    result[place * p.indices.strides[1]] = -1;
+  for (int place = chosen + rank * kSelectThreads + threadIdx.x; place < p.top_k;
+       place += kBlocks * kSelectThreads)
+    store(place, -1);
+}
+
+// Blocks start as the scoring leaves each SM, and would crowd onto the first to come free. So a
+// launch that the SMs hold all at once asks for too much shared memory to share one.
+template <int kBlocks>
+Kernel<TopKParams> configure_select(const TopKParams& p, int cluster) {
+  if constexpr (kBlocks > 1) {
+    if (cluster < kBlocks) return configure_select<kBlocks / 2>(p, cluster);
+  }
+  constexpr int kOverHalf = 116 << 10;
+  const int bytes = p.rows * kBlocks <= p.num_sms ? kOverHalf : sizeof(SelectMemory<kBlocks>);
+  return {select<kBlocks>, {p.rows, kSelectThreads, bytes, 1, kBlocks}};
 }
 
 }  // namespace topk
 
-// Blocks start as the scoring leaves each SM, and would crowd onto the first to come free. So a
-// launch that the SMs hold all at once asks for too much shared memory to share one.
-Kernel<TopKParams> select_kernel(const TopKParams& p, int cluster, int num_sms) {
-  constexpr int kOverHalf = 116 << 10;
-  const int bytes =
-      p.rows * cluster <= num_sms && p.knob != 6 ? kOverHalf : sizeof(topk::SelectMemory);
-  return {topk::select, {p.rows, topk::kSelectThreads, bytes, 1, cluster}};
+Kernel<TopKParams> select_kernel(const TopKParams& p, int cluster) {
+  return topk::configure_select<16>(p, cluster);
 }
 
 }  // namespace tilewright::indexer

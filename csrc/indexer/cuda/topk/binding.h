@@ -21,7 +21,6 @@ class TopK : public Binding<TopKParams> {
     p.top_k = bind(p.indices, "indices").size(1);
     p.return_slots = call.get<bool>("return_slots");
     p.room = given.get("room");
-    p.knob = given.get("knob");
     bind_cache(given);
     bind_batches(given["plan"]);
   }
@@ -31,7 +30,7 @@ class TopK : public Binding<TopKParams> {
       const Batch& batch = p.tokens - p.first_token > whole_->rows ? *whole_ : *last_;
       p.rows = batch.rows;
       batch.score.launch(p, stream);
-      if (p.knob != 4) batch.select.launch(p, stream);
+      batch.select.launch(p, stream);
     }
   }
 
@@ -61,13 +60,13 @@ class TopK : public Binding<TopKParams> {
   void bind_batches(const Record& plan) {
     TopKParams& p = params_;
     p.rows = plan.get("rows"), p.pitch = plan.get("pitch");
-    const int cluster = plan.get("cluster"), num_sms = plan.get("num_sms");
+    p.num_sms = plan.get("num_sms");
     const Tensor memory = bind(p.radix_keys, scratch(p.rows * plan.get<int64_t>("row_bytes")));
     bind(p.marks, memory, sizeof(RadixKey) * p.rows * p.pitch);
     const auto batch_of = [&](int rows) {
       TopKParams batch = p;
       batch.rows = rows;
-      return Batch{rows, score_kernel(batch, num_sms), select_kernel(batch, cluster, num_sms)};
+      return Batch{rows, score_kernel(batch), select_kernel(batch, plan.get("cluster"))};
     };
     whole_ = batch_of(p.rows), last_ = batch_of((p.tokens - 1) % p.rows + 1);
   }

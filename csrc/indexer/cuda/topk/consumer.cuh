@@ -21,6 +21,13 @@ __device__ __forceinline__ void store_word(uint32_t* target, uint32_t word, bool
                "r"(word), "r"(int{wanted}));
 }
 
+// As `count` threads would.
+__device__ __forceinline__ void arrive(Mbarrier& barrier, int count) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(count)
+               : "memory");
+}
+
 template <class C>
 class Consumer {
   using Products = Accumulator<C::kColumns, std::conditional_t<C::kIsFp8, float, int>>;
@@ -79,15 +86,15 @@ class Consumer {
     done_ += task.end - task.begin;
     if (count <= 0) {
 #pragma unroll 1
-      for (; ring.step < done_; ring.advance())
-        ring.consumer_wait(), ring.stage().empty.arrive_as_warp();
+      for (; ring.step < done_; ring.advance()) ring.consumer_wait(), ring.stage().empty.arrive();
     }
     if (ring.step >= done_) return;
     queries_.finish(buffer_, weight, count);
     const int query = first_query(task) + lane_part() / 2 * kOwnQueries;
     const int key = (task.begin + skipped) * kStageKeys + own_key(), queries = task.queries - query;
-    const Target target = {p_.radix_keys + int64_t{task.first_row + query} * p_.pitch + key,
-                           queries, task.length - queries + 1 - key};
+    const Target target = {
+        p_.radix_keys + int64_t{task.first_row + query} * p_.pitch + place_of(key), queries,
+        task.length - queries + 1 - key};
     count <= kQueries / 2 ? score<kQueries / 2>(ring, step, target)
                           : score<kQueries>(ring, step, target);
   }
@@ -124,8 +131,7 @@ class Consumer {
       last.presence = stage.present[word] & mask;
       warpgroup_wait();
       products.template fence_operand<kColumns>();
-      __syncwarp();
-      if (lane_index() < step) stage.empty.arrive();  // also for the consumers that skip it
+      arrive(stage.empty, step);  // also for the consumers that skip it
       unrolled<2 * kCount>(
           [&](int i) { last.sums[i / 2][i % 2] = add_heads(products, weights, i / 2, i % 2); });
     } while (ring.step < done_);

@@ -11,6 +11,12 @@ namespace tilewright::indexer {
 using RadixKey = uint32_t;
 constexpr RadixKey kNoKey = 0;
 
+// Where a key lies in its row of radix keys. Among each 64, the first halves of the runs of eight
+// come before the second, so that threads which take a run each read whole lines together.
+constexpr uint32_t place_of(uint32_t key) {
+  return (key & ~60u) | (key & 4) << 3 | (key & 56) >> 1;
+}
+
 // Rows of `length` codes, which lie along stride 2.
 struct Codes : TensorView<const int8_t> {
   int length;
@@ -33,10 +39,10 @@ struct TopKParams {
   int pitch;
   RadixKey* radix_keys;  // [rows, pitch]
   uint16_t* marks;       // a bit for each of those, if shared memory may not hold them
-  int knob;
+  int num_sms;
 };
 
-Kernel<TopKParams> score_kernel(const TopKParams& p, int num_sms);
-Kernel<TopKParams> select_kernel(const TopKParams& p, int cluster, int num_sms);
+Kernel<TopKParams> score_kernel(const TopKParams& p);
+Kernel<TopKParams> select_kernel(const TopKParams& p, int cluster);
 
 }  // namespace tilewright::indexer

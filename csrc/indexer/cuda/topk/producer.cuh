@@ -61,10 +61,8 @@ class Producer {
       for (int lane = 0; lane < kWarpSize && number < task.end; lane += copies) {
         Mbarrier& full = ring_.producer_acquire();
         auto& stage = ring_.stage();
-        if (lane_index() - lane == 0) {
-          stage.present[0] = present >> lane;
-          full.arrive_and_expect_tx(kStageKeys * (SmemTile::kRowBytes + sizeof(Scale)));
-        }
+        if (lane_index() == 0) stage.present[0] = present >> lane;
+        full.arrive_and_expect_tx(kStageKeys / kWarpSize * (SmemTile::kRowBytes + sizeof(Scale)));
         if (static_cast<uint32_t>(lane_index() - lane) < copies) {
           tma_load(C::keys_smem(ring_.index()).below(own_key), p_.key_map,
                    {int(place.block), place.row, 0}, full, policy);
@@ -94,7 +92,7 @@ class Producer {
         if (lane_index() == 0) ring_.stage().present[first / kWarpSize] = present;
       }
       cp_async_wait_all(), fence_async_proxy();
-      full.arrive_as_warp();
+      full.arrive();
     }
     return number;
   }

@@ -91,7 +91,7 @@ class Schedule {
       const int queries = min(rows.count - done, kTileQueries);
       const int length = rows.visible + done + queries - 1;
       const auto stage_at = [&](int place) {
-        const int keys = ((place - start) >> doubling(rows)) - kStartCost;
+        const int keys = ((place - start) >> !is_narrow(queries)) - kStartCost;
         return ceil_div(max(min(keys, length), 0), kStageKeys);
       };
       const int begin = stage_at(piece_.begin), end = stage_at(piece_.end);
@@ -101,13 +101,15 @@ class Schedule {
   }
 
  private:
-  // Narrow tiles wait for memory, and wide ones twice as long for the tensor cores.
-  __device__ static int doubling(const Rows& rows) { return !is_narrow(rows.count); }
   __device__ static int tiles(const Rows& rows) { return ceil_div(rows.count, kTileQueries); }
 
-  // Of the first `count` tiles, each taken as full.
+  // Of the first `count` tiles, each taken as full. A narrow one waits for memory, and a wide one
+  // twice as long for the tensor cores. Only the last can be narrow.
   __device__ static int cost(const Rows& rows, int count) {
-    return count * (kStartCost + rows.visible + (count + 1) * (kTileQueries / 2)) << doubling(rows);
+    const int shared = kStartCost + rows.visible;
+    const bool ends_narrow = count && is_narrow(rows.count - (count - 1) * kTileQueries);
+    return count * (2 * shared + (count + 1) * kTileQueries) -
+           (ends_narrow ? shared + count * kTileQueries : 0);
   }
   __device__ static int cost(const Rows& rows) { return cost(rows, tiles(rows)); }
 

@@ -15,11 +15,13 @@ struct Rows {
 // None if the sequence's bounds or length are out of range. Callers go through every sequence,
 // since a search by halving would trust the bounds to rise.
 __device__ __forceinline__ Rows rows_of_sequence(const TopKParams& p, int sequence) {
-  const auto bound = [&](int i) {
-    return p.bounds.data ? read_index(p.bounds, i) : int64_t{i * p.new_tokens};
-  };
-  const int64_t begin = bound(sequence), end = bound(sequence + 1);
-  const int64_t length = read_index(p.lengths, sequence);
+  int64_t begin = sequence * p.new_tokens, end = begin + p.new_tokens, length;
+  if (p.bounds.data) {  // all three loads in one branch, or each would wait for the last
+    begin = read_index(p.bounds, sequence), end = read_index(p.bounds, sequence + 1);
+    length = read_index(p.lengths, sequence);
+  } else {
+    length = read_index(p.lengths, sequence);
+  }
   if (begin < 0 || end <= begin || end > p.tokens || length <= 0 || length > p.room) return {};
   const int unseen = int(end) - int(length);  // the rows below this come before the first key
   const int first = max(max(int(begin), unseen), p.first_token);

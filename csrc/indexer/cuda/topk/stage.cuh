@@ -8,7 +8,7 @@
 namespace tilewright::indexer::topk {
 
 constexpr int kStageKeys = 64;
-constexpr int kConsumers = 3, kConsumerWarps = 4 * kConsumers;
+constexpr int kConsumers = 3;
 constexpr int kScoreThreads = (kConsumers + 1) * kWarpgroupSize;
 constexpr int kHeadColumns = 128;  // queries times heads, that a consumer scores
 

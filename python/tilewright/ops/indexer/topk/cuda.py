@@ -27,7 +27,6 @@ _TILE_ROWS = 12  # which the queries of every scoring tile divide
 _MAX_CLUSTER, _MIN_SPAN = 16, 4096  # a span is what one block of a cluster selects from
 _SHORT_ROW = 1 << 14  # which a lone block holds in registers
 _MAX_MARKED = 1 << 17  # the longest span whose marks shared memory holds
-KNOB = 0
 
 
 class Plan(NamedTuple):
@@ -64,7 +63,6 @@ def indexer_topk(call: TopK) -> Launch[TopK]:
             q_in_vectors=_has_vectors(call.q),
             keys_in_vectors=_has_vectors(keys),
             keys_in_copy=_keys_in_copy(keys, scales[..., 0]),
-            knob=KNOB,
         )
 
     plan = choose(tokens, room, count_sms(device))
