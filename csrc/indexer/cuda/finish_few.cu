@@ -50,11 +50,15 @@ template <class T>
 class Rotation {
  public:
   __device__ Rotation(const Rope& rope, int row) : is_neox_(rope.is_neox) {
-    unrolled<4>([&](int i) {
-      const int column = (4 * lane_index() + i) % kRope;
-      const int index = kIsInt8<T> ? column : is_neox_ ? column % (kRope / 2) : column / 2;
-      cos_[i] = read_angle(rope.cos, row, index), sin_[i] = read_angle(rope.sin, row, index);
-    });
+    const int lane = lane_index() % (kRope / 4);
+    const auto load = [&](auto angle) {
+      if (kIsInt8<T> || is_neox_) {
+        read<decltype(angle), 4>(rope, row, kIsInt8<T> ? lane : lane % (kRope / 8));
+      } else {
+        read<decltype(angle), 2>(rope, row, lane);
+      }
+    };
+    !kIsInt8<T> && rope.cos.is_wide ? load(float{}) : load(bf16{});
   }
 
   __device__ void apply(Four& row) const {
@@ -71,6 +75,14 @@ class Rotation {
   }
 
  private:
+  template <class Angle, int kCount>
+  __device__ void read(const Rope& rope, int row, int lane) {
+    using Run = AngleRun<Angle, kCount>;
+    const Run cos = reinterpret_cast<const Run*>(angles_of(rope.cos, row))[lane];
+    const Run sin = reinterpret_cast<const Run*>(angles_of(rope.sin, row))[lane];
+    unrolled<4>([&](int i) { cos_[i] = cos[i * kCount / 4], sin_[i] = sin[i * kCount / 4]; });
+  }
+
   const bool is_neox_;
   float cos_[4], sin_[4];
 };
@@ -119,7 +131,7 @@ class Finisher {
       : p_(p),
         token_(token),
         mixes_(is_key ? p.mixes_keys : p.mixes_queries),
-        angle_row_(angle_row<T>(p.rope, token)),
+        position_(p.rope, token),
         mixer_(p.hadamards + is_key * kHeadDim * kHeadDim, mixes_) {}
 
   __device__ void finish_query(int wanted_head) const {
@@ -130,7 +142,7 @@ class Finisher {
       of_columns = load_four(p_.scales.of_weights + head * kHeadDim);
       of_token = __ldcg(p_.scales.of_tokens.data + token_ * p_.scales.of_tokens.strides[0]);
     }
-    const Rotation<T> rotation(p_.rope, angle_row_);
+    const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
     pdl_wait();
     if (p_.lag & 8) pdl_launch_dependents();
     const int parts = p_.of_x.parts;  // up to two for each lane
@@ -164,8 +176,8 @@ class Finisher {
     constexpr int kAdders = 8;
     __shared__ Four subtotals[kAdders][kWarpSize];
     const Four gamma = load_four(p_.layer_norm), beta = load_four(p_.layer_norm + kHeadDim);
-    const int slot = live_slot(p_.cache, token_, angle_row_);
-    const Rotation<T> rotation(p_.rope, angle_row_);
+    const int slot = live_slot(p_.cache, token_, position_.row(p_.rope));
+    const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
     pdl_wait();
     if (p_.lag & 8) pdl_launch_dependents();
     if (const int warp = warp_index(); warp < kAdders) {
@@ -221,7 +233,7 @@ class Finisher {
   const FewParams& p_;
   const int token_;
   const bool mixes_;
-  const int angle_row_;
+  const Position<T> position_;
   const Mixer mixer_;
 };
 
@@ -229,7 +241,6 @@ class Finisher {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) finish_few(const __grid_constant__ FewParams p) {
   if (!(p.lag & 8)) pdl_launch_dependents();
-  if (p.lag & 1) pdl_wait();
   const int token = blockIdx.x % p.tokens, group = blockIdx.x / p.tokens - 1;
   const Finisher<T> finisher(p, token, group < 0);
   group < 0 ? finisher.finish_key() : finisher.finish_query(group * kRows + warp_index());

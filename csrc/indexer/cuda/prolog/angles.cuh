@@ -6,111 +6,114 @@
 
 namespace tilewright::indexer {
 
-// From a table, where the two values of a pair share an angle.
+// From a table, where the two values of a pair share an angle. `place(is_sine, half, byte)` says
+// where a row's byte lies, or gives null for zeros.
 template <class T, bool kNeox>
 class Angles {
  public:
-  // From the rows that an `AngleCopier` has brought.
-  __device__ void load(SmemTile m_tile, bool is_wide) {
-    const auto at = [&](int half, int byte) {
-      return __cvta_shared_to_generic(m_tile.vector(m_tile_row(half), byte / 16) + byte % 16);
-    };
-    unrolled<2>([&](int half) {
-      if (is_wide) {
-        fill(half, [&](int index) { return *static_cast<const float*>(at(half, 4 * index)); });
-      } else {
-        fill(half, [&](int index) {
-          return unpack<bf16>(*static_cast<const uint16_t*>(at(half, 2 * index))).x;
-        });
-      }
-    });
-  }
-
-  // One of the rows, from global memory.
-  __device__ void load(int half, const TensorView<const char>& angles, int row) {
-    fill(half, [&](int index) { return read_angle(angles, row, index); });
+  template <class Place>
+  __device__ Angles(const Rope& rope, Place place) {
+    rope.cos.is_wide ? load<float>(place) : load<bf16>(place);
   }
 
   // For the pair that `Head` has at this place.
-  __device__ float2 of(int half, int quad) const {
-    const float* row = values_[half];
+  __device__ float2 of(bool is_sine, int half, int quad) const {
+    const float* row = values_[is_sine][half];
     return kNeox ? float2{row[quad % 4 * 2], row[quad % 4 * 2 + 1]} : float2{row[quad], row[quad]};
   }
 
  private:
-  static constexpr int kCount = kRope / 8;
+  static constexpr int kCount = kRope / 8, kRun = kNeox ? 2 : 1;
 
-  template <class Read>
-  __device__ void fill(int half, Read read) {
-    unrolled<kCount>([&](int i) {
-      values_[half][i] = read(kNeox ? i / 2 * 8 + 2 * lane_part() + i % 2 : 4 * i + lane_part());
+  template <class Angle, class Place>
+  __device__ void load(Place place) {
+    using Run = AngleRun<Angle, kRun>;
+    unrolled<4 * kCount / kRun>([&](int i) {
+      const int is_sine = i % 2, half = i / 2 % 2, run = i / 4;
+      const Run own = place(Run{}, is_sine, half, run);
+      unrolled<kRun>([&](int j) { values_[is_sine][half][kRun * run + j] = own[j]; });
     });
   }
 
-  float values_[2][kCount];
+  float values_[2][2][kCount];
 };
 
 // One for each value.
 template <bool kNeox>
 class Angles<int8_t, kNeox> {
  public:
-  __device__ void load(SmemTile m_tile, bool) {
-    const int row = warp_index() % kConsumerWarps * 16 + lane_index() % 16;
-    unrolled<kRope / 16>(
-        [&](int b) { blocks_[b] = ldmatrix(m_tile.vector(row, 2 * b + lane_index() / 16)); });
-  }
-
-  __device__ void load(int half, const TensorView<const char>& angles, int row) {
-    const auto* pairs = reinterpret_cast<const uint32_t*>(angles.data + row * angles.strides[0]);
-    unrolled<kRope / 8>([&](int quad) {
-      blocks_[quad / 2].pairs[quad % 2 * 2 + half] = pairs[4 * quad + lane_part()];
+  template <class Place>
+  __device__ Angles(const Rope&, Place place) {
+    unrolled<kRope / 2>([&](int i) {
+      const int is_sine = i % 2, half = i / 2 % 2, quad = i / 4;
+      pairs_[is_sine][half][quad] = place(uint32_t{}, is_sine, half, quad);
     });
   }
 
-  __device__ float2 of(int half, int quad) const {
-    return unpack<bf16>(blocks_[quad / 2].pairs[quad % 2 * 2 + half]);
+  __device__ float2 of(bool is_sine, int half, int quad) const {
+    return unpack<bf16>(pairs_[is_sine][half][quad]);
   }
 
  private:
-  Fragment blocks_[kRope / 16];
+  uint32_t pairs_[2][2][kRope / 8];
 };
 
-// The angles of up to two M tiles, on their way into shared memory. For one whole warp.
+// Straight from global memory, for a thread's two `rows` of the angles.
+template <class T, bool kNeox>
+__device__ __forceinline__ Angles<T, kNeox> load_angles(const Rope& rope, const int (&rows)[2]) {
+  const char* starts[2][2] = {{angles_of(rope.cos, rows[0]), angles_of(rope.cos, rows[1])},
+                              {angles_of(rope.sin, rows[0]), angles_of(rope.sin, rows[1])}};
+  return {rope, [&](auto run, bool is_sine, int half, int index) {
+            using Run = decltype(run);
+            return (reinterpret_cast<const Run*>(starts[is_sine][half]) + lane_part())[4 * index];
+          }};
+}
+
+template <class T, bool kNeox>
+__device__ __forceinline__ Angles<T, kNeox> load_angles(const Rope& rope, SmemTile cos, SmemTile sin) {
+  return {rope, [&](auto zeros, bool is_sine, int half, int index) {
+            const int byte = (4 * index + lane_part()) * sizeof(zeros);
+            const uint32_t at = (is_sine ? sin : cos).vector(m_tile_row(half), byte / 16) + byte % 16;
+            return *static_cast<const decltype(zeros)*>(__cvta_shared_to_generic(at));
+          }};
+}
+
+// The angles of an M tile, on their way into shared memory. For one whole warp.
 template <class T>
 class AngleCopier {
  public:
-  __device__ AngleCopier(const Rope& rope, Tile first, Tile second, int m_tiles) : rope_(rope) {
-    unrolled<2 * kRuns>([&](int run) {
-      const Tile tile = run < kRuns ? first : second;
-      const int row = min(run % kRuns * kWarpSize + lane_index(), tile.rows - 1);
-      rows_[run] = run / kRuns < m_tiles ? angle_row<T>(rope, tile.first_token + row) : -1;
-    });
-  }
+  __device__ AngleCopier(const EncodeParams& p, Tile tile)
+      : p_(p), positions_{{p.rope, tile.first_token + row(0)}, {p.rope, tile.first_token + row(1)}} {}
 
-  // Starts the copies of one M tile's `rows`. A position outside the tables gets zeros.
-  __device__ void copy(int m_tile, int rows, SmemTile cos, SmemTile sin) const {
+  // TMA brings the rows of consecutive positions. Any others go four at a time, which is far slower.
+  __device__ void start(SmemTile cos, SmemTile sin, Mbarrier& full) const {
+    const int sources[] = {positions_[0].row(p_.rope), positions_[1].row(p_.rope)};
+    const int first = __shfl_sync(kAllLanes, sources[0], 0);
+    const bool follows = first >= 0 && sources[0] == first + row(0) && sources[1] == first + row(1);
+    if (kIsInt8<T> || __all_sync(kAllLanes, follows)) {
+      if (!elect_one()) return;
+      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&full)),
+                   "r"(2 * p_.plan.rows * SmemTile::kRowBytes) : "memory");
+      tma_load(cos, p_.cos, Coord3{0, first, 0}, full);
+      tma_load(sin, p_.sin, Coord3{0, first, 0}, full);
+      return;
+    }
     const int vector = lane_index() % 8;
-    const bool exists = kIsInt8<T> || rope_.cos.is_wide || vector < 4;
-    unrolled<kRuns>([&](int run) {
-      const int end = min(rows, (run + 1) * kWarpSize);
 #pragma unroll 2
-      for (int first = run * kWarpSize; first < end; first += 4) {
-        const int row = first + lane_index() / 8;
-        const int source = __shfl_sync(kAllLanes, rows_[m_tile * kRuns + run], row);
-        const auto copy_row = [&](SmemTile target, const TensorView<const char>& angles) {
-          const char* start = angles.data + max(source, 0) * angles.strides[0];
-          cp_async(target.vector(row, vector), start + 16 * vector, source < 0 ? 0 : 16);
-        };
-        if (exists) copy_row(cos, rope_.cos), copy_row(sin, rope_.sin);
-      }
-    });
+    for (int row = lane_index() / 8; row < round_up(p_.plan.rows, 4); row += 4) {
+      const int source = __shfl_sync(kAllLanes, row < kWarpSize ? sources[0] : sources[1], row);
+      if (!p_.rope.cos.is_wide && vector >= 4) continue;
+      cp_async(cos.vector(row, vector), angles_of(p_.rope.cos, source) + 16 * vector);
+      cp_async(sin.vector(row, vector), angles_of(p_.rope.sin, source) + 16 * vector);
+    }
+    cp_async_hold(full);
   }
 
  private:
-  static constexpr int kRuns = kMTileRows / kWarpSize;
+  __device__ int row(int run) const { return min(run * kWarpSize + lane_index(), p_.plan.rows - 1); }
 
-  const Rope& rope_;
-  int rows_[2 * kRuns];
+  const EncodeParams& p_;
+  const Position<T> positions_[2];
 };
 
 }  // namespace tilewright::indexer

@@ -39,6 +39,7 @@ class PrologBinding : public Binding<Params> {
     const Tensor q = bind(p.queries.codes, "q");
     p.tokens = q.size(0), p.heads = q.size(1);
     p.mixes_queries = call.has("hadamard_q"), p.mixes_keys = call.has("hadamard_k");
+    p.lag = plan.get("lag");
     p.power_of_two = call.get<bool>("power_of_two");
     p.head_weight_factor = plan.get<float>("head_weight_factor");
     bind(p.eps, "eps"), bind(p.layer_norm, tensor("packed", kLayerNorm));
@@ -86,7 +87,6 @@ class Prolog : public PrologBinding<PrologParams> {
     bind_project(plan["keys"]);
     bind_encode(plan["queries"]);
     bind_weights();
-    params_.encode.lag = plan.get("lag");
     project_ = project_kernel(params_.project);
     encode_ = encode_kernel(params_.encode, operands());
   }
@@ -111,13 +111,21 @@ class Prolog : public PrologBinding<PrologParams> {
   void bind_encode(const Record& plan) {
     EncodeParams& p = params_.encode;
     p.plan = {plan.get("blocks"), plan.get("early_blocks"), plan.get("head_start"),
-              plan.get("rows"), plan.get("double_units")};
+              plan.get("rows"), plan.get("double_units"), plan.get("pipelines"), plan.get("sharers")};
     p.parts = params_.project.plan.parts, p.m_tiles = ceil_div(p.tokens, p.plan.rows);
     p.share = ceil_div(p.tokens, kConsumers * (p.plan.blocks - p.plan.early_blocks));
     p.batch = std::min(kMTileRows, kSumRows / p.parts);
     const Tensor q_norm = tensor("q_norm");
     p.steps = round_up(count_steps(q_norm), operands() == Operands::kE4m3 ? kTurnSteps : 1);
     bind_map(p.q_norm, q_norm, p.plan.rows), bind_scales(p.scales);
+    bind_angles(p.cos, tensor("cos")), bind_angles(p.sin, tensor("sin"));
+  }
+
+  // As bytes.
+  void bind_angles(CUtensorMap& map, const Tensor& x) {
+    if (!x.size(0)) return;
+    const int64_t width = x.size(1) * x.itemsize, pitch = x.stride(0) * x.itemsize;
+    bind(map, x, map_matrices(1, {1, x.size(0), width}, 0, pitch, params_.encode.plan.rows));
   }
 
   // The first kernel prefetches those of both.
@@ -146,7 +154,6 @@ class FewProlog : public PrologBinding<FewParams> {
     const int second_bytes = bind_product(p.of_q_norm, "q_norm", kQueryWeights, p.heads * kHeadDim);
     const Tensor sums = scratch(first_bytes + second_bytes);
     bind(p.of_x.sums, sums), bind(p.of_q_norm.sums, sums, first_bytes);
-    p.lag = plan.get("lag");
     multiply_ = multiply_few_kernel(p, operands());
     finish_ = finish_few_kernel(p, operands());
   }

@@ -26,7 +26,7 @@ struct KeyPlan {
 };
 
 struct QueryPlan {
-  int blocks, early_blocks, head_start, rows, double_units;
+  int blocks, early_blocks, head_start, rows, double_units, pipelines, sharers;
 };
 
 // A stage has `token_rows` rows of tokens, and then those of the weights.
@@ -74,6 +74,7 @@ struct FinishParams {
   int tokens, heads;
   const float* layer_norm;  // gamma, then beta
   Rope rope;
+  int lag;
   bool mixes_queries, mixes_keys, power_of_two;
   float eps, head_weight_factor;
   Cache cache;
@@ -90,14 +91,13 @@ struct OperandScales {
 };
 
 struct EncodeParams : FinishParams {
-  CUtensorMap q_norm, weights, hadamard;
+  CUtensorMap q_norm, weights, cos, sin, hadamard;
   QueryPlan plan;
   OperandShape pipeline;
   OperandScales scales;
   int steps, m_tiles, parts;
   const float* sums;  // the first kernel's
   int share, batch;   // the keys that a consumer finishes: in all, and at a time
-  int lag;
 };
 
 constexpr int kPartSteps = 4;  // the stages of K in a part, where tokens are few
@@ -114,7 +114,6 @@ struct FewParams : FinishParams {
   FewProduct of_x, of_q_norm;
   OperandScales scales;
   const uint16_t* hadamards;
-  int lag;
 };
 
 // A copy brings 64 rows of the two transposed matrices, for half of K. Row 16t + 2j + e lands as

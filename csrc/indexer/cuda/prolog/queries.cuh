@@ -1,7 +1,8 @@
 // The queries of a block's units. A unit is a stage for each step of K, and then one with its
 // cosines in place of the tokens, and its sines in place of the weights.
 //
-// Each consumer has one M tile of a double unit, and every second single unit.
+// Each consumer has every second unit. They take turns at the pipeline, so that one encodes its
+// result while the other multiplies.
 #pragma once
 
 #include "csrc/indexer/cuda/prolog/fold.cuh"
@@ -12,14 +13,21 @@ namespace tilewright::indexer {
 struct QueryMemory {
   Stages stages;
   Mbarrier hadamard_full;
-  Progress progress;
+  Mbarrier turns[kConsumers];  // the other consumer has asked for the last MMA of its unit
+  Progress progress[kConsumers];
   alignas(8) float column_scales[kConsumers][kHeadDim];
 
-  // For one whole warp.
-  __device__ void init() {
-    indexer::init(stages, kConsumers);
-    progress.init();
-    if (lane_index() == 0) hadamard_full.init(1);
+  // For all warps.
+  __device__ void init(int sharers) {
+    indexer::init(stages, sharers);
+    const int warp = uniform(warp_index());
+    if (!elect_one()) return;
+    if (warp < Progress::kBarriers) {
+      unrolled<kConsumers>([&](int i) { progress[i].init(warp, sharers); });
+    } else if (warp == Progress::kBarriers) {
+      unrolled<kConsumers>([&](int i) { turns[i].init(kWarpgroupSize); });
+      hadamard_full.init(1);
+    }
   }
 };
 
@@ -28,14 +36,15 @@ constexpr int kQueryRows = kPipelineRows + 2 * kHeadDim;
 
 __device__ __forceinline__ SmemTile hadamard_smem() { return smem_base().below(kPipelineRows); }
 
-template <class T>
-__device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory) {
+template <class T, bool kMixes>
+__device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory& memory, int pipeline) {
   const Schedule schedule(p);
-  const int pitch = m_tile_pitch(p.plan), units = schedule.size();
-  OperandPipeline at(memory.stages, p.pipeline);
-  for (int n = 0; n < units; ++n, at.advance()) {
+  const int pitch = m_tile_pitch(p.plan);
+  OperandPipeline at(memory.stages, p.pipeline, pipeline);
+  for (int n = pipeline; schedule.has(n); n += p.plan.pipelines, at.advance()) {
     const Unit unit = schedule[n];
     const Tile first = unit.m_tile(p, 0), second = unit.m_tile(p, 1);
+    const AngleCopier<T> angles[] = {{p, first}, {p, second}};
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, at.advance()) {
       const int k = step * (kStageBytes / sizeof(T));
@@ -48,76 +57,109 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
         }
       }
     }
-    if (p.mixes_queries && n == 0 && elect_one()) {
+    if (kMixes && n == 0 && elect_one()) {
       load_hadamard(hadamard_smem(), p.hadamard, 0, memory.hadamard_full);
     }
-    const AngleCopier<T> angles(p.rope, first, second, unit.m_tiles);
     Mbarrier& full = at.Pipeline::producer_acquire();
-    angles.copy(0, p.plan.rows, at.tokens(), at.weights());
-    if (unit.m_tiles == 2) {
-      angles.copy(1, p.plan.rows, at.tokens().below(pitch), at.weights().below(pitch));
-    }
-    cp_async_hold(full);
+    angles[0].start(at.tokens(), at.weights(), full);
+    if (unit.m_tiles == 2) angles[1].start(at.tokens().below(pitch), at.weights().below(pitch), full);
     full.arrive_as_warp();
   }
 }
 
-template <class T, bool kNeox>
+template <class T, bool kNeox, bool kMixes>
 class QueryConsumer {
  public:
   __device__ QueryConsumer(const EncodeParams& p, QueryMemory& memory, int consumer)
-      : p_(p), memory_(memory), consumer_(consumer), at_(memory.stages, p.pipeline) {}
+      : p_(p), memory_(memory), consumer_(consumer), at_(memory.stages, p.pipeline, consumer * (p.plan.pipelines - 1)) {}
 
   __device__ void run() {
     const Schedule schedule(p_);
-    const int units = schedule.size();
+    const bool shares = kIsFp8<T> && p_.plan.sharers == 2;
+    for (int n = shares ? 0 : consumer_; schedule.has(n); n += shares ? 1 : kConsumers) {
+      if (n && p_.plan.pipelines == 1 && !shares) at_.skip(p_.steps + 1);
+      Unit unit = schedule[n];
+      const int m_tile = shares && unit.m_tiles == 2 ? consumer_ : 0;
+      const int meeting = shares && unit.m_tiles == 2 && p_.lag ? max(p_.steps - 1 - m_tile * p_.lag, 0) : -1;
+      if (shares && unit.m_tiles == 1 && n % 2 != consumer_) {
 #pragma unroll 1
-    for (int n = 0; n < units; ++n) {
-      const Unit unit = schedule[n];
-      if (unit.m_tiles == 2 || n % kConsumers == consumer_) {
-        encode(unit, unit.m_tiles == 2 ? consumer_ : 0);
-      } else {
-        pass_unit();
+        for (int step = 0; step <= p_.steps; ++step, at_.advance()) at_.consumer_wait(), at_.stage().empty.arrive_as_warp();
+        memory_.progress[n % 2].report(schedule, n);
+        continue;
       }
-      if constexpr (!kIsInt8<T>) memory_.progress.report(units - 1 - n);
+      unit.first_m_tile += m_tile;
+      unit.m_tiles == 1 || shares ? encode<1>(n, unit, m_tile * m_tile_pitch(p_.plan), meeting) : encode<2>(n, unit, 0, -1);
     }
   }
 
  private:
-  __device__ void encode(Unit unit, int m_tile) {
-    Head<T> head;
-    Product<T>(p_, at_, unit, m_tile).into(head, memory_.column_scales[consumer_]);
-    Angles<T, kNeox> cos, sin;
-    at_.consumer_wait();
-    cos.load(at_.tokens().below(m_tile * m_tile_pitch(p_.plan)), p_.rope.cos.is_wide);
-    sin.load(at_.weights().below(m_tile * m_tile_pitch(p_.plan)), p_.rope.cos.is_wide);
-    fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
-    release();
+  // At the pipeline, for the block's `n`-th unit.
+  struct Turn {
+    const QueryConsumer& own;
+    int n, meeting;
 
-    head.template round<0, kRope>();
-    // Mixing rounds the others, and so does quantising to int8.
-    if (!kIsInt8<T> && !p_.mixes_queries) head.template round<kRope, kHeadDim>();
-    head.rotate(cos, sin);
-    if (p_.mixes_queries) {
-      memory_.hadamard_full.wait(0);
-      head.mix({uint32_t(uniform(hadamard_smem().address))});
+    __device__ void meet(int step) const {
+      if (step == meeting) named_barrier_sync(4, 256);
     }
-    store(unit.m_tile(p_, m_tile), unit.head, head);
-  }
 
-  __device__ void pass_unit() {
-#pragma unroll 1
-    for (int step = 0; step <= p_.steps; ++step) at_.consumer_wait(), release();
-  }
+    __device__ void await() const {
+      if (own.p_.plan.sharers == 2) return;
+      if (own.p_.plan.pipelines == 1 ? n : n == 1 && own.p_.lag) own.memory_.turns[own.consumer_].wait((n - 1) / kConsumers);
+    }
 
-  __device__ void release() {
+    // Until the angles land, the other consumer could not tell their stage's next phase from its
+    // last.
+    __device__ void reach(int step) const {
+      if (own.p_.plan.sharers == 2) return;
+      if (own.p_.plan.pipelines == 1 ? step == own.p_.steps : n == 0 && step == own.p_.lag) own.memory_.turns[1 - own.consumer_].arrive();
+    }
+  };
+
+  template <int kMTiles>
+  __device__ void encode(int n, Unit unit, int first_row, int meeting) {
+    Head<T> heads[kMTiles];
+    Product<T, kMTiles>(p_, at_, unit, first_row)
+        .into(heads, memory_.column_scales[consumer_], Turn{*this, n, meeting});
+    unrolled<kMTiles>([&](int m) { heads[m].values.fence_operand(); });
+    const Angles<T, kNeox> first = angles_at(first_row), last = kMTiles == 1 ? first : angles_at(m_tile_pitch(p_.plan));
+    fence_async_proxy();  // or the arrival can overtake loads that are queued behind stores
     at_.stage().empty.arrive_as_warp();
     at_.advance();
+    rotate(heads[0], first);
+
+    // While one M tile is mixed, the other is rotated or stored.
+    const SmemTile matrix = {uint32_t(uniform(hadamard_smem().address))};
+    if constexpr (kMixes) memory_.hadamard_full.wait(0);
+    unrolled<kMTiles>([&](int m) {
+      Accumulator<kHeadDim> mixed;
+      if constexpr (kMixes) heads[m].begin_mix(mixed, matrix);
+      if constexpr (kMTiles == 2) {
+        heads[1 - m].values.fence_operand();
+        m == 0 ? rotate(heads[1], last) : store(unit, 0, heads[0], [] {});
+        if (m == 0) heads[1].values.fence_operand();
+      }
+      if constexpr (kMixes) heads[m].end_mix(mixed);
+    });
+    store(unit, kMTiles - 1, heads[kMTiles - 1], [&] {
+      if constexpr (!kIsInt8<T>) memory_.progress[n % 2].report(Schedule(p_), n);
+    });
   }
 
-  __device__ void store(Tile tile, uint32_t head_index, Head<T>& head) const {
+  __device__ Angles<T, kNeox> angles_at(int row) const {
+    return load_angles<T, kNeox>(p_.rope, at_.tokens().below(row), at_.weights().below(row));
+  }
+
+  // Mixing rounds the columns past the rotated ones, and so does quantising to int8.
+  __device__ static void rotate(Head<T>& head, const Angles<T, kNeox>& angles) {
+    head.template round<0, kMixes || kIsInt8<T> ? kRope : kHeadDim>();
+    head.rotate(angles);
+  }
+
+  template <class AfterScales>
+  __device__ void store(Unit unit, int m_tile, Head<T>& head, AfterScales after_scales) const {
+    const Tile tile = unit.m_tile(p_, m_tile);
     const auto row = [&](int half) {
-      return Row{uint32_t(tile.first_token + m_tile_row(half)), head_index};
+      return Row{uint32_t(tile.first_token + m_tile_row(half)), uint32_t(unit.head)};
     };
     const int own_half = lane_part() % 2;
     const bool is_owned = tile.owns(m_tile_row(own_half));
@@ -125,12 +167,12 @@ class QueryConsumer {
     if (is_owned && lane_part() < 2) {
       row(own_half).template scale<decltype(own.scale)>(p_.queries) = own.scale;
     }
+    after_scales();
     unrolled<2>([&](int half) {
       uint8_t* codes = row(half).codes(p_.queries);
-      head.for_vectors(half, of_row(half, own.gain), p_.mixes_queries,
-                       [&](int column, auto vector) {
-                         store_vector(codes + column, vector, tile.owns(m_tile_row(half)));
-                       });
+      head.for_vectors(half, of_row(half, own.gain), kMixes, [&](int column, auto vector) {
+        store_vector(codes + column, vector, tile.owns(m_tile_row(half)));
+      });
     });
   }
 

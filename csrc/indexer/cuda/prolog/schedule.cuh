@@ -26,13 +26,9 @@ class Schedule {
  public:
   __device__ explicit Schedule(const EncodeParams& p) : p_(p) {}
 
-  // How many units the block has.
-  __device__ int size() const {
-    const QueryPlan& plan = p_.plan;
-    const int block = blockIdx.x, units = p_.m_tiles * p_.heads - plan.double_units;
-    const int ahead = min(units, plan.head_start * plan.early_blocks);
-    const int early = block < plan.early_blocks ? ceil_div(ahead - block, plan.early_blocks) : 0;
-    return early + ceil_div(units - ahead - block, plan.blocks);
+  // Whether the block has an `n`-th unit.
+  __device__ bool has(int n) const {
+    return index(n) + p_.plan.double_units < p_.m_tiles * p_.heads;
   }
 
   __device__ Unit operator[](int n) const {

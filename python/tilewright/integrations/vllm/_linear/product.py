@@ -1,0 +1,63 @@
+"""The products of 8-bit layers: ours, or vLLM's for a number of rows at which it is faster.
+
+Each is an op that the compiler cannot see into, since it traces a model once for all such numbers.
+"""
+
+import torch
+from torch import Tensor
+from vllm import _custom_ops
+
+from tilewright import gemm, quantize_fp8
+from tilewright.integrations.vllm._linear import judging
+
+# The rows that are ours. Measured on an H200, on the projections of Qwen3-8B.
+FP8_ROWS_AGAINST_CUTLASS = range(17, 769)
+ROWS_AGAINST_DEEP_GEMM = range(1, 513)
+
+
+def multiply(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    backend = judging.BACKEND
+    return gemm(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias, out_dtype=dtype, backend=backend)
+
+
+def _by_channel(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if a.dtype == torch.int8 or a.shape[0] in FP8_ROWS_AGAINST_CUTLASS:
+        return multiply(a, b, scale_a, scale_b, bias, dtype)
+    y: Tensor = _custom_ops.cutlass_scaled_mm(a, b, scale_a, scale_b, dtype, bias)
+    return y
+
+
+def _by_block(x: Tensor, b: Tensor, scale_b: Tensor, power_of_two: bool, deep_gemm: bool) -> Tensor:
+    """Quantises `x`. One that is twice as wide as K holds a gate and an up, for SiLU."""
+    activation = None if x.shape[1] == b.shape[0] else "silu"
+    a, scale_a = quantize_fp8(
+        x, power_of_two=power_of_two, activation=activation, backend=judging.BACKEND
+    )
+    if not deep_gemm or x.shape[0] in ROWS_AGAINST_DEEP_GEMM:
+        return multiply(a, b, scale_a, scale_b, None, x.dtype)
+    y = _new_result(x, b, x.dtype)
+    torch.ops.vllm.fp8_gemm_nt_op(a, scale_a, b.T, scale_b.T, y, power_of_two)
+    return y
+
+
+def _new_result(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[1], dtype=dtype)
+
+
+_library = torch.library.Library("tilewright_vllm", "DEF")
+for _run, _trace in (
+    (_by_channel, lambda a, b, *others: _new_result(a, b, others[-1])),
+    (_by_block, lambda x, b, *_: _new_result(x, b, x.dtype)),
+):
+    _name = _library.define(
+        torch.library.infer_schema(_run, mutates_args=(), op_name=_run.__name__)
+    )
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_library.ns}::{_name}", _trace, lib=_library)
+
+by_channel = torch.ops.tilewright_vllm._by_channel.default
+by_block = torch.ops.tilewright_vllm._by_block.default
