@@ -33,7 +33,7 @@ def force_cluster(blocks, monkeypatch):
     monkeypatch.setattr(api.TOPK, "_launches", {})
 
 
-# Each row is longer than Triton's shortlist, and 17 in a row can overflow CUDA's lists.
+# Each row is longer than Triton's shortlist, and 17 in a row than what a CUDA block holds.
 POSITIONS = torch.arange(2200)
 NOISE = torch.randn(2200, generator=torch.Generator().manual_seed(0))
 ROWS = {

@@ -128,7 +128,7 @@ class Cut {
     uint2 earlier = pair = {};
     unrolled<kBlocks>([&](int block) {
       const uint2 theirs = received[block][lane_index()];
-      const uint32_t is_earlier = block < cluster_rank();
+      const uint32_t is_earlier = unhoisted(uint32_t(block - cluster_rank()) >> 31);  // as a factor
       pair = {pair.x + theirs.x, pair.y + theirs.y};
       earlier = {earlier.x + is_earlier * theirs.x, earlier.y + is_earlier * theirs.y};
     });
