@@ -24,8 +24,8 @@ _MAX_HEADS, _MAX_HEAD_DIM, _MAX_COUNT = 64, 128, 1 << 30
 _STAGE_KEYS = 64
 _MAX_ROWS = 1 << 16
 _TILE_ROWS = 12  # which the queries of every scoring tile divide
-_MAX_CLUSTER, _MIN_SPAN = 16, 4096  # a span is what one block of a cluster selects from
-_SHORT_ROW = 1 << 14  # which a lone block holds in registers
+# A span is what one block of a cluster selects from. Registers hold the longer of these.
+_MIN_SPAN, _HELD_SPAN = 1 << 12, 1 << 14
 _MAX_MARKED = 1 << 17  # the longest span whose marks shared memory holds
 
 
@@ -91,5 +91,6 @@ def choose(tokens: int, room: int, num_sms: int) -> Plan:
     rows = scratch.rows_at_once(min(tokens, _MAX_ROWS), _TILE_ROWS, row_bytes)
     # Clusters of more than two leave some SMs of each group over.
     fitting = max(min(num_sms // rows, 2), num_sms * 7 // 8 // rows)
-    blocks = max(min(fitting, room // _MIN_SPAN, _MAX_CLUSTER), 1) if room > _SHORT_ROW else 1
+    useful = 16 if room > 8 * _HELD_SPAN else min(room // _MIN_SPAN, 8)
+    blocks = max(min(fitting, useful), 1)
     return Plan(rows, pitch, row_bytes, num_sms, cluster=1 << blocks.bit_length() - 1)
