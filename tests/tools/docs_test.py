@@ -77,7 +77,7 @@ def one_rank(monkeypatch):
 
 # The fixture whose names an example needs, by its page and its heading.
 GIVEN = {
-    ("transformers.md", "Qwen models in transformers"): "saved_qwen",
+    ("transformers.md", "Models in transformers"): "saved_qwen",
     ("gated_delta_rule.md", "Context parallel"): "one_rank",
     ("peft.md", "Mixed adapters in PEFT"): "saved_adapters",
 }
