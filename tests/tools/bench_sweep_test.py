@@ -48,7 +48,8 @@ def test_every_point_is_listed_and_in_a_contest(capsys):
     names = capsys.readouterr().out.split()
     assert Counter(name.partition("/")[0] for name in names) == POINTS
     assert all(point(*series_and_count(name)) == name for name in names)
-    swept = {one.op for one in rivals.CONTESTS if one.cases != "lora/linear"}
+    unswept = ("lora/linear", "indexer/prolog_fp8", "indexer/topk_fp8")
+    swept = {one.op for one in rivals.CONTESTS if not one.cases.startswith(unswept)}
     assert {rivals.contest_of(name).op for name in names} == swept
 
 
