@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kernels.indexer import pages
 from kernels.indexer.inputs import Inputs, Search
 from kernels.indexer.reference import Written
 
@@ -39,9 +40,38 @@ def prolog(inputs: Inputs) -> Written:
     return Written(*encode(q.view(-1, heads, head_dim), w.hadamard_q), weights, *caches)
 
 
+def prolog_fp8(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    """For calls with no padding, e4m3 operands in whole blocks, and halves that are rotated."""
+    x, w, slots, cache = inputs["x"], inputs["w"], inputs["slots"], inputs["k_cache"]
+    cos, sin = (inputs[name][inputs["positions"], None] for name in ("cos", "sin"))
+    heads, head_dim, half, page = w.w_proj.shape[1], w.wk.shape[1], cos.shape[-1], cache.shape[1]
+
+    def encode(values: Tensor, hadamard: Tensor | None) -> tuple[Tensor, Tensor]:
+        first, second, rest = values.float().tensor_split([half, 2 * half], dim=-1)
+        values = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        values = values if hadamard is None else (values.bfloat16() @ hadamard).float()
+        scale = values.abs().amax(-1, keepdim=True).clamp_min(1e-4) / 448
+        scale = scale.log2().ceil().exp2() if inputs["power_of_two"] else scale
+        return (values / scale).to(torch.float8_e4m3fn), scale
+
+    q_norm = inputs["q_norm"].float() * inputs["q_norm_scale"].repeat_interleave(128, 1)
+    w_qb = w.w_qb.float() * w.w_qb_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    q = (q_norm.bfloat16() @ w_qb.bfloat16()).view(-1, heads, head_dim)
+    q, q_scale = encode(q, w.hadamard_q)
+    norm = (w.ln_gamma.float(), w.ln_beta.float(), inputs["eps"])
+    k = torch.layer_norm((x @ w.wk).float(), [head_dim], *norm)
+    regions = cache.flatten(1).split([page * head_dim, page * 4], dim=1)
+    for region, values in zip(regions, encode(k[:, None], w.hadamard_k), strict=True):
+        region.unflatten(1, (page, -1))[slots // page, slots % page] = values[:, 0].view(
+            torch.uint8
+        )
+    return q, (x @ w.w_proj).float() * (heads * head_dim) ** -0.5 * q_scale[..., 0], cache
+
+
 def score(q: Tensor, weights: Tensor, own: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
     """Of some queries, at the positions `own`, against all the keys of their sequence."""
-    products = _int8_product(q.flatten(0, 1), keys.T).view(len(q), -1, len(keys))
+    product = _int8_product if keys.dtype == torch.int8 else _fp32_product
+    products = product(q.flatten(0, 1), keys.T).view(len(q), -1, len(keys))
     scores = (products.relu() * weights).sum(1) * scales
     return scores.masked_fill(torch.arange(len(keys), device=q.device) > own[:, None], -torch.inf)
 
@@ -49,13 +79,18 @@ def score(q: Tensor, weights: Tensor, own: Tensor, keys: Tensor, scales: Tensor)
 def topk(search: Search, inputs: Inputs, score: Callable[..., Tensor] = score) -> Tensor:
     """For sequences that fill their pages, and whose queries each see at least `top_k` keys."""
     counts, results = [new for new, _ in search.sequences], []
-    queries = inputs["q"].split(counts)
-    weights = (inputs["head_weights"].float()[..., None] * inputs["q_scale"]).split(counts)
+    q, all_weights = inputs["q"], inputs["head_weights"].float()[..., None]
+    if search.fp8:
+        codes, key_scales = pages.parts(inputs["k_cache"])
+        q, codes = q.bfloat16(), codes.bfloat16()
+    else:
+        codes, key_scales = inputs["k_cache"], inputs["k_scale_cache"]
+        all_weights = all_weights * inputs["q_scale"]
+    queries, weights = q.split(counts), all_weights.split(counts)
     positions = torch.arange(max(keys for _, keys in search.sequences), device=inputs["q"].device)
     for i, (new, length) in enumerate(search.sequences):
-        pages = inputs["block_table"][i]
-        keys = inputs["k_cache"][pages].view(length, -1)
-        scales = inputs["k_scale_cache"][pages].view(length)
+        blocks = inputs["block_table"][i]
+        keys, scales = codes[blocks].view(length, -1), key_scales[blocks].view(length)
         parts = (queries[i], weights[i], positions[length - new : length])
         for some in zip(*(part.split(_QUERIES_AT_ONCE) for part in parts), strict=True):
             results.append(score(*some, keys, scales).topk(search.top_k, sorted=False).indices)

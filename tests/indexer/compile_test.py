@@ -9,12 +9,13 @@ import torch
 import triton
 
 import tilewright
-from kernels.indexer import cases
+from kernels.indexer import cases, fp8
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests.harness.compilation import registers_and_spills
-from tests.indexer.support import pack, some_tokens, topk_step
-from tilewright.ops.indexer import scratch
-from tilewright.ops.indexer.triton import config
+from tests.indexer.support import pack, prolog_step, some_tokens, topk_step
+from tilewright.ops.indexer.topk import scratch
+from tilewright.ops.indexer.topk.triton import config
+from tilewright.ops.indexer.triton.sizes import H100
 
 CPU = torch.device("cpu")
 SM_REGISTERS, SM_SHARED_BYTES, RESERVED_BYTES = 1 << 16, 228 << 10, 1 << 10
@@ -47,7 +48,7 @@ def usage(kernel, folder):
 
 def assert_sound(kernels):
     for kernel in kernels:
-        assert kernel.asm["cubin"] and kernel.metadata.shared <= config.H100.shared_bytes
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= H100.shared_bytes
         assert not re.search(r"\b(atom|red)\.global", kernel.asm["ptx"])
 
 
@@ -66,6 +67,16 @@ def test_the_prolog(tokens, resident, prolog, sm90, tmp_path):
     programs, spilled = usage(encode, tmp_path)
     assert programs >= resident and spilled <= 64
     assert "fma.rn.f32" not in encode.asm["ptx"], "a fused product would skip a rounding"
+
+
+@pytest.mark.parametrize("tokens", [8, 512])
+@pytest.mark.parametrize(("operands", "name"), [(fp8.E4M3, "e4m3"), (torch.bfloat16, "bf16")])
+def test_the_prolog_in_fp8(operands, name, tokens, sm90, tmp_path):
+    sizes = replace(cases.GLM5, tokens=tokens, hidden=256, heads=2, hadamard=None)
+    prolog_step("triton")(**fp8.make_inputs(fp8.Case(sizes, operands), CPU))
+    assert_sound(sm90)
+    assert tokens <= 16 or re.search(rf"wgmma\S*\.{name}\.{name}", sm90[1].asm["ptx"])
+    assert usage(sm90[1], tmp_path)[1] <= 64
 
 
 def test_only_the_second_launch_starts_early_and_it_waits(prolog, sm90):
@@ -87,6 +98,15 @@ def test_the_topk(new, tiles, sm90, tmp_path):
     ptx = sm90[0].asm["ptx"]
     assert re.search(r"wgmma\.mma_async\S*\.s8\.s8", ptx) and "cp.async.cg" in ptx
     assert not re.search(r"(fma|mul|add)\S*\.ftz", ptx), "products are read as subnormal numbers"
+
+
+def test_the_topk_in_fp8_with_slots_and_no_bounds(sm90, tmp_path):
+    inputs = make_search(Search(((2, 4096),), 2048, heads=64, page=64, fp8=True), CPU)
+    topk_step("triton")(**inputs | {"cu_seqlens_q": None}, return_slots=True)
+    assert_sound(sm90)
+    assert [usage(kernel, tmp_path)[1] for kernel in sm90] == [0, 0]
+    ptx = sm90[0].asm["ptx"]
+    assert re.search(r"wgmma\.mma_async\S*\.e4m3\.e4m3", ptx) and "cp.async.cg" in ptx
 
 
 def test_sizes_that_fill_no_tile(sm90):

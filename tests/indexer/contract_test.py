@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tilewright
-from kernels.indexer import reference
+from kernels.indexer import fp8, reference
 from kernels.indexer.cases import DEEPSEEK
 from kernels.indexer.inputs import Case, Search, make_inputs, make_search
 from tests import harness
@@ -24,10 +24,15 @@ class TestProlog(Contract):
     written, indices, ignored = (*CACHES, *QUERIES), ("slots",), ("w",)
     sample, long_sample = Case(), Case(LONG)
     on_gpu = {f"deepseek_{count}": replace(DEEPSEEK, tokens=count) for count in (8, 100, 512, 2048)}
-    opchecked = compiled = {"no_hadamard": Case(hadamard=None)}
+    on_gpu |= {f"fp8_{count}": fp8.Case(replace(DEEPSEEK, tokens=count)) for count in (8, 2048)}
+    in_modes = {"fp8": fp8.Case(), "bf16": fp8.Case(operands=torch.bfloat16)}
+    opchecked = compiled = {"no_hadamard": Case(hadamard=None), "fp8": fp8.Case()}
     lone_views = ("k_cache", "q")
     far_axes = [(name, 0) for name in ("x", "q_norm", "k_cache", "q")]
-    make_inputs, some_tokens = staticmethod(make_inputs), staticmethod(support.some_tokens)
+    some_tokens = staticmethod(support.some_tokens)
+
+    def make_inputs(self, case, device, seed):
+        return (make_inputs if isinstance(case, Case) else fp8.make_inputs)(case, device, seed)
 
     def far_inputs(self, name, device):
         return make_inputs(Case(3), device) | {"slots": torch.tensor([0, 1, 31], device=device)}
@@ -54,9 +59,10 @@ class TestTopK(Contract):
     op = "indexer_topk"
     written, indices = ("out",), ("block_table",)
     sample, long_sample = Search(exact=True), Search(((LONG, LONG),))
-    on_gpu = {"rounded_scores": Search()}
+    opchecked = compiled = {"fp8": Search(page=64, fp8=True)}
+    on_gpu = {"rounded_scores": Search(), **opchecked}
     as_views = {"long_pages": Search(exact=True, page=128)}
-    in_modes = {"close_scores": Search(((4, 999),), top_k=300)}
+    in_modes = {"close_scores": Search(((4, 999),), top_k=300), **opchecked}
     far_axes = [("q", 0), ("k_cache", 0)]
     make_inputs = staticmethod(make_search)
 
@@ -65,7 +71,8 @@ class TestTopK(Contract):
 
     def some_tokens(self, inputs, tokens):
         bounds = {"cu_seqlens_q": inputs["cu_seqlens_q"].clamp(max=tokens.stop)}
-        return inputs | bounds | {name: inputs[name][tokens] for name in QUERIES}
+        given = [name for name in QUERIES if inputs[name] is not None]
+        return inputs | bounds | {name: inputs[name][tokens] for name in given}
 
     def destinations(self, inputs):
         return {"out": inputs["q"].new_full((len(inputs["q"]), inputs["top_k"]), 7).int()}

@@ -9,9 +9,9 @@ from kernels.indexer import cases, checks
 from kernels.indexer.inputs import Search, make_search
 from tests import harness
 from tests.indexer.support import assert_topk_exact, topk_step
-from tilewright.ops.indexer import api, scratch
-from tilewright.ops.indexer.cuda import topk
-from tilewright.ops.indexer.triton import config
+from tilewright.ops.indexer.topk import api, scratch
+from tilewright.ops.indexer.topk import cuda as topk
+from tilewright.ops.indexer.topk.triton import config
 
 pytestmark = harness.kernels_only
 
@@ -27,7 +27,13 @@ def one_query(scores, top_k, device):
     return inputs
 
 
-# Each row is longer than Triton's shortlist, and 17 in a row are longer than CUDA's.
+def force_cluster(blocks, monkeypatch):
+    choose = topk.choose
+    monkeypatch.setattr(topk, "choose", lambda *sizes: choose(*sizes)._replace(cluster=blocks))
+    monkeypatch.setattr(api.TOPK, "_launches", {})
+
+
+# Each row is longer than Triton's shortlist, and 17 in a row than what a CUDA block holds.
 POSITIONS = torch.arange(2200)
 NOISE = torch.randn(2200, generator=torch.Generator().manual_seed(0))
 ROWS = {
@@ -54,12 +60,22 @@ def test_rows_longer_than_the_shortlist(name, backend, device):
 
 @pytest.mark.backends("cuda")
 @pytest.mark.parametrize("name", ROWS)
-def test_such_rows_in_the_small_selecting_block(name, backend, device, monkeypatch):
-    choose = topk.choose
-    monkeypatch.setattr(topk, "choose", lambda *s: choose(*s)._replace(select_threads=512))
-    monkeypatch.setattr(api.TOPK, "_launches", {})
+@pytest.mark.parametrize("cluster", [1, 2, 16])
+def test_such_rows_in_clusters_of_any_size(cluster, name, backend, device, monkeypatch):
+    force_cluster(cluster, monkeypatch)
     for top_k in (300, 9001):
         assert_topk_exact(one_query(ROWS[name].repeat(14)[3:], top_k, device), backend)
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("cluster", [1, 4])
+@pytest.mark.parametrize("bias", [-9, 0, 9])
+def test_a_sample_that_misleads(bias, cluster, backend, device, monkeypatch):
+    """A lone block samples a quarter of the keys here, which all score `bias` more."""
+    force_cluster(cluster, monkeypatch)
+    scores = NOISE.repeat(15)[:32768] + bias * (torch.arange(32768) & 36 == 0)
+    assert_topk_exact(one_query(scores, 2048, device), backend)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -100,7 +116,7 @@ def test_blocks_that_take_many_keys_of_unequal_sequences(heads, page, new, backe
 
 @pytest.mark.backends("cuda")
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("new", "page"), [(1, 7), (7, 64)])
+@pytest.mark.parametrize(("new", "page"), [(1, 7), (7, 64), (3, 16)])
 def test_few_blocks_go_round_their_rings(new, page, backend, device, monkeypatch):
     choose = topk.choose
     monkeypatch.setattr(topk, "choose", lambda *sizes: choose(*sizes[:-1], num_sms=1))
@@ -111,7 +127,7 @@ def test_few_blocks_go_round_their_rings(new, page, backend, device, monkeypatch
 
 @pytest.mark.parametrize("rows", [1, 5])
 def test_rows_go_in_batches_that_fit_the_scratch(rows, backend, device, monkeypatch):
-    monkeypatch.setattr(scratch, "SCRATCH_BYTES", rows * (5000 if backend == "triton" else 520))
+    monkeypatch.setattr(scratch, "SCRATCH_BYTES", rows * (5000 if backend == "triton" else 512))
     monkeypatch.setattr(api.TOPK, "_launches", {})
     assert_topk_exact(make_search(Search(heads=64, exact=True), device), backend)
 

@@ -91,7 +91,7 @@ __device__ __forceinline__ void add_run(Accumulator<kColumns>& total, OperandPip
   total += acc;
 }
 
-// Of each 16 columns, vector t gets columns 2t, 2t + 1, 2t + 8 and 2t + 9.
+// In the order of `place_of_sum`.
 template <int kColumns>
 __device__ __forceinline__ void store(const ProjectParams& p, const Unit& unit, int first_row,
                                       const Accumulator<kColumns>& total) {
@@ -126,7 +126,7 @@ template <int kColumns>
 __global__ void __launch_bounds__(kThreads, 1) project(const __grid_constant__ ProjectParams p) {
   __shared__ Stages stages;
   const int warp = uniform(warp_index()), consumers = ceil_div(p.plan.rows, kMTileRows);
-  if (warp == 0) init(stages, consumers);
+  init(stages, consumers * kConsumerWarps);
   fence_barrier_init();
   __syncthreads();
 

@@ -1,249 +1,253 @@
-// The top-k's second kernel: the exact selection, by one block for each row of radix keys.
+// The top-k's second kernel: the exact selection, by a cluster of blocks for each row of radix
+// keys.
 //
-// A histogram of the radix keys' next 11 or 12 bits narrows down the bin that holds the last key to
-// be chosen. As soon as the keys in and above that bin fit in shared memory, which nearly always is
-// after one pass, a second pass lists them there, and the narrowing goes on in the list. A last
-// pass writes the chosen keys. They stay in the order of their positions, so nothing is sorted.
-#include <optional>
-
-#include "csrc/common/cuda/ptx/mma.cuh"
+// Each block takes a span of the row (topk/span.cuh), and counts its keys until the cut is found
+// (topk/cut.cuh). It then marks with a bit each key that passes (topk/marks.cuh). The marks give
+// the positions in order, so nothing is sorted and no pass over the keys has a barrier inside.
+//
+// A span that does not fit in registers is marked as soon as few enough keys reach a floor, and
+// the counting goes on in a list of those. A block that has the row to itself guesses that floor
+// from a sample, and so reads the row once.
 #include "csrc/common/cuda/ptx/pdl.cuh"
-#include "csrc/indexer/cuda/params.h"
+#include "csrc/indexer/cuda/topk/marks.cuh"
+#include "csrc/indexer/cuda/topk/sequence.cuh"
 
 namespace tilewright::indexer {
 namespace topk {
 
-constexpr int kMaxThreads = kWarpSize * kWarpSize;
-constexpr int kShortlist = 8192;
-constexpr int kVectors = 4;  // of four radix keys, that a thread takes at once
-constexpr int kWarpKeys = kWarpSize * 4 * kVectors;
+constexpr int kMaxListed = 4096;
 
-// The keys that a block takes at once.
-__device__ __forceinline__ int round_keys() { return blockDim.x * 4 * kVectors; }
-
-// The radix keys from `floor` up to `floor + 2^bits`, and how many keys lie within and above them.
-struct Bin {
-  RadixKey floor;
-  int bits, within, above;
+// A row's sequence, and how many of its keys the row sees: none if it has no sequence.
+struct alignas(8) Owner {
+  int visible, sequence;
 };
 
+struct List {
+  RadixKey radix_keys[kMaxListed];
+  int indices[kMaxListed];
+  int lengths[3];  // one for each try
+};
+
+template <int kBlocks>
 struct SelectMemory {
-  int4 counts[kMaxThreads];  // four bins for each thread
-  alignas(16) RadixKey listed_radix_keys[kShortlist];
-  int listed_positions[kShortlist];
-  int warp_totals[2][kWarpSize];
-  Bin narrower;
+  typename Cut<kBlocks>::Memory cut;
+  Marks::Memory marks;
+  List list;
+  Owner owner;
 };
 
-// The row or the list. Whole vectors of it can be read.
-struct Keys {
-  const RadixKey* radix_keys;
-  int length;
-
-  // Whether this warp has any keys in the round that starts at `first`.
-  __device__ bool reach_warp(int first) const { return first + warp_index() * kWarpKeys < length; }
-};
-
-// A thread's radix keys in a round. Vector j of a warp's lanes is its j-th run of 128 keys.
-struct Share {
-  RadixKey radix_keys[kVectors][4];
-
-  __device__ Share(Keys keys, int first) {
-#pragma unroll
-    for (int j = 0; j < kVectors; ++j) {
-      const int index = index_of(first, j);
-      uint4 four = {};
-      if (index < keys.length) four = *reinterpret_cast<const uint4*>(keys.radix_keys + index);
-      radix_keys[j][0] = four.x, radix_keys[j][1] = four.y, radix_keys[j][2] = four.z,
-      radix_keys[j][3] = four.w;
-    }
-  }
-
-  // Whatever lies past the end counts as no key.
-  __device__ void trim(Keys keys, int first) {
-#pragma unroll
-    for (int i = 0; i < 4 * kVectors; ++i) {
-      if (index_of(first, i / 4) + i % 4 >= keys.length) radix_keys[i / 4][i % 4] = kNoKey;
-    }
-  }
-
-  // A bit for each of 16 neighbouring keys, the thread's own in the order of the threads.
-  template <class Test>
-  __device__ uint32_t marks(Test test) const {
-    uint32_t strided = 0, marks = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * kVectors; ++i) {
-      if (test(radix_keys[i / 4][i % 4])) strided |= 1 << i;
-    }
-#pragma unroll
-    for (int j = 0; j < kVectors; ++j) {
-      const uint32_t theirs = __shfl_sync(kAllLanes, strided, lane_index() % 8 * 4 + j);
-      marks |= (theirs >> lane_index() / 8 * 4 & 0xf) << 4 * j;
-    }
-    return marks;
-  }
-
-  __device__ static int index_of(int first, int vector) {
-    return first + warp_index() * kWarpKeys + (vector * kWarpSize + lane_index()) * 4;
-  }
-};
-
-// Calls `visit` with each of the thread's shares and its first index, while the next is being read.
-template <class Visit>
-__device__ __forceinline__ void for_each_share(Keys keys, Visit visit) {
-  Share next(keys, 0);
+// A floor that a few more than `wanted` keys are likely to reach, or `kNoKey` if a list would not
+// hold them. Each thread brings 16 keys of the sample.
+__device__ __forceinline__ RadixKey guess_floor(Cut<1>& cut, const RadixKey* radix_keys, int length,
+                                                int wanted) {
+  const float share = __fdividef(16 * kSelectThreads, length);
+  const int taken = 1.25f * share * wanted + 24;  // 5 standard deviations more than its share
+  if (taken > 0.9f * share * kMaxListed) return kNoKey;
+  const uint32_t first = threadIdx.x * uint32_t(length / 64 * 4) / kSelectThreads * 16;
+  Run sample[2];
+  unrolled<2>([&](int i) { sample[i].read(radix_keys + first + i * Run::kKeys, 4); });
 #pragma unroll 1
-  for (int first = 0; first < keys.length; first += round_keys()) {
-    Share share = next;
-    if (keys.reach_warp(first + round_keys())) next = Share(keys, first + round_keys());
-    if (keys.reach_warp(first) && !keys.reach_warp(first + kWarpKeys)) share.trim(keys, first);
-    visit(share, first);
-  }
+  do {
+    unrolled<16>([&](int i) { cut.count(sample[i / Run::kKeys].radix_keys[i % Run::kKeys]); });
+  } while (!cut.narrow(taken).settles(taken + taken / 8));
+  cut.restart();
+  return cut.bin().floor;
 }
 
+template <int kBlocks>
 class Selection {
  public:
-  __device__ Selection(SelectMemory& memory, int wanted) : memory_(memory), wanted_(wanted) {
-    own_counts() = {};
+  __device__ Selection(Cut<kBlocks>& cut, Span& span, Marks marks, List& list)
+      : cut_(cut), span_(span), marks_(marks), list_(list) {}
+
+  // Marks the keys above the cut and at it. `floor` is a guess, or `kNoKey`.
+  __device__ void mark(int wanted, RadixKey floor) {
+    int listed = -1;
+#pragma unroll 1
+    for (int round = 0;; ++round) {
+      if (floor != kNoKey) {
+        listed = mark_and_list(floor, list_.lengths[round]);
+        if (listed > kMaxListed || (round == 0 && listed < wanted)) listed = -1;
+      }
+      if (listed < 0) {
+        count_span();
+      } else {
+        for_each_listed(listed, [&](int i) { cut_.count(list_.radix_keys[i]); });
+      }
+      const Bin bin = cut_.narrow(wanted);
+      if (bin.settles(wanted)) break;
+      const bool may_fit = bin.above.all + bin.within.all <= kMaxListed * kBlocks;
+      floor = listed < 0 && !span_.is_held() && may_fit ? bin.floor : kNoKey;
+    }
+    floor = cut_.bin().floor;
+    if (listed < 0) span_.for_each_step([&](int first) { mark_step(first, floor); });
+    for_each_listed(listed, [&](int i) {
+      if (list_.radix_keys[i] < floor) marks_.clear(list_.indices[i]);
+    });
     __syncthreads();
   }
 
-  // Calls `write` with the place and the position of each chosen key, and returns their count.
+  // Calls `write` with the place in the result and the index of each of the block's chosen keys.
+  // They go by way of the list, so that neighbouring threads write neighbouring places.
   template <class Write>
-  __device__ int run(Keys keys, Write write) {
-    Bin bin = {0, 32, keys.length, 0};
-    bool is_listed = false;
-#pragma unroll 1
-    while (bin.bits > 0 && bin.above + bin.within > wanted_) {
-      if (!is_listed && bin.above + bin.within <= kShortlist) {
-        keys = list(keys, bin);
-        is_listed = true;
-        if (keys.length <= wanted_) break;  // the rest were no keys
-      }
-      bin = narrow(keys, bin);
+  __device__ void write(int wanted, Write write) const {
+    const Bin bin = cut_.bin();
+    const int ties = wanted - bin.above.all;
+    if (bin.within.all > ties) {
+      marks_.keep_first(ties - bin.within.earlier,
+                        [&](int index) { return span_[index] == bin.floor; });
     }
-    const int ties = bin.bits == 0 ? wanted_ - bin.above : keys.length;
-    return filter(keys, bin.floor, ties, [&](int place, int index) {
-      write(place, is_listed ? memory_.listed_positions[index] : index);
-    });
+    const int earlier = bin.above.earlier + min(bin.within.earlier, ties);
+    const Marks::Sums marked = marks_.count();
+#pragma unroll 1
+    for (int first = 0; first < marked.total; first += kMaxListed) {
+      if (first) __syncthreads();
+      uint32_t place = marked.through - first;
+      marks_.for_each([&](int index) {
+        if (--place < kMaxListed) list_.indices[place] = index;
+      });
+      __syncthreads();
+      for_each_listed(min(marked.total - first, kMaxListed),
+                      [&](int i) { write(earlier + first + i, list_.indices[i]); });
+    }
   }
 
  private:
-  struct Sums {
-    int before, total;
-  };
-
-  // Over the block's threads.
-  __device__ Sums scan(int value) {
-    int* const totals = memory_.warp_totals[scans_++ % 2];
-    const int through = running_sum(value);
-    if (lane_index() == kWarpSize - 1) totals[warp_index()] = through;
-    __syncthreads();
-    const int total = lane_index() < blockDim.x / kWarpSize ? totals[lane_index()] : 0;
-    return {through - value + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? total : 0),
-            __reduce_add_sync(kAllLanes, total)};
-  }
-
-  // The first thread has the highest bins.
-  __device__ static int own_place() { return blockDim.x - 1 - threadIdx.x; }
-  __device__ int4& own_counts() const { return memory_.counts[own_place()]; }
-
-  // Counts each key for which `digit_of` gives a digit.
-  template <class Digit>
-  __device__ void count(Keys keys, Digit digit_of) const {
-    for_each_share(keys, [&](const Share& share, int first) {
-      if (!keys.reach_warp(first)) return;
-#pragma unroll
-      for (int i = 0; i < 4 * kVectors; ++i) {
-        if (const std::optional<uint32_t> digit = digit_of(share.radix_keys[i / 4][i % 4]))
-          atomicAdd(&memory_.counts->x + *digit, 1);
-      }
-    });
-    __syncthreads();
-  }
-
-  __device__ Bin narrow(Keys keys, Bin bin) {
-    const int bits = max(bin.bits - (31 - __clz(4 * blockDim.x)), 0);
-    if (bin.bits == 32) {  // the longest pass, in half the instructions
-      count(keys, [&](RadixKey radix_key) { return radix_key >> bits; });
-    } else {
-      count(keys, [&](RadixKey radix_key) {
-        const RadixKey height = radix_key - bin.floor;
-        return height < 1u << bin.bits ? std::optional(height >> bits) : std::nullopt;
+  __device__ void count_span() {
+    span_.for_each_step([&](int first) {
+      span_.for_each_run(first, [&](const Run& run, int) {
+        for (const RadixKey radix_key : run.radix_keys) cut_.count(radix_key);
       });
-    }
-    const int4 own = own_counts();
-    own_counts() = {};
-    const int counts[] = {own.x, own.y, own.z, own.w};
-    int above = bin.above + scan(own.x + own.y + own.z + own.w).before;
-#pragma unroll
-    for (int i = 3; i >= 0; above += counts[i--]) {
-      const RadixKey digit = 4 * own_place() + i;
-      if (above < wanted_ && wanted_ <= above + counts[i])
-        memory_.narrower = {bin.floor + (digit << bits), bits, counts[i], above};
-    }
-    __syncthreads();
-    return memory_.narrower;
-  }
-
-  __device__ Keys list(Keys keys, Bin bin) {
-    const int length = filter(keys, bin.floor, keys.length, [&](int place, int index) {
-      memory_.listed_positions[place] = index;
-      memory_.listed_radix_keys[place] = keys.radix_keys[index];
     });
-    __syncthreads();
-    return {memory_.listed_radix_keys, length};
   }
 
-  // Calls `take` with a place and the index of each key above `floor`, and of the first `ties` at
-  // it. Returns how many those are.
-  template <class Take>
-  __device__ int filter(Keys keys, RadixKey floor, int ties, Take take) {
-    const RadixKey least = max(floor, kNoKey + 1);
-    const bool limits_ties = ties < keys.length && floor != kNoKey;
-    int taken = 0;
-    for_each_share(keys, [&](const Share& share, int first) {
-      const auto mark = [&](auto test) { return keys.reach_warp(first) ? share.marks(test) : 0; };
-      uint32_t marks = mark([&](RadixKey radix_key) { return radix_key >= least; });
-      if (limits_ties) {
-        uint32_t tied = mark([&](RadixKey radix_key) { return radix_key == least; });
-        const Sums sums = scan(__popc(tied));
-        for (int left = ties - sums.before; tied && left > 0; --left) tied &= tied - 1;
-        marks &= ~tied;
-        ties -= sums.total;
-      }
-      const Sums sums = scan(__popc(marks));
-      for (int place = taken + sums.before; marks; marks &= marks - 1)
-        take(place++, first + 4 * kVectors * threadIdx.x + __ffs(marks) - 1);
-      taken += sums.total;
+  // Returns the marks too, a byte for each run.
+  __device__ uint32_t mark_step(int first, RadixKey floor) const {
+    uint32_t all = 0;
+    span_.for_each_run(first, [&](const Run& run, int i) {
+      const uint32_t bits = run.marks(floor);
+      marks_.set_run(first + i * Span::kRunsApart, bits);
+      all |= bits << i * Run::kKeys;
     });
-    return taken;
+    return all;
   }
 
-  SelectMemory& memory_;
-  const int wanted_;
-  uint32_t scans_ = 0;
+  // Returns how many keys reach `floor`, which may be more than the list holds. They come in no
+  // order, and by way of the L2, since registers have no index.
+  __device__ int mark_and_list(RadixKey floor, int& length) {
+    span_.for_each_step([&](int first) {
+      const uint32_t bits = mark_step(first, floor);
+      int place = bits ? atomicAdd(&length, __popc(bits)) : 0;
+      if (place + __popc(bits) > kMaxListed) return;
+      Marks::for_each_bit(bits, [&](uint32_t bit) {
+        const int index = first + bit / Run::kKeys * Span::kRunsApart + bit % Run::kKeys;
+        cp_async_word(shared_address(list_.radix_keys + place), &span_[index]);
+        list_.indices[place++] = index;
+      });
+    });
+    cp_async_wait_all();
+    __syncthreads();
+    return length;
+  }
+
+  template <class Visit>
+  __device__ static void for_each_listed(int length, Visit visit) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < length; i += kSelectThreads) visit(i);
+  }
+
+  Cut<kBlocks>& cut_;
+  Span& span_;
+  const Marks marks_;
+  List& list_;
 };
 
-__global__ void __launch_bounds__(kMaxThreads) select(const __grid_constant__ TopKParams p) {
-  extern __shared__ SelectMemory select_memory[];
+// For the whole block. Of sequences that overlap, the last wins.
+__device__ __forceinline__ Owner find_owner(const TopKParams& p, int row, Owner& owner) {
+  if (threadIdx.x == 0) owner = {};
+  __syncthreads();
+#pragma unroll 1
+  for (int sequence = threadIdx.x; sequence < p.sequences; sequence += kSelectThreads) {
+    const Rows rows = rows_of_sequence(p, sequence);
+    if (row < rows.first || row >= rows.first + rows.count) continue;
+    atomicMax(reinterpret_cast<unsigned long long*>(&owner),
+              int64_t{sequence} << 32 | (rows.visible + row - rows.first));
+  }
+  __syncthreads();
+  return uniform(owner);
+}
+
+template <int kBlocks>
+__global__ void __launch_bounds__(kSelectThreads, kBlocks == 1 ? 2 : 1)
+    select(const __grid_constant__ TopKParams p) {
+  extern __shared__ int4 select_bytes[];
+  // Otherwise the compiler works this address out anew in every phase, from a slow register.
+  auto& memory = *static_cast<SelectMemory<kBlocks>*>(
+      __cvta_shared_to_generic(uniform(shared_address(select_bytes))));
   pdl_launch_dependents();
-  Selection selection(*select_memory, p.top_k);
-  int* const result = p.indices.data + (int64_t{p.first_token} + blockIdx.x) * p.indices.strides[0];
-  const auto write = [&](int place, int position) {
-    result[place * p.indices.strides[1]] = position;
+  Cut<kBlocks> cut(memory.cut);
+  if (threadIdx.x < 3) memory.list.lengths[threadIdx.x] = 0;
+  const int row = blockIdx.x, rank = kBlocks > 1 ? cluster_rank() : 0;
+  const Owner owner = find_owner(p, row, memory.owner);
+  const int share = round_up(ceil_div(owner.visible, kBlocks), 64), first = rank * share;
+  const int length = max(min(share, owner.visible - first), 0);
+  const int wanted = min(p.top_k, owner.visible);
+  const int64_t start = int64_t{p.pitch} * row + first;
+  const auto store = [&](int place, int value) {
+    p.indices.data[(p.first_token + row) * p.indices.strides[0] + place * p.indices.strides[1]] =
+        value;
   };
+  if constexpr (kBlocks > 1) cluster_wait();
   pdl_wait();
-  const Keys row = {p.radix_keys + int64_t{p.plan.pitch} * blockIdx.x,
-                    __ldcg(p.visible + blockIdx.x)};
-  for (int place = selection.run(row, write) + threadIdx.x; place < p.top_k; place += blockDim.x)
-    write(place, -1);
+
+  int chosen = 0;
+  if (wanted) {
+    const RadixKey* const radix_keys = p.radix_keys + start;
+    RadixKey floor = kNoKey;
+    if constexpr (kBlocks == 1) {
+      if (length > Span::kStepKeys) {
+        Span::prefetch(radix_keys, length);
+        floor = guess_floor(cut, radix_keys, length, wanted);
+      }
+    }
+    Span span(radix_keys, length);
+    // For the block that will take this one's place, whose row is likely to be about as long.
+    const int ahead = 2 * p.num_sms;
+    if (kBlocks == 1 && span.is_held() && row + ahead < p.rows)
+      Span::prefetch(radix_keys + int64_t{p.pitch} * ahead, length);
+    Selection<kBlocks> selection(cut, span, {memory.marks, p.marks + start / 16, length},
+                                 memory.list);
+    selection.mark(wanted, floor);
+    selection.write(wanted, [&](int place, int index) {
+      const uint32_t key = first + min(index, length - 1);  // more only if sequences overlap
+      store(place, p.return_slots
+                       ? read_index(p.table, owner.sequence, key / p.page) * p.page + key % p.page
+                       : key);
+    });
+    chosen = min(cut.bin().above.all + cut.bin().within.all, wanted);
+  }
+#pragma unroll 1
+  for (int place = chosen + rank * kSelectThreads + threadIdx.x; place < p.top_k;
+       place += kBlocks * kSelectThreads)
+    store(place, -1);
+}
+
+// Blocks start as the scoring leaves each SM, and would crowd onto the first to come free. So a
+// launch that the SMs hold all at once asks for too much shared memory to share one.
+template <int kBlocks>
+Kernel<TopKParams> configure_select(const TopKParams& p, int cluster) {
+  if constexpr (kBlocks > 1) {
+    if (cluster < kBlocks) return configure_select<kBlocks / 2>(p, cluster);
+  }
+  constexpr int kOverHalf = 116 << 10;
+  const int bytes = p.rows * kBlocks <= p.num_sms ? kOverHalf : sizeof(SelectMemory<kBlocks>);
+  return {select<kBlocks>, {p.rows, kSelectThreads, bytes, 1, kBlocks}};
 }
 
 }  // namespace topk
 
-Kernel<TopKParams> select_kernel(const TopKParams& p) {
-  return {topk::select, {p.rows, p.plan.select_threads, sizeof(topk::SelectMemory)}};
+Kernel<TopKParams> select_kernel(const TopKParams& p, int cluster) {
+  return topk::configure_select<16>(p, cluster);
 }
 
 }  // namespace tilewright::indexer

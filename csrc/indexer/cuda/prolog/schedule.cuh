@@ -8,7 +8,16 @@ namespace tilewright::indexer {
 // One M tile of tokens, or two, times one head of `w_qb`.
 struct Unit {
   int first_m_tile, m_tiles, head;
+
+  __device__ Tile m_tile(const EncodeParams& p, int index) const {
+    return Tile(first_m_tile + index, p.plan.rows, p.tokens);
+  }
 };
+
+// From the start of one M tile of a stage to that of the next.
+__host__ __device__ inline int m_tile_pitch(const QueryPlan& plan) {
+  return round_up(plan.rows, 8);
+}
 
 // Units are dealt in rounds. Blocks past `early_blocks` first wait for the keys and finish them,
 // and so sit out `head_start` rounds. Double units load less for each token, so they come first,
