@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import tilewright
 from kernels.indexer import cases, checks
 from kernels.indexer.inputs import Search, make_search
 from tests import harness
@@ -112,6 +113,17 @@ def test_blocks_that_take_many_keys_of_unequal_sequences(heads, page, new, backe
     assert_topk_exact(
         make_search(Search(sequences, 100, heads, page=page, exact=True), device), backend
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.backends("cuda")
+def test_prefills_that_follow_long_decodes_in_one_block(backend, device):
+    """A decode's stages are dealt among the consumers, and all of them take each of a prefill's."""
+    search = Search(((1, 100_000), (6, 700)) * 30, 100, heads=64, page=64, exact=True)
+    inputs = make_search(search, device)
+    assert_topk_exact(inputs, backend)
+    first, *others = (tilewright.indexer_topk(**inputs, backend=backend) for _ in range(50))
+    assert all(other.equal(first) for other in others)
 
 
 @pytest.mark.backends("cuda")

@@ -34,6 +34,7 @@ class Consumer {
 
   static constexpr int kQueries = C::kConsumerQueries, kQueryQuads = C::kHeads / 8;
   static constexpr int kOwnQueries = kQueries / 2;  // whose sums end up in one lane
+  static constexpr int kCaughtUp = kConsumers + 2;  // a named barrier beyond `warpgroup_sync`'s
 
  public:
   __device__ Consumer(const TopKParams& p, typename C::Stage* stages,
@@ -80,6 +81,9 @@ class Consumer {
 
   __device__ void run(const Task& task, typename Queries<C>::Weight weight) {
     const bool is_narrow = Schedule<C>::is_narrow(task.queries);
+    // In narrow tasks the consumers drift apart, and a phase's parity would hide another's lag.
+    if (was_narrow_ && !is_narrow) named_barrier_sync(kCaughtUp, kConsumers * kWarpgroupSize);
+    was_narrow_ = is_narrow;
     const int count = task.queries - first_query(task), step = is_narrow ? kConsumers : 1;
     const int skipped = is_narrow ? (index_ + kConsumers - done_ % kConsumers) % kConsumers : 0;
     typename C::Ring ring(stages_, {done_ + skipped});
@@ -180,7 +184,8 @@ class Consumer {
   typename C::Stage* const stages_;
   const Queries<C> queries_;
   const int index_;
-  int buffer_ = 0;     // that has this task's queries
+  int buffer_ = 0;  // that has this task's queries
+  bool was_narrow_ = false;
   uint32_t done_ = 0;  // stages, of all tasks so far
 };
 

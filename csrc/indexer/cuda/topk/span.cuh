@@ -42,7 +42,6 @@ class Span {
     if (is_held()) read(own_first());
   }
 
-  __device__ int length() const { return length_; }
   __device__ bool is_held() const { return length_ <= kStepKeys; }
   __device__ const RadixKey& operator[](int index) const { return radix_keys_[place_of(index)]; }
 
