@@ -10,6 +10,7 @@ from tests.integrations.support import assert_trial_leaves_no_trace, counts
 from tests.integrations.transformers import support
 from tests.integrations.transformers.support import CACHE, logits, notes, tokens
 from tilewright.integrations.transformers import accelerate, restore
+from tilewright.integrations.transformers._indexer_masks import DenseMask
 
 pytest_plugins = ["tests.integrations.support"]
 pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
@@ -98,6 +99,18 @@ def test_right_padding_with_no_cache(device, calls):
 
     assert_same_choices(build("deepseek", device, attention="eager"), run)
     assert counts(calls)["indexer_topk"] == 1
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, -0.5])
+def test_a_callers_own_additive_mask(hidden, device):
+    mask = torch.zeros(1, 1, 40, dtype=torch.bfloat16, device=device)
+    mask[..., :20] = hidden
+    dense = DenseMask(None, None, {"attention_mask": mask, "hidden_states": mask})
+    if hidden > -1:
+        assert dense.obstacle() == "its mask adds to scores"
+    else:
+        assert dense.obstacle() is None
+        assert dense.all_keys(mask.mT)[1].tolist() == [[False] * 20 + [True] * 20]
 
 
 def test_a_context_within_top_k_gives_the_same_logits(model, calls):

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tilewright.integrations.transformers._patch import in_a_graph
 
+_HIDDEN = -9000  # callers hide keys by -1e4, which bf16 rounds up, or by anything lower
+
 
 class Mask(ABC):
     """Of one call, whose arguments are `given` by name."""
@@ -47,10 +49,12 @@ class DenseMask(Mask):
     def obstacle(self) -> str | None:
         if self._mask is None:
             return "it has no mask"
+        if in_a_graph(self._mask):
+            return None if self._rows == 1 else "a graph cannot read the mask of several tokens"
+        if self._mask.is_floating_point() and (self._seen(self._mask) & (self._mask != 0)).any():
+            return "its mask adds to scores"
         if self._rows == 1:
             return None
-        if in_a_graph(self._mask):
-            return "a graph cannot read the mask of several tokens"
         seen, length = self._seen(self._mask), self._length()
         causal = self.make(seen[:, -1, :length], self._rows)
         if seen[..., length:].any() or not torch.equal(seen[..., :length], causal):
@@ -78,7 +82,7 @@ class DenseMask(Mask):
 
     @staticmethod
     def _seen(mask: Tensor) -> Tensor:
-        return mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
+        return mask if mask.dtype == torch.bool else mask > _HIDDEN
 
 
 class Counts(Mask):
