@@ -135,6 +135,17 @@ def test_a_token_has_the_same_bits_in_any_batch(case, backend, device):
         )
 
 
+@harness.kernels_only
+def test_a_broadcast_row_gives_the_bits_of_its_copies(backend, device):
+    inputs = make_inputs(CASES[2], device)
+    row = inputs["x"][:1].expand_as(inputs["x"])
+    results = [
+        tilewright.moe_experts(**inputs | {"x": x}, backend=backend).clone()
+        for x in (row, row.contiguous())
+    ]
+    harness.assert_same_bits(*results)
+
+
 def test_tokens_may_come_quantised(backend, device):
     inputs = make_inputs(FP8, device) | {"power_of_two": True, "topk_weights": None, "out": None}
     codes, scales = tilewright.quantize_fp8(inputs["x"], power_of_two=True, backend=backend)

@@ -107,6 +107,11 @@ def test_the_sort_is_stable(case, backend, device):
     assert_sorted(sort_inputs(case, device), backend)
 
 
+def test_an_empty_map_makes_every_id_padding(backend, device):
+    ids = torch.tensor([[0, 1]], device=device)
+    assert_sorted({"topk_ids": ids, "num_experts": 2, "expert_map": ids.new_empty(0)}, backend)
+
+
 @given(data=st.data(), experts=st.integers(0, 4), is_mapped=st.booleans())
 def test_any_id_out_of_range_is_padding(data, experts, is_mapped, backend, device):
     ids = st.integers(-2, 6) | st.sampled_from([2**32, 2**32 + 1, -(2**32), 2**62])

@@ -31,7 +31,8 @@ class Fields : public OneKernel<Params> {
   void bind_sorting(Sorting& p) {
     const Tensor ids = this->bind(p.topk_ids, "topk_ids");
     p.top_k = ids.size(1), p.pairs = ids.size(0) * ids.size(1);
-    p.mapped_experts = this->bind(p.expert_map, "expert_map").size(0);
+    const Tensor map = this->bind(p.expert_map, "expert_map");
+    p.has_map = bool(map), p.mapped_experts = map.size(0);
     p.experts = this->bind(p.offsets, "offsets").size(0) - 1;
     this->bind(p.gather, "gather"), this->bind(p.places, "places");
   }

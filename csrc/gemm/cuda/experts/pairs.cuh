@@ -30,7 +30,7 @@ struct Pair {
 // Padding gets the expert after the last.
 template <int kCount>
 __device__ __forceinline__ void map_to_experts(const Sorting& p, uint64_t (&ids)[kCount]) {
-  if (p.expert_map.data) {
+  if (p.has_map) {
     for (uint64_t& id : ids) id = id < p.mapped_experts ? read_index(p.expert_map, id) : -1;
   }
   for (uint64_t& id : ids) id = id < p.experts ? id : p.experts;

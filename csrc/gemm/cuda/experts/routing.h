@@ -10,6 +10,7 @@ constexpr int kFewPairs = 256;  // one for each thread of a block
 
 struct Sorting {
   TensorView<> topk_ids, expert_map;
+  bool has_map;                             // an empty one has no address
   TensorView<int> offsets, gather, places;  // `gather` is optional
   int pairs, top_k, experts, mapped_experts;
 };

@@ -8,8 +8,6 @@
 
 namespace tilewright::gemm::overlap {
 
-constexpr int kTurn = 4;  // steps
-
 struct RowFactors {
   float of_rows[2];
 

@@ -23,6 +23,7 @@ __device__ __forceinline__ void find_jobs(Finder finder, Queue queue) {
   for (bool goes_on = true; goes_on; queue.advance()) {
     Mbarrier& full = queue.producer_acquire();
     const Job job = finder.next();
+    __syncwarp();
     if (lane_index() == 0) queue.stage().job = job, full.arrive();
     goes_on = job.rows;
   }

@@ -1,4 +1,4 @@
-"""What the small kernels around a GEMM ask of a call."""
+"""What the CUDA kernels of experts and quantising ask of a call."""
 
 from torch import Tensor
 

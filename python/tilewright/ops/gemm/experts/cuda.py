@@ -1,7 +1,7 @@
 """The first step of a layer on Hopper: csrc/gemm/cuda/experts_rows.cu."""
 
 from tilewright._runtime import binding
-from tilewright._runtime.backend import Launch, in_vectors
+from tilewright._runtime.backend import Launch, in_vectors, tma_supports
 from tilewright.ops.gemm.block_scales import BLOCK
 from tilewright.ops.gemm.cuda_limits import require_32_bits
 from tilewright.ops.gemm.experts.calls import DispatchCall, ExpertsCall, Start
@@ -16,7 +16,8 @@ def choose_start(call: ExpertsCall) -> Start:
     x = call.x
     if x.itemsize == 1 or not x.numel() or x.shape[1] % BLOCK or not in_vectors([x], 8):
         return Start.SORT
-    if call.topk_ids.numel() >= _SPREAD_ROWS[call.down.itemsize] * len(call.down):
+    is_many = call.topk_ids.numel() >= _SPREAD_ROWS[call.down.itemsize] * len(call.down)
+    if is_many or not tma_supports(x):  # such as one row that is broadcast
         return Start.SORT_AND_SPREAD
     return Start.SORT if x.dtype == call.down.dtype else Start.SORT_AND_QUANTIZE
 

@@ -1,5 +1,6 @@
 """`gated_activation` in PyTorch, for any device."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
@@ -8,9 +9,9 @@ from torch.nn import functional
 from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.gemm.gated.calls import GatedCall
 
-_GATES = {
-    "silu": partial(functional.silu),
-    "gelu": partial(functional.gelu),
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 

@@ -9,10 +9,10 @@ from tilewright._runtime.backend import (
     Declined,
     Launch,
     do_nothing,
-    in_vectors,
     require_hopper,
     tma_supports,
 )
+from tilewright.ops.gemm.cuda_limits import require_vectors
 from tilewright.ops.gemm.grouped.calls import GroupedCall, count_rows, writes_nothing
 
 _MAX_SIZE = 2**30
@@ -74,7 +74,6 @@ def _require_served(call: GroupedCall) -> None:
     if not call.a.shape[1]:
         raise Declined("it needs a K above 0")
     for name, x in ("a", call.a), ("b.mT", call.b.mT), ("out", call.out):
-        if not in_vectors([x], 16 // x.itemsize):
-            raise Declined(f"it needs contiguous rows of {name} that start and end on 16 bytes")
+        require_vectors(**{name: x})
         if not tma_supports(x) or x.stride(-2) * x.itemsize > _MAX_ROW_BYTES:
             raise Declined(f"it takes no stride of 0 in {name}, and no rows that lie 4 GiB apart")
