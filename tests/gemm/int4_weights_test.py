@@ -131,11 +131,11 @@ def test_gemm_refuses(change, error, message):
         tilewright.gemm(**{"a": inputs["a"], "b": pack(inputs)} | change)
 
 
-def test_what_changes_nothing_is_not_stored():
+def test_an_order_that_changes_nothing_is_not_stored():
     inputs = make_inputs(CASE, CPU)
-    inputs["zeros"].fill_(8), inputs["group_index"].copy_(inputs["group_index"].sort()[0])
+    inputs["group_index"].copy_(inputs["group_index"].sort()[0])
     packed = pack(inputs)
-    assert packed.order is None and not packed.has_zeros
+    assert packed.order is None
     assert torch.equal(packed.dequantize(), int4_cases.weight(inputs).bfloat16())
 
 

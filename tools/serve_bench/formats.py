@@ -71,7 +71,7 @@ def _four_bits(
 def _words(nibbles: Tensor) -> Tensor:
     """Eight of each row to an int32, lowest first."""
     pairs = nibbles.to(torch.uint8).contiguous()
-    return (pairs[:, ::2] | pairs[:, 1::2] << 4).view(torch.int32)
+    return (pairs[:, ::2] | pairs[:, 1::2] << 4).flatten().view(torch.int32).view(len(pairs), -1)
 
 
 def _gptq(codes: Tensor, scales: Tensor, _: None) -> dict[str, Tensor]:

@@ -139,6 +139,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     is_plain = arguments.model in ("llama3-8b", "qwen3-8b") and not arguments.format
     if is_plain and arguments.adapters == 0:
         parser.error(f"with --adapters 0, the plug-in has nothing to serve in {arguments.model}")
+    if arguments.format == "int8-zeros" and not arguments.adapters:
+        parser.error("the plug-in leaves int8 with zero points to vLLM")
     return arguments
 
 

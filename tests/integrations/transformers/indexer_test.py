@@ -1,6 +1,7 @@
 """DeepSeek-V3.2's and GLM-5's indexer chooses the keys that transformers' does, but for fp8."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,7 +106,9 @@ def test_right_padding_with_no_cache(device, calls):
 def test_a_callers_own_additive_mask(hidden, device):
     mask = torch.zeros(1, 1, 40, dtype=torch.bfloat16, device=device)
     mask[..., :20] = hidden
-    dense = DenseMask(None, None, {"attention_mask": mask, "hidden_states": mask})
+    dense = DenseMask(
+        None, SimpleNamespace(layer_idx=0), {"attention_mask": mask, "hidden_states": mask}
+    )
     if hidden > -1:
         assert dense.obstacle() == "its mask adds to scores"
     else:

@@ -1,5 +1,7 @@
 """vLLM's own layers of experts, with the plug-in, against the fp64 oracle."""
 
+from inspect import signature
+
 import pytest
 import torch
 
@@ -136,6 +138,15 @@ def test_an_explicit_backend_is_respected(config, calls, log):
 def test_what_it_cannot_serve_stays_with_the_reason(case, options, why, log):
     build(case, **options)
     assert f"Left to vLLM: the experts in 1 layer ({why}" in log("INFO")[-1]
+
+
+def test_vllm_knows_the_class_and_its_constructor(config):
+    """Elastic expert parallelism reads the parameters, and some fast paths test for the class."""
+    theirs = triton_moe.TritonExperts
+    assert signature(selection.TilewrightExperts.__init__) == signature(theirs.__init__)
+    config.kernel_config.moe_backend = "triton"
+    layer, _ = build(PLAIN)
+    assert type(layer.routed_experts.quant_method.moe_kernel.fused_experts) is theirs
 
 
 def test_a_model_s_hook_keeps_vllm_s_kernels(config, calls):

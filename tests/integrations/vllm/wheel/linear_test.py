@@ -280,3 +280,26 @@ def test_undoing_leaves_later_models_to_vllm(name, products):
     assert_right(name, *before, 2)
     assert_right(name, *loaded(name), 3)
     assert products == [2]
+
+
+def test_a_shard_that_ends_within_a_group_stays_with_vllm():
+    """vLLM's GPTQ then keeps one row of scales, as if they were by channel."""
+    loaded("gptq")
+    tensors, _ = checkpoint("gptq")
+
+    def fill(layer):
+        for name in "qweight", "scales":
+            own = getattr(layer, name).data
+            own.copy_(tensors[name][: len(own)])
+
+    layer = loaded_with("gptq", partial(linear.RowParallelLinear, 192, N, bias=False), fill)
+    assert layer.quant_method.kernel.tilewright_part[1] == "K is no multiple of the group"
+
+
+def test_the_layout_does_not_depend_on_the_values_of_zero_points():
+    """Reloading and vLLM's compiled models rely on it."""
+    tensors, _ = checkpoint("awq")
+    tensors["qzeros"] = torch.full_like(tensors["qzeros"], 0x88888888 - 2**32)
+    make = partial(linear.ColumnParallelLinear, K, N)
+    eights = loaded_with("awq", make, partial(load, tensors=tensors))
+    assert eights.qweight.shape == loaded("awq")[0].qweight.shape

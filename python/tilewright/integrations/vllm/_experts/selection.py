@@ -1,7 +1,7 @@
 """Puts our experts into vLLM's oracles, which choose the kernels of each layer as it is built."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -17,10 +17,13 @@ _differences: dict[object, str | None] = {}  # by all that a trial vouches for
 
 
 class TilewrightExperts(Experts):
+    @wraps(TritonExperts.__init__)  # vLLM reads the parameters
     def __init__(self, moe_config: Any, quant_config: Any, **options: Any) -> None:
         super().__init__(moe_config, quant_config, **options)
         is_fp8 = quant_config.quant_dtype is not None
         self.fixed_obstacle = obstacles.in_weights(self) or obstacle_to(moe_config, is_fp8)
+        if obstacles.in_layer(moe_config, is_fp8=False):
+            self.__class__ = TritonExperts  # some of vLLM's own fast paths ask for this very class
 
 
 def install(patch: Callable[[object, str, object], None]) -> None:

@@ -45,7 +45,7 @@ def apply_scaled_mm(
     bias: Tensor | None,
     output_shape: list[int],
 ) -> Tensor:
-    return _by_channel(A, B, As, Bs, bias, out_dtype).view(output_shape)
+    return _multiply_by_channel(A, B, As, Bs, bias, out_dtype).view(output_shape)
 
 
 def apply_weights(self: Any, layer: nn.Module, x: Any, bias: Tensor | None = None) -> Tensor:
@@ -57,11 +57,11 @@ def apply_weights(self: Any, layer: nn.Module, x: Any, bias: Tensor | None = Non
     else:
         codes, scale, shape, dtype = x.data, x.scale, x.orig_shape, x.orig_dtype
     rows = codes.view(-1, shape[-1])
-    y = _by_channel(rows, weight, scale, weight_scale, bias, dtype)
+    y = _multiply_by_channel(rows, weight, scale, weight_scale, bias, dtype)
     return y.view(*shape[:-1], weight.shape[1])
 
 
-def _by_channel(
+def _multiply_by_channel(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Either scale may also be one value."""

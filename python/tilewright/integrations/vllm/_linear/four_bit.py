@@ -77,6 +77,8 @@ def _admits(kernel: Any, layer: nn.Module, theirs: Process) -> bool:
         format, limit = _INT4._replace(name="quantised products"), "the weights do not have 4 bits"
     elif config.act_type not in (torch.float16, torch.bfloat16):
         limit = "the activations do not have 16 bits"
+    elif config.group_size > 0 and config.partition_weight_shape[0] % config.group_size:
+        limit = "K is no multiple of the group"
     kind = kernel.w_q_name, config.weight_type, config.act_type, config.group_size
     return judging.admits(kernel, format, limit, kind, partial(_try, kernel, layer, theirs))
 

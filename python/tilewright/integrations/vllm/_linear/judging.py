@@ -87,5 +87,5 @@ def _chosen_by_user(format: Format) -> str | None:
     if envs.VLLM_DISABLED_KERNELS:
         return "you chose its kernels with VLLM_DISABLED_KERNELS"
     if envs.VLLM_BATCH_INVARIANT:
-        return "in batch-invariant mode, the model keeps vLLM's own bits"
+        return "in batch-invariant mode, these layers keep vLLM's own bits"
     return None

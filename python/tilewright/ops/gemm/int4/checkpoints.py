@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._runtime.checks import HALF_DTYPES, INDEX_DTYPES, Checker
+from tilewright.ops.gemm.int4.layout import SYMMETRIC_ZERO
 
 NAME = "Int4Weights.from_checkpoint"
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # in which a word has its eight columns
@@ -86,7 +87,11 @@ def _gptq(layer: _Layer) -> Unpacked:
         zeros = (zeros.long() + 0x11111111).int()
     if layer.config.get("desc_act"):
         layer.tensor("g_idx", [len(codes)], INDEX_DTYPES)
-    return Unpacked(codes, scales, _nibbles(zeros)[:, :n], layer.group_index("g_idx", len(codes)))
+    points = _nibbles(zeros)[:, :n]
+    is_symmetric = (points == SYMMETRIC_ZERO).all()  # which GPTQ saves like any other
+    return Unpacked(
+        codes, scales, None if is_symmetric else points, layer.group_index("g_idx", len(codes))
+    )
 
 
 def _awq(layer: _Layer) -> Unpacked:

@@ -59,8 +59,6 @@ class Int4Weights:
         order = None if group_index is None else _order_of(check, group_index, k, group)
         if order is not None:
             codes = codes[order]
-        if zeros is not None and (zeros == layout.SYMMETRIC_ZERO).all():
-            zeros = None
         if len(scales) == 1:
             group, steps = layout.STEP, -(-k // layout.STEP)
             scales, zeros = (
