@@ -89,6 +89,7 @@ class TestGroupedGemm(Contract):
     @harness.gpu_kernels
     @also_on("on_gpu")
     def test_scratch_is_at_most_a_counter_and_the_gathered_rows(self, step, inputs):
-        row_bytes = inputs["a"][0].nbytes + 8
+        copied = (inputs[name] for name in ("a", "scale_a") if inputs.get(name) is not None)
+        row_bytes = sum(tensor[0].nbytes for tensor in copied) + 8
         gathered = len(inputs.get("gather", ())) * row_bytes
         assert harness.scratch_bytes(step, inputs) <= 2048 + gathered

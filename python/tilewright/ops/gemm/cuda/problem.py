@@ -66,8 +66,8 @@ class Problem(NamedTuple):
     scale_strides: tuple[int, int]  # along m and along n
     accumulator: str
     is_exact_fp32: bool
-    has_bias: bool
-    has_c_or_activation: bool
+    has_bias: bool = False
+    has_c_or_activation: bool = False
     is_transposed: bool = False
     block_scales: tuple[Matrix, ...] = ()  # a's and b's, with steps as columns. Never transposed
 
