@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernels.indexer import cases
+from kernels.indexer import cases, fp8
 from kernels.indexer.inputs import Case, make_inputs
 from tests import harness
 from tests.indexer.support import assert_prolog_right, pack
@@ -54,3 +54,8 @@ def test_weights_lie_in_fractals(backend, device):
 def test_packing_declines_sizes_past_its_tiles(case, reason, backend, device):
     with pytest.raises(ValueError, match=reason):
         pack(make_inputs(case, device)["w"], backend)
+
+
+def test_packing_declines_the_fp8_format(backend, device):
+    with pytest.raises(ValueError, match="it needs the int8 format"):
+        pack(fp8.make_inputs(fp8.Case(), device, 0)["w"], backend)

@@ -3,6 +3,7 @@
 # ruff: noqa: RUF012
 from dataclasses import replace
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -38,6 +39,8 @@ class TestProlog(Contract):
         return make_inputs(Case(3), device) | {"slots": torch.tensor([0, 1, 31], device=device)}
 
     def make_step(self, backend, inputs):
+        if backend == "ascend" and inputs["w"].w_qb.dtype != torch.int8:
+            pytest.skip("the ascend back end has only int8")
         packed = {"w": support.pack(inputs["w"], backend), "backend": backend}
         return lambda **inputs: tilewright.indexer_prolog(**inputs | packed)
 
