@@ -17,7 +17,7 @@ _differences: dict[object, str | None] = {}  # by all that a trial vouches for
 
 
 class TilewrightExperts(Experts):
-    @wraps(TritonExperts.__init__)  # vLLM reads the parameters
+    @wraps(TritonExperts.__init__)  # type: ignore[misc]  # vLLM reads the parameters
     def __init__(self, moe_config: Any, quant_config: Any, **options: Any) -> None:
         super().__init__(moe_config, quant_config, **options)
         is_fp8 = quant_config.quant_dtype is not None

@@ -117,7 +117,7 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
     if down * across > 2:
         step *= _COST_OF_LARGE_CLUSTERS
     epilogue = _EPILOGUE + -(-rows // 128) * columns * _EPILOGUE_OF_A_COLUMN
-    start = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
+    start: float = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
     if choice.kernel.schedule in ("overlap", "pingpong"):  # only the last epilogue shows
         start, epilogue = start + epilogue + _START_OF_A_DEEP_PIPELINE, _HIDDEN_EPILOGUE
         step *= _COST_OF_A_DEEP_PIPELINE
