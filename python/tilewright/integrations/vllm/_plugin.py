@@ -18,6 +18,7 @@ from tilewright._runtime import modes
 from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._delta_net import layer as delta_net
+from tilewright.integrations.vllm._indexer import layers as indexer
 from tilewright.integrations.vllm._kda import layers as kda
 from tilewright.integrations.vllm._linear import judging
 from tilewright.integrations.vllm._lora.punica import Punica
@@ -160,6 +161,7 @@ def _look_at_loaded_models() -> None:
             _fuse_linear_layers(model)
             delta_net.take_over(model)
             kda.adopt(model, _patch)
+            indexer.adopt(model, _patch)
             _report.log.info("%s", summarise(model))
         return result
 

@@ -36,6 +36,7 @@ def _parts(module: Any) -> Iterator[_Part]:
     yield from judging.parts(module)
     if any(kind.__name__ == "RoutedExperts" for kind in type(module).__mro__):
         yield "the experts", _report.differences.get("the choice of experts") or _experts(module)
+    yield from vars(module).get("tilewright_indexer", {}).items()
     if isinstance(module, DeltaNet):
         yield "the gated delta net", module.obstacle
     elif kda := vars(module).get("tilewright_kda"):

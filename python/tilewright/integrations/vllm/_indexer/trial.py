@@ -1,0 +1,113 @@
+"""Has vLLM's own builder describe a small batch, and compares our selection with vLLM's."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import ForwardContext, override_forward_context
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
+
+from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations.vllm._indexer import batch, selection
+from tilewright.integrations.vllm._indexer.selection import Selection
+from tilewright.integrations.vllm._trial import Normal
+
+PAGE = 64
+_LEAST_SHARED = 0.99  # of a row's keys. Only scores at the very cut may fall either way
+
+
+def require_same_selection(stand_in: Selection, indexer: Any, device: torch.device) -> None:
+    """Of two decodes and two prefills, each with more keys than it selects or with fewer."""
+    top_k, drafted = indexer.topk_tokens, 1 + get_current_vllm_config().num_speculative_tokens
+    requests = [(drafted, 2 * top_k + 3), (drafted, drafted + 9)]
+    requests += [(drafted + 20, 2 * top_k + 70), (drafted + 5, drafted + 5)]
+    metadata = describe(indexer, requests, device)
+    given = arguments(indexer, requests, device)
+    if why := selection.obstacle(given) or batch.obstacle(metadata):
+        raise Incompatible(why)
+
+    buffer = {"topk_indices_buffer": given["topk_indices_buffer"].clone()}
+    ours = stand_in.select(given | buffer, metadata)
+    with override_forward_context(ForwardContext({}, {indexer.k_cache.prefix: metadata}, {})):
+        stand_in.theirs(**given)
+    for one, other in zip(ours.cpu(), given["topk_indices_buffer"].cpu(), strict=True):
+        if not torch.equal(one >= 0, other >= 0):
+            raise Incompatible("it selects another number of keys than we do")
+        if (shared := float(torch.isin(one[one >= 0], other).float().mean())) < _LEAST_SHARED:
+            raise Incompatible(f"only {shared:.0%} of the keys that it selects are ours")
+
+
+def describe(indexer: Any, requests: list[tuple[int, int]], device: torch.device) -> Any:
+    """Each request is its new tokens and its keys. Their pages are shuffled."""
+    counts, lengths = zip(*requests, strict=True)
+    config, cache, width = get_current_vllm_config(), indexer.k_cache, _count_pages(requests)
+    blocks = torch.randperm(len(requests) * width, generator=torch.Generator(), device="cpu")
+    starts, seq_lens = (
+        torch.tensor(values, dtype=torch.int32, device="cpu")
+        for values in ([0, *accumulate(counts)], lengths)
+    )
+    common = CommonAttentionMetadata(
+        query_start_loc=starts.to(device),
+        query_start_loc_cpu=starts,
+        seq_lens=seq_lens.to(device),
+        seq_lens_cpu_upper_bound=seq_lens,
+        num_reqs=len(requests),
+        num_actual_tokens=sum(counts),
+        max_query_len=max(counts),
+        max_seq_len=max(lengths),
+        block_table_tensor=blocks.view(-1, width).to(device, torch.int32),
+        slot_mapping=torch.full((sum(counts),), -1, device=device),
+    )
+    spec = MLAAttentionSpec(
+        block_size=PAGE, num_kv_heads=1, head_size=cache.head_dim, dtype=cache.dtype
+    )
+    kind = cache.get_attn_backend().get_builder_cls()
+    return kind(spec, [cache.prefix], config, device, block_table_width=width).build(0, common)
+
+
+def arguments(
+    indexer: Any, requests: list[tuple[int, int]], device: torch.device
+) -> dict[str, Any]:
+    """As a layer passes them, on a cache of our own."""
+    draw, head_dim = Normal(device, torch.float32), indexer.head_dim
+    tokens, width = sum(count for count, _ in requests), _count_pages(requests)
+
+    def codes(*shape: int) -> Tensor:
+        return (64 * draw(*shape)).to(torch.float8_e4m3fn)
+
+    blocks = len(requests) * width
+    parts = codes(blocks, PAGE * head_dim), draw(blocks, PAGE).sigmoid()
+    pages = torch.cat([part.view(torch.uint8) for part in parts], 1).view(blocks, PAGE, -1)
+    options = {"topk_backend": indexer.indexer_op.topk_backend}
+    if hasattr(indexer.indexer_op, "logits_dtype"):
+        options["logits_dtype"] = indexer.indexer_op.logits_dtype
+    return options | {
+        "hidden_states": draw(tokens, 1),
+        "k_cache_prefix": indexer.k_cache.prefix,
+        "kv_cache": pages,
+        "q_quant": codes(tokens, indexer.n_head, head_dim),
+        "q_scale": None,
+        "k": None,
+        "weights": draw(tokens, indexer.n_head),
+        "quant_block_size": indexer.quant_block_size,
+        "scale_fmt": indexer.scale_fmt,
+        "topk_tokens": indexer.topk_tokens,
+        "head_dim": head_dim,
+        "max_model_len": width * PAGE,
+        "total_seq_lens": blocks * PAGE,
+        "topk_indices_buffer": torch.full(
+            (tokens, indexer.topk_tokens), -1, dtype=torch.int32, device=device
+        ),
+        "skip_k_cache_insert": True,
+        "use_pcp": False,
+        "pcp_shard_decode_requests": False,
+        "dense_mha_metadata_layer_name": "",
+        "skip_topk_buffer_clear": True,
+    }
+
+
+def _count_pages(requests: list[tuple[int, int]]) -> int:
+    return -(-max(length for _, length in requests) // PAGE)
