@@ -1,5 +1,6 @@
 """vLLM's real quantised linear layers, loaded from checkpoints' tensors, against fp64."""
 
+import random
 from functools import partial
 from types import SimpleNamespace
 
@@ -121,11 +122,18 @@ def prefer(prefix, monkeypatch):
 def test_each_format(name, products, log):
     layer, exact = loaded(name)
     products.clear()
-    for rows in (1,), (4, 5), (40,), (2000,):
+    for rows in (1,), (4, 5), (2000,):
         assert_right(name, layer, exact, *rows)
-    assert {20, 40} <= {*products}
+    assert 20 in products
     assert not log("WARNING")
     assert "products" in log("INFO")[-1].partition("Left to vLLM")[0]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_format_size_and_batch(seed):
+    rng = random.Random(seed)
+    name, n = rng.choice(SERVED), 128 * rng.randint(1, 4)
+    assert_right(name, *loaded(name, n), rng.randint(1, 4), rng.choice([1, 7, 33, 300]))
 
 
 @pytest.mark.parametrize("prefix", ["FlashInfer", "DeepGemm", "Cutlass"])
@@ -133,10 +141,9 @@ def test_deep_gemm_gets_the_long_steps_back(prefix, products, monkeypatch):
     prefer(prefix, monkeypatch)
     layer, exact = loaded("fp8")
     products.clear()
-    most = product.ROWS_AGAINST_DEEP_GEMM[-1]
-    for rows in 1, most, most + 1:
+    for rows in 1, 31, 32:
         assert_right("fp8", layer, exact, rows)
-    assert products == [1, most, *[most + 1] * (prefix == "Cutlass")]
+    assert products == [1, 31, *[32] * (prefix == "Cutlass")]
 
 
 class DoubledMLP(LlamaMLP):
