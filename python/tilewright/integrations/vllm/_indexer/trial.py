@@ -21,8 +21,10 @@ _LEAST_SHARED = 0.99  # of a row's keys. Only scores at the very cut may fall ei
 
 def require_same_selection(stand_in: Selection, indexer: Any, device: torch.device) -> None:
     """Of two decodes and two prefills, each with more keys than it selects or with fewer."""
-    top_k, drafted = indexer.topk_tokens, 1 + get_current_vllm_config().num_speculative_tokens
-    requests = [(drafted, 2 * top_k + 3), (drafted, drafted + 9)]
+    config = get_current_vllm_config()
+    top_k, drafted = indexer.topk_tokens, 1 + config.num_speculative_tokens
+    decodes = [(drafted, 2 * top_k + 3), (drafted, drafted + 9)]
+    requests = decodes[: config.scheduler_config.max_num_seqs]  # which sizes the builder's buffers
     requests += [(drafted + 20, 2 * top_k + 70), (drafted + 5, drafted + 5)]
     metadata = describe(indexer, requests, device)
     given = arguments(indexer, requests, device)
