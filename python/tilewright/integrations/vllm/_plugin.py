@@ -4,7 +4,6 @@ This runs in every process of a server, before workers are forked or given their
 delta net initialises CUDA when it is imported, so we import no layer until vLLM itself does.
 """
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,8 @@ from vllm.platforms import current_platform
 import tilewright
 from tilewright._runtime import modes
 from tilewright.integrations._compatibility import Incompatible
-from tilewright.integrations.vllm import _report
+from tilewright.integrations._patches import Patches
+from tilewright.integrations._trial import descendants
 from tilewright.integrations.vllm._delta_net import layer as delta_net
 from tilewright.integrations.vllm._indexer import layers as indexer
 from tilewright.integrations.vllm._kda import layers as kda
@@ -26,62 +26,49 @@ from tilewright.integrations.vllm._lora.reordered import (
     follow_fast_prefill,
     unless_towers_have_lora,
 )
+from tilewright.integrations.vllm._report import report
 from tilewright.integrations.vllm._summary import summarise
-from tilewright.integrations.vllm._trial import descendants
 
 _WRAPPER = "tilewright.integrations.vllm._lora.wrapper.TilewrightPunicaWrapper"
 _DELTA_NET = "QwenGatedDeltaNetAttention"
 
-_undo = ExitStack()
-_patched: set[str] = set()
+_patches = Patches()
 
 
 def install() -> None:
-    if _patched:
+    if _patches.names:
         return
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
-        _report.warn_once("everything", f"its platform is {type(current_platform).__name__}")
+        report.warn_once("everything", f"its platform is {type(current_platform).__name__}")
         return
-    _patch(current_platform, "get_punica_wrapper", _get_punica_wrapper)
-    _report.obstacle_to("the delta net", _watch_for_delta_net)
-    _report.obstacle_to("the delta net", _watch_for_schedulers)
-    _report.obstacle_to("the loaded model", _look_at_loaded_models)
+    _patches.patch(current_platform, "get_punica_wrapper", _get_punica_wrapper)
+    report.obstacle_to("the delta net", _watch_for_delta_net)
+    report.obstacle_to("the delta net", _watch_for_schedulers)
+    report.obstacle_to("the loaded model", _look_at_loaded_models)
 
     # These variables key vLLM's cache of compiled models, which must not mix its kernels and ours.
     envs.environment_variables["TILEWRIGHT_VLLM"] = _what_we_compile
-    _undo.callback(envs.environment_variables.pop, "TILEWRIGHT_VLLM")
+    _patches.callback(envs.environment_variables.pop, "TILEWRIGHT_VLLM")
     if envs.VLLM_BATCH_INVARIANT:
-        _undo.callback(tilewright.set_batch_invariant, modes.batch_invariant)
+        _patches.callback(tilewright.set_batch_invariant, modes.batch_invariant)
         tilewright.set_batch_invariant(True)
 
 
 def uninstall() -> None:
-    _undo.close()
-    _patched.clear()
-    _report.differences.clear()
-    _report.fused.clear()
-    _report.quantised.clear()
+    _patches.close()
+    report.clear()
     judging.tried.clear()
 
 
 def _what_we_compile() -> str:
     """vLLM reads this once the model is loaded, when every trial is over."""
-    fused, missing = sorted(_report.fused), sorted(_report.differences)
-    quantised = sorted(_report.quantised)
+    fused, missing = sorted(report.fused), sorted(report.differences)
+    quantised = sorted(report.quantised)
     return f"{tilewright.__version__} with {fused} fused, {quantised} quantised, without {missing}"
 
 
-def _patch(owner: object, name: str, value: object) -> None:
-    if name in vars(owner):
-        _undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        _undo.callback(delattr, owner, name)
-    setattr(owner, name, value)
-    _patched.add(name)
-
-
 def _get_punica_wrapper() -> str:
-    if "__setattr__" in _patched or not _report.obstacle_to("LoRA", _take_over_lora):
+    if "__setattr__" in _patches.names or not report.obstacle_to("LoRA", _take_over_lora):
         return _WRAPPER
     return type(current_platform).get_punica_wrapper()
 
@@ -102,8 +89,8 @@ def _take_over_lora() -> None:
         if name == "punica_wrapper" and isinstance(value, Punica):
             adoption.adopt(layer)
 
-    _patch(BaseLayerWithLoRA, "__setattr__", set_attribute)
-    _patch(EncoderCudaGraphManager, "supports_modality", unless_towers_have_lora(supports))
+    _patches.patch(BaseLayerWithLoRA, "__setattr__", set_attribute)
+    _patches.patch(EncoderCudaGraphManager, "supports_modality", unless_towers_have_lora(supports))
 
 
 def _watch_for_delta_net() -> None:
@@ -112,13 +99,13 @@ def _watch_for_delta_net() -> None:
 
     def consider(layer: Any) -> None:
         if layer.__name__ == _DELTA_NET:
-            _report.obstacle_to("the delta net", partial(_replace_delta_net, layer))
+            report.obstacle_to("the delta net", partial(_replace_delta_net, layer))
 
     def on_new_layer(layer: Any, /, **options: Any) -> None:
         super(PluggableLayer, layer).__init_subclass__(**options)
         consider(layer)
 
-    _patch(PluggableLayer, "__init_subclass__", classmethod(on_new_layer))
+    _patches.patch(PluggableLayer, "__init_subclass__", classmethod(on_new_layer))
     for layer in list(descendants(PluggableLayer)):
         consider(layer)
 
@@ -129,7 +116,7 @@ def _replace_delta_net(layer: Any) -> None:
     if _DELTA_NET in op_registry_oot:
         raise Incompatible(f"another plug-in has replaced {_DELTA_NET}")
     layer.register_oot(delta_net.subclass(layer))
-    _undo.callback(op_registry_oot.pop, _DELTA_NET)
+    _patches.callback(op_registry_oot.pop, _DELTA_NET)
 
 
 def _watch_for_schedulers() -> None:
@@ -137,7 +124,7 @@ def _watch_for_schedulers() -> None:
 
     from tilewright.integrations.vllm._delta_net import scheduler
 
-    _patch(Scheduler, "__init__", scheduler.adopting(Scheduler.__init__))
+    _patches.patch(Scheduler, "__init__", scheduler.adopting(Scheduler.__init__))
 
 
 def _look_at_loaded_models() -> None:
@@ -148,24 +135,24 @@ def _look_at_loaded_models() -> None:
 
     def load_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         load = partial(original, wrapper) if original else wrapper.worker.load_model
-        if "process_weights_after_loading" not in _patched:
-            _report.obstacle_to("int4 products", _watch_for_int4)
-        if "backend_to_kernel_cls" not in _patched:
-            _report.obstacle_to("the choice of experts", _offer_experts)
+        if "process_weights_after_loading" not in _patches.names:
+            report.obstacle_to("int4 products", _watch_for_int4)
+        if "backend_to_kernel_cls" not in _patches.names:
+            report.obstacle_to("the choice of experts", _offer_experts)
         result = load(*args, **kwargs)
         model = wrapper.worker.get_model()
         follow_fast_prefill(model)
         with set_current_vllm_config(wrapper.vllm_config):
-            _report.obstacle_to("fp8 and int8 products", partial(_take_over_8_bits, model))
-            _report.quantised = judging.served(model)
+            report.obstacle_to("fp8 and int8 products", partial(_take_over_8_bits, model))
+            report.quantised = judging.served(model)
             _fuse_linear_layers(model)
             delta_net.take_over(model)
-            kda.adopt(model, _patch)
-            indexer.adopt(model, _patch)
-            _report.log.info("%s", summarise(model))
+            kda.adopt(model, _patches.patch)
+            indexer.adopt(model, _patches.patch)
+            summarise(model)
         return result
 
-    _patch(WorkerWrapperBase, "load_model", load_model)
+    _patches.patch(WorkerWrapperBase, "load_model", load_model)
 
 
 def _watch_for_int4() -> None:
@@ -173,7 +160,7 @@ def _watch_for_int4() -> None:
 
     from tilewright.integrations.vllm._linear.four_bit import adopting
 
-    _patch(
+    _patches.patch(
         Machete, "process_weights_after_loading", adopting(Machete.process_weights_after_loading)
     )
 
@@ -188,11 +175,11 @@ def _take_over_8_bits(model: Any) -> None:
 def _offer_experts() -> None:
     from tilewright.integrations.vllm._experts import selection
 
-    selection.install(_patch)
+    selection.install(_patches.patch)
 
 
 def _fuse_linear_layers(model: Any) -> None:
-    if "__setattr__" in _patched:  # or else no layer has our wrapper
+    if "__setattr__" in _patches.names:  # or else no layer has our wrapper
         from tilewright.integrations.vllm._lora import adoption
 
         adoption.fuse_linear_layers(model)

@@ -1,41 +1,27 @@
 """The line that says which of a loaded model's layers run on our kernels."""
 
-from collections import Counter
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import Any
 
 from torch import nn
 
-import tilewright
-from tilewright.integrations.vllm import _report
+from tilewright.integrations._report import Part
 from tilewright.integrations.vllm._delta_net.layer import DeltaNet
 from tilewright.integrations.vllm._linear import judging
 from tilewright.integrations.vllm._lora.punica import Punica
-
-_Part = tuple[str, str | None]  # what it is, and why it stays with vLLM if it does
-
-
-def summarise(model: nn.Module) -> str:
-    ours, theirs = [], []
-    parts = (part for module in model.modules() for part in _parts(module))
-    for (what, why), count in Counter(sorted(parts, key=itemgetter(0))).items():
-        counted = f"{what} in {count} layer{'s' * (count > 1)}"
-        if why:
-            theirs.append(f"{counted} ({why})")
-        else:
-            ours.append(counted)
-    served = " and ".join(ours) or "nothing in this model"
-    left = "; ".join([*theirs, "all else, for which the plug-in has no kernels"])
-    return f"tilewright {tilewright.__version__} runs {served}. Left to vLLM: {left}."
+from tilewright.integrations.vllm._report import report
 
 
-def _parts(module: Any) -> Iterator[_Part]:
+def summarise(model: nn.Module) -> None:
+    report.summarise(part for module in model.modules() for part in _parts(module))
+
+
+def _parts(module: Any) -> Iterator[Part]:
     if wrapper := vars(module).get("punica_wrapper"):
         yield _lora(module, wrapper)
     yield from judging.parts(module)
     if any(kind.__name__ == "RoutedExperts" for kind in type(module).__mro__):
-        yield "the experts", _report.differences.get("the choice of experts") or _experts(module)
+        yield "the experts", report.differences.get("the choice of experts") or _experts(module)
     yield from vars(module).get("tilewright_indexer", {}).items()
     if isinstance(module, DeltaNet):
         yield "the gated delta net", module.obstacle
@@ -43,7 +29,7 @@ def _parts(module: Any) -> Iterator[_Part]:
         yield from kda.items()
     elif any(kind.__name__ == "GatedDeltaNetAttention" for kind in type(module).__mro__):
         unknown = f"{type(module).__name__} is not a layer that we replace"
-        yield "the gated delta net", _report.differences.get("the delta net", unknown)
+        yield "the gated delta net", report.differences.get("the delta net", unknown)
 
 
 def _experts(layer: Any) -> str | None:
@@ -52,9 +38,9 @@ def _experts(layer: Any) -> str | None:
     return obstacle_to_loaded(layer)
 
 
-def _lora(layer: Any, wrapper: object) -> _Part:
+def _lora(layer: Any, wrapper: object) -> Part:
     if not isinstance(wrapper, Punica):
-        return "LoRA", _report.differences.get("LoRA", f"it has a {type(wrapper).__name__}")
+        return "LoRA", report.differences.get("LoRA", f"it has a {type(wrapper).__name__}")
     from tilewright.integrations.vllm._lora.adoption import describe
 
     return describe(layer)

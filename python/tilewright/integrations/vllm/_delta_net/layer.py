@@ -16,8 +16,8 @@ from vllm.utils.torch_utils import _encode_layer_name
 
 from tilewright import GATED_DELTA_CHUNK as CHUNK
 from tilewright.integrations._compatibility import Incompatible, named_parameters, require_signature
-from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._delta_net import core
+from tilewright.integrations.vllm._report import report
 
 _VllmLayer: Any = object  # for mypy, which cannot know the other base
 
@@ -39,7 +39,7 @@ def take_over(model: nn.Module) -> None:
         if isinstance(layer, DeltaNet) and not layer.is_served:
             kind = (*layer.get_state_shape(), layer.gqa_interleaved_layout, layer.backend)
             if kind not in obstacles:
-                obstacles[kind] = _report.obstacle_to("the delta net", partial(_try, layer))
+                obstacles[kind] = report.obstacle_to("the delta net", partial(_try, layer))
             layer.obstacle = obstacles[kind]
             if not layer.obstacle:
                 layer.serve()

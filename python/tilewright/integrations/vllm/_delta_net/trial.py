@@ -15,8 +15,8 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tilewright import GATED_DELTA_CHUNK as CHUNK
 from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations._trial import Normal, require_close
 from tilewright.integrations.vllm._delta_net.builder import Builder
-from tilewright.integrations.vllm._trial import Normal, require_close
 
 
 class Request(NamedTuple):

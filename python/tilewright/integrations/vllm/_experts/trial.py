@@ -13,10 +13,10 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 from vllm.platforms import current_platform
 
 from tilewright.integrations._compatibility import named_parameters, require_signature
-from tilewright.integrations.vllm import _report
+from tilewright.integrations._trial import Normal, require_close
 from tilewright.integrations.vllm._experts.kernels import Experts
 from tilewright.integrations.vllm._experts.obstacles import BLOCK
-from tilewright.integrations.vllm._trial import Normal, require_close
+from tilewright.integrations.vllm._report import report
 
 _TOKENS, _TOP_K, _HIDDEN, _INNER = 16, 2, 4 * BLOCK, BLOCK
 _EXPERTS, _EXPERT_MAP = 3, [2, -1, 0, 1]
@@ -32,7 +32,7 @@ _TILES = {
 
 def difference(config: Any, is_fp8: bool) -> str | None:
     with override_config(_TILES), torch.no_grad():
-        return _report.obstacle_to("the experts", lambda: _require_same(config, is_fp8))
+        return report.obstacle_to("the experts", lambda: _require_same(config, is_fp8))
 
 
 def _require_same(config: Any, is_fp8: bool) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tilewright.integrations._compatibility import Incompatible
-from tilewright.integrations.vllm import _report
+from tilewright.integrations.vllm._report import report
 
 PART = "the indexer's top-k"
 _LAYER, _CALLER, _FUNCTION = (
@@ -30,7 +30,7 @@ def adopt(model: nn.Module, patch: Callable[[object, str, object], None]) -> Non
         if any(kind.__name__ == _LAYER for kind in type(layer).__mro__) and layer.indexer
     ]
     if layers:  # they are alike
-        why = _report.obstacle_to(PART, lambda: _replace(layers[0], patch))
+        why = report.obstacle_to(PART, lambda: _replace(layers[0], patch))
         for layer in layers:
             vars(layer)["tilewright_indexer"] = {PART: why}
 

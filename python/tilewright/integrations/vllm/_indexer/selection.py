@@ -7,8 +7,8 @@ from vllm.forward_context import get_forward_context
 
 import tilewright
 from tilewright.integrations._compatibility import named_parameters
-from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._indexer import batch
+from tilewright.integrations.vllm._report import report
 
 # The only values of these that we serve.
 _FIXED = {
@@ -45,7 +45,7 @@ class Selection:
         if not metadata.decode and metadata.max_seq_len <= given["topk_tokens"]:
             return self.theirs(*args, **kwargs)  # its attention is then dense, and it does nothing
         if why := obstacle(given) or batch.obstacle(metadata):
-            _report.say_once(f"tilewright leaves the indexer to vLLM in a step where {why}")
+            report.say_once(f"tilewright leaves the indexer to vLLM in a step where {why}")
             return self.theirs(*args, **kwargs)
         return self.select(given, metadata)
 

@@ -11,9 +11,9 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations._trial import Normal
 from tilewright.integrations.vllm._indexer import batch, selection
 from tilewright.integrations.vllm._indexer.selection import Selection
-from tilewright.integrations.vllm._trial import Normal
 
 PAGE = 64
 _LEAST_SHARED = 0.99  # of a row's keys. Only scores at the very cut may fall either way

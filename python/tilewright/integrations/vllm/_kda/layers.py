@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
-from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._kda import kernels
 from tilewright.integrations.vllm._kda.trial import Kernel, Kind, require_same_kernel
+from tilewright.integrations.vllm._report import report
 
 _LAYERS = {"KimiGatedDeltaNetAttention", "KimiK3DeltaAttention"}
 _PACKAGE = "vllm.models.kimi_k3.nvidia.ops.third_party.kda"  # they import from it in every call
@@ -42,7 +42,7 @@ class _StandIn:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args or not kwargs.keys() <= self._keywords:
             unknown = ", ".join(sorted(kwargs.keys() - self._keywords)) or "arguments by position"
-            _report.warn_once(f"calls of {self._ours.__name__}", f"they pass {unknown}")
+            report.warn_once(f"calls of {self._ours.__name__}", f"they pass {unknown}")
         elif Kind.of_call(kwargs) in self._passed:
             return self._ours(**kwargs)
         return self._theirs(*args, **kwargs)
@@ -66,7 +66,7 @@ def _judge(layer: Any, patch: Patch) -> Iterator[tuple[str, str | None]]:
         return
 
     def serve(part: str, ours: Kernel) -> str | None:
-        return _report.obstacle_to(part, lambda: _replace(layer, ours, patch))
+        return report.obstacle_to(part, lambda: _replace(layer, ours, patch))
 
     part, backend = "KDA's prefill", getattr(layer, "kda_prefill_backend", "triton")
     if backend in _PREFILLS:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
-from tilewright.integrations.vllm._trial import Normal, require_close
+from tilewright.integrations._trial import Normal, require_close
 
 Kernel = Callable[..., Any]
 

@@ -9,8 +9,8 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 
 from tilewright.integrations._compatibility import Incompatible
-from tilewright.integrations.vllm import _report
-from tilewright.integrations.vllm._trial import Normal, require_close
+from tilewright.integrations._trial import Normal, require_close
+from tilewright.integrations.vllm._report import report
 
 BACKEND = "cuda"  # nothing shows the GEMMs of our others to beat vLLM's
 _FEW_ROWS, _COPIES = 20, 50
@@ -41,7 +41,7 @@ def admits(
     if not why:
         key = type(kernel), repr(kind)
         if key not in tried:
-            tried[key] = _report.obstacle_to(format.name, trial)
+            tried[key] = report.obstacle_to(format.name, trial)
         why = tried[key]
     kernel.tilewright_part = format.name, why
     return not why

@@ -8,10 +8,10 @@ from torch import nn
 from vllm.lora.layers import FusedMoEWithLoRA
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
-from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._lora import experts, layers, linear, trials
 from tilewright.integrations.vllm._lora.punica import Punica
 from tilewright.integrations.vllm._lora.ranks import track
+from tilewright.integrations.vllm._report import report
 
 _EXPERTS = "LoRA on experts"
 
@@ -22,7 +22,7 @@ _tried: WeakKeyDictionary[Punica, str | None] = WeakKeyDictionary()
 def adopt(layer: Any) -> None:
     """Called when a layer is given our wrapper."""
     if isinstance(layer, FusedMoEWithLoRA):
-        layer.tilewright_obstacle = _report.obstacle_to(_EXPERTS, partial(_adopt_experts, layer))
+        layer.tilewright_obstacle = report.obstacle_to(_EXPERTS, partial(_adopt_experts, layer))
     elif layers.is_served(layer) and _loads_as_we_know(layer):
         track(layer)
     if describe(layer)[1]:
@@ -39,10 +39,10 @@ def fuse_linear_layers(model: nn.Module) -> None:
             trials.require_same_linear(layer)
         for layer in plain:
             linear.fuse(layer)
-            _report.fused.add(layer.base_layer.prefix)
+            report.fused.add(layer.base_layer.prefix)
 
-    _report.fused.clear()
-    _report.obstacle_to("the GEMMs of LoRA layers", fuse)
+    report.fused.clear()
+    report.obstacle_to("the GEMMs of LoRA layers", fuse)
 
 
 def describe(layer: Any) -> tuple[str, str | None]:
@@ -58,7 +58,7 @@ def _adopt_experts(layer: Any) -> None:
     experts.require_servable(layer)
     wrapper = layer.punica_wrapper
     if wrapper not in _tried:
-        _tried[wrapper] = _report.obstacle_to(_EXPERTS, partial(trials.require_same_experts, layer))
+        _tried[wrapper] = report.obstacle_to(_EXPERTS, partial(trials.require_same_experts, layer))
     if difference := _tried[wrapper]:
         raise Incompatible(difference)
     experts.adopt(layer)

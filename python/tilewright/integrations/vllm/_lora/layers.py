@@ -18,8 +18,8 @@ from vllm.lora.layers import (
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
+from tilewright.integrations._trial import descendants
 from tilewright.integrations.vllm._lora.punica import Punica
-from tilewright.integrations.vllm._trial import descendants
 
 SERVED = ("add_shrink", "add_expand", "add_lora_embedding", "add_lora_linear", "add_lora_logits")
 # A layer of experts has stacks of the same names, and other modules call its wrapper.

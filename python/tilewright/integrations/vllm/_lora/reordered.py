@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from tilewright.integrations.vllm import _report
 from tilewright.integrations.vllm._lora.punica import Punica
+from tilewright.integrations.vllm._report import report
 
 
 def follow_fast_prefill(model: nn.Module) -> None:
@@ -37,7 +37,7 @@ def unless_towers_have_lora(supports: Callable[[Any, str], bool]) -> Callable[[A
     def supports_modality(graphs: Any, modality: str) -> bool:
         lora = graphs.vllm_config.lora_config
         if lora and lora.enable_tower_connector_lora:
-            _report.say_once("tilewright runs towers with LoRA outside their CUDA graphs")
+            report.say_once("tilewright runs towers with LoRA outside their CUDA graphs")
             return False
         return supports(graphs, modality)
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from vllm.config import LoRAConfig
 from vllm.lora.layers import LoRAMapping
 
+from tilewright.integrations._trial import Normal, require_close
 from tilewright.integrations.vllm._lora import linear
 from tilewright.integrations.vllm._lora.experts import Experts
 from tilewright.integrations.vllm._lora.punica import PER_TOKEN, Weights
-from tilewright.integrations.vllm._trial import Normal, require_close
 
 _ID_OF_SLOT = [7, None, 3, 9]
 _TOKEN_IDS, _SAMPLE_IDS = (3, 3, 0, 7, 9, 9, 0, 3), (9, 0, 7)

@@ -1,4 +1,4 @@
-"""What our looks at a release of vLLM, and our trials against its kernels, share."""
+"""What our looks at a server's release, and our trials against its kernels, share."""
 
 from collections.abc import Iterator
 
