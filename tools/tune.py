@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if min(args.rounds, *args.rows) < 1:
         parser.error("--rounds and --rows must be positive")
     try:
-        library.build_prebuilt(progress=True)
+        library.build_prebuilt(verbose=True)
     except Declined as reason:
         parser.error(str(reason))
 

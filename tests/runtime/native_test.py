@@ -12,13 +12,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
 import tilewright
 from tests.harness.damage import DAMAGE
 from tilewright._cli.main import main
-from tilewright._runtime import native, native_toolchain
+from tilewright._runtime import native, native_cache, native_toolchain
 from tilewright._runtime.backend import Unavailable
 
 TOY = {
@@ -81,7 +82,7 @@ def compilations(tmp_path, monkeypatch):
 
 def start_loading():
     command = [sys.executable, "-c", PRINT_ANSWER]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    return subprocess.Popen(command, stdout=PIPE, text=True, start_new_session=True)
 
 
 @pytest.mark.parametrize("damaged", [False, True], ids=["an empty cache", "a damaged one"])
@@ -92,6 +93,43 @@ def test_eight_processes_compile_once(damaged, package, cache, compilations):
     assert [process.communicate()[0] for process in processes] == ["42\n"] * 8
     assert compilations() == 1 + damaged
     assert not list(cache.glob("native/*/work-*"))
+
+
+def test_a_first_use_shows_its_progress_and_later_ones_say_nothing(package, cache, capsys):
+    native.load("toy")
+    first, *steps = capsys.readouterr().err.splitlines()
+    assert first.startswith(f"tilewright: compiling toy's CUDA kernels into {cache}")
+    assert [step.split()[1] for step in steps] == ["[1/3]", "[2/3]", "[3/3]"]
+    native.build("toy")
+    assert not capsys.readouterr().err
+
+
+def test_the_cache_is_shown_and_cleared_and_its_neighbours_stay(package, cache, capsys):
+    extension = native.build("toy")
+    neighbours = [cache / "envs/python-3aa206730592/lock", cache / "native/my-notes/a.txt"]
+    for file in neighbours:
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+    size = f"1 build, {extension.stat().st_size / 2**20:.1f} MiB"
+    assert main(["cache"]) == 0
+    assert capsys.readouterr().out.split(None, 3)[1:] == ["cache", "holds", f"toy{'':15}{size}\n"]
+    assert main(["cache", "clear"]) == 0
+    assert f"Removed {size}" in capsys.readouterr().out
+    assert sorted(path for path in cache.rglob("*") if path.is_file()) == neighbours
+    assert main(["cache"]) == 0
+    assert "holds no compiled kernels" in capsys.readouterr().out
+    assert native.load("toy").answer == 42
+
+
+def test_a_build_that_waited_while_its_entry_was_removed_goes_on(package):
+    entry = native.build("toy").parent
+    (entry / "sha256").unlink()
+    command = [sys.executable, "-c", PRINT_ANSWER]
+    with native_cache._locked(entry):
+        process = subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True)
+        assert any("waiting for another process" in line for line in process.stderr)
+        shutil.rmtree(entry)
+    assert process.communicate()[0] == "42\n"
 
 
 def test_a_killed_build_leaves_nothing_in_the_way(package, cache, compilations):

@@ -95,8 +95,8 @@ def test_info_says_why_it_cannot_compile(monkeypatch, tmp_path, capsys):
 
 
 def test_build_goes_on_after_a_failure_and_reports_it(monkeypatch, tmp_path, capsys):
-    def build(family, *, progress):
-        assert progress
+    def build(family, *, verbose):
+        assert verbose
         if family == "first":
             raise Declined("no nvcc was found")
         return tmp_path / family
@@ -110,11 +110,18 @@ def test_build_goes_on_after_a_failure_and_reports_it(monkeypatch, tmp_path, cap
     assert main(["build", "second"]) == 0
 
 
+def test_the_version_needs_no_command(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"tilewright {tilewright.__version__}\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "required: command"),
         (["build", "lorra"], "must be .*lora.* got 'lorra'"),
+        (["cache", "clean"], "invalid choice: 'clean'"),
         (["demo", "--device", "cuda:99"], "must be cpu.* got 'cuda:99'"),
     ],
 )

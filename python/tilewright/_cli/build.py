@@ -18,9 +18,9 @@ def run(families: Sequence[str]) -> int:
         print(f"{family}: building", flush=True)
         start = time.monotonic()
         try:
-            path = native.build(family, progress=True)
+            path = native.build(family, verbose=True)
             if family == "gemm":
-                path = build_prebuilt(progress=True)
+                path = build_prebuilt(verbose=True)
         except Declined as reason:
             print(f"{family}: {reason}", file=sys.stderr)
             status = 1

@@ -5,20 +5,27 @@ from collections.abc import Sequence
 
 import torch
 
-from tilewright._cli import build, demo, info
+import tilewright
+from tilewright._cli import build, cache, demo, info
 from tilewright._runtime import native
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tilewright")
+    version = f"tilewright {tilewright.__version__}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in (("info", info), ("demo", demo)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--device", type=_device, help="default: the GPU, if there is one")
     command = commands.add_parser("build", help=build.__doc__, description=build.__doc__)
     command.add_argument("families", nargs="*", type=_family, help="default: all")
+    command = commands.add_parser("cache", help=cache.__doc__, description=cache.__doc__)
+    command.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     args = parser.parse_args(argv)
 
+    if args.command == "cache":
+        return cache.clear() if args.action == "clear" else cache.show()
     if args.command == "build":
         return build.run(args.families or native.families())
     device = args.device or _device("cuda" if torch.cuda.is_available() else "cpu")

@@ -54,9 +54,9 @@ def find(family: str) -> Path:
     return _extension(family, native_cache.find)
 
 
-def build(family: str, *, progress: bool = False) -> Path:
+def build(family: str, *, verbose: bool = False) -> Path:
     """The file that `load` imports, compiled now if need be. Raises `Unavailable` if that fails."""
-    return _extension(family, functools.partial(native_cache.build, progress=progress))
+    return _extension(family, functools.partial(native_cache.build, verbose=verbose))
 
 
 def sources(

@@ -25,6 +25,8 @@ from tilewright._runtime.native_toolchain import BUILD, PIP_NVCC, Headers, Toolc
 
 _FLAGS = "csrc/nvcc.flags"
 _CHECKSUM = "sha256"
+_ENTRY = re.compile(r"\w+-[0-9a-f]{24}")
+_FINISHED_STEP = re.compile(r"\[\d+/\d+\] ")
 
 _log = logging.getLogger("tilewright")
 
@@ -72,7 +74,7 @@ class Sources:
         return sorted(p for p in self.root.glob(f"csrc/{pattern}") if p.suffix in suffixes)
 
 
-# `find`, or `build` with its `progress` given.
+# `find`, or `build` with its `verbose` given.
 Lookup = Callable[[str, Sources, Toolchain], Path]
 
 
@@ -92,17 +94,17 @@ def find(file_name: str, sources: Sources, toolchain: Toolchain) -> Path:
     raise Unavailable(f"its kernels are not compiled yet; run {BUILD}")
 
 
-def build(file_name: str, sources: Sources, toolchain: Toolchain, progress: bool) -> Path:
+def build(file_name: str, sources: Sources, toolchain: Toolchain, verbose: bool) -> Path:
     """The cached extension, compiled first if it is missing or damaged.
 
-    Raises `Unavailable` if that fails.
+    Raises `Unavailable` if that fails. `verbose` also shows all that the compilers say.
     """
 
     def write(extension: Path) -> None:
         work = extension.parent
         units = [*sources.units(), *_write_generated(sources, work)]
         (work / "build.ninja").write_text(_manifest(file_name, units, sources, toolchain))
-        _run_ninja(toolchain.ninja, work, progress)
+        _run_ninja(toolchain.ninja, work, verbose)
 
     return obtain(file_name, sources, toolchain.fingerprint, write)
 
@@ -117,12 +119,25 @@ def obtain(
         if not _is_intact(file):
             with _locked(entry):
                 if not _is_intact(file):
+                    _say(f"compiling {sources.family}'s CUDA kernels into {entry}")
                     _publish(file, write)
     except OSError as error:
         raise Unavailable(
             f"cannot build in {entry}: {error}; set TILEWRIGHT_CACHE_DIR, then run {BUILD}"
         ) from error
     return file
+
+
+def entries() -> list[Path]:
+    """Their folders. Nothing else in `directory()` is ours to remove."""
+    folders = (directory() / "native").glob("*-*")
+    return sorted(folder for folder in folders if _ENTRY.fullmatch(folder.name))
+
+
+def remove(entry: Path) -> None:
+    """After any process that is compiling into it has finished."""
+    with _locked(entry):
+        shutil.rmtree(entry)
 
 
 def _entry(sources: Sources, fingerprint: str) -> Path:
@@ -163,10 +178,22 @@ def _digest(sources: Sources, fingerprint: str) -> str:
 @contextmanager
 def _locked(entry: Path) -> Iterator[None]:
     """The kernel drops the lock when its holder dies, so it is never stale."""
-    entry.mkdir(parents=True, exist_ok=True)
-    with (entry / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    while True:
+        entry.mkdir(parents=True, exist_ok=True)
+        with (entry / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _say(f"waiting for another process, which is using {entry}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.fstat(lock.fileno()).st_nlink:  # or else its holder removed the entry
+                yield
+                return
+
+
+def _say(progress: str) -> None:
+    """Not through the logger, which by default would leave a wait of minutes unexplained."""
+    print(f"tilewright: {progress}", file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -203,12 +230,13 @@ def _shell(words: Iterable[str | Path]) -> str:
     return shlex.join(map(str, words)).replace("$", "$$")
 
 
-def _run_ninja(ninja: Path, work: Path, progress: bool) -> None:
+def _run_ninja(ninja: Path, work: Path, verbose: bool) -> None:
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     log = []
     with subprocess.Popen(
         [ninja, "-j", jobs],
         cwd=work,
+        env=os.environ | {"NINJA_STATUS": "[%f/%t] "},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -216,7 +244,9 @@ def _run_ninja(ninja: Path, work: Path, progress: bool) -> None:
     ) as process:
         for line in process.stdout or ():
             log.append(line)
-            if progress:
+            if _FINISHED_STEP.match(line):
+                _say(line.rstrip())
+            elif verbose:
                 print(line, end="", file=sys.stderr, flush=True)
     if process.returncode:
         raise CompileFailed(first_error(log))

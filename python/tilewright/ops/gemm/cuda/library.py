@@ -26,9 +26,9 @@ def prebuilt() -> Path:
     return path
 
 
-def build_prebuilt(*, progress: bool = False) -> Path:
+def build_prebuilt(*, verbose: bool = False) -> Path:
     """Compiles the library of `PREBUILT` if need be. Raises `Unavailable` if that fails."""
-    path = _prebuilt(partial(native_cache.build, progress=progress))
+    path = _prebuilt(partial(native_cache.build, verbose=verbose))
     prebuilt.cache_clear()
     return path
 
@@ -64,7 +64,7 @@ def _cubin_of(kernel: Kernel) -> bytes:
 @Memo
 def _library_of(kernel: Kernel) -> ctypes.CDLL:
     """For a kernel that no config names, in a source install that has not built them all."""
-    build = partial(native_cache.build, progress=False)
+    build = partial(native_cache.build, verbose=False)
     return _open(_cached(build, [kernels.source([kernel])]))
 
 
