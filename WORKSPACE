@@ -41,7 +41,7 @@ cann(name = "cann")
         name = name,
         requirements = "//third_party/%s:requirements.txt" % name,
     )
-    for name in ("newest", "vllm", "vllm_newest")
+    for name in ("newest", "sglang", "vllm", "vllm_newest")
 ]
 
 environment(

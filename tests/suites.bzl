@@ -130,12 +130,12 @@ def oldest_test(name, srcs):
         deps = _EVERY_FAMILY,
     )
 
-def vllm_test(name, python):
-    """Runs on vLLM's own Python and torch. Wildcards and suites leave it out, and fetch nothing."""
+def wheel_test(name, engine, python):
+    """Runs on an engine's own Python and torch. Wildcards and suites leave it out, and fetch nothing."""
     pytest_test(
         name = name,
         timeout = "eternal",
-        srcs = native.glob(["integrations/vllm/wheel/*_test.py"]),
+        srcs = native.glob(["integrations/%s/wheel/*_test.py" % engine]),
         device = "cpu",
         env = {"OMP_NUM_THREADS": "1"},
         python = python,
