@@ -1,5 +1,6 @@
-"""Spares Triton's interpreter the half of its time that changes no result."""
+"""Changes to Triton's interpreter: less repeated work, and what engines' kernels need of it."""
 
+import ast
 from dataclasses import replace
 
 from triton.runtime import interpreter
@@ -24,3 +25,11 @@ def skip_repeated_work():
         restore(scope)
 
     interpreter._patch_lang, interpreter._LangPatchScope.restore = patch_once, end_launch
+
+
+def count_in_tensors(transformer, loop):
+    """The interpreter counts in Python's ints, which have no `to`. An assignment converts one."""
+    if ast.unparse(loop.iter).startswith(("range(", "tl.range(")):
+        name = loop.target.id
+        loop.body.insert(0, ast.copy_location(ast.parse(f"{name} = {name}").body[0], loop))
+    return transformer.generic_visit(loop)

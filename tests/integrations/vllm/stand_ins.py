@@ -3,7 +3,6 @@
 The wheel has no compiled CPU kernels, so PyTorch stands in for them. Triton's run interpreted.
 """
 
-import ast
 import functools
 import runpy
 from itertools import pairwise
@@ -18,6 +17,7 @@ from triton.runtime.interpreter import ASTTransformer
 from kernels.gated_delta_rule.reference import gated_delta_rule
 from kernels.gemm.experts_reference import gated_activation
 from kernels.gemm.quantize_reference import quantize_fp8
+from tests.harness.interpreter import count_in_tensors
 from tests.integrations.vllm.linear_stand_ins import stand_in_for_quantised_layers
 from tilewright._runtime import triton_support
 
@@ -34,7 +34,7 @@ def register():
     from vllm.v1.sample.ops import topk_topp_sampler
 
     triton_support.INTERPRETING = False  # our ops take the torch back end, which is far quicker
-    ASTTransformer.visit_For = _count_in_tensors
+    ASTTransformer.visit_For = count_in_tensors
     numpy.nanargmax = numpy.argmax  # a profiling run samples from memory that nothing has written
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
@@ -189,14 +189,6 @@ def _keeping_compilation(update_config):
         config.compilation_config.mode = mode
 
     return classmethod(update)
-
-
-def _count_in_tensors(transformer, loop):
-    """The interpreter counts in Python's ints, which have no `to`. An assignment converts one."""
-    if ast.unparse(loop.iter).startswith(("range(", "tl.range(")):
-        name = loop.target.id
-        loop.body.insert(0, ast.copy_location(ast.parse(f"{name} = {name}").body[0], loop))
-    return transformer.generic_visit(loop)
 
 
 def plain_linear(layer, remove_weight):

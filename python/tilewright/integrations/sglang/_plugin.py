@@ -19,7 +19,13 @@ from tilewright.integrations.sglang._report import report
 _BEFORE_LOADING: dict[str, str] = {}
 # Each part's `adopt(model, patches)`, which runs on each loaded model before any graph is captured.
 # It yields a `Part` for each layer of its kind, served or not.
-_AFTER_LOADING: dict[str, str] = {}
+_AFTER_LOADING: dict[str, str] = {
+    "the delta net": "_delta_net.adoption:adopt",
+    "QK-norm + RoPE": "_qknorm_rope.adoption:adopt",
+    "the indexer": "_indexer.adoption:adopt",
+    "fp8 products": "_block_fp8.linear:adopt",
+    "the experts": "_block_fp8.experts:adopt",
+}
 
 _patches = Patches()
 _installed: set[str] = set()

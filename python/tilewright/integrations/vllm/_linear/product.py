@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from tilewright import gemm, quantize_fp8
+from tilewright.integrations._block_fp8 import beats_deep_gemm
 from tilewright.integrations.vllm._linear import judging
 
 # Measured on an H200, on Qwen3's projections, each between other kernels as in an engine.
 _FP8_ROWS_AGAINST_CUTLASS = range(17, 449)
-
-
-def _beats_deep_gemm(rows: int, k: int) -> bool:
-    return rows < 32 or (rows <= 256 and k >= 12288)
 
 
 def multiply(
@@ -40,7 +37,7 @@ def _by_block(x: Tensor, b: Tensor, scale_b: Tensor, power_of_two: bool, deep_ge
     a, scale_a = quantize_fp8(
         x, power_of_two=power_of_two, activation=activation, backend=judging.BACKEND
     )
-    if not deep_gemm or _beats_deep_gemm(*a.shape):
+    if not deep_gemm or beats_deep_gemm(*a.shape):
         return multiply(a, b, scale_a, scale_b, None, x.dtype)
     y = _new_result(x, b, x.dtype)
     torch.ops.vllm.fp8_gemm_nt_op(a, scale_a, b.T, scale_b.T, y, power_of_two)

@@ -1,0 +1,55 @@
+"""What the parts that take over a model's own layers share."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from copy import copy
+from typing import Any, TypeVar
+
+import torch
+from sglang.srt.runtime_context import get_exec
+from torch import nn
+
+from tilewright.integrations.sglang._report import report
+
+_Entry = TypeVar("_Entry")
+
+BACKEND = "cuda"  # nothing shows our other back ends to beat SGLang's kernels
+
+
+def obstacle(device: torch.device) -> str | None:
+    """What keeps every such layer with SGLang."""
+    mode = get_exec().deterministic
+    if mode.enable_deterministic_inference or mode.rl_on_policy_target:
+        return "in deterministic inference, they keep SGLang's own bits"
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    if BACKEND == "cuda" and not is_hopper:
+        return "the device is not a Hopper GPU"
+    return None
+
+
+class Trials:
+    """Of one part in one model. Only the first layer of each kind is tried."""
+
+    def __init__(self, part: str) -> None:
+        self._part = part
+        self._obstacles: dict[Hashable, str | None] = {}
+
+    def obstacle(self, kind: Hashable, trial: Callable[[], None]) -> str | None:
+        if kind not in self._obstacles:
+            self._obstacles[kind] = report.obstacle_to(self._part, trial)
+        return self._obstacles[kind]
+
+
+def find(model: nn.Module, table: Mapping[str, _Entry]) -> Iterator[tuple[Any, _Entry]]:
+    """Each layer that has or inherits a method that the table names, as `Class.method`."""
+    for layer in model.modules():
+        for name, entry in table.items():
+            method: Callable[..., Any] | None = getattr(type(layer), name.partition(".")[2], None)
+            if getattr(method, "__qualname__", None) == name:
+                yield layer, entry
+
+
+def altered(original: Any, **attributes: Any) -> Any:
+    """A shallow copy for a trial. A module's own parameters and children are only shadowed."""
+    stand_in = copy(original)
+    vars(stand_in).update(attributes)
+    return stand_in
