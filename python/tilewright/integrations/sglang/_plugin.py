@@ -16,10 +16,14 @@ from tilewright.integrations._report import Part
 from tilewright.integrations.sglang._report import report
 
 # Each part's `install(patches)`, which runs once, before the first model is built.
-_BEFORE_LOADING: dict[str, str] = {}
+_BEFORE_LOADING = {
+    "LoRA": "_lora.adoption:install",
+}
 # Each part's `adopt(model, patches)`, which runs on each loaded model before any graph is captured.
 # It yields a `Part` for each layer of its kind, served or not.
-_AFTER_LOADING: dict[str, str] = {}
+_AFTER_LOADING = {
+    "LoRA": "_lora.adoption:adopt",
+}
 
 _patches = Patches()
 _installed: set[str] = set()

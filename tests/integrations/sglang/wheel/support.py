@@ -19,6 +19,7 @@ os.environ |= {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
 }
 
 from sglang.srt import plugins, runtime_context
