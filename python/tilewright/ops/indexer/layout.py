@@ -1,7 +1,7 @@
 """The packed weights that the `cuda` and `triton` back ends both read.
 
 They are K-major, and are padded with zeros: each head to `width` values, the head weights
-to `head_columns`, and K to a `pitch`.
+to `head_columns`, and K to a `pitch`. A weight that already lies so is not copied.
 """
 
 import torch
@@ -22,10 +22,10 @@ def pack(w: Plain) -> list[Tensor]:
     unused = w.wk.new_zeros(head_dim, head_dim)
     hadamards = torch.stack([unused if h is None else h.T for h in (w.hadamard_q, w.hadamard_k)])
     return [
-        torch.cat([of_keys, of_heads]),
+        _joined(of_keys, of_heads),
         _padded(w.w_qb.T.unflatten(0, (heads, head_dim)), heads, padded_dim, pitch(rank)),
         _scales(w),
-        _padded(torch.stack([w.ln_gamma.float(), w.ln_beta.float()]), 2, padded_dim),
+        _joined(*(_padded(row.float()[None], 1, padded_dim) for row in (w.ln_gamma, w.ln_beta))),
         _padded(hadamards, 2, padded_dim, padded_dim),
     ]
 
@@ -52,12 +52,22 @@ def _scales(w: Plain) -> Tensor:
     if w.w_qb_scale is None:
         return w.wk.new_zeros(1, 1, dtype=torch.float32)
     if is_fp8(w):
-        return w.w_qb_scale.T.clone(memory_format=torch.contiguous_format)
+        return _padded(w.w_qb_scale.T, *w.w_qb_scale.T.shape)
     heads, head_dim = w.w_proj.shape[1], w.wk.shape[1]
-    return _padded(w.w_qb_scale.view(heads, head_dim), heads, width(head_dim))
+    return _padded(w.w_qb_scale.reshape(heads, head_dim), heads, width(head_dim))
 
 
 def _padded(tensor: Tensor, *shape: int) -> Tensor:
+    if tensor.shape == shape and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor.flatten().view(shape)  # an axis of one may have had any stride
     result = tensor.new_zeros(shape)
     result[tuple(map(slice, tensor.shape))] = tensor
     return result
+
+
+def _joined(upper: Tensor, lower: Tensor) -> Tensor:
+    """The rows of two contiguous matrices."""
+    in_one_storage = upper.untyped_storage().data_ptr() == lower.untyped_storage().data_ptr()
+    if in_one_storage and upper.data_ptr() + upper.nbytes == lower.data_ptr():
+        return upper.as_strided((len(upper) + len(lower), upper.shape[1]), upper.stride())
+    return torch.cat([upper, lower])

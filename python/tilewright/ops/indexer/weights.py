@@ -52,6 +52,7 @@ class IndexerWeights:
         hadamard_q: Tensor | None,
         hadamard_k: Tensor | None,
         *,
+        copy: bool = True,
         backend: str | None = None,
     ) -> "IndexerWeights":
         """Copy the weights, on their device, for the first back end that takes them.
@@ -60,15 +61,20 @@ class IndexerWeights:
         block of 128 by 128, or bf16 with None. `wk` [hidden, d] and `w_proj` [hidden, n] are bf16,
         and `ln_gamma` and `ln_beta` [d] bf16 or fp32. Each Hadamard matrix is any bf16 [d, d], or
         None for no product. Later changes to these have no effect.
+
+        With `copy=False`, calls read these very tensors, which must lie as the back end needs them.
         """
         check = Checker(_NAME)
         check.backend(backend)
+        check.flag("copy", copy)
         given = Plain(w_qb, w_qb_scale, wk, w_proj, ln_gamma, ln_beta, hadamard_q, hadamard_k)
         validate.weights(check, given)
-        plain = Plain._make(map(_compact_copy, given))
+        plain = Plain._make(_taken(tensor, copy) for tensor in given)
         layout, packed = first_to_serve(
             _NAME, _PACKERS, backend, wk.device, lambda name: _PACKERS[name](plain)
         )
+        if packed and not copy:
+            _require_in_place(check, plain, layout, packed)
         return cls(plain, layout, packed)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -87,5 +93,16 @@ class IndexerWeights:
         )
 
 
-def _compact_copy(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach().clone(memory_format=torch.contiguous_format)
+def _taken(tensor: Tensor | None, copy: bool) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor.detach().clone(memory_format=torch.contiguous_format) if copy else tensor.detach()
+
+
+def _require_in_place(check: Checker, plain: Plain, layout: str, packed: list[Tensor]) -> None:
+    for name, tensor in plain._asdict().items():
+        if tensor is not None and not any(
+            0 <= tensor.data_ptr() - one.data_ptr() < one.nbytes for one in packed
+        ):
+            expected = f"laid out as the {layout} back end reads it, if copy is False"
+            check.wrong_value(name, expected, "a tensor that would have to be copied")
