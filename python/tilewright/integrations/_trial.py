@@ -29,9 +29,9 @@ class Normal:
         return values.to(self._device, dtype or self._dtype)
 
 
-def require_close(what: str, ours: Tensor, theirs: Tensor) -> None:
+def require_close(what: str, ours: Tensor, theirs: Tensor, tolerance: float = _TOLERANCE) -> None:
     """Holds each slice along the first axis to the tolerance. Zeros must be exact."""
     ours, theirs = (tensor.double().reshape(len(tensor), -1) for tensor in (ours, theirs))
-    if not ((ours - theirs).norm(dim=1) <= _TOLERANCE * theirs.norm(dim=1)).all():
+    if not ((ours - theirs).norm(dim=1) <= tolerance * theirs.norm(dim=1)).all():
         error = float((ours - theirs).norm() / theirs.norm())
         raise Incompatible(f"{what} differs from ours by {error:.0%}")

@@ -148,7 +148,7 @@ def _look_at_loaded_models() -> None:
             _fuse_linear_layers(model)
             delta_net.take_over(model)
             kda.adopt(model, _patches.patch)
-            indexer.adopt(model, _patches.patch)
+            indexer.adopt(model, _patches)
             summarise(model)
         return result
 

@@ -37,16 +37,18 @@ class Selection:
         self._batch: batch.Batch | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        return self.serve(dict(zip(self._parameters, args, strict=False)) | kwargs)
+
+    def serve(self, given: dict[str, Any]) -> Any:
         step = get_forward_context().attn_metadata
         if not isinstance(step, dict):  # a dummy run, in which vLLM reserves more than we need
-            return self.theirs(*args, **kwargs)
+            return self._decline(given)
         metadata = step[given["k_cache_prefix"]]
         if not metadata.decode and metadata.max_seq_len <= given["topk_tokens"]:
-            return self.theirs(*args, **kwargs)  # its attention is then dense, and it does nothing
+            return self._decline(given)  # its attention is then dense, and it does nothing
         if why := obstacle(given) or batch.obstacle(metadata):
             report.say_once(f"tilewright leaves the indexer to vLLM in a step where {why}")
-            return self.theirs(*args, **kwargs)
+            return self._decline(given)
         return self.select(given, metadata)
 
     def select(self, given: dict[str, Any], metadata: Any) -> Any:
@@ -60,6 +62,10 @@ class Selection:
             tilewright.indexer_topk(*queries, pages, None, table, lengths, bounds, top_k, out=out)
         current.exchange(indices, top_k)
         return indices
+
+    def _decline(self, given: dict[str, Any]) -> Any:
+        """vLLM's prolog would have cleared the buffer for it, but ours does not."""
+        return self.theirs(**given | {"skip_topk_buffer_clear": False})
 
 
 def obstacle(given: dict[str, Any]) -> str | None:
