@@ -1,4 +1,4 @@
-"""The serving benchmark, with PEFT standing in for vLLM."""
+"""The serving benchmark, with PEFT standing in for the engine."""
 
 import argparse
 import json
@@ -23,16 +23,16 @@ TINY_DELTA_NET = {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
 
 
 class PeftEngine:
-    """Answers from the files that vLLM would load. Its clock gives each token a millisecond."""
+    """Answers from the files that engines load. Its clock gives each token a millisecond."""
 
     fault = None
 
-    def __init__(self, folder, *, plugin):
+    def __init__(self, folder, *, plugin, driver):
         self.plugin, self.timed = plugin, 0
 
     def start(self, folder, options):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.adapters = options.get("max_loras", 0)
+        self.adapters = options.get("max_loras") or len(options.get("lora_paths", ()))
         for adapter in range(1, self.adapters + 1):
             path, name = adapter_folder(folder, adapter), str(adapter)
             if adapter == 1:
@@ -74,14 +74,15 @@ class PeftEngine:
 
 @pytest.fixture
 def run(monkeypatch, tmp_path, device):
-    def run(name, adapters, layers=1, rounds=1, format=None, **sizes):
+    def run(name, adapters, layers=1, rounds=1, format=None, engine="vllm", **sizes):
         preset = model.PRESETS[name]
         monkeypatch.setitem(
             model.PRESETS, name, preset._replace(config=preset.config | TINY | sizes)
         )
         given = {"layers": layers, "adapters": adapters, "rank": 8, "rounds": rounds, "option": []}
         return main.run(
-            argparse.Namespace(model=name, format=format, out=tmp_path, **given), device
+            argparse.Namespace(model=name, engine=engine, format=format, out=tmp_path, **given),
+            device,
         )
 
     monkeypatch.setattr(main, "Engine", PeftEngine)
@@ -89,8 +90,9 @@ def run(monkeypatch, tmp_path, device):
     return run
 
 
-def test_right_engines_are_timed_beside_the_floor(run):
-    rows = run("llama3-8b", adapters=2)
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_right_engines_are_timed_beside_the_floor(run, engine):
+    rows = run("llama3-8b", adapters=2, engine=engine)
     assert list(rows) == [main.FLOOR, main.OFF, main.ON]
     assert all(row.max_error < 1e-3 for row in rows.values())
     assert rows[main.OFF][:2] == pytest.approx((1000, 1000))
@@ -161,7 +163,8 @@ def test_bad_options_are_refused(bad, capsys):
     assert bad[0].partition("=")[0] in capsys.readouterr().err
 
 
-def test_it_says_when_there_is_no_vllm(monkeypatch):
+@pytest.mark.parametrize(("option", "name"), [([], "vLLM"), (["--engine=sglang"], "SGLang")])
+def test_it_says_when_there_is_no_engine(monkeypatch, option, name):
     monkeypatch.setattr(main, "find_spec", lambda name: None)
-    with pytest.raises(SystemExit, match="has no vLLM"):
-        main.main(["llama3-8b"])
+    with pytest.raises(SystemExit, match=f"has no {name}"):
+        main.main(["llama3-8b", *option])

@@ -1,4 +1,4 @@
-"""Tokens a second in the installed vLLM, with tilewright's plug-in off and on."""
+"""Tokens a second in the installed vLLM or SGLang, with tilewright's plug-in off and on."""
 
 import argparse
 import json
@@ -15,18 +15,23 @@ from typing import Any
 import torch
 
 from tools.serve_bench import workload
+from tools.serve_bench.driver import Driver
 from tools.serve_bench.engine import Engine
 from tools.serve_bench.formats import FORMATS
 from tools.serve_bench.measure import Checks, Contender, Row, Wrong, measure
+from tools.serve_bench.sglang_driver import Sglang
+from tools.serve_bench.vllm_driver import Vllm
 
+_DRIVERS: dict[str, type[Driver]] = {"vllm": Vllm, "sglang": Sglang}
 _MODELS = ("llama3-8b", "qwen3-8b", "qwen3.5-4b", "qwen3-30b-a3b")
 FLOOR, OFF, ON = "no adapters", "plug-in off", "plug-in on"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
-    if not find_spec("vllm"):
-        sys.exit(f"serve_bench: {sys.executable} has no vLLM. Run this with a Python that has")
+    if not find_spec(arguments.engine):
+        missing = _DRIVERS[arguments.engine].name
+        sys.exit(f"serve_bench: {sys.executable} has no {missing}. Run this with a Python that has")
     if not torch.cuda.is_available():
         sys.exit("serve_bench: it needs a GPU, and torch finds none")
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -34,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         rows = run(arguments, torch.device("cuda"))
     except Wrong as fault:
         sys.exit(f"serve_bench: {fault}. The engines' logs are in {arguments.out}")
-    versions = ", ".join(f"{name} {version(name)}" for name in ("vllm", "torch", "triton"))
+    packages = arguments.engine, "torch", "triton"
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
     setting = f"{arguments.model} on {torch.cuda.get_device_name()}, with {versions}"
     print(setting, "", table(rows), sep="\n")
     names = "format", "layers", "adapters", "rank", "option"
@@ -45,9 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
-    from tools.serve_bench.model import PRESETS, RandomModel  # needs vLLM's transformers
+    from tools.serve_bench.model import PRESETS, RandomModel  # needs the engine's transformers
 
-    preset = PRESETS[arguments.model]
+    preset, driver = PRESETS[arguments.model], _DRIVERS[arguments.engine]
     if arguments.adapters is None:
         arguments.adapters = 0 if arguments.format else preset.adapters
     arguments.layers = arguments.layers or preset.layers
@@ -61,7 +67,7 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
             own.mkdir()
             (own / "log").touch()
             stack.callback(shutil.copy, own / "log", arguments.out / f"{own.name}.log")
-            engine = stack.enter_context(closing(Engine(own, plugin=name == ON)))
+            engine = stack.enter_context(closing(Engine(own, plugin=name == ON, driver=driver)))
             contenders[name] = Contender(engine, workload.Workload(adapters), name == ON)
 
         _say("Writing the model")
@@ -73,7 +79,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
         _say("Starting the engines, which takes minutes")
         starts = {}
         for name, adapters in sides.items():
-            options = _options(preset.cache_gib, adapters, arguments.rank) | dict(arguments.option)
+            options = driver.options(folder / "model", preset.cache_gib, adapters, arguments.rank)
+            options |= dict(arguments.option)
             starts[name] = contenders[name].engine.start(folder / "model", options)
         for name, start in starts.items():
             if error := start.exception():
@@ -83,19 +90,6 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
         only_gemms = not arguments.adapters and arguments.model != "qwen3.5-4b"
         checks = Checks(quantised=bool(arguments.format), only_gemms=only_gemms)
         return measure(contenders, model, arguments.rounds, checks)
-
-
-def _options(cache_gib: int, adapters: int, rank: int) -> dict[str, Any]:
-    """vLLM's defaults, but that the engines share the GPU and capture only the graphs they use."""
-    lora = {"enable_lora": True, "max_loras": adapters, "max_lora_rank": rank}
-    return {
-        "skip_tokenizer_init": True,
-        "kv_cache_memory_bytes": cache_gib << 30,
-        "gpu_memory_utilization": 0.02,  # only has to be free, since the cache's size is given
-        "max_num_seqs": workload.DECODE_SEQUENCES,
-        "max_num_batched_tokens": 8192,  # as under `vllm serve`
-        **(lora if adapters else {}),
-    }
 
 
 def table(rows: dict[str, Row]) -> str:
@@ -121,6 +115,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="serve_bench", description=__doc__)
     add = parser.add_argument
     add("model", choices=_MODELS, help="its sizes, with random weights")
+    add("--engine", choices=_DRIVERS, default="vllm")
     add("--format", choices=FORMATS, help="of the checkpoint: by default bf16")
     add("--layers", type=_positive, help="by default all, or 8 with experts")
     add("--adapters", type=_natural, help="by default 16, or none for Qwen3.5 or with --format")
@@ -132,7 +127,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         action="append",
         default=[],
         metavar="NAME=JSON",
-        help="for vllm.LLM",
+        help="for vllm.LLM or sglang.Engine",
     )
     add("--out", type=Path, default=Path("results"), help="for serve.json and the engines' logs")
     arguments = parser.parse_args(argv)
@@ -140,7 +135,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if is_plain and arguments.adapters == 0:
         parser.error(f"with --adapters 0, the plug-in has nothing to serve in {arguments.model}")
     if arguments.format == "int8-zeros" and not arguments.adapters:
-        parser.error("the plug-in leaves int8 with zero points to vLLM")
+        parser.error("the plug-in leaves int8 with zero points to the engine")
     return arguments
 
 

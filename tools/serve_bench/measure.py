@@ -86,7 +86,7 @@ def _check_kernels(name: str, contender: Contender, checks: Checks) -> None:
         ("prefill", ["prefill"], load.prefill()),
         ("decode", ["decode", "step"], load.decode(4)),
     ]
-    if checks.only_gemms:  # a long prompt's may stay with vLLM
+    if checks.only_gemms:  # a long prompt's may stay with the engine
         phases = [("decode", ["gemm"], load.decode(4))]
     for phase, words, requests in phases:
         ours = [kernel for kernel in engine.kernels(requests) if "tilewright" in kernel]
