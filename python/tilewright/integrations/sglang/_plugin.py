@@ -4,6 +4,7 @@ This runs in every process of a server, but only those that load a model import 
 `HookRegistry` cannot undo a hook, so `Patches` makes the changes.
 """
 
+import logging
 from functools import partial, wraps
 from pkgutil import resolve_name
 from typing import Any
@@ -59,6 +60,9 @@ def _install_parts(device: str) -> None:
     from sglang.srt.platforms import current_platform
     from sglang.srt.runtime_context import get_exec
 
+    if not report.log.isEnabledFor(logging.INFO):  # `sglang.Engine` shows only errors by default
+        _patches.callback(report.log.setLevel, report.log.level)
+        report.log.setLevel(logging.INFO)
     if not (current_platform.is_cuda() or device == "cpu"):
         raise Incompatible(f"its platform is {type(current_platform).__name__}")
     if get_exec().deterministic.enable_deterministic_inference:

@@ -14,6 +14,8 @@ from tilewright._runtime import modes
 
 Form = Callable[..., Tensor]
 
+FUSED_DTYPE = torch.bfloat16  # in which `lora_linear` has fused kernels
+
 
 def apart(
     layer: Any,
@@ -54,7 +56,7 @@ def can_fuse(layer: Any) -> bool:
         and base.weight.shape == (b.shape[1], a.shape[2])
         and base.weight.is_contiguous()
         and base.weight.device == a.device  # or else it is offloaded
-        and base.weight.dtype == a.dtype == torch.bfloat16  # in which the op has fused kernels
+        and base.weight.dtype == a.dtype == FUSED_DTYPE
     )
 
 
