@@ -4,6 +4,7 @@ This runs in every process of a server, but only those that load a model import 
 `HookRegistry` cannot undo a hook, so `Patches` makes the changes.
 """
 
+import logging
 from functools import partial, wraps
 from pkgutil import resolve_name
 from typing import Any
@@ -16,10 +17,13 @@ from tilewright.integrations._report import Part
 from tilewright.integrations.sglang._report import report
 
 # Each part's `install(patches)`, which runs once, before the first model is built.
-_BEFORE_LOADING: dict[str, str] = {}
+_BEFORE_LOADING = {
+    "LoRA": "_lora.adoption:install",
+}
 # Each part's `adopt(model, patches)`, which runs on each loaded model before any graph is captured.
 # It yields a `Part` for each layer of its kind, served or not.
-_AFTER_LOADING: dict[str, str] = {
+_AFTER_LOADING = {
+    "LoRA": "_lora.adoption:adopt",
     "the delta net": "_delta_net.adoption:adopt",
     "QK-norm + RoPE": "_qknorm_rope.adoption:adopt",
     "the indexer": "_indexer.adoption:adopt",
@@ -61,6 +65,9 @@ def _install_parts(device: str) -> None:
     from sglang.srt.platforms import current_platform
     from sglang.srt.runtime_context import get_exec
 
+    if not report.log.isEnabledFor(logging.INFO):  # `sglang.Engine` shows only errors by default
+        _patches.callback(report.log.setLevel, report.log.level)
+        report.log.setLevel(logging.INFO)
     if not (current_platform.is_cuda() or device == "cpu"):
         raise Incompatible(f"its platform is {type(current_platform).__name__}")
     if get_exec().deterministic.enable_deterministic_inference:
