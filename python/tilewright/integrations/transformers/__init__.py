@@ -9,6 +9,7 @@ from torch import nn
 
 from tilewright._runtime.checks import Checker
 from tilewright.integrations._compatibility import Notes
+from tilewright.integrations._obstacles import replaced
 from tilewright.integrations.transformers._attention import (
     Attention,
     MropeAttention,
@@ -21,7 +22,7 @@ from tilewright.integrations.transformers._delta_net import (
 )
 from tilewright.integrations.transformers._indexer import Indexer
 from tilewright.integrations.transformers._packing import unwatch_positions, watch_positions
-from tilewright.integrations.transformers._patch import Patch, install, replaced, uninstall
+from tilewright.integrations.transformers._patch import Patch, install, uninstall
 
 __all__ = ["accelerate", "restore"]
 

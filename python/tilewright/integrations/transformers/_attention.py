@@ -15,8 +15,8 @@ from tilewright.integrations._compatibility import (
     refuse,
     require_close,
 )
+from tilewright.integrations._rebind import rebind
 from tilewright.integrations.transformers._patch import Patch
-from tilewright.integrations.transformers._rebind import rebind
 from tilewright.integrations.transformers._rotation import DeferredNorm, NormStyle, Rotation
 
 _ROTATE = "apply_rotary_pos_emb"

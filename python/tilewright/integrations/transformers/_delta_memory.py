@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tilewright.integrations.transformers._patch import in_a_graph
+from tilewright.integrations._obstacles import in_a_graph
 
 HISTORY = 3  # of the four raw inputs in the cache, those that any convolution reads again
 

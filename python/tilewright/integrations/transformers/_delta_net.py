@@ -11,12 +11,13 @@ from torch import Tensor
 from tilewright import GATED_DELTA_MAX_HEAD_DIM
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline, Incompatible, named_parameters, refuse
+from tilewright.integrations._obstacles import GRADIENTS, common_obstacle, hooked
+from tilewright.integrations._rebind import redecorate
 from tilewright.integrations.transformers import _delta_trial
 from tilewright.integrations.transformers._delta_core import TAPS, Core, Projections
 from tilewright.integrations.transformers._delta_memory import Memory
 from tilewright.integrations.transformers._packing import BOUNDS, STARTS
-from tilewright.integrations.transformers._patch import GRADIENTS, Patch, common_obstacle, hooked
-from tilewright.integrations.transformers._rebind import redecorate
+from tilewright.integrations.transformers._patch import Patch
 
 
 class DeltaNet(Patch):

@@ -15,7 +15,8 @@ from tilewright.integrations._compatibility import (
     named_parameters,
     require_close,
 )
-from tilewright.integrations.transformers._rebind import rebind, reference
+from tilewright.integrations._rebind import rebind
+from tilewright.integrations.transformers._reference import reference
 
 Forward = Callable[..., Any]
 

@@ -17,8 +17,9 @@ from tilewright.integrations._compatibility import (
     mentioned_names,
     named_parameters,
 )
+from tilewright.integrations._obstacles import common_obstacle
 from tilewright.integrations.transformers._indexer_masks import Counts, DenseMask, Mask
-from tilewright.integrations.transformers._patch import Patch, common_obstacle
+from tilewright.integrations.transformers._patch import Patch
 
 _PAGE = 64
 _INPUTS = ("hidden_states", "q_resid", "position_embeddings", "attention_mask")

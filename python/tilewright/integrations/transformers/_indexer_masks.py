@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.integrations.transformers._patch import in_a_graph
+from tilewright.integrations._obstacles import in_a_graph
 
 _HIDDEN = -9000  # callers hide keys by -1e4, which bf16 rounds up, or by anything lower
 

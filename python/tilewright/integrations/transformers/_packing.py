@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from tilewright.integrations.transformers._patch import in_a_graph
+from tilewright.integrations._obstacles import in_a_graph
 
 BOUNDS = "cu_seq_lens_q"
 STARTS = "tilewright_sample_starts"  # the keyword of a bool [B, T], in place of bounds

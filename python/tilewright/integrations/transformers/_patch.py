@@ -6,15 +6,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tilewright.integrations._compatibility import Incompatible, Notes, trial
-
-GRADIENTS = "it needs gradients; use torch.no_grad() for inference"
-
-# Under a device map, `forward` moves tensors and then calls this attribute.
-_BEHIND_DEVICE_MAP = "_old_forward"
+from tilewright.integrations._obstacles import BEHIND_DEVICE_MAP, forward_slot
 
 
 class Patch(ABC):
@@ -77,50 +72,14 @@ class _Forward:
 
 
 def install(patch: Patch, layer: nn.Module) -> None:
-    vars(layer).update(patch.attributes(layer), **{_slot(layer): _Forward(patch, layer)})
+    vars(layer).update(patch.attributes(layer), **{forward_slot(layer): _Forward(patch, layer)})
 
 
 def uninstall(layer: nn.Module) -> None:
     state = vars(layer)
-    for slot in ("forward", _BEHIND_DEVICE_MAP):
+    for slot in ("forward", BEHIND_DEVICE_MAP):
         if isinstance(state.get(slot), _Forward):
             for name in state.pop(slot).patch.attributes(layer):
                 state.pop(name, None)
-            if slot == _BEHIND_DEVICE_MAP:
+            if slot == BEHIND_DEVICE_MAP:
                 state[slot] = MethodType(type(layer).forward, layer)
-
-
-def replaced(module: nn.Module) -> bool:
-    """Whether its forward is another than its class's. A device map's only moves tensors."""
-    forward = getattr(module, _slot(module))
-    return not (isinstance(forward, MethodType) and forward.__func__ is type(module).forward)
-
-
-def hooked(module: nn.Module) -> bool:
-    """Whether to skip the module would be to skip someone's code."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or replaced(module)
-
-
-def common_obstacle(x: Tensor, *others: Tensor | None) -> str | None:
-    """Why no op of ours can take these tensors, if none can."""
-    tensors = [x, *(tensor for tensor in others if tensor is not None)]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return GRADIENTS
-    if x.device.type == "meta" or x.numel() == 0:
-        return "its inputs have no values"
-    if any(tensor.device != x.device for tensor in tensors):
-        return "its weights or states are offloaded"
-    if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
-        return "its tensors are sharded or wrapped"
-    return None
-
-
-def in_a_graph(tensor: Tensor) -> bool:
-    """A compiled or a CUDA graph can neither read a tensor back, nor follow it to a new address."""
-    return torch.compiler.is_compiling() or (
-        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    )
-
-
-def _slot(module: nn.Module) -> str:
-    return _BEHIND_DEVICE_MAP if hasattr(module, _BEHIND_DEVICE_MAP) else "forward"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tilewright import QKNORM_ROPE_MAX_HEAD_DIM, qknorm_rope
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
-from tilewright.integrations.transformers._patch import common_obstacle, hooked
+from tilewright.integrations._obstacles import common_obstacle, hooked
 
 
 class NormStyle(NamedTuple):

@@ -1,15 +1,12 @@
-"""Copies a function of transformers, so that a few names in it mean something of ours.
+"""Copies a function of an engine, so that a few names in it mean something of ours.
 
-transformers has no registry for the functions that a layer calls, short of kernels on the Hub, and
-to set them in its modules would change every model in the process.
+transformers and diffusers have no registry for the functions that a layer calls, short of kernels
+on the Hub, and to set them in their modules would change every model in the process.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
 from types import CellType, FunctionType
 from typing import Any
-
-from torch import nn
 
 from tilewright.integrations._compatibility import Incompatible
 
@@ -46,17 +43,6 @@ def redecorate(function: Any, replace: Callable[[Any], Callable[..., Any]]) -> C
     copy = CellType(redecorate(inner, replace))
     closure = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
     return _like(function, function.__code__, function.__globals__, closure)
-
-
-def reference(function: Any) -> Any:
-    """The plain PyTorch behind a function that transformers may hand to a package or to the Hub."""
-    if isinstance(function, nn.Module):  # as the package `kernels` wraps it
-        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
-    return inspect.unwrap(function, stop=_is_foreign)
-
-
-def _is_foreign(function: Any) -> bool:
-    return not function.__globals__["__name__"].startswith("transformers.")
 
 
 def _like(function: Any, code: Any, namespace: dict[str, Any], closure: Any) -> FunctionType:
