@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from tilewright.integrations._compatibility import (
     Decline,
+    Incompatible,
     mentioned_names,
     named_parameters,
     refuse,
@@ -17,7 +18,7 @@ from tilewright.integrations._compatibility import (
 )
 from tilewright.integrations._rebind import rebind
 from tilewright.integrations.transformers._patch import Patch
-from tilewright.integrations.transformers._rotation import DeferredNorm, NormStyle, Rotation
+from tilewright.integrations.transformers._rotation import PLAIN, DeferredNorm, NormStyle, Rotation
 
 _ROTATE = "apply_rotary_pos_emb"
 _DEFERRED = {"q_norm": "_deferred_q_norm", "k_norm": "_deferred_k_norm"}
@@ -40,12 +41,23 @@ _TRIAL_CONFIG = {
 _TRIAL_TOKENS = (2, 6)
 
 
-class Attention(Patch):
-    """Qwen3's and Qwen3-MoE's."""
+class Style(NamedTuple):
+    """How a model's attention differs from Qwen3's. The trial fails if this is not true of it."""
 
-    _style = NormStyle("variance_epsilon", weight_offset=0.0)
-    _rotary_suffix = "RotaryEmbedding"
-    _position_axes: tuple[int, ...] = ()
+    norm: NormStyle = PLAIN
+    rotary: str = "RotaryEmbedding"  # takes the place of "Attention" in the name of its class
+    mrope: bool = False  # a token has three positions
+    rope_by_layer_type: bool = False
+
+
+class Attention(Patch):
+    def __init__(self, style: Style, *common: Any) -> None:
+        self._style = style
+        super().__init__(*common)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind, common = super().__reduce__()
+        return kind, (self._style, *common)
 
     def _prepare(self) -> None:
         twin, inputs = self._small_twin()
@@ -72,33 +84,26 @@ class Attention(Patch):
         }
 
     def _fused(self, backend: str | None, decline: Decline) -> Callable[..., Any]:
-        rotation = Rotation(self.lookup(_ROTATE), self._norm_type, self._style, backend, decline)
+        theirs = self.lookup(_ROTATE)
+        rotation = Rotation(theirs, self._norm_type, self._style.norm, backend, decline)
         return rebind(self.original, {_ROTATE: rotation}, _DEFERRED)
 
     def _small_twin(self) -> tuple[Any, dict[str, Any]]:
         """A narrow fp16 layer with the model's heads and RoPE, and the arguments of a call."""
         config = copy.deepcopy(self.config)
+        if not getattr(config, "head_dim", None):
+            config.head_dim = config.hidden_size // config.num_attention_heads
         for name, value in _TRIAL_CONFIG.items():
             setattr(config, name, value)
         twin = self.kind(config, 0).half().eval()
+        if not all(hasattr(twin, norm) for norm in _DEFERRED):
+            raise Incompatible("it has no q_norm and k_norm")
         for norm in (twin.q_norm, twin.k_norm):
             norm.weight += 0.3 * torch.randn_like(norm.weight)
 
         x = torch.randn(*_TRIAL_TOKENS, config.hidden_size, dtype=torch.float16)
-        positions = torch.randint(64, (*self._position_axes, *_TRIAL_TOKENS))
-        rotary = self.lookup(self.kind.__name__.replace("Attention", self._rotary_suffix))
-        angles = rotary(config)(x, positions)
+        style = self._style
+        positions = torch.randint(64, (3, *_TRIAL_TOKENS) if style.mrope else _TRIAL_TOKENS)
+        rotary = self.lookup(self.kind.__name__.replace("Attention", style.rotary))(config)
+        angles = rotary(x, positions, *[twin.layer_type] if style.rope_by_layer_type else [])
         return twin, {"hidden_states": x, "position_embeddings": angles, "attention_mask": None}
-
-
-class ZeroCenteredAttention(Attention):
-    """Qwen3-Next's, whose norms multiply by one plus their weight."""
-
-    _style = NormStyle("eps", weight_offset=1.0)
-
-
-class MropeAttention(ZeroCenteredAttention):
-    """Qwen3.5's and Qwen3.5-MoE's, where a token has three positions."""
-
-    _rotary_suffix = "TextRotaryEmbedding"
-    _position_axes = (3,)

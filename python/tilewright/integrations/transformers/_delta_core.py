@@ -32,16 +32,14 @@ class Core:
     def __init__(self, layer: Any, dtype: torch.dtype, backend: str | None) -> None:
         conv, norm = layer.conv1d, layer.norm
         weights = conv.weight.squeeze(1), layer.A_log, layer.dt_bias, norm.weight, conv.bias
-        # Under autocast, they may have another 16-bit dtype than the inputs.
-        self.weights = [w if w is None or w.dtype == dtype else w.float() for w in weights]
+        self.weights = [w if w is None else in_dtype_or_fp32(w, dtype) for w in weights]
         self._key_dim = layer.head_k_dim
         self._options: dict[str, Any] = {
             "eps": norm.variance_epsilon,
             "gate_activation": norm.activation,
         }
         self._step_backend = backend
-        # The prefill of `cuda` takes no fp16, and its step does.
-        self._prefill_backend = None if (backend, dtype) == ("cuda", torch.float16) else backend
+        self._prefill_backend = prefill_backend(backend, dtype)
 
     def run(self, inputs: Projections, memory: Memory) -> Tensor:
         """Each row is one sequence."""
@@ -119,6 +117,16 @@ class Core:
         operands = (*inputs.tokens(token), *weights, *pools, rows)
         o = gated_delta_step(*operands, conv_bias=bias, backend=self._step_backend, **self._options)
         return o.view(len(rows), 1, -1)
+
+
+def in_dtype_or_fp32(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Under autocast, a weight may have another 16-bit dtype than the inputs."""
+    return tensor if tensor.dtype == dtype else tensor.float()
+
+
+def prefill_backend(backend: str | None, dtype: torch.dtype) -> str | None:
+    """The prefills of `cuda` take no fp16, and its steps do."""
+    return None if (backend, dtype) == ("cuda", torch.float16) else backend
 
 
 def _row_bounds(rows: int, length: int, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""What transformers' cache holds for one delta net, as the pools that our ops update."""
+"""What transformers' cache holds for one linear attention, as the pools that our ops update."""
 
 from typing import Any
 
@@ -23,9 +23,9 @@ class Memory:
         self.tensors: tuple[Tensor, ...] = ()
         if self.resumes:
             self.tensors = own.conv_states[0], own.recurrent_states[0]
-        self._records = cache is not None and own.record_past
+        self.records = cache is not None and own.record_past
         # For a rollback, the cache may want the state after each of a call's last tokens.
-        self.wanted = getattr(own, "recurrent_states_to_keep", 0) if self._records else 0
+        self.wanted = getattr(own, "recurrent_states_to_keep", 0) if self.records else 0
 
     def obstacle(self, batch: int, is_packed: bool) -> str | None:
         if is_packed and (self.resumes or self.wanted):
@@ -36,7 +36,7 @@ class Memory:
 
     def in_place(self, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
         """The cache's own tensors, if a step can update them. It may give the cache new states."""
-        if not self.resumes or self._records:
+        if not self.resumes or self.records:
             return None
         inputs, states = self.tensors
         if inputs.dtype != dtype or states.dtype != torch.float32:

@@ -1,73 +1,52 @@
 """Gated delta net layers: transformers' projections, with one op of ours between them."""
 
-import inspect
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tilewright import GATED_DELTA_MAX_HEAD_DIM
-from tilewright._runtime.checks import HALF_DTYPES
-from tilewright.integrations._compatibility import Decline, Incompatible, named_parameters, refuse
-from tilewright.integrations._obstacles import GRADIENTS, common_obstacle, hooked
-from tilewright.integrations._rebind import redecorate
-from tilewright.integrations.transformers import _delta_trial
+from tilewright.integrations._obstacles import common_obstacle
 from tilewright.integrations.transformers._delta_core import TAPS, Core, Projections
 from tilewright.integrations.transformers._delta_memory import Memory
+from tilewright.integrations.transformers._delta_trial import Helpers
+from tilewright.integrations.transformers._linear_attention import (
+    Body,
+    LinearAttention,
+    rule_obstacle,
+)
 from tilewright.integrations.transformers._packing import BOUNDS, STARTS
-from tilewright.integrations.transformers._patch import Patch
 
 
-class DeltaNet(Patch):
-    """transformers' decorators stay, and its `forward` within them gives way to `_fused`."""
-
-    def _prepare(self) -> None:
-        self._plain = inspect.unwrap(self.original)
-        self._parameters = named_parameters(self._plain)[1:]
-        if self._parameters[:3:2] != ["hidden_states", "attention_mask"]:
-            raise Incompatible(f"its forward takes ({', '.join(self._parameters)})")
-        self._mask = self.lookup("apply_mask_to_padding_states")
-        theirs, heeded = _delta_trial.in_pytorch(self.original)
-        self._unknown = sorted(heeded.difference(self._parameters[:3], [BOUNDS]))
-
-        twin, new_cache = _delta_trial.small_twin(self.kind, self.config)
-        self._norm_type = type(twin.norm)
-        self._forward = self._decorated(self.backend, self.decline)
-        _delta_trial.require_same_layer(twin, new_cache, self._decorated("torch", refuse), theirs)
-
-    def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(layer, *args, **kwargs)
+class DeltaNet(LinearAttention):
+    _absorbed = "norm"
+    _trial_sizes: ClassVar = {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 12,
+    }
 
     @abstractmethod
     def _project(self, layer: Any, x: Tensor) -> Projections: ...
 
-    def _decorated(self, backend: str | None, decline: Decline) -> Callable[..., Any]:
-        def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            given = dict(zip(self._parameters, args, strict=False)) | kwargs
-            result = self._fused(layer, given, backend)
-            if isinstance(result, Tensor):
-                return result
-            decline(result)
-            return self._plain(layer, *args, **kwargs)
+    def _unfollowed(self, heeded: set[str]) -> set[str]:
+        return heeded - {BOUNDS, "seq_idx"}
 
-        # We read the norm's weight without calling it, so a device map must be told to fetch it.
-        fetching_norm = self.lookup("force_accelerate_hooks")("norm")(forward)
-        return redecorate(self.original, lambda _: fetching_norm)
+    def _body(self, backend: str | None, helpers: Helpers) -> Body:
+        self._mask = self.lookup("apply_mask_to_padding_states")
+        return partial(self._run, backend)
 
-    def _fused(self, layer: Any, given: dict[str, Any], backend: str | None) -> Tensor | str:
-        """The layer's output, or else why we cannot give it. Then the cache is as it was."""
+    def _run(self, backend: str | None, layer: Any, given: dict[str, Any]) -> Tensor | str:
         x, cache, mask = (given.get(name) for name in self._parameters[:3])
+        assert isinstance(x, Tensor)
         bounds, starts = given.get(BOUNDS), given.get(STARTS)
         is_packed = bounds is not None or starts is not None
-        for name in self._unknown:  # `seq_idx` only repeats the bounds
-            if given.get(name) is not None and not (name == "seq_idx" and is_packed):
-                return f"it is given {name}, an argument that we do not know"
-        if not isinstance(x, Tensor):
-            return "it is given no hidden_states"
+        if given.get("seq_idx") is not None and not is_packed:  # else it only repeats the bounds
+            return "it is given seq_idx with no bounds"
         memory = Memory(cache, layer.layer_idx)
-        if obstacle := self._layer_obstacle(layer, x) or memory.obstacle(len(x), is_packed):
+        if obstacle := _layer_obstacle(layer, x) or memory.obstacle(len(x), is_packed):
             return obstacle
 
         inputs = self._project(layer, self._mask(x, mask))
@@ -79,19 +58,6 @@ class DeltaNet(Patch):
         if is_packed:
             return layer.out_proj(core.run_packed(inputs, memory, bounds, starts))
         return layer.out_proj(core.run(inputs, memory))
-
-    def _layer_obstacle(self, layer: Any, x: Tensor) -> str | None:
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
-            return GRADIENTS
-        if type(layer.norm) is not self._norm_type or hooked(layer.norm):
-            return "its norm is wrapped or hooked"
-        if max(layer.head_k_dim, layer.head_v_dim) > GATED_DELTA_MAX_HEAD_DIM:
-            return f"it has heads larger than {GATED_DELTA_MAX_HEAD_DIM}"
-        if layer.conv_kernel_size != TAPS or layer.activation not in ("silu", "swish"):
-            return f"its convolution has {layer.conv_kernel_size} taps and {layer.activation}"
-        if layer.norm.activation not in ("silu", "sigmoid"):
-            return f"its norm is gated by {layer.norm.activation}"
-        return None
 
 
 class SplitDeltaNet(DeltaNet):
@@ -111,10 +77,16 @@ class InterleavedDeltaNet(DeltaNet):
         return Projections(torch.cat([heads.flatten(2) for heads in qkv], dim=2), z, g, beta)
 
 
+def _layer_obstacle(layer: Any, x: Tensor) -> str | None:
+    if layer.conv_kernel_size != TAPS or layer.activation not in ("silu", "swish"):
+        return f"its convolution has {layer.conv_kernel_size} taps and {layer.activation}"
+    if layer.norm.activation not in ("silu", "sigmoid"):
+        return f"its norm is gated by {layer.norm.activation}"
+    return rule_obstacle(x.dtype, layer.head_k_dim, layer.head_v_dim)
+
+
 def _dtype_obstacle(inputs: Projections) -> str | None:
     dtype = inputs.qkv.dtype
-    if dtype not in (*HALF_DTYPES, torch.float32):
-        return f"it runs in {dtype}"
     if inputs.z.dtype != dtype or not {inputs.g.dtype, inputs.beta.dtype} <= {dtype, torch.float32}:
         return "it mixes dtypes"
     return None

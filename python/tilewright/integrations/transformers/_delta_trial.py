@@ -1,8 +1,8 @@
-"""Compares our delta net with transformers', on a small layer through the life of a cache."""
+"""Compares a small layer of linear attention with transformers', through the life of a cache."""
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,9 @@ from tilewright.integrations._rebind import rebind
 from tilewright.integrations.transformers._reference import reference
 
 Forward = Callable[..., Any]
+Helpers = Mapping[str, Forward]
 
+_CONVOLUTION = {"activation", "tilewright_call"}  # the latter is ours, on its way to the rule
 _RULE = {
     "g",
     "beta",
@@ -30,9 +32,11 @@ _RULE = {
 }
 # What an optional package or the Hub may run in their place, with the keywords that we follow.
 _HELPERS = {
-    "causal_conv1d_forward": {"activation"},
-    "causal_conv1d_fn": {"activation"},
-    "causal_conv1d_update": {"activation"},
+    "causal_conv1d_forward": _CONVOLUTION,
+    "causal_conv1d_fn": _CONVOLUTION,
+    "causal_conv1d_update": _CONVOLUTION,
+    "chunk_kimi_delta_attention": _RULE,
+    "recurrent_kimi_delta_attention": _RULE,
     "torch_chunk_gated_delta_rule": _RULE,
     "torch_recurrent_gated_delta_rule": _RULE,
 }
@@ -40,23 +44,20 @@ _TRIAL_CONFIG = {
     "hidden_size": 16,
     "num_hidden_layers": 1,
     "layer_types": ["linear_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 12,
     "rms_norm_eps": 0.01,  # large enough to show
 }
 
 
-def in_pytorch(function: Any) -> tuple[Forward, set[str]]:
-    """A copy that calls no optional package, and the keywords that it may heed or pass on."""
+def helpers_in_pytorch(function: Any) -> tuple[Helpers, set[str]]:
+    """Those that it calls, with no optional package, and the keywords that it or they may heed."""
     inner = inspect.unwrap(function)
     helpers, heeded = {}, {"seq_idx"} | mentioned_names(function)  # the package's convolution
     for name in _HELPERS.keys() & {*inner.__code__.co_names}:
-        helper, its_own = in_pytorch(reference(inner.__globals__[name]))
-        helpers[name] = partial(_call, name, helper)
-        heeded |= its_own
-    return rebind(function, helpers), heeded
+        helper = reference(inner.__globals__[name])
+        its_helpers, its_keywords = helpers_in_pytorch(helper)
+        helpers[name] = partial(_call, name, rebind(helper, its_helpers))
+        heeded |= its_keywords
+    return helpers, heeded
 
 
 def _call(name: str, helper: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,19 +67,18 @@ def _call(name: str, helper: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return helper(*args, **kwargs)
 
 
-def small_twin(kind: Any, config: Any) -> tuple[Any, Callable[[], Any]]:
+def small_twin(kind: Any, config: Any, sizes: dict[str, int]) -> tuple[Any, Callable[[], Any]]:
     """A narrow fp32 layer that forgets slowly, and a maker of its caches."""
     from transformers import DynamicCache
 
     if config is None:
         raise Incompatible("no module around it has a config")
     config = copy.deepcopy(config)
-    for name, value in _TRIAL_CONFIG.items():
+    for name, value in (_TRIAL_CONFIG | sizes).items():
         setattr(config, name, value)
     twin = kind(config, 0).float().eval()
-    for weight in twin.parameters():
-        weight.normal_(std=0.4)
-    twin.A_log -= 2
+    for name, weight in twin.named_parameters():
+        weight.normal_(mean=-2 if name.endswith("A_log") else 0, std=0.4)
     return twin, partial(DynamicCache, config=config)
 
 
@@ -96,7 +96,7 @@ def require_same_layer(
 
 def _life(layer: Forward, x: Tensor, cache: Any) -> Iterator[tuple[str, Tensor]]:
     prompt, token, more, guesses, last = x.split([5, 1, 4, 3, 3], dim=1)
-    mask = torch.arange(5) >= torch.tensor([[0], [2]])
+    mask = torch.tensor([[1, 1, 1, 0, 1], [0, 0, 1, 1, 1]], dtype=torch.bool)
     yield "its output with no cache", layer(prompt)
     yield "its prefill", layer(prompt, cache, mask)[mask]
     yield "its cached step", layer(token, cache)

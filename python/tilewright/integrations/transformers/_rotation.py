@@ -18,18 +18,26 @@ class NormStyle(NamedTuple):
     weight_offset: float
 
 
+PLAIN = NormStyle("variance_epsilon", weight_offset=0.0)
+ZERO_CENTERED = NormStyle("eps", weight_offset=1.0)  # it multiplies by one plus its weight
+
+
 class DeferredNorm:
     """Stands for `norm(heads)` on its way to the rotation. Nothing else can take it."""
 
     def __init__(self, layer: nn.Module, norm: str, projection: str, heads: Tensor) -> None:
         self.norm: Any = getattr(layer, norm)
         self.projection = getattr(layer, projection)
-        self.heads = heads  # [B, T, heads, D]
+        self.heads = heads
         self.transposes: list[tuple[int, int]] = []
 
     def transpose(self, first: int, second: int) -> "DeferredNorm":
         self.transposes.append((first, second))
         return self
+
+    def by_token(self) -> Tensor:
+        """[B, T, heads, D]. The rotation takes the heads first: some models norm them that way."""
+        return self.heads if self.transposes else self.heads.transpose(1, 2)
 
     def compute(self) -> Tensor:
         heads = self.norm(self.heads)
@@ -60,10 +68,11 @@ class Rotation:
             return self.original(q.compute(), k.compute(), cos, sin, *args, **kwargs)
 
         # The table is the model's own angles for these tokens, so every kind of RoPE is served.
-        batch, length = q.heads.shape[:2]
+        queries, keys = q.by_token(), k.by_token()
+        batch, length = queries.shape[:2]
         pairs = cos.shape[-1] // 2  # transformers repeats each angle
         halves = [part[..., :pairs].expand(batch, length, pairs) for part in (cos, sin)]
-        queries, keys = q.heads.flatten(0, 1), k.heads.flatten(0, 1)
+        queries, keys = queries.flatten(0, 1), keys.flatten(0, 1)
         qknorm_rope(
             queries,
             keys,
@@ -97,7 +106,7 @@ class Rotation:
     ) -> str | None:
         dtype, head_dim = q.heads.dtype, q.heads.shape[-1]
         weights = (q.norm.weight, k.norm.weight)
-        if not q.transposes == k.transposes == [(1, 2)]:
+        if any(deferred.transposes not in ([], [(1, 2)]) for deferred in (q, k)):
             return "it lays out its heads in another way"
         if dtype not in HALF_DTYPES:
             return f"it runs in {dtype}, and qknorm_rope takes bf16 and fp16"

@@ -1,0 +1,34 @@
+"""The layers that we serve, by the names of their classes, so that we import no model."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tilewright.integrations.transformers._attention import Attention, Style
+from tilewright.integrations.transformers._delta_net import InterleavedDeltaNet, SplitDeltaNet
+from tilewright.integrations.transformers._indexer import Indexer
+from tilewright.integrations.transformers._kda import KimiDeltaAttention
+from tilewright.integrations.transformers._patch import Patch
+from tilewright.integrations.transformers._rotation import ZERO_CENTERED
+
+_QWEN3_5 = Style(ZERO_CENTERED, rotary="TextRotaryEmbedding", mrope=True)
+
+LAYERS: dict[str, Callable[..., Patch]] = {
+    "DeepseekV32Indexer": Indexer,
+    "Gemma3Attention": partial(Attention, Style(ZERO_CENTERED, rope_by_layer_type=True)),
+    "Glm4MoeAttention": partial(Attention, Style()),
+    "GlmMoeDsaIndexer": Indexer,
+    "KimiLinearDeltaAttention": KimiDeltaAttention,
+    "Qwen3Attention": partial(Attention, Style()),
+    "Qwen3MoeAttention": partial(Attention, Style()),
+    "Qwen3NextAttention": partial(Attention, Style(ZERO_CENTERED)),
+    "Qwen3NextGatedDeltaNet": InterleavedDeltaNet,
+    "Qwen3VLMoeTextAttention": partial(Attention, Style(mrope=True)),
+    "Qwen3VLTextAttention": partial(Attention, Style(mrope=True)),
+    "Qwen3_5Attention": partial(Attention, _QWEN3_5),
+    "Qwen3_5GatedDeltaNet": SplitDeltaNet,
+    "Qwen3_5MoeAttention": partial(Attention, _QWEN3_5),
+    "Qwen3_5MoeGatedDeltaNet": SplitDeltaNet,
+}
+
+# The models around the gated delta nets, whose positions show where packed samples start.
+HYBRID_MODELS = ("Qwen3NextModel", "Qwen3_5TextModel", "Qwen3_5MoeTextModel")
