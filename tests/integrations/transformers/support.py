@@ -1,4 +1,4 @@
-"""Small Qwens with random weights, and ways to compare their logits."""
+"""Small models with random weights, and ways to compare their logits."""
 
 import copy
 import inspect
@@ -51,7 +51,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2}
 def unsettle(model):
     """Fresh norms are all alike and fresh states forget at once, which would hide mistakes."""
     for name, weight in model.named_parameters():
-        if name.endswith(("q_norm.weight", "k_norm.weight")):
+        if name.endswith(("q_norm.weight", "k_norm.weight", "o_norm.weight")):
             weight += 0.3 * torch.randn_like(weight)
         elif name.endswith("A_log"):
             weight.uniform_(-5, -1)
@@ -60,12 +60,20 @@ def unsettle(model):
     return model.eval()
 
 
+def build(config, device, dtype=torch.float16, attention="sdpa"):
+    has_vision = hasattr(config, "vision_config")
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if has_vision
+        else transformers.AutoModelForCausalLM
+    )
+    options = {"attn_implementation": attention, "experts_implementation": "eager"}
+    return unsettle(auto.from_config(config, dtype=dtype, **options)).to(device)
+
+
 def qwen(family, device, dtype=torch.float16, attention="sdpa", **options):
     kind, own = FAMILIES[family]
-    config = kind(**copy.deepcopy(COMMON | own | options))
-    build = {"attn_implementation": attention, "experts_implementation": "eager"}
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **build)
-    return unsettle(model).to(device)
+    return build(kind(**copy.deepcopy(COMMON | own | options)), device, dtype, attention)
 
 
 def tokens(model, rows, length):

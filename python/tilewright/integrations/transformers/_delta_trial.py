@@ -21,7 +21,7 @@ from tilewright.integrations.transformers._reference import reference
 Forward = Callable[..., Any]
 Helpers = Mapping[str, Forward]
 
-_CONVOLUTION = {"activation", "tilewright_call"}  # the latter is ours, on its way to the rule
+_CONVOLUTION = {"weight", "bias", "activation", "tilewright_call"}  # the last is for the rule
 _RULE = {
     "g",
     "beta",
