@@ -8,6 +8,12 @@ from torch import Tensor
 from tilewright import gated_delta_prefill, gated_delta_step
 from tilewright.integrations.transformers._delta_memory import HISTORY, Memory
 from tilewright.integrations.transformers._packing import convolve_apart
+from tilewright.integrations.transformers._sequences import (
+    Sequences,
+    one_in_each_row,
+    rows_of,
+    within,
+)
 
 TAPS = HISTORY + 1
 
@@ -54,9 +60,9 @@ class Core:
         steps = 1 if length == 1 and memory.resumes else min(memory.wanted, length)
         outputs, states = [], []
         if first := length - steps:
-            bounds = _row_bounds(batch, first, qkv.device)
+            prompt = inputs.tokens(slice(first))
             outputs.append(
-                self._prefill(inputs.tokens(slice(first)), bounds, pools, memory.resumes)
+                self._prefill(prompt, one_in_each_row(prompt.qkv), pools, memory.resumes)
             )
         elif not memory.resumes:
             pools = pools[0].zero_(), pools[1].zero_()
@@ -75,9 +81,9 @@ class Core:
         if bounds is None:
             assert starts is not None
             inputs = self._cleared_at(starts.to(qkv.device), inputs)
-            bounds = _row_bounds(len(qkv), qkv.shape[1], qkv.device)
-        pools = self._new_pools(inputs, len(bounds) - 1)
-        o = self._prefill(inputs, bounds.to(qkv.device), pools, resumes=False)
+        sequences = one_in_each_row(qkv) if bounds is None else within(bounds.to(qkv.device))
+        pools = self._new_pools(inputs, len(sequences.rows))
+        o = self._prefill(inputs, sequences, pools, resumes=False)
         memory.store(qkv, [pools[1]])
         return o
 
@@ -98,13 +104,15 @@ class Core:
             states, dtype=torch.float32
         )
 
-    def _prefill(self, inputs: Projections, bounds: Tensor, pools: _Pools, resumes: bool) -> Tensor:
+    def _prefill(
+        self, inputs: Projections, sequences: Sequences, pools: _Pools, resumes: bool
+    ) -> Tensor:
         *weights, bias = self.weights
-        rows = torch.arange(len(bounds) - 1, device=bounds.device)
         o = gated_delta_prefill(
-            *(*(tensor.flatten(0, 1) for tensor in inputs), *weights, *pools, rows),
-            cu_seqlens=bounds,
-            has_initial_state=None if resumes else torch.zeros_like(rows, dtype=torch.bool),
+            *(*(tensor.flatten(0, 1) for tensor in inputs), *weights, *pools, sequences.rows),
+            plan=sequences.plan,
+            cu_seqlens=sequences.bounds,
+            has_initial_state=None if resumes else sequences.falses,
             conv_bias=bias,
             backend=self._prefill_backend,
             **self._options,
@@ -113,7 +121,7 @@ class Core:
 
     def _step(self, inputs: Projections, token: int, pools: _Pools) -> Tensor:
         *weights, bias = self.weights
-        rows = torch.arange(len(inputs.z), device=inputs.z.device)
+        rows = rows_of(inputs.z)
         operands = (*inputs.tokens(token), *weights, *pools, rows)
         o = gated_delta_step(*operands, conv_bias=bias, backend=self._step_backend, **self._options)
         return o.view(len(rows), 1, -1)
@@ -127,7 +135,3 @@ def in_dtype_or_fp32(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def prefill_backend(backend: str | None, dtype: torch.dtype) -> str | None:
     """The prefills of `cuda` take no fp16, and its steps do."""
     return None if (backend, dtype) == ("cuda", torch.float16) else backend
-
-
-def _row_bounds(rows: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(0, rows * length + 1, length, device=device)

@@ -1,7 +1,7 @@
 """An attention layer's two norms and its rotation, as one call of `qknorm_rope`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from tilewright import QKNORM_ROPE_MAX_HEAD_DIM, qknorm_rope
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
 from tilewright.integrations._obstacles import common_obstacle, hooked
+from tilewright.integrations.transformers._rope_tables import RopeTables
 
 
 class NormStyle(NamedTuple):
@@ -55,6 +56,7 @@ class Rotation:
     style: NormStyle
     backend: str | None
     decline: Decline
+    tables: RopeTables = field(default_factory=RopeTables)
 
     def __call__(
         self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
@@ -67,19 +69,15 @@ class Rotation:
             self.decline(obstacle)
             return self.original(q.compute(), k.compute(), cos, sin, *args, **kwargs)
 
-        # The table is the model's own angles for these tokens, so every kind of RoPE is served.
         queries, keys = q.by_token(), k.by_token()
         batch, length = queries.shape[:2]
-        pairs = cos.shape[-1] // 2  # transformers repeats each angle
-        halves = [part[..., :pairs].expand(batch, length, pairs) for part in (cos, sin)]
         queries, keys = queries.flatten(0, 1), keys.flatten(0, 1)
         qknorm_rope(
             queries,
             keys,
             q.norm.weight,
             k.norm.weight,
-            torch.cat(halves, dim=2).flatten(0, 1),
-            torch.arange(batch * length, device=queries.device),
+            *self.tables.get(q.norm, cos, sin, batch, length),
             is_neox=True,
             eps=self._eps(q),
             weight_offset=self.style.weight_offset,
