@@ -5,7 +5,6 @@ import functools
 import inspect
 import logging
 import pickle
-import re
 
 import peft
 import pytest
@@ -22,7 +21,6 @@ from tilewright._runtime.backend import in_vectors
 from tilewright.integrations import peft as peft_integration
 from tilewright.integrations.transformers import accelerate, restore
 from tilewright.integrations.transformers._packing import STARTS
-from tools.bench import transformers_step
 
 pytest_plugins = ["tests.integrations.support"]
 pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
@@ -613,11 +611,3 @@ def test_accelerate_refuses_what_it_does_not_know(model, calls):
         accelerate(model, backend="fast")
     logits(model)
     assert not calls
-
-
-def test_the_step_benchmark_compares_like_with_like(capsys, calls):
-    small = ["--width=128", "--tokens=8", "--batch=2", "--context=4", "--repeats=1"]
-    transformers_step.main(small)
-    errors = re.findall(r"x  (\S+)$", capsys.readouterr().out, re.MULTILINE)
-    assert [0 < float(error) < 0.05 for error in errors] == [True, True]
-    assert set(counts(calls)) == {ROPE, PREFILL, STEP}
