@@ -38,7 +38,7 @@ class Core:
     def __init__(self, layer: Any, dtype: torch.dtype, backend: str | None) -> None:
         conv, norm = layer.conv1d, layer.norm
         weights = conv.weight.squeeze(1), layer.A_log, layer.dt_bias, norm.weight, conv.bias
-        self.weights = [w if w is None else in_dtype_or_fp32(w, dtype) for w in weights]
+        self.weights: list[Any] = [w if w is None else in_dtype_or_fp32(w, dtype) for w in weights]
         self._key_dim = layer.head_k_dim
         self._options: dict[str, Any] = {
             "eps": norm.variance_epsilon,
