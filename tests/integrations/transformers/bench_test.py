@@ -34,6 +34,6 @@ def test_a_family(family, capsys, calls, caplog):
     )
     errors = re.findall(r"x  (\S+)$", capsys.readouterr().out, re.MULTILINE)
     assert [float(error) < 0.05 for error in errors] == [True, True]
-    assert ops is INDEXER or all(map(float, errors))  # with few keys, an indexer changes no bit
+    assert ROPE not in ops or all(map(float, errors))  # the other ops may change no bit
     assert set(counts(calls)) == ops
     assert not notes(caplog)

@@ -98,6 +98,4 @@ def _step(
 
 def _in_rows(heads: Tensor) -> Tensor:
     """PyTorch's convolution leaves the tokens of a channel together, and the kernels want rows."""
-    if heads.stride(-1) != 1:
-        return heads.contiguous()
-    return heads[:, 0, None] if heads.shape[1] == 1 else heads  # with an aligned stride
+    return heads if heads.stride(-1) == 1 else heads.contiguous()
