@@ -9,6 +9,8 @@ from tilewright.integrations._compatibility import Incompatible
 
 # Five times what two 16-bit kernels of the delta rule differ by.
 _TOLERANCE = 3e-2
+# Twice what nearly equal values may differ by, once each is rounded to e4m3.
+_FP8_TOLERANCE = 0.1
 
 
 def descendants(kind: type[object]) -> Iterator[type]:
@@ -29,8 +31,9 @@ class Normal:
         return values.to(self._device, dtype or self._dtype)
 
 
-def require_close(what: str, ours: Tensor, theirs: Tensor, tolerance: float = _TOLERANCE) -> None:
+def require_close(what: str, ours: Tensor, theirs: Tensor, *, rounded_to_fp8: bool = False) -> None:
     """Holds each slice along the first axis to the tolerance. Zeros must be exact."""
+    tolerance = _FP8_TOLERANCE if rounded_to_fp8 else _TOLERANCE
     ours, theirs = (tensor.double().reshape(len(tensor), -1) for tensor in (ours, theirs))
     if not ((ours - theirs).norm(dim=1) <= tolerance * theirs.norm(dim=1)).all():
         error = float((ours - theirs).norm() / theirs.norm())

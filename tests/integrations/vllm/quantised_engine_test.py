@@ -48,5 +48,6 @@ def test_it_is_as_near_to_fp32_as_vllm_alone(formats, device, tmp_path, monkeypa
     assert ours.mean() < 1.3 * theirs.mean() < 0.2
     assert ours.max() < 2 * theirs.max()
     assert any("tilewright::gemm" in name for name in kernels)
+    assert any("tilewright::qknorm_rope" in name for name in kernels)
     served = re.search(r"runs (.*)\. Left to vLLM: all else", (tmp_path / "on" / "log").read_text())
     assert sum(map(int, re.findall(r"products in (\d+)", served[1]))) == 4 * layers

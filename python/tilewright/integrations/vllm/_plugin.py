@@ -26,6 +26,7 @@ from tilewright.integrations.vllm._lora.reordered import (
     follow_fast_prefill,
     unless_towers_have_lora,
 )
+from tilewright.integrations.vllm._qknorm import layers as qknorm
 from tilewright.integrations.vllm._report import report
 from tilewright.integrations.vllm._summary import summarise
 
@@ -146,6 +147,7 @@ def _look_at_loaded_models() -> None:
             report.obstacle_to("fp8 and int8 products", partial(_take_over_8_bits, model))
             report.quantised = judging.served(model)
             _fuse_linear_layers(model)
+            report.obstacle_to(qknorm.PART, partial(qknorm.take_over, model))
             delta_net.take_over(model)
             kda.adopt(model, _patches.patch)
             indexer.adopt(model, _patches)

@@ -152,7 +152,7 @@ def test_adapters_on_quantised_layers_over_two_ranks(tmp_path):
 def test_adapters_on_experts(tmp_path):
     reference = saved_model(EXPERTS, tmp_path / "model")
     log = run_engine(tmp_path / "engine", tmp_path / "model", reference, {})
-    left = r"Left to vLLM: the experts in 2 layers \(they have LoRA\); all else"
+    left = r"Left to vLLM: QK-norm.*; the experts in 2 layers \(they have LoRA\); all else"
     assert re.search(f"LoRA on experts in 2 layers .*{left}", summary(log))
 
 
@@ -160,7 +160,7 @@ def test_experts_dealt_out_to_two_ranks(tmp_path):
     reference = saved_model(EXPERTS, tmp_path / "model", adapters=0)
     options = {"enable_lora": False, "enable_expert_parallel": True} | VARIANTS["two_ranks"]
     log = run_engine(tmp_path / "engine", tmp_path / "model", reference, options)
-    assert summary(log).startswith("the experts in 2 layers. Left to vLLM: all else")
+    assert summary(log).startswith("the experts in 2 layers. Left to vLLM: QK-norm + RoPE in 2")
 
 
 @pytest.mark.parametrize("cached", [True, False], ids=["prefix cache", "none"])

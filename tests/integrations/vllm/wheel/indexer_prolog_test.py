@@ -108,8 +108,8 @@ def loaded(engine, **options):
             layer = attention.DeepseekV32Attention(engine, config, "layers.0", buffer)
         layer._vllm_config = engine
         draw(layer, 0)
-        for one in layer.modules():
-            if isinstance(one, linear.LinearBase) and one.weight.dtype == torch.float8_e4m3fn:
+        for one in layer.fused_qkv_a_proj, layer.q_b_proj, layer.o_proj, layer.indexer.wq_b:
+            if one.weight.dtype == torch.float8_e4m3fn:
                 one.quant_method.process_weights_after_loading(one)
         yield layer
 

@@ -15,7 +15,6 @@ from tilewright.integrations.vllm._indexer.trial import PAGE
 
 _TOKENS = 40  # for under 32, vLLM would spend minutes compiling FlashInfer's GEMM
 _MLA_ENTRY = 1024  # has room for a token in any of its formats
-_TOLERANCE = 0.1  # two roundings to e4m3 of nearly the same values may differ by half of this
 
 
 class _Selecting(Exception):
@@ -25,7 +24,7 @@ class _Selecting(Exception):
 def require_same_prolog(layer: Any, prolog: Prolog, stand_in: Selection) -> None:
     ours, theirs = (_run(layer, one, stand_in) for one in (prolog, None))
     for what in ours:
-        require_close(what, ours[what], theirs[what], _TOLERANCE)
+        require_close(what, ours[what], theirs[what], rounded_to_fp8=True)
 
 
 @torch.no_grad()

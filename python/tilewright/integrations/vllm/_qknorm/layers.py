@@ -1,0 +1,86 @@
+"""Chooses the attention layers whose norms, rotation and cache write we fuse."""
+
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import get_current_vllm_config
+
+from tilewright.integrations._compatibility import Incompatible, named_parameters
+from tilewright.integrations.vllm._report import report
+
+PART = "QK-norm + RoPE"
+# What each adds to its norms' weights. Qwen3-Next and Qwen3.5 have a fused kernel of vLLM's.
+_WEIGHT_OFFSETS = {"Gemma3Attention": 1.0, "Qwen3Attention": 0.0, "Qwen3MoeAttention": 0.0}
+# A forward that names anything else may do what ours leaves out.
+_PLAIN = {
+    *("qkv_proj", "qk_norm", "q_norm", "k_norm", "rotary_emb", "attn", "o_proj"),
+    *("q_size", "kv_size", "head_dim", "num_heads", "num_kv_heads"),
+    *("split", "shape", "view", "flatten", "unflatten"),
+}
+
+
+def take_over(model: nn.Module) -> None:
+    tried: dict[str, str | None] = {}
+    for name, layer in model.named_modules():
+        if type(layer).__name__ in _WEIGHT_OFFSETS and hasattr(layer, "q_norm"):
+            why = _limit(layer) or _fuse(layer, tried)
+            vars(layer)["tilewright_part"] = PART, why
+            if not why:
+                report.fused.add(name)
+
+
+def _limit(layer: Any) -> str | None:
+    config, attn, table = get_current_vllm_config(), layer.attn, layer.rotary_emb.cos_sin_cache
+    if table.is_cuda and torch.cuda.get_device_capability(table.device) != (9, 0):
+        return "nothing shows our kernel to beat its own off Hopper"
+    if config.compilation_config.pass_config.enable_qk_norm_rope_fusion:
+        return "you chose its own fusion"
+    if config.model_config.dtype not in (torch.bfloat16, torch.float16):
+        return f"it runs in {config.model_config.dtype}"
+    if type(attn.impl).__name__ != "FlashAttentionImpl":
+        return f"its attention is {type(attn.impl).__name__}"
+    if attn.attn_type != "decoder" or attn.kv_sharing_target_layer_name:
+        return "it writes no cache"
+    parallel = config.parallel_config
+    if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
+        return "its context is divided among GPUs"
+    if attn.kv_cache_dtype not in ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3"):
+        return f"its cache is {attn.kv_cache_dtype}"
+    if attn._k_scale.numel() > 1:
+        return "its cache has a scale for each head"
+    return None
+
+
+def _fuse(layer: Any, tried: dict[str, str | None]) -> str | None:
+    """One layer of each kind is tried."""
+    from tilewright.integrations.vllm._qknorm import fusion
+
+    rope = layer.rotary_emb
+    options = vars(layer.attn)[fusion.OPTIONS] = {
+        "is_neox": rope.is_neox_style,
+        "eps": layer.q_norm.variance_epsilon,
+        "weight_offset": _WEIGHT_OFFSETS[type(layer).__name__],
+        "mrope_section": tuple(getattr(rope, "mrope_section", None) or ()) or None,
+        "mrope_interleaved": getattr(rope, "mrope_interleaved", False),
+    }
+    kind = repr([type(layer), type(rope), layer.attn.kv_cache_dtype, options])
+    if kind not in tried:
+        tried[kind] = report.obstacle_to(PART, partial(_try, layer))
+    if not tried[kind]:
+        layer.forward = MethodType(fusion.forward, layer)
+    return tried[kind]
+
+
+def _try(layer: Any) -> None:
+    from tilewright.integrations.vllm._qknorm.trial import require_same_query_and_cache
+
+    if "forward" in vars(layer):
+        raise Incompatible("something else has replaced its forward")
+    if named_parameters(layer.forward) != ["positions", "hidden_states"]:
+        raise Incompatible(f"its forward takes {', '.join(named_parameters(layer.forward))}")
+    if unknown := {*layer.forward.__code__.co_names} - _PLAIN:
+        raise Incompatible(f"its forward uses {', '.join(sorted(unknown))}, which we do not know")
+    require_same_query_and_cache(layer)

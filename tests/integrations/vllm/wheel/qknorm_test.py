@@ -1,0 +1,195 @@
+"""The real vLLM's attention layers against fp64, with PyTorch in FlashAttention's place."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.integrations.vllm.wheel.support import DTYPE, load_model
+
+# isort: split
+from vllm.forward_context import ForwardContext, override_forward_context
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.attention import attention
+from vllm.model_executor.models import gemma3, qwen3, qwen3_moe
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends import flash_attn
+
+from kernels.workload import relative_error
+from tests.integrations.support import counts
+
+pytest_plugins = ["tests.integrations.support", "tests.integrations.vllm.wheel.support"]
+pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced", "flash_attention", "plugin")
+
+HIDDEN, HEADS, KV_HEADS, D, BLOCKS, BLOCK = 48, 4, 2, 32, 5, 16
+E4M3 = torch.float8_e4m3fn
+ROPE = {"rope_type": "default", "rope_theta": 100.0}
+MROPE = ROPE | {"mrope_section": [8, 4, 4], "mrope_interleaved": True}
+SIZES = {"hidden_size": HIDDEN, "num_heads": HEADS, "num_kv_heads": KV_HEADS, "head_dim": D}
+
+
+def gemma(**options):
+    kinds = {"layer_types": ["full_attention"], "rope_parameters": {"full_attention": ROPE}}
+    config = SimpleNamespace(
+        **kinds, query_pre_attn_scalar=D, attention_bias=False, rms_norm_eps=1e-6
+    )
+    return gemma3.Gemma3Attention(config, max_position_embeddings=99, **options)
+
+
+MODELS = {
+    "qwen3": lambda **given: qwen3.Qwen3Attention(rope_parameters=ROPE, max_position=99, **given),
+    "qwen3_vl": lambda **given: qwen3.Qwen3Attention(
+        rope_parameters=MROPE, max_position=99, **given
+    ),
+    "qwen3_moe": lambda **given: qwen3_moe.Qwen3MoeAttention(rope_parameters=ROPE, **given),
+    "gemma3": gemma,
+}
+
+
+def write_cache(k, v, k_cache, v_cache, slots, dtype, k_scale, v_scale):
+    live = (slots >= 0).nonzero()[:, 0]
+    for new, cache, scale in (k, k_cache, k_scale), (v, v_cache, v_scale):
+        new = (new / scale).to(E4M3).view(torch.uint8) if dtype == "fp8" else new
+        cache[slots[live] // BLOCK, slots[live] % BLOCK] = new[live]
+
+
+def set_up(impl, heads, head_size, scale, kv_heads, slopes, window, cache_dtype, *_, **__):
+    vars(impl).update(head_size=head_size, attn_type="decoder", kv_cache_dtype=cache_dtype)
+    impl.supports_quant_query_input = False
+
+
+@pytest.fixture
+def flash_attention(engine, monkeypatch):
+    """Its attention hands the query on."""
+    impl = flash_attn.FlashAttentionImpl
+    monkeypatch.setattr(
+        attention, "get_attn_backend", lambda *_, **__: flash_attn.FlashAttentionBackend
+    )
+    monkeypatch.setattr(impl, "__init__", set_up)
+    monkeypatch.setattr(impl, "forward", lambda _, __, q, *___, output, **____: output.copy_(q))
+    monkeypatch.setattr(flash_attn, "reshape_and_cache_flash", write_cache, raising=False)
+    plain = staticmethod(torch.nn.functional.linear)
+    monkeypatch.setattr(linear.LinearBase, "cpu_linear", plain, raising=False)
+    monkeypatch.setattr(engine.compilation_config, "static_forward_context", {})
+    monkeypatch.setattr(engine.compilation_config, "custom_ops", ["none"])
+    monkeypatch.setattr(engine.model_config, "is_mm_prefix_lm", False, raising=False)
+
+
+def make(engine, model="qwen3"):
+    with set_default_torch_dtype(DTYPE):
+        layer = MODELS[model](**SIZES, cache_config=engine.cache_config, prefix="layers.0")
+    generator = torch.Generator().manual_seed(0)
+    for parameter in layer.parameters():
+        parameter.copy_(torch.randn(parameter.shape, generator=generator) / parameter.ndim**3)
+    layer.attn._k_scale.fill_(0.5), layer.attn._v_scale.fill_(0.25)
+    return layer
+
+
+def exact(layer, x, positions):
+    """The output, and what each token's slot should hold."""
+    qkv = (x.double() @ layer.qkv_proj.weight.double().T).unflatten(1, (-1, D))
+    q, k, v = qkv.split([HEADS, KV_HEADS, KV_HEADS], 1)
+    rows = torch.tensor([0, 1, 2] * 4 + [0] * 4)
+    each = positions[rows].T if positions.ndim == 2 else positions[:, None]
+    turn = torch.exp(1j * each * 100.0 ** (-torch.arange(0, D, 2).double() / D))[:, None]
+
+    def rotated(heads, norm):
+        weight = norm.weight.double() + isinstance(layer, gemma3.Gemma3Attention)
+        turned = torch.complex(*torch.rms_norm(heads, [D], weight, 1e-6).chunk(2, 2)) * turn
+        return torch.cat([turned.real, turned.imag], 2)
+
+    output = rotated(q, layer.q_norm).flatten(1) @ layer.o_proj.weight.double().T
+    return output, torch.cat([rotated(k, layer.k_norm), v], 2)
+
+
+def assert_right(layer, tokens=9, *, rows=(), padding=2, slotless=0, run=None, seed=0):
+    """`padding` tokens have the slot -1, and `slotless` ones after them none at all."""
+    attn, generator = layer.attn, torch.Generator().manual_seed(seed)
+    x = torch.randn(tokens + padding + slotless, HIDDEN, generator=generator).to(DTYPE)
+    positions = torch.randint(99, [*rows, len(x)], generator=generator)
+    live = torch.randperm(BLOCKS * BLOCK, generator=generator)[:tokens]
+    slots = torch.cat([live, torch.full([padding], -1)])
+    cache = torch.zeros(BLOCKS, BLOCK, KV_HEADS, 2 * D, dtype=attn.kv_cache_torch_dtype)
+    attn.kv_cache = cache.transpose(1, 2)
+    context = ForwardContext({attn.layer_name: attn}, None, {attn.layer_name: slots})
+    with override_forward_context(context):
+        output = (layer if run is None else run)(positions, x)
+
+    expected, entries = (one[:tokens] for one in exact(layer, x, positions))
+    assert relative_error(output[:tokens], expected) < 3e-3
+    held, is_fp8 = cache.flatten(0, 1), cache.itemsize == 1
+    if is_fp8:
+        held = held.view(E4M3).float() * torch.tensor([0.5, 0.25]).repeat_interleave(D)
+    assert relative_error(held[live], entries) < (0.04 if is_fp8 else 2e-3)
+    assert held.flatten(1).any(1).sum() == tokens
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("model", MODELS)
+def test_each_model(model, cache, engine, calls, log, monkeypatch):
+    monkeypatch.setattr(engine.cache_config, "cache_dtype", cache)
+    load_model(layer := make(engine, model))
+    assert "runs QK-norm + RoPE in 1 layer." in log("INFO")[-1] and not log("WARNING")
+    calls.clear()
+    assert_right(layer)
+    assert_right(layer, rows=[3] * (model == "qwen3_vl"), slotless=3)
+    assert counts(calls) == {"qknorm_rope_store": 2}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_step(seed, engine):
+    rng = random.Random(seed)
+    load_model(layer := make(engine, rng.choice([*MODELS])))
+    extra = {"padding": rng.randint(0, 5), "slotless": rng.randint(0, 2)}
+    assert_right(layer, rng.randint(1, BLOCKS * BLOCK), seed=seed, **extra)
+
+
+def test_compiled_as_vllm_compiles(engine, calls):
+    load_model(layer := make(engine))
+    options = {"enable_auto_functionalized_v2": False}
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, options=options)
+    calls.clear()
+    for tokens in 9, 30:
+        assert_right(layer, tokens, run=compiled)
+    assert counts(calls) == {"qknorm_rope_store": 2}
+
+
+def test_a_dummy_run_needs_no_cache(engine):
+    load_model(layer := make(engine))
+    x, positions = torch.randn(3, HIDDEN).to(DTYPE), torch.arange(3)
+    with override_forward_context(ForwardContext({layer.attn.layer_name: layer.attn}, None, {})):
+        assert relative_error(layer(positions, x), exact(layer, x, positions)[0]) < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "why"),
+    [
+        ("kv_sharing_target_layer_name", "other", "it writes no cache"),
+        ("kv_cache_dtype", "fp8_e5m2", "its cache is fp8_e5m2"),
+        ("_k_scale", torch.ones(KV_HEADS), "its cache has a scale for each head"),
+        ("impl", SimpleNamespace(), "its attention is SimpleNamespace"),
+    ],
+)
+def test_what_stays_with_vllm(name, value, why, engine, log):
+    layer = make(engine)
+    setattr(layer.attn, name, value)
+    load_model(layer)
+    assert f"Left to vLLM: QK-norm + RoPE in 1 layer ({why})" in log("INFO")[-1]
+    assert "forward" not in vars(layer)
+
+
+@pytest.mark.parametrize(
+    ("edit", "why"),
+    [
+        ((r"attn\(q, k, v\)", "attn(q * 2, k, v)"), "its query differs"),
+        ((r"attn\(q, k, v\)", "attn(q, v, k)"), "its cache differs"),
+        ((r"return output", "return output.clamp(-1e4, 1e4)"), "its forward uses clamp"),
+        ((r"\) -> ", ", gate=None) -> "), "its forward takes positions, hidden_states, gate"),
+    ],
+)
+def test_a_release_that_differs_is_left_alone(edit, why, engine, log, rewrite):
+    rewrite(qwen3.Qwen3Attention, "forward", edit)
+    load_model(layer := make(engine))
+    (warning,) = log("WARNING")
+    assert f"leaves QK-norm + RoPE to vLLM: {why}" in warning and "forward" not in vars(layer)
