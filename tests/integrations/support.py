@@ -16,7 +16,7 @@ from tilewright._runtime.dispatch import Op
 ROPE, PREFILL, STEP = "qknorm_rope", "gated_delta_prefill", "gated_delta_step"
 
 # Where `accelerate` compares us with the engine, on modules of its own.
-_TRIALS = ("Patch.__init__", "require_compatible")
+_TRIALS = ("Patch.__init__", "Fusion.__init__", "require_compatible")
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from tests.integrations.diffusers import support as diffusion
+
 pytest_plugins = ["tests.integrations.support"]
 
 ROOT = Path(__file__).parents[2]
@@ -63,6 +65,12 @@ def saved_qwen(device):
 
 
 @pytest.fixture
+def flux_pipeline(device):
+    pipeline, request = diffusion.pipeline(diffusion.transformer("flux", device), device)
+    return {"pipeline": pipeline, "request": request}
+
+
+@pytest.fixture
 def one_rank(monkeypatch):
     """A process group, and inputs that fit the page's plan on the page's device."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -78,6 +86,7 @@ def one_rank(monkeypatch):
 # The fixture whose names an example needs, by its page and its heading.
 GIVEN = {
     ("transformers.md", "Models in transformers"): "saved_qwen",
+    ("diffusers.md", "Models in diffusers"): "flux_pipeline",
     ("gated_delta_rule.md", "Context parallel"): "one_rank",
     ("peft.md", "Mixed adapters in PEFT"): "saved_adapters",
 }
