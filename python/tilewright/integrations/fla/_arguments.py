@@ -1,0 +1,74 @@
+"""Reads a call of flash-linear-attention's, and makes it with our op."""
+
+import inspect
+from typing import Any
+
+from tilewright.integrations.fla._entries import Entry
+
+Arguments = dict[str, Any]
+
+OPERANDS = ("q", "k", "v", "g", "beta")
+GATES = ("A_log", "dt_bias")
+_FLAGS = ("state_v_first", "use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel")
+
+# What these say holds of our ops as they are: they read the bounds on the device, can be captured
+# in a graph, and are stable under any gate.
+_MET = ("cu_seqlens_cpu", "use_graph", "max_num_seqs", "safe_gate")
+_STATES = ("initial_state", "output_final_state")
+_NO_DEFAULT = object()
+
+
+class Signature:
+    """Sorts the arguments of an entry into those that we follow, and the rest."""
+
+    def __init__(self, entry: Entry) -> None:
+        parameters = inspect.signature(getattr(entry.module, entry.name)).parameters.values()
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._followed = {*OPERANDS, *GATES, *_FLAGS, *_STATES, "scale", "use_gate_in_kernel"}
+        self._followed |= {"inplace_final_state", "out"} if entry.is_step else {"cu_seqlens", *_MET}
+        self._followed |= {"lower_bound"} if entry.is_kda else set()
+        # The delta rule's step has no such switch: there, to give `A_log` is to ask for the gate.
+        self._gate_is_implied = entry.is_step and "use_gate_in_kernel" not in self._defaults
+
+    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+        """As `inspect.Signature.bind` with defaults, which would cost as much as a decode step."""
+        given = dict(zip(self._positional, args, strict=False))
+        if len(given) < len(args) or not given.keys().isdisjoint(kwargs):
+            raise TypeError("it is given too many arguments, or one twice")
+        arguments = self._defaults | given | kwargs
+        if self._gate_is_implied:
+            arguments["use_gate_in_kernel"] = arguments["A_log"] is not None
+        return arguments
+
+    def unfollowed(self, arguments: Arguments) -> list[str]:
+        """The others, unless they are left at their defaults."""
+        return [
+            name
+            for name, value in arguments.items()
+            if name not in self._followed and value is not self._defaults.get(name, _NO_DEFAULT)
+        ]
+
+
+def call(entry: Entry, arguments: Arguments, backend: str | None) -> Any:
+    """Returns the outputs and the final states, as the entry does."""
+    operands = [arguments[name] for name in OPERANDS]
+    state, keep = (arguments[name] for name in _STATES)
+    options: Arguments = {name: bool(arguments[name]) for name in _FLAGS}  # models pass None too
+    options.update(_gates(entry, arguments), scale=arguments["scale"], backend=backend)
+    if not entry.is_step:
+        options["cu_seqlens"] = arguments["cu_seqlens"]
+    else:
+        options["out"] = arguments["out"]
+        if arguments["inplace_final_state"]:
+            return entry.op(*operands, state, **options), state
+    return entry.op(*operands, **options, initial_state=state, output_final_state=bool(keep))
+
+
+def _gates(entry: Entry, arguments: Arguments) -> Arguments:
+    if not arguments.get("use_gate_in_kernel"):
+        return {}
+    # FLA reads them as flat, and Kimi's checkpoints have them with more axes.
+    gates = {name: x.flatten() for name in GATES if (x := arguments.get(name)) is not None}
+    bound = {"lower_bound": arguments["lower_bound"]} if entry.is_kda else {}
+    return {"use_gate_in_kernel": True, **gates, **bound}
