@@ -19,7 +19,7 @@ _TOLERANCE = 5e-2
 
 
 def _flux(heads: int, layers: list[int], device: torch.device) -> Any:
-    """Weights are random. The norms' are spread, so that one in the wrong place shows."""
+    """Weights are random. The norms' are large, or attention would hide a wrong rotation."""
     sizes = {"num_attention_heads": heads, "num_layers": layers[0], "num_single_layers": layers[1]}
     with torch.device("meta"):  # in fp32, it would take 48 GB
         model = diffusers.FluxTransformer2DModel(**sizes, guidance_embeds=True)
@@ -28,7 +28,7 @@ def _flux(heads: int, layers: list[int], device: torch.device) -> Any:
         if isinstance(module, torch.nn.Linear):
             module.reset_parameters()
         elif isinstance(module, torch.nn.RMSNorm):
-            module.weight.normal_(1.0, 0.3)
+            module.weight.normal_(2.0, 0.5)
     return model
 
 

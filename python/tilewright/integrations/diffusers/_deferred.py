@@ -1,6 +1,6 @@
 """Shows a processor its layer with norms that wait for the rotation, to be fused with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,10 +51,10 @@ class DeferringLayer:
         return partial(self._defer, name) if name in NORMS and value is not None else value
 
     def _defer(self, norm: str, heads: Tensor) -> DeferredNorm:
-        children = self._layer._modules
+        children: Any = self._layer._modules
         projections = [children[name] for name in NORMS[norm] if name in children]
         return DeferredNorm([Stream(children[norm], projections, heads)])
 
 
-def join(streams: Sequence[Tensor]) -> Tensor:
+def join(streams: list[Tensor]) -> Tensor:
     return streams[0] if len(streams) == 1 else torch.cat(streams, dim=1)

@@ -1,6 +1,6 @@
 """A copy of a processor's own `__call__`, in which the norms and the rotation are ours."""
 
-import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +41,7 @@ class Fusion:
     def __init__(self, kind: Any, tables: Tables, backend: str | None, notes: Notes) -> None:
         self.kind, self._original = kind, kind.__call__
         self._tables, self._backend, self._notes = tables, backend, notes
-        self._family, self._module = FAMILIES[kind.__name__], inspect.getmodule(kind)
+        self._family, self._module = FAMILIES[kind.__name__], sys.modules[kind.__module__]
         self._parameters = named_parameters(self._original)[2:]
         try:
             with trial():

@@ -21,7 +21,7 @@ class Rotation:
 
     original: Callable[..., Tensor]
     family: Family
-    norm_type: type
+    norm_type: Any
     tables: Tables
     backend: str | None
     decline: Decline
