@@ -11,8 +11,11 @@ import pytest
 
 _HYBRIDS = ("kimi_linear", "qwen3_5", "qwen3_5_moe", "qwen3_next")
 
-with pytest.MonkeyPatch.context() as patch:
-    patch.setitem(sys.modules, "fla", None)
-    for family in _HYBRIDS:
-        if importlib.util.find_spec(f"transformers.models.{family}"):  # 5.16 has no Kimi
-            importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+
+@pytest.hookimpl(trylast=True)  # the models import Triton, whose interpreter must be chosen first
+def pytest_configure():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "fla", None)
+        for family in _HYBRIDS:
+            if importlib.util.find_spec(f"transformers.models.{family}"):  # 5.16 has no Kimi
+                importlib.import_module(f"transformers.models.{family}.modeling_{family}")
