@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from kernels.models import LLAMA_3_8B, QWEN_3_5_4B, Model
 from tools.serve_bench.formats import FORMATS, quantise
+from tools.serve_bench.oracles import import_without_fla
 from tools.serve_bench.workload import Answer, Request, adapter_folder
 
 
@@ -67,6 +68,7 @@ class RandomModel:
     def __init__(
         self, config: dict[str, Any], adapters: int, rank: int, device: torch.device
     ) -> None:
+        import_without_fla()
         torch.manual_seed(0)
         with device:
             config_object = AutoConfig.for_model(**config)
