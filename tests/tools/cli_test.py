@@ -14,6 +14,7 @@ from tilewright._cli.main import main
 from tilewright._runtime import native
 from tilewright._runtime.backend import Declined
 
+ENGINES = ["vllm", "sglang", "transformers", "peft", "diffusers", "fla"]
 NOT_OPS = {"set_batch_invariant", "warmup"}
 OPS = {name for name in tilewright.__all__ if inspect.isfunction(getattr(tilewright, name))}
 OPS = OPS - NOT_OPS | {"gemm_int4"}  # which `gemm` calls
@@ -23,7 +24,7 @@ def as_a_user(*arguments):
     """The output of the command in a process with no GPU and none of the optional packages."""
     code = (
         "import runpy, sys; "
-        "sys.modules |= dict.fromkeys(['kernels', 'matplotlib', 'peft', 'transformers', 'triton']);"
+        f"sys.modules |= dict.fromkeys({['kernels', 'matplotlib', 'triton', *ENGINES]});"
         "runpy.run_module('tilewright', run_name='__main__')"
     )
     return harness.run_python(code, *arguments, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0")
@@ -41,7 +42,8 @@ def test_the_demo_checks_every_op_on_the_cpu_and_says_so():
 
 
 def test_info_gives_each_back_end_a_verdict():
-    facts, *sections = as_a_user("info").split("\n\n")
+    facts, *sections, engines = as_a_user("info").split("\n\n")
+    assert re.findall(r"(\w+) +not installed", engines) == ENGINES
     assert tilewright.__version__ in facts
     assert {section.split()[0] for section in sections} == OPS
     for section in sections:

@@ -1,4 +1,4 @@
-"""Show the device, and for each op which back ends serve it or why not."""
+"""Show the device, which back ends serve each op or why not, and which engines are served."""
 
 import importlib.metadata
 import platform
@@ -6,7 +6,7 @@ import platform
 import torch
 
 import tilewright
-from tilewright._cli import samples
+from tilewright._cli import engines, samples
 from tilewright._cli.device import describe, warn_of_compiling
 from tilewright._runtime import modes, native_cache, native_toolchain
 from tilewright._runtime.backend import Declined
@@ -37,6 +37,9 @@ def run(device: torch.device) -> int:
             else:
                 print(f"  {backend:8}{verdict}")
                 verdict = "yes"
+    print("\nengines", flush=True)
+    for engine, verdict in engines.verdicts():
+        print(f"  {engine:14}{verdict}", flush=True)
     return 0
 
 

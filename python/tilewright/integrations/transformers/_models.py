@@ -30,5 +30,21 @@ LAYERS: dict[str, Callable[..., Patch]] = {
     "Qwen3_5MoeGatedDeltaNet": SplitDeltaNet,
 }
 
+# Models that have all of those layers between them, and what their configs need for that.
+MODEL_TYPES: dict[str, dict[str, object]] = {
+    "deepseek_v32": {},
+    "gemma3_text": {},
+    "glm4_moe": {"use_qk_norm": True},
+    "glm_moe_dsa": {},
+    "kimi_linear": {},
+    "qwen3": {},
+    "qwen3_moe": {},
+    "qwen3_next": {},
+    "qwen3_vl_moe_text": {},
+    "qwen3_vl_text": {},
+    "qwen3_5_moe_text": {},
+    "qwen3_5_text": {},
+}
+
 # The models around the gated delta nets, whose positions show where packed samples start.
 HYBRID_MODELS = ("Qwen3NextModel", "Qwen3_5TextModel", "Qwen3_5MoeTextModel")
