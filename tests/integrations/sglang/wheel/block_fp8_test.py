@@ -10,36 +10,27 @@ from unittest import mock
 import pytest
 import torch
 from sglang.kernels.ops.gemm import fp8_kernel
-from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8_utils
-from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.runtime_context import get_exec
 
 import tilewright
 from kernels.gemm import experts_reference
 from kernels.gemm.quantize_reference import quantize_fp8
 from kernels.workload import relative_error
-from tests.integrations.sglang.wheel.layers import DEVICE, normal
+from tests.integrations.sglang.wheel.layers import BLOCK, DEVICE, normal, product, quantised
 from tests.integrations.support import counts
 from tilewright.integrations import sglang as integration
 
 pytest_plugins = layers.PLUGINS
-pytestmark = pytest.mark.usefixtures("on_this_device")
+pytestmark = pytest.mark.usefixtures("on_this_device", "deep_gemm")
 
-BLOCK, EXPERTS, HIDDEN, INNER, TOP_K = 128, 4, 256, 128, 2
+EXPERTS, HIDDEN, INNER, TOP_K = 4, 256, 128, 2
 PRODUCT = "w8a8_block_fp8_matmul_deepgemm"
-
-
-def product(a, b, scale_a, scale_b):
-    """`a @ b.T` in fp64."""
-    a = a.double() * scale_a.repeat_interleave(BLOCK, 1)
-    scale_b = scale_b.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-    return a @ (b.double() * scale_b[: len(b)]).T
 
 
 def exact_experts(x, w1, w2, routing, config, w1_scale, w2_scale):
@@ -55,35 +46,16 @@ def exact_experts(x, w1, w2, routing, config, w1_scale, w2_scale):
 
 @pytest.fixture(autouse=True)
 def kernels_of_sglang(monkeypatch):
-    """On a CPU, the oracles stand in for DeepGEMM, its quantiser, and the Triton experts."""
+    """On a CPU, the oracle stands in for the Triton experts."""
     if DEVICE.type != "cpu":
         return
-
-    def deep_gemm(a, scale_a, b, scale_b, out, *_):
-        out.copy_(product(a, b, scale_a, scale_b))
-
-    def quantise(x, group, scale_ue8m0=False, **_):
-        return quantize_fp8(x, group, scale_ue8m0)
 
     def experts(hidden_states, w1, w2, topk_output, moe_runner_config, w1_scale, w2_scale, **_):
         return exact_experts(
             hidden_states, w1, w2, topk_output, moe_runner_config, w1_scale, w2_scale
         )
 
-    monkeypatch.setattr(deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", True)
-    monkeypatch.setattr(fp8_kernel, "deep_gemm_fp8_fp8_bf16_nt", deep_gemm)
-    monkeypatch.setattr(fp8_utils, "sglang_per_token_group_quant_fp8", quantise)
     monkeypatch.setattr(fused_moe, "fused_experts", experts)
-
-
-def quantised(kind, *sizes, block=BLOCK, **options):
-    config = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[block, block])
-    layer = layers.build(kind, *sizes, quant_config=config, **options)
-    for name, weight in layer.named_parameters():
-        if "scale" in name:
-            weight.data.uniform_(0.5, 2)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
 
 
 def linear(k=256, n=192, **options):

@@ -1,1 +1,1 @@
-"""The selection of keys for the sparse attention of DeepSeek-V3.2 and GLM-5."""
+"""The indexer that selects keys for the sparse attention of DeepSeek-V3.2 and GLM-5."""

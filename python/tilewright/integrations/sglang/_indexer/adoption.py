@@ -11,20 +11,25 @@ from tilewright.integrations._patches import Patches
 from tilewright.integrations._report import Part
 from tilewright.integrations.sglang import _layers
 
-_PART = "the indexer's top-k"
+_TOP_K, _PROLOG = "the indexer's top-k", "the indexer's prolog"
 _HEAD_DIM, _MOST_HEADS = 128, 64
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    trials = _layers.Trials(_PART)
+    trials, prologs = _layers.Trials(_TOP_K), _layers.Trials(_PROLOG)
     for layer, _ in _layers.find(model, {"Indexer._get_topk_paged": None}):
-        from tilewright.integrations.sglang._indexer import selection, trial
+        from tilewright.integrations.sglang._indexer import prolog, selection, trial
 
         kind = layer.n_heads, layer.index_topk
         why = _obstacle(layer) or trials.obstacle(kind, partial(trial.require_same_keys, layer))
         if not why:
             selection.serve(layer)
-        yield _PART, why
+        yield _TOP_K, why
+
+        why = _obstacle(layer) or prolog.obstacle(layer)
+        if not (why := why or prologs.obstacle(kind, partial(trial.require_same_prolog, layer))):
+            prolog.serve(layer)
+        yield _PROLOG, why
 
 
 def _obstacle(layer: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""Compares our selection with SGLang's, for two decodes on a cache of random keys."""
+"""Compares our selection and our prolog with SGLang's, on small caches of our own."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -9,13 +9,16 @@ from sglang.srt.layers.attention.dsa.dsa_indexer_metadata import DSAIndexerMetad
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.forward_mode import ForwardMode
+from torch import Tensor
 
 from tilewright.integrations import _indexer_trial
 from tilewright.integrations._compatibility import named_parameters, require_signature
-from tilewright.integrations._trial import Normal
+from tilewright.integrations._trial import Normal, require_close
 from tilewright.integrations.sglang import _layers
-from tilewright.integrations.sglang._indexer import selection
+from tilewright.integrations.sglang._indexer import prolog, selection
 from tilewright.integrations.sglang._indexer.selection import PAGE
+
+_TOKENS = 40
 
 
 @torch.no_grad()
@@ -34,14 +37,13 @@ def require_same_keys(layer: Any) -> None:
 
     ours = _layers.altered(layer)
     selection.serve(ours)
-    pool = SimpleNamespace(index_page_size=PAGE, get_index_k_with_scale_buffer=lambda **_: pages)
-    with forward_context(ForwardContext(SimpleNamespace(token_to_kv_pool=pool))):
+    with _with_keys(pages):
         _indexer_trial.require_same_keys(
             *(one._get_topk_paged(*arguments) for one in (ours, layer))
         )
 
 
-def _describe(table: torch.Tensor, lengths: torch.Tensor) -> Any:
+def _describe(table: Tensor, lengths: Tensor) -> Any:
     """A field that SGLang reads and we do not know fails the trial."""
     batch = SimpleNamespace(
         page_size=PAGE,
@@ -57,3 +59,36 @@ def _describe(table: torch.Tensor, lengths: torch.Tensor) -> Any:
         prefill_cp_sharded=False,
     )
     return DSAIndexerMetadata(batch, TopkTransformMethod.PAGED)
+
+
+@torch.no_grad()
+def require_same_prolog(layer: Any) -> None:
+    """On the layer's own weights, and a page of ours."""
+    theirs = type(layer)._fused_q_prepare_and_store
+    require_signature(theirs, named_parameters(prolog.prepare))
+    ours = _layers.altered(layer)
+    prolog.serve(ours)
+    for what, *pair in zip(
+        ("weighted query", "cached key"), *map(_run_prolog, (ours, layer)), strict=True
+    ):
+        require_close(f"a {what}", *pair, rounded_to_fp8=True)
+
+
+def _run_prolog(layer: Any) -> tuple[Tensor, Tensor]:
+    weight, head_dim = layer.wk_weights_proj.weight, layer.head_dim
+    normal = Normal(weight.device, weight.dtype)
+    x, q_lora = normal(_TOKENS, layer.hidden_size), normal(_TOKENS, layer.q_lora_rank)
+    slots = normal(PAGE, dtype=torch.float32).argsort()[:_TOKENS]
+    positions = slots * (len(layer._indexer_cos_sin_cache) - 1) // PAGE
+    page = x.new_zeros(1, PAGE * (head_dim + 4), dtype=torch.uint8)
+    with _with_keys(page):
+        arguments = x, q_lora, positions, SimpleNamespace(out_cache_loc=slots), layer.layer_id, None
+        q, weights = layer._fused_q_prepare_and_store(*arguments, enable_dual_stream=False)
+    codes, scales = page[0].split([PAGE * head_dim, PAGE * 4])
+    keys = codes.view(torch.float8_e4m3fn).view(PAGE, -1).float()
+    return q.float() * weights, keys * scales.view(torch.float32)[:, None]
+
+
+def _with_keys(pages: Tensor) -> Any:
+    pool = SimpleNamespace(index_page_size=PAGE, get_index_k_with_scale_buffer=lambda **_: pages)
+    return forward_context(ForwardContext(SimpleNamespace(token_to_kv_pool=pool)))
