@@ -35,11 +35,16 @@ def allow_lora(patch=setattr):
 
 
 def allow_models():
-    """With no platform, RoPE would import a kernel from vLLM. This keeps it to PyTorch."""
+    """With no platform, RoPE would import a kernel from vLLM, and ranks would talk over NCCL."""
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.rotary_embedding import base
 
     allow_lora()
     base._is_cpu = True
+    make_group = parallel_state.init_model_parallel_group
+    parallel_state.init_model_parallel_group = lambda *args, **options: make_group(
+        *args, **options | {"use_pynccl": False, "use_custom_allreduce": False}
+    )
 
 
 def _unpinned(factory):
