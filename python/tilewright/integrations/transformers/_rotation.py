@@ -1,7 +1,7 @@
 """An attention layer's two norms and its rotation, as one call of `qknorm_rope`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +10,17 @@ from torch import Tensor, nn
 from tilewright import QKNORM_ROPE_MAX_HEAD_DIM, qknorm_rope
 from tilewright._runtime.checks import HALF_DTYPES
 from tilewright.integrations._compatibility import Decline
-from tilewright.integrations.transformers._patch import common_obstacle, hooked
+from tilewright.integrations._obstacles import common_obstacle, hooked
+from tilewright.integrations.transformers._rope_tables import RopeTables
 
 
 class NormStyle(NamedTuple):
     eps_name: str
     weight_offset: float
+
+
+PLAIN = NormStyle("variance_epsilon", weight_offset=0.0)
+ZERO_CENTERED = NormStyle("eps", weight_offset=1.0)  # it multiplies by one plus its weight
 
 
 class DeferredNorm:
@@ -24,12 +29,16 @@ class DeferredNorm:
     def __init__(self, layer: nn.Module, norm: str, projection: str, heads: Tensor) -> None:
         self.norm: Any = getattr(layer, norm)
         self.projection = getattr(layer, projection)
-        self.heads = heads  # [B, T, heads, D]
+        self.heads = heads
         self.transposes: list[tuple[int, int]] = []
 
     def transpose(self, first: int, second: int) -> "DeferredNorm":
         self.transposes.append((first, second))
         return self
+
+    def by_token(self) -> Tensor:
+        """[B, T, heads, D]. The rotation takes the heads first: some models norm them that way."""
+        return self.heads if self.transposes else self.heads.transpose(1, 2)
 
     def compute(self) -> Tensor:
         heads = self.norm(self.heads)
@@ -47,6 +56,7 @@ class Rotation:
     style: NormStyle
     backend: str | None
     decline: Decline
+    tables: RopeTables = field(default_factory=RopeTables)
 
     def __call__(
         self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
@@ -59,18 +69,15 @@ class Rotation:
             self.decline(obstacle)
             return self.original(q.compute(), k.compute(), cos, sin, *args, **kwargs)
 
-        # The table is the model's own angles for these tokens, so every kind of RoPE is served.
-        batch, length = q.heads.shape[:2]
-        pairs = cos.shape[-1] // 2  # transformers repeats each angle
-        halves = [part[..., :pairs].expand(batch, length, pairs) for part in (cos, sin)]
-        queries, keys = q.heads.flatten(0, 1), k.heads.flatten(0, 1)
+        queries, keys = q.by_token(), k.by_token()
+        batch, length = queries.shape[:2]
+        queries, keys = queries.flatten(0, 1), keys.flatten(0, 1)
         qknorm_rope(
             queries,
             keys,
             q.norm.weight,
             k.norm.weight,
-            torch.cat(halves, dim=2).flatten(0, 1),
-            torch.arange(batch * length, device=queries.device),
+            *self.tables.get(q.norm, cos, sin, batch, length),
             is_neox=True,
             eps=self._eps(q),
             weight_offset=self.style.weight_offset,
@@ -97,7 +104,7 @@ class Rotation:
     ) -> str | None:
         dtype, head_dim = q.heads.dtype, q.heads.shape[-1]
         weights = (q.norm.weight, k.norm.weight)
-        if not q.transposes == k.transposes == [(1, 2)]:
+        if any(deferred.transposes not in ([], [(1, 2)]) for deferred in (q, k)):
             return "it lays out its heads in another way"
         if dtype not in HALF_DTYPES:
             return f"it runs in {dtype}, and qknorm_rope takes bf16 and fp16"
