@@ -35,6 +35,13 @@ def install() -> None:
         report.obstacle_to("everything", _watch_for_models)
 
 
+def install_parts() -> None:
+    for part, function in _BEFORE_LOADING.items():
+        if part not in _installed:
+            _installed.add(part)
+            report.obstacle_to(part, partial(_call, function, _patches))
+
+
 def uninstall() -> None:
     _patches.close()
     _installed.clear()
@@ -48,7 +55,7 @@ def _watch_for_models() -> None:
 
     @wraps(original)
     def initialize(runner: Any, *args: Any, **kwargs: Any) -> None:
-        obstacle = report.obstacle_to("everything", partial(_install_parts, runner.device))
+        obstacle = report.obstacle_to("everything", partial(_prepare, runner.device))
         original(runner, *args, **kwargs)
         if not obstacle:
             report.obstacle_to("the loaded model", partial(_adopt, runner))
@@ -56,7 +63,7 @@ def _watch_for_models() -> None:
     _patches.patch(ModelRunner, "initialize", initialize)
 
 
-def _install_parts(device: str) -> None:
+def _prepare(device: str) -> None:
     from sglang.srt.platforms import current_platform
     from sglang.srt.runtime_context import get_exec
 
@@ -68,10 +75,7 @@ def _install_parts(device: str) -> None:
     if get_exec().deterministic.enable_deterministic_inference:
         _patches.callback(tilewright.set_batch_invariant, modes.batch_invariant)
         tilewright.set_batch_invariant(True)
-    for part, function in _BEFORE_LOADING.items():
-        if part not in _installed:
-            _installed.add(part)
-            report.obstacle_to(part, partial(_call, function, _patches))
+    install_parts()
 
 
 def _adopt(runner: Any) -> None:

@@ -4,6 +4,8 @@ from tests.integrations.sglang.wheel import support
 
 # isort: split
 
+import runpy
+
 import torch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_exec
@@ -30,6 +32,11 @@ def test_logs_one_line_for_a_model(plugin, log):
         "Left to SGLang: all else, for which the plug-in has no kernels."
     ]
     assert not log("WARNING")
+
+
+def test_info_says_that_it_is_served(load_plugins, capsys):
+    runpy.run_module(integration.__name__)
+    assert "verdict: served under TILEWRIGHT_SGLANG=1" in capsys.readouterr().out
 
 
 def test_deterministic_inference_makes_our_ops_batch_invariant(plugin):
