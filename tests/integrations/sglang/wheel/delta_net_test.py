@@ -12,8 +12,6 @@ from unittest import mock
 
 import pytest
 import torch
-import triton.language as tl
-from sglang.kernels.ops.attention.fla import chunk_delta_h, chunk_o, fused_recurrent, op
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
 from sglang.srt.configs.qwen3_5 import Qwen3_5TextConfig
 from sglang.srt.configs.qwen3_next import Qwen3NextConfig
@@ -28,7 +26,6 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner_backend_utils import breakable_cuda_graph as breakable
 from sglang.srt.model_executor.runner_utils.forward_batch import set_forward_batch
 from sglang.srt.model_executor.runner_utils.prefill_graph import prefill_graph_scope
-from sglang.srt.models import qwen3_5
 from sglang.srt.models.qwen3_5 import Qwen3_5GatedDeltaNet
 from sglang.srt.models.qwen3_next import Qwen3GatedDeltaNet
 from sglang.srt.runtime_context import get_exec, get_model, get_server_args
@@ -140,12 +137,6 @@ def init_attention_backends(runner):
 def runners(engine, monkeypatch):
     monkeypatch.setattr(ModelRunner, "init_attention_backends", init_attention_backends)
     monkeypatch.setattr(get_server_args(), "_mamba_cache_chunk_size", 64, raising=False)
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", False)
-        monkeypatch.setattr(torch.cpu, "device", nullcontext, raising=False)
-        # The interpreter replaces `tl.exp` as a kernel starts, too late for an alias.
-        for module in fused_recurrent, chunk_delta_h, chunk_o, op:
-            monkeypatch.setattr(module, "exp", lambda x: tl.exp(x))
     with get_exec().mamba.override(enable_mamba_extra_buffer=True):
         yield
 

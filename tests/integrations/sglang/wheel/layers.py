@@ -1,4 +1,4 @@
-"""What the tests of a model's own layers share. They run on a Hopper GPU if SGLang sees one."""
+"""What the tests of a model's own layers share. Stand-ins are used only where there is no GPU."""
 
 from tests.integrations.sglang.wheel import support  # noqa: F401
 
@@ -8,68 +8,27 @@ from unittest import mock
 
 import pytest
 import torch
-import triton.language as tl
 from sglang.kernels.ops.gemm import fp8_kernel
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.rotary_embedding import base as rope
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from triton.runtime import Autotuner, interpreter
 
 from kernels.gemm.quantize_reference import quantize_fp8
-from tests.harness.interpreter import count_in_tensors
-from tilewright.integrations.sglang import _layers
+from tests.integrations.sglang.wheel import layers_on_cpu
 
 PLUGINS = ["tests.integrations.support", "tests.integrations.sglang.wheel.support", __name__]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BLOCK = 128
-
-_DTYPES = {
-    tl.float32: torch.float32,
-    tl.float16: torch.float16,
-    tl.bfloat16: torch.bfloat16,
-    tl.float8e4nv: torch.float8_e4m3fn,
-}
 
 
 @pytest.fixture
 def on_this_device(monkeypatch):
     torch.manual_seed(0)
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(_layers, "BACKEND", "torch")
+        layers_on_cpu.allow_layers(monkeypatch.setattr)
         monkeypatch.setattr(rope, "_is_cpu", True)  # or it would look for vLLM's kernel
-        _compute_in_bf16(monkeypatch.setattr)
-        monkeypatch.setattr(Autotuner, "run", _run_untuned)
-        monkeypatch.setattr(interpreter.ASTTransformer, "visit_For", count_in_tensors, False)
-
-
-def _run_untuned(kernel, *args, **kwargs):
-    return kernel.fn.run(*args, **kwargs, **kernel.configs[0].all_kwargs())
-
-
-def _compute_in_bf16(patch):
-    """Triton's interpreter holds bf16 as integers, and would add and multiply it as such."""
-    builder = interpreter.interpreter_builder
-    binary_op, dot = builder.binary_op, builder.create_dot
-
-    def wide(x):
-        return builder.cast_impl(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x
-
-    def on_floats(a, b, op):
-        result = binary_op(wide(a), wide(b), op)
-        is_narrow = a.dtype.scalar == tl.bfloat16 and result.data.dtype.kind == "f"
-        return builder.cast_impl(result, tl.bfloat16) if is_narrow else result
-
-    def convert(values, source, target, rounding_mode):
-        """Its own truncates."""
-        tensor = torch.from_numpy(values.copy()).reshape(-1).view(_DTYPES[source])
-        bits = tensor.to(_DTYPES[target]).view(getattr(torch, f"uint{target.primitive_bitwidth}"))
-        return bits.numpy().reshape(values.shape)
-
-    patch(builder, "binary_op", on_floats)
-    patch(builder, "create_dot", lambda a, b, *others: dot(wide(a), wide(b), *others))
-    patch(interpreter, "_convert_float", convert)
 
 
 def normal(*shape, dtype=torch.bfloat16):

@@ -65,6 +65,8 @@ def _obstacle(layer: Any) -> str | None:
         return why
     if flags.enable_linear_replayssm or flags.enable_linear_replayssm_spec:
         return "it keeps further states for ReplaySSM"
+    if get_exec().overlap.enable_two_batch_overlap:
+        return "two batches overlap"
     if weight.dtype != torch.bfloat16:
         return "it is not in bf16"
     if not attention.head_k_dim == attention.head_v_dim == _HEAD_DIM:
@@ -85,8 +87,6 @@ def _obstacle_to_prefill() -> str | None:
         return "its prefill graphs capture or compile the whole layer"
     if flags.features.enable_mis:
         return "multi-item scoring is on"
-    if flags.overlap.enable_two_batch_overlap:
-        return "two batches overlap"
     return _chosen_by_user(flags.mamba.linear_attn_prefill_backend)
 
 
