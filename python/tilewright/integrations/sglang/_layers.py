@@ -1,6 +1,6 @@
 """What the parts that take over a model's own layers share."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from typing import Any, TypeVar
 
@@ -31,9 +31,9 @@ class Trials:
 
     def __init__(self, part: str) -> None:
         self._part = part
-        self._obstacles: dict[Hashable, str | None] = {}
+        self._obstacles: dict[object, str | None] = {}
 
-    def obstacle(self, kind: Hashable, trial: Callable[[], None]) -> str | None:
+    def obstacle(self, kind: object, trial: Callable[[], None]) -> str | None:
         if kind not in self._obstacles:
             self._obstacles[kind] = report.obstacle_to(self._part, trial)
         return self._obstacles[kind]

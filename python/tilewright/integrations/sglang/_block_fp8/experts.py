@@ -86,7 +86,7 @@ def run(dispatch_output: Any, quant_info: Any, runner_config: Any) -> Any:
 
 
 def _obstacle_to_layer(layer: Any, method: Any) -> str | None:
-    runner = getattr(method, "runner", None)
+    runner: Any = getattr(method, "runner", None)
     if why := _layers.obstacle(layer.w13_weight.device):
         return why
     if not get_moe_runner_backend().is_auto():

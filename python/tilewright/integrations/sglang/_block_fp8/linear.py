@@ -31,7 +31,7 @@ def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
         holders = (vars(layer).get(name) for name in ("quant_method", "scheme"))
         for holder in holders:
             function = getattr(holder, "w8a8_block_fp8_linear", None)
-            if function and holder.weight_block_size:
+            if function and holder and holder.weight_block_size:
                 why = _obstacle(layer, holder, getattr(function, "func", function))
                 if not why and _PRODUCT not in patches.names:
                     take_over = partial(_take_over, layer, patches)
@@ -81,7 +81,14 @@ def _in_place_of(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         is_known = block_size[0] == block_size[1] == BLOCK and As.dtype == Bs.dtype == torch.float32
         if not (is_known and k % BLOCK == 0 and beats_deep_gemm(rows, k)):
             return theirs(A, B, As, Bs, block_size, output_dtype, output)
-        scales = {"scale_a": As, "scale_b": Bs.T}
-        return gemm(A, B.T, **scales, out=output, out_dtype=output_dtype, backend=_layers.BACKEND)
+        return gemm(
+            A,
+            B.T,
+            scale_a=As,
+            scale_b=Bs.T,
+            out=output,
+            out_dtype=output_dtype,
+            backend=_layers.BACKEND,
+        )
 
     return multiply

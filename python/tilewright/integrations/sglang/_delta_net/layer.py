@@ -62,7 +62,7 @@ def forward(self: Any, hidden_states: Tensor, forward_batch: Any) -> Any:
     return self.out_proj(out.flatten(1))[0]
 
 
-@eager_on_graph  # type: ignore[untyped-decorator]
+@eager_on_graph
 def _run_between_graphs(layer: Any, inputs: tuple[Tensor, ...], out: Tensor) -> None:
     """Each replay calls this with the tensors of the capture, under a batch of its own."""
     core.run(layer, get_forward_batch(), inputs, out)

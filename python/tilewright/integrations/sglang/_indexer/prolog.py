@@ -73,11 +73,10 @@ def prepare(
     rows = x, q_lora, positions, forward_batch.out_cache_loc
     x, q_lora, positions, slots = rows if num_tokens is None else (r[:num_tokens] for r in rows)
     pages = pool.get_index_k_with_scale_buffer(layer_id=layer_id).unflatten(1, (PAGE, -1))
+    codes, scales = quantize_fp8(q_lora, power_of_two=self.tilewright_power_of_two)
+    cos, sin = self._indexer_cos_sin_cache.chunk(2, dim=1)
     q, _, weights = indexer_prolog(
-        x,
-        *quantize_fp8(q_lora, power_of_two=self.tilewright_power_of_two),
-        *self._indexer_cos_sin_cache.chunk(2, dim=1),
-        *(slots, pages, None, self.tilewright_weights),
+        *(x, codes, scales, cos, sin, slots, pages, None, self.tilewright_weights),
         positions=positions,
         eps=self.k_norm.variance_epsilon,
         is_neox=self.is_neox_style,

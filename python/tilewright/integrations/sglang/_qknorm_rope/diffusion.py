@@ -68,7 +68,7 @@ def fused_inplace_qknorm_rope(
         )
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch.compiler.assume_constant_result
 def _is_served(*kind: Any) -> bool:
     """The first call of a kind tries it, unless a CUDA graph is capturing that call."""
     if kind not in _verdicts:
@@ -96,6 +96,7 @@ def _try(
             normal(_TOKENS, rope_dim, dtype=table_dtype),
         )
         positions = torch.arange(_TOKENS, device=device).flip(0)
-        function(*heads, *normal(2, head_dim), table, positions, is_neox=is_neox)
+        (q, k), (q_weight, k_weight) = heads, normal(2, head_dim)
+        function(q, k, q_weight, k_weight, table, positions, is_neox=is_neox)
         results.append(heads.flatten(0, 1))
     require_close("its result", *results)
