@@ -44,14 +44,19 @@ class Engine:
         self._process.shutdown()
 
 
+def declare(folder: Path, package: str, entry_points: str) -> None:
+    """With `folder` on the path, Python finds these as it does an installed package's."""
+    declaration = folder / f"{package}-0.dist-info"
+    declaration.mkdir(parents=True)
+    (declaration / "METADATA").write_text(f"Name: {package}\nVersion: 0\n")
+    (declaration / "entry_points.txt").write_text(entry_points)
+
+
 def _prepare(driver: type[Driver], folder: Path, plugin: bool) -> None:
     """Declares the plug-in's entry point too, which a checkout on the path does not have."""
     package = driver.name.lower()
     entry_point = f"tilewright = tilewright.integrations.{package}:register"
-    declaration = folder / "serve_bench-0.dist-info"
-    declaration.mkdir(parents=True)
-    (declaration / "METADATA").write_text("Name: serve_bench\nVersion: 0\n")
-    (declaration / "entry_points.txt").write_text(f"[{driver.plugin_group}]\n{entry_point}\n")
+    declare(folder, "serve_bench", f"[{driver.plugin_group}]\n{entry_point}\n")
     sys.path.append(str(folder))
     os.environ[f"TILEWRIGHT_{package.upper()}"] = str(int(plugin))
     with (folder / "log").open("w") as log:

@@ -9,7 +9,7 @@ import torch
 
 from tests.integrations.sglang.wheel import on_cpu, support  # noqa: F401
 from tools.serve_bench import model, workload
-from tools.serve_bench.engine import Engine
+from tools.serve_bench.engine import Engine, declare
 from tools.serve_bench.sglang_driver import Sglang
 
 ADAPTERS, RANK = 4, 8
@@ -34,11 +34,8 @@ MAX_ERROR = 0.1  # in log-probability. fp16 costs about 0.01, and a wrong adapte
 @pytest.fixture(autouse=True)
 def environment(tmp_path, monkeypatch):
     """For the processes that a test starts."""
-    declaration = tmp_path / "site" / "on_cpu-0.dist-info"
-    declaration.mkdir(parents=True)
-    (declaration / "METADATA").write_text("Name: on_cpu\nVersion: 0\n")
-    (declaration / "entry_points.txt").write_text(on_cpu.ENTRY_POINT)
-    monkeypatch.syspath_prepend(declaration.parent)
+    declare(tmp_path / "site", "on_cpu", on_cpu.ENTRY_POINT)
+    monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "0|0")  # or else a rank needs a NUMA node
     monkeypatch.setattr(workload, "_CHECKED_PROMPTS", (1, 2, 3, 17, 40, 65, 200))

@@ -5,10 +5,7 @@ PYTEST_DONT_REWRITE: it is imported before it is named as a plug-in.
 
 import logging
 import os
-import subprocess
-import sys
 from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -33,6 +30,8 @@ from vllm import distributed, plugins
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from tilewright.integrations import vllm as integration
+
+pytest_plugins = ["tests.integrations.installation"]
 
 DTYPE = torch.float16
 QWEN = {
@@ -61,16 +60,6 @@ def engine(tmp_path_factory):
         yield config
         distributed.destroy_model_parallel()
         distributed.destroy_distributed_environment()
-
-
-@pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    """A folder into which pip has installed this project, with its entry point."""
-    site = tmp_path_factory.mktemp("site")
-    options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", f"--target={site}"]
-    project = Path(__file__).parents[4]
-    subprocess.check_call([sys.executable, "-m", "pip", "install", *options, project])
-    return site
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Decides what serves each of SGLang's LoRA layers."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -59,9 +59,9 @@ class _Judge:
     """Tries one layer of each kind, and remembers what went wrong."""
 
     def __init__(self) -> None:
-        self._obstacles: dict[Hashable, str | None] = {}
+        self._obstacles: dict[object, str | None] = {}
 
-    def __call__(self, part: str, kind: Hashable, trial: Callable[[], None]) -> str | None:
+    def __call__(self, part: str, kind: object, trial: Callable[[], None]) -> str | None:
         if (part, kind) not in self._obstacles:
             with torch.no_grad():
                 self._obstacles[part, kind] = report.obstacle_to(part, trial)

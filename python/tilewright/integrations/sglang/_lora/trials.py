@@ -54,11 +54,10 @@ def require_same_linear(layer: Any, form: linear.Form) -> None:
 
 def require_same_experts(layer: Any) -> None:
     down_a, twin = layer.down_lora_a_weights, copy(layer)
+    _require_sort(down_a)
     normal, rank = Normal(down_a.device, down_a.dtype), down_a.shape[2]
     routes, topk_ids = normal(_TOKENS, _EXPERTS, dtype=torch.float32).topk(_TOP_K)
     topk_ids = topk_ids.int()
-    own_size = MoeLoraPlan(*down_a.shape[:2], _TOKENS, _TOP_K, down_a.device)
-    own_size.update(topk_ids[:, 0], topk_ids, backend=KERNELS)
 
     def draw(name: str) -> Tensor:
         own = getattr(layer, f"{name}_weights")
@@ -81,6 +80,13 @@ def require_same_experts(layer: Any) -> None:
         for hooks, y in zip((ours, theirs), outcomes, strict=True):
             getattr(hooks, hook)(rows, y, routes, topk_ids)
         require_close(hook, *outcomes)
+
+
+def _require_sort(weights: Tensor) -> None:
+    """The twin has too few slots and experts to show that we can sort for the layer's own."""
+    plan = MoeLoraPlan(weights.shape[0], weights.shape[1], 1, 1, weights.device)
+    first = weights.new_zeros(1, dtype=torch.int32)
+    plan.update(first, first[None], backend=KERNELS)
 
 
 def _ranks(largest: int) -> list[int]:
