@@ -110,6 +110,9 @@ class RandomModel:
         weights, config = self._model.state_dict(), self._model.config
         if formats:
             weights, config.quantization_config = quantise(weights, [FORMATS[f] for f in formats])
+        if "linear_attention" in (kinds := getattr(config, "layer_types", None) or []):
+            # Released checkpoints have this, and SGLang needs it. transformers drops it.
+            config.full_attention_interval = [*kinds, "full_attention"].index("full_attention") + 1
         self._model.save_pretrained(folder, state_dict=weights, save_original_format=False)
         self._save_adapters(folder)
 

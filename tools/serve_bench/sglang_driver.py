@@ -47,12 +47,13 @@ class Sglang:
 
     def generate(self, requests: Sequence[Request], logprobs: bool = False) -> list[Any]:
         greedy = {"temperature": 0, "ignore_eos": True}
+        names = [
+            adapter_folder(self._model, r.adapter).name if r.adapter else None for r in requests
+        ]
         outputs: list[Any] = self._engine.generate(
             input_ids=[request.prompt for request in requests],
             sampling_params=[greedy | {"max_new_tokens": r.new_tokens} for r in requests],
-            lora_path=[
-                adapter_folder(self._model, r.adapter).name if r.adapter else None for r in requests
-            ],
+            lora_path=names if any(names) else None,  # without LoRA, it refuses a list of None
             return_logprob=logprobs,
         )
         return outputs

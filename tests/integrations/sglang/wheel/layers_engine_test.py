@@ -1,6 +1,5 @@
 """Whole SGLang engines on a CPU with our delta net and our QK-norm + RoPE, against fp32."""
 
-import json
 import re
 from contextlib import closing
 
@@ -17,7 +16,6 @@ HYBRID = model.PRESETS["qwen3.5-4b"].config | TINY | {"num_hidden_layers": 2}
 HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "full_attention_interval": 2}
 HYBRID |= {"head_dim": 256}
 OPTIONS = {"device": "cpu", "attention_backend": "torch_native", "chunked_prefill_size": 128}
-OPTIONS |= {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["o_proj"]}
 MAX_ERROR = 0.1  # in log-probability. bf16 costs about 0.04
 
 
@@ -37,8 +35,6 @@ def test_in_chunks_and_from_the_radix_cache(config, served, tmp_path):
     weights, reference = tmp_path / "model", model.RandomModel(config, 0, 0, torch.device("cpu"))
     reference.save(weights)
     reference.offload()
-    saved = weights / "config.json"  # SGLang reads the interval, which transformers does not save
-    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"full_attention_interval": 2}))
     batches = workload.Workload(0).checks()
     with closing(Engine(tmp_path / "engine", plugin=True, driver=Sglang)) as engine:
         engine.start(weights, Sglang.options(weights, 1, 0, 0) | OPTIONS).result()
