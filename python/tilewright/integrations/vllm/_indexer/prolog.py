@@ -39,10 +39,9 @@ class Prolog:
     def run(self, layer: Any, x: Tensor, slots: Tensor, given: dict[str, Any]) -> dict[str, Tensor]:
         """Writes the keys, and returns the arguments that vLLM's kernels have left out."""
         indexer, (cos, sin) = layer.indexer, layer.indexer_rope_emb.cos_sin_cache.chunk(2, dim=1)
+        codes, scales = tilewright.quantize_fp8(given["q_c"], power_of_two=self._power_of_two)
         q, _, weights = tilewright.indexer_prolog(
-            x,
-            *tilewright.quantize_fp8(given["q_c"], power_of_two=self._power_of_two),
-            *(cos, sin, slots, indexer.k_cache.kv_cache, None, self._weights),
+            *(x, codes, scales, cos, sin, slots, indexer.k_cache.kv_cache, None, self._weights),
             positions=given["positions"],
             eps=indexer.k_norm.eps,
             is_neox=not layer._index_rope_interleave,

@@ -4,19 +4,18 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations._indexer_trial import random_codes, random_pages, require_same_keys
 from tilewright.integrations._trial import Normal
 from tilewright.integrations.vllm._indexer import batch, selection
 from tilewright.integrations.vllm._indexer.selection import Selection
 
 PAGE = 64
-_LEAST_SHARED = 0.99  # of a row's keys. Only scores at the very cut may fall either way
 
 
 def require_same_selection(stand_in: Selection, indexer: Any, device: torch.device) -> None:
@@ -35,11 +34,7 @@ def require_same_selection(stand_in: Selection, indexer: Any, device: torch.devi
     ours = stand_in.select(given | buffer, metadata)
     with override_forward_context(ForwardContext({}, {indexer.k_cache.prefix: metadata}, {})):
         stand_in.theirs(**given)
-    for one, other in zip(ours.cpu(), given["topk_indices_buffer"].cpu(), strict=True):
-        if not torch.equal(one >= 0, other >= 0):
-            raise Incompatible("it selects another number of keys than we do")
-        if (shared := float(torch.isin(one[one >= 0], other).float().mean())) < _LEAST_SHARED:
-            raise Incompatible(f"only {shared:.0%} of the keys that it selects are ours")
+    require_same_keys(ours, given["topk_indices_buffer"])
 
 
 def describe(indexer: Any, requests: list[tuple[int, int]], device: torch.device) -> Any:
@@ -76,21 +71,15 @@ def arguments(
     """As a layer passes them, on a cache of our own."""
     draw, head_dim = Normal(device, torch.float32), indexer.head_dim
     tokens, width = sum(count for count, _ in requests), _count_pages(requests)
-
-    def codes(*shape: int) -> Tensor:
-        return (64 * draw(*shape)).to(torch.float8_e4m3fn)
-
     blocks = len(requests) * width
-    parts = codes(blocks, PAGE * head_dim), draw(blocks, PAGE).sigmoid()
-    pages = torch.cat([part.view(torch.uint8) for part in parts], 1).view(blocks, PAGE, -1)
     options = {"topk_backend": indexer.indexer_op.topk_backend}
     if hasattr(indexer.indexer_op, "logits_dtype"):
         options["logits_dtype"] = indexer.indexer_op.logits_dtype
     return options | {
         "hidden_states": draw(tokens, 1),
         "k_cache_prefix": indexer.k_cache.prefix,
-        "kv_cache": pages,
-        "q_quant": codes(tokens, indexer.n_head, head_dim),
+        "kv_cache": random_pages(draw, blocks, PAGE, head_dim),
+        "q_quant": random_codes(draw, tokens, indexer.n_head, head_dim),
         "q_scale": None,
         "k": None,
         "weights": draw(tokens, indexer.n_head),

@@ -51,8 +51,8 @@ def _rotate_and_store(
     if cache.itemsize == 1:
         cache = cache.view(torch.float8_e4m3fn)
         options = options | {"k_scale": attn._k_scale, "v_scale": attn._v_scale}
-    caches = cache.transpose(1, 2).split(attn.head_size, dim=3)
-    tilewright.qknorm_rope_store(q, k, v, *rotation, *caches, slots, **options)
+    k_cache, v_cache = cache.transpose(1, 2).split(attn.head_size, dim=3)
+    tilewright.qknorm_rope_store(q, k, v, *rotation, k_cache, v_cache, slots, **options)
 
 
 _library = torch.library.Library("tilewright_vllm", "FRAGMENT")
