@@ -38,6 +38,7 @@ from tests.integrations.support import PREFILL, STEP
 from tilewright.integrations.sglang import _layers
 from tilewright.integrations.sglang._delta_net import trial
 from tilewright.integrations.sglang._delta_net.trial import Request, describe
+from tilewright.ops.gated_delta_rule.cuda import limits
 
 pytest_plugins = layers.PLUGINS
 pytestmark = pytest.mark.usefixtures("on_this_device")
@@ -255,6 +256,19 @@ def test_a_breakable_graph_replays_the_prefill_under_each_batch(untried, calls):
     net.assert_right(EXTEND, (Request(70, 1, 0, 5), a), (Request(7, 2), b), run=run)
     net.assert_right(EXTEND, (Request(33, 3), a), run=run)
     net.assert_right(DECODE, (Request(1, 5, 64), a), (Request(1, 2, 7), b))
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_prefill_gets_aligned_rows_from_one_joint_projection(untried, calls, monkeypatch, tokens):
+    """Qwen4 joins them on a GPU. With six value heads, its rows are off 16 bytes."""
+    net, (text,) = Net(value_heads=6), texts(1)
+    weights = net.layer.in_proj_qkvz.weight, net.layer.in_proj_ba.weight
+    net.layer._fused_in_proj_weight = torch.cat(weights)
+    net.layer._fused_in_proj_qkvz_width = len(weights[0])
+    monkeypatch.setattr("sglang.srt.models.qwen3_5.bf16_gemm_dispatch", torch.nn.functional.linear)
+    net.assert_right(EXTEND, (Request(tokens, 3), text), padding=0)
+    ((_, call),) = calls
+    limits.require_vectors(qkv=call.qkv, z=call.z, out=call.o)
 
 
 def test_a_decode_that_data_parallelism_calls_a_prefill(untried, calls):

@@ -43,7 +43,8 @@ def run(layer: Any, batch: Any, inputs: tuple[Tensor, ...], out: Tensor) -> None
         if not hasattr(metadata, "tilewright_prompts"):  # SGLang makes it anew for each batch
             metadata.tilewright_prompts = _describe(batch, metadata)
         prompts = metadata.tilewright_prompts
-        *given, out = _unpadded((*inputs, out), prompts.plan.tokens)
+        qkv, z, *gates, out = _unpadded((*inputs, out), prompts.plan.tokens)
+        given = [_aligned(qkv), _aligned(z), *gates]
         options |= prompts._asdict()
         gated_delta_prefill(*(*given, *weights, *pools, rows), out=out, **options)
 
@@ -54,6 +55,12 @@ def _unpadded(tensors: tuple[Tensor, ...], tokens: int) -> tuple[Tensor, ...]:
         return tensors
     tensors[-1][tokens:].zero_()
     return tuple(tensor[:tokens] for tensor in tensors)
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    """A prefill needs rows on 16 bytes. A projection that also makes the gates may miss that."""
+    is_aligned = rows.stride(0) * rows.itemsize % 16 == 0
+    return rows if is_aligned else rows.clone(memory_format=torch.contiguous_format)
 
 
 def _describe(batch: Any, metadata: Any) -> _Prompts:
