@@ -13,7 +13,7 @@ from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.runtime_context import get_device, get_exec
+from sglang.srt.runtime_context import get_device, get_exec, get_model
 
 from kernels.indexer import pages as paging
 from kernels.qknorm_rope.reference import rope
@@ -130,6 +130,15 @@ def test_says_why_a_prolog_stays(plugin, log, options, flags, why):
     with get_exec().offload.override(**flags):
         support.load_model(indexer)
     assert why in log("INFO")[0] and "_fused_q_prepare_and_store" not in vars(indexer)
+
+
+def test_weights_whose_addresses_are_published_stay_in_place(plugin, log):
+    indexer = make_indexer()
+    published = [weight.data_ptr() for weight in indexer.parameters()]
+    with get_model().override(remote_instance_weight_loader_start_seed_via_transfer_engine=True):
+        support.load_model(indexer)
+    assert [weight.data_ptr() for weight in indexer.parameters()] == published
+    assert "prolog in 1 layer (other servers read its weights" in log("INFO")[0]
 
 
 def test_a_release_that_differs_keeps_its_prolog(plugin, log, rewrite):

@@ -10,7 +10,7 @@ from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.model_executor.forward_context import (
     get_token_to_kv_pool,
 )
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, remote_instance_transfer_engine_enabled
 from torch import Tensor
 
 from tilewright import IndexerWeights, indexer_prolog, quantize_fp8
@@ -27,6 +27,8 @@ def obstacle(layer: Any) -> str | None:
         return "it has LoRA"
     if offload.cpu_offload_gb > 0 or offload.offload_group_size > 0:
         return "weights are offloaded"
+    if remote_instance_transfer_engine_enabled():
+        return "other servers read its weights by address, and we would move its norm's"
     if layer.ssmax_scaling_s is not None or type(layer.k_norm).__name__ != "LayerNorm":
         return "it scales its heads by position, or has no LayerNorm"
     if getattr(layer.wq_b.quant_method, "weight_block_size", None) != [BLOCK, BLOCK]:
