@@ -20,6 +20,8 @@ def obstacle(device: torch.device) -> str | None:
     mode = get_exec().deterministic
     if mode.enable_deterministic_inference or mode.rl_on_policy_target:
         return "in deterministic inference, they keep SGLang's own bits"
+    if get_exec().kernel.enable_nvidia_megakernel:
+        return "you chose the megakernel"
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
     if BACKEND == "cuda" and not is_hopper:
         return "the device is not a Hopper GPU"

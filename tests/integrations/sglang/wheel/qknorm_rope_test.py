@@ -173,6 +173,7 @@ def test_it_compiles_whole(plugin, calls, tokens):
     ("bag", "flags", "why"),
     [
         ("kernel", {"enable_fused_qk_norm_rope": False}, "you chose"),
+        ("kernel", {"enable_nvidia_megakernel": True}, "you chose the megakernel"),
         ("deterministic", {"enable_deterministic_inference": True}, "own bits"),
     ],
 )
