@@ -28,7 +28,7 @@ from sglang.srt.model_executor.runner_utils.forward_batch import set_forward_bat
 from sglang.srt.model_executor.runner_utils.prefill_graph import prefill_graph_scope
 from sglang.srt.models.qwen3_5 import Qwen3_5GatedDeltaNet
 from sglang.srt.models.qwen3_next import Qwen3GatedDeltaNet
-from sglang.srt.runtime_context import get_exec, get_model, get_server_args
+from sglang.srt.runtime_context import get_exec, get_model, get_server_args, get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from kernels.gated_delta_rule import net_reference
@@ -298,6 +298,15 @@ def test_drafts_are_verified_by_sglang(untried, calls):
         assert net.layer(hidden, batch) is theirs.return_value
     theirs.assert_called_once_with(net.layer, hidden, batch)
     assert not calls
+
+
+def test_the_log_says_who_verifies_drafts(untried, log):
+    layer = Net().layer
+    with get_spec().override(speculative_algorithm="EAGLE"):
+        support.load_model(layer)
+    plain, speculative = log("INFO")
+    assert "drafts" not in plain
+    assert "Left to SGLang: the delta net's drafts in 1 layer" in speculative
 
 
 def prefill_graphs(backend):

@@ -12,7 +12,7 @@ from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_spec
 from torch import nn
 
 from tilewright.integrations._patches import Patches
@@ -32,6 +32,8 @@ def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
         why = _obstacle(layer)
         yield "the delta net's decode", why or _obstacle_to_decode()
         yield "the delta net's prefill", why or _obstacle_to_prefill()
+        if get_spec().speculative_algorithm:
+            yield "the delta net's drafts", "it verifies them in place of decodes, in its own pools"
 
 
 def _watch_for_backends(patches: Patches) -> None:
