@@ -16,6 +16,7 @@ from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8_utils
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
 from sglang.srt.runtime_context import get_exec
 
 import tilewright
@@ -176,6 +177,16 @@ def with_lora(layer):
 def test_says_why_a_layer_stays(plugin, log, calls, make, why):
     support.load_model(make())
     assert "runs nothing" in log("INFO")[0] and why in log("INFO")[0] and not calls
+
+
+def test_experts_with_a_scale_for_each_tensor_stay_with_no_warning(plugin, log):
+    other = layers.build(
+        FusedMoE, EXPERTS, HIDDEN, INNER, 0, TOP_K, quant_config=ModelOptFp8Config(True)
+    )
+    support.load_model(other, moe())
+    (line,) = log("INFO")
+    assert "runs the fp8 experts in 1 layer" in line and "whole blocks" in line
+    assert not log("WARNING")
 
 
 def test_deterministic_inference_keeps_both_with_sglang(plugin, log):

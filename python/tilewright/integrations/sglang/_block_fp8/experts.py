@@ -26,6 +26,7 @@ from tilewright.integrations._trial import Normal, require_close
 from tilewright.integrations.sglang import _layers
 
 _PART = "the fp8 experts"
+_NOT_IN_BLOCKS = f"they are not in whole blocks of {BLOCK} x {BLOCK}"
 
 # The fields that we heed, or that change nothing. Any other must keep its default.
 _UNDERSTOOD = {
@@ -95,6 +96,8 @@ def _obstacle_to_layer(layer: Any, method: Any) -> str | None:
         return "they do not run on its Triton kernels, or tokens travel between ranks"
     if get_exec().comm.enable_symm_mem:
         return "their results go to symmetric memory"
+    if not getattr(method, "weight_block_size", None):  # not all others can describe their weights
+        return _NOT_IN_BLOCKS
     return _obstacle(method.get_triton_quant_info(layer), runner.config)
 
 
@@ -106,7 +109,7 @@ def _obstacle(weights: Any, config: Any) -> str | None:
     blocks = *(weights.block_shape or [0]), *(weights.w2_block_shape or [])
     _, hidden, inner = weights.w2_weight.shape
     if not weights.use_fp8_w8a8 or set(blocks) != {BLOCK} or hidden % BLOCK or inner % BLOCK:
-        return f"they are not in whole blocks of {BLOCK} x {BLOCK}"
+        return _NOT_IN_BLOCKS
     if config.activation not in ("silu", "gelu"):
         return f"their activation is {config.activation}"
     return None
