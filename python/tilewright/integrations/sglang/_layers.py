@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any, TypeVar
 
 import torch
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_device, get_exec
 from torch import nn
 
 from tilewright.integrations.sglang._report import report
@@ -15,13 +15,19 @@ _Entry = TypeVar("_Entry")
 BACKEND = "cuda"  # nothing shows our other back ends to beat SGLang's kernels
 
 
+def compute_device() -> torch.device:
+    return torch.device(get_device().device)
+
+
 def obstacle(device: torch.device) -> str | None:
-    """What keeps every such layer with SGLang."""
+    """What keeps any such layer with SGLang, if its weights lie on this device."""
     mode = get_exec().deterministic
     if mode.enable_deterministic_inference or mode.rl_on_policy_target:
         return "in deterministic inference, they keep SGLang's own bits"
     if get_exec().kernel.enable_nvidia_megakernel:
         return "you chose the megakernel"
+    if device.type != compute_device().type:
+        return "its weights are offloaded"
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
     if BACKEND == "cuda" and not is_hopper:
         return "the device is not a Hopper GPU"

@@ -189,6 +189,15 @@ def test_experts_with_a_scale_for_each_tensor_stay_with_no_warning(plugin, log):
     assert not log("WARNING")
 
 
+def test_the_log_is_true_of_offloaded_layers(plugin, log):
+    """The product is replaced for every layer. Here `meta` stands for the host's memory."""
+    offloaded = linear().to("meta"), moe().to("meta")
+    support.load_model(*offloaded)
+    (line,) = log("INFO")
+    assert "runs block-scaled fp8 products of few rows in 1 layer" in line
+    assert "experts in 1 layer (its weights are offloaded)" in line and not log("WARNING")
+
+
 def test_deterministic_inference_keeps_both_with_sglang(plugin, log):
     both = linear(), moe()
     with get_exec().deterministic.override(enable_deterministic_inference=True):

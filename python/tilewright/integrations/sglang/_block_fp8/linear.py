@@ -40,7 +40,7 @@ def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
 
 
 def _obstacle(layer: Any, holder: Any, function: Callable[..., Tensor]) -> str | None:
-    if why := _layers.obstacle(layer.weight.device):
+    if why := _layers.obstacle(_layers.compute_device()):  # offloaded or not
         return why
     if not fp8_utils.get_fp8_gemm_runner_backend().is_auto():
         return "you chose with --fp8-gemm-backend"
@@ -59,7 +59,7 @@ def _take_over(layer: Any, patches: Patches) -> None:
     theirs = getattr(fp8_utils, _PRODUCT)
     ours = _in_place_of(theirs)
     require_signature(theirs, named_parameters(ours))
-    normal, (n, k) = Normal(layer.weight.device, torch.float32), layer.weight.shape
+    normal, (n, k) = Normal(_layers.compute_device(), torch.float32), layer.weight.shape
     codes = (normal(rows, k).to(torch.float8_e4m3fn) for rows in (_TRIAL_ROWS, n))
     scales = (normal(rows, k // BLOCK).exp() for rows in (_TRIAL_ROWS, -(-n // BLOCK)))
     operands = *codes, *scales, [BLOCK, BLOCK], torch.bfloat16
