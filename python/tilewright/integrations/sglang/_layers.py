@@ -1,4 +1,4 @@
-"""What the parts that take over a model's own layers share."""
+"""What the parts that take over layers share."""
 
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
@@ -35,16 +35,16 @@ def obstacle(device: torch.device) -> str | None:
 
 
 class Trials:
-    """Of one part in one model. Only the first layer of each kind is tried."""
+    """Of one model. For each part, only the first layer of each kind is tried."""
 
-    def __init__(self, part: str) -> None:
-        self._part = part
+    def __init__(self) -> None:
         self._obstacles: dict[object, str | None] = {}
 
-    def obstacle(self, kind: object, trial: Callable[[], None]) -> str | None:
-        if kind not in self._obstacles:
-            self._obstacles[kind] = report.obstacle_to(self._part, trial)
-        return self._obstacles[kind]
+    def obstacle(self, part: str, kind: object, trial: Callable[[], None]) -> str | None:
+        if (part, kind) not in self._obstacles:
+            with torch.no_grad():
+                self._obstacles[part, kind] = report.obstacle_to(part, trial)
+        return self._obstacles[part, kind]
 
 
 def find(model: nn.Module, table: Mapping[str, _Entry]) -> Iterator[tuple[Any, _Entry]]:

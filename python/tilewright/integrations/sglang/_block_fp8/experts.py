@@ -47,7 +47,7 @@ _TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128, "GROUP_S
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    trials = _layers.Trials(_PART)
+    trials = _layers.Trials()
     adapted = {getattr(layer, "base_layer", None) for layer in model.modules()}
     for layer in model.modules():
         weight = getattr(layer, "w13_weight", None)
@@ -58,7 +58,7 @@ def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
         if not why:
             config = method.runner.config
             kind = config.activation, config.routed_scaling_factor
-            why = trials.obstacle(kind, partial(_try, config, weight.device))
+            why = trials.obstacle(_PART, kind, partial(_try, config, weight.device))
         if not why:
             method.runner.fused_func = run
         yield _PART, why
@@ -115,7 +115,6 @@ def _obstacle(weights: Any, config: Any) -> str | None:
     return None
 
 
-@torch.no_grad()
 def _try(config: Any, device: torch.device) -> None:
     """On a small layer with the model's settings. An id of -1 is another rank's expert."""
     theirs = triton.fused_experts_none_to_triton

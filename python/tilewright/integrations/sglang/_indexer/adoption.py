@@ -16,18 +16,20 @@ _HEAD_DIM, _MOST_HEADS = 128, 64
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    trials, prologs = _layers.Trials(_TOP_K), _layers.Trials(_PROLOG)
+    trials = _layers.Trials()
     for layer, _ in _layers.find(model, {"Indexer._get_topk_paged": None}):
         from tilewright.integrations.sglang._indexer import prolog, selection, trial
 
         kind = layer.n_heads, layer.index_topk
-        why = _obstacle(layer) or trials.obstacle(kind, partial(trial.require_same_keys, layer))
+        same_keys = partial(trial.require_same_keys, layer)
+        why = _obstacle(layer) or trials.obstacle(_TOP_K, kind, same_keys)
         if not why:
             selection.serve(layer)
         yield _TOP_K, why
 
         why = _obstacle(layer) or prolog.obstacle(layer)
-        if not (why := why or prologs.obstacle(kind, partial(trial.require_same_prolog, layer))):
+        why = why or trials.obstacle(_PROLOG, kind, partial(trial.require_same_prolog, layer))
+        if not why:
             prolog.serve(layer)
         yield _PROLOG, why
 

@@ -21,7 +21,6 @@ from tilewright.integrations.sglang._indexer.selection import PAGE
 _TOKENS = 40
 
 
-@torch.no_grad()
 def require_same_keys(layer: Any) -> None:
     """One decode has more keys than it selects, and the other fewer."""
     for method in selection.METHODS:
@@ -61,7 +60,6 @@ def _describe(table: Tensor, lengths: Tensor) -> Any:
     return DSAIndexerMetadata(batch, TopkTransformMethod.PAGED)
 
 
-@torch.no_grad()
 def require_same_prolog(layer: Any) -> None:
     """On the layer's own weights, and a page of ours."""
     theirs = type(layer)._fused_q_prepare_and_store

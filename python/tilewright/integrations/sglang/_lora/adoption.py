@@ -1,11 +1,10 @@
 """Decides what serves each of SGLang's LoRA layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import torch
 from sglang.srt.lora import layers, lora_moe_runners
 from sglang.srt.lora.backend import lora_registry
 from sglang.srt.lora.backend.chunked_backend import ChunkedSgmvLoRABackend
@@ -18,6 +17,7 @@ from tilewright.integrations._compatibility import (
 )
 from tilewright.integrations._patches import Patches
 from tilewright.integrations._report import Part
+from tilewright.integrations.sglang._layers import Trials
 from tilewright.integrations.sglang._lora import experts, linear, trials
 from tilewright.integrations.sglang._lora.backend import Backend
 from tilewright.integrations.sglang._report import report
@@ -44,7 +44,7 @@ def install(patches: Patches) -> None:
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    judge = _Judge()
+    judge = Trials()
     for layer in model.modules():
         if isinstance(layer, layers.BaseLayerWithLoRA) and layer.set_lora:
             if isinstance(layer, layers.FusedMoEWithLoRA):
@@ -55,26 +55,13 @@ def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
                 yield f"the LoRA of {type(layer.base_layer).__name__}", "it is no linear layer"
 
 
-class _Judge:
-    """Tries one layer of each kind, and remembers what went wrong."""
-
-    def __init__(self) -> None:
-        self._obstacles: dict[object, str | None] = {}
-
-    def __call__(self, part: str, kind: object, trial: Callable[[], None]) -> str | None:
-        if (part, kind) not in self._obstacles:
-            with torch.no_grad():
-                self._obstacles[part, kind] = report.obstacle_to(part, trial)
-        return self._obstacles[part, kind]
-
-
 def _foreign(layer: Any) -> str | None:
     if isinstance(layer.lora_backend, Backend):
         return None
     return report.differences.get(_LORA, f"--lora-backend is {layer.lora_backend.name}")
 
 
-def _adopt_linear(layer: Any, judge: _Judge) -> Part:
+def _adopt_linear(layer: Any, judge: Trials) -> Part:
     base, a = layer.base_layer, layer.lora_a
     kind = type(layer), a.shape, layer.lora_offsets, base.bias is None, base.skip_bias_add
 
@@ -84,15 +71,16 @@ def _adopt_linear(layer: Any, judge: _Judge) -> Part:
             raise Incompatible("its widths and --max-lora-rank are not all multiples of 8")
         trials.require_same_linear(layer, form)
 
-    if obstacle := judge(_LORA, kind, partial(trial, linear.apart)):
+    if obstacle := judge.obstacle(_LORA, kind, partial(trial, linear.apart)):
         return _LORA, obstacle
-    fuses = linear.can_fuse(layer) and not judge(_FUSED, kind, partial(trial, linear.fused))
+    fused_trial = partial(trial, linear.fused)
+    fuses = linear.can_fuse(layer) and not judge.obstacle(_FUSED, kind, fused_trial)
     layer.tilewright_lora = linear.fused if fuses else linear.apart
     layer.lora_backend.serves_linear_layers = True
     return _FUSED if fuses else _LORA, None
 
 
-def _adopt_experts(layer: Any, judge: _Judge, patches: Patches) -> str | None:
+def _adopt_experts(layer: Any, judge: Trials, patches: Patches) -> str | None:
     runner = layer._lora_runner_backend.value
 
     def trial() -> None:
@@ -105,6 +93,6 @@ def _adopt_experts(layer: Any, judge: _Judge, patches: Patches) -> str | None:
         trials.require_same_experts(layer)
 
     kind = runner, layer.gate_up_lora_a_weights.shape, layer.gate_up_lora_b_weights.shape
-    if not (obstacle := judge(_EXPERTS, kind, trial)):
+    if not (obstacle := judge.obstacle(_EXPERTS, kind, trial)):
         experts.adopt(layer)
     return obstacle

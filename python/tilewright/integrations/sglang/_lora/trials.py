@@ -18,6 +18,7 @@ from torch import Tensor
 from tilewright import MoeLoraPlan
 from tilewright.integrations._compatibility import Incompatible
 from tilewright.integrations._trial import Normal, require_close
+from tilewright.integrations.sglang._layers import altered
 from tilewright.integrations.sglang._lora import experts, linear
 from tilewright.integrations.sglang._lora.backend import Backend
 
@@ -31,13 +32,13 @@ _EXPERTS, _TOP_K = 24, 2
 
 def require_same_linear(layer: Any, form: linear.Form) -> None:
     a, b, calls = layer.lora_a, layer.lora_b, []
-    normal, twin = Normal(a.device, a.dtype), copy(layer)
+    normal = Normal(a.device, a.dtype)
 
     def forced(*arguments: Any) -> Tensor:
         calls.append(form)
         return form(*arguments, backend=KERNELS)
 
-    vars(twin).update(base_layer=_alone(layer.base_layer, form), tilewright_lora=forced)
+    twin = altered(layer, base_layer=_alone(layer.base_layer, form), tilewright_lora=forced)
     twin.set_lora_info(_like(a, normal), _like(b, normal))
     x = normal(_TOKENS, a.shape[-1])
 
@@ -108,8 +109,7 @@ def _prepared(kind: Any, b: Tensor, **settings: bool) -> Any:
 
 def _alone(base: Any, form: linear.Form) -> Any:
     """The layer without its collectives, and without its GEMM unless we replace that."""
-    alone = copy(base)
-    vars(alone).update(gather_output=False, reduce_results=False, input_is_parallel=True)
+    alone = altered(base, gather_output=False, reduce_results=False, input_is_parallel=True)
     if form is not linear.fused:
         width = sum(vars(base).get("output_partition_sizes", [base.output_size]))
         ones = SimpleNamespace(apply=lambda _, x, bias: x.new_ones(len(x), width))

@@ -28,10 +28,10 @@ _ROPES = (
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    trials = _layers.Trials(_PART)
+    trials = _layers.Trials()
     for layer, family in _layers.find(model, FAMILIES):
         kind = type(layer), layer.rotary_emb, layer.q_size, layer.kv_size
-        why = _obstacle(layer) or trials.obstacle(kind, partial(_try, layer, family))
+        why = _obstacle(layer) or trials.obstacle(_PART, kind, partial(_try, layer, family))
         if not why:
             family.serve(layer)
         yield _PART, why
@@ -55,7 +55,6 @@ def _obstacle(layer: Any) -> str | None:
     return None
 
 
-@torch.no_grad()
 def _try(layer: Any, family: Family) -> None:
     require_signature(getattr(type(layer), family.method), named_parameters(family.ours))
     if family.rotates_in_attention:
