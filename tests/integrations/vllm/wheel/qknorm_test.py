@@ -76,9 +76,9 @@ def flash_attention(engine, monkeypatch):
     monkeypatch.setattr(engine.model_config, "is_mm_prefix_lm", False, raising=False)
 
 
-def make(engine, model="qwen3"):
+def make(engine, model="qwen3", prefix="layers.0"):
     with set_default_torch_dtype(DTYPE):
-        layer = MODELS[model](**SIZES, cache_config=engine.cache_config, prefix="layers.0")
+        layer = MODELS[model](**SIZES, cache_config=engine.cache_config, prefix=prefix)
     generator = torch.Generator().manual_seed(0)
     for parameter in layer.parameters():
         parameter.copy_(torch.randn(parameter.shape, generator=generator) / parameter.ndim**3)
@@ -177,6 +177,14 @@ def test_what_stays_with_vllm(name, value, why, engine, log):
     load_model(layer)
     assert f"Left to vLLM: QK-norm + RoPE in 1 layer ({why})" in log("INFO")[-1]
     assert "forward" not in vars(layer)
+
+
+def test_a_forward_that_something_else_put_on_a_later_layer_is_kept(engine, log):
+    first, second = (make(engine, prefix=f"layers.{index}") for index in range(2))
+    second.forward = theirs = lambda positions, hidden_states: hidden_states
+    load_model(first, second)
+    assert second.forward is theirs and "forward" in vars(first)
+    assert "in 1 layer (something else has replaced its forward)" in log("INFO")[-1]
 
 
 @pytest.mark.parametrize(

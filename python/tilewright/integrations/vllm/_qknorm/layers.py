@@ -36,6 +36,8 @@ def _limit(layer: Any) -> str | None:
     config, attn, table = get_current_vllm_config(), layer.attn, layer.rotary_emb.cos_sin_cache
     if table.is_cuda and torch.cuda.get_device_capability(table.device) != (9, 0):
         return "nothing shows our kernel to beat its own off Hopper"
+    if "forward" in vars(layer):
+        return "something else has replaced its forward"
     if config.compilation_config.pass_config.enable_qk_norm_rope_fusion:
         return "you chose its own fusion"
     if config.model_config.dtype not in (torch.bfloat16, torch.float16):
@@ -77,8 +79,6 @@ def _fuse(layer: Any, tried: dict[str, str | None]) -> str | None:
 def _try(layer: Any) -> None:
     from tilewright.integrations.vllm._qknorm.trial import require_same_query_and_cache
 
-    if "forward" in vars(layer):
-        raise Incompatible("something else has replaced its forward")
     if named_parameters(layer.forward) != ["positions", "hidden_states"]:
         raise Incompatible(f"its forward takes {', '.join(named_parameters(layer.forward))}")
     if unknown := {*layer.forward.__code__.co_names} - _PLAIN:
