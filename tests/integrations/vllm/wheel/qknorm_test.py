@@ -179,6 +179,15 @@ def test_what_stays_with_vllm(name, value, why, engine, log):
     assert "forward" not in vars(layer)
 
 
+def test_a_rope_with_two_tables_is_named_in_the_log(engine, log, monkeypatch):
+    monkeypatch.setattr(engine.model_config, "max_model_len", 99, raising=False)
+    factors = dict.fromkeys(["short_factor", "long_factor"], [1.0] * (D // 2))
+    rope = ROPE | factors | {"rope_type": "longrope", "original_max_position_embeddings": 50}
+    load_model(qwen3.Qwen3Attention(rope_parameters=rope, max_position=99, **SIZES, prefix="l.0"))
+    assert "in 1 layer (its RoPE is Phi3LongRoPEScaledRotaryEmbedding)" in log("INFO")[-1]
+    assert not log("WARNING")
+
+
 def test_a_forward_that_something_else_put_on_a_later_layer_is_kept(engine, log):
     first, second = (make(engine, prefix=f"layers.{index}") for index in range(2))
     second.forward = theirs = lambda positions, hidden_states: hidden_states

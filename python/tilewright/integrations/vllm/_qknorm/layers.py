@@ -33,7 +33,9 @@ def take_over(model: nn.Module) -> None:
 
 
 def _limit(layer: Any) -> str | None:
-    config, attn, table = get_current_vllm_config(), layer.attn, layer.rotary_emb.cos_sin_cache
+    config, attn = get_current_vllm_config(), layer.attn
+    if (table := getattr(layer.rotary_emb, "cos_sin_cache", None)) is None:
+        return f"its RoPE is {type(layer.rotary_emb).__name__}"
     if table.is_cuda and torch.cuda.get_device_capability(table.device) != (9, 0):
         return "nothing shows our kernel to beat its own off Hopper"
     if "forward" in vars(layer):
