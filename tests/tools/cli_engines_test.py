@@ -49,6 +49,12 @@ def test_each_verdict(attempt, verdict, capsys):
     assert capsys.readouterr().out == f"verdict: {verdict}\n"
 
 
+def test_a_quiet_log_hides_no_warning(capsys, caplog):
+    caplog.set_level(logging.ERROR, LOG.name)  # as under VLLM_LOGGING_LEVEL=ERROR
+    survey(lambda: LOG.warning("left it"), LOG, "by a call")
+    assert capsys.readouterr().out == "verdict: not all served: left it\n"
+
+
 def test_a_plug_in_needs_its_entry_point(capsys):
     survey_plugin(pytest.fail, LOG, "no.such.group", "VARIABLE")
     assert "not served: it finds a plug-in only once pip" in capsys.readouterr().out

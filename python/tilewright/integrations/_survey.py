@@ -14,7 +14,7 @@ from tilewright.integrations._compatibility import Incompatible
 def survey(attempt: Callable[[], object], log: logging.Logger, switch: str) -> None:
     """`attempt` warns `log` of what it leaves to the engine. `switch` says how to turn it on."""
     warnings = BufferingHandler(capacity=1 << 20)
-    warnings.setLevel(logging.WARNING)
+    log.setLevel(logging.WARNING)  # whatever the engine's own level
     log.addHandler(warnings)
     try:
         attempt()
