@@ -8,9 +8,7 @@ from tilewright.integrations._report import Report
 class _Report(Report):
     def __init__(self) -> None:
         super().__init__("vLLM", logging.getLogger("vllm.tilewright"))  # it shows only its own
-        self.fused: set[str] = (
-            set()
-        )  # names of the layers in which one op of ours does several steps
+        self.fused: set[str] = set()  # names of the layers where one op of ours does several steps
         self.quantised: set[str] = set()  # and of the quantised ones whose products are ours
 
     def clear(self) -> None:

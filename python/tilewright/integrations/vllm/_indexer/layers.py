@@ -5,12 +5,12 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 from vllm.config import get_current_vllm_config
 
 from tilewright.integrations._compatibility import Incompatible, require_signature
 from tilewright.integrations._patches import Patches
+from tilewright.integrations.vllm._limits import divided_context, off_hopper
 from tilewright.integrations.vllm._linear import judging
 from tilewright.integrations.vllm._report import report
 
@@ -45,11 +45,9 @@ def _replace_selection(layer: Any, patches: Patches) -> None:
     from tilewright.integrations.vllm._indexer.selection import Selection
     from tilewright.integrations.vllm._indexer.trial import require_same_selection
 
-    device, parallel = layer.topk_indices_buffer.device, get_current_vllm_config().parallel_config
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
-        raise Incompatible("nothing shows our kernels to beat its own off Hopper")
-    if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
-        raise Incompatible("its context is divided among GPUs")
+    device = layer.topk_indices_buffer.device
+    if why := off_hopper(device) or divided_context():
+        raise Incompatible(why)
     owner = _caller_of_selection(layer)
     current = getattr(owner, _FUNCTION)
     stand_in = current if isinstance(current, Selection) else Selection(current)

@@ -8,12 +8,12 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
 from tilewright.integrations.vllm._kda import kernels
 from tilewright.integrations.vllm._kda.trial import Kernel, Kind, require_same_kernel
+from tilewright.integrations.vllm._limits import off_hopper
 from tilewright.integrations.vllm._report import report
 
 _LAYERS = {"KimiGatedDeltaNetAttention", "KimiK3DeltaAttention"}
@@ -86,8 +86,8 @@ def _judge(layer: Any, patch: Patch) -> Iterator[tuple[str, str | None]]:
 
 def _replace(layer: Any, ours: Kernel, patch: Patch) -> None:
     name, kind, caller = ours.__name__, Kind.of_layer(layer), inspect.unwrap(type(layer)._forward)
-    if kind.device.type == "cuda" and torch.cuda.get_device_capability(kind.device) != (9, 0):
-        raise Incompatible("nothing shows our kernels to beat its own off Hopper")
+    if why := off_hopper(kind.device):
+        raise Incompatible(why)
     if name not in caller.__code__.co_names:
         raise Incompatible(f"{type(layer).__name__} does not call {name}")
     owner = importlib.import_module(caller.__module__ if name in caller.__globals__ else _PACKAGE)

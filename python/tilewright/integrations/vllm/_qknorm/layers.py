@@ -9,6 +9,7 @@ from torch import nn
 from vllm.config import get_current_vllm_config
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
+from tilewright.integrations.vllm._limits import divided_context, off_hopper
 from tilewright.integrations.vllm._report import report
 
 PART = "QK-norm + RoPE"
@@ -36,8 +37,8 @@ def _limit(layer: Any) -> str | None:
     config, attn = get_current_vllm_config(), layer.attn
     if (table := getattr(layer.rotary_emb, "cos_sin_cache", None)) is None:
         return f"its RoPE is {type(layer.rotary_emb).__name__}"
-    if table.is_cuda and torch.cuda.get_device_capability(table.device) != (9, 0):
-        return "nothing shows our kernel to beat its own off Hopper"
+    if why := off_hopper(table.device) or divided_context():
+        return why
     if "forward" in vars(layer):
         return "something else has replaced its forward"
     if config.compilation_config.pass_config.enable_qk_norm_rope_fusion:
@@ -48,9 +49,6 @@ def _limit(layer: Any) -> str | None:
         return f"its attention is {type(attn.impl).__name__}"
     if attn.attn_type != "decoder" or attn.kv_sharing_target_layer_name:
         return "it writes no cache"
-    parallel = config.parallel_config
-    if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
-        return "its context is divided among GPUs"
     if attn.kv_cache_dtype not in ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3"):
         return f"its cache is {attn.kv_cache_dtype}"
     if attn._k_scale.numel() > 1:
