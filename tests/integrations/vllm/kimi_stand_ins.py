@@ -11,7 +11,8 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import ASTTransformer
 
 from kernels.gated_delta_rule.kda_reference import kda
-from tests.integrations.vllm.stand_ins import _count_in_tensors, _triton_convolution
+from tests.harness.interpreter import count_in_tensors
+from tests.integrations.vllm.stand_ins import _triton_convolution
 
 ENTRY_POINT = f"[vllm.general_plugins]\nkimi_stand_ins = {__name__}:register\n"
 _RAW = {"state_v_first": True, "use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
@@ -36,7 +37,7 @@ def stand_in_for_kimi(monkeypatch):
     for layers in (linear, k3):
         patch(layers, "causal_conv1d_update", _triton_convolution())
         patch(layers, "gather_initial_states", _gather)
-    patch(ASTTransformer, "visit_For", _count_in_tensors, raising=False)
+    patch(ASTTransformer, "visit_For", count_in_tensors, raising=False)
     patch(Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1])
     patch(Autotuner, "_bench", lambda *_, **__: [0.0])
     # The interpreter replaces `tl.exp` and the like as a kernel starts, too late for an alias.
