@@ -84,6 +84,13 @@ def test_each_back_end(backend, device):
     assert_same_choices(model, lambda model: logits(model, (30, 1), (0, 4)), backend)
 
 
+def test_with_no_padding(model, calls, caplog):
+    """Under sdpa, 5.16 then passes no mask."""
+    expected = logits(model, (12, 1, 3))
+    assert torch.equal(logits(accelerate(model), (12, 1, 3)), expected)
+    assert counts(calls)["indexer_topk"] == 3 and not notes(caplog)
+
+
 def test_a_static_cache(device, calls, caplog):
     def run(model):
         return logits(model, **LONG, cache=transformers.StaticCache(model.config, 100))

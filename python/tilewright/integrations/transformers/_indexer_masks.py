@@ -41,6 +41,14 @@ class Mask(ABC):
 class DenseMask(Mask):
     """[batch, queries, keys]: True, or 0, where a query sees a key."""
 
+    def __init__(self, lookup: Callable[[str], Any], layer: Any, given: dict[str, Any]) -> None:
+        """With no padding, 5.16 gives no mask, and a query sees the keys up to its position."""
+        super().__init__(lookup, layer, given)
+        positions, cache = given.get("position_ids"), self._cache
+        if self._mask is None and positions is not None and not in_a_graph(positions):
+            length = self._rows if cache is None else int(cache.get_seq_length(layer.layer_idx))
+            self._mask = torch.arange(length, device=positions.device) <= positions[:, :, None]
+
     @staticmethod
     def make(is_real: Tensor, rows: int) -> Tensor:
         places = torch.arange(is_real.shape[1], device=is_real.device)
@@ -69,8 +77,12 @@ class DenseMask(Mask):
         return new[:, :length], self._seen(self._mask[:, -1, :length]).expand(len(new), -1)
 
     def result(self, chosen: Tensor, is_real: Tensor) -> Tensor:
-        """A row with -1 already has every key up to its own, so the first may stand in."""
-        return chosen.clamp_min(0)
+        """A row with -1 has every key up to its own. The next ones fill it, as in transformers.
+
+        5.16 relies on that: under a boolean mask, it shows attention each key that is left out.
+        """
+        places = torch.arange(chosen.shape[-1], dtype=chosen.dtype, device=chosen.device)
+        return chosen.where(chosen >= 0, places)
 
     def _length(self) -> int:
         """A static cache has room past its keys. The mask of a lone query hides that."""
