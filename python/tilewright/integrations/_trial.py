@@ -1,11 +1,14 @@
 """What our looks at a server's release, and our trials against its kernels, share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations._report import Report
 
 # Five times what two 16-bit kernels of the delta rule differ by.
 _TOLERANCE = 3e-2
@@ -17,6 +20,30 @@ def descendants(kind: type[object]) -> Iterator[type]:
     for child in kind.__subclasses__():
         yield child
         yield from descendants(child)
+
+
+class Trials:
+    """For each part, only the first layer of each kind is tried."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._obstacles: dict[object, str | None] = {}
+
+    def obstacle(self, part: str, kind: object, trial: Callable[[], None]) -> str | None:
+        if (part, kind) not in self._obstacles:
+            with torch.no_grad():
+                self._obstacles[part, kind] = self._report.obstacle_to(part, trial)
+        return self._obstacles[part, kind]
+
+    def clear(self) -> None:
+        self._obstacles.clear()
+
+
+def altered(original: Any, **attributes: Any) -> Any:
+    """A shallow copy for a trial. A module's own parameters and children are only shadowed."""
+    stand_in = copy(original)
+    vars(stand_in).update(attributes)
+    return stand_in
 
 
 class Normal:

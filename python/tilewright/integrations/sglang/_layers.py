@@ -1,14 +1,11 @@
 """What the parts that take over layers share."""
 
 from collections.abc import Callable, Iterator, Mapping
-from copy import copy
 from typing import Any, TypeVar
 
 import torch
 from sglang.srt.runtime_context import get_device, get_exec
 from torch import nn
-
-from tilewright.integrations.sglang._report import report
 
 _Entry = TypeVar("_Entry")
 
@@ -34,19 +31,6 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
-class Trials:
-    """Of one model. For each part, only the first layer of each kind is tried."""
-
-    def __init__(self) -> None:
-        self._obstacles: dict[object, str | None] = {}
-
-    def obstacle(self, part: str, kind: object, trial: Callable[[], None]) -> str | None:
-        if (part, kind) not in self._obstacles:
-            with torch.no_grad():
-                self._obstacles[part, kind] = report.obstacle_to(part, trial)
-        return self._obstacles[part, kind]
-
-
 def find(model: nn.Module, table: Mapping[str, _Entry]) -> Iterator[tuple[Any, _Entry]]:
     """Each layer that has or inherits a method that the table names, as `Class.method`."""
     for layer in model.modules():
@@ -54,10 +38,3 @@ def find(model: nn.Module, table: Mapping[str, _Entry]) -> Iterator[tuple[Any, _
             method: Callable[..., Any] | None = getattr(type(layer), name.partition(".")[2], None)
             if getattr(method, "__qualname__", None) == name:
                 yield layer, entry
-
-
-def altered(original: Any, **attributes: Any) -> Any:
-    """A shallow copy for a trial. A module's own parameters and children are only shadowed."""
-    stand_in = copy(original)
-    vars(stand_in).update(attributes)
-    return stand_in

@@ -22,8 +22,9 @@ from tilewright.integrations._block_fp8 import BLOCK
 from tilewright.integrations._compatibility import named_parameters, require_signature
 from tilewright.integrations._patches import Patches
 from tilewright.integrations._report import Part
-from tilewright.integrations._trial import Normal, require_close
+from tilewright.integrations._trial import Normal, Trials, require_close
 from tilewright.integrations.sglang import _layers
+from tilewright.integrations.sglang._report import report
 
 _PART = "the fp8 experts"
 _NOT_IN_BLOCKS = f"they are not in whole blocks of {BLOCK} x {BLOCK}"
@@ -47,7 +48,7 @@ _TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128, "GROUP_S
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    trials = _layers.Trials()
+    trials = Trials(report)
     adapted = {getattr(layer, "base_layer", None) for layer in model.modules()}
     for layer in model.modules():
         weight = getattr(layer, "w13_weight", None)

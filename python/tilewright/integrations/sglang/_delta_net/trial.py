@@ -14,9 +14,8 @@ from sglang.srt.runtime_context import get_exec, mamba_cache_chunk_size
 from torch import Tensor
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters, require_signature
-from tilewright.integrations._trial import Normal, require_close
+from tilewright.integrations._trial import Normal, altered, require_close
 from tilewright.integrations.sglang._delta_net.layer import Split, forward, serve
-from tilewright.integrations.sglang._layers import altered
 
 _ROWS = 6
 

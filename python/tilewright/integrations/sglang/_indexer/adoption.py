@@ -9,14 +9,16 @@ from torch import nn
 
 from tilewright.integrations._patches import Patches
 from tilewright.integrations._report import Part
+from tilewright.integrations._trial import Trials
 from tilewright.integrations.sglang import _layers
+from tilewright.integrations.sglang._report import report
 
 _TOP_K, _PROLOG = "the indexer's top-k", "the indexer's prolog"
 _HEAD_DIM, _MOST_HEADS = 128, 64
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    trials = _layers.Trials()
+    trials = Trials(report)
     for layer, _ in _layers.find(model, {"Indexer._get_topk_paged": None}):
         from tilewright.integrations.sglang._indexer import prolog, selection, trial
 

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from tilewright.integrations import _indexer_trial
 from tilewright.integrations._compatibility import named_parameters, require_signature
-from tilewright.integrations._trial import Normal, require_close
-from tilewright.integrations.sglang import _layers
+from tilewright.integrations._trial import Normal, altered, require_close
 from tilewright.integrations.sglang._indexer import prolog, selection
 from tilewright.integrations.sglang._indexer.selection import PAGE
 
@@ -34,7 +33,7 @@ def require_same_keys(layer: Any) -> None:
     batch = SimpleNamespace(forward_mode=ForwardMode.DECODE)
     arguments = batch, layer.layer_id, q, draw(2, layer.n_heads, 1), metadata
 
-    ours = _layers.altered(layer)
+    ours = altered(layer)
     selection.serve(ours)
     with _with_keys(pages):
         _indexer_trial.require_same_keys(
@@ -64,7 +63,7 @@ def require_same_prolog(layer: Any) -> None:
     """On the layer's own weights, and a page of ours."""
     theirs = type(layer)._fused_q_prepare_and_store
     require_signature(theirs, named_parameters(prolog.prepare))
-    ours = _layers.altered(layer)
+    ours = altered(layer)
     prolog.serve(ours)
     for what, *pair in zip(
         ("weighted query", "cached key"), *map(_run_prolog, (ours, layer)), strict=True

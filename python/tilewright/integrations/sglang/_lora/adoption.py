@@ -17,7 +17,7 @@ from tilewright.integrations._compatibility import (
 )
 from tilewright.integrations._patches import Patches
 from tilewright.integrations._report import Part
-from tilewright.integrations.sglang._layers import Trials
+from tilewright.integrations._trial import Trials
 from tilewright.integrations.sglang._lora import experts, linear, trials
 from tilewright.integrations.sglang._lora.backend import Backend
 from tilewright.integrations.sglang._report import report
@@ -44,7 +44,7 @@ def install(patches: Patches) -> None:
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    judge = Trials()
+    judge = Trials(report)
     for layer in model.modules():
         if isinstance(layer, layers.BaseLayerWithLoRA) and layer.set_lora:
             if isinstance(layer, layers.FusedMoEWithLoRA):

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from tilewright import MoeLoraPlan
 from tilewright.integrations._compatibility import Incompatible
-from tilewright.integrations._trial import Normal, require_close
-from tilewright.integrations.sglang._layers import altered
+from tilewright.integrations._trial import Normal, altered, require_close
 from tilewright.integrations.sglang._lora import experts, linear
 from tilewright.integrations.sglang._lora.backend import Backend
 

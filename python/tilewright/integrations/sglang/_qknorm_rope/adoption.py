@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from tilewright.integrations._compatibility import named_parameters, require_signature
 from tilewright.integrations._patches import Patches
 from tilewright.integrations._report import Part
-from tilewright.integrations._trial import Normal, require_close
+from tilewright.integrations._trial import Normal, Trials, altered, require_close
 from tilewright.integrations.sglang import _layers
 from tilewright.integrations.sglang._qknorm_rope.models import FAMILIES, LEFT, Family
 from tilewright.integrations.sglang._qknorm_rope.rotation import WEIGHT_OFFSETS
+from tilewright.integrations.sglang._report import report
 
 _PART = "QK-norm + RoPE"
 _TOKENS = 16
@@ -28,7 +29,7 @@ _ROPES = (
 
 
 def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
-    trials = _layers.Trials()
+    trials = Trials(report)
     for layer, family in _layers.find(model, FAMILIES):
         kind = type(layer), layer.rotary_emb, layer.q_size, layer.kv_size
         why = _obstacle(layer) or trials.obstacle(_PART, kind, partial(_try, layer, family))
@@ -72,8 +73,8 @@ def _stand_in(layer: Any) -> Any:
     for norm in q_norm, k_norm:
         weight = norm.weight
         getattr(weight, "weight_loader", Tensor.copy_)(weight, normal(*weight.shape))
-    children = {"q_norm": q_norm, "k_norm": k_norm, "attn": _layers.altered(layer.attn)}
-    return _layers.altered(layer, qkv_proj=lambda x: (x, None), **children)
+    children = {"q_norm": q_norm, "k_norm": k_norm, "attn": altered(layer.attn)}
+    return altered(layer, qkv_proj=lambda x: (x, None), **children)
 
 
 def _results(layer: Any, family: Family) -> list[Tensor]:

@@ -9,7 +9,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 
 from tilewright.integrations._compatibility import Incompatible
-from tilewright.integrations._trial import Normal, require_close
+from tilewright.integrations._trial import Normal, Trials, require_close
 from tilewright.integrations.vllm._report import report
 
 BACKEND = "cuda"  # nothing shows the GEMMs of our others to beat vLLM's
@@ -17,8 +17,7 @@ _FEW_ROWS, _COPIES = 20, 50
 
 Apply = Callable[[Tensor, Tensor], Tensor]  # takes a layer's input and its bias
 
-# For each kind of layer that has been tried, what went wrong if anything did.
-tried: dict[tuple[type, str], str | None] = {}
+tried = Trials(report)
 
 
 class Format(NamedTuple):
@@ -38,11 +37,7 @@ def admits(
 ) -> bool:
     """Unless the user's settings or a `limit` of ours rule it out, one layer of a kind is tried."""
     why = _chosen_by_user(format) or limit
-    if not why:
-        key = type(kernel), repr(kind)
-        if key not in tried:
-            tried[key] = report.obstacle_to(format.name, trial)
-        why = tried[key]
+    why = why or tried.obstacle(format.name, (type(kernel), repr(kind)), trial)
     kernel.tilewright_part = format.name, why
     return not why
 

@@ -9,6 +9,7 @@ from torch import nn
 from vllm.config import get_current_vllm_config
 
 from tilewright.integrations._compatibility import Incompatible, named_parameters
+from tilewright.integrations._trial import Trials
 from tilewright.integrations.vllm._limits import divided_context, off_hopper
 from tilewright.integrations.vllm._report import report
 
@@ -24,10 +25,10 @@ _PLAIN = {
 
 
 def take_over(model: nn.Module) -> None:
-    tried: dict[str, str | None] = {}
+    trials = Trials(report)
     for name, layer in model.named_modules():
         if type(layer).__name__ in _WEIGHT_OFFSETS and hasattr(layer, "q_norm"):
-            why = _limit(layer) or _fuse(layer, tried)
+            why = _limit(layer) or _fuse(layer, trials)
             vars(layer)["tilewright_part"] = PART, why
             if not why:
                 report.fused.add(name)
@@ -56,8 +57,7 @@ def _limit(layer: Any) -> str | None:
     return None
 
 
-def _fuse(layer: Any, tried: dict[str, str | None]) -> str | None:
-    """One layer of each kind is tried."""
+def _fuse(layer: Any, trials: Trials) -> str | None:
     from tilewright.integrations.vllm._qknorm import fusion
 
     rope = layer.rotary_emb
@@ -69,11 +69,9 @@ def _fuse(layer: Any, tried: dict[str, str | None]) -> str | None:
         "mrope_interleaved": getattr(rope, "mrope_interleaved", False),
     }
     kind = repr([type(layer), type(rope), layer.attn.kv_cache_dtype, options])
-    if kind not in tried:
-        tried[kind] = report.obstacle_to(PART, partial(_try, layer))
-    if not tried[kind]:
+    if not (why := trials.obstacle(PART, kind, partial(_try, layer))):
         layer.forward = MethodType(fusion.forward, layer)
-    return tried[kind]
+    return why
 
 
 def _try(layer: Any) -> None:

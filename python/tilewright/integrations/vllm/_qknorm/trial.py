@@ -1,7 +1,6 @@
 """Runs a layer from its projection to its attention, either way, on a cache of our own."""
 
 from collections.abc import Callable
-from copy import copy
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from vllm.config import get_current_vllm_config
 from vllm.forward_context import ForwardContext, override_forward_context
 
 from tilewright.integrations._patches import Patches
-from tilewright.integrations._trial import Normal, require_close
+from tilewright.integrations._trial import Normal, altered, require_close
 from tilewright.integrations.vllm._qknorm import fusion
 
 _TOKENS, _BLOCKS, _BLOCK_SIZE = 20, 2, 16
@@ -55,8 +54,7 @@ def _run(layer: Any, forward: Callable[..., Tensor], positions: Tensor) -> tuple
     slots = torch.arange(_TOKENS, device=qkv.device) * 7 % (_BLOCKS * _BLOCK_SIZE)
     shape = _BLOCKS, attn.num_kv_heads, _BLOCK_SIZE, 2 * attn.head_size
     cache = qkv.new_zeros(shape, dtype=attn.kv_cache_torch_dtype)
-    twin = copy(layer)
-    vars(twin).update(qkv_proj=_unchanged, attn=_Attention(attn, slots), o_proj=_unchanged)
+    twin = altered(layer, qkv_proj=_unchanged, attn=_Attention(attn, slots), o_proj=_unchanged)
     context = ForwardContext({attn.layer_name: attn}, None, {attn.layer_name: slots})
     with Patches() as patches, override_forward_context(context):
         patches.patch(attn, "kv_cache", cache)
