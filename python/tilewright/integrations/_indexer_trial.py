@@ -1,4 +1,4 @@
-"""What trials of the indexer's top-k against a server's own share."""
+"""What trials of the indexer against a server's own share."""
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ def random_pages(draw: Normal, blocks: int, page: int, head_dim: int) -> Tensor:
     """`draw` gives fp32."""
     parts = random_codes(draw, blocks, page * head_dim), draw(blocks, page).sigmoid()
     return torch.cat([part.view(torch.uint8) for part in parts], 1).view(blocks, page, -1)
+
+
+def keys_in(page: Tensor, head_dim: int) -> Tensor:
+    """The values that one page's bytes stand for, with a row for each key."""
+    slots = page.numel() // (head_dim + 4)
+    codes, scales = page.flatten().split([slots * head_dim, slots * 4])
+    keys = codes.view(torch.float8_e4m3fn).view(slots, head_dim).float()
+    return keys * scales.view(torch.float32)[:, None]
 
 
 def require_same_keys(ours: Tensor, theirs: Tensor) -> None:

@@ -22,14 +22,14 @@ def adopt(model: nn.Module, patches: Patches) -> Iterator[Part]:
     for layer, _ in _layers.find(model, {"Indexer._get_topk_paged": None}):
         from tilewright.integrations.sglang._indexer import prolog, selection, trial
 
-        kind = layer.n_heads, layer.index_topk
+        kind, common = (layer.n_heads, layer.index_topk), _obstacle(layer)
         same_keys = partial(trial.require_same_keys, layer)
-        why = _obstacle(layer) or trials.obstacle(_TOP_K, kind, same_keys)
+        why = common or trials.obstacle(_TOP_K, kind, same_keys)
         if not why:
             selection.serve(layer)
         yield _TOP_K, why
 
-        why = _obstacle(layer) or prolog.obstacle(layer)
+        why = common or prolog.obstacle(layer)
         why = why or trials.obstacle(_PROLOG, kind, partial(trial.require_same_prolog, layer))
         if not why:
             prolog.serve(layer)

@@ -3,7 +3,6 @@
 from types import MethodType
 from typing import Any
 
-import torch
 from sglang.srt.layers.attention.dsa.dsa_indexer import get_kv_shard_pool
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.quantization import fp8_utils
@@ -13,8 +12,9 @@ from sglang.srt.model_executor.forward_context import (
 from sglang.srt.runtime_context import get_exec, remote_instance_transfer_engine_enabled
 from torch import Tensor
 
-from tilewright import IndexerWeights, indexer_prolog, quantize_fp8
+from tilewright import indexer_prolog, quantize_fp8
 from tilewright.integrations._block_fp8 import BLOCK
+from tilewright.integrations._indexer_weights import read_in_place
 from tilewright.integrations.sglang import _layers
 from tilewright.integrations.sglang._indexer.selection import PAGE
 
@@ -39,16 +39,8 @@ def obstacle(layer: Any) -> str | None:
 
 
 def serve(layer: Any) -> None:
-    """It reads the layer's own weights, so it follows their reloading."""
-    norm, queries = layer.k_norm, layer.wq_b
-    norm.weight.data, norm.bias.data = torch.stack([norm.weight.data, norm.bias.data])
-    of_keys, of_heads = layer.wk_weights_proj.weight.split([layer.head_dim, layer.n_heads])
-    layer.tilewright_weights = IndexerWeights.pack(
-        *(queries.weight.T, queries.weight_scale_inv.T, of_keys.T, of_heads.T),
-        *(norm.weight, norm.bias, None, None),
-        copy=False,
-        backend=_layers.BACKEND,
-    )
+    queries = layer.wq_b
+    layer.tilewright_weights = read_in_place(layer, queries.weight_scale_inv, _layers.BACKEND)
     options = getattr(queries.quant_method.w8a8_block_fp8_linear, "keywords", {})
     layer.tilewright_power_of_two = options.get("act_scale_ue8m0", False)
     layer._fused_q_prepare_and_store = MethodType(prepare, layer)

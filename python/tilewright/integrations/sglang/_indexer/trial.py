@@ -81,9 +81,7 @@ def _run_prolog(layer: Any) -> tuple[Tensor, Tensor]:
     with _with_keys(page):
         arguments = x, q_lora, positions, SimpleNamespace(out_cache_loc=slots), layer.layer_id, None
         q, weights = layer._fused_q_prepare_and_store(*arguments, enable_dual_stream=False)
-    codes, scales = page[0].split([PAGE * head_dim, PAGE * 4])
-    keys = codes.view(torch.float8_e4m3fn).view(PAGE, -1).float()
-    return q.float() * weights, keys * scales.view(torch.float32)[:, None]
+    return q.float() * weights, _indexer_trial.keys_in(page, head_dim)
 
 
 def _with_keys(pages: Tensor) -> Any:

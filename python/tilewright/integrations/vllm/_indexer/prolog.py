@@ -8,30 +8,23 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 import tilewright
 from tilewright.integrations._compatibility import named_parameters
+from tilewright.integrations._indexer_weights import read_in_place
 from tilewright.integrations.vllm._linear import judging
 
 ATTRIBUTE = "tilewright_prolog"
 
 
 class Prolog:
-    """That of one layer. It reads the layer's own weights, so it follows their reloading."""
+    """That of one layer."""
 
     def __init__(self, layer: Any) -> None:
-        indexer, norm = layer.indexer, layer.indexer.k_norm
-        norm.weight.data, norm.bias.data = torch.stack([norm.weight.data, norm.bias.data])
-        of_keys, of_heads = indexer.wk_weights_proj.weight.split([indexer.head_dim, indexer.n_head])
-        of_queries = indexer.wq_b.weight.T, _scales(indexer.wq_b).T
-        self._weights = tilewright.IndexerWeights.pack(
-            *(*of_queries, of_keys.T, of_heads.T, norm.weight, norm.bias, None, None),
-            copy=False,
-            backend=judging.BACKEND,
-        )
+        indexer = layer.indexer
+        self._weights = read_in_place(indexer, _scales(indexer.wq_b), judging.BACKEND)
         kernel = judging.kernel_of(indexer.wq_b)
         self._power_of_two = getattr(kernel, "fallback", kernel).quant_fp8.use_ue8m0
         self.pending: tuple[Tensor, Tensor] | None = None  # a running layer's input and slots

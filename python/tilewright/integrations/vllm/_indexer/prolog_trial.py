@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from vllm.forward_context import ForwardContext, override_forward_context
 
+from tilewright.integrations._indexer_trial import keys_in
 from tilewright.integrations._patches import Patches
 from tilewright.integrations._trial import Normal, require_close
 from tilewright.integrations.vllm._indexer.prolog import ATTRIBUTE, Prolog
@@ -49,9 +50,7 @@ def _run(layer: Any, prolog: Prolog | None, stand_in: Selection) -> dict[str, Te
         patches.patch(cache, "kv_cache", page)
         patches.patch(stand_in, "serve", record)
         layer(positions, x)
-    codes, scales = page.flatten().split([PAGE * layer.indexer.head_dim, PAGE * 4])
     return {
         "a weighted query": given["q_quant"].float() * given["weights"][:, :, None],
-        "a cached key": codes.view(torch.float8_e4m3fn).view(PAGE, -1).float()
-        * scales.view(torch.float32)[:, None],
+        "a cached key": keys_in(page, layer.indexer.head_dim),
     }
