@@ -54,6 +54,12 @@ def trial() -> Iterator[None]:
             raise Incompatible(f"a trial raised {type(error).__name__}: {error}") from error
 
 
+def describe(error: Exception) -> str:
+    """In one line. An `Incompatible` is our own wording, and needs no class's name."""
+    kind = "" if isinstance(error, Incompatible) else f"{type(error).__name__}: "
+    return f"{kind}{error}".partition("\n")[0]
+
+
 def refuse(why: str) -> NoReturn:
     """The `Decline` of a trial, which shows nothing unless we serve it."""
     raise Incompatible(why)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from operator import itemgetter
 
 import tilewright
-from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations._compatibility import describe
 
 Part = tuple[str, str | None]  # what a layer does, and why that stays with the engine if it does
 
@@ -40,8 +40,7 @@ class Report:
             trial()
         except Exception as error:
             self.log.debug("the trial of %s failed", part, exc_info=True)
-            kind = "" if isinstance(error, Incompatible) else f"{type(error).__name__}: "
-            self.warn_once(part, f"{kind}{error}".partition("\n")[0])
+            self.warn_once(part, describe(error))
             return self.differences[part]
         return None
 

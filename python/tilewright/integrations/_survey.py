@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from logging.handlers import BufferingHandler
 
-from tilewright.integrations._compatibility import Incompatible
+from tilewright.integrations._compatibility import Incompatible, describe
 
 
 def survey(attempt: Callable[[], object], log: logging.Logger, switch: str) -> None:
@@ -19,8 +19,7 @@ def survey(attempt: Callable[[], object], log: logging.Logger, switch: str) -> N
     try:
         attempt()
     except Exception as error:  # the engine's code runs
-        kind = "" if isinstance(error, Incompatible) else f"{type(error).__name__}: "
-        verdict = f"not served: {kind}{error}"
+        verdict = f"not served: {describe(error)}"
     else:
         left = "; ".join(record.getMessage() for record in warnings.buffer)
         verdict = f"not all served: {left}" if left else f"served {switch}"

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor, nn
 from vllm import _custom_ops
 
+from tilewright.integrations._block_fp8 import BLOCK
 from tilewright.integrations._compatibility import named_parameters, require_signature
 from tilewright.integrations.vllm._linear import judging, product
 from tilewright.integrations.vllm._linear.judging import Format
-
-_BLOCK = 128
 
 BLOCK_FP8 = Format("block-scaled fp8 products", "fp8_block_w8a8")
 
@@ -123,11 +122,11 @@ def _limit(family: _Family, config: Any, weight: Tensor) -> str | None:
     """What keeps a layer with this weight, [K, N], from our fast kernels."""
     if family is _INT8 and not config.input_symmetric:
         return "the activations have zero points"
-    if family is _BLOCKS and config.weight_quant_key.scale.group_shape != (_BLOCK, _BLOCK):
-        return f"the blocks are not {_BLOCK} x {_BLOCK}"
+    if family is _BLOCKS and config.weight_quant_key.scale.group_shape != (BLOCK, BLOCK):
+        return f"the blocks are not {BLOCK} x {BLOCK}"
     if weight.dim() != 2:
         return "the weights are a batch of matrices"
-    (k, n), step = weight.shape, _BLOCK if family is _BLOCKS else 16
+    (k, n), step = weight.shape, BLOCK if family is _BLOCKS else 16
     is_padded = family is _FP8 and (n, k) != tuple(config.weight_shape)
     if k % step or n % 16 or is_padded:
         return f"K is no multiple of {step}, or N none of 16"
