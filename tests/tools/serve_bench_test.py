@@ -124,6 +124,13 @@ def test_a_wrong_engine_gets_no_figure(run, monkeypatch, fault, message):
         run("llama3-8b", adapters=2)
 
 
+def test_a_plain_qwen3_must_run_our_qk_norm(run, monkeypatch):
+    with pytest.raises(Wrong, match="plug-in on: none of tilewright's CUDA kernels"):
+        run("qwen3-8b", adapters=0)
+    monkeypatch.setattr(PeftEngine, "kernels", lambda e, _: {"tilewright::qknorm_rope" * e.plugin})
+    assert list(run("qwen3-8b", adapters=0)) == [main.OFF, main.ON]
+
+
 @pytest.mark.parametrize("name", ["gptq", "awq", "int4", "int4-zeros", "int4-channel"])
 def test_a_4_bit_checkpoint_holds_the_weight_that_it_stands_for(name):
     """By a reader that is tested on files from those formats' own writers."""

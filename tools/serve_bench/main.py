@@ -87,9 +87,16 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
                 raise Wrong(f"{name}: the engine did not start: {error}")
 
         _say("Checking and timing")
-        only_gemms = not arguments.adapters and arguments.model != "qwen3.5-4b"
-        checks = Checks(quantised=bool(arguments.format), only_gemms=only_gemms)
+        checks = Checks(quantised=bool(arguments.format), kernels=_our_kernels(arguments))
         return measure(contenders, model, arguments.rounds, checks)
+
+
+def _our_kernels(arguments: argparse.Namespace) -> dict[str, list[str]]:
+    if arguments.adapters or arguments.model == "qwen3.5-4b":
+        return {"prefill": ["prefill"], "decode": ["decode", "step"]}
+    if arguments.format:
+        return {"decode": ["gemm"]}  # a long prompt's may stay with the engine
+    return {"prefill": ["qknorm_rope"], "decode": ["qknorm_rope"]}
 
 
 def table(rows: dict[str, Row]) -> str:
@@ -131,8 +138,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--out", type=Path, default=Path("results"), help="for serve.json and the engines' logs")
     arguments = parser.parse_args(argv)
-    is_plain = arguments.model in ("llama3-8b", "qwen3-8b") and not arguments.format
-    if is_plain and arguments.adapters == 0:
+    if arguments.model == "llama3-8b" and not arguments.format and arguments.adapters == 0:
         parser.error(f"with --adapters 0, the plug-in has nothing to serve in {arguments.model}")
     if arguments.format == "int8-zeros" and not arguments.adapters:
         parser.error("the plug-in leaves int8 with zero points to the engine")

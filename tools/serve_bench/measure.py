@@ -30,7 +30,7 @@ class Contender(NamedTuple):
 
 class Checks(NamedTuple):
     quantised: bool
-    only_gemms: bool  # the plug-in has neither LoRA nor a delta net to serve
+    kernels: dict[str, list[str]]  # in "prefill" or "decode", one of ours has one of these words
 
 
 class Row(NamedTuple):
@@ -82,14 +82,9 @@ def _check(
 
 def _check_kernels(name: str, contender: Contender, checks: Checks) -> None:
     engine, load = contender.engine, contender.workload
-    phases = [
-        ("prefill", ["prefill"], load.prefill()),
-        ("decode", ["decode", "step"], load.decode(4)),
-    ]
-    if checks.only_gemms:  # a long prompt's may stay with the engine
-        phases = [("decode", ["gemm"], load.decode(4))]
-    for phase, words, requests in phases:
-        ours = [kernel for kernel in engine.kernels(requests) if "tilewright" in kernel]
+    requests = {"prefill": load.prefill(), "decode": load.decode(4)}
+    for phase, words in checks.kernels.items():
+        ours = [kernel for kernel in engine.kernels(requests[phase]) if "tilewright" in kernel]
         if any(word in kernel for kernel in ours for word in words) != contender.plugin:
             ran = "none" if contender.plugin else "some"
             raise Wrong(f"{name}: {ran} of tilewright's CUDA kernels ran in its {phase}")
