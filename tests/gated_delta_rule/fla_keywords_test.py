@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilewright
+from kernels.workload import relative_error
 from tests import harness
 from tests.gated_delta_rule import kda_support, support
 
@@ -13,6 +14,13 @@ PREFILLS = ("chunk_gated_delta_rule", "chunk_kda")
 DECODES = ("recurrent_gated_delta_rule", "recurrent_kda")
 every_op = pytest.mark.parametrize("op", PREFILLS + DECODES)
 decodes = pytest.mark.parametrize("op", DECODES)
+INITIAL_STATES = {
+    "plain": torch.clone,
+    "bf16": torch.Tensor.bfloat16,
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "misaligned": lambda x: torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape),
+    "none": lambda x: None,
+}
 
 
 @pytest.fixture
@@ -73,14 +81,36 @@ def test_gates_for_the_kernel_need_no_bias(step, inputs):
 
 
 @decodes
-@pytest.mark.parametrize("given", [True, False])
-def test_a_decode_step_with_an_initial_state_returns_a_new_one(step, inputs, given):
-    state = inputs["state"][:2] * given
-    inputs, start = without(inputs, "state", "state_indices"), state.clone() if given else None
-    pair = step(**inputs, initial_state=start, output_final_state=True)
-    o, nothing = step(**inputs, initial_state=start)
-    harness.assert_same_bits(pair, (step(**inputs, state=state), state))
+@pytest.mark.parametrize("tokens", [0, 2])
+@pytest.mark.parametrize("v_first", [False, True])
+@pytest.mark.parametrize("form", INITIAL_STATES)
+@pytest.mark.backends("torch", "triton", "cuda")
+def test_a_decode_step_with_an_initial_state_returns_a_new_one(
+    op, inputs, form, v_first, tokens, backend
+):
+    inputs |= {name: inputs[name][:, :tokens] for name in ("q", "k", "v", "g", "beta")}
+    given = (inputs["state"] if v_first else inputs["state"].mT)[:2].float().contiguous()
+    inputs = without(inputs, "state", "state_indices", "out") | {"state_v_first": v_first}
+    step = partial(getattr(tilewright, op), **inputs, backend=backend)
+    start = INITIAL_STATES[form](given)
+    state = given.zero_() if start is None else given.copy_(start)
+    before = state.clone()
+
+    pair = step(initial_state=start, output_final_state=True)
+    o, nothing = step(initial_state=start)
+
+    harness.assert_same_bits(pair, (step(state=state), state))
     harness.assert_same_bits((o, nothing), (pair[0], None))
+    assert start is None or torch.equal(start.float(), before)
+
+
+@pytest.mark.parametrize("op", DECODES[:1])
+def test_on_any_back_end_that_step_is_the_prefill(inputs, backend):
+    inputs |= {"initial_state": inputs["state"][:2].float(), "output_final_state": True}
+    inputs = without(inputs, "state", "state_indices", "out")
+    got = tilewright.recurrent_gated_delta_rule(**inputs, backend=backend)
+    expected = tilewright.chunk_gated_delta_rule(**inputs, backend="torch")
+    assert max(map(relative_error, got, expected)) < 1e-2
 
 
 @every_op

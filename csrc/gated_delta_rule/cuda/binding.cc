@@ -11,8 +11,9 @@ namespace {
 
 class Decode : public Rule<Params> {
  public:
-  Decode(const Record& call, const Record&) : Rule(call, "state") {
-    bind_operands(call);
+  Decode(const Record& call, const Record&)
+      : Rule(call, call.has("initial_state") ? "initial_state" : "state") {
+    bind_operands(call), bind_states(params_.final_state, "state");
     const bool is_kda = tensor("g").rank() == 4;
     kernel_ = decode_kernel(params_, is_bf16_, is_kda);
   }

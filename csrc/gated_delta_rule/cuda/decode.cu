@@ -105,6 +105,7 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
     return;
   }
   state.load();
+  state.locate(p.final_state, row, head, column);
 #pragma unroll 1
   for (int left = p.tokens;; token.next(), token.load()) {
     token.apply(state);

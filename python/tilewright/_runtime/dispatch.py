@@ -35,9 +35,9 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 class Op(Generic[Call]):
     """An op that only writes into its arguments, which travel together as one named tuple.
 
-    `arguments` is that tuple in torch's schema language, less any last fields that this op leaves
-    at their defaults. `added` are its next fields, with defaults: in the schema they follow
-    `backend` and `idle`, which so keep their places. `backends` is in order of preference.
+    `arguments` is the start of that tuple, in torch's schema language. `added` are its last fields,
+    with defaults: in the schema they follow `backend` and `idle`, which so keep their places. Any
+    fields between the two stay at their defaults. `backends` is in order of preference.
     `pools` names the caches, of which a call writes only some rows. `validate` sees each signature
     once; `check_indices` sees every call under TILEWRIGHT_CHECK=1. `may_idle` allows `unless`,
     and `when_idle` then runs in an idle call's place.
@@ -69,10 +69,11 @@ class Op(Generic[Call]):
         self._read: native.SignatureReader = native.read_no_signature
 
         size = self.arity = len(torch._C.parse_schema(f"{name}({arguments}) -> ()").arguments)
-        self._may_idle, self._added = may_idle, slice(size, size + len(added))
+        self._may_idle, self._added = may_idle, slice(len(self._fields) - len(added), None)
 
         def call_of(values: Sequence[Any]) -> Call:
-            return call_type(*values[:size], *values[size + 1 + may_idle :])
+            last = zip(self._fields[self._added], values[size + 1 + may_idle :], strict=False)
+            return call_type(*values[:size], **dict(last))
 
         def idle_of(values: Sequence[Any]) -> Tensor | None:
             return values[size + 1] if may_idle and len(values) > size + 1 else None

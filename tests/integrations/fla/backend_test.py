@@ -287,20 +287,18 @@ def test_the_delta_rules_step_still_refuses_a_backward_pass(device):
 
 
 @pytest.mark.parametrize(
-    "op, batch, dim, dtype, in_place, why",
+    "op, dim, dtype, why",
     [
-        ("chunk_gated_delta_rule", 64, 128, torch.float16, False, None),
-        ("chunk_gated_delta_rule", 1, 64, torch.bfloat16, False, "heads of 128"),
-        ("chunk_gated_delta_rule", 1, 128, torch.float32, False, "float32"),
-        ("chunk_kda", 1, 128, torch.float16, False, "float16"),
-        ("recurrent_kda", 8, 128, torch.float16, False, None),
-        ("recurrent_kda", 9, 128, torch.bfloat16, False, "16 MiB"),
-        ("recurrent_kda", 9, 128, torch.bfloat16, True, None),
+        ("chunk_gated_delta_rule", 128, torch.float16, None),
+        ("chunk_gated_delta_rule", 64, torch.bfloat16, "heads of 128"),
+        ("chunk_gated_delta_rule", 128, torch.float32, "float32"),
+        ("chunk_kda", 128, torch.float16, "float16"),
+        ("recurrent_kda", 128, torch.float16, None),
     ],
 )
-def test_the_limits_for_speed(op, batch, dim, dtype, in_place, why, monkeypatch):
-    q = torch.empty(batch, 1, 32, dim, dtype=dtype, device="meta")
-    arguments = {"q": q, "v": q, "inplace_final_state": in_place}
+def test_the_limits_for_speed(op, dim, dtype, why, monkeypatch):
+    q = torch.empty(64, 1, 32, dim, dtype=dtype, device="meta")
+    arguments = {"q": q, "v": q}
     assert "off Hopper" in _obstacles.would_not_gain(ENTRY[op], arguments)
     monkeypatch.setattr(_obstacles, "_is_hopper", lambda device: True)
     obstacle = _obstacles.would_not_gain(ENTRY[op], arguments)

@@ -3,7 +3,6 @@
 import functools
 
 import torch
-from torch import Tensor
 
 from tilewright import GATED_DELTA_MAX_HEAD_DIM
 from tilewright._runtime.checks import HALF_DTYPES
@@ -12,10 +11,6 @@ from tilewright.integrations.fla._arguments import GATES, OPERANDS, Arguments
 from tilewright.integrations.fla._entries import Entry
 
 _CUDA_HEAD_DIM = 128
-
-# Our step works in place, so it first copies states that must be kept. Up to this size, that takes
-# the GPU less time than the call takes the host.
-_MAX_COPIED_BYTES = 16 << 20
 
 
 def cannot_serve(entry: Entry, arguments: Arguments) -> str | None:
@@ -52,17 +47,10 @@ def would_not_gain(entry: Entry, arguments: Arguments) -> str | None:
         return None
     if not _is_hopper(q.device):
         return "nothing shows our kernels to beat its own off Hopper"
-    return beyond_our_cuda_kernels(entry, q, v, arguments.get("inplace_final_state", False))
-
-
-def beyond_our_cuda_kernels(entry: Entry, q: Tensor, v: Tensor, in_place: bool) -> str | None:
     if not q.shape[-1] == v.shape[-1] == _CUDA_HEAD_DIM:
         return f"our CUDA kernels take heads of {_CUDA_HEAD_DIM}"
     if q.dtype not in ([torch.bfloat16] if entry.is_kda and not entry.is_step else HALF_DTYPES):
         return f"our CUDA kernel does not take {q.dtype}"
-    state_bytes = 4 * v.shape[0] * v.shape[2] * _CUDA_HEAD_DIM**2
-    if entry.is_step and not in_place and state_bytes > _MAX_COPIED_BYTES:
-        return f"we would have to copy more than {_MAX_COPIED_BYTES >> 20} MiB of states"
     return None
 
 

@@ -32,6 +32,7 @@ CHUNK_SCHEMA = (
     "Tensor? sequence_count"
 )
 RECURRENT_SCHEMA = f"{_SHARED}, Tensor(b!) state"
+RECURRENT_ADDED = ["Tensor? initial_state=None"]
 
 CHUNK = Op(
     "chunk_gated_delta_rule",
@@ -53,6 +54,7 @@ RECURRENT = Op(
     "recurrent_gated_delta_rule",
     Recurrent,
     RECURRENT_SCHEMA,
+    added=RECURRENT_ADDED,
     family="gated_delta_rule",
     backends={
         "cuda": cuda.recurrent_gated_delta_rule,

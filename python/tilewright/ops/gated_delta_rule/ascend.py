@@ -32,7 +32,7 @@ def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
 
 def _as_chunk(call: Recurrent) -> Chunk:
     shared = call._asdict()
-    shared["pool"] = shared.pop("state")
+    shared["pool" if call.initial_state is None else "final_state"] = shared.pop("state")
     return Chunk._make(map(shared.get, Chunk._fields))
 
 

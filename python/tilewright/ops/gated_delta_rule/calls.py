@@ -40,6 +40,7 @@ States
     there is one, and also to its row of `pool`, if there is one, rounded to the pool's dtype.
 
     A recurrent call always writes `state` back, with or without indices, rounding once at the end.
+    If it has an `initial_state`, which goes with no indices, it reads that and not `state`.
 
     An index that is `null_index`, -1 or otherwise out of range makes its sequence padding: it gets
     zeros in `o` and in `final_state`, its inputs have no effect, and no row of the pool is read or
@@ -50,9 +51,12 @@ Aliasing
     writes that value of `o`. Nothing else that is written overlaps another argument.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from tilewright._runtime.backend import Launch
 
 L2_NORM_EPS = 1e-6
 
@@ -108,10 +112,25 @@ class Recurrent(NamedTuple):
     null_index: int
     state: Tensor
     lower_bound: float | None = None
+    initial_state: Tensor | None = None
 
     @property
     def sequences(self) -> int:
         return self.q.shape[0]
+
+
+def on_a_copy(
+    prepare: Callable[[Recurrent], Launch[Recurrent]], call: Recurrent
+) -> Launch[Recurrent]:
+    """The launch of a call with an `initial_state`, for a kernel that can only work in place."""
+    run = prepare(call._replace(initial_state=None))
+
+    def launch(call: Recurrent) -> None:
+        assert call.initial_state is not None
+        call.state.copy_(call.initial_state)
+        run(call._replace(initial_state=None))
+
+    return launch
 
 
 def write_zeros(call: Any) -> None:

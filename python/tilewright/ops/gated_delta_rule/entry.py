@@ -85,9 +85,7 @@ def decode(
             op.name, fla_keywords, g, A_log, dt_bias, state_v_first
         )
         lower_bound = None if fla.gates_are_final(fla_keywords, A_log) else lower_bound
-        state = fla.state_to_update(
-            op.name, fla_keywords, q, v, o, state, state_indices, state_v_first
-        )
+        state = fla.state_to_write(op.name, fla_keywords, q, v, state, state_indices, state_v_first)
     call = Recurrent(
         q,
         k,
@@ -105,6 +103,7 @@ def decode(
         null_index,
         state,  # type: ignore[arg-type]  # validation refuses None
         lower_bound,
+        fla_keywords.get("initial_state"),
     )
     op(call, backend)
     return fla.decode_result(fla_keywords, o, state) if fla_keywords else o

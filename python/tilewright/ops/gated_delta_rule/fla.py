@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._runtime.checks import HALF_DTYPES, Checker
+from tilewright._runtime.checks import Checker
 from tilewright.ops.gated_delta_rule.defaults import new_states
 
 Keywords = dict[str, Any]
@@ -77,17 +77,16 @@ def gates_are_final(keywords: Keywords, A_log: Tensor | None) -> bool:
     return A_log is None and ("use_gate_in_kernel" in keywords or keywords.get("safe_gate") is True)
 
 
-def state_to_update(
+def state_to_write(
     op: str,
     keywords: Keywords,
     q: Tensor,
     v: Tensor,
-    o: Tensor,
     state: Tensor | None,
     state_indices: Tensor | None,
     state_v_first: bool,
 ) -> Tensor | None:
-    """That library's decode step leaves its `initial_state` alone, so ours gets a copy."""
+    """That library's decode step leaves its `initial_state` alone, and writes new states."""
     if not _returns_a_pair(keywords):
         return state
     check = Checker(op)
@@ -96,14 +95,8 @@ def state_to_update(
         if value is not None:
             expected = "None beside initial_state or output_final_state"
             check.wrong_value(name, expected, f"a {type(value).__name__}")
-    state, initial = new_states(op, q, v, None, state_v_first), keywords.get("initial_state")
-    if initial is None:
-        return state.zero_()
-    check.tensor("v", v, v.shape, [v.dtype])  # sets the device
-    check.tensor("initial_state", initial, state.shape, (torch.float32, *HALF_DTYPES))
-    # The op sees only the copy, so it could not tell that `out` overlaps the original.
-    check.tensor("out", o, v.shape, [v.dtype], written=True, may_be="v")
-    return state.copy_(initial)
+    state = new_states(op, q, v, None, state_v_first)
+    return state.zero_() if keywords.get("initial_state") is None else state
 
 
 def decode_result(keywords: Keywords, o: Tensor, state: Tensor | None) -> Any:

@@ -26,9 +26,10 @@ def read(call: Chunk | Recurrent, *, v_first: bool = False) -> Tensor:
     """A contiguous copy of the states that the sequences start from. Padding starts from zeros."""
     sizes = (call.q.shape[3], call.v.shape[3])[:: -1 if v_first else 1]
     states = call.q.new_empty(call.sequences, call.v.shape[2], *sizes, dtype=torch.float32)
-    if call.state is None or len(call.state) == 0:
+    source = call.state if call.initial_state is None else call.initial_state
+    if source is None or len(source) == 0:
         return states.zero_()
-    source = call.state if v_first == call.state_v_first else call.state.mT
+    source = source if v_first == call.state_v_first else source.mT
     if call.state_indices is not None:
         source = source[call.state_indices.clamp(0, len(source) - 1)]
     return states.copy_(_without_padding(call, source))

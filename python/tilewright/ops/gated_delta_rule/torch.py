@@ -32,7 +32,7 @@ def advance(call: Chunk, starts: Tensor, watch: windows.Watch | None = None) -> 
 
 @serves_every_call
 def recurrent_gated_delta_rule(call: Recurrent) -> None:
-    if call.o.numel() == 0:
+    if 0 in call.v.shape[2:]:
         return
     q, k, v, g, beta = windows.activate(call, *call[:5])
     token_by_token(call, q, k, v, g[..., None], beta)

@@ -92,6 +92,10 @@ def chunk_indices(check: Checker, call: Chunk) -> None:
 def recurrent(check: Checker, call: Recurrent) -> None:
     _tokens(check, call)
     _states(check, call, "state", written=True)
+    if call.initial_state is not None:
+        check.tensor("initial_state", call.initial_state, call.state.shape, _STATE_DTYPES)
+        if call.state_indices is not None:
+            check.wrong_value("state_indices", "None beside initial_state", "a tensor")
 
 
 def state_indices(check: Checker, call: Chunk | Recurrent) -> None:

@@ -34,6 +34,7 @@ RECURRENT = Op(
     "recurrent_kda",
     Recurrent,
     f"{rule.RECURRENT_SCHEMA}, float? lower_bound",
+    added=rule.RECURRENT_ADDED,
     family="gated_delta_rule",
     backends={
         "cuda": rule.RECURRENT.backends["cuda"],

@@ -31,7 +31,7 @@ def chunk_kda(call: Chunk) -> None:
 
 @serves_every_call
 def recurrent_kda(call: Recurrent) -> None:
-    if call.o.numel() == 0:
+    if 0 in call.v.shape[2:]:
         return
     token_by_token(call, *_activate(call, *call[:5]))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright._runtime import triton_support
 from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors
-from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent, write_zeros
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent, on_a_copy, write_zeros
 from tilewright.ops.gated_delta_rule.pool import key_first
 from tilewright.ops.gated_delta_rule.tables import CHUNK
 from tilewright.ops.gated_delta_rule.triton.decode import decode
@@ -31,6 +31,8 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
 
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
     require(call.q.device)
+    if call.initial_state is not None:
+        return on_a_copy(recurrent_gated_delta_rule, call)
     if call.o.numel() == 0:
         return do_nothing
     if call.q.shape[3] == 0:
