@@ -1,6 +1,7 @@
 """Gives vLLM on a CPU the quantised linear kernels that it takes on Hopper, with fp64 beneath."""
 
 import sys
+from types import SimpleNamespace
 
 import torch
 
@@ -44,6 +45,42 @@ def stand_in_for_quantised_layers(patch):
     patch(compressed_tensors.CompressedTensorsConfig, "_check_scheme_supported", _always)
     patch(type(current_platform), "fp8_dtype", classmethod(lambda _: torch.float8_e4m3fn))
     patch(judging, "BACKEND", "torch")
+
+
+def stand_in_for_dequantising(patch):
+    """In batch-invariant mode, 4-bit layers take the ways that they do on a GPU."""
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.determinism import batch_invariant
+    from vllm.model_executor.layers.quantization import auto_awq
+
+    no_platform = dict.fromkeys(["is_cpu", "is_xpu", "is_rocm"], lambda: False)
+    patch(auto_awq, "current_platform", SimpleNamespace(**no_platform))
+    patch(ops, "awq_dequantize", _dequantise_awq)
+    patch(batch_invariant, "matmul_persistent", lambda a, b, bias=None: _in_fp64(a, b, bias=bias))
+
+
+def round_alike_in_any_batch(patch):
+    """As our `cuda` GEMM does, and the `torch` one does not."""
+    from tilewright.integrations.vllm._linear import product
+
+    gemm = product.gemm
+
+    def multiply(a, b, *, backend, **options):
+        is_plain = a.itemsize == 2
+        return _in_fp64(a, b, **options) if is_plain else gemm(a, b, backend=backend, **options)
+
+    patch(product, "gemm", multiply)
+
+
+def _in_fp64(a, b, bias):
+    return (a.double() @ b.double() + (0 if bias is None else bias)).to(a.dtype)
+
+
+def _dequantise_awq(words, scales, zeros, *_):
+    shifts = 4 * torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])
+    codes, zeros = ((one[..., None] >> shifts & 15).flatten(1) for one in (words, zeros))
+    groups = codes.unflatten(0, (len(scales), -1)) - zeros[:, None]
+    return (groups * scales[:, None]).flatten(0, 1)
 
 
 def _always(*_, **__):

@@ -18,7 +18,10 @@ from kernels.gated_delta_rule.reference import gated_delta_rule
 from kernels.gemm.experts_reference import gated_activation
 from kernels.gemm.quantize_reference import quantize_fp8
 from tests.harness.interpreter import count_in_tensors
-from tests.integrations.vllm.linear_stand_ins import stand_in_for_quantised_layers
+from tests.integrations.vllm.linear_stand_ins import (
+    round_alike_in_any_batch,
+    stand_in_for_quantised_layers,
+)
 from tilewright._runtime import triton_support
 
 ENTRY_POINT = f"[vllm.general_plugins]\nstand_ins = {__name__}:register\n"
@@ -60,6 +63,7 @@ def register():
     stand_in_for_delta_net(setattr)
     stand_in_for_experts(setattr)
     stand_in_for_quantised_layers(setattr)
+    round_alike_in_any_batch(setattr)
     fuse_linear_layers_here(setattr)
 
 

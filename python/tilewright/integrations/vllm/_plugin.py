@@ -64,8 +64,8 @@ def uninstall() -> None:
 def _what_we_compile() -> str:
     """vLLM reads this once the model is loaded, when every trial is over."""
     fused, missing = sorted(report.fused), sorted(report.differences)
-    quantised = sorted(report.quantised)
-    return f"{tilewright.__version__} with {fused} fused, {quantised} quantised, without {missing}"
+    products = sorted(report.products)
+    return f"{tilewright.__version__} with {fused} fused, {products} multiplied, without {missing}"
 
 
 def _get_punica_wrapper() -> str:
@@ -145,7 +145,9 @@ def _look_at_loaded_models() -> None:
         follow_fast_prefill(model)
         with set_current_vllm_config(wrapper.vllm_config):
             report.obstacle_to("fp8 and int8 products", partial(_take_over_8_bits, model))
-            report.quantised = judging.served(model)
+            if envs.VLLM_BATCH_INVARIANT:
+                report.obstacle_to("unquantised products", partial(_take_over_16_bits, model))
+            report.products = judging.served(model)
             _fuse_linear_layers(model)
             report.obstacle_to(qknorm.PART, partial(qknorm.take_over, model))
             delta_net.take_over(model)
@@ -165,6 +167,10 @@ def _watch_for_int4() -> None:
     _patches.patch(
         Machete, "process_weights_after_loading", adopting(Machete.process_weights_after_loading)
     )
+    if envs.VLLM_BATCH_INVARIANT:
+        from tilewright.integrations.vllm._linear import dequantising
+
+        dequantising.install(_patches.patch)
 
 
 def _take_over_8_bits(model: Any) -> None:
@@ -172,6 +178,12 @@ def _take_over_8_bits(model: Any) -> None:
 
     eight_bit.take_over(model)
     gated.take_over(model)
+
+
+def _take_over_16_bits(model: Any) -> None:
+    from tilewright.integrations.vllm._linear import unquantised
+
+    unquantised.take_over(model)
 
 
 def _offer_experts() -> None:

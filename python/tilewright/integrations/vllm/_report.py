@@ -9,12 +9,12 @@ class _Report(Report):
     def __init__(self) -> None:
         super().__init__("vLLM", logging.getLogger("vllm.tilewright"))  # it shows only its own
         self.fused: set[str] = set()  # names of the layers where one op of ours does several steps
-        self.quantised: set[str] = set()  # and of the quantised ones whose products are ours
+        self.products: set[str] = set()  # and of the linear ones whose products are ours
 
     def clear(self) -> None:
         super().clear()
         self.fused.clear()
-        self.quantised.clear()
+        self.products.clear()
 
 
 report = _Report()

@@ -202,7 +202,19 @@ def test_batch_invariant_mode(cached, tmp_path, monkeypatch):
         alone = [engine.answer([request])[0] for request in requests]
     assert together == alone
     assert reference.errors(requests, together).max() < MAX_ERROR
-    assert re.match(BOTH_SERVED, summary((tmp_path / "engine" / "log").read_text()))
+    served = r"LoRA in \d+ layers and the LM head in 1 layer and the gated delta net in 1 layer"
+    served += r" and unquantised products in \d+ layers\. Left"
+    assert re.match(served, summary((tmp_path / "engine" / "log").read_text()))
+
+
+def test_batch_invariant_mode_compiled_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    reference = saved_model(LLAMA | {"attention_bias": True}, tmp_path / "model")
+    options = VARIANTS["two_ranks"] | {"compilation_config": COMPILED}
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, options)
+    assert "LM head in 1 layer and unquantised products in 8 layers. Left" in summary(log)
+    graphs = [file.read_text() for file in (tmp_path / "cache").rglob("computation_graph.py")]
+    assert graphs and all("tilewright_vllm._unquantised" in graph for graph in graphs)
 
 
 def test_layers_that_see_only_the_sampled_tokens(tmp_path):

@@ -13,8 +13,8 @@ from tests.integrations.vllm.wheel.support import load_lazily
 from vllm import _custom_ops, envs
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.layers.quantization import auto_awq, get_quantization_config
+from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
 from vllm.model_executor.models.llama import LlamaMLP
@@ -22,7 +22,10 @@ from vllm.platforms import PlatformEnum
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kernels.workload import relative_error
-from tests.integrations.vllm.linear_stand_ins import stand_in_for_quantised_layers
+from tests.integrations.vllm.linear_stand_ins import (
+    stand_in_for_dequantising,
+    stand_in_for_quantised_layers,
+)
 from tilewright.integrations import vllm as integration
 from tilewright.integrations.vllm._linear import four_bit, judging, product
 from tools.serve_bench import formats
@@ -45,6 +48,13 @@ def tolerance(name):
 def hopper(engine, monkeypatch):
     monkeypatch.setattr(engine.model_config, "dtype", torch.bfloat16)
     stand_in_for_quantised_layers(monkeypatch.setattr)
+
+
+@pytest.fixture
+def invariant(hopper, plugin, load_plugins, monkeypatch):
+    integration.unregister()
+    load_plugins(VLLM_BATCH_INVARIANT="1")
+    stand_in_for_dequantising(monkeypatch.setattr)
 
 
 @pytest.fixture
@@ -172,8 +182,10 @@ def test_an_mlps_silu_joins_the_quantising_unless_it_does_more(kind, log):
     assert ("SiLU with its quantising" in served) == (kind is not DoubledMLP)
 
 
+@pytest.mark.parametrize("mode", ["plugin", "invariant"])
 @pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_one_trace_serves_any_number_of_rows(name):
+def test_one_trace_serves_any_number_of_rows(name, mode, request):
+    request.getfixturevalue(mode)
     (layer, exact), graphs = loaded(name), []
 
     def backend(graph, _):
@@ -189,9 +201,43 @@ def test_one_trace_serves_any_number_of_rows(name):
     assert "tilewright" in graphs[0].code
 
 
+@pytest.mark.parametrize("name", SERVED)
+def test_in_batch_invariant_mode_every_step_is_ours(name, invariant, products, log):
+    layer, exact = loaded(name)
+    products.clear()
+    for rows in 1, 20, 2000:
+        assert_right(name, layer, exact, rows)
+    assert products == [1, 20, 2000]
+    assert not log("WARNING")
+    assert "products in 1 layer" in log("INFO")[-1].partition("Left to vLLM")[0]
+
+
+def test_in_batch_invariant_mode_a_scale_for_the_whole_batch_stays(invariant, log):
+    layer, _ = loaded("fp8-channel")
+    kernel = judging.kernel_of(layer)
+    vars(kernel).pop("apply_scaled_mm")
+    kernel.config.activation_quant_key = quant_utils.kFp8DynamicTensorSym
+    load_lazily([layer])
+    assert "apply_scaled_mm" not in vars(kernel)
+    assert "one scale follows the batch" in log("INFO")[-1].partition("Left to vLLM")[2]
+
+
+def test_in_batch_invariant_mode_a_failed_trial_leaves_vllm_dequantising(
+    invariant, products, monkeypatch, log
+):
+    monkeypatch.setattr(judging, "BACKEND", "cuda")
+    layer, exact = loaded("awq")
+    products.clear()
+    assert_right("awq", layer, exact, 3)
+    assert type(layer.quant_method) is auto_awq.AutoAWQLinearMethod and not products
+    assert "int4 products in 1 layer (" in log("INFO")[-1].partition("Left to vLLM")[2]
+
+
+@pytest.mark.parametrize("mode", ["plugin", "invariant"])
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "gptq", "int4-zeros"])
-def test_reloaded_weights_take_the_place_of_the_old(name):
+def test_reloaded_weights_take_the_place_of_the_old(name, mode, request):
     """A CUDA graph holds their addresses."""
+    request.getfixturevalue(mode)
     layer, _ = loaded(name)
     addresses = [one.data_ptr() for one in layer.parameters()]
     tensors, exact = checkpoint(name, seed=1)
@@ -207,7 +253,7 @@ def test_four_bits_are_held_once_and_vllm_can_still_read_them(name):
     """MLA reads `kv_b_proj` so."""
     layer, exact = loaded(name)
     assert sum(one.nbytes for one in layer.parameters()) < 0.57 * K * N
-    weight, x = get_and_maybe_dequant_weights(layer, torch.bfloat16), inputs(3)
+    weight, x = quant_utils.get_and_maybe_dequant_weights(layer, torch.bfloat16), inputs(3)
     assert relative_error(x.double() @ weight.double().T + layer.bias, exact(x)) < tolerance(name)
 
 
@@ -225,22 +271,14 @@ def test_what_we_do_not_serve_stays_with_vllm(name, n, why, products, log):
 
 
 @pytest.mark.parametrize(
-    ("name", "choice"),
-    [
-        ("fp8", "back end"),
-        ("gptq", "back end"),
-        ("awq", "DISABLED_KERNELS"),
-        ("fp8", "batch-invariant"),
-    ],
+    ("name", "choice"), [("fp8", "back end"), ("gptq", "back end"), ("awq", "DISABLED_KERNELS")]
 )
 def test_a_users_choice_of_kernels_stands(name, choice, engine, products, monkeypatch, log):
     if choice == "back end":
         backends = {"fp8_block_w8a8": "deep_gemm", "mixed_precision": "machete"}
         monkeypatch.setattr(engine.kernel_config, "linear_backend_per_quant", backends)
-    elif choice == "DISABLED_KERNELS":
-        monkeypatch.setenv("VLLM_DISABLED_KERNELS", "MarlinLinearKernel")
     else:
-        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+        monkeypatch.setenv("VLLM_DISABLED_KERNELS", "MarlinLinearKernel")
     assert_right(name, *loaded(name), 3)
     assert not products
     assert choice in log("INFO")[-1].partition("Left to vLLM")[2]

@@ -1,1 +1,1 @@
-"""Quantised linear layers keep the kernel that vLLM chose, in which the product becomes ours."""
+"""Linear layers keep the method or kernel that vLLM chose, in which the product becomes ours."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from vllm import _custom_ops
+from vllm import _custom_ops, envs
 
 from tilewright.integrations._block_fp8 import BLOCK
 from tilewright.integrations._compatibility import named_parameters, require_signature
@@ -124,6 +124,10 @@ def _limit(family: _Family, config: Any, weight: Tensor) -> str | None:
         return "the activations have zero points"
     if family is _BLOCKS and config.weight_quant_key.scale.group_shape != (BLOCK, BLOCK):
         return f"the blocks are not {BLOCK} x {BLOCK}"
+    if family is _FP8 and envs.VLLM_BATCH_INVARIANT:
+        scale = config.activation_quant_key.scale
+        if scale.group_shape.is_per_tensor() and not scale.static:
+            return "the activations' one scale follows the batch"
     if weight.dim() != 2:
         return "the weights are a batch of matrices"
     (k, n), step = weight.shape, BLOCK if family is _BLOCKS else 16

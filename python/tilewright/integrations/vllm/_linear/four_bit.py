@@ -4,7 +4,7 @@ Our records replace the packed codes, under their name, and the scales and zero 
 So there is one copy, which vLLM offloads, puts to sleep and reloads as it does any parameter.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import partial
 from types import MethodType
@@ -19,7 +19,8 @@ from tilewright import Int4Weights, gemm
 from tilewright.integrations._compatibility import named_parameters, require_signature
 from tilewright.integrations.vllm._linear import judging
 
-_INT4 = judging.Format("int4 products", "mixed_precision")
+INT4 = judging.Format("int4 products", "mixed_precision")
+OTHER_BITS = INT4._replace(name="quantised products"), "the weights do not have 4 bits"
 # vLLM brings GPTQ's and AWQ's tensors into this form too, or into its transpose.
 _PACKING = {
     "quant_method": "compressed-tensors",
@@ -45,11 +46,21 @@ def adopting(theirs: Process) -> Process:
 def process_weights_after_loading(self: Any, layer: nn.Module) -> None:
     tensors = {key: getattr(layer, name) for key, name in _names(self).items()}
     tensors = {key: one.data.T if one.output_dim else one.data for key, one in tensors.items()}
-    tensors["weight_shape"] = torch.tensor(self.config.partition_weight_shape[::-1], device="cpu")
-    packed = Int4Weights.from_checkpoint(tensors, _PACKING, dtype=self.config.act_type)
-    self.tilewright_form = packed.shape, packed.dtype, packed.group, packed.has_zeros
-    for name in _names(self).values():
-        kept = packed.records if name == self.w_q_name else getattr(layer, name).data.new_empty(0)
+    packed = pack(tensors, self.config.partition_weight_shape, self.config.act_type)
+    keep(packed, self, layer, _names(self).values())
+
+
+def pack(tensors: dict[str, Tensor], shape: Sequence[int], dtype: torch.dtype) -> Int4Weights:
+    """From compressed-tensors' form. `shape` is [K, N]."""
+    sizes = {"weight_shape": torch.tensor(shape[::-1], device="cpu")}
+    return Int4Weights.from_checkpoint(tensors | sizes, _PACKING, dtype=dtype)
+
+
+def keep(packed: Int4Weights, kernel: Any, layer: nn.Module, names: Iterable[str]) -> None:
+    """In place of these parameters, for `apply_weights`."""
+    kernel.tilewright_form = packed.shape, packed.dtype, packed.group, packed.has_zeros
+    for name in names:
+        kept = packed.records if name == kernel.w_q_name else getattr(layer, name).data.new_empty(0)
         replace_parameter(layer, name, nn.Parameter(kept, requires_grad=False))
 
 
@@ -72,9 +83,9 @@ def _adopt(kernel: Any) -> Any:
 
 
 def _admits(kernel: Any, layer: nn.Module, theirs: Process) -> bool:
-    config, limit, format = kernel.config, None, _INT4
+    config, limit, format = kernel.config, None, INT4
     if config.weight_type not in (scalar_types.uint4, scalar_types.uint4b8):
-        format, limit = _INT4._replace(name="quantised products"), "the weights do not have 4 bits"
+        format, limit = OTHER_BITS
     elif config.act_type not in (torch.float16, torch.bfloat16):
         limit = "the activations do not have 16 bits"
     elif config.group_size > 0 and config.partition_weight_shape[0] % config.group_size:
@@ -86,7 +97,7 @@ def _admits(kernel: Any, layer: nn.Module, theirs: Process) -> bool:
 def _try(kernel: Any, layer: nn.Module, process: Process) -> None:
     """Each side packs a copy of the layer's weights."""
     require_signature(type(kernel).apply_weights, named_parameters(apply_weights))
-    ours, (our_layer, their_layer) = _adopt(copy(kernel)), (_copy(layer) for _ in range(2))
+    ours, (our_layer, their_layer) = _adopt(copy(kernel)), (copy_of(layer) for _ in range(2))
     ours.process_weights_after_loading(our_layer)
     process(kernel, their_layer)
     judging.require_same(
@@ -98,7 +109,7 @@ def _try(kernel: Any, layer: nn.Module, process: Process) -> None:
     )
 
 
-def _copy(layer: nn.Module) -> nn.Module:
+def copy_of(layer: nn.Module) -> nn.Module:
     """Of its parameters, with their classes and attributes."""
     twin = nn.Module()
     for name, parameter in layer.named_parameters(recurse=False):

@@ -22,7 +22,7 @@ tried = Trials(report)
 
 class Format(NamedTuple):
     name: str  # in the log
-    key: str  # in vLLM's `linear_backend_per_quant`
+    key: str | None = None  # in vLLM's `linear_backend_per_quant`, if users can choose its kernel
 
 
 def kernel_of(layer: nn.Module) -> Any:
@@ -43,7 +43,7 @@ def admits(
 
 
 def parts(layer: nn.Module) -> Iterator[tuple[str, str | None]]:
-    """What a quantised layer's product is, and why it stays with vLLM if it does."""
+    """What a layer's product is, and why it stays with vLLM if it does."""
     if kernel := kernel_of(layer):
         unknown = "quantised products", f"it chose {type(kernel).__name__}"
         yield getattr(kernel, "tilewright_part", unknown)
@@ -75,12 +75,12 @@ def require_same(
 
 
 def _chosen_by_user(format: Format) -> str | None:
+    if format.key is None:
+        return None
     config = get_current_vllm_config().kernel_config
     backend = (config.linear_backend_per_quant or {}).get(format.key, config.linear_backend)
     if backend != "auto":
         return f"you chose the linear back end {backend}"
     if envs.VLLM_DISABLED_KERNELS:
         return "you chose its kernels with VLLM_DISABLED_KERNELS"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "in batch-invariant mode, these layers keep vLLM's own bits"
     return None

@@ -17,7 +17,7 @@ _PLAIN = (linear.ReplicatedLinear, linear.ColumnParallelLinear, linear.RowParall
 
 
 def candidates(layers: Iterable[Any]) -> list[Any]:
-    """There are none in batch-invariant mode, where the base model keeps vLLM's own bits."""
+    """There are none in batch-invariant mode, where the op fuses nothing and the GEMM is ours."""
     if modes.batch_invariant:
         return []
     dense = (layer for layer in layers if isinstance(layer, BaseLinearLayerWithLoRA))
