@@ -27,8 +27,8 @@ class PeftEngine:
 
     fault = None
 
-    def __init__(self, folder, *, plugin, driver):
-        self.plugin, self.timed = plugin, 0
+    def __init__(self, folder, *, plugin, driver, invariant):
+        self.plugin, self.invariant, self.timed = plugin, invariant, 0
 
     def start(self, folder, options):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -74,12 +74,15 @@ class PeftEngine:
 
 @pytest.fixture
 def run(monkeypatch, tmp_path, device):
-    def run(name, adapters, layers=1, rounds=1, format=None, engine="vllm", **sizes):
+    def run(
+        name, adapters, layers=1, rounds=1, format=None, engine="vllm", invariant=False, **sizes
+    ):
         preset = model.PRESETS[name]
         monkeypatch.setitem(
             model.PRESETS, name, preset._replace(config=preset.config | TINY | sizes)
         )
         given = {"layers": layers, "adapters": adapters, "rank": 8, "rounds": rounds, "option": []}
+        given["batch_invariant"] = invariant
         return main.run(
             argparse.Namespace(model=name, engine=engine, format=format, out=tmp_path, **given),
             device,
@@ -124,6 +127,27 @@ def test_a_wrong_engine_gets_no_figure(run, monkeypatch, fault, message):
         run("llama3-8b", adapters=2)
 
 
+def test_batch_invariant_mode_is_timed_beside_the_default_mode(run, monkeypatch):
+    def step(contender):
+        return 1.0, {(0, 0): 4, (0, 1): 10, (1, 1): 5}[contender.plugin, contender.engine.invariant]
+
+    monkeypatch.setattr(measure, "_time", step)
+    monkeypatch.setattr(PeftEngine, "kernels", lambda e, _: {"tilewright::gemm" * e.plugin})
+    rows = run("llama3-8b", adapters=0, invariant=True)
+    assert list(rows) == [main.DEFAULT_MODE, main.OFF, main.ON]
+    assert "| on / off | 1.00x | 2.00x |" in main.table(rows)
+    assert "| on / default mode | 1.00x | 0.80x |" in main.table(rows)
+
+
+def test_bits_that_follow_the_batch_get_no_figure(run, monkeypatch):
+    def answer(engine, requests):
+        return [Answer([1], [-1 - 2**-23 * (len(requests) > 1)]) for _ in requests]
+
+    monkeypatch.setattr(PeftEngine, "answer", answer)
+    with pytest.raises(Wrong, match=r"plug-in on: .* other bits alone than in a crowd"):
+        run("llama3-8b", adapters=0, invariant=True)
+
+
 def test_a_plain_qwen3_must_run_our_qk_norm(run, monkeypatch):
     with pytest.raises(Wrong, match="plug-in on: none of tilewright's CUDA kernels"):
         run("qwen3-8b", adapters=0)
@@ -162,7 +186,14 @@ def test_a_quantised_model_is_held_to_vllms_own_error(run, monkeypatch, on, is_t
 
 
 @pytest.mark.parametrize(
-    "bad", [["--rounds=0"], ["--adapters=-1"], ["--adapters=0"], ["--option=enforce_eager"]]
+    "bad",
+    [
+        ["--rounds=0"],
+        ["--adapters=-1"],
+        ["--adapters=0"],
+        ["--option=enforce_eager"],
+        ["--batch-invariant", "--engine=sglang"],
+    ],
 )
 def test_bad_options_are_refused(bad, capsys):
     with pytest.raises(SystemExit):

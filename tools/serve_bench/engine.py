@@ -18,25 +18,31 @@ _running: Any = None  # the driver, in an engine's process
 
 
 class Engine:
-    """Its output goes to `folder / "log"`."""
+    """Its output goes to `folder / "log"`. `invariant` is vLLM's batch-invariant mode."""
 
-    def __init__(self, folder: Path, *, plugin: bool, driver: type[Driver] = Vllm) -> None:
+    def __init__(
+        self, folder: Path, *, plugin: bool, driver: type[Driver] = Vllm, invariant: bool = False
+    ) -> None:
         self._driver = driver
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._process.submit(_prepare, driver, folder, plugin)
+        self._process.submit(_prepare, driver, folder, plugin, invariant)
 
     def start(self, model: Path, options: dict[str, Any]) -> Future[None]:
         return self._process.submit(_start, self._driver, model, options)
 
+    def call(self, method: str, *arguments: object) -> Any:
+        """One of the driver's."""
+        return self._process.submit(_call, method, *arguments).result()
+
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
-        return self._process.submit(_answer, requests).result()
+        return self.call("answer", requests)
 
     def seconds(self, requests: Sequence[Request]) -> float:
         return self._process.submit(_seconds, requests).result()
 
     def kernels(self, requests: Sequence[Request]) -> set[str]:
         """The names of those that the GPU runs for these requests."""
-        return self._process.submit(_kernels, requests).result()
+        return self.call("kernels", requests)
 
     def close(self) -> None:
         with suppress(BrokenExecutor):  # SGLang ends its whole process when a part of it fails
@@ -52,13 +58,14 @@ def declare(folder: Path, package: str, entry_points: str) -> None:
     (declaration / "entry_points.txt").write_text(entry_points)
 
 
-def _prepare(driver: type[Driver], folder: Path, plugin: bool) -> None:
+def _prepare(driver: type[Driver], folder: Path, plugin: bool, invariant: bool) -> None:
     """Declares the plug-in's entry point too, which a checkout on the path does not have."""
     package = driver.name.lower()
     entry_point = f"tilewright = tilewright.integrations.{package}:register"
     declare(folder, "serve_bench", f"[{driver.plugin_group}]\n{entry_point}\n")
     sys.path.append(str(folder))
     os.environ[f"TILEWRIGHT_{package.upper()}"] = str(int(plugin))
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(invariant))
     with (folder / "log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -75,15 +82,11 @@ def _stop() -> None:
         _running.stop()
 
 
-def _answer(requests: Sequence[Request]) -> list[Answer]:
-    return _running.answer(requests)
+def _call(method: str, *arguments: object) -> Any:
+    return getattr(_running, method)(*arguments)
 
 
 def _seconds(requests: Sequence[Request]) -> float:
     start = time.perf_counter()
     _running.generate(requests)
     return time.perf_counter() - start
-
-
-def _kernels(requests: Sequence[Request]) -> set[str]:
-    return _running.kernels(requests)

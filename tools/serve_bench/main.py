@@ -10,21 +10,22 @@ from contextlib import ExitStack, closing
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tools.serve_bench import workload
+from tools.serve_bench.arguments import add_batch_invariant, natural, option, positive
 from tools.serve_bench.driver import Driver
 from tools.serve_bench.engine import Engine
 from tools.serve_bench.formats import FORMATS
-from tools.serve_bench.measure import Checks, Contender, Row, Wrong, measure
+from tools.serve_bench.measure import Checks, Contender, Row, Wrong, measure, require_invariant
 from tools.serve_bench.sglang_driver import Sglang
 from tools.serve_bench.vllm_driver import Vllm
 
 _DRIVERS: dict[str, type[Driver]] = {"vllm": Vllm, "sglang": Sglang}
-_MODELS = ("llama3-8b", "qwen3-8b", "qwen3.5-4b", "qwen3-30b-a3b")
+MODELS = ("llama3-8b", "qwen3-8b", "qwen3.5-4b", "qwen3-30b-a3b")
 FLOOR, OFF, ON = "no adapters", "plug-in off", "plug-in on"
+DEFAULT_MODE = "default mode"  # the floor of batch-invariant mode
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     setting = f"{arguments.model} on {torch.cuda.get_device_name()}, with {versions}"
     print(setting, "", table(rows), sep="\n")
-    names = "format", "layers", "adapters", "rank", "option"
+    names = "format", "layers", "adapters", "rank", "batch_invariant", "option"
     given = {name: getattr(arguments, name) for name in names}
     results = {"setting": setting, **given, "rows": {k: row._asdict() for k, row in rows.items()}}
     (arguments.out / "serve.json").write_text(json.dumps(results, indent=1))
@@ -58,6 +59,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
         arguments.adapters = 0 if arguments.format else preset.adapters
     arguments.layers = arguments.layers or preset.layers
     sides = {FLOOR: 0} if arguments.adapters else {}
+    if arguments.batch_invariant:
+        sides = {DEFAULT_MODE: arguments.adapters}
     sides |= dict.fromkeys((OFF, ON), arguments.adapters)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -67,7 +70,9 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
             own.mkdir()
             (own / "log").touch()
             stack.callback(shutil.copy, own / "log", arguments.out / f"{own.name}.log")
-            engine = stack.enter_context(closing(Engine(own, plugin=name == ON, driver=driver)))
+            invariant = arguments.batch_invariant and name != DEFAULT_MODE
+            engine = Engine(own, plugin=name == ON, driver=driver, invariant=invariant)
+            stack.enter_context(closing(engine))
             contenders[name] = Contender(engine, workload.Workload(adapters), name == ON)
 
         _say("Writing the model")
@@ -87,6 +92,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
                 raise Wrong(f"{name}: the engine did not start: {error}")
 
         _say("Checking and timing")
+        if arguments.batch_invariant:
+            require_invariant(ON, contenders[ON].engine, workload.Workload(arguments.adapters))
         checks = Checks(quantised=bool(arguments.format), kernels=_our_kernels(arguments))
         return measure(contenders, model, arguments.rounds, checks)
 
@@ -94,6 +101,8 @@ def run(arguments: argparse.Namespace, device: torch.device) -> dict[str, Row]:
 def _our_kernels(arguments: argparse.Namespace) -> dict[str, list[str]]:
     if arguments.adapters or arguments.model == "qwen3.5-4b":
         return {"prefill": ["prefill"], "decode": ["decode", "step"]}
+    if arguments.batch_invariant:
+        return {"prefill": ["gemm"], "decode": ["gemm"]}
     if arguments.format:
         return {"decode": ["gemm"]}  # a long prompt's may stay with the engine
     return {"prefill": ["qknorm_rope"], "decode": ["qknorm_rope"]}
@@ -107,10 +116,10 @@ def table(rows: dict[str, Row]) -> str:
     for name, (prefill, decode, spread, mean, worst) in rows.items():
         speed = f"{prefill:,.0f} | {decode:,.0f} | {spread:.0%}"
         lines.append(f"| {name} | {speed} | {mean:.3f} | {worst:.3f} |")
-    on, off = rows[ON], rows[OFF]
-    lines.append(
-        f"| on / off | {on.prefill / off.prefill:.2f}x | {on.decode / off.decode:.2f}x | | | |"
-    )
+    for label, name in ("off", OFF), (DEFAULT_MODE, DEFAULT_MODE):
+        if other := rows.get(name):
+            prefill, decode = rows[ON].prefill / other.prefill, rows[ON].decode / other.decode
+            lines.append(f"| on / {label} | {prefill:.2f}x | {decode:.2f}x | | | |")
     return "\n".join(lines)
 
 
@@ -121,16 +130,17 @@ def _say(progress: str) -> None:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="serve_bench", description=__doc__)
     add = parser.add_argument
-    add("model", choices=_MODELS, help="its sizes, with random weights")
+    add("model", choices=MODELS, help="its sizes, with random weights")
     add("--engine", choices=_DRIVERS, default="vllm")
     add("--format", choices=FORMATS, help="of the checkpoint: by default bf16")
-    add("--layers", type=_positive, help="by default all, or 8 with experts")
-    add("--adapters", type=_natural, help="by default 16, or none for Qwen3.5 or with --format")
+    add("--layers", type=positive, help="by default all, or 8 with experts")
+    add("--adapters", type=natural, help="by default 16, or none for Qwen3.5 or with --format")
     add("--rank", type=int, choices=(8, 16, 32, 64, 128, 256), default=16)
-    add("--rounds", type=_positive, default=5, help="timings for each median")
+    add_batch_invariant(parser)
+    add("--rounds", type=positive, default=5, help="timings for each median")
     add(
         "--option",
-        type=_option,
+        type=option,
         action="append",
         default=[],
         metavar="NAME=JSON",
@@ -138,28 +148,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--out", type=Path, default=Path("results"), help="for serve.json and the engines' logs")
     arguments = parser.parse_args(argv)
-    if arguments.model == "llama3-8b" and not arguments.format and arguments.adapters == 0:
+    if arguments.batch_invariant and arguments.engine != "vllm":
+        parser.error("--batch-invariant is for vLLM")
+    is_plain = not (arguments.format or arguments.batch_invariant)
+    if arguments.model == "llama3-8b" and is_plain and arguments.adapters == 0:
         parser.error(f"with --adapters 0, the plug-in has nothing to serve in {arguments.model}")
     if arguments.format == "int8-zeros" and not arguments.adapters:
         parser.error("the plug-in leaves int8 with zero points to the engine")
     return arguments
-
-
-def _natural(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text} is not a count")
-    return int(text)
-
-
-def _positive(text: str) -> int:
-    if not _natural(text):
-        raise argparse.ArgumentTypeError("it must be at least 1")
-    return int(text)
-
-
-def _option(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text} is not NAME=JSON") from None

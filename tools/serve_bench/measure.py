@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from torch import Tensor
+
 from tools.serve_bench import workload
 from tools.serve_bench.engine import Engine
 from tools.serve_bench.workload import Workload
@@ -45,8 +47,7 @@ def measure(
     contenders: dict[str, Contender], model: "RandomModel", rounds: int, checks: Checks
 ) -> dict[str, Row]:
     """Raises `Wrong`. The engines take turns, and a first round only warms them up."""
-    slack = _QUANTISED_SLACK if checks.quantised else 1
-    errors = {name: _check(name, one, model, slack) for name, one in contenders.items()}
+    errors = {name: _check(name, one, model, checks.quantised) for name, one in contenders.items()}
     *_, (_, (off, _)), (name, (on, _)) = errors.items()
     if checks.quantised and on > _MAX_RATIO * off:
         raise Wrong(f"{name}: log-probabilities are off by {on:.2f}, and by {off:.2f} without it")
@@ -69,15 +70,30 @@ def _spread(times: Sequence[float]) -> float:
 
 
 def _check(
-    name: str, contender: Contender, model: "RandomModel", slack: float
+    name: str, contender: Contender, model: "RandomModel", quantised: bool
 ) -> tuple[float, float]:
     batches = contender.workload.checks()
     answers = [answer for batch in batches for answer in contender.engine.answer(batch)]
     errors = model.errors([request for batch in batches for request in batch], answers)
+    return require_right(name, errors, quantised)
+
+
+def require_right(name: str, errors: Tensor, quantised: bool) -> tuple[float, float]:
+    """Gives the mean and the worst of these errors."""
+    slack = _QUANTISED_SLACK if quantised else 1
     mean, worst = float(errors.mean()), float(errors.max())
     if not (mean <= slack * _MAX_MEAN_ERROR and worst <= slack * _MAX_ERROR):
         raise Wrong(f"{name}: log-probabilities are off by {mean:.2f}, and {worst:.2f} at worst")
     return mean, worst
+
+
+def require_invariant(name: str, engine: Engine, load: Workload) -> None:
+    """Each request of a crowd runs again alone. Prompts are reversed, to be new to later checks."""
+    crowd = [request._replace(prompt=request.prompt[::-1]) for request in load.checks()[0]]
+    for request, answer in zip(crowd, engine.answer(crowd), strict=True):
+        if engine.answer([request]) != [answer]:
+            which = f"a prompt of {len(request.prompt)} tokens"
+            raise Wrong(f"{name}: {which} has other bits alone than in a crowd")
 
 
 def _check_kernels(name: str, contender: Contender, checks: Checks) -> None:

@@ -13,6 +13,7 @@ from tools.serve_bench.workload import DECODE_SEQUENCES, Answer, Request, adapte
 class Vllm:
     name: ClassVar[str] = "vLLM"
     plugin_group: ClassVar[str] = "vllm.general_plugins"
+    worker_extension: ClassVar[str] = f"{__name__}.Profiled"
 
     @staticmethod
     def options(model: Path, cache_gib: int, adapters: int, rank: int) -> dict[str, Any]:
@@ -35,31 +36,25 @@ class Vllm:
         from vllm import LLM
 
         self._model = model
-        self._llm = LLM(str(model), worker_extension_cls=f"{__name__}.Profiled", **options)
+        self._llm = LLM(str(model), worker_extension_cls=self.worker_extension, **options)
 
     def generate(self, requests: Sequence[Request], logprobs: int | None = None) -> list[Any]:
-        from vllm import SamplingParams
-        from vllm.lora.request import LoRARequest
-
-        def lora(adapter: int) -> Any:
-            folder = adapter_folder(self._model, adapter)
-            return LoRARequest(folder.name, adapter, str(folder)) if adapter else None
-
-        greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": logprobs}
         outputs = self._llm.generate(
             [{"prompt_token_ids": request.prompt} for request in requests],
-            [SamplingParams(max_tokens=request.new_tokens, **greedy) for request in requests],
-            lora_request=[lora(request.adapter) for request in requests],
+            [greedy(request, logprobs) for request in requests],
+            lora_request=[self.lora(request.adapter) for request in requests],
             use_tqdm=False,
         )
         return [output.outputs[0] for output in outputs]
 
+    def lora(self, adapter: int) -> Any:
+        from vllm.lora.request import LoRARequest
+
+        folder = adapter_folder(self._model, adapter)
+        return LoRARequest(folder.name, adapter, str(folder)) if adapter else None
+
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
-        answers = []
-        for output in self.generate(requests, logprobs=0):
-            steps = zip(output.token_ids, output.logprobs, strict=True)
-            answers.append(Answer(list(output.token_ids), [found[t].logprob for t, found in steps]))
-        return answers
+        return [answer_of(output) for output in self.generate(requests, logprobs=0)]
 
     def kernels(self, requests: Sequence[Request]) -> set[str]:
         self._llm.collective_rpc("start_listing_kernels")
@@ -68,6 +63,18 @@ class Vllm:
 
     def stop(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
+
+
+def greedy(request: Request, logprobs: int | None) -> Any:
+    from vllm import SamplingParams
+
+    options = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": logprobs}
+    return SamplingParams(max_tokens=request.new_tokens, **options)
+
+
+def answer_of(output: Any) -> Answer:
+    steps = zip(output.token_ids, output.logprobs, strict=True)
+    return Answer(list(output.token_ids), [found[token].logprob for token, found in steps])
 
 
 class Profiled:

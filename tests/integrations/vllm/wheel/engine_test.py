@@ -23,6 +23,8 @@ from tests.integrations.vllm.wheel.support import QWEN
 # isort: split
 from tools.serve_bench import model, workload
 from tools.serve_bench.engine import Engine
+from tools.soak import main as soak
+from tools.soak.traffic import Load
 
 pytest_plugins = ["tests.integrations.vllm.wheel.support"]
 
@@ -105,9 +107,9 @@ def summary(log):
     return line
 
 
-def run_engine(folder, weights, reference, options):
+def run_engine(folder, weights, reference, options, invariant=False):
     """`vllm.LLM`. Returns its log."""
-    with closing(Engine(folder, plugin=True)) as engine:
+    with closing(Engine(folder, plugin=True, invariant=invariant)) as engine:
         engine.start(weights, OPTIONS | options).result()
         assert_right(engine.answer, reference, ADAPTERS * options.get("enable_lora", True))
     return (folder / "log").read_text()
@@ -189,14 +191,13 @@ def test_the_first_model_runner(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("cached", [True, False], ids=["prefix cache", "none"])
-def test_batch_invariant_mode(cached, tmp_path, monkeypatch):
+def test_batch_invariant_mode(cached, tmp_path):
     """Our builder raises at a cut that is not aligned. 129 tokens leave a piece of one."""
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     reference = saved_model(QWEN_3_5, tmp_path / "model")
     options = {"max_num_batched_tokens": 300, "enable_prefix_caching": cached}
     prompts = [torch.randint(1000, [n]).tolist() for n in (37, 129, 1, 250, 513, 700)]
     requests = [workload.Request(prompt, 4, 0) for prompt in prompts]
-    with closing(Engine(tmp_path / "engine", plugin=True)) as engine:
+    with closing(Engine(tmp_path / "engine", plugin=True, invariant=True)) as engine:
         engine.start(tmp_path / "model", OPTIONS | options).result()
         together = engine.answer(requests)
         alone = [engine.answer([request])[0] for request in requests]
@@ -207,14 +208,26 @@ def test_batch_invariant_mode(cached, tmp_path, monkeypatch):
     assert re.match(served, summary((tmp_path / "engine" / "log").read_text()))
 
 
-def test_batch_invariant_mode_compiled_on_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+def test_batch_invariant_mode_compiled_on_two_ranks(tmp_path):
     reference = saved_model(LLAMA | {"attention_bias": True}, tmp_path / "model")
     options = VARIANTS["two_ranks"] | {"compilation_config": COMPILED}
-    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, options)
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, options, invariant=True)
     assert "LM head in 1 layer and unquantised products in 8 layers. Left" in summary(log)
     graphs = [file.read_text() for file in (tmp_path / "cache").rglob("computation_graph.py")]
     assert graphs and all("tilewright_vllm._unquantised" in graph for graph in graphs)
+
+
+def test_a_short_soak(tmp_path, monkeypatch):
+    """With the engine's core in a process of its own, as users have it."""
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+    monkeypatch.setitem(model.PRESETS, "llama3-8b", model.Preset(LLAMA, 0, 2, 1))
+    flags = ["--minutes=1", f"--adapters={ADAPTERS}", "--batch-invariant", f"--out={tmp_path}"]
+    arguments = soak.parse(["llama3-8b", *flags])
+    arguments.option = (OPTIONS | {"max_loras": 2, "max_cpu_loras": 4}).items()
+    said = soak.run(arguments, torch.device("cpu"), Load(40, 700, 16))
+    print(said)
+    for words in "unquantised products", "cancelled", "adapters removed", "kept its bits":
+        assert words in said
 
 
 def test_layers_that_see_only_the_sampled_tokens(tmp_path):
