@@ -119,7 +119,7 @@ def test_a_sound_engine_passes_a_load_that_is_mixed(seed, soak):
         ("start", "did not start: no room"),
         ("idle", "the plug-in serves nothing"),
         ("error", "raised RuntimeError: an illegal memory access"),
-        ("bit", "other bits in a crowd"),
+        ("bit", "other bits alone than in a crowd: token 0"),
         ("nan", "not finite"),
         ("short", r"got \d+ of its \d+ tokens"),
         ("deaf", "answered after it had ended"),

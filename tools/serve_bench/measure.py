@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tools.serve_bench import workload
 from tools.serve_bench.engine import Engine
-from tools.serve_bench.workload import Workload
+from tools.serve_bench.workload import Answer, Workload
 
 if TYPE_CHECKING:
     from tools.serve_bench.model import RandomModel
@@ -91,9 +91,16 @@ def require_invariant(name: str, engine: Engine, load: Workload) -> None:
     """Each request of a crowd runs again alone. Prompts are reversed, to be new to later checks."""
     crowd = [request._replace(prompt=request.prompt[::-1]) for request in load.checks()[0]]
     for request, answer in zip(crowd, engine.answer(crowd), strict=True):
-        if engine.answer([request]) != [answer]:
-            which = f"a prompt of {len(request.prompt)} tokens"
-            raise Wrong(f"{name}: {which} has other bits alone than in a crowd")
+        which = f"{name}: a prompt of {len(request.prompt)} tokens"
+        require_same_bits(which, engine.answer([request])[0], answer)
+
+
+def require_same_bits(which: str, alone: Answer, crowded: Answer) -> None:
+    steps = (zip(*answer, strict=True) for answer in (alone, crowded))
+    for place, (one, other) in enumerate(zip(*steps, strict=True)):
+        if one != other:
+            difference = f"token {place} and its log-probability are {one}, then {other}"
+            raise Wrong(f"{which} has other bits alone than in a crowd: {difference}")
 
 
 def _check_kernels(name: str, contender: Contender, checks: Checks) -> None:

@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from tools.serve_bench.engine import Engine
-from tools.serve_bench.measure import Wrong
+from tools.serve_bench.measure import Wrong, require_same_bits
 from tools.serve_bench.workload import DECODE_SEQUENCES, MIN_VOCABULARY, Answer, Request
 
 _CANCELLED = 0.2  # the share of requests that are, unless they finish first
@@ -104,8 +104,8 @@ class Traffic:
         self.counts["answered"] += 1
         if request in self.probes:
             place = self.probes.index(request)
-            if self._invariant and answer != self._alone[place]:
-                raise Wrong(f"{which} has other bits in a crowd than it had alone")
+            if self._invariant:
+                require_same_bits(which, self._alone[place], answer)
             self.latest[place] = answer
             self.counts["probes"] += 1
 

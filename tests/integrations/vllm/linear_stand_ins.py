@@ -59,19 +59,6 @@ def stand_in_for_dequantising(patch):
     patch(batch_invariant, "matmul_persistent", lambda a, b, bias=None: _in_fp64(a, b, bias=bias))
 
 
-def round_alike_in_any_batch(patch):
-    """As our `cuda` GEMM does, and the `torch` one does not."""
-    from tilewright.integrations.vllm._linear import product
-
-    gemm = product.gemm
-
-    def multiply(a, b, *, backend, **options):
-        is_plain = a.itemsize == 2
-        return _in_fp64(a, b, **options) if is_plain else gemm(a, b, backend=backend, **options)
-
-    patch(product, "gemm", multiply)
-
-
 def _in_fp64(a, b, bias):
     return (a.double() @ b.double() + (0 if bias is None else bias)).to(a.dtype)
 

@@ -12,6 +12,7 @@ import numpy
 import torch
 from torch._inductor import config as inductor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from triton.runtime.interpreter import ASTTransformer
 
 from kernels.gated_delta_rule.reference import gated_delta_rule
@@ -19,7 +20,7 @@ from kernels.gemm.experts_reference import gated_activation
 from kernels.gemm.quantize_reference import quantize_fp8
 from tests.harness.interpreter import count_in_tensors
 from tests.integrations.vllm.linear_stand_ins import (
-    round_alike_in_any_batch,
+    stand_in_for_dequantising,
     stand_in_for_quantised_layers,
 )
 from tilewright._runtime import triton_support
@@ -29,6 +30,7 @@ _GPU_WRAPPER = "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
 
 
 def register():
+    from vllm import envs
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.model_executor.determinism import batch_invariant
     from vllm.model_executor.layers import utils
@@ -63,7 +65,9 @@ def register():
     stand_in_for_delta_net(setattr)
     stand_in_for_experts(setattr)
     stand_in_for_quantised_layers(setattr)
-    round_alike_in_any_batch(setattr)
+    if envs.VLLM_BATCH_INVARIANT:
+        stand_in_for_dequantising(setattr)
+        round_alike_in_any_batch(setattr)
     fuse_linear_layers_here(setattr)
 
 
@@ -74,6 +78,29 @@ def fuse_linear_layers_here(patch):
     patch(punica.Punica, "linear_backend", "torch")
     patch(linear, "GEMMS", {"cpu_unquantized_gemm"})
     patch(linear, "DTYPES", {torch.float16})
+
+
+def round_alike_in_any_batch(patch):
+    """As our kernels do. The fp32 products of our `torch` back ends follow the number of rows."""
+    from tilewright.ops.gemm import torch as gemm
+    from tilewright.ops.lora import torch as lora
+
+    def widened(function):
+        def run(*arguments, **options):
+            with _ProductsInFp64():
+                return function(*arguments, **options)
+
+        return run
+
+    for module, name in (gemm, "_product"), (lora, "_hidden"), (lora, "_write_slices"):
+        patch(module, name, widened(getattr(module, name)))
+
+
+class _ProductsInFp64(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.matmul:
+            return function(*(one.double() for one in args)).to(args[0].dtype)
+        return function(*args, **kwargs or {})
 
 
 def stand_in_for_experts(patch):

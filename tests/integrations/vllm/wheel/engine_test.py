@@ -137,14 +137,15 @@ def test_other_flags(variant, tmp_path):
     assert re.match(BOTH_SERVED, summary(log))
 
 
-def test_adapters_on_quantised_layers_over_two_ranks(tmp_path):
+@pytest.mark.parametrize("invariant", [False, True], ids=["default", "batch_invariant"])
+def test_adapters_on_quantised_layers_over_two_ranks(invariant, tmp_path):
     """Each layer has another format. Rounding the activations costs about 0.1, and a fault 3."""
     formats = ["fp8-block", "fp8-channel", "int8", "int4-zeros"]
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128}
     config = LLAMA | sizes | {"num_hidden_layers": len(formats), "initializer_range": 0.04}
     reference = saved_model(config, tmp_path / "model", formats=formats)
     requests = [workload.Request(torch.randint(1000, [n]).tolist(), 4, n % 3) for n in (1, 9, 600)]
-    with closing(Engine(tmp_path / "engine", plugin=True)) as engine:
+    with closing(Engine(tmp_path / "engine", plugin=True, invariant=invariant)) as engine:
         engine.start(tmp_path / "model", OPTIONS | VARIANTS["two_ranks"]).result()
         assert reference.errors(requests, engine.answer(requests)).max() < 0.3
     served = summary((tmp_path / "engine" / "log").read_text()).partition("Left")[0]
