@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright import IndexerWeights
 
 
+@torch.no_grad()
 def read_in_place(indexer: Any, wq_b_scales: Tensor, backend: str) -> IndexerWeights:
     """The result follows their reloading. The norm's weight and bias move into one tensor."""
     norm, of_x = indexer.k_norm, indexer.wk_weights_proj.weight

@@ -86,7 +86,8 @@ def load_lazily(build):
     """Calls `build` where a runner builds its model. It needs the fixture `load_plugins`."""
     runner = object.__new__(ModelRunner)
     runner.device, runner.model_context, runner.build = "cpu", nullcontext, build
-    runner.initialize()
+    with torch.enable_grad():  # as in a server
+        runner.initialize()
     return runner.model
 
 
