@@ -33,7 +33,7 @@ def follow(monkeypatch):
     return set_plan
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 33, 65, 129, 513, 1500, 4099])
+@pytest.mark.parametrize("tokens", [1, 16, 17, 32, 33, 65, 129, 513, 1500, 4099])
 @pytest.mark.parametrize("model", [cases.DEEPSEEK, cases.GLM5], ids=["deepseek", "glm5"])
 def test_the_models_at_odd_token_counts(model, tokens, backend, device):
     assert_prolog_right(make_inputs(replace(model, tokens=tokens), device), backend)

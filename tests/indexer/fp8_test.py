@@ -53,7 +53,7 @@ def test_each_option(name, tokens, backend, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16, 17, 65, 513, 4099])
+@pytest.mark.parametrize("tokens", [1, 16, 17, 32, 33, 65, 513, 4099])
 @pytest.mark.parametrize("operands", [E4M3, BF16], ids=["e4m3", "bf16"])
 @pytest.mark.parametrize("model", [cases.DEEPSEEK, cases.GLM5], ids=["deepseek", "glm5"])
 def test_the_models(model, operands, tokens, backend, device):

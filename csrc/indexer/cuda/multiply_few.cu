@@ -8,15 +8,15 @@
 namespace tilewright::indexer {
 namespace {
 
-constexpr int kStepRows = kMTileRows + kFewTokens;
-
 constexpr int count_pieces(const FewProduct& product) {
   return product.parts * product.columns / kMTileRows;
 }
 
-template <class T>
+template <class T, int kTokens>
 class Piece {
  public:
+  static constexpr int kStepRows = kMTileRows + kTokens;
+
   __device__ Piece(const FewParams& p, const FewProduct& product, Mbarrier (&full)[kPartSteps],
                    unsigned index)
       : p_(p),
@@ -41,7 +41,7 @@ class Piece {
   }
 
  private:
-  using Sums = Accumulator<kFewTokens, Sum<T>>;
+  using Sums = Accumulator<kTokens, Sum<T>>;
 
   __device__ static SmemTile weights(int step) { return smem_base().below(step * kStepRows); }
   __device__ static SmemTile tokens(int step) { return weights(step).below(kMTileRows); }
@@ -53,14 +53,18 @@ class Piece {
     const auto at = [&](int row, int step) {
       return Coord3{0, row, (part_ * kPartSteps + step) * int(kStageBytes / sizeof(T))};
     };
+    const auto load_weights = [&](int step) {
+      tma_load(weights(step), product_.weights, at(first_column_, step), full_[step]);
+    };
     prefetch_tensor_maps(product_.tokens);
     unrolled<kPartSteps>([&](int step) {
       full_[step].arrive_and_expect_tx((kMTileRows + p_.tokens) * kStageBytes);
-      tma_prefetch(product_.weights, at(first_column_, step));
+      p_.weights_are_final ? load_weights(step)
+                           : tma_prefetch(product_.weights, at(first_column_, step));
     });
     pdl_wait();
     unrolled<kPartSteps>([&](int step) {
-      tma_load(weights(step), product_.weights, at(first_column_, step), full_[step]);
+      if (!p_.weights_are_final) load_weights(step);
       tma_load(tokens(step), product_.tokens, at(0, step), full_[step]);
     });
   }
@@ -119,8 +123,8 @@ class Piece {
   const int part_, first_column_;
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarpgroupSize)
+template <class T, int kTokens>
+__global__ void __launch_bounds__(kWarpgroupSize, 4)
     multiply_few(const __grid_constant__ FewParams p) {
   __shared__ Mbarrier full[kPartSteps];
   static_assert(kPartSteps == kConsumerWarps);
@@ -128,18 +132,24 @@ __global__ void __launch_bounds__(kWarpgroupSize)
   fence_barrier_init();
   __syncthreads();
   if (const int index = blockIdx.x - count_pieces(p.of_x); index < 0) {
-    Piece<bf16>(p, p.of_x, full, blockIdx.x).run();
+    Piece<bf16, kTokens>(p, p.of_x, full, blockIdx.x).run();
   } else {
-    Piece<T>(p, p.of_q_norm, full, index).run();
+    Piece<T, kTokens>(p, p.of_q_norm, full, index).run();
   }
+}
+
+template <int kTokens>
+Kernel<FewParams> configure(const FewParams& p, Operands operands) {
+  constexpr int kRows = kPartSteps * Piece<bf16, kTokens>::kStepRows;
+  constexpr int kBytes = kRows * SmemTile::kRowBytes + SmemTile::kAlignment;
+  return {operands == Operands::kInt8 ? multiply_few<int8_t, kTokens> : multiply_few<e4m3, kTokens>,
+          {count_pieces(p.of_x) + count_pieces(p.of_q_norm), kWarpgroupSize, kBytes}};
 }
 
 }  // namespace
 
 Kernel<FewParams> multiply_few_kernel(const FewParams& p, Operands operands) {
-  constexpr int kBytes = kPartSteps * kStepRows * SmemTile::kRowBytes + SmemTile::kAlignment;
-  return {operands == Operands::kInt8 ? multiply_few<int8_t> : multiply_few<e4m3>,
-          {count_pieces(p.of_x) + count_pieces(p.of_q_norm), kWarpgroupSize, kBytes}};
+  return p.tokens <= 16 ? configure<16>(p, operands) : configure<32>(p, operands);
 }
 
 }  // namespace tilewright::indexer

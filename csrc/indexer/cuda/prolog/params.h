@@ -99,7 +99,6 @@ struct EncodeParams : FinishParams {
   int share, batch;   // the keys that a consumer finishes: in all, and at a time
 };
 
-constexpr int kFewTokens = 16;
 constexpr int kPartSteps = 4;  // the stages of K in a part, where tokens are few
 static_assert(kPartSteps * kStageBytes == 2 * kRunK);
 
@@ -114,6 +113,7 @@ struct FewParams : FinishParams {
   FewProduct of_x, of_q_norm;
   OperandScales scales;
   const uint16_t* hadamards;
+  bool weights_are_final;  // so no kernel ahead writes them
 };
 
 // A copy brings 64 rows of the two transposed matrices, for half of K. Row 16t + 2j + e lands as
@@ -131,7 +131,7 @@ enum class Operands { kInt8, kE4m3, kBf16 };
 Kernel<ProjectParams> project_kernel(ProjectParams& p);
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands);
 
-// These take no bf16 operands.
+// These take up to 32 tokens, and no bf16 operands.
 Kernel<FewParams> multiply_few_kernel(const FewParams& p, Operands operands);
 Kernel<FewParams> finish_few_kernel(const FewParams& p, Operands operands);
 

@@ -30,6 +30,14 @@ def pack(w: Plain) -> list[Tensor]:
     ]
 
 
+def is_copied(w_qb: Tensor) -> bool:
+    """Whether `pack` made its own projections, which nothing writes again.
+
+    A kernel may read those before the one ahead of it has ended, as `pack` launches others last.
+    """
+    return w_qb.is_contiguous()
+
+
 def require(layout: str) -> None:
     if layout not in ("cuda", "triton"):
         raise Declined(f"it needs weights that were packed for it, and not for {layout}")

@@ -12,7 +12,7 @@ from tilewright.ops.indexer.cuda import schedule
 
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
 _MAX_K, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
-_FEW_TOKENS = 16
+_FEW_TOKENS = 32
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -60,7 +60,8 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
         "cache_is_aligned": in_vectors([codes[:, :, 0]], 16),
     }
     if tokens <= _FEW_TOKENS and call.w_qb.itemsize == 1 and not modes.batch_invariant:
-        return bind("indexer", "few_prolog", call, device, **plan)
+        is_final = layout.is_copied(call.w_qb)
+        return bind("indexer", "few_prolog", call, device, weights_are_final=is_final, **plan)
     rank, is_scaled = len(call.w_qb) * call.w_qb.itemsize, call.w_qb.dtype == torch.float8_e4m3fn
     work = schedule.Work(tokens, len(call.wk), rank, heads, is_scaled)
     keys, queries = schedule.choose(work, count_sms(device), invariant=modes.batch_invariant)
