@@ -159,6 +159,26 @@ def test_graphs_captured_with_no_adapter_follow_later_steps(plugin, monkeypatch)
         assert_close(y, model.expected(name, x[: len(y)], tokens))
 
 
+def test_a_decode_like_the_last_is_not_routed_again(plugin, calls, monkeypatch):
+    model, name, x = load(Dense), "self_attn.qkv_proj", torch.randn(8, 64).to(on_cpu.DTYPE)
+    model.manager.init_decode_cuda_graph_batch_info(8, 1)
+    model.step([None] * 8)
+    y, replay = captured(monkeypatch, lambda: model.layer(name)(x)[0])
+
+    def routings(adapters):
+        calls.clear()
+        tokens = model.step(adapters)
+        routed = len(calls)
+        replay()
+        assert_close(y, model.expected(name, x, tokens))
+        return routed
+
+    assert list(map(routings, [MIXED, MIXED, MIXED[::-1], MIXED[:0:-1]])) == [1, 0, 1, 1]
+    for between in (lambda: model.step(["odd"], [5]), model.manager.reset_lora_batch):
+        between()
+        assert list(map(routings, [MIXED[:0:-1]] * 2)) == [1, 0]
+
+
 def test_a_graph_of_experts_follows_later_steps(plugin, monkeypatch):
     model, x = load(Sparse), torch.randn(8, 64).to(on_cpu.DTYPE)
     layer, chosen, y = model.layer("mlp.experts"), torch.rand(8, 4).topk(2)[1], x.repeat(1, 2)

@@ -26,6 +26,7 @@ class Backend(ChunkedSgmvLoRABackend):  # type: ignore[misc]
     """
 
     serves_linear_layers = False
+    _last_decode: tuple[tuple[float, ...], ...] | None = None
 
     def prepare_lora_batch(
         self,
@@ -36,11 +37,18 @@ class Backend(ChunkedSgmvLoRABackend):  # type: ignore[misc]
         use_cuda_graph: bool,
         use_prefill_cuda_graph: bool = False,
     ) -> None:
-        step = forward_batch, weight_indices, lora_ranks, scalings
-        super().prepare_lora_batch(*step, use_cuda_graph, use_prefill_cuda_graph)
+        """A decode's graph mostly has the adapters of the step before, and so needs nothing."""
+        routing = weight_indices, lora_ranks, scalings
+        is_replay = use_cuda_graph and forward_batch.forward_mode.is_decode()
+        decode = tuple(map(tuple, routing)) if is_replay else None
+        if decode and decode == self._last_decode and self.batch_info is self.cuda_graph_batch_info:
+            return
+        self._last_decode = None
+        super().prepare_lora_batch(forward_batch, *routing, use_cuda_graph, use_prefill_cuda_graph)
         if self.serves_linear_layers:
             slots = [slot if lora_ranks[slot] else -1 for slot in weight_indices]
             self._route(slots, generate_sequence_lengths(forward_batch, device="cpu"))
+        self._last_decode = decode
 
     def _route(self, slots: list[int], lengths: Tensor) -> None:
         batch = self.batch_info
