@@ -27,11 +27,12 @@ pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced")
 
 FUNCTIONS = {
     "chunk_gated_delta_rule": gated_delta_rule.chunk_gated_delta_rule,
-    "recurrent_gated_delta_rule": gated_delta_rule.fused_recurrent_gated_delta_rule,
     "chunk_kda": kda.chunk_kda,
-    "recurrent_kda": kda.fused_recurrent_kda,
 }
-PREFILLS = [op for op in FUNCTIONS if op.startswith("chunk")]
+STEPS = {
+    "chunk_gated_delta_rule": gated_delta_rule.fused_recurrent_gated_delta_rule,
+    "chunk_kda": kda.fused_recurrent_kda,
+}
 ENTRY = {entry.op.__name__: entry for entry in ENTRIES}
 RAW = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
 
@@ -67,9 +68,7 @@ def gates(arguments):
 
 def flas_own(op, arguments):
     """Its recurrent kernel, which takes a prefill's arguments too, and runs in the interpreter."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLA_TILEWRIGHT", "0")
-        return FUNCTIONS[op.replace("chunk", "recurrent")](**arguments)
+    return STEPS[op](**arguments)
 
 
 def assert_close(got, expected, tolerance=1e-4):
@@ -103,8 +102,7 @@ def next_backend(monkeypatch):
 
 @every_op
 def test_real_heads_against_fp64(op, device, backend, calls, caplog):
-    tokens = 70 if op in PREFILLS else 2
-    arguments = inputs(op, device, 1, tokens, (1, 1), (128, 128), torch.bfloat16)
+    arguments = inputs(op, device, 1, 70, (1, 1), (128, 128), torch.bfloat16)
     arguments |= gates(arguments) | RAW
     register(backend=backend)
     got = FUNCTIONS[op](**arguments, use_gate_in_kernel=True)
@@ -119,9 +117,7 @@ def test_real_heads_against_fp64(op, device, backend, calls, caplog):
 @pytest.mark.skipif(not harness.ON_GPU, reason="needs FLA's chunked kernels")
 @every_op
 def test_by_default_we_match_flas_kernels_on_a_gpu(op, device, calls):
-    arguments = inputs(
-        op, device, 2, 300 if op in PREFILLS else 1, (4, 4), (128, 128), torch.bfloat16
-    )
+    arguments = inputs(op, device, 2, 300, (4, 4), (128, 128), torch.bfloat16)
     arguments |= gates(arguments) | RAW | {"use_gate_in_kernel": True}
     expected, _ = FUNCTIONS[op](**arguments), register()
     assert_close(FUNCTIONS[op](**arguments), expected, 2e-2)
@@ -153,7 +149,7 @@ def test_any_mix_of_options_means_what_it_does_to_fla(op, device, calls):
     check()
 
 
-@pytest.mark.parametrize("op", PREFILLS)
+@every_op
 def test_packed_sequences_with_arguments_by_position(op, device, calls):
     bounds = torch.tensor([0, 4, 4, 9])
     arguments = inputs(op, device, batch=1, tokens=9) | {"cu_seqlens": bounds.to(device)}
@@ -174,17 +170,6 @@ def test_kimis_call(device, calls):
     with torch.no_grad():
         assert_close(kda.chunk_kda(**arguments, safe_gate=True), flas_own("chunk_kda", arguments))
     assert counts(calls) == {"chunk_kda": 1}
-
-
-@pytest.mark.parametrize("op", ["recurrent_gated_delta_rule", "recurrent_kda"])
-def test_a_step_in_place(op, device, calls):
-    arguments, entry = inputs(op, device) | {"scale": 0.3}, ENTRY[op]
-    expected, out = flas_own(op, arguments), torch.empty_like(arguments["v"])
-    register(backend="torch")
-    o, state = getattr(entry.module, entry.name)(**arguments, inplace_final_state=True, out=out)
-    assert o is out and state is arguments["initial_state"]
-    assert_close((o, state), expected)
-    assert counts(calls) == {op: 1}
 
 
 @pytest.mark.skipif(
@@ -213,11 +198,10 @@ def test_a_model_is_served_with_no_change(device, calls, monkeypatch):
 
     register(backend="torch")
     got = logits()
-    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
-        plain = inspect.unwrap(getattr(modeling_olmo_hybrid, name))
-        monkeypatch.setattr(modeling_olmo_hybrid, name, plain)
+    plain = inspect.unwrap(modeling_olmo_hybrid.torch_chunk_gated_delta_rule)
+    monkeypatch.setattr(modeling_olmo_hybrid, "torch_chunk_gated_delta_rule", plain)
     assert_close(got, logits())
-    assert counts(calls) == {"chunk_gated_delta_rule": 1, "recurrent_gated_delta_rule": 2}
+    assert counts(calls) == {"chunk_gated_delta_rule": 1}
 
 
 # What stays with FLA
@@ -232,6 +216,7 @@ DECLINED_PREFILLS = {
     "needs gradients": lambda a: {"initial_state": a["initial_state"].requires_grad_()},
     "lacks one A_log": lambda a: {"use_gate_in_kernel": True},
     "no lower_bound": lambda a: gates(a) | {"use_gate_in_kernel": True, "safe_gate": True},
+    "one beta for each head": lambda a: {"beta": a["v"].sigmoid()},
     "mixes dtypes": lambda a: {"g": a["g"].half()},
     "runs in torch.float64": lambda a: {"q": a["q"].double()},
     "heads above 256": lambda a: {"v": a["v"].repeat(1, 1, 1, 33)},
@@ -239,7 +224,7 @@ DECLINED_PREFILLS = {
 
 
 @pytest.mark.parametrize("why", DECLINED_PREFILLS)
-@pytest.mark.parametrize("op", PREFILLS)
+@every_op
 def test_a_prefill_goes_to_the_next_backend(op, why, device, next_backend, calls, caplog):
     arguments = inputs(op, device)
     arguments |= DECLINED_PREFILLS[why](arguments)
@@ -250,40 +235,11 @@ def test_a_prefill_goes_to_the_next_backend(op, why, device, next_backend, calls
     assert not calls
 
 
-def packed(arguments):
-    tokens = {name: x.flatten(0, 1)[None] for name, x in list(arguments.items())[:5]}
-    return tokens | {"cu_seqlens": torch.tensor([0, 2, 6], device=arguments["q"].device)}
-
-
-DECLINED_STEPS = [
-    ("gated_delta_rule", "given gk", lambda a: {"gk": -a["k"].abs()}),
-    ("gated_delta_rule", "lacks g", lambda a: {"g": None}),
-    ("gated_delta_rule", "given cu_seqlens", packed),
-    ("kda", "one beta for each head", lambda a: {"beta": a["v"].sigmoid()}),
-    ("kda", "more value heads", lambda a: {"q": a["q"][:, :, :1], "k": a["k"][:, :, :1]}),
-    ("kda", "given allow_neg_eigval", lambda a: RAW | {"allow_neg_eigval": True}),
-    ("kda", "needs gradients", lambda a: {"beta": a["beta"].requires_grad_()}),
-]
-
-
-@pytest.mark.parametrize("rule, why, change", DECLINED_STEPS)
-def test_a_step_goes_to_flas_kernel(rule, why, change, device, calls, caplog):
-    op = f"recurrent_{rule}"
-    arguments = inputs(op, device)
-    arguments |= change(arguments)
+def test_kda_with_more_value_heads_goes_there_too(device, next_backend, caplog):
     register(backend="torch")
-    assert all(map(torch.equal, FUNCTIONS[op](**arguments), flas_own(op, arguments)))
-    assert [why in note for note in notes(caplog)] == [True]
-    assert not calls
-
-
-def test_the_delta_rules_step_still_refuses_a_backward_pass(device):
-    arguments = inputs("recurrent_gated_delta_rule", device)
-    arguments["v"].requires_grad_()
-    register(backend="torch")
-    o, _ = gated_delta_rule.fused_recurrent_gated_delta_rule(**arguments)
-    with pytest.raises(NotImplementedError, match="Backward"):
-        o.sum().backward()
+    next_backend("chunk_kda")
+    assert kda.chunk_kda(**inputs("chunk_kda", device, heads=(1, 2))) == "theirs"
+    assert ["more value heads" in note for note in notes(caplog)] == [True]
 
 
 @pytest.mark.parametrize(
@@ -293,7 +249,7 @@ def test_the_delta_rules_step_still_refuses_a_backward_pass(device):
         ("chunk_gated_delta_rule", 64, torch.bfloat16, "heads of 128"),
         ("chunk_gated_delta_rule", 128, torch.float32, "float32"),
         ("chunk_kda", 128, torch.float16, "float16"),
-        ("recurrent_kda", 128, torch.float16, None),
+        ("chunk_kda", 128, torch.bfloat16, None),
     ],
 )
 def test_the_limits_for_speed(op, dim, dtype, why, monkeypatch):
@@ -321,34 +277,15 @@ def test_bad_input_gets_an_error(device):
 
 @every_op
 def test_unregister_hands_every_call_back(op, device, next_backend, calls, caplog):
-    arguments, entry = inputs(op, device), ENTRY[op]
-    own, state = getattr(entry.module, entry.name), torch.get_rng_state()
+    arguments, state = inputs(op, device), torch.get_rng_state()
     register()
     register(backend="torch")
     assert torch.equal(torch.get_rng_state(), state)
     FUNCTIONS[op](**arguments)
     unregister()
-    if op in PREFILLS:
-        next_backend(op)
-    FUNCTIONS[op](**arguments)
+    next_backend(op)
+    assert FUNCTIONS[op](**arguments) == "theirs"
     assert counts(calls) == {op: 1}
-    assert getattr(entry.module, entry.name) is own
-
-
-def test_torch_compile_bypasses_the_registry_that_we_add(monkeypatch):
-    entry = ENTRY["recurrent_gated_delta_rule"]
-
-    def kernel(q, k=None, v=None, g=None, beta=None, A_log=None, dt_bias=None):
-        return q + 1
-
-    kernel.__signature__ = inspect.signature(getattr(entry.module, entry.name))
-    with monkeypatch.context() as patch:
-        patch.setattr(entry.module, entry.name, kernel)
-        register()
-        ours = getattr(entry.module, entry.name)
-        unregister()
-    assert ours is not kernel
-    assert torch.compile(lambda x: ours(x), fullgraph=True, backend="eager")(torch.ones(1)) == 2
 
 
 DIFFERENCES = {

@@ -16,7 +16,7 @@ _patches = Patches()
 
 
 def register(*, backend: str | None = None) -> None:
-    """Serve flash-linear-attention's gated delta rule and KDA, for every model in the process.
+    """Serve the prefills of flash-linear-attention's gated delta rule and KDA, in every model.
 
     A call that needs gradients, or that we cannot serve, stays with that library, and so does a
     function that this release computes differently. `backend` is passed on to the kernels, and

@@ -22,24 +22,18 @@ class Signature:
     """Sorts the arguments of an entry into those that we follow, and the rest."""
 
     def __init__(self, entry: Entry) -> None:
-        parameters = inspect.signature(getattr(entry.module, entry.name)).parameters.values()
+        parameters = inspect.signature(entry.function).parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._followed = {*OPERANDS, *GATES, *_FLAGS, *_STATES, "scale", "use_gate_in_kernel"}
-        self._followed |= {"inplace_final_state", "out"} if entry.is_step else {"cu_seqlens", *_MET}
-        self._followed |= {"lower_bound"} if entry.is_kda else set()
-        # The delta rule's step has no such switch: there, to give `A_log` is to ask for the gate.
-        self._gate_is_implied = entry.is_step and "use_gate_in_kernel" not in self._defaults
+        self._followed |= {"cu_seqlens", *_MET} | ({"lower_bound"} if entry.is_kda else set())
 
     def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-        """As `inspect.Signature.bind` with defaults, which would cost as much as a decode step."""
+        """As `inspect.Signature.bind` with defaults, which is slow beside a short call."""
         given = dict(zip(self._positional, args, strict=False))
         if len(given) < len(args) or not given.keys().isdisjoint(kwargs):
             raise TypeError("it is given too many arguments, or one twice")
-        arguments = self._defaults | given | kwargs
-        if self._gate_is_implied:
-            arguments["use_gate_in_kernel"] = arguments["A_log"] is not None
-        return arguments
+        return self._defaults | given | kwargs
 
     def unfollowed(self, arguments: Arguments) -> list[str]:
         """The others, unless they are left at their defaults."""
@@ -56,12 +50,7 @@ def call(entry: Entry, arguments: Arguments, backend: str | None) -> Any:
     state, keep = (arguments[name] for name in _STATES)
     options: Arguments = {name: bool(arguments[name]) for name in _FLAGS}  # models pass None too
     options.update(_gates(entry, arguments), scale=arguments["scale"], backend=backend)
-    if not entry.is_step:
-        options["cu_seqlens"] = arguments["cu_seqlens"]
-    else:
-        options["out"] = arguments["out"]
-        if arguments["inplace_final_state"]:
-            return entry.op(*operands, state, **options), state
+    options["cu_seqlens"] = arguments["cu_seqlens"]
     return entry.op(*operands, **options, initial_state=state, output_final_state=bool(keep))
 
 

@@ -1,10 +1,6 @@
 """Puts one of our ops in the registry of a function of flash-linear-attention."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from tilewright.integrations._compatibility import Incompatible, Notes
 from tilewright.integrations._patches import Patches
@@ -47,10 +43,7 @@ def install(service: Service, patches: Patches) -> None:
         env_var = "FLA_TILEWRIGHT"
         priority = _PRIORITY
 
-    entry = service.entry
-    function = own = getattr(entry.module, entry.name)
-    if not entry.dispatched and not hasattr(own, "__wrapped__"):
-        function = backends.dispatch(own)
+    function = service.entry.function
     if not hasattr(function, "__wrapped__"):
         raise Incompatible("it asks no back end, as under FLA_DISABLE_BACKEND_DISPATCH=1")
     try:
@@ -59,15 +52,3 @@ def install(service: Service, patches: Patches) -> None:
         raise Incompatible(f"fla.backends.register raised {error!r}") from error
     # Its registry cannot drop a back end.
     patches.callback(setattr, Tilewright, "is_available", staticmethod(lambda: False))
-    if function is not own:
-        patches.patch(entry.module, entry.name, _unless_compiling(function, own))
-
-
-def _unless_compiling(dispatched: Callable[..., Any], own: Callable[..., Any]) -> Any:
-    """FLA's dispatch would break a graph that is whole without it."""
-
-    @functools.wraps(own)
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return (own if torch.compiler.is_compiling() else dispatched)(*args, **kwargs)
-
-    return choose

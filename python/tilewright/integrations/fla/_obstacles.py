@@ -36,7 +36,7 @@ def cannot_serve(entry: Entry, arguments: Arguments) -> str | None:
         or not {x.dtype for x in (g, beta, *gates)} <= same_or_fp32
     ):
         return "it mixes dtypes"
-    others = map(arguments.get, ("initial_state", "cu_seqlens", "out"))
+    others = map(arguments.get, ("initial_state", "cu_seqlens"))
     return common_obstacle(q, k, v, g, beta, *gates, *others)
 
 
@@ -49,7 +49,7 @@ def would_not_gain(entry: Entry, arguments: Arguments) -> str | None:
         return "nothing shows our kernels to beat its own off Hopper"
     if not q.shape[-1] == v.shape[-1] == _CUDA_HEAD_DIM:
         return f"our CUDA kernels take heads of {_CUDA_HEAD_DIM}"
-    if q.dtype not in ([torch.bfloat16] if entry.is_kda and not entry.is_step else HALF_DTYPES):
+    if q.dtype not in ([torch.bfloat16] if entry.is_kda else HALF_DTYPES):
         return f"our CUDA kernel does not take {q.dtype}"
     return None
 

@@ -1,7 +1,6 @@
 """Compares our reading of a call with flash-linear-attention's own references, on the CPU."""
 
 import importlib
-import inspect
 from typing import Any
 
 import torch
@@ -15,11 +14,9 @@ _BATCH, _TOKENS, _HEADS, _KEY_DIM, _VALUE_DIM = 2, 5, 2, 8, 4
 
 
 def require_compatible(entry: Entry) -> None:
-    missing = {*OPERANDS, *GATES} - mentioned_names(getattr(entry.module, entry.name))
+    missing = {*OPERANDS, *GATES} - mentioned_names(entry.function)
     if missing:
         raise Incompatible(f"it does not take {', '.join(sorted(missing))}")
-    if not entry.dispatched and not _is_called_by_name(entry):
-        raise Incompatible("its module no longer calls it")
 
     q, k = F.normalize(torch.randn(2, _BATCH, _TOKENS, _HEADS, _KEY_DIM), dim=-1)
     raw = torch.randn(q.shape if entry.is_kda else q.shape[:3])
@@ -39,8 +36,3 @@ def require_compatible(entry: Entry) -> None:
     ours = call(entry, arguments, "torch")
     for what, *pair in zip(("its output", "its final state"), ours, theirs, strict=True):
         require_close(what, *pair)
-
-
-def _is_called_by_name(entry: Entry) -> bool:
-    forward = inspect.unwrap(entry.module.FusedRecurrentFunction.forward)
-    return entry.name in forward.__code__.co_names
