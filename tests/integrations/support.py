@@ -31,13 +31,13 @@ def _in_trial():
     return any(frame.f_code.co_qualname in _TRIALS for frame, _ in frames)
 
 
-def record_calls(monkeypatch, only=None):
+def record_calls(monkeypatch, only=None, with_arguments=True):
     """A list that gets the name and the arguments of each op that runs outside a trial."""
     seen, run = [], Op._run
 
     def record(op, call, backend=None):
         if only in (None, op.name) and not _in_trial():
-            seen.append((op.name, call))
+            seen.append((op.name, call if with_arguments else None))
         run(op, call, backend)
 
     monkeypatch.setattr(Op, "_run", record)

@@ -13,6 +13,7 @@ import pytest
 import torch
 from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from diffusers.models.transformers import transformer_flux
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.harness import settings as harness
 from tests.integrations.diffusers import support
@@ -294,12 +295,14 @@ def test_autocast_to_another_dtype(family, device, calls, caplog):
 
 
 def test_gradients_are_diffusers_own(model, arguments, calls, caplog):
+    @sdpa_kernel(SDPBackend.MATH)  # a GPU's others add in any order
     def gradient():
         loss = model(**arguments).sample.float().square().sum()
         return torch.autograd.grad(loss, attention(model).norm_added_k.weight)[0]
 
     expected, _ = gradient(), accelerate(model)
-    assert_close(gradient(), expected)
+    torch.testing.assert_close(gradient(), expected)
+    assert expected.any()
     assert ["needs gradients" in note for note in notes(caplog)] == [True]
     assert not calls
 

@@ -7,6 +7,7 @@ import transformers
 
 from tests.integrations.support import PREFILL, ROPE, STEP, counts
 from tests.integrations.transformers.support import notes
+from tilewright.integrations.transformers import _indexer
 from tools.bench import transformers_step
 from tools.bench.transformers_models import FAMILIES
 
@@ -26,7 +27,8 @@ OPS = {
 @pytest.mark.parametrize(
     "family", [name for name in FAMILIES if name in transformers.CONFIG_MAPPING]
 )
-def test_a_family(family, capsys, calls, caplog):
+def test_a_family(family, capsys, calls, caplog, monkeypatch):
+    monkeypatch.setattr(_indexer, "_LEAST_SCORES", 0)
     ops = OPS.get(family, {ROPE})
     small = ["--width=128", "--tokens=8", "--batch=2", "--context=4", "--repeats=1"]
     transformers_step.main(

@@ -10,7 +10,7 @@ import transformers
 from tests.integrations.support import assert_trial_leaves_no_trace, counts
 from tests.integrations.transformers import support
 from tests.integrations.transformers.support import CACHE, logits, notes, tokens
-from tilewright.integrations.transformers import accelerate, restore
+from tilewright.integrations.transformers import _indexer, accelerate, restore
 from tilewright.integrations.transformers._indexer_masks import DenseMask
 
 pytest_plugins = ["tests.integrations.support"]
@@ -40,6 +40,11 @@ def build(family, device, dtype=torch.float16, attention="sdpa", **options):
     config = FAMILIES[family](**SIZES | options)
     auto = transformers.AutoModelForCausalLM
     return auto.from_config(config, dtype=dtype, attn_implementation=attention).eval().to(device)
+
+
+@pytest.fixture(autouse=True)
+def _served_at_any_size(monkeypatch):
+    monkeypatch.setattr(_indexer, "_LEAST_SCORES", 0)
 
 
 @pytest.fixture
@@ -187,3 +192,13 @@ def test_a_pickle_is_served_too(model, calls):
 def test_the_trial_leaves_no_trace(model, caplog):
     assert_trial_leaves_no_trace(accelerate, model)
     assert not notes(caplog)
+
+
+@torch.no_grad()
+def test_few_scores_stay_with_transformers_in_silence(model, calls, caplog, monkeypatch):
+    monkeypatch.setattr(_indexer, "_LEAST_SCORES", 2 * 40 * 40)
+    short, long = tokens(model, 2, 30), tokens(model, 2, 40)
+    expected = model(short).logits
+    assert torch.equal(accelerate(model)(short).logits, expected) and not calls
+    model(long)
+    assert counts(calls)["indexer_topk"] == 1 and not notes(caplog)

@@ -12,7 +12,7 @@ from accelerate.hooks import attach_align_device_hook
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.integrations.support import assert_trial_leaves_no_trace, counts
+from tests.integrations.support import assert_trial_leaves_no_trace, counts, record_calls
 from tests.integrations.transformers import support
 from tests.integrations.transformers.support import CACHE, assert_matches, logits, notes, tokens
 from tilewright._runtime.backend import in_vectors
@@ -165,8 +165,9 @@ def test_generate(exact, options, calls):
 
 
 @torch.no_grad()
-def test_a_compiled_layer_has_our_ops_in_one_graph(model, calls):
+def test_a_compiled_layer_has_our_ops_in_one_graph(model, monkeypatch):
     """On a GPU, its steps are compiled as `generate` does it: into CUDA graphs."""
+    calls = record_calls(monkeypatch, with_arguments=False)  # nothing may keep a graph's tensors
     layer, x = kda(model), torch.randn(2, 10, 64, device=model.device).half()
     expected, cache = layer(x), transformers.StaticCache(model.config, max_cache_len=10)
     accelerate(model)

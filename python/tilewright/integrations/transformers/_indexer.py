@@ -22,6 +22,8 @@ from tilewright.integrations.transformers._indexer_masks import Counts, DenseMas
 from tilewright.integrations.transformers._patch import Patch
 
 _PAGE = 64
+# Of queries times keys. With fewer, our further launches take the host longer than they save.
+_LEAST_SCORES = 1 << 21
 _INPUTS = ("hidden_states", "q_resid", "position_embeddings", "attention_mask")
 _CACHES = ("past_key_values", "cache")
 _TRIAL_CONFIG = {
@@ -50,6 +52,8 @@ class Indexer(Patch):
 
     def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        if self.backend is None and _count_scores(given) < _LEAST_SCORES:
+            return self.original(layer, *args, **kwargs)
         mask = self._mask(self.lookup, layer, given)
         if obstacle := self._obstacle(layer, given) or mask.obstacle():
             self.decline(obstacle)
@@ -110,6 +114,11 @@ class Indexer(Patch):
             both, either = _count_choices(ours, theirs, is_real[:, :done])
             if both < _LEAST_SHARED * either:
                 raise Incompatible(f"only {both / either:.0%} of its choices are ours")
+
+
+def _count_scores(given: dict[str, Any]) -> int:
+    (batch, rows, _), mask = given["hidden_states"].shape, given.get("attention_mask")
+    return int(batch * rows * (rows if mask is None else mask.shape[-1]))
 
 
 def _top_k(
