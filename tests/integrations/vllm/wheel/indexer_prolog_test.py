@@ -10,6 +10,7 @@ from tests.integrations.vllm.wheel.support import load_lazily
 
 # isort: split
 from triton.runtime import interpreter
+from vllm import envs
 from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -150,9 +151,9 @@ def exact(layer, x, positions):
     return q * weights[:, :, None], k[:, 0]
 
 
-def assert_right(layer, calls):
+def assert_right(layer, calls, step=STEP):
     calls.clear()
-    x, positions, slots = run(layer, STEP)
+    x, positions, slots = run(layer, step)
     queries, keys = exact(layer, x, positions)
     searches = [call for name, call in calls if name == "indexer_topk"]
     got = torch.cat([call.q.float() * call.head_weights[:, :, None] for call in searches])
@@ -169,10 +170,15 @@ def assert_right(layer, calls):
 def test_a_mixed_step_before_and_after_reloading(interleave, engine, calls, log):
     layer = loaded(engine, indexer_rope_interleave=interleave)
     assert not log("WARNING")
-    assert "the indexer's prolog in 1 layer and" in log("INFO")[-1]
+    assert "the indexer's prolog of few tokens in 1 layer and" in log("INFO")[-1]
     assert assert_right(layer, calls) == 1
     draw(layer, 2)
     assert assert_right(layer, calls) == 1
+
+
+@pytest.mark.parametrize(("tokens", "prologs"), [(32, 1), (33, 0)])
+def test_larger_steps_keep_vllms_own(tokens, prologs, engine, calls):
+    assert assert_right(loaded(engine), calls, [(1, 200), (tokens - 2, 70)]) == prologs
 
 
 def test_a_second_model_is_served_once(engine, calls):
@@ -210,6 +216,7 @@ def test_a_dummy_run_is_vllms(engine, calls):
     ("owner", "name", "value", "why"),
     [
         (lambda engine: engine, "quant_config", None, "its wq_b is not"),
+        (lambda engine: envs, "VLLM_BATCH_INVARIANT", True, "in batch-invariant mode"),
         (lambda engine: engine, "lora_config", object(), "its projections may have adapters"),
         (lambda engine: engine.offload_config.prefetch, "offload_group_size", 2, "its weights may"),
     ],
@@ -217,7 +224,7 @@ def test_a_dummy_run_is_vllms(engine, calls):
 def test_what_stays_with_vllm(owner, name, value, why, engine, calls, log, monkeypatch):
     monkeypatch.setattr(owner(engine), name, value)
     layer = loaded(engine)
-    assert f"the indexer's prolog in 1 layer ({why}" in log("INFO")[-1]
+    assert f"the indexer's prolog of few tokens in 1 layer ({why}" in log("INFO")[-1]
     calls.clear()
     run(layer, STEP)
     assert "indexer_prolog" not in counts(calls) and "indexer_topk" in counts(calls)
@@ -233,7 +240,7 @@ def test_what_stays_with_vllm(owner, name, value, why, engine, calls, log, monke
 def test_a_release_that_computes_otherwise_is_left_alone(edit, what, engine, calls, log, rewrite):
     rewrite(attention.DeepseekV32Attention, "forward", edit)
     layer = loaded(engine)
-    assert f"leaves the indexer's prolog to vLLM: {what} differs" in log("WARNING")[0]
+    assert f"leaves the indexer's prolog of few tokens to vLLM: {what} differs" in log("WARNING")[0]
     calls.clear()
     run(layer, STEP)
     assert "indexer_prolog" not in counts(calls)

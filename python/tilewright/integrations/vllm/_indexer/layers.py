@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import nn
+from vllm import envs
 from vllm.config import get_current_vllm_config
 
 from tilewright.integrations._compatibility import Incompatible, require_signature
@@ -14,7 +15,7 @@ from tilewright.integrations.vllm._limits import divided_context, off_hopper
 from tilewright.integrations.vllm._linear import judging
 from tilewright.integrations.vllm._report import report
 
-_TOP_K, _PROLOG = "the indexer's top-k", "the indexer's prolog"
+_TOP_K, _PROLOG = "the indexer's top-k", "the indexer's prolog of few tokens"
 _LAYER, _CALLER, _FUNCTION = (
     "DeepseekV32Attention",
     "_sparse_indexer_and_attn",
@@ -68,6 +69,8 @@ def _limit_of_prolog(layers: list[Any]) -> str | None:
 
     config = get_current_vllm_config()
     offload = config.offload_config
+    if envs.VLLM_BATCH_INVARIANT:
+        return "in batch-invariant mode, one kernel must serve any number of tokens"
     if config.lora_config:
         return "its projections may have adapters"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:

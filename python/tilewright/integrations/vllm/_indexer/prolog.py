@@ -17,6 +17,8 @@ from tilewright.integrations._indexer_weights import read_in_place
 from tilewright.integrations.vllm._linear import judging
 
 ATTRIBUTE = "tilewright_prolog"
+# With more, vLLM's kernels for MLA hide its own prolog's work, and a step with ours is slower.
+MOST_TOKENS = 32
 
 
 class Prolog:
@@ -47,7 +49,8 @@ def skipping_the_indexer(forward: Callable[..., Tensor]) -> Callable[..., Tensor
     @wraps(forward)
     def wrapper(layer: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
         prolog = vars(layer).get(ATTRIBUTE)
-        slots = _slots(layer, len(positions)) if prolog and not layer.skip_topk else None
+        is_ours = prolog and not layer.skip_topk and len(positions) <= MOST_TOKENS
+        slots = _slots(layer, len(positions)) if is_ours else None
         if prolog is None or slots is None or len(hidden_states) != len(slots):
             return forward(layer, positions, hidden_states)
         layer.skip_topk, prolog.pending = True, (hidden_states, slots)

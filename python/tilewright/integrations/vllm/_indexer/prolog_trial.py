@@ -10,11 +10,11 @@ from vllm.forward_context import ForwardContext, override_forward_context
 from tilewright.integrations._indexer_trial import keys_in
 from tilewright.integrations._patches import Patches
 from tilewright.integrations._trial import Normal, require_close
-from tilewright.integrations.vllm._indexer.prolog import ATTRIBUTE, Prolog
+from tilewright.integrations.vllm._indexer.prolog import ATTRIBUTE, MOST_TOKENS, Prolog
 from tilewright.integrations.vllm._indexer.selection import Selection
 from tilewright.integrations.vllm._indexer.trial import PAGE
 
-_TOKENS = 40  # for under 32, vLLM would spend minutes compiling FlashInfer's GEMM
+_TOKENS = MOST_TOKENS  # for under 32, vLLM would spend minutes compiling FlashInfer's GEMM
 _MLA_ENTRY = 1024  # has room for a token in any of its formats
 
 
