@@ -17,6 +17,7 @@ from tilewright.ops.gemm.calls import GemmCall
 from tilewright.ops.gemm.cuda import launch as cuda
 from tilewright.ops.gemm.cuda import library, tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.problem import describe
 from tools.bench.timing import time_in_turn
 
@@ -33,9 +34,9 @@ def time_choices(case: Case, device: torch.device, rounds: int) -> dict[str, flo
     """The microseconds of each contender, by its label. The model's own choice comes first."""
     copies = min(32, max(4, math.ceil(_COLD_BYTES / (case.n * case.k * case.a.itemsize))))
     calls = [_call(case, device, seed) for seed in range(copies)]
-    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-    estimate = partial(tuning.nanoseconds, num_sms=num_sms)
-    choices = sorted(candidates(describe(calls[0]), num_sms), key=estimate)[:_CONTENDERS]
+    gpu = Gpu.of(device)
+    estimate = partial(tuning.nanoseconds, gpu=gpu)
+    choices = sorted(candidates(describe(calls[0]), gpu.num_sms), key=estimate)[:_CONTENDERS]
 
     def steps(choice: Choice) -> list[partial[None]]:
         launch = cuda.bind(calls[0], choice)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,23 +14,26 @@ from kernels.gemm.cases import BF16, E4M3, FP16, FP32, FP64, INT8, Case
 from kernels.gemm.configs import ON_DEMAND
 from tests import harness
 from tests.gemm.support import cuda_problem
+from tests.harness import hopper
+from tests.harness.hopper import H200
 from tilewright import GemmConfig
 from tilewright.ops.gemm.cuda import candidates as listing
 from tilewright.ops.gemm.cuda import kernels, pinning, tuning
 from tilewright.ops.gemm.cuda.candidates import persistent_widths, resident_clusters
+from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
 
-NUM_SMS = 132
+NUM_SMS = H200.num_sms
 
 candidates = partial(listing.candidates, num_sms=NUM_SMS)
 
 
 def chosen(case):
-    return tuning.fastest(list(candidates(cuda_problem(case))), NUM_SMS)
+    return tuning.fastest(list(candidates(cuda_problem(case))), H200)
 
 
 def resolved(case, **fields):
-    return pinning.resolve(GemmConfig(**fields), cuda_problem(case), NUM_SMS)
+    return pinning.resolve(GemmConfig(**fields), cuda_problem(case), H200)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, E4M3, INT8], ids=str)
@@ -47,7 +51,7 @@ def test_wide_results_are_written_along_their_lines(layouts):
 
 
 def test_transposing_costs_more_where_no_outbox_can_turn_the_results():
-    estimate = partial(tuning.nanoseconds, num_sms=NUM_SMS)
+    estimate = partial(tuning.nanoseconds, gpu=H200)
     problem = cuda_problem(Case(777, 4104, 4096))
     persistent = [
         choice for choice in candidates(problem) if choice.kernel.schedule == "persistent"
@@ -64,7 +68,7 @@ def test_the_table_cannot_transpose_wide_results(monkeypatch):
     turned = next(choice for choice in candidates(wide) if choice.problem.is_transposed)
     table = {"x": {tuning.key_of(wide): turned.label}}
     monkeypatch.setattr(tuning, "read_table", lambda: table)
-    choice = tuning.best(list(candidates(wide)), wide, "x", NUM_SMS)
+    choice = tuning.best(list(candidates(wide)), wide, H200._replace(name="x"))
     assert not choice.problem.is_transposed
 
 
@@ -106,7 +110,7 @@ def test_no_choice_counts_on_sms_that_large_clusters_leave_unused(shape):
 @given(st.integers(1, 5000), st.integers(1, 500), st.sampled_from([(6144, 4096), (1280, 8192)]))
 def test_fewer_rows_are_never_expected_to_take_much_longer(m, more, weights):
     few, many = (chosen(Case(rows, *weights)) for rows in (m, m + more))
-    estimate = partial(tuning.nanoseconds, num_sms=NUM_SMS)
+    estimate = partial(tuning.nanoseconds, gpu=H200)
     assert estimate(few) <= 1.1 * estimate(many)
 
 
@@ -135,12 +139,12 @@ def test_other_operands_have_no_prebuilt_tensor_core_kernel(case):
 def test_the_table_overrides_the_model_only_with_a_choice_that_is_open(monkeypatch):
     problem = cuda_problem(Case(13, 4096, 4096))
     choices = list(candidates(problem))
-    rule = tuning.fastest(choices, NUM_SMS)
+    rule = tuning.fastest(choices, H200)
     other = next(choice for choice in choices if choice.splits == 7)
     monkeypatch.setattr(tuning, "read_table", lambda: {"x": {"bf16 1x16x4096x4096": other.label}})
-    assert tuning.best(choices, problem, "x", NUM_SMS) == other != rule
-    assert tuning.best(choices, problem, "y", NUM_SMS) == rule
-    assert tuning.best([rule], problem, "x", NUM_SMS) == rule
+    assert tuning.best(choices, problem, H200._replace(name="x")) == other != rule
+    assert tuning.best(choices, problem, H200._replace(name="y")) == rule
+    assert tuning.best([rule], problem, H200._replace(name="x")) == rule
 
 
 def assert_open(entries):
@@ -212,3 +216,12 @@ def test_an_impossible_config_gets_a_short_reason(case, schedule, fields, reason
     with pytest.raises(ValueError, match=f"gemm: no kernel fits config.*{reason}") as refusal:
         resolved(case, schedule=schedule, **fields)
     assert len(str(refusal.value)) < 500
+
+
+def test_slower_memory_shows_where_memory_bounds():
+    with hopper.pretend():
+        h100 = Gpu.of(torch.device("cuda"))
+    assert h100[1:] == (132, pytest.approx(3113, abs=1))
+    few, many = (chosen(Case(m, 28672, 4096)) for m in (16, 8192))
+    assert tuning.nanoseconds(few, h100) > 1.3 * tuning.nanoseconds(few, H200)
+    assert tuning.nanoseconds(many, h100) < 1.01 * tuning.nanoseconds(many, H200)

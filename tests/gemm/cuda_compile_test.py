@@ -10,6 +10,7 @@ from kernels.gemm.configs import ON_DEMAND
 from tests.gemm.support import cuda_problem
 from tests.harness import settings
 from tests.harness.damage import DAMAGE
+from tests.harness.hopper import H200
 from tilewright import GemmConfig
 from tilewright._runtime import native_nvrtc
 from tilewright._runtime.backend import Unavailable
@@ -32,7 +33,7 @@ def test_a_config_is_compiled_once(name, cache, monkeypatch):
     if name not in ("simt_uint8", "multistage_fp64_nt") and not settings.full_grid:
         pytest.skip("takes up to a minute: give --full-grid")
     case, fields = ON_DEMAND[name]
-    kernel = pinning.resolve(GemmConfig(**fields), cuda_problem(replace(case, m=32)), 132).kernel
+    kernel = pinning.resolve(GemmConfig(**fields), cuda_problem(replace(case, m=32)), H200).kernel
     cubin = library.code_of(kernel)
     assert cubin.startswith(b"\x7fELF") and cubin.count(b"blueprint here:") == 1
     assert len(list(cache.rglob("*.cubin"))) == 1

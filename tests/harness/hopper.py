@@ -10,8 +10,15 @@ import torch
 
 import tilewright
 from tilewright._runtime import triton_support
+from tilewright.ops.gemm.cuda.gpu import Gpu
 
-H100 = SimpleNamespace(name="NVIDIA H100", multi_processor_count=132)
+H100 = SimpleNamespace(
+    name="NVIDIA H100",
+    multi_processor_count=132,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
+)
+H200 = Gpu("NVIDIA H200", 132, 4470)
 _FIRST_CPU = torch.device("cpu", 0)  # an extension takes a device by its index
 
 

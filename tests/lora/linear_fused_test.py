@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from kernels.lora.cases import Case
 from tests import harness
+from tests.harness.hopper import H200
 from tests.lora import linear_support as linear
 from tests.lora import support as lora
 from tilewright._runtime.backend import Unavailable
@@ -26,7 +27,7 @@ def choose(case, num_sms=132):
     operand, out = (Matrix("bf16", 0, stride, 1, True) for stride in (case.k, n))
     problem = Problem(1, case.tokens, n, case.k, operand, operand, out, out, (0, 0), "f32", False)
     work = Work(case.tokens, case.adapters, case.k, n, case.rank, len(case.widths))
-    return config.choose(work, problem, num_sms)
+    return config.choose(work, problem, H200._replace(num_sms=num_sms))
 
 
 def test_the_suites_reach_every_form():

@@ -20,6 +20,7 @@ from tilewright.ops.gemm.calls import GemmCall, config_of
 from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.gemm.cuda import library, pinning, tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.kernels import simt
 from tilewright.ops.gemm.cuda.problem import NAMES, describe, widens_c
 
@@ -38,14 +39,13 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     problem, config = describe(call), config_of(call)
     if max(problem[:4]) > _MAX_SIZE:
         raise Declined(f"it takes sizes up to {_MAX_SIZE}, not {max(problem[:4])}")
-    gpu = torch.cuda.get_device_properties(call.a.device)
-    num_sms = gpu.multi_processor_count
+    gpu = Gpu.of(call.a.device)
     if config is not None and problem.k and pinning.pins_a_kernel(config):
         if problem.has_block_scales:
             raise ValueError("gemm: with block scales, config may only set a split")
-        return bind(call, _split(pinning.resolve(config, problem, num_sms), config))
+        return bind(call, _split(pinning.resolve(config, problem, gpu), config))
 
-    choices = list(candidates(problem, num_sms))
+    choices = list(candidates(problem, gpu.num_sms))
     if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
         choices = [_split(c, config) for c in choices if pinning.matches(config, c.kernel)]
     if not choices and problem.has_block_scales and problem.k:
@@ -55,7 +55,7 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
         raise NotPreferred(
             "no prebuilt tensor-core kernel takes these operands", partial(bind, call, slow)
         )
-    best = partial(tuning.best, problem=problem, gpu=gpu.name, num_sms=num_sms)
+    best = partial(tuning.best, problem=problem, gpu=gpu)
     prepare = partial(_bind_best_that_fits, call, choices, best)
     try:
         library.prebuilt()

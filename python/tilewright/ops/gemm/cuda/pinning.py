@@ -8,6 +8,7 @@ from tilewright._runtime import modes
 from tilewright.ops.gemm.config import SCHEDULES, GemmConfig
 from tilewright.ops.gemm.cuda import tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.kernels import CUTLASS_SM90, FP8, TYPES, Kernel, Operands, simt
 from tilewright.ops.gemm.cuda.problem import Problem
 
@@ -30,11 +31,11 @@ def matches(config: GemmConfig, kernel: Kernel) -> bool:
     return agrees and config.accumulator != torch.float16
 
 
-def resolve(config: GemmConfig, problem: Problem, num_sms: int) -> Choice:
+def resolve(config: GemmConfig, problem: Problem, gpu: Gpu) -> Choice:
     """Raises `ValueError` if no kernel fits both the config and the operands."""
-    prebuilt = [c for c in candidates(problem, num_sms) if matches(config, c.kernel)]
+    prebuilt = [c for c in candidates(problem, gpu.num_sms) if matches(config, c.kernel)]
     if prebuilt := [choice for choice in prebuilt if choice.problem == problem]:
-        return prebuilt[0] if modes.batch_invariant else tuning.fastest(prebuilt, num_sms)
+        return prebuilt[0] if modes.batch_invariant else tuning.fastest(prebuilt, gpu)
     reasons = {}
     for schedule in _schedules(config, problem):
         side = problem.transposed() if _transposes(schedule, problem.operands) else problem

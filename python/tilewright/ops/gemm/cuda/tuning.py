@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from tilewright.ops.gemm.block_scales import BLOCK
 from tilewright.ops.gemm.cuda.candidates import Choice, resident_clusters
+from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.kernels import FP8, TYPES
 from tilewright.ops.gemm.cuda.problem import Problem
 
 # For each GPU, the problems on which //tools:tune found a faster choice than the model's.
 TABLE = Path(__file__).with_name("table.json")
 
-# The model is fitted to an H200. A step is 128 bytes of K, and takes as long in any type.
+# The model is fitted to an H200, and takes memory's rate and the SMs from the device. A step is 128
+# bytes of K, and takes as long in any type.
 # Rates per nanosecond:
-_MEMORY_BYTES = 4470
 _OUTPUTS_PER_STEP_OF_AN_SM = 46
 _WEIGHT_BYTES_INTO_AN_SM = 60.4  # that it asks for itself, and that no other has brought to the L2
 _BYTES_INTO_A_SWAP_AB_BLOCK, _WEIGHT_BYTES_INTO_A_SWAP_AB_BLOCK = 82.5, 41.5
@@ -57,15 +58,15 @@ class _Cost(NamedTuple):
     token_bytes: float  # that they read of the smaller operand
 
 
-def nanoseconds(choice: Choice, num_sms: int) -> float:
+def nanoseconds(choice: Choice, gpu: Gpu) -> float:
     """An estimate, good only for comparing the choices for one problem."""
     p = choice.problem
-    cost = (_swap_ab if choice.kernel.schedule == "swap_ab" else _tiled)(choice, num_sms)
+    cost = (_swap_ab if choice.kernel.schedule == "swap_ab" else _tiled)(choice, gpu.num_sms)
     moved = p.batches * ((p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type])
     clusters_down, clusters_across = choice.tiling.clusters(p)
     if (clusters_across if p.m > p.n else clusters_down) > 1:  # the weights are the larger operand
         moved = int(moved * _COST_OF_ASKING_TWICE)
-    streaming = (moved + cost.token_bytes * _COST_OF_TOKENS) / _MEMORY_BYTES
+    streaming = (moved + cost.token_bytes * _COST_OF_TOKENS) / gpu.memory_bytes
     time = cost.start + _slowest(cost.working, streaming)
     return time if _writes_lines(choice) else time + p.batches * p.m * p.n * _SCATTERED_OUTPUT
 
@@ -156,14 +157,14 @@ def _writes_lines(choice: Choice) -> bool:
     return p.out.column_stride == 1 or (has_buffer and in_vectors)
 
 
-def fastest(choices: list[Choice], num_sms: int) -> Choice:
-    return min(choices, key=lambda choice: nanoseconds(choice, num_sms))
+def fastest(choices: list[Choice], gpu: Gpu) -> Choice:
+    return min(choices, key=lambda choice: nanoseconds(choice, gpu))
 
 
-def best(choices: list[Choice], problem: Problem, gpu: str, num_sms: int) -> Choice:
-    if measured := read_table().get(gpu, {}).get(key_of(problem)):
+def best(choices: list[Choice], problem: Problem, gpu: Gpu) -> Choice:
+    if measured := read_table().get(gpu.name, {}).get(key_of(problem)):
         choices = [c for c in choices if c.label == measured and _writes_lines(c)] or choices
-    return fastest(choices, num_sms)
+    return fastest(choices, gpu)
 
 
 def key_of(p: Problem) -> str:

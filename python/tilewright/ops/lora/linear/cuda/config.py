@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilewright.ops.gemm.cuda import tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.problem import Problem
 from tilewright.ops.lora.cuda import config
 from tilewright.ops.lora.cuda.launch import KernelLaunch, launch_of
@@ -32,7 +33,7 @@ class Fused(NamedTuple):
     first_columns: int = 0  # of y, that the GEMM's first wave takes
 
 
-def choose(work: config.Work, problem: Problem, num_sms: int) -> Fused | None:
+def choose(work: config.Work, problem: Problem, gpu: Gpu) -> Fused | None:
     """None if `gemm` and `lora_apply` are faster."""
     if _is_light(work, problem):
         fuse, fits = _adding, _fits_beside_decode
@@ -40,8 +41,9 @@ def choose(work: config.Work, problem: Problem, num_sms: int) -> Fused | None:
         fuse, fits = _expanding, _can_expand
     else:
         return None
+    num_sms = gpu.num_sms
     choices = [c for c in candidates(problem, num_sms) if c.problem is problem and fits(c, num_sms)]
-    return fuse(work, tuning.fastest(choices, num_sms), num_sms) if choices else None
+    return fuse(work, tuning.fastest(choices, gpu), num_sms) if choices else None
 
 
 def _is_light(work: config.Work, problem: Problem) -> bool:

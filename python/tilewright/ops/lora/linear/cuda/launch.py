@@ -6,9 +6,10 @@ import torch
 
 from tilewright._runtime import modes
 from tilewright._runtime.backend import DoesNotFit, Launch, in_vectors, require_hopper, tma_supports
-from tilewright._runtime.binding import bind, count_sms
+from tilewright._runtime.binding import bind
 from tilewright.ops.gemm.cuda import launch as gemm
 from tilewright.ops.gemm.cuda import library
+from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.problem import describe
 from tilewright.ops.lora.cuda import launch as lora
 from tilewright.ops.lora.linear.calls import Linear, apply_of, gemm_of, in_turn
@@ -21,7 +22,7 @@ def lora_linear(call: Linear) -> Launch[Linear]:
     require_hopper(call.x.device)
     library.prebuilt()  # at every size, so that one trial tells a caller whether it is served
     work, problem = lora.work_of(apply_of(call)), describe(gemm_of(call))
-    if _can_fuse(call) and (fused := config.choose(work, problem, count_sms(call.x.device))):
+    if _can_fuse(call) and (fused := config.choose(work, problem, Gpu.of(call.x.device))):
         with suppress(DoesNotFit):  # the two ops know how to make do with smaller clusters
             return bind_fused(call, fused)
     return _in_turn(call)
