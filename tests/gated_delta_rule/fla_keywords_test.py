@@ -106,7 +106,7 @@ def test_a_decode_step_with_an_initial_state_returns_a_new_one(
 
 @pytest.mark.parametrize("op", DECODES[:1])
 def test_on_any_back_end_that_step_is_the_prefill(inputs, backend):
-    inputs |= {"initial_state": inputs["state"][:2].float(), "output_final_state": True}
+    inputs |= {"initial_state": inputs["state"][:2].half(), "output_final_state": True}
     inputs = without(inputs, "state", "state_indices", "out")
     got = tilewright.recurrent_gated_delta_rule(**inputs, backend=backend)
     expected = tilewright.chunk_gated_delta_rule(**inputs, backend="torch")

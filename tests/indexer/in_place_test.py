@@ -8,6 +8,7 @@ from kernels.indexer.fp8 import E4M3, Case, make_inputs
 from kernels.indexer.inputs import Case as Sizes
 from tests import harness
 from tests.indexer.support import prolog_step
+from tilewright.ops.indexer import layout
 
 pytestmark = pytest.mark.backends("cuda", "triton", "torch")
 
@@ -56,3 +57,11 @@ def test_a_weight_that_would_be_copied_is_refused(name, spoil, named, backend, d
     w = w._replace(**{name: spoil(getattr(w, name)).to(device)})
     with pytest.raises(ValueError, match=f"{named} must be laid out as the {backend} back end"):
         tilewright.IndexerWeights.pack(*w, copy=False, backend=backend)
+
+
+@pytest.mark.backends("cuda", "triton")
+@pytest.mark.parametrize("copy", [False, True])
+def test_only_copies_may_be_read_ahead_of_their_turn(copy, backend, device):
+    held = as_in_a_checkpoint(make(device)["w"])
+    w = tilewright.IndexerWeights.pack(*held, copy=copy, backend=backend)
+    assert layout.is_copied(w.plain.w_qb) == copy

@@ -59,8 +59,11 @@ class Piece {
     prefetch_tensor_maps(product_.tokens);
     unrolled<kPartSteps>([&](int step) {
       full_[step].arrive_and_expect_tx((kMTileRows + p_.tokens) * kStageBytes);
-      p_.weights_are_final ? load_weights(step)
-                           : tma_prefetch(product_.weights, at(first_column_, step));
+      if (p_.weights_are_final) {
+        load_weights(step);
+      } else {
+        tma_prefetch(product_.weights, at(first_column_, step));
+      }
     });
     pdl_wait();
     unrolled<kPartSteps>([&](int step) {

@@ -202,3 +202,16 @@ def test_few_scores_stay_with_transformers_in_silence(model, calls, caplog, monk
     assert torch.equal(accelerate(model)(short).logits, expected) and not calls
     model(long)
     assert counts(calls)["indexer_topk"] == 1 and not notes(caplog)
+
+
+@torch.no_grad()
+def test_cached_keys_count_among_the_scores(model, calls, monkeypatch):
+    monkeypatch.setattr(_indexer, "_LEAST_SCORES", 2 * 35)
+    cache = transformers.DynamicCache(config=model.config)
+    model(tokens(model, 2, 29), **{CACHE: cache})
+    accelerate(model)
+    model(tokens(model, 2, 1), **{CACHE: cache})
+    assert not calls
+    for _ in range(5):
+        model(tokens(model, 2, 1), **{CACHE: cache})
+    assert counts(calls)["indexer_topk"]

@@ -52,7 +52,7 @@ class Indexer(Patch):
 
     def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._parameters, args, strict=False)) | kwargs
-        if self.backend is None and _count_scores(given) < _LEAST_SCORES:
+        if self.backend is None and _count_scores(layer, given) < _LEAST_SCORES:
             return self.original(layer, *args, **kwargs)
         mask = self._mask(self.lookup, layer, given)
         if obstacle := self._obstacle(layer, given) or mask.obstacle():
@@ -116,9 +116,15 @@ class Indexer(Patch):
                 raise Incompatible(f"only {both / either:.0%} of its choices are ours")
 
 
-def _count_scores(given: dict[str, Any]) -> int:
-    (batch, rows, _), mask = given["hidden_states"].shape, given.get("attention_mask")
-    return int(batch * rows * (rows if mask is None else mask.shape[-1]))
+def _count_scores(layer: Any, given: dict[str, Any]) -> int:
+    batch, rows, _ = given["hidden_states"].shape
+    if (mask := given.get("attention_mask")) is not None:
+        keys = mask.shape[-1]
+    elif (cache := given.get("past_key_values")) is not None:  # 5.16 has no mask unless it pads
+        keys = cache.get_seq_length(layer.layer_idx)
+    else:
+        keys = rows
+    return int(batch * rows * keys)
 
 
 def _top_k(

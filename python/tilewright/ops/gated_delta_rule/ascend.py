@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright._runtime.ascend import Kernels, padded
 from tilewright._runtime.backend import Declined, Launch, do_nothing
 from tilewright.ops.gated_delta_rule import pool, windows
-from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent
+from tilewright.ops.gated_delta_rule.calls import Chunk, Recurrent, on_a_copy
 from tilewright.ops.gated_delta_rule.tables import CHUNK
 
 
@@ -26,13 +26,15 @@ def chunk_gated_delta_rule(call: Chunk) -> Launch[Chunk]:
 
 def recurrent_gated_delta_rule(call: Recurrent) -> Launch[Recurrent]:
     """A decode step is one short chunk for each sequence."""
+    if call.initial_state is not None:
+        return on_a_copy(recurrent_gated_delta_rule, call)
     prefill = chunk_gated_delta_rule(_as_chunk(call))
     return lambda call: prefill(_as_chunk(call))
 
 
 def _as_chunk(call: Recurrent) -> Chunk:
     shared = call._asdict()
-    shared["pool" if call.initial_state is None else "final_state"] = shared.pop("state")
+    shared["pool"] = shared.pop("state")
     return Chunk._make(map(shared.get, Chunk._fields))
 
 

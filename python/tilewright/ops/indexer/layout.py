@@ -33,6 +33,7 @@ def pack(w: Plain) -> list[Tensor]:
 def is_copied(w_qb: Tensor) -> bool:
     """Whether `pack` made its own projections, which nothing writes again.
 
+    Its copy of `w_qb` is contiguous, and one that is read in place must be a transpose.
     A kernel may read those before the one ahead of it has ended, as `pack` launches others last.
     """
     return w_qb.is_contiguous()
