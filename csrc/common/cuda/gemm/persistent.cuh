@@ -112,7 +112,7 @@ __global__ void __launch_bounds__((Tail::kRunsBeside ? 2 : 3) * kWarpgroupSize,
     unrolled<kMaxStages>(
         [&](int i) { shared.stages[i].full.init(2 + Design::kHasBlockScales * kScaleArrivals); });
   } else if (warp == 3 && elect_one()) {
-    const int readers = params.tile.cluster() * 4 * params.tile.consumers();
+    const int readers = Design::Loop::readers(params.tile);
     unrolled<kMaxStages>([&](int i) { shared.stages[i].empty.init(readers); });
   }
   cluster_arrive_after_init();

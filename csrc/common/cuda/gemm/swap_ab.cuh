@@ -39,6 +39,7 @@ class SwapAbBlock {
   static constexpr int kConsumerWarps = kN / 16;
   static constexpr int kStageBytes = (kM + kN) * SmemTile::kRowBytes;
   static constexpr bool kHasBlockScales = D::kHasBlockScales;
+  static constexpr int kReaders = kConsumerWarps * (kHasBlockScales ? kWarpSize : 1);
   static constexpr int kOtherLoaders = kHasBlockScales ? kScaleWarps : kHasTail<Tail>;
   static_assert(!kHasBlockScales || (!kHasTail<Tail> && scale_run(kN) == kN));
   static constexpr int kScaleBytes = kHasBlockScales * scale_offset(kM);
@@ -63,7 +64,7 @@ class SwapAbBlock {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
     const bool multiplies = kOtherLoaders ? uniform(warp_index()) < kConsumerWarps : !loads;
     if (threadIdx.x < kStages) {
-      stages_[threadIdx.x].init(1 + kHasBlockScales * kScaleArrivals, kConsumerWarps);
+      stages_[threadIdx.x].init(1 + kHasBlockScales * kScaleArrivals, kReaders);
       fence_async_proxy();
     }
     if (loads && elect_one()) {
@@ -157,7 +158,7 @@ class SwapAbBlock {
         promotion.start([&](auto& part) { wgmma_tiles<T>(part, wide, narrow, false); });
         factors.read(scales_smem(index));
         warpgroup_wait();
-        at.stage().empty.arrive_as_warp();
+        kHasBlockScales ? at.stage().empty.arrive() : at.stage().empty.arrive_as_warp();
         promotion.add_to(acc.values, factors);
       } else {
         warpgroup_arrive();

@@ -25,7 +25,7 @@ struct Tile {
 template <class Tile>
 __device__ __forceinline__ void init_stages(PipelineStage (&stages)[kMaxStages]) {
   if (threadIdx.x < kMaxStages) {
-    stages[threadIdx.x].init(1, Tile::kWarps);
+    stages[threadIdx.x].init(1, Tile::kWarps * kWarpSize);
     fence_barrier_init();
   }
   __syncthreads();

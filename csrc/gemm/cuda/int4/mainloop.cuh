@@ -74,9 +74,9 @@ class Mainloop {
         if (batch == 0 && releases_last) last->empty.arrive();
       });
       if constexpr (kByWarps) {
-        pipeline_.stage().empty.arrive_as_warp();
+        pipeline_.stage().empty.arrive();
       } else {
-        last = &pipeline_.stage(), releases_last = lane_index() == 0;
+        last = &pipeline_.stage(), releases_last = true;
       }
       pipeline_.advance();
     } while (--steps);

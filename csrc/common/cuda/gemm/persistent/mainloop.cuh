@@ -31,6 +31,13 @@ class Mainloop {
     return !kHasTail<Tail> && kMinOfTwoMBlocks <= tile.columns && tile.columns <= kAccs;
   }
 
+  // The arrivals on a stage's `empty`: those of each warp in the cluster, and of this block's
+  // lanes.
+  __device__ static int readers(const Tile& tile) {
+    const int blocks = kLanesRelease && tile.cluster() == 1 ? 0 : tile.cluster();
+    return 4 * tile.consumers() * (blocks + kLanesRelease * kWarpSize);
+  }
+
   __device__ Mainloop(const Tile& tile, Shared& shared, int group)
       : tile_(tile),
         pipeline_(pipeline_of(tile, shared)),
@@ -65,6 +72,8 @@ class Mainloop {
   }
 
  private:
+  // Each lane answers for its own loads of scales that TMA will overwrite.
+  static constexpr bool kLanesRelease = kHasBlockScales && !kIsSwapped;
   // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
   static constexpr int kGrain = std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
   static constexpr int kMinOfTwoMBlocks = 64;
@@ -269,7 +278,9 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void release(PipelineStage* stage) const {
-    release(stage, tile_.cluster());
+    if constexpr (!kLanesRelease) return release(stage, tile_.cluster());
+    stage->empty.arrive();
+    if (tile_.cluster() > 1) release(stage, tile_.cluster());
   }
   __device__ __forceinline__ static void release(PipelineStage* stage, int blocks) {
     if (lane_index() < blocks) stage->empty.arrive_in(lane_index());
