@@ -12,7 +12,7 @@ def choose(monkeypatch):
     launches = tilewright.gemm.__globals__["GEMM"]._launches
 
     def force(kernel, splits=1, transposed=False, tiling=None):
-        def choice(choices, problem, gpu, num_sms):
+        def choice(choices, problem, gpu):
             forced = candidates.Choice(kernel, problem.transposed() if transposed else problem)
             if kernel.schedule == "persistent":  # it splits as the config says
                 return choices[0]._replace(problem=forced.problem, kernel=kernel, own_tiling=tiling)

@@ -70,7 +70,8 @@ def test_an_engine_keeps_each_requests_bits(formats, is_compiled, device, tmp_pa
         reference = RandomModel(config, 0, 8, device)
         reference.save(tmp_path / "model", formats)
         reference.offload()
-        engine.start(tmp_path / "model", OPTIONS).result()
+        dtype = "float16" if formats == ["awq"] else "auto"  # vLLM dequantises AWQ to no other
+        engine.start(tmp_path / "model", OPTIONS | {"dtype": dtype}).result()
         together = engine.answer(requests)
         assert together == [engine.answer([request])[0] for request in requests]
         kernels = engine.kernels(workload.Workload(0).decode(2))
