@@ -8,19 +8,14 @@ import pytest
 import torch
 
 from tests import harness
+from tests.integrations.vllm import small_engine
 from tools.serve_bench import workload
 from tools.serve_bench.engine import Engine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 
-SIZES = {"hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 4096}
-SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "attention_bias": True}
-OPTIONS = {
-    "skip_tokenizer_init": True,
-    "kv_cache_memory_bytes": 256 << 20,
-    "gpu_memory_utilization": 0.02,
-    "max_num_seqs": 32,
-    "max_num_batched_tokens": 1000,
+SIZES = small_engine.SIZES | {"attention_bias": True}
+OPTIONS = small_engine.OPTIONS | {
     "cudagraph_capture_sizes": [1, 8, 32],
     "enable_prefix_caching": False,
 }

@@ -6,21 +6,12 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.integrations.vllm.small_engine import OPTIONS, SIZES
 from tools.serve_bench import workload
 from tools.serve_bench.engine import Engine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 
-SIZES = {"hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 4096}
-SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2}
-OPTIONS = {
-    "skip_tokenizer_init": True,
-    "kv_cache_memory_bytes": 256 << 20,
-    "gpu_memory_utilization": 0.02,
-    "max_num_seqs": 32,
-    "max_num_batched_tokens": 1000,
-    "cudagraph_capture_sizes": [1, 32, 1000],  # vLLM's kernels for blocks are compiled for each
-}
 MIXED = ["fp8-channel", "fp8-static", "int8", "int4", "int4-zeros", "int4-channel"]
 
 
