@@ -40,7 +40,7 @@ class Trials:
 
 
 def altered(original: Any, **attributes: Any) -> Any:
-    """A shallow copy with these attributes. A module's parameters and children are only shadowed."""
+    """A shallow copy with these attributes, which only shadow a module's parameters."""
     stand_in = copy(original)
     vars(stand_in).update(attributes)
     return stand_in
