@@ -40,7 +40,7 @@ class Backend(ChunkedSgmvLoRABackend):  # type: ignore[misc]
         """A decode's graph mostly has the adapters of the step before, and so needs nothing."""
         routing = weight_indices, lora_ranks, scalings
         is_graphed = use_cuda_graph and forward_batch.forward_mode.is_decode()
-        decode = tuple(map(tuple, routing)) if is_graphed else None
+        decode = (tuple(weight_indices), tuple(lora_ranks), tuple(scalings)) if is_graphed else None
         # An idle step drops `batch_info`, and a new capture replaces the graph's.
         if decode and decode == self._last_decode and self.batch_info is self.cuda_graph_batch_info:
             return
