@@ -9,12 +9,17 @@ Arguments = dict[str, Any]
 
 OPERANDS = ("q", "k", "v", "g", "beta")
 GATES = ("A_log", "dt_bias")
-_FLAGS = ("state_v_first", "use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel")
+_AS_GIVEN = ("scale", "initial_state", "cu_seqlens")
+_FLAGS = (
+    "output_final_state",
+    "state_v_first",
+    "use_qk_l2norm_in_kernel",
+    "use_beta_sigmoid_in_kernel",
+)
 
 # What these say holds of our ops as they are: they read the bounds on the device, can be captured
 # in a graph, and are stable under any gate.
 _MET = ("cu_seqlens_cpu", "use_graph", "max_num_seqs", "safe_gate")
-_STATES = ("initial_state", "output_final_state")
 _NO_DEFAULT = object()
 
 
@@ -25,8 +30,8 @@ class Signature:
         parameters = inspect.signature(entry.function).parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self._followed = {*OPERANDS, *GATES, *_FLAGS, *_STATES, "scale", "use_gate_in_kernel"}
-        self._followed |= {"cu_seqlens", *_MET} | ({"lower_bound"} if entry.is_kda else set())
+        self._followed = {*OPERANDS, *GATES, *_AS_GIVEN, *_FLAGS, *_MET, "use_gate_in_kernel"}
+        self._followed |= {"lower_bound"} if entry.is_kda else set()
 
     def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
         """As `inspect.Signature.bind` with defaults, which is slow beside a short call."""
@@ -47,11 +52,9 @@ class Signature:
 def call(entry: Entry, arguments: Arguments, backend: str | None) -> Any:
     """Returns the outputs and the final states, as the entry does."""
     operands = [arguments[name] for name in OPERANDS]
-    state, keep = (arguments[name] for name in _STATES)
-    options: Arguments = {name: bool(arguments[name]) for name in _FLAGS}  # models pass None too
-    options.update(_gates(entry, arguments), scale=arguments["scale"], backend=backend)
-    options["cu_seqlens"] = arguments["cu_seqlens"]
-    return entry.op(*operands, **options, initial_state=state, output_final_state=bool(keep))
+    options = {name: arguments[name] for name in _AS_GIVEN}
+    options |= {name: bool(arguments[name]) for name in _FLAGS}  # models pass None too
+    return entry.op(*operands, **options, **_gates(entry, arguments), backend=backend)
 
 
 def _gates(entry: Entry, arguments: Arguments) -> Arguments:

@@ -106,7 +106,8 @@ def _key_plans(work: Work, num_sms: int, *, invariant: bool) -> Iterator[KeyPlan
     """One part gives the same bits as a part for each run."""
     splits = {_ceil_div(work.runs, runs) for runs in range(1, work.runs + 1)}
     divisions = [(parts, 1) for parts in ({1, work.runs} if invariant else splits)]
-    if invariant or not work.is_scaled:  # there, slices gain nothing, and may lose a fifth
+    # Beside scaled queries, slices gain nothing over a free choice of parts, and may lose a fifth.
+    if invariant or not work.is_scaled:
         divisions.append((1, _SLICES))
     for rows in {work.even_rows(most) for most in (_M_TILE // 2, _M_TILE, _CONSUMERS * _M_TILE)}:
         for parts, slices in divisions:
