@@ -41,6 +41,11 @@ __host__ __device__ int cluster_of(const Params& p) {
   return C::kPairs == 16 ? p.cluster : 1;
 }
 
+template <class C>
+__device__ int k_splits_of(const Params& p) {
+  return C::kPairs == 16 ? p.k_splits : 1;
+}
+
 // Where a block is in the table.
 struct Place {
   int group, start, count;  // what is left of a tile

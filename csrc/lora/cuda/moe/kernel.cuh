@@ -20,7 +20,7 @@ __device__ __forceinline__ void wait_for_sort(const Header* header) {
 template <class C>
 __device__ void prefetch_a(const Matrices& matrices) {
   constexpr int kLine = 64;
-  const Turns<C> turns(matrices.p);
+  const Turns<C> turns(cluster_of<C>(matrices.p));
   const uint16_t* a = matrices.a();
   const int rank = matrices.read_rank(), end = min(matrices.p.k, C::kSlots * turns.stride());
 #pragma unroll 1
@@ -92,11 +92,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, C::kBlocksPerSm)
 
 template <class C>
 Kernel<Params> configure(Params& p) {
-  p.cluster = cluster_of<C>(p);
+  p.cluster = cluster_of<C>(p), p.k_splits = std::min(p.k_splits, p.cluster);
   const int64_t blocks = int64_t{p.launched_tiles} * p.slice_count * p.cluster;
-  const Kernel<Params> kernel(apply_kernel<C>,
-                              {blocks, kWarps * kWarpSize, Shared<C>::bytes(p.cluster), p.cluster});
-  p.resident_tiles = kernel.resident_clusters() / p.slice_count;
+  const Kernel<Params> kernel(
+      apply_kernel<C>, {blocks, kWarps * kWarpSize, Shared<C>::bytes(p.k_splits), p.k_splits});
+  p.resident_tiles = kernel.resident_clusters() * p.k_splits / (p.cluster * p.slice_count);
   return kernel;
 }
 

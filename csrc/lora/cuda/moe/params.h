@@ -51,6 +51,7 @@ struct Params {
   float scale;
   int pairs, top_k, num_experts, k, rank, slice_count;
   int cluster;         // blocks that share a tile's slice: 1, 2, 4 or 8
+  int k_splits;        // as many, or 1 if each repeats the shrink
   int launched_tiles;  // that the grid has room for. It serves any table all the same
   int resident_tiles;  // that the device holds at once, which may start before they can work
   bool accumulate;

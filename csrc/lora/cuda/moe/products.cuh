@@ -1,7 +1,7 @@
 // A warp's part in a tile: it shrinks its steps of K, adds up with the other warps, and expands its
 // steps of the columns.
 //
-// The order of a pair's sums depends only on K, the instance's ranks and the size of the cluster.
+// The order of a pair's sums depends only on K, the instance's ranks and how many blocks split K.
 #pragma once
 
 #include "csrc/lora/cuda/moe/stream.cuh"
@@ -32,7 +32,7 @@ class Products {
 
     Sums<C> sums;
 #pragma unroll 1
-    for (int k = tile_.turns.first(); k < p.k; k += tile_.turns.stride()) {
+    for (int k = tile_.k_turns.first(); k < p.k; k += tile_.k_turns.stride()) {
       stream_.wait();
       shrink_step(sums);
       stream_.refill();
@@ -49,7 +49,8 @@ class Products {
 
   __device__ void expand() {
 #pragma unroll 1
-    for (int column = tile_.turns.first(); column < tile_.columns; column += tile_.turns.stride()) {
+    for (int column = tile_.column_turns.first(); column < tile_.columns;
+         column += tile_.column_turns.stride()) {
       stream_.wait();
       expand_step(column);
       stream_.template refill<false>();

@@ -38,7 +38,10 @@ class Stream {
  public:
   // A `lone` tile is the only one of its group.
   __device__ Stream(const Tile<C>& tile, Shared<C>& shared, bool lone)
-      : tile_(tile), ring_(shared.rings[warp_index()]), k_(tile.turns.first()), column_(k_) {
+      : tile_(tile),
+        ring_(shared.rings[warp_index()]),
+        k_(tile.k_turns.first()),
+        column_(tile.column_turns.first()) {
     const Slice& slice = tile.slice();
     a_row_ = uniform(slice.a.row), b_row_ = uniform(slice.b.row);
     a_ = advanced(tile.a() + OfRows::column(), a_rank(), 2 * a_row_);
@@ -82,10 +85,10 @@ class Stream {
     __syncwarp();
     if (kMayShrink && k_ < tile_.p.k) {
       request_a_and_x();
-      k_ += tile_.turns.stride();
+      k_ += tile_.k_turns.stride();
     } else if (column_ < tile_.columns) {
       request_b_and_y();
-      column_ += tile_.turns.stride();
+      column_ += tile_.column_turns.stride();
     }
     cp_async_commit();
     slot_ = slot_ + C::kSlotBytes == C::kRingBytes ? 0 : slot_ + C::kSlotBytes;

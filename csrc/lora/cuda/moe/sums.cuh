@@ -31,7 +31,7 @@ class Adder {
  public:
   // The whole cluster makes one, and then calls `get_ready`.
   __device__ Adder(const Params& p, Shared<C>& shared)
-      : shared_(shared), cluster_(cluster_of<C>(p)) {
+      : shared_(shared), cluster_(k_splits_of<C>(p)) {
     if (cluster_ == 1) return;
     if (threadIdx.x == 0) shared.inbox_is_full.init(1);
     cluster_arrive_after_init();
@@ -101,7 +101,7 @@ class Adder {
   }
 
   Shared<C>& shared_;
-  const int cluster_;
+  const int cluster_;  // or 1, if each block has all of K
   int phase_ = 0;
 };
 

@@ -45,12 +45,12 @@ class Matrices {
   const uint32_t slice_, expert_;
 };
 
-// The cluster's warps take turns, both along K and along the columns.
+// The warps of so many `blocks` take turns, along K or along the columns.
 template <class C>
 struct Turns {
-  __device__ explicit Turns(const Params& p)
-      : warp((blockIdx.x & (cluster_of<C>(p) - 1)) * kWarps + uniform(warp_index())),
-        warps(cluster_of<C>(p) * kWarps) {}
+  __device__ explicit Turns(int blocks)
+      : warp((blockIdx.x & (blocks - 1)) * kWarps + uniform(warp_index())),
+        warps(blocks * kWarps) {}
 
   __device__ int first() const { return warp * C::kStep; }
   __device__ int stride() const { return warps * C::kStep; }
@@ -64,7 +64,8 @@ class Tile : public Matrices {
  public:
   __device__ Tile(const Matrices& matrices, const uint32_t (&pairs)[C::kPairOctets], int count)
       : Matrices(matrices),
-        turns(p),
+        k_turns(k_splits_of<C>(p)),
+        column_turns(cluster_of<C>(p)),
         columns(uniform(slice().columns)),
         pairs_(pairs),
         count_(count) {}
@@ -81,7 +82,7 @@ class Tile : public Matrices {
     return row;
   }
 
-  const Turns<C> turns;
+  const Turns<C> k_turns, column_turns;
   const int columns;
 
  private:

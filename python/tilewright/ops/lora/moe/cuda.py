@@ -49,7 +49,9 @@ def apply(call: Apply) -> Launch[Apply]:
     _require_at_most(_LONGEST_ROW, "values in a row", max(lengths))
 
     tiles = max_tiles(_choose_tile(call), call.pairs, layout_of(call).max_loras)
-    return _bind("moe_apply", call, tiles=tiles, cluster=_choose_cluster(call, tiles))
+    cluster = _choose_cluster(call, tiles)
+    k_splits = 1 if modes.batch_invariant else cluster  # which alone sets the order of a sum
+    return _bind("moe_apply", call, tiles=tiles, cluster=cluster, k_splits=k_splits)
 
 
 def _choose_tile(call: Update | Apply) -> int:
@@ -59,9 +61,7 @@ def _choose_tile(call: Update | Apply) -> int:
 
 
 def _choose_cluster(call: Apply, tiles: int) -> int:
-    """Few tiles are spread over the SMs. That alone would make a pair's bits follow the batch."""
-    if modes.batch_invariant:
-        return 1
+    """Few tiles are spread over the SMs."""
     weights = sum(matrix[0, 0].nbytes for matrix in (*call.a, *call.b)) // len(call.a)
     most = min(count_sms(call.table.device) // (tiles * len(call.a)), weights // _MIN_WEIGHTS)
     return max(size for size in _CLUSTERS if size <= max(most, 1))
