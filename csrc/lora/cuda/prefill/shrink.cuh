@@ -9,6 +9,8 @@
 // sums.
 #pragma once
 
+#include <array>
+
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/lora/cuda/prefill/tile.cuh"
 
@@ -41,11 +43,11 @@ class Shrink {
   static constexpr int kMaxCluster = 8;
   static constexpr int kRanks = 64 * kRankTiles;
   static constexpr int kStageRows = kTokens + kRanks;
-  static constexpr int kStages = kRankTiles == 2 ? 3 : 4;
+  static constexpr int kStages = kRankTiles != 2 ? 4 : kOrdered ? 6 : 3;
   static constexpr int kRowsAtOnce = kThreads / 8;  // a thread copies one vector of a row
 
  public:
-  static constexpr int kBlocksPerSm = kRankTiles <= 2 ? 2 : 1;
+  static constexpr int kBlocksPerSm = kRankTiles <= (kOrdered ? 1 : 2) ? 2 : 1;
   static constexpr int kSharedBytes =
       kStages * kStageRows * SmemTile::kRowBytes + SmemTile::kAlignment;
 
@@ -102,15 +104,40 @@ class Shrink {
     return smem_base().below(step % kStages * kStageRows);
   }
 
+  // Where x goes through registers, eight lanes read half of each of two rows.
+  __device__ static uint32_t x_vector(SmemTile x, int row, int index) {
+    return x.vector(row, kOrdered ? index ^ row % 2 * 4 : index);
+  }
+
+  // The warpgroup's x for a step's four MMAs. Lanes that read vectors have it as decode's do.
+  __device__ static auto x_operands(SmemTile x) {
+    if constexpr (kOrdered) {
+      std::array<Fragment, 4> fragments;
+      unrolled<4>([&](int i) {
+        const int half = i / 2, lower = i % 2;
+        const Packed<8> vector =
+            load_shared(x_vector(x, own_row() + 8 * lower, 4 * half + lane_part()));
+        unrolled<4>(
+            [&](int j) { fragments[2 * half + j / 2].pairs[j % 2 * 2 + lower] = vector.pairs[j]; });
+      });
+      return fragments;
+    } else {
+      x = x.below(warpgroup_index() * 64);
+      return std::array{columns_of(x, 0), columns_of(x, 1), columns_of(x, 2), columns_of(x, 3)};
+    }
+  }
+
   __device__ void load(int step, KIterator& at) const {
     if (at.k() < p_.k) {
       const int k = at.k() + threadIdx.x % 8 * 8;
       at.advance(p_);
       const bool inside = k < p_.k;
-      const uint32_t target = stage(step).vector(threadIdx.x / 8, threadIdx.x % 8);
+      const uint32_t x = x_vector(stage(step), threadIdx.x / 8, threadIdx.x % 8),
+                     a = stage(step).vector(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
       for (int i = 0; i < kStageRows / kRowsAtOnce; ++i) {
         if (!rows_[i]) continue;
+        const uint32_t target = i < kTokens / kRowsAtOnce ? x : a;
         cp_async(target + i * kRowsAtOnce * SmemTile::kRowBytes, rows_[i] + (inside ? k : 0),
                  inside ? 16 : 0);
       }
@@ -127,17 +154,17 @@ class Shrink {
 #pragma unroll 1
     for (int step = 0; at.k() < p_.k; ++step) {
       cp_async_wait<kStages - 2>();
-      if constexpr (kOrdered) arrange_as_in_decode<kStageRows>(stage(step), kStageRows);
+      const SmemTile a = stage(step).below(kTokens);
+      if constexpr (kOrdered) arrange_as_in_decode<64>(a, kRanks);
       fence_async_proxy();
       __syncthreads();
-      const SmemTile x = stage(step).below(warpgroup_index() * 64), a = stage(step).below(kTokens);
+      const auto x = x_operands(stage(step));
       warpgroup_arrive();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
 #pragma unroll
         for (int i = 0; i < kRankTiles; ++i)
-          wgmma<T>(acc[i], columns_of(x, k), columns_of(a.below(64 * i), k),
-                   k > 0 || !at.starts_chain());
+          wgmma<T>(acc[i], x[k], columns_of(a.below(64 * i), k), k > 0 || !at.starts_chain());
       }
       warpgroup_commit_batch();
       load(step + kStages - 1, ahead);
@@ -254,7 +281,11 @@ Kernel<Params> configure_shrink(Params& p, int64_t tiles) {
 template <class T>
 Kernel<Params> select_shrink(Params& p, int64_t tiles) {
   const int ranks = p.slice_count * round_up(p.rank, 8);
-  if (p.sum_order.chains) return configure_shrink<T, 1, true>(p, tiles);
+  if (p.sum_order.chains) {
+    if (ranks <= 64 || p.narrow) return configure_shrink<T, 1, true>(p, tiles);
+    return ranks % 192 ? configure_shrink<T, 2, true>(p, tiles)
+                       : configure_shrink<T, 3, true>(p, tiles);
+  }
   if (ranks <= 64 || p.narrow) return configure_shrink<T, 1, false>(p, tiles);
   if (ranks <= 128) return configure_shrink<T, 2, false>(p, tiles);
   if (ranks <= 192 || ranks % 192 == 0) return configure_shrink<T, 3, false>(p, tiles);
