@@ -115,12 +115,6 @@ __device__ __forceinline__ void cp_async_word(uint32_t target, const void* sourc
       : "memory");
 }
 
-// Keeps the barrier's phase from ending before this thread's copies so far have landed.
-__device__ __forceinline__ void cp_async_hold(Mbarrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
-               : "memory");
-}
-
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -111,7 +111,8 @@ class AngleCopier {
       cp_async(cos.vector(row, vector), angles_of(p_.rope.cos, source) + 16 * vector);
       cp_async(sin.vector(row, vector), angles_of(p_.rope.sin, source) + 16 * vector);
     }
-    cp_async_hold(full);
+    cp_async_commit();
+    cp_async_wait<0>();
   }
 
  private:

@@ -51,7 +51,8 @@ class Add {
           if (64 * i < columns) cp_async(target + i * kSubtileBytes, source + 64 * i, bytes);
         });
       }
-      cp_async_hold(stage.full);
+      cp_async_commit();
+      cp_async_wait<0>();
       __syncwarp();
       if (lane_index() < stage.arrivals) stage.full.arrive();
     }
