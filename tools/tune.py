@@ -16,16 +16,16 @@ from tilewright._runtime.backend import Declined
 from tilewright.ops.gemm.calls import GemmCall
 from tilewright.ops.gemm.cuda import launch as cuda
 from tilewright.ops.gemm.cuda import library, tuning
-from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.candidates import Choice
 from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.problem import describe
+from tilewright.ops.gemm.cuda.shortlist import LENGTH, shortlist
 from tools.bench.timing import time_in_turn
 
 _TYPES = {"bf16": BF16, "fp16": FP16, "fp8": E4M3, "int8": INT8}
 _ROWS = [16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 _WEIGHTS = [(sum(widths), k) for k, widths in LLAMA_3_8B.projections.values()]  # N and K
 
-_CONTENDERS = 12  # the model's best
 _MIN_GAIN = 1.03  # smaller ones are noise
 _COLD_BYTES = 200e6  # of weights in a graph, so that none is still in the L2
 
@@ -36,7 +36,7 @@ def time_choices(case: Case, device: torch.device, rounds: int) -> dict[str, flo
     calls = [_call(case, device, seed) for seed in range(copies)]
     gpu = Gpu.of(device)
     estimate = partial(tuning.nanoseconds, gpu=gpu)
-    choices = sorted(candidates(describe(calls[0]), gpu.num_sms), key=estimate)[:_CONTENDERS]
+    choices = sorted(shortlist(describe(calls[0]), gpu), key=estimate)[:LENGTH]
 
     def steps(choice: Choice) -> list[partial[None]]:
         launch = cuda.bind(calls[0], choice)

@@ -22,6 +22,7 @@ from tilewright.ops.gemm.cuda import kernels, pinning, tuning
 from tilewright.ops.gemm.cuda.candidates import persistent_widths, resident_clusters
 from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
+from tilewright.ops.gemm.cuda.shortlist import shortlist
 
 NUM_SMS = H200.num_sms
 
@@ -115,11 +116,28 @@ def test_fewer_rows_are_never_expected_to_take_much_longer(m, more, weights):
 
 
 @given(st.integers(1, 5000), st.integers(1, 30000), st.integers(1, 1000))
-def test_no_run_is_empty_and_batch_invariant_mode_never_splits(m, n, vectors):
+def test_no_run_is_empty_and_the_rows_never_decide_an_invariant_split(m, n, vectors):
     problem = cuda_problem(Case(m, n, 16 * vectors))
     assert all(1 <= c.splits <= min(c.steps, 8) for c in candidates(problem))
-    with harness.batch_invariant():
-        assert {choice.splits for choice in candidates(problem)} == {1}
+    splits = listing.invariant_splits(problem._replace(m=1))
+    choices = shortlist(problem, H200, listing.invariant_splits(problem))
+    assert {choice.splits for choice in choices} == {splits} and splits <= choices[0].steps
+    assert any(choice.cluster == 1 for choice in choices)
+
+
+@given(st.integers(513, 40000), st.sampled_from([(6144, 4096), (1280, 8192), (4096, 14336)]))
+def test_the_shortlist_is_of_this_problem_and_nearly_has_the_best(m, weights):
+    problem = cuda_problem(Case(m, *weights))
+    few, estimate = shortlist(problem, H200), partial(tuning.nanoseconds, gpu=H200)
+    assert {choice.problem for choice in few} <= {problem, problem.transposed()}
+    assert min(map(estimate, few)) <= 1.08 * min(map(estimate, candidates(problem)))
+
+
+@pytest.mark.parametrize("case", [Case(), Case(a=E4M3, scales="block")], ids=str)
+def test_close_row_counts_weigh_the_candidates_once(case, monkeypatch):
+    shortlist(cuda_problem(replace(case, m=4100, n=256, k=256)), H200)
+    monkeypatch.setattr(tuning, "nanoseconds", None)
+    assert shortlist(cuda_problem(replace(case, m=4150, n=256, k=256)), H200)
 
 
 @pytest.mark.parametrize("fields", [{"split_k": 2}, {"stages": 2}])

@@ -14,9 +14,14 @@ def choose(monkeypatch):
     def force(kernel, splits=1, transposed=False, tiling=None):
         def choice(choices, problem, gpu):
             forced = candidates.Choice(kernel, problem.transposed() if transposed else problem)
-            if kernel.schedule == "persistent":  # it splits as the config says
-                return choices[0]._replace(problem=forced.problem, kernel=kernel, own_tiling=tiling)
-            return forced._replace(splits=min(splits, forced.steps))
+            forced = forced._replace(splits=min(splits, forced.steps), own_tiling=tiling)
+            if kernel.schedule != "persistent":
+                return forced
+            if splits > 1:
+                return forced._replace(split_mode="local")
+            if all(other.kernel.schedule != "swap_ab" for other in choices):  # as a config says
+                return forced._replace(splits=choices[0].splits, split_mode=choices[0].split_mode)
+            return forced
 
         launches.clear()
         monkeypatch.setattr(tuning, "best", choice)

@@ -202,6 +202,27 @@ def test_unsplit_kernels_agree_by_bits(dtype, out, choose, backend, device):
     support.assert_near_oracle(results[0], inputs)
 
 
+@pytest.mark.parametrize("splits", [2, 3, 4])
+@pytest.mark.parametrize("scales", [None, "vector"])
+@pytest.mark.parametrize("out", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("kernel", PERSISTENT[:3], ids=lambda kernel: kernel.name)
+def test_a_local_split_gives_a_cluster_s_bits(kernel, out, scales, splits, choose, backend, device):
+    case = replace(case_of(kernel), m=2712, n=2056, k=1424, out=out, scales=scales)
+    inputs = make_inputs(case, device)
+    choose(next(k for k in SWAP_AB if k.operands == kernel.operands), splits)
+    expected = support.result(inputs, backend)
+    support.assert_near_oracle(expected, inputs)
+    for tiling, transposed in itertools.product(SWEPT_TILINGS, (False, True)):
+        choose(kernel, splits, transposed, tiling)
+        harness.assert_same_bits(support.result(inputs, backend), expected)
+
+
+@pytest.mark.sanitizer
+def test_ragged_edges_of_a_local_split(choose, backend, device):
+    choose(PERSISTENT[0], 3, tiling=Tiling(64, 8, 2, 1))
+    support.assert_case(fused(Case(408, 296, 400)), backend, device)
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("case", "fields"),

@@ -60,13 +60,16 @@ def test_a_persistent_block_takes_many_tiles(streams, force, backend, device):
 
 @harness.cuda_kernels
 @pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
-def test_all_choices_of_invariant_mode_give_the_same_bits(loop, activation, force, backend, device):
+@pytest.mark.parametrize(
+    ("activation", "splits"), [(None, 1), ("relu", 2), ("gelu", 1), ("silu", 3)]
+)
+def test_all_choices_of_a_split_give_the_same_bits(
+    loop, activation, splits, force, backend, device
+):
     inputs, results = make_inputs(LOOPS[loop], device) | {"activation": activation, "out": None}, []
-    with harness.batch_invariant():
-        for choice in tuning.candidates(*LOOPS[loop][:3], SMS):
-            force(choice)
-            results.append(make_step(backend, inputs)(**inputs))
+    for choice in tuning.candidates(*LOOPS[loop][:3], SMS, splits):
+        force(choice)
+        results.append(make_step(backend, inputs)(**inputs))
     harness.assert_same_bits(results, results[:1] * len(TILES))
 
 
@@ -78,7 +81,10 @@ def test_no_block_of_a_split_is_left_without_a_step(sizes, sms):
     assert all(1 <= c.splits <= -(-sizes[2] // 128) for c in tuning.candidates(*sizes, sms))
 
 
-def test_invariant_mode_never_cuts_k():
-    with harness.batch_invariant():
-        choices = list(tuning.candidates(4096, 4096, 4096, SMS))
-    assert {(choice.splits, choice.streams) for choice in choices} == {(1, False)}
+@pytest.mark.parametrize("m", [1, 4096])
+@pytest.mark.parametrize(("n", "k"), [(64, 128), (1280, 8192), (28672, 4096)])
+def test_invariant_mode_cuts_k_by_the_weights_alone(m, n, k):
+    splits = tuning.invariant_splits(n, k)
+    choices = tuning.candidates(m, n, k, SMS, splits)
+    assert {(choice.splits, choice.streams) for choice in choices} == {(splits, False)}
+    assert (splits > 1) == (n == 1280)

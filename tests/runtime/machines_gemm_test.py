@@ -48,11 +48,12 @@ def test_a_cluster_that_does_not_fit_gives_way_to_a_smaller_one(m, n, blocks, mo
     assert tried[0].cluster > blocks >= tried[-1].cluster
 
 
-def test_in_batch_invariant_mode_the_smaller_one_is_not_split(monkeypatch):
+@pytest.mark.parametrize(("m", "n"), [(4096, 4096), (8, 1024)])
+def test_in_batch_invariant_mode_the_smaller_one_has_the_same_split(m, n, monkeypatch):
     tried = hold_clusters_of(1, monkeypatch)
     with batch_invariant():
-        prepare(4096)
-    assert len(tried) > 1 and {choice.splits for choice in tried} == {1}
+        assert prepare(m, n) is do_nothing
+    assert len(tried) > 1 and len({choice.splits for choice in tried}) == 1
 
 
 def test_where_nothing_fits_the_next_back_end_serves(monkeypatch):

@@ -37,7 +37,8 @@ class Gemm : public Binding<Params> {
     bind_problem(choice["problem"], plan);
     p.activation = Activation(call.get("activation"));
     p.splits = choice.get("splits");
-    p.split_mode = choice.choice<SplitMode>("split_mode", {"serial", "parallel", "stream_k"});
+    p.split_mode =
+        choice.choice<SplitMode>("split_mode", {"serial", "parallel", "stream_k", "local"});
     p.tile_m = tiling.get("rows"), p.tile_n = tiling.get("columns");
     p.cluster_m = tiling.get("down"), p.cluster_n = tiling.get("across");
     partial_type_ = type_of(choice["problem"], "accumulator");

@@ -53,7 +53,7 @@ __device__ __forceinline__ void finish_m_blocks(const Params<Problem>& params, c
     const Coord3 coord = {work.out_batch, work.tile_m * tile.rows() + m_block * kMBlockRows,
                           work.tile_n * tile.columns};
     const auto acc_at = [&](int i) { return acc[i]; };
-    const auto kind = params.schedule.chained_tiles ? Kind::kAny : params.epilogue.kind;
+    const auto kind = params.schedule.chains ? Kind::kAny : params.epilogue.kind;
     if (kind > (kExpectsScales ? Kind::kScales : Kind::kBare)) {
       const int warp = 4 * (block * tile.m_blocks + m_block) + warp_index() % 4;
       if (take_turn<Acc, kAccs>(params.schedule, work, warp, tile.warps_of_m_blocks(), acc,

@@ -10,7 +10,9 @@ enum class Type { kF64, kF32, kBf16, kF16, kE4m3, kE5m2, kI8, kU8, kI32 };
 // In the order of `ACTIVATIONS` in ops/gemm/calls.py.
 enum class Activation { kNone, kRelu, kGelu, kSilu };
 
-enum class SplitMode { kSerial, kParallel, kStreamK };
+// See tile_scheduler.cuh. A cluster that splits K gives the bits of kSerial, and so does kLocal,
+// which only the persistent kernels take.
+enum class SplitMode { kSerial, kParallel, kStreamK, kLocal };
 
 constexpr int bytes_of(Type type) {
   constexpr int kBytes[] = {8, 4, 2, 2, 1, 1, 1, 1, 4};

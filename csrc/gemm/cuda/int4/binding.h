@@ -29,7 +29,7 @@ class Gemm : public Binding<Params> {
     p.splits = choice.get("splits");
     p.is_persistent = choice.get<bool>("is_persistent");
     p.blocks_per_sm = choice.get("blocks_per_sm");
-    p.split_mode = choice.get<bool>("streams") ? SplitMode::kStreamK : SplitMode::kSerial;
+    p.split_mode = choice.get<bool>("streams") ? SplitMode::kStreamK : SplitMode::kLocal;
     bind_matrix(p.out, out), bind(p.b.data, tensor("records"));
     if (const Tensor bias = bind(p.column_bias.data, tensor("bias")))
       p.column_bias.stride = bias.stride(0), p.column_bias.type = type_of(bias);

@@ -35,7 +35,7 @@ template <class Tile>
 __device__ __forceinline__ void load_tiles(const PersistentParams<Tile>& params,
                                            PipelineStage* stages) {
   Producer<Tile> producer(params.feed, stages);
-  TileScheduler scheduler(params.schedule, blockIdx.x);
+  LocalTileScheduler scheduler(params.schedule, blockIdx.x);
   prefetch_tensor_maps(params.feed.tokens);
   pdl_wait();
   for (WorkTile work; scheduler.next(work);)
@@ -81,7 +81,7 @@ __device__ __forceinline__ void multiply_tiles(const PersistentParams<Tile>& par
   Mainloop<Tile> mainloop(params.feed, stages, warpgroup);
   TmaStoreBuffer buffer(params.store, smem_base().below(params.feed.pipeline.rows() +
                                                         warpgroup * params.kPlaces * kSubtileSide));
-  TileScheduler scheduler(params.schedule, blockIdx.x);
+  LocalTileScheduler scheduler(params.schedule, blockIdx.x);
   pdl_wait();
   do {
     WorkTile work = {};

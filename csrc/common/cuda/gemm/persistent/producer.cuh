@@ -65,7 +65,7 @@ class Producer {
 
   // It finds its first work tile while the cluster's barriers are made, and the kernel ahead ends.
   __device__ __forceinline__ void run(const TileSchedule& schedule) {
-    TileScheduler scheduler(schedule, tile_.worker());
+    LocalTileScheduler scheduler(schedule, tile_.worker());
     const int tile_rows = takes_a_ ? tile_.rows() : tile_.columns;
     const bool has_batches = takes_a_ ? p_.a.batch_stride : p_.b.batch_stride;
     uint32_t n = 0;
@@ -105,7 +105,7 @@ class Producer {
   };
 
   // The next work tile, with the block's own tile.
-  __device__ __forceinline__ WorkTile take(TileScheduler& scheduler) const {
+  __device__ __forceinline__ WorkTile take(LocalTileScheduler& scheduler) const {
     WorkTile work = {};
     scheduler.next(work);
     work.tile_m = work.tile_m * tile_.down + tile_.place_down();
@@ -142,7 +142,7 @@ class Producer {
 
   // A phase's parity tells a stage's state only to a warp that is at most one phase ahead.
   __device__ __forceinline__ void skip_tail() {
-    named_barrier_arrive(kTailMayLoad, kLoadingThreads);
+    named_barrier_sync(kTailMayLoad, kLoadingThreads);
     named_barrier_sync(kTailIsLoaded, kLoadingThreads);
     pipeline_.skip(uniform(shared_.tail_steps));
   }
@@ -169,7 +169,7 @@ template <class Tail>
 __device__ __forceinline__ void load_tails(const typename Tail::Problem& p, const Tile& tile,
                                            const TileSchedule& schedule, Shared& shared) {
   Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
-  TileScheduler scheduler(schedule, tile.worker());
+  LocalTileScheduler scheduler(schedule, tile.worker());
   await_operands<Tail>();
   for (WorkTile work; scheduler.next(work);) {
     const int rows = tile.down * tile.rows(), columns = tile.across * tile.columns;
@@ -187,7 +187,7 @@ __device__ __forceinline__ void load_tails(const typename Tail::Problem& p, cons
       return stage;
     });
     if (lane_index() == 0) shared.tail_steps = steps;
-    named_barrier_arrive(kTailIsLoaded, kLoadingThreads);
+    named_barrier_sync(kTailIsLoaded, kLoadingThreads);
   }
 }
 

@@ -9,8 +9,9 @@ from tilewright._runtime import modes
 from tilewright.ops.gemm.cuda.kernels import FP8, PREBUILT, TYPES, Kernel
 from tilewright.ops.gemm.cuda.problem import Problem
 
-_CLUSTER_SPLITS = range(1, 9)
-_MIN_STEPS_OF_A_PART = 4
+_MAX_SPLITS, _MIN_STEPS_OF_A_PART = 8, 4
+_MAX_INVARIANT_SPLITS, _MIN_INVARIANT_STEPS = 4, 16
+_COLUMNS_THAT_FILL_A_GPU = 4096
 _TURN = 4  # the steps that an overlap kernel takes at least
 # A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
 _SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
@@ -39,7 +40,7 @@ class Choice(NamedTuple):
     kernel: Kernel
     problem: Problem  # which may be the transposed one
     splits: int = 1
-    split_mode: str = "serial"
+    split_mode: str = "serial"  # one of GemmConfig's, or "local": one block takes all the runs
     own_tiling: Tiling | None = None  # a persistent kernel takes one at run time
 
     @property
@@ -68,10 +69,10 @@ def resident_clusters(blocks: int, num_sms: int) -> int:
     return max(int(num_sms * _SHARE_OF_SMS_IN_CLUSTERS_OF.get(blocks, 1)) // blocks, 1)
 
 
-def candidates(problem: Problem, num_sms: int) -> Iterator[Choice]:
+def candidates(problem: Problem, num_sms: int, splits: int | None = None) -> Iterator[Choice]:
     """The ways for a prebuilt tensor-core kernel to serve the problem that may be the fastest.
 
-    Without a split, all add a value's products in the same order, and so give the same bits.
+    With `splits`, only those that cut K into so many runs, which all give the same bits.
     """
     if not problem.suits_tensor_cores:
         return
@@ -81,18 +82,40 @@ def candidates(problem: Problem, num_sms: int) -> Iterator[Choice]:
         takes = side.operands, side.has_block_scales
         for kernel in PREBUILT:
             if (kernel.operands, kernel.has_block_scales) == takes and kernel.schedule != "simt":
-                yield from _variants(Choice(kernel, side), num_sms)
+                yield from _variants(Choice(kernel, side), num_sms, splits)
 
 
-def _variants(choice: Choice, num_sms: int) -> Iterator[Choice]:
-    schedule, p = choice.kernel.schedule, choice.problem
+def invariant_splits(p: Problem) -> int | None:
+    """The runs of K in batch-invariant mode, whatever M is. Integers add up exactly in any number.
+
+    A narrow N has too few tiles for a small batch, and each run costs a large one a little.
+    """
+    if p.accumulator == "i32":
+        return None
+    if not p.b.has_vector_rows:
+        return 1
+    steps = p.k * TYPES[p.b.type] // 128
+    return max(
+        min(
+            -(-_COLUMNS_THAT_FILL_A_GPU // p.n),
+            steps // _MIN_INVARIANT_STEPS,
+            _MAX_INVARIANT_SPLITS,
+        ),
+        1,
+    )
+
+
+def _variants(choice: Choice, num_sms: int, splits: int | None) -> Iterator[Choice]:
+    schedule, p, is_split = choice.kernel.schedule, choice.problem, splits not in (None, 1)
     if schedule == "persistent":
+        if splits and is_split:
+            choice = choice._replace(splits=splits, split_mode="local")
         yield from (choice._replace(own_tiling=tiling) for tiling in _tilings(p, num_sms))
     elif schedule != "swap_ab":
-        yield from [choice] * (schedule != "overlap" or _suits_overlap(choice))
+        yield from [choice] * (not is_split and (schedule != "overlap" or _suits_overlap(choice)))
     elif p.m <= p.n or p.has_block_scales:  # it streams b, the larger operand if it may choose
-        most = 1 if modes.batch_invariant else choice.steps // _MIN_STEPS_OF_A_PART
-        yield from (choice._replace(splits=n) for n in _CLUSTER_SPLITS if n == 1 or n <= most)
+        most = min(max(choice.steps // _MIN_STEPS_OF_A_PART, 1), _MAX_SPLITS)
+        yield from (choice._replace(splits=n) for n in ([splits] if splits else range(1, most + 1)))
 
 
 def _suits_overlap(choice: Choice) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from tilewright._runtime import binding
+from tilewright._runtime import binding, modes
 from tilewright._runtime.backend import (
     Declined,
     DoesNotFit,
@@ -19,10 +19,11 @@ from tilewright.ops.gemm import dtypes
 from tilewright.ops.gemm.calls import GemmCall, config_of
 from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.gemm.cuda import library, pinning, tuning
-from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.candidates import Choice, candidates, invariant_splits
 from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.kernels import simt
 from tilewright.ops.gemm.cuda.problem import NAMES, describe, widens_c
+from tilewright.ops.gemm.cuda.shortlist import shortlist
 
 _MAX_SIZE = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
 
@@ -45,9 +46,12 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
             raise ValueError("gemm: with block scales, config may only set a split")
         return bind(call, _split(pinning.resolve(config, problem, gpu), config))
 
-    choices = list(candidates(problem, gpu.num_sms))
     if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
-        choices = [_split(c, config) for c in choices if pinning.matches(config, c.kernel)]
+        whole = candidates(problem, gpu.num_sms, splits=1)
+        choices = [_split(c, config) for c in whole if pinning.matches(config, c.kernel)]
+    else:
+        splits = invariant_splits(problem) if modes.batch_invariant else None
+        choices = shortlist(problem, gpu, splits)
     if not choices and problem.has_block_scales and problem.k:
         raise Declined("it takes block scales with e4m3 rows of a and columns of b on 16 bytes")
     if not choices:

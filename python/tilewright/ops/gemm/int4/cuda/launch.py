@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tilewright._runtime import binding
+from tilewright._runtime import binding, modes
 from tilewright._runtime.backend import (
     Declined,
     DoesNotFit,
@@ -29,14 +29,17 @@ def gemm(call: Int4Call) -> Launch[Int4Call]:
         raise Declined(f"it takes sizes up to {_MAX_SIZE}, not {max(sizes)}")
     if call.records.data_ptr() % 16:
         raise Declined("it needs records that start on 16 bytes")
-    choices = list(tuning.candidates(*sizes, binding.count_sms(call.a.device)))
+    splits = tuning.invariant_splits(call.n, call.k) if modes.batch_invariant else None
+    choices = list(tuning.candidates(*sizes, binding.count_sms(call.a.device), splits))
     if not _tma_stores(call.out):
         choices = [choice for choice in choices if not choice.is_persistent]
     best = tuning.fastest(choices)
     try:
         return bind(call, best)
     except DoesNotFit:  # a MIG slice may hold only small clusters
-        return bind(call, tuning.fastest([choice for choice in choices if choice.splits == 1]))
+        if lone := [choice for choice in choices if choice.is_persistent or choice.splits == 1]:
+            return bind(call, tuning.fastest(lone))
+        raise
 
 
 def bind(call: Int4Call, choice: Choice) -> Launch[Int4Call]:

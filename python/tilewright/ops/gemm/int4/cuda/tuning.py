@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright._runtime import modes
 from tilewright.ops.gemm.cuda.candidates import resident_clusters
 from tilewright.ops.gemm.int4.layout import STEP
 
@@ -12,7 +11,7 @@ from tilewright.ops.gemm.int4.layout import STEP
 class Choice(NamedTuple):
     tokens: int
     columns: int
-    splits: int = 1  # of K, among the blocks of a cluster
+    splits: int = 1  # of K: among the blocks of a cluster, or in a persistent block's turn
     blocks_per_sm: int = 1  # which share its shared memory
     is_persistent: bool = False
     streams: bool = False  # stream-K
@@ -39,29 +38,37 @@ _SPLIT_TILES = (
 )
 _PERSISTENT_TILE = _Tile(128, 256, 1, 1220, 1220, 2010)
 _MAX_SPLITS = 8
+_COLUMNS_THAT_FILL_A_GPU, _MIN_INVARIANT_STEPS = 16384, 8
 # Nanoseconds:
-_PART_OF_A_SPLIT, _STREAM_K = 174, 14600
+_PART_OF_A_SPLIT, _HANDOVER, _STREAM_K = 174, 3300, 14600
 # A kernel that is this short leaves room for all of the next to start, if it can. Any other gains
 # more if no SM can take more than its share of the blocks.
 _SHORT = 12000
 
 
-def candidates(m: int, n: int, k: int, num_sms: int) -> Iterator[Choice]:
-    """With no split or stream-K, all tiles but the smallest add in the same order."""
+def candidates(m: int, n: int, k: int, num_sms: int, splits: int | None = None) -> Iterator[Choice]:
+    """With `splits`, only those that cut K into so many runs, and add each in the same order."""
     steps = -(-k // STEP)
-    most_splits = 1 if modes.batch_invariant else max(min(steps, _MAX_SPLITS), 1)
-    for tile in _SPLIT_TILES[modes.batch_invariant :]:
-        for splits in range(1, most_splits + 1):
-            yield _split(tile, _count(tile, m, n), steps, splits, num_sms)
+    for tile in _SPLIT_TILES[splits is not None :]:  # the smallest has an order of its own
+        for count in [splits] if splits else range(1, max(min(steps, _MAX_SPLITS), 1) + 1):
+            yield _split(tile, _count(tile, m, n), steps, count, num_sms)
 
-    tile = _PERSISTENT_TILE
-    waves, each = _count(tile, m, n) / num_sms, steps * tile.step + tile.ends
+    tile, runs = _PERSISTENT_TILE, splits or 1
+    waves = _count(tile, m, n) / num_sms
+    each = steps * tile.step + tile.ends + (runs - 1) * _HANDOVER
     whole = Choice(
-        tile.tokens, tile.columns, is_persistent=True, nanoseconds=math.ceil(waves) * each
+        tile.tokens, tile.columns, runs, is_persistent=True, nanoseconds=math.ceil(waves) * each
     )
     yield whole
-    if not modes.batch_invariant and waves > 1:
+    if splits is None and waves > 1:
         yield whole._replace(streams=True, nanoseconds=waves * each + _STREAM_K)
+
+
+def invariant_splits(n: int, k: int) -> int:
+    """The runs of K in batch-invariant mode, whatever M is."""
+    return max(
+        min(-(-_COLUMNS_THAT_FILL_A_GPU // n), k // STEP // _MIN_INVARIANT_STEPS, _MAX_SPLITS), 1
+    )
 
 
 def fastest(choices: list[Choice]) -> Choice:

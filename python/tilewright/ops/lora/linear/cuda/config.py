@@ -8,9 +8,10 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.ops.gemm.cuda import tuning
-from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.candidates import Choice
 from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.problem import Problem
+from tilewright.ops.gemm.cuda.shortlist import shortlist
 from tilewright.ops.lora.cuda import config
 from tilewright.ops.lora.cuda.launch import KernelLaunch, launch_of
 from tilewright.ops.lora.table import SPREAD_RUN, SPREAD_SLOTS
@@ -41,9 +42,8 @@ def choose(work: config.Work, problem: Problem, gpu: Gpu) -> Fused | None:
         fuse, fits = _expanding, _can_expand
     else:
         return None
-    num_sms = gpu.num_sms
-    choices = [c for c in candidates(problem, num_sms) if c.problem is problem and fits(c, num_sms)]
-    return fuse(work, tuning.fastest(choices, gpu), num_sms) if choices else None
+    choices = shortlist(problem, gpu, fits=fits)
+    return fuse(work, tuning.fastest(choices, gpu), gpu.num_sms) if choices else None
 
 
 def _is_light(work: config.Work, problem: Problem) -> bool:
@@ -59,7 +59,7 @@ def _is_light(work: config.Work, problem: Problem) -> bool:
 
 def _fits_beside_decode(choice: Choice, num_sms: int) -> bool:
     """An SM has room for one small block, and a large cluster waits long for its SMs."""
-    if choice.tiling.rows > 64 or choice.tiling.columns > 128:
+    if choice.problem.is_transposed or choice.tiling.rows > 64 or choice.tiling.columns > 128:
         return False
     if choice.kernel.schedule == "persistent":
         return choice.cluster <= 2
@@ -67,7 +67,8 @@ def _fits_beside_decode(choice: Choice, num_sms: int) -> bool:
 
 
 def _can_expand(choice: Choice, num_sms: int) -> bool:
-    return choice.kernel.schedule == "persistent" and choice.tiling.rows <= 128
+    is_upright = choice.kernel.schedule == "persistent" and not choice.problem.is_transposed
+    return is_upright and choice.tiling.rows <= 128
 
 
 def _adding(work: config.Work, choice: Choice, num_sms: int) -> Fused:
