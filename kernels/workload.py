@@ -88,6 +88,10 @@ class Workload:
 Benchmarks = dict[str, Callable[[torch.device], Workload]]
 
 
+# From one token of a decode to a long prefill. The odd counts fill no tile.
+TOKENS = (1, 7, 33, 128, 512, 2049, 8191, 32768)
+
+
 def point(series: str, tokens: int) -> str:
     """The name of a sweep's case. The cases of a series differ in their tokens alone."""
     return f"{series}/t{tokens}"

@@ -55,7 +55,7 @@ _FP16_POOL = KdaCase(
 )
 
 
-def _decoding(case: KdaCase, batch: int, tokens: int) -> KdaCase:
+def decoding(case: KdaCase, batch: int, tokens: int) -> KdaCase:
     return replace(case, lengths=(tokens,) * batch, packed=False, decode=True)
 
 
@@ -68,20 +68,20 @@ PATHS = {
     "fp16": _FP16_POOL,
     "k21_v37_fp32": KdaCase((66,), heads=2, key_dim=21, value_dim=37, dtype=_FP32, **RAW),
     "k256_v8": replace(_ENGINE, lengths=(66,), key_dim=256, value_dim=8),
-    "decode": _decoding(KdaCase(state_dtype=_BF16), 2, 1),
-    "decode_engine": _decoding(_ENGINE, 3, 1),
-    "decode_fp16": _decoding(_FP16_POOL, 2, 3),
-    "decode_k21_v37": _decoding(KdaCase(heads=2, key_dim=21, value_dim=37, **RAW), 1, 2),
+    "decode": decoding(KdaCase(state_dtype=_BF16), 2, 1),
+    "decode_engine": decoding(_ENGINE, 3, 1),
+    "decode_fp16": decoding(_FP16_POOL, 2, 3),
+    "decode_k21_v37": decoding(KdaCase(heads=2, key_dim=21, value_dim=37, **RAW), 1, 2),
 }
 
 
-def _expected(inputs: Inputs, dtype: torch.dtype = torch.float64) -> Outputs:
-    return kda_reference.kda(**cases.for_reference(inputs), dtype=dtype)
+def _expected(inputs: Inputs) -> Outputs:
+    return kda_reference.kda(**cases.for_reference(inputs), rule=kda_reference.chunk_by_chunk)
 
 
 def _plain(inputs: Inputs) -> Step:
     """The oracle's own operations, in fp32. It goes token by token, in a prefill too."""
-    return partial(_expected, inputs, _FP32)
+    return partial(kda_reference.kda, **cases.for_reference(inputs), dtype=_FP32)
 
 
 def workload(case: KdaCase, device: torch.device) -> Workload:
@@ -98,15 +98,15 @@ def workload(case: KdaCase, device: torch.device) -> Workload:
     )
 
 
-_KIMI = replace(_ENGINE, heads=32, state="given")
+KIMI = replace(_ENGINE, heads=32, state="given")
 _MIXED = (7001, 4099, 2500, 1500, 777, 300, 130, 64, 12, 1)
 
 BENCHMARK_CASES = {
-    "kda_prefill_1x8192_h32": replace(_KIMI, lengths=(8192,)),
-    "kda_prefill_1x8192_h32_unbounded": replace(_KIMI, lengths=(8192,), lower_bound=None),
-    "kda_prefill_mixed_16384_h32": replace(_KIMI, lengths=_MIXED),
-    "kda_decode_b1_h32": _decoding(_KIMI, 1, 1),
-    "kda_decode_b16_h32": _decoding(_KIMI, 16, 1),
-    "kda_decode_b128_h32": _decoding(_KIMI, 128, 1),
+    "kda_prefill_1x8192_h32": replace(KIMI, lengths=(8192,)),
+    "kda_prefill_1x8192_h32_unbounded": replace(KIMI, lengths=(8192,), lower_bound=None),
+    "kda_prefill_mixed_16384_h32": replace(KIMI, lengths=_MIXED),
+    "kda_decode_b1_h32": decoding(KIMI, 1, 1),
+    "kda_decode_b16_h32": decoding(KIMI, 16, 1),
+    "kda_decode_b128_h32": decoding(KIMI, 128, 1),
 }
 BENCHMARKS: Benchmarks = {name: partial(workload, case) for name, case in BENCHMARK_CASES.items()}

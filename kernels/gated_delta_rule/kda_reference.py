@@ -21,11 +21,37 @@ def token_by_token(
     return o, state
 
 
+def chunk_by_chunk(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, size: int = 50
+) -> tuple[Tensor, Tensor]:
+    """The same function, fast enough for long sequences."""
+    o = torch.empty_like(v)
+    for start in range(0, v.shape[-2], size):
+        rows = slice(start, start + size)
+        queries, keys, values, gates, betas = (
+            x[..., rows, :] for x in (q, k, v, g, beta[..., None])
+        )
+        sums = gates.cumsum(-2)
+        since_start, between = sums.exp(), sums[..., :, None, :] - sums[..., None, :, :]
+        seen = keys[..., None, :, :] * between.clamp_max(0).exp()  # each key, from each token
+        written = torch.linalg.solve_triangular(
+            betas * (seen @ keys[..., None])[..., 0],
+            betas * (values - since_start * keys @ state),
+            upper=False,
+            unitriangular=True,
+        )
+        within = (seen @ queries[..., None])[..., 0].tril()
+        o[..., rows, :] = since_start * queries @ state + within @ written
+        state = since_start[..., -1, :, None] * state + seen[..., -1, :, :].mT @ written
+    return o, state
+
+
 def kda(
     g: Tensor,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     lower_bound: float | None = None,
+    rule: reference.Rule = token_by_token,
     **others: Any,
 ) -> tuple[Tensor, Tensor]:
     """The outputs and the final states. `others` are as in `reference.gated_delta_rule`."""
@@ -36,4 +62,4 @@ def kda(
             g = -rate * raw.logaddexp(torch.zeros_like(raw))
         else:
             g = lower_bound / (1 + (-rate * raw).exp())
-    return reference.gated_delta_rule(g=g, rule=token_by_token, **others)
+    return reference.gated_delta_rule(g=g, rule=rule, **others)

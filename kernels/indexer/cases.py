@@ -84,9 +84,9 @@ def _dequantised_error(got: Outputs, expected: Outputs) -> float:
     return relative_error(values(got), values(expected))
 
 
-def prolog_fp8_workload(engine: str, tokens: int, device: torch.device) -> Workload:
+def prolog_fp8_workload(engine: str, model: Case, tokens: int, device: torch.device) -> Workload:
     """With the table, the scales and the Hadamard product of that engine."""
-    sizes = replace(DEEPSEEK, tokens=tokens, page=64, blocks=1024, hadamard="real")
+    sizes = replace(model, tokens=tokens, page=64, blocks=1024, hadamard="real")
     case = fp8_format.Case(sizes)
     if engine == "vllm":
         sizes = replace(sizes, hadamard=None)
@@ -168,7 +168,7 @@ _SERVED = {
 BENCHMARKS: Benchmarks = {
     **{f"prolog_t{tokens}": partial(_prolog, tokens) for tokens in _PROLOG_TOKENS},
     **{
-        f"prolog_fp8_{engine}_t{tokens}": partial(prolog_fp8_workload, engine, tokens)
+        f"prolog_fp8_{engine}_t{tokens}": partial(prolog_fp8_workload, engine, DEEPSEEK, tokens)
         for engine in ("sglang", "vllm")
         for tokens in _PROLOG_TOKENS
     },

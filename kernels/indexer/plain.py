@@ -41,14 +41,17 @@ def prolog(inputs: Inputs) -> Written:
 
 
 def prolog_fp8(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-    """For calls with no padding, e4m3 operands in whole blocks, and halves that are rotated."""
+    """For calls with no padding, and e4m3 operands in whole blocks."""
     x, w, slots, cache = inputs["x"], inputs["w"], inputs["slots"], inputs["k_cache"]
     cos, sin = (inputs[name][inputs["positions"], None] for name in ("cos", "sin"))
     heads, head_dim, half, page = w.w_proj.shape[1], w.wk.shape[1], cos.shape[-1], cache.shape[1]
 
     def encode(values: Tensor, hadamard: Tensor | None) -> tuple[Tensor, Tensor]:
-        first, second, rest = values.float().tensor_split([half, 2 * half], dim=-1)
-        values = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        rotated, rest = values.float().tensor_split([2 * half], dim=-1)
+        shape, axis = ((2, half), -2) if inputs["is_neox"] else ((half, 2), -1)
+        first, second = rotated.unflatten(-1, shape).unbind(axis)
+        rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+        values = torch.cat([rotated.flatten(-2), rest], dim=-1)
         values = values if hadamard is None else (values.bfloat16() @ hadamard).float()
         scale = values.abs().amax(-1, keepdim=True).clamp_min(1e-4) / 448
         scale = scale.log2().ceil().exp2() if inputs["power_of_two"] else scale

@@ -220,7 +220,7 @@ def workload(model: Model, rank: int, batch: Batch, device: torch.device) -> Wor
     )
 
 
-def _even(sequences: int, length: int, adapters: int) -> Batch:
+def even_batch(sequences: int, length: int, adapters: int) -> Batch:
     """With every adapter equally busy."""
     shuffled = torch.randperm(sequences, generator=torch.Generator().manual_seed(0))
     return Batch((shuffled % adapters).repeat_interleave(length), adapters, prefill=length > 1)
@@ -228,13 +228,13 @@ def _even(sequences: int, length: int, adapters: int) -> Batch:
 
 # The rank and the batch of each benchmark.
 BATCHES = {
-    "decode_t1_l1_r16": (16, _even(1, 1, 1)),
-    "decode_t32_l8_r16": (16, _even(32, 1, 8)),
-    "decode_t32_l32_r16": (16, _even(32, 1, 32)),
-    "decode_t128_l8_r64": (64, _even(128, 1, 8)),
-    "decode_t256_l32_r32": (32, _even(256, 1, 32)),
-    "prefill_t2048_l8_r16": (16, _even(16, 128, 8)),
-    "prefill_t8192_l8_r64": (64, _even(16, 512, 8)),
+    "decode_t1_l1_r16": (16, even_batch(1, 1, 1)),
+    "decode_t32_l8_r16": (16, even_batch(32, 1, 8)),
+    "decode_t32_l32_r16": (16, even_batch(32, 1, 32)),
+    "decode_t128_l8_r64": (64, even_batch(128, 1, 8)),
+    "decode_t256_l32_r32": (32, even_batch(256, 1, 32)),
+    "prefill_t2048_l8_r16": (16, even_batch(16, 128, 8)),
+    "prefill_t8192_l8_r64": (64, even_batch(16, 512, 8)),
 }
 BENCHMARKS: Benchmarks = {
     name: partial(workload, LLAMA_3_8B, *batch) for name, batch in BATCHES.items()

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from kernels.lora import cases, moe_reference, reference
+from kernels.lora.cases import Batch
+from kernels.models import QWEN_3_30B, Experts
 from kernels.workload import Benchmarks, Step, Workload
 
 
@@ -60,30 +62,43 @@ def error_bound(dense: dict[str, Any], exact: Tensor, offset: int) -> Tensor:
     return cases.rounding_error(exact, cases.expand_error(hidden, error, *rest), dtype)
 
 
-def workload(gate_up: Case, length: int, device: torch.device) -> Workload:
-    """A layer's sort and both of its projections, for requests of `length` tokens."""
-    tokens, top_k, adapters, experts, rank, k, (width, _), *_ = gate_up
+class Layer(NamedTuple):
+    """A benchmark's inputs."""
+
+    case: Case  # of the first projection
+    ids: Tensor
+    topk_ids: Tensor
+    prefill: bool
+    projections: list[dict[str, Any]]
+
+
+def workload(model: Experts, rank: int, batch: Batch, device: torch.device) -> Workload:
+    """A layer's sort and both of its projections. Every token has an adapter."""
+    (k, width, experts, top_k), tokens, adapters = model, len(batch.ids), batch.slots
+    gate_up = Case(tokens, top_k, adapters, experts, rank, k, (width, width))
     down = gate_up._replace(k=width, widths=(k,), per_pair=True)
-    ids = (torch.randperm(tokens // length, device=device) % adapters).repeat_interleave(length)
+    ids = batch.ids.to(device, torch.int32)
     topk_ids, topk_weights = random_routes(tokens, top_k, experts, device)
     groups = ids[:, None] * experts + topk_ids
 
-    def inputs() -> list[dict[str, Any]]:
+    def inputs() -> Layer:
         weighted = random_operands(down, device) | {"topk_weights": topk_weights}
-        return [random_operands(gate_up, device), weighted]
+        return Layer(
+            gate_up, ids, topk_ids, batch.prefill, [random_operands(gate_up, device), weighted]
+        )
 
-    def ours(tilewright: ModuleType, layer: list[dict[str, Any]], backend: str | None) -> Step:
+    def ours(tilewright: ModuleType, layer: Layer, backend: str | None) -> Step:
         plan = tilewright.MoeLoraPlan(adapters, experts, tokens, top_k, device)
 
         def step() -> list[Tensor]:
             plan.update(ids, topk_ids, backend=backend)
-            for projection in layer:
+            for projection in layer.projections:
                 tilewright.lora_moe_apply(**projection, plan=plan, backend=backend)
-            return [projection["y"] for projection in layer]
+            return [projection["y"] for projection in layer.projections]
 
         return step
 
-    def plain(layer: list[dict[str, Any]]) -> Step:
+    def plain(layer: Layer) -> Step:
         members = {
             divmod(g, experts): (groups == g).nonzero().unbind(1) for g in groups.unique().tolist()
         }
@@ -103,11 +118,12 @@ def workload(gate_up: Case, length: int, device: torch.device) -> Workload:
                 y[pairs] += torch.cat(parts, dim=1)
             return y
 
-        return lambda: [project(**projection) for projection in layer]
+        return lambda: [project(**projection) for projection in layer.projections]
 
-    def expected(layer: list[dict[str, Any]]) -> list[Tensor]:
-        dense = (moe_reference.as_dense(**one, groups=groups, experts=experts) for one in layer)
-        return [moe_reference.apply(one).unflatten(0, groups.shape) for one in dense]
+    def expected(layer: Layer) -> list[Tensor]:
+        dense = partial(moe_reference.as_dense, groups=groups, experts=experts)
+        updated = (moe_reference.apply(dense(**one)) for one in layer.projections)
+        return [y.unflatten(0, groups.shape) for y in updated]
 
     weights = 3 * rank * (k + width)  # of a group
     rows = tokens * k + groups.numel() * (5 * width + 2 * k)
@@ -123,10 +139,9 @@ def workload(gate_up: Case, length: int, device: torch.device) -> Workload:
     )
 
 
-# Qwen3-30B-A3B.
 BENCHMARKS: Benchmarks = {
     f"moe_t{tokens}_l{adapters}_r{rank}": partial(
-        workload, Case(tokens, 8, adapters, 128, rank, 2048, (768, 768)), length
+        workload, QWEN_3_30B, rank, cases.even_batch(tokens // length, length, adapters)
     )
     for tokens, length, adapters, rank in [
         (1, 1, 1, 16),

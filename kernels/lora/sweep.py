@@ -1,17 +1,21 @@
-"""Multi-LoRA's sweep: a layer of each model, at two ranks, on seven kinds of batch."""
+"""Multi-LoRA's sweep: a layer of each model, at two ranks, on seven kinds of batch.
+
+Fewer of those come with the layer's own GEMMs, and on experts.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernels import models
-from kernels.lora.cases import Batch, workload
-from kernels.workload import Benchmarks, Workload, point
+from kernels.lora import cases, linear_cases, moe_cases
+from kernels.lora.cases import Batch
+from kernels.workload import TOKENS, Benchmarks, Workload, point
 
-_MODELS = {"llama3_8b": models.LLAMA_3_8B, **models.SWEPT}
 _TOKENS = (1, 7, 33, 64, 257, 512, 2049, 8191, 32768)
 _MAX_IN_DECODE = 512  # an engine would run more tokens than this as a prefill
 _MAX_BESIDE_PREFILL = 64
@@ -67,12 +71,42 @@ BATCHES: dict[str, Callable[[int], Batch]] = {
 }
 
 
-def _layer(model: str, rank: int, batch: str, tokens: int, device: torch.device) -> Workload:
-    return workload(_MODELS[model], rank, BATCHES[batch](tokens), device)
+def _layer(
+    workload: Callable[..., Workload],
+    model: Any,
+    rank: int,
+    batch: str,
+    tokens: int,
+    device: torch.device,
+) -> Workload:
+    return workload(model, rank, BATCHES[batch](tokens), device)
 
+
+_UPDATES = {
+    f"{name}_r{rank}_{batch}": (cases.workload, model, rank, batch)
+    for (name, model), rank, batch in product(models.DENSE.items(), (16, 64), BATCHES)
+    if rank == 64 or batch != "mixed_ranks"
+}
+_LINEAR = {
+    f"linear_{name}_r{rank}_{batch}": (linear_cases.workload, models.DENSE[name], rank, batch)
+    for name in ("llama3_8b", "llama3_70b_tp8", "qwen3_0.6b")
+    for rank, batch in ((16, "even8"), (64, "zipf"))
+}
+_MOE = {
+    f"moe_{name}_r{rank}_even8": (moe_cases.workload, models.EXPERTS[name], rank, "even8")
+    for name, rank in (
+        ("qwen3_30b_tp1", 16),
+        ("qwen3_30b_tp1", 64),
+        ("qwen3_30b_tp8", 16),
+        ("qwen3_235b_tp4", 32),
+        ("qwen3_235b_tp8", 16),
+        ("dsv3_tp8", 16),
+    )
+}
 
 SWEEP: Benchmarks = {
-    point(f"{model}_r{rank}_{batch}", tokens): partial(_layer, model, rank, batch, tokens)
-    for model, rank, batch, tokens in product(_MODELS, (16, 64), BATCHES, _TOKENS)
-    if rank == 64 or batch != "mixed_ranks"
+    point(name, tokens): partial(_layer, *layer, tokens)
+    for series, counts in ((_UPDATES, _TOKENS), (_LINEAR | _MOE, TOKENS))
+    for name, layer in series.items()
+    for tokens in counts
 }

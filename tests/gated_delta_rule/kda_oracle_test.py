@@ -28,6 +28,13 @@ def test_with_equal_channels_the_oracle_is_the_delta_rules(device):
     torch.testing.assert_close(kda_reference.kda(**inputs | {"g": g}), expected)
 
 
+@pytest.mark.parametrize("path", ["plain", "engine", "decode_fp16"])
+def test_the_oracle_in_chunks_is_the_definition(path, device):
+    inputs = for_reference(make(path, device))
+    in_chunks = kda_reference.kda(**inputs, rule=kda_reference.chunk_by_chunk)
+    torch.testing.assert_close(in_chunks, kda_reference.kda(**inputs))
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path(backend, device, path):

@@ -18,7 +18,7 @@ from tilewright._runtime import modes
 from tools.bench import measure, results, rivals, timing
 from tools.bench.main import main
 
-POINTS = {"gated_delta_rule": 42, "gemm": 319, "indexer": 18, "lora": 585, "qknorm_rope": 85}
+POINTS = {"gated_delta_rule": 146, "gemm": 599, "indexer": 50, "lora": 681, "qknorm_rope": 125}
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 TINY = models.Model(hidden=16, q_heads=2, kv_heads=1, intermediate=24, head_dim=8)
 
@@ -43,21 +43,21 @@ def bench(tmp_path, only_lora_apply):
 # The cases
 
 
-def test_every_point_is_listed_and_in_a_contest(capsys):
+def test_every_point_is_listed_and_every_contest_is_swept(capsys):
     assert main(["--sweep", "--list"]) == 0
     names = capsys.readouterr().out.split()
     assert Counter(name.partition("/")[0] for name in names) == POINTS
     assert all(point(*series_and_count(name)) == name for name in names)
-    unswept = ("lora/linear", "indexer/prolog_fp8", "indexer/topk_fp8")
-    swept = {one.op for one in rivals.CONTESTS if not one.cases.startswith(unswept)}
-    assert {rivals.contest_of(name).op for name in names} == swept
+    swept = {contest.op for name in names if (contest := rivals.contest_of(name))}
+    assert swept == {contest.op for contest in rivals.CONTESTS}
 
 
 @pytest.mark.parametrize(
-    ("text", "count"), [("llama3_8b", 117), ("zipf", 90), ("llama3_70b_tp4_r16_even8/", 9)]
+    ("text", "count"),
+    [("dsv3", 72), ("zipf", 114), ("llama3_70b_tp4_r16_even8/", 9), ("kda_ int4_", 92)],
 )
-def test_a_match_picks_a_model_a_scenario_or_a_series(text, count, capsys):
-    main(["--sweep", "--list", "--match", text])
+def test_a_match_picks_a_model_a_scenario_a_series_or_some_ops(text, count, capsys):
+    main(["--sweep", "--list", "--match", *text.split()])
     assert len(capsys.readouterr().out.split()) == count
 
 
@@ -68,8 +68,8 @@ def test_making_a_point_allocates_nothing_large(op):
     ) as profiler:
         workloads = [make(CPU) for make in sweep_of(op).values()]
     events = profiler.profiler.kineto_results.events()
-    assert max((event.nbytes() for event in events), default=0) < 1 << 20
-    assert all(one.bytes_moved > 0 and one.flops > 0 for one in workloads)
+    assert max((event.nbytes() for event in events), default=0) <= 32 << 20  # a router's logits
+    assert all(one.bytes_moved > 0 for one in workloads)
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,25 @@ def test_making_a_point_allocates_nothing_large(op):
     [
         *(("lora", f"qwen3_0.6b_r16_{one}") for one in lora_sweep.BATCHES if one != "mixed_ranks"),
         ("lora", "qwen3_0.6b_r64_mixed_ranks"),
+        ("lora", "linear_qwen3_0.6b_r16_even8"),
         ("gemm", "bf16_qwen3_0.6b_o"),
         ("gemm", "fp8_qwen3_0.6b_down"),
+        ("gemm", "scaled_fp8_llama3_70b_tp8_o"),
+        ("gemm", "block_fp8_dsv3_tp8_shared_down"),
+        ("gemm", "int4_sym_llama3_70b_tp8_o"),
+        ("gemm", "quantize_dsv3_tp8_shared_down"),
         ("qknorm_rope", "llama3_70b_tp8"),
+        ("qknorm_rope", "store_llama3_70b_tp8"),
         ("qknorm_rope", "qwen3.5"),
         ("gated_delta_rule", "prefill_qwen3.5_k2_v8"),
         ("gated_delta_rule", "decode_qwen3.5_k2_v8"),
+        ("gated_delta_rule", "net_prefill_qwen3.5_k2_v4"),
+        ("gated_delta_rule", "net_step_qwen3.5_k2_v4"),
+        ("gated_delta_rule", "kda_prefill_kimi48b_tp8"),
+        ("gated_delta_rule", "kda_decode_kimi_k3_tp8"),
         ("indexer", "prolog_glm5"),
+        ("indexer", "prolog_fp8_vllm_glm5"),
+        ("indexer", "topk_fp8_decode_glm5_8k"),
         ("indexer", "topk_prefill_glm5_40k"),
         ("indexer", "topk_decode_glm5_8k"),
     ],

@@ -13,8 +13,8 @@ from matplotlib.colors import to_hex
 from kernels.gated_delta_rule import kda_cases
 from kernels.gemm import cases as gemm_cases
 from kernels.indexer import cases as indexer_cases
-from kernels.lora import cases, linear_cases
-from kernels.models import Model
+from kernels.lora import cases, linear_cases, moe_cases
+from kernels.models import Experts, Model
 from kernels.workload import Workload
 from tools.bench import chart, measure, report, results, rivals, timing
 from tools.bench.floor import Floor
@@ -80,6 +80,15 @@ def test_a_kda_case_and_its_plain_form_agree_with_the_oracle(name, bench, monkey
     status, (row,) = bench("gated_delta_rule", "--match", name)
     assert (status, row["right"], row["failures"]) == (0, True, {})
     assert row["plain"]["error"] < 5e-5
+
+
+def test_adapters_on_experts_and_their_plain_form_agree_with_the_oracle(bench, monkeypatch):
+    model = Experts(hidden=32, inner=48, count=6, top_k=2).shard(2)
+    workload = partial(moe_cases.workload, model, 8, cases.even_batch(3, 2, 2))
+    monkeypatch.setattr(moe_cases, "BENCHMARKS", {"moe_tiny": workload})
+    status, (row,) = bench("lora", "--match", "moe")
+    assert (status, row["right"], row["failures"]) == (0, True, {})
+    assert row["plain"]["error"] < 5e-3
 
 
 def test_a_layer_with_its_adapters_and_its_plain_form_agree_with_the_oracle(bench, monkeypatch):
@@ -316,10 +325,10 @@ def test_the_indexers_formulas_trace_whole_and_are_right(bench, monkeypatch):
 
 def test_the_fp8_prologs_formulas_are_right(bench, monkeypatch):
     small = replace(indexer_cases.DEEPSEEK, hidden=128, rank=256, heads=2)
-    monkeypatch.setattr(indexer_cases, "DEEPSEEK", small)
-    names = ("prolog_fp8_sglang_t8", "prolog_fp8_vllm_t8")
-    monkeypatch.setattr(
-        indexer_cases, "BENCHMARKS", {n: indexer_cases.BENCHMARKS[n] for n in names}
-    )
+    workloads = {
+        engine: partial(indexer_cases.prolog_fp8_workload, engine, small, 8)
+        for engine in ("sglang", "vllm")
+    }
+    monkeypatch.setattr(indexer_cases, "BENCHMARKS", workloads)
     _, rows = bench("indexer", "--backend", "torch")
     assert [row["failures"] for row in rows] == [{}] * 2

@@ -36,10 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"{op}/{name}": make
         for op in args.ops or _ops()
         for name, make in _benchmarks(op, args.sweep).items()
-        if args.match in name and not any(text in name for text in args.skip)
+        if any(text in name for text in args.match) and not any(text in name for text in args.skip)
     }
     if not cases:
-        parser.error(f"no case has {args.match!r} in its name and is not skipped; see --list")
+        texts = " or ".join(map(repr, args.match))
+        parser.error(f"no case has {texts} in its name and is not skipped; see --list")
     if args.list:
         print(*cases, sep="\n")
         return 0
@@ -139,7 +140,9 @@ def _parser() -> argparse.ArgumentParser:
     add("ops", nargs="*", help=f"any of {', '.join(_ops())}; default: all")
     add("--sweep", action="store_true", help="take the ops' sweeps in place of their named cases")
     add("--invariant", action="store_true", help="time ours in batch-invariant mode too")
-    add("--match", default="", help="only the cases with this in their name")
+    add(
+        "--match", nargs="+", default=[""], metavar="TEXT", help="only cases with one in their name"
+    )
     add("--skip", nargs="+", default=[], metavar="TEXT", help="no case with this in its name")
     add("--list", action="store_true", help="name the cases and stop")
     add("--rivals", nargs="*", choices=rivals.LIBRARIES, help="default: all that are installed")
