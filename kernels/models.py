@@ -34,15 +34,15 @@ class Model(NamedTuple):
         }
 
 
-class Experts(NamedTuple):
+class Moe(NamedTuple):
     """A layer's routed experts."""
 
     hidden: int
     inner: int
-    count: int
+    experts: int
     top_k: int = 8
 
-    def shard(self, ways: int) -> "Experts":
+    def shard(self, ways: int) -> "Moe":
         """One GPU's part under tensor parallelism."""
         return self._replace(inner=self.inner // ways)
 
@@ -57,9 +57,9 @@ class Experts(NamedTuple):
 LLAMA_3_8B = Model(hidden=4096, q_heads=32, kv_heads=8, intermediate=14336)
 LLAMA_3_70B = Model(hidden=8192, q_heads=64, kv_heads=8, intermediate=28672)
 QWEN_3_5_4B = Model(hidden=2560, q_heads=16, kv_heads=4, intermediate=9216, head_dim=256)
-QWEN_3_30B = Experts(hidden=2048, inner=768, count=128)
-QWEN_3_235B = Experts(hidden=4096, inner=1536, count=128)
-DEEPSEEK_V3 = Experts(hidden=7168, inner=2048, count=256)
+QWEN_3_30B = Moe(hidden=2048, inner=768, experts=128)
+QWEN_3_235B = Moe(hidden=4096, inner=1536, experts=128)
+DEEPSEEK_V3 = Moe(hidden=7168, inner=2048, experts=256)
 
 # What the sweeps of several families share, by the names that their cases carry.
 SWEPT = {
@@ -67,7 +67,7 @@ SWEPT = {
     "qwen3_0.6b": Model(hidden=1024, q_heads=16, kv_heads=8, intermediate=3072),
 }
 DENSE = {"llama3_8b": LLAMA_3_8B, **SWEPT}
-EXPERTS = {
+MOE = {
     f"{name}_tp{ways}": model.shard(ways)
     for name, model in {
         "qwen3_30b": QWEN_3_30B,

@@ -21,7 +21,9 @@ _NET_PHASES = {
     "step": {batch: net_cases.Case((1,) * batch, decay=1.0) for batch in _BATCHES},
 }
 _KIMI = {
-    f"{name}_tp{ways}": replace(kda_cases.KIMI, heads=heads // ways, lower_bound=bound)
+    f"{name}_tp{ways}" + "_unbounded" * (bound is None): replace(
+        kda_cases.KIMI, heads=heads // ways, lower_bound=bound
+    )
     for name, heads, bound, shards in (("kimi48b", 32, None, (1, 8)), ("kimi_k3", 96, -5.0, (4, 8)))
     for ways in shards
 }

@@ -157,10 +157,8 @@ def library_product(inputs: Inputs) -> Callable[[], Tensor]:
     """The one call of torch's that serves each type of operand. On a GPU, that is cuBLAS."""
     a, b = inputs["a"], inputs["b"]
     if a.dtype == E4M3:
-        scale_a = scale_b = torch.ones((), device=a.device)
-        if inputs["scale_a"] is not None and inputs["scale_a"].shape[1:] > (1,):  # block scales
-            scale_a, scale_b = inputs["scale_a"], inputs["scale_b"]
-        return partial(torch._scaled_mm, a, b, scale_a, scale_b, out_dtype=inputs["out_dtype"])
+        one = torch.ones((), device=a.device)
+        return partial(torch._scaled_mm, a, b, one, one, out_dtype=inputs["out_dtype"])
     return partial(torch._int_mm, a, b) if a.dtype == INT8 else lambda: a @ b.to(a.dtype)
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from kernels.gemm import grouped_reference
 from kernels.gemm.cases import BF16, E4M3, FP32, NAMES, Draw, Inputs, real_values
-from kernels.workload import Benchmarks, Step, Workload
+from kernels.workload import Benchmarks, Outputs, Step, Workload, relative_error
 
 BLOCK = 128
+TOP_K = 8  # of the benchmarks
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,15 @@ def _plain(inputs: Inputs) -> Step:
     return step
 
 
+def _error(got: Outputs, expected: Outputs) -> float:
+    """A rival that pads the groups returns a view of each."""
+    return relative_error(got if isinstance(got, Tensor) else torch.cat(list(got)), expected)
+
+
 def workload(
     tokens: int, experts: int, n: int, k: int, dtype: torch.dtype, device: torch.device
 ) -> Workload:
-    loads = uneven_loads(tokens, experts, 8)
+    loads = uneven_loads(tokens, experts, TOP_K)
     rows, active = sum(loads), sum(load > 0 for load in loads)
     return Workload(
         bytes_moved=(rows + active * n) * k * dtype.itemsize + 2 * rows * n,
@@ -93,6 +99,7 @@ def workload(
         ),
         plain=_plain,
         expected=grouped_reference.exact,
+        error=_error,
         tolerance=8e-3,
         dtype=dtype,
     )

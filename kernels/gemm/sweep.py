@@ -16,7 +16,7 @@ _MAX_PRODUCTS = 1.2e12
 
 
 def _weights(
-    named: dict[str, models.Model] | dict[str, models.Experts],
+    named: dict[str, models.Model] | dict[str, models.Moe],
 ) -> dict[str, tuple[int, int]]:
     """N and K of each projection."""
     return {
@@ -27,7 +27,7 @@ def _weights(
 
 
 _PLAIN = [*_weights(models.SWEPT).items()]
-_DENSE, _OF_EXPERTS = _weights(models.DENSE), _weights(models.EXPERTS)
+_DENSE, _OF_EXPERTS = _weights(models.DENSE), _weights(models.MOE)
 _QUANTISED = {
     name: _DENSE[name]
     for name in (
@@ -63,8 +63,8 @@ _EXPERTS = (
 
 
 def _experts(name: str, tokens: int, fp8: bool) -> experts_cases.Case:
-    model = models.EXPERTS[name]
-    return experts_cases.Case(tokens, model.count, model.top_k, model.hidden, model.inner, fp8)
+    model = models.MOE[name]
+    return experts_cases.Case(tokens, model.experts, model.top_k, model.hidden, model.inner, fp8)
 
 
 SWEEP: Benchmarks = {
@@ -101,7 +101,7 @@ SWEEP: Benchmarks = {
         point(f"grouped_{NAMES[dtype]}_{name}_{side}", tokens): partial(
             grouped_cases.workload,
             tokens,
-            models.EXPERTS[name].count,
+            models.MOE[name].experts,
             *_OF_EXPERTS[f"{name}_{side}"],
             dtype,
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernels.lora import cases, moe_reference, reference
 from kernels.lora.cases import Batch
-from kernels.models import QWEN_3_30B, Experts
+from kernels.models import QWEN_3_30B, Moe
 from kernels.workload import Benchmarks, Step, Workload
 
 
@@ -72,7 +72,7 @@ class Layer(NamedTuple):
     projections: list[dict[str, Any]]
 
 
-def workload(model: Experts, rank: int, batch: Batch, device: torch.device) -> Workload:
+def workload(model: Moe, rank: int, batch: Batch, device: torch.device) -> Workload:
     """A layer's sort and both of its projections. Every token has an adapter."""
     (k, width, experts, top_k), tokens, adapters = model, len(batch.ids), batch.slots
     gate_up = Case(tokens, top_k, adapters, experts, rank, k, (width, width))

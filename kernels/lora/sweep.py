@@ -93,7 +93,7 @@ _LINEAR = {
     for rank, batch in ((16, "even8"), (64, "zipf"))
 }
 _MOE = {
-    f"moe_{name}_r{rank}_even8": (moe_cases.workload, models.EXPERTS[name], rank, "even8")
+    f"moe_{name}_r{rank}_even8": (moe_cases.workload, models.MOE[name], rank, "even8")
     for name, rank in (
         ("qwen3_30b_tp1", 16),
         ("qwen3_30b_tp1", 64),
@@ -105,8 +105,8 @@ _MOE = {
 }
 
 SWEEP: Benchmarks = {
-    point(name, tokens): partial(_layer, *layer, tokens)
+    point(name, tokens): partial(_layer, workload, model, rank, batch, tokens)
     for series, counts in ((_UPDATES, _TOKENS), (_LINEAR | _MOE, TOKENS))
-    for name, layer in series.items()
+    for name, (workload, model, rank, batch) in series.items()
     for tokens in counts
 }

@@ -91,7 +91,7 @@ def test_making_a_point_allocates_nothing_large(op):
         ("gated_delta_rule", "decode_qwen3.5_k2_v8"),
         ("gated_delta_rule", "net_prefill_qwen3.5_k2_v4"),
         ("gated_delta_rule", "net_step_qwen3.5_k2_v4"),
-        ("gated_delta_rule", "kda_prefill_kimi48b_tp8"),
+        ("gated_delta_rule", "kda_prefill_kimi48b_tp8_unbounded"),
         ("gated_delta_rule", "kda_decode_kimi_k3_tp8"),
         ("indexer", "prolog_glm5"),
         ("indexer", "prolog_fp8_vllm_glm5"),

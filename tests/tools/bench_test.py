@@ -14,7 +14,7 @@ from kernels.gated_delta_rule import kda_cases
 from kernels.gemm import cases as gemm_cases
 from kernels.indexer import cases as indexer_cases
 from kernels.lora import cases, linear_cases, moe_cases
-from kernels.models import Experts, Model
+from kernels.models import Model, Moe
 from kernels.workload import Workload
 from tools.bench import chart, measure, report, results, rivals, timing
 from tools.bench.floor import Floor
@@ -83,7 +83,7 @@ def test_a_kda_case_and_its_plain_form_agree_with_the_oracle(name, bench, monkey
 
 
 def test_adapters_on_experts_and_their_plain_form_agree_with_the_oracle(bench, monkeypatch):
-    model = Experts(hidden=32, inner=48, count=6, top_k=2).shard(2)
+    model = Moe(hidden=32, inner=48, experts=6, top_k=2).shard(2)
     workload = partial(moe_cases.workload, model, 8, cases.even_batch(3, 2, 2))
     monkeypatch.setattr(moe_cases, "BENCHMARKS", {"moe_tiny": workload})
     status, (row,) = bench("lora", "--match", "moe")
@@ -317,8 +317,8 @@ def test_the_indexers_formulas_trace_whole_and_are_right(bench, monkeypatch):
         "topk": partial(indexer_cases.BENCHMARKS["topk_decode_8x2_64k"].func, 2, 2, 2304),
     }
     monkeypatch.setattr(indexer_cases, "BENCHMARKS", workloads)
-    quickly = partial(rivals.indexer._compile, backend="aot_eager")
-    monkeypatch.setattr(rivals.indexer, "_compile", quickly)
+    quickly = partial(rivals.indexer.compiled, backend="aot_eager")
+    monkeypatch.setattr(rivals.indexer, "compiled", quickly)
     _, rows = bench("indexer", "--backend", "torch", against=["compile"])
     assert [(list(row["rivals"]), row["failures"]) for row in rows] == [(["torch.compile"], {})] * 2
 

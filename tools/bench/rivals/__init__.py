@@ -13,14 +13,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernels.gemm.cases import library_product
 from kernels.workload import Step
 from tools.bench.rivals import (
+    gated_delta_net,
     gated_delta_rule,
+    gemm,
+    grouped_gemm,
     indexer,
     indexer_prolog,
     indexer_topk,
+    int4,
+    kda,
     lora,
+    lora_moe,
     qknorm_rope,
 )
 
@@ -50,17 +55,30 @@ class Contest(NamedTuple):
 
 LIBRARIES = {
     "vllm": Library("vLLM", "vllm", "vllm"),
+    "vllm_drafts": Library("vLLM for drafts", "vllm", "vllm"),
+    "deepgemm": Library("DeepGEMM", "vllm", "vllm"),
+    "deepgemm_masked": Library("DeepGEMM masked", "vllm", "vllm"),
+    "marlin": Library("Marlin", "vllm", "vllm"),
+    "machete": Library("Machete", "vllm", "vllm"),
     "sglang": Library("SGLang", "sglang", "sglang"),
     "fla": Library("FLA", "fla", "fla-core"),
     "flashqla": Library("FlashQLA", "flash_qla", "flash-qla"),
     "flashinfer": Library("FlashInfer", "flashinfer", "flashinfer-python"),
     "cublas": Library("cuBLAS", "torch", "torch"),
+    "grouped_mm": Library("torch._grouped_mm", "torch", "torch"),
     "compile": Library("torch.compile", "torch", "torch"),
 }
 
+_GROUPED: dict[str, SetUp] = {"deepgemm": grouped_gemm.deepgemm, "vllm": grouped_gemm.vllm}
+_GROUPED_BF16 = _GROUPED | {"grouped_mm": grouped_gemm.grouped_mm}
+_MASKED, _UNDER_1000_TOKENS = {"deepgemm_masked": grouped_gemm.deepgemm_masked}, r".*t\d{1,3}$"
+
+# A case is in the first contest that it matches. Those that a rival could serve only with help from
+# other kernels are in none.
 CONTESTS = [
     Contest("LoRA with its layer", "lora/linear", {"vllm": lora.vllm, "sglang": lora.sglang}),
-    Contest("Multi-LoRA", "lora/(?!moe)", {"vllm": lora.vllm, "sglang": lora.sglang}),
+    Contest("LoRA on experts", "lora/moe", {"sglang": lora_moe.sglang}),
+    Contest("Multi-LoRA", "lora/", {"vllm": lora.vllm, "sglang": lora.sglang}),
     Contest(
         "Delta rule, prefill",
         "gated_delta_rule/prefill",
@@ -75,13 +93,47 @@ CONTESTS = [
         "gated_delta_rule/decode",
         {"fla": gated_delta_rule.fla_decode, "flashinfer": gated_delta_rule.flashinfer_decode},
     ),
-    # Cases that a rival could serve only with help from other kernels are in no contest.
-    Contest("QK-norm + RoPE", "qknorm_rope/(?!.*store)", {"sglang": qknorm_rope.sglang}),
     Contest(
-        "GEMM",
-        "gemm/(?!experts|fused|grouped|mixed|quantize|int4)",
-        {"cublas": lambda sets: [*map(library_product, sets)]},
+        "Delta net, prefill",
+        "gated_delta_rule/net_prefill(?!.*cached)",
+        {"vllm": gated_delta_net.vllm_prefill},
     ),
+    Contest(
+        "Delta net, step",
+        "gated_delta_rule/net_step.*drafts",
+        {"vllm_drafts": gated_delta_net.vllm_drafts},
+    ),
+    Contest(
+        "Delta net, step",
+        "gated_delta_rule/net_step(?!.*records)",
+        {"vllm": gated_delta_net.vllm_step, "vllm_drafts": gated_delta_net.vllm_drafts},
+    ),
+    Contest("KDA, prefill", "gated_delta_rule/kda_prefill.*unbounded", {"fla": kda.fla_prefill}),
+    Contest(
+        "KDA, prefill",
+        "gated_delta_rule/kda_prefill",
+        {"fla": kda.fla_prefill, "vllm": kda.vllm_prefill},
+    ),
+    Contest(
+        "KDA, decode",
+        "gated_delta_rule/kda_decode",
+        {"fla": kda.fla_decode, "vllm": kda.vllm_decode},
+    ),
+    Contest("QK-norm + RoPE", "qknorm_rope/(?!.*store)", {"sglang": qknorm_rope.sglang}),
+    Contest("GEMM", "gemm/bf16", {"cublas": gemm.cublas, "deepgemm": gemm.deepgemm}),
+    Contest("GEMM", "gemm/(batched|fp8|int8)", {"cublas": gemm.cublas}),
+    Contest("GEMM, scaled fp8", "gemm/scaled_fp8", {"vllm": gemm.vllm}),
+    Contest("GEMM, scaled int8", "gemm/scaled_int8", {"vllm": gemm.vllm}),
+    Contest(
+        "GEMM, block fp8",
+        "gemm/block_fp8",
+        {"cublas": gemm.cublas_in_blocks, "deepgemm": gemm.deepgemm_in_blocks, "vllm": gemm.vllm},
+    ),
+    Contest("GEMM, int4", "gemm/int4", {"marlin": int4.marlin, "machete": int4.machete}),
+    Contest("Grouped GEMM", f"gemm/grouped_bf16{_UNDER_1000_TOKENS}", _GROUPED_BF16 | _MASKED),
+    Contest("Grouped GEMM", "gemm/grouped_bf16", _GROUPED_BF16),
+    Contest("Grouped GEMM, fp8", f"gemm/grouped_e4m3{_UNDER_1000_TOKENS}", _GROUPED | _MASKED),
+    Contest("Grouped GEMM, fp8", "gemm/grouped_e4m3", _GROUPED),
     Contest(
         "Indexer, prolog in fp8", "indexer/prolog_fp8_sglang", {"sglang": indexer_prolog.sglang}
     ),
@@ -105,7 +157,8 @@ def versions(names: Sequence[str]) -> dict[str, str]:
         found["CUDA"] = torch.version.cuda
     for library in [Library("Triton", "triton", "triton"), *(LIBRARIES[name] for name in names)]:
         if library.module != "torch" and library.installed():
-            found[library.title] = library.version()
+            package = LIBRARIES.get(library.module, library)  # vLLM ships several
+            found[package.title] = package.version()
     return found
 
 

@@ -32,7 +32,7 @@ def flashinfer_prefill(sets: Sequence[Inputs]) -> list[Step]:
     options = {"cu_seqlens": bounds, "max_seqlen": int(bounds.diff().max())}
 
     def step_on(inputs: Inputs) -> Step:
-        tokens = [x[0] for x in (*_compact(inputs), inputs["g"].exp(), inputs["beta"])]
+        tokens = [x[0] for x in (*compact(inputs), inputs["g"].exp(), inputs["beta"])]
         start = inputs["initial_state"].mT.contiguous()
 
         def step() -> Outputs:
@@ -47,13 +47,18 @@ def flashinfer_prefill(sets: Sequence[Inputs]) -> list[Step]:
 
 
 def fla_decode(sets: Sequence[Inputs]) -> list[Step]:
-    """It writes the new state to a tensor of its own."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+
+    return in_fla_decode(fused_recurrent_gated_delta_rule, sets)
+
+
+def in_fla_decode(op: Callable[..., Outputs], sets: Sequence[Inputs]) -> list[Step]:
+    """It writes the new state to a tensor of its own."""
 
     def step_on(inputs: Inputs) -> Step:
         return partial(
-            fused_recurrent_gated_delta_rule,
-            *_compact(inputs),
+            op,
+            *compact(inputs),
             **{name: x for name, x in inputs.items() if name not in ("q", "k", "v", "state")},
             initial_state=inputs["state"],
             output_final_state=True,
@@ -69,7 +74,7 @@ def flashinfer_decode(sets: Sequence[Inputs]) -> list[Step]:
 
     rest = ("state", "A_log", "g", "dt_bias", "beta")
     return [
-        partial(gated_delta_rule_decode_pretranspose, *_compact(one), *(one[name] for name in rest))
+        partial(gated_delta_rule_decode_pretranspose, *compact(one), *(one[name] for name in rest))
         for one in sets
     ]
 
@@ -78,11 +83,11 @@ def _prefill(op: Callable[..., Outputs], sets: Sequence[Inputs]) -> list[Step]:
     """All steps share their bounds: these libraries keep the chunk tables of a tensor they know."""
     shared = partial(op, cu_seqlens=sets[0]["cu_seqlens"], output_final_state=True)
     return [
-        partial(shared, *_compact(one), one["g"], one["beta"], initial_state=one["initial_state"])
+        partial(shared, *compact(one), one["g"], one["beta"], initial_state=one["initial_state"])
         for one in sets
     ]
 
 
-def _compact(inputs: Inputs) -> list[Tensor]:
+def compact(inputs: Inputs) -> list[Tensor]:
     """q, k and v. They are slices of one tensor, which a rival would copy in every step."""
     return [inputs[name].clone(memory_format=torch.contiguous_format) for name in "qkv"]

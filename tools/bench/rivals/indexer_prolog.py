@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kernels.indexer.inputs import Inputs
 from kernels.workload import Step
+from tools.bench.rivals.common import deep_gemm, for_tma
 
 _MAX_TOKENS_ON_TWO_STREAMS = 1024  # SGLang's
 _LEAST_WIDTH = 16
@@ -21,12 +22,9 @@ class _Layer:
     """A call's inputs as an engine keeps them."""
 
     def __init__(self, inputs: Inputs) -> None:
-        from vllm.third_party import deep_gemm
-
-        deep_gemm.set_pdl(True)
-        w, self._gemm, self.x = inputs["w"], deep_gemm.fp8_gemm_nt, inputs["x"]
+        w, self._gemm, self.x = inputs["w"], deep_gemm().fp8_gemm_nt, inputs["x"]
         self.heads, self.head_dim = w.w_proj.shape[1], w.wk.shape[1]
-        self._q_norm = inputs["q_norm"], inputs["q_norm_scale"]
+        self._q_norm = inputs["q_norm"], for_tma(inputs["q_norm_scale"])
         self._w_qb = w.w_qb.T.contiguous(), w.w_qb_scale.T.contiguous()
         self._merged = torch.cat([w.wk, w.w_proj], dim=1).T.contiguous()
         self.norm = w.ln_gamma.float(), w.ln_beta.float(), inputs["eps"]

@@ -4,16 +4,15 @@ Both score with the DeepGEMM that vLLM ships. The plans that they make once a st
 are not timed. Their positions come in no order.
 """
 
-import importlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernels.indexer.inputs import Inputs
 from kernels.workload import Step
+from tools.bench.rivals.common import deep_gemm, vllm_ops
 
 _MAX_DECODE_TOKENS = 2  # of a sequence, that DeepGEMM's paged kernel takes on Hopper
 _MAX_SCORE_BYTES = 512 << 20  # vLLM's default
@@ -26,9 +25,7 @@ class _Batch:
     """A decode step of equal sequences, or the prefill of one, as an engine describes it."""
 
     def __init__(self, inputs: Inputs) -> None:
-        deep_gemm = importlib.import_module("vllm.third_party.deep_gemm")
-        deep_gemm.set_pdl(True)
-        self._deep_gemm, self._table = deep_gemm, inputs["block_table"]
+        self._deep_gemm, self._table = deep_gemm(), inputs["block_table"]
         lengths, self.page = inputs["seq_lens"], inputs["k_cache"].shape[1]
         new, self.context = len(inputs["q"]) // len(lengths), int(lengths.max())
         self.is_decode = new <= _MAX_DECODE_TOKENS
@@ -36,8 +33,8 @@ class _Batch:
         self.zeros = torch.zeros_like(self.visible).flatten()
         self._out = lengths.new_empty((len(inputs["q"]), inputs["top_k"]))
         if self.is_decode:
-            sms = deep_gemm.get_num_sms()
-            self._plan = deep_gemm.get_paged_mqa_logits_metadata(self.visible, self.page, sms)
+            sms = self._deep_gemm.get_num_sms()
+            self._plan = self._deep_gemm.get_paged_mqa_logits_metadata(self.visible, self.page, sms)
         else:
             self._bounds = lengths.new_tensor([0, self.context])
             self._keys = inputs["q"].new_empty((self.context, inputs["q"].shape[2]))
@@ -69,7 +66,7 @@ class _Batch:
 
 
 def vllm(sets: Sequence[Inputs]) -> list[Step]:
-    batch, top_k, ops = _Batch(sets[0]), sets[0]["top_k"], _vllm_ops()
+    batch, top_k, ops = _Batch(sets[0]), sets[0]["top_k"], vllm_ops()
     workspace = batch.zeros.new_zeros(1 << 20, dtype=torch.uint8)
 
     def decode(scores: Tensor, visible: Tensor, out: Tensor) -> None:
@@ -86,7 +83,7 @@ def vllm(sets: Sequence[Inputs]) -> list[Step]:
 def sglang(sets: Sequence[Inputs]) -> list[Step]:
     from sglang.kernels.ops.attention.dsv4 import topk
 
-    _vllm_ops()  # for the gather
+    vllm_ops()  # for the gather
     batch = _Batch(sets[0])
     plan = topk.plan_topk_v2(batch.visible.flatten()) if batch.is_decode else None
 
@@ -98,8 +95,3 @@ def sglang(sets: Sequence[Inputs]) -> list[Step]:
         topk.topk_transform_ragged_v2(scores, visible, out_offsets=offsets, out_indices=out)
 
     return batch.steps(sets, decode, prefill)
-
-
-def _vllm_ops() -> Any:
-    importlib.import_module("vllm._custom_ops")  # which loads its compiled kernels
-    return torch.ops._C
