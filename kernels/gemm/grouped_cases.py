@@ -62,6 +62,13 @@ def make_inputs(
     return inputs
 
 
+def _benchmark_inputs(case: Case, device: torch.device) -> Inputs:
+    inputs = make_inputs(case, device)
+    if case.dtype == E4M3:  # column-major, as `quantize_fp8` writes them
+        inputs["scale_a"] = inputs["scale_a"].T.contiguous().T
+    return inputs
+
+
 def _plain(inputs: Inputs) -> Step:
     """One product for each group, whose rows the host knows. fp8 is widened beforehand."""
     a, b, out = inputs["a"], inputs["b"], inputs["out"]
@@ -93,7 +100,7 @@ def workload(
         bytes_moved=(rows + active * n) * k * dtype.itemsize + 2 * rows * n,
         bytes_held=(rows + experts * n) * k * dtype.itemsize + 2 * rows * n,
         flops=2 * rows * n * k,
-        inputs=partial(make_inputs, Case(loads, n, k, dtype), device),
+        inputs=partial(_benchmark_inputs, Case(loads, n, k, dtype), device),
         ours=lambda tilewright, inputs, backend: partial(
             tilewright.grouped_gemm, **inputs, backend=backend
         ),

@@ -73,8 +73,7 @@ _GROUPED: dict[str, SetUp] = {"deepgemm": grouped_gemm.deepgemm, "vllm": grouped
 _GROUPED_BF16 = _GROUPED | {"grouped_mm": grouped_gemm.grouped_mm}
 _MASKED, _UNDER_1000_TOKENS = {"deepgemm_masked": grouped_gemm.deepgemm_masked}, r".*t\d{1,3}$"
 
-# A case is in the first contest that it matches. Those that a rival could serve only with help from
-# other kernels are in none.
+# A case is in the first contest that it matches, and some are in none.
 CONTESTS = [
     Contest("LoRA with its layer", "lora/linear", {"vllm": lora.vllm, "sglang": lora.sglang}),
     Contest("LoRA on experts", "lora/moe", {"sglang": lora_moe.sglang}),

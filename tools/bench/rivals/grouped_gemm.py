@@ -89,11 +89,14 @@ def vllm(sets: Sequence[Inputs]) -> list[Step]:
         block_shape=blocks,
     )
 
-    def step(inputs: Inputs) -> Tensor:
-        scales = (inputs["scale_a"], inputs["scale_b"].mT) if is_fp8 else (None, None)
-        multiply(inputs["a"], inputs["b"].mT, inputs["out"][:, None], *scales)
+    def step(
+        inputs: Inputs, scale_a: Tensor | None = None, scale_b: Tensor | None = None
+    ) -> Tensor:
+        multiply(inputs["a"], inputs["b"].mT, inputs["out"][:, None], scale_a, scale_b)
         return inputs["out"]
 
+    if is_fp8:
+        return [partial(step, one, one["scale_a"].contiguous(), one["scale_b"].mT) for one in sets]
     return [partial(step, inputs) for inputs in sets]
 
 
