@@ -157,10 +157,8 @@ def library_product(inputs: Inputs) -> Callable[[], Tensor]:
     """The one call of torch's that serves each type of operand. On a GPU, that is cuBLAS."""
     a, b = inputs["a"], inputs["b"]
     if a.dtype == E4M3:
-        scale_a = scale_b = torch.ones((), device=a.device)
-        if inputs["scale_a"] is not None and inputs["scale_a"].shape[1:] > (1,):  # block scales
-            scale_a, scale_b = inputs["scale_a"], inputs["scale_b"]
-        return partial(torch._scaled_mm, a, b, scale_a, scale_b, out_dtype=inputs["out_dtype"])
+        one = torch.ones((), device=a.device)
+        return partial(torch._scaled_mm, a, b, one, one, out_dtype=inputs["out_dtype"])
     return partial(torch._int_mm, a, b) if a.dtype == INT8 else lambda: a @ b.to(a.dtype)
 
 
@@ -225,6 +223,10 @@ NAMED = {
     "fp8_32x4096x14336": Case(32, 4096, 14336, E4M3),
     "int8_4096x4096x4096": Case(4096, 4096, 4096, INT8),
     "int8_32x8192x1536": Case(32, 8192, 1536, INT8),
+    "scaled_fp8_4096x4096x4096": Case(4096, 4096, 4096, E4M3, scales="vector"),
+    "scaled_fp8_32x4096x14336": Case(32, 4096, 14336, E4M3, scales="vector"),
+    "scaled_int8_4096x4096x4096": Case(4096, 4096, 4096, INT8, out=BF16, scales="vector"),
+    "scaled_int8_32x4096x14336": Case(32, 4096, 14336, INT8, out=BF16, scales="vector"),
     "block_fp8_16x4096x12288": Case(16, 4096, 12288, E4M3, scales="block"),
     "block_fp8_128x7168x16384": Case(128, 7168, 16384, E4M3, scales="block"),
     "block_fp8_4096x7168x2048": Case(4096, 7168, 2048, E4M3, scales="block"),
