@@ -58,6 +58,41 @@ def test_a_sequences_bits_do_not_depend_on_its_batch(step, device, dtype, raw):
     harness.assert_same_bits(got, expected)
 
 
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("heads", [1, 8, 16])
+def test_long_sequences_among_hundreds_of_short_ones(step, device, heads, invariant):
+    """The long ones have pieces of differing lengths, and one of them is padding."""
+    long = {0: 2700, 31: 14001, 32: 5000, 300: 3000, 511: 4100, 512: 2600, 540: 9000}
+    lengths = tuple(long.get(n, n % 3) for n in range(550))
+    case = Case(lengths, value_heads=heads, state="pool", final=True, decay=1e-3, beta_shift=-3.0)
+    inputs = support.with_padding(make(case, device), 32)
+    bounds, rows, start = bounds_of(lengths), inputs["state_indices"], inputs["initial_state"]
+    with harness.batch_invariant(invariant):
+        o, final = harness.outcome(step, inputs)["returned"]
+        harness.assert_same_bits(harness.outcome(step, planned(inputs))["returned"], (o, final))
+        del inputs["cu_seqlens"]
+        for n in (*long, 1, 548):
+            tokens = slice(bounds[n], bounds[n + 1])
+            alone = support.some_tokens(inputs, tokens)
+            alone |= {"state_indices": rows[n : n + 1], "initial_state": start.clone()}
+            got = o[:, tokens], final[n : n + 1]
+            for result, right, axes in zip(got, support.oracle(alone), (1, 2), strict=True):
+                assert_close(result, right, cases.PREFILL_TOLERANCE[BF16], axes)
+            if invariant:
+                harness.assert_same_bits(got, step(**alone))
+
+
+@pytest.mark.backends("cuda")
+def test_a_dense_batch_whose_pieces_take_several_waves(step, device):
+    case = Case((4100,) * 5, packed=False, value_heads=8, final=True, decay=1e-3, beta_shift=-3.0)
+    inputs = make(case, device)
+    with harness.batch_invariant():
+        o, final = support.check(step, inputs)
+        last = {name: inputs[name][-1:] for name in (*PER_TOKEN, "initial_state")}
+        harness.assert_same_bits(step(**inputs | last), (o[-1:], final[-1:]))
+
+
 @harness.kernels_only
 @pytest.mark.parametrize("v_first", [False, True])
 def test_a_decode_steps_bits_do_not_depend_on_its_batch(step, device, v_first):

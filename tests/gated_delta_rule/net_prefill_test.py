@@ -67,7 +67,7 @@ def test_many_uneven_sequences(backend, device, heads, group, pool):
 @pytest.mark.parametrize("offset", [64, 192, 256, 384, 576, 640, 704])
 def test_a_checkpoint_anywhere_among_the_pieces(backend, device, offset, pool, monkeypatch):
     """The cuts are at 192, 384 and 576."""
-    monkeypatch.setattr(config, "_cut", lambda *_: (192, 192))
+    monkeypatch.setattr(config, "_fastest_cutting", lambda *_: config.Cutting(192, 192, 4))
     case = prefill((704, 9), (offset, 0), decay=1e-3, state_dtype=pool)  # of no other test's shape
     check_with_nan_in_new_rows(backend, make(case, device, seed=offset // 64))
 

@@ -78,36 +78,21 @@ __device__ void walk(Matrices start, Matrices maps, Matrices states, int steps, 
   }
 }
 
-// The cuts of one sequence, or none. Blocks are numbered by sequence or by cut, whichever are
-// fewer.
-struct Cuts {
-  int first = kNoCut, last = kNoCut;
-
-  __device__ Cuts(const PrefillParams& p, int number) {
-    if (p.sequences <= p.cuts) {
-      take(p, Sequence(p, number));
-    } else if (const Cut cut(p, number); cut.is_first(p)) {
-      take(p, cut.sequence);
-    }
-  }
-
- private:
-  __device__ void take(const PrefillParams& p, const Sequence& sequence) {
-    if (!sequence.is_cut(p)) return;
-    first = sequence.cut_at(p, sequence.begin + p.piece_tokens);
-    last = first + (sequence.end - sequence.begin - 1) / p.piece_tokens - 1;
-  }
-};
-
+// Blocks take the parts of the cut sequences' states in turn.
 __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ PrefillParams p) {
   pdl_launch_dependents();
   pdl_wait();
-  const int head = blockIdx.x / kGroupsPerState % p.heads;
-  const Cuts cuts(p, blockIdx.x / kGroupsPerState / p.heads);
-  if (cuts.first == cuts.last) return;
-  const Matrices maps = {map_column(p, cuts.first + 1, head, 0), p.states[kMaps].view.strides[0]};
-  walk({map_column(p, cuts.first, head, 0)}, maps, maps, cuts.last - cuts.first,
-       blockIdx.x % kGroupsPerState, 1);
+  const int parts = p.heads * kGroupsPerState;
+  for (int first = 0, cuts, part = blockIdx.x; first < p.most_cuts; first += cuts, part -= parts) {
+    cuts = read_cut(p, first).count;
+    if (!cuts) return;
+    for (; part < parts; part += gridDim.x) {
+      const int head = part / kGroupsPerState;
+      const Matrices maps = {map_column(p, first + 1, head, 0), p.states[kMaps].view.strides[0]};
+      if (cuts > 1)
+        walk({map_column(p, first, head, 0)}, maps, maps, cuts - 1, part % kGroupsPerState, 1);
+    }
+  }
 }
 
 __host__ __device__ int blocks_per_head(const ChainParams& p) {
@@ -129,7 +114,9 @@ __global__ void __launch_bounds__(kThreads) chain(const __grid_constant__ ChainP
 }  // namespace
 
 Kernel<PrefillParams> join_kernel(const PrefillParams& p) {
-  return {join, {int64_t{kGroupsPerState} * p.heads * std::min(p.cuts, p.sequences), kThreads}};
+  const int resident = Kernel<PrefillParams>(join, {1, kThreads}).resident_clusters();
+  const int64_t parts = int64_t{kGroupsPerState} * p.heads * p.sequences;
+  return {join, {std::min<int64_t>(parts, resident), kThreads}};
 }
 
 Kernel<ChainParams> chain_kernel(const ChainParams& p) {

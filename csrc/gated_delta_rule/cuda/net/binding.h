@@ -23,9 +23,9 @@ class NetPrefill : public OnPairs<NetParams> {
     const int64_t query_bytes = p.key_heads * kDim * sizeof(uint16_t);
     const Tensor memory = cut_into_pieces(plan["schedule"], 2 * query_bytes * p.tokens);
     p.q = {nullptr, {0, 2 * p.key_heads * kDim, kDim, 1}};
-    bind(p.q.data, memory, map_bytes());
-    map_tokens(p.q_map, p.q, p.key_heads, memory, map_bytes());
-    map_tokens(p.k_map, p.q, p.key_heads, memory, map_bytes() + query_bytes);
+    bind(p.q.data, memory, piece_bytes());
+    map_tokens(p.q_map, p.q, p.key_heads, memory, piece_bytes());
+    map_tokens(p.k_map, p.q, p.key_heads, memory, piece_bytes() + query_bytes);
     map_tokens(p.v_map, p.o, p.heads, tensor("o"));
     map_tokens(p.o_map, p.o, p.heads, tensor("o"));
     map_tokens(p.z_map, {nullptr, {0, p.z.strides[0], p.z.strides[1]}}, p.heads, tensor("z"));

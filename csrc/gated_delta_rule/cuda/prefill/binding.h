@@ -35,30 +35,41 @@ class OnPairs : public Chunked<P> {
     bind(states.map, memory, map_heads({rows, kDim, params_.heads, 2 * kDim}, halves, kChunk));
   }
 
-  // Returns the scratch, which has `more_bytes` after the maps of the pieces.
+  // Returns the scratch, which has `more_bytes` after the `piece_bytes`.
   Tensor cut_into_pieces(const Record& schedule, int64_t more_bytes = 0) {
     P& p = params_;
-    p.cut_above = schedule.get("cut_above"), p.piece_tokens = schedule.get("piece_tokens");
-    p.cuts = schedule.get("cuts");
-    const Tensor memory = this->scratch(map_bytes() + more_bytes);
+    const Record cutting = schedule["cutting"];
+    p.cut_above = cutting.get("cut_above"), p.shortest_piece = cutting.get("shortest_piece");
+    p.most_pieces = cutting.get("most_pieces"), p.most_cuts = schedule.get("most_cuts");
+    const Tensor memory = this->scratch(piece_bytes() + more_bytes);
     const TensorView<> maps = {nullptr, {p.heads * kMapValues, kMapValues, 1, kDim}, true};
-    map_states(kMaps, maps, memory, p.cuts, p.cuts > 0);
+    map_states(kMaps, maps, memory, p.most_cuts, p.most_cuts > 0);
+    bind(p.cuts, memory, map_bytes());
+    bind(p.cut_count, memory, map_bytes() + p.most_cuts * sizeof(Cut));
     return memory;
   }
 
-  int64_t map_bytes() const { return kMapValues * params_.cuts * params_.heads * sizeof(float); }
+  int64_t map_bytes() const {
+    return kMapValues * params_.most_cuts * params_.heads * sizeof(float);
+  }
+
+  // The maps, the cuts and their count.
+  int64_t piece_bytes() const {
+    const int cuts = params_.most_cuts;
+    return cuts ? map_bytes() + round_up(cuts * sizeof(Cut) + sizeof(int), kScratchAlignment) : 0;
+  }
 
   void choose_kernels(const PrefillKernels<P>& kernels, const Record& plan) {
     P& p = params_;
     const int clusters = plan["schedule"].get("clusters");
-    if (const int64_t heads = p.heads; p.cuts) {
-      before_join_ = configure(kernels.pairs, heads * p.cuts, kPair);
+    if (const int64_t heads = p.heads; p.most_cuts) {
+      before_join_ = configure(kernels.pairs, heads * p.most_cuts, kPair);
       join_ = join_kernel(p);
     }
     kernel_ = configure(kernels.pairs, clusters, kPair);
 
     // Where the GPU has room, each pair gets a third block to solve for it.
-    if (p.cuts || clusters < p.sequences * p.heads) return;
+    if (p.most_cuts || clusters < p.sequences * p.heads) return;
     try {
       const auto helped = configure(kernels.helped_pairs, clusters, kPair + 1);
       if (clusters <= helped.resident_clusters()) kernel_ = helped, is_helped_ = true;
@@ -71,6 +82,7 @@ class OnPairs : public Chunked<P> {
   }
 
   static constexpr int64_t kMapValues = 2 * kDim * kDim;
+  static constexpr int kScratchAlignment = 256;
 
   std::optional<Kernel<P>> before_join_, kernel_;
   std::optional<Kernel<PrefillParams>> join_;

@@ -116,7 +116,12 @@ __global__ void __launch_bounds__(kThreads<kHasHelper>, 1)
   bool finds_map = false;
   if (!kHasHelper && p.is_before_join) {
     pdl_wait();
-    finds_map = Unit(p, __clusterIdx().x).finds_map(p);
+    finds_map = p.maps_sequences;
+    if (p.most_cuts) {
+      const Cut cut = find_cut(p, __clusterIdx().x / p.heads);
+      if (__all_sync(kAllLanes, !cut.count)) return;
+      finds_map = cut.place > 0;
+    }
   }
 
   const int role = uniform(warpgroup_index());

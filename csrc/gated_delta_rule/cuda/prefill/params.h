@@ -23,6 +23,13 @@ struct StateTensor {
 // a checkpoint is kept where it is.
 enum StateKind { kGiven, kFinal, kMaps, kNoState, kKept };
 
+// Where a piece of a sequence ends and another starts.
+struct alignas(16) Cut {
+  int sequence;
+  int place, count;  // among the sequence's cuts; the count is 0 if there is no such cut
+  int piece_tokens;
+};
+
 struct PrefillParams : Params {
   CUtensorMap q_map, k_map, v_map, o_map;
   StateTensor states[kNoState];
@@ -31,10 +38,12 @@ struct PrefillParams : Params {
   // fewer.
   const int *order, *sequence_count;
 
-  // A sequence of more than `cut_above` tokens is cut into pieces of `piece_tokens`: see
-  // pieces.cuh.
-  int cut_above, piece_tokens;
-  int cuts;
+  // A sequence of more than `cut_above` tokens is cut into as many pieces as the next two allow:
+  // see pieces.cuh.
+  int cut_above, shortest_piece, most_pieces;
+  int most_cuts;
+  Cut* cuts;  // scratch, and so is their count
+  int* cut_count;
   bool is_before_join;
   bool maps_sequences;  // and does nothing else
 };

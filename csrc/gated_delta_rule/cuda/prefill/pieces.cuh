@@ -4,14 +4,15 @@
 // sequence's first in full, and the others only for their maps. A second joins the maps into the
 // state at each cut, and a third runs the pieces that start at one. Nothing is approximated.
 //
-// Cuts are at least `piece_tokens` apart, so cut number c can be the one that lies in window c + 1
-// of the token axis, with windows of that length. This numbers them with no table, and some numbers
-// stand for no cut. The scratch is [cut, head, 256, K]: the columns of P and then of Phi, for the
-// piece that ends at the cut. The join replaces P with the state there.
+// Cuts are numbered by sequence and then by token. The host knows only how many there can be, so
+// the first launch counts them, and leaves a table for the others. The scratch of the maps is [cut,
+// head, 256, K]: the columns of P and then of Phi, for the piece that ends at the cut. The join
+// replaces P with the state there.
 //
 // Context parallel asks for the maps of whole sequences, in the same layout.
 #pragma once
 
+#include "csrc/common/cuda/warp.cuh"
 #include "csrc/gated_delta_rule/cuda/inputs.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/params.h"
 
@@ -57,40 +58,48 @@ struct Sequence {
     return row >= 0 && end - begin > p.cut_above;
   }
 
-  // The number of the cut at one of its tokens.
-  __device__ int cut_at(const PrefillParams& p, int token) const {
-    return (batch * p.tokens + token) / p.piece_tokens - 1;
+  __device__ int piece_tokens(const PrefillParams& p) const {
+    return max(round_up(ceil_div(end - begin, p.most_pieces), kChunk), p.shortest_piece);
+  }
+
+  __device__ int cuts(const PrefillParams& p) const {
+    return is_cut(p) ? (end - begin - 1) / piece_tokens(p) : 0;
   }
 };
 
-// The sequence that a cut would lie in, and the token there, or `kNoCut`.
-struct Cut {
-  Sequence sequence;
-  int token;
-
-  __device__ Cut(const PrefillParams& p, int number)
-      : sequence(p, holding(p, (number + 1) * p.piece_tokens)) {
-    const int window = (number + 1) * p.piece_tokens - sequence.batch * p.tokens;
-    token = sequence.begin + round_up(max(window - sequence.begin, 0), p.piece_tokens);
-    const bool exists = sequence.is_cut(p) && sequence.begin < window && token < sequence.end;
-    if (!exists) token = kNoCut;
-  }
-
-  __device__ bool is_first(const PrefillParams& p) const {
-    return token == sequence.begin + p.piece_tokens;
-  }
-
- private:
-  __device__ static int holding(const Params& p, int token) {
-    if (!p.bounds.data) return token / p.tokens;
-    int low = 0;
-    for (int high = p.sequences; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (bound(p, middle) <= token ? low : high) = middle;
+// A whole block finds one cut and enters it in the table. Others may enter the same.
+__device__ __forceinline__ Cut find_cut(const PrefillParams& p, int number) {
+  __shared__ int cuts_of_warps[kWarpSize];
+  __shared__ Cut found;
+  int total = 0;
+#pragma unroll 1
+  for (int first = 0; first < p.sequences && total <= p.most_cuts; first += blockDim.x) {
+    const int n = first + threadIdx.x;
+    Cut own = {n};
+    if (n < p.sequences) {
+      const Sequence sequence(p, n);
+      own.count = sequence.cuts(p), own.piece_tokens = sequence.piece_tokens(p);
     }
-    return low;
+    const int through_own = running_sum(own.count);
+    if (lane_index() == kWarpSize - 1) cuts_of_warps[warp_index()] = through_own;
+    __syncthreads();
+    const int of_warp = lane_index() < blockDim.x / kWarpSize ? cuts_of_warps[lane_index()] : 0;
+    const int before_warp = __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? of_warp : 0);
+    own.place = number - (total + before_warp + through_own - own.count);
+    if (0 <= own.place && own.place < own.count) found = own;
+    total += __reduce_add_sync(kAllLanes, of_warp);
+    __syncthreads();
   }
-};
+  if (total > p.most_cuts) total = 0;  // bounds decrease, so sequences overlap
+  const Cut cut = number < total ? found : Cut{};
+  if (threadIdx.x == 0) p.cuts[number] = cut, *p.cut_count = total;
+  return cut;
+}
+
+__device__ __forceinline__ Cut read_cut(const PrefillParams& p, int number) {
+  const int4 words = __ldcg(reinterpret_cast<const int4*>(p.cuts + number));
+  return {words.x, words.y, words.z, words.w};
+}
 
 // One of the 256 columns of a head's [P, Phi] at a cut.
 __device__ __forceinline__ float* map_column(const PrefillParams& p, int cut, int head,

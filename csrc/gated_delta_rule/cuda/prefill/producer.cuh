@@ -26,14 +26,14 @@ class Producer {
   // Clusters take units in turn, forwards and then backwards, which evens out a list sorted by
   // length.
   __device__ void run() {
-    const int units = Unit::count(p_), clusters = __clusterGridDimInClusters().x,
-              own = __clusterIdx().x;
+    const int cuts = Unit::count_cuts(p_);
+    const int clusters = __clusterGridDimInClusters().x, own = __clusterIdx().x;
     int chunks_before = 0;
     bool forwards = true;
-    for (int first = 0; first < units; first += clusters, forwards = !forwards) {
+    for (int first = 0;; first += clusters, forwards = !forwards) {
       const int number = first + (forwards ? own : clusters - 1 - own);
-      if (number >= units) break;
-      const Unit unit(p_, number);
+      if (number >= Unit::count(p_, unhoisted(cuts))) break;
+      const Unit unit(p_, number, cuts);
       if (unit.exists) chunks_before += walk(unit, (pipeline_.index() - chunks_before) & 3);
     }
     if (kOutputs && p_.bounds.data && !p_.is_before_join) clear_outside_sequences();
@@ -144,11 +144,12 @@ class Producer {
       stage_.tail_full.arrive_and_expect_tx(kKeyBytes + copy_values(values, stage_.tail_full));
     }
     stage_.tail_full.wait(tails_++);
+    const int lane = lane_index(unhoisted(threadIdx.x));
 #pragma unroll 1
-    for (int row = tokens + lane_index() / 8; row < kChunk; row += 4) {
+    for (int row = tokens + lane / 8; row < kChunk; row += 4) {
 #pragma unroll
       for (int tile = 0; tile < StageTiles::kCount; ++tile) {
-        store_shared(tiles_.first.below(tile * kChunk).vector(row, lane_index() % 8), {});
+        store_shared(tiles_.first.below(tile * kChunk).vector(row, lane % 8), {});
       }
     }
     fence_async_proxy();
@@ -200,10 +201,11 @@ class Producer {
   }
 
   __device__ void write_rows(int rows) const {
+    const int lane = lane_index(unhoisted(threadIdx.x));
 #pragma unroll 2
-    for (int row = lane_index() / 8; row < rows; row += 4) {
+    for (int row = lane / 8; row < rows; row += 4) {
       store_vector(output_vector(outputs_.batch, outputs_.row + row, outputs_.head, own_column()),
-                   load_shared(tiles_.v().vector(row, lane_index() % 8)));
+                   load_shared(tiles_.v().vector(row, lane % 8)));
     }
     __syncwarp();
   }

@@ -32,35 +32,38 @@ struct StateRoute {
 // After it, they are those that start at each cut, and then the sequences that have none.
 struct Unit {
   int head, key_head;
-  int index = 0, batch = 0, row = 0;  // of the sequence
-  int begin = 0, end = 0;
+  int index, batch, row;  // of the sequence
+  int begin, end;
   int cut_before = kNoCut, cut_after = kNoCut;
   bool exists, starts_from_row = true;
   Checkpoint checkpoint;
 
-  __device__ static int count(const PrefillParams& p) {
-    return (p.cuts + (p.is_before_join && p.cuts ? 0 : p.sequences)) * p.heads;
+  // How many of the pieces are those of cuts.
+  __device__ static int count_cuts(const PrefillParams& p) {
+    return p.is_before_join || !p.most_cuts ? p.most_cuts : __ldcg(p.cut_count);
+  }
+
+  __device__ static int count(const PrefillParams& p, int cuts) {
+    return (cuts + (p.is_before_join && cuts ? 0 : p.sequences)) * p.heads;
   }
 
   template <class P>
-  __device__ Unit(const P& p, int number)
+  __device__ Unit(const P& p, int number, int cuts)
       : head(number % p.heads), key_head(head / (p.heads / p.key_heads)) {
     const int piece = number / p.heads;
-    if (piece < p.cuts) {
-      const Cut cut(p, piece);
-      exists = cut.token != kNoCut;
-      if (!exists) return;
-      const int token = cut.token - (p.is_before_join ? p.piece_tokens : 0);
-      if constexpr (kIsNet<P>) {
-        start_at(p, NetSequence(p, cut.sequence.index), token);
-      } else {
-        start_at(p, cut.sequence, token);
-      }
-    } else {
-      const SequenceOf<P> sequence(p, sequence_at(p, piece - p.cuts));
-      exists = !sequence.is_cut(p);
-      if (exists) start_at(p, sequence, sequence.begin);
-    }
+    const Cut cut = piece < cuts ? read_cut(p, piece) : Cut{sequence_at(p, piece - cuts)};
+    const SequenceOf<P> sequence(p, cut.sequence);
+    index = sequence.index, batch = sequence.batch, row = sequence.row;
+    begin = sequence.begin, end = sequence.end;
+    if constexpr (kIsNet<P>) starts_from_row = sequence.resumes, checkpoint = sequence.checkpoint;
+    exists = cut.count || !sequence.is_cut(p);
+    if (!cut.count) return;
+
+    const int first_cut = piece - cut.place, pieces_before = cut.place + !p.is_before_join;
+    begin += pieces_before * cut.piece_tokens;
+    if (pieces_before) cut_before = first_cut + pieces_before - 1;
+    if (pieces_before < cut.count)
+      cut_after = first_cut + pieces_before, end = begin + cut.piece_tokens;
   }
 
   // Whether the state that enters it is still unknown.
@@ -95,19 +98,6 @@ struct Unit {
       route.targets[1] = saved;
     }
     return route;
-  }
-
- private:
-  template <class P>
-  __device__ void start_at(const P& p, const SequenceOf<P>& sequence, int token) {
-    index = sequence.index, batch = sequence.batch, row = sequence.row;
-    if constexpr (kIsNet<P>) starts_from_row = sequence.resumes, checkpoint = sequence.checkpoint;
-    begin = token, end = sequence.end;
-    if (begin > sequence.begin) cut_before = sequence.cut_at(p, begin);
-    if (sequence.is_cut(p) && end - begin > p.piece_tokens) {
-      end = begin + p.piece_tokens;
-      cut_after = sequence.cut_at(p, end);
-    }
   }
 };
 
