@@ -106,6 +106,7 @@ def pretend_to_be_second(monkeypatch):
 
 def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(backend, device):
     states = torch.randn(2, 3, 128, 128, device=device)
+    states *= 10 ** torch.empty_like(states).uniform_(-15, 20)
     empty = torch.eye(256, 128, device=device).roll(128, 0).expand(2, 2, 3, -1, -1)
     previous = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
@@ -118,14 +119,30 @@ def test_empty_pieces_keep_a_states_bits_at_any_matmul_precision(backend, device
 
 @pytest.mark.sanitizer
 @pytest.mark.backends("cuda", "torch")
-@pytest.mark.parametrize(("heads", "columns"), [(1, 128), (5, 128), (9, 256), (40, 256)])
-def test_a_chain_of_maps(backend, device, heads, columns):
-    maps = torch.randn(3, 2, heads, 256, 128, device=device).transpose(0, 1) / 11
+@pytest.mark.parametrize(
+    ("steps", "heads", "columns"), [(8, 1, 128), (1, 5, 128), (3, 9, 256), (2, 40, 256)]
+)
+def test_a_chain_of_maps(backend, device, steps, heads, columns):
+    maps = torch.randn(steps, 2, heads, 256, 128, device=device).transpose(0, 1) / 11
     start = torch.randn(2, heads, columns, 128, device=device)
     states, expected = parallel.chain(PARALLEL, maps, start, backend), start.double()
     for step, (p, phi) in enumerate(each.double().chunk(2, 2) for each in maps.unbind(1)):
         expected = expected @ phi + torch.nn.functional.pad(p, (0, 0, 0, columns - 128))
-        support.assert_close(states[:, step], expected, 1e-6, axes=2)
+        support.assert_close(states[:, step], expected, 5e-7 * (step + 1), axes=2)
+
+
+@pytest.mark.backends("cuda", "torch")
+@pytest.mark.parametrize("poison", [support.NAN, support.INF])
+@pytest.mark.parametrize("column", [5, 133], ids=["P", "Phi"])
+def test_a_map_that_is_not_finite_shows_in_its_own_state_only(backend, device, poison, column):
+    maps = torch.randn(2, 4, 2, 256, 128, device=device) / 11
+    start = torch.randn(2, 2, 128, 128, device=device)
+    clean = parallel.chain(PARALLEL, maps, start, backend)
+    maps[0, 1, 1, column, 7] = poison
+    states = parallel.chain(PARALLEL, maps, start, backend)
+    assert not states[0, -1, 1, 5].isfinite().any()
+    states[0, 1:, 1] = clean[0, 1:, 1]
+    harness.assert_same_bits(states, clean)
 
 
 @pytest.mark.sanitizer

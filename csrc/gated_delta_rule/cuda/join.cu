@@ -1,10 +1,11 @@
-// Takes states through maps `S -> Phi S + P`, in fp32: those of a sequence's pieces (see
-// prefill/pieces.cuh), or those of context parallel.
+// Takes states through maps `S -> Phi S + P`, to the accuracy of fp32: those of a sequence's pieces
+// (see prefill/pieces.cuh), or those of context parallel.
 //
-// A block takes groups of eight columns of one state through all its steps. Each warp multiplies by
-// 16 rows of Phi^T, and then adds up the warps' parts of one column.
+// A block takes a slice of 16 columns of one state through all its steps, as S^T -> S^T Phi^T +
+// P^T. TMA brings each Phi two steps ahead, and each warp finds a quarter of the next state's K.
 #include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/common/cuda/ptx/tma.cuh"
 #include "csrc/gated_delta_rule/cuda/prefill/pieces.cuh"
 
 namespace tilewright::gated_delta_rule {
@@ -12,115 +13,199 @@ namespace {
 
 using namespace prefill;
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
-constexpr int kGroupsPerState = kDim / kWarps;
+constexpr int kQuarters = 4, kQuarter = kDim / kQuarters;  // of K
+constexpr int kThreads = kQuarters * kWarpSize;
+constexpr int kSliceColumns = 16, kSlices = kDim / kSliceColumns;
+constexpr int kPhis = 3;
 
-__device__ __forceinline__ void add_scaled(float4& sum, float factor, float4 x) {
-  sum = {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
-         fmaf(factor, x.w, sum.w)};
-}
+// In an MMA, the lanes of part t bring terms from quarter t of the sum. With this padding, any
+// eight lanes in a row then reach all banks.
+struct Shared {
+  struct {
+    float4 columns[kQuarter][kDim / 4], padding[2];
+  } phis[kPhis][kQuarters];
+  struct {
+    float4 quarters[kQuarters][kQuarter / 4 + 2], padding;
+  } slices[2][kSliceColumns];
+  Mbarrier full[kPhis];
+};
 
 // Matrices [column, K] of one head, a stride apart.
 struct Matrices {
   float* first;
   int64_t stride;
 
-  __device__ float4* vector(int number, int column) const {
-    return reinterpret_cast<float4*>(first + number * stride + column * kDim) + lane_index();
+  __device__ float* column(int number, int index) const {
+    return first + number * stride + index * kDim;
   }
 };
 
-// `states` may be the P of `maps`. Columns from 128 on are those of a Phi, so they get no P.
-__device__ void walk(Matrices start, Matrices maps, Matrices states, int steps, int first_group,
-                     int groups) {
-  constexpr int kLaneK = kDim / kWarps;
-  __shared__ float4 state[kWarps][kWarpSize], parts[kWarps][kWarps][kWarpSize];
-  const int warp = warp_index(), lane = lane_index();
-  const auto column_of = [&](int group) { return (first_group + group) * kWarps + warp; };
-  float4 phi[kLaneK], next_phi[kLaneK], next_p = {}, own;
+// What lane 4g + t has of a slice: of columns g and g + 8, values 8t to 8t + 7 of its warp's
+// quarter. These are four accumulators, and `vectors[i]` has value i of each.
+struct Share {
+  float4 vectors[4];
 
-  // A step's state is one that this thread has written.
-  const auto read = [&](int step, int group) {
-    const int column = column_of(group);
-    if (column < kDim) next_p = __ldcg(maps.vector(step, column));
-    if (!step || groups > 1)
-      own = __ldcg(step ? states.vector(step - 1, column) : start.vector(0, column));
-  };
-  const auto read_phi = [&](int step) {
-    unrolled<kLaneK>(
-        [&](int i) { next_phi[i] = __ldcg(maps.vector(step, kDim + warp * kLaneK + i)); });
-  };
-
-  read(0, 0), read_phi(0);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    unrolled<kLaneK>([&](int i) { phi[i] = next_phi[i]; });
-#pragma unroll 1
-    for (int group = 0; group < groups; ++group) {
-      float4 sum = next_p;
-      state[warp][lane] = own;
-      const bool wraps = group + 1 == groups;
-      if (step + wraps < steps) read(step + wraps, wraps ? 0 : group + 1);
-      if (!group && step + 1 < steps) read_phi(step + 1);
-      __syncthreads();
-#pragma unroll
-      for (int other = 0; other < kWarps; ++other) {
-        const float* factors = &state[other][warp * kLaneK / 4].x;
-        float4 part = {};
-        unrolled<kLaneK>([&](int i) { add_scaled(part, factors[i], phi[i]); });
-        parts[other][warp][lane] = part;
-      }
-      __syncthreads();
-      unrolled<kWarps>([&](int other) { add_scaled(sum, 1.0f, parts[warp][other][lane]); });
-      *states.vector(step, column_of(group)) = sum;
-      if (groups == 1) own = sum;
-    }
+  // Calls `visit(values, column, vector)`, with the vector's place in the quarter.
+  template <class Visit>
+  __device__ void for_each(Visit visit) {
+    unrolled<4>([&](int i) { visit(vectors[i], lane_row() + i / 2 * 8, 2 * lane_part() + i % 2); });
   }
+};
+
+// Rounds `x` to tf32, and returns what that leaves, exactly. What a NaN leaves is a NaN.
+__device__ __forceinline__ float split_tf32(float& x) {
+  const float whole = x;
+  x = __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
+  return whole - x;
 }
 
-// Blocks take the parts of the cut sequences' states in turn.
-__global__ void __launch_bounds__(kThreads) join(const __grid_constant__ PrefillParams p) {
+// acc[16, 8] += left[16, 8] * right[8, 8]. Lane 4g + t brings two terms: of left's rows g and g + 8
+// in turn, and of right's column g.
+__device__ __forceinline__ void mma_tf32(float (&acc)[4], const float (&left)[4],
+                                         const float (&right)[2]) {
+  const auto bits = [](float x) { return __float_as_uint(x); };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+      : "r"(bits(left[0])), "r"(bits(left[1])), "r"(bits(left[2])), "r"(bits(left[3])),
+        "r"(bits(right[0])), "r"(bits(right[1])));
+}
+
+__device__ __forceinline__ float& value_at(float4& vector, int i) { return (&vector.x)[i]; }
+
+class Walker {
+ public:
+  __device__ Walker() : shared_(block_memory()) {
+    if (threadIdx.x) return;
+    for (Mbarrier& barrier : shared_.full) barrier.init(1);
+    fence_barrier_init();
+  }
+
+  // `states` may be the P of `maps`. Columns from 128 on are those of a Phi, so they get no P.
+  __device__ void walk(Matrices start, Matrices maps, Matrices states, int steps, int slice) {
+    const auto place = [&](Matrices matrices, int number, int column, int vector) {
+      float* values = matrices.column(number, slice * kSliceColumns + column);
+      return reinterpret_cast<float4*>(values + warp_index() * kQuarter) + vector;
+    };
+    const auto load_phi = [&](int step, int ahead) {
+      if (step < steps) load(maps.column(step, kDim), (turn_ + ahead) % kPhis);
+    };
+    unrolled<kPhis - 1>([&](int step) { load_phi(step, step); });
+    Share state;
+    state.for_each([&](float4& x, int column, int at) { x = __ldcg(place(start, 0, column, at)); });
+
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++turn_) {
+      state.for_each([&](float4& x, int column, int at) {
+        shared_.slices[turn_ % 2][column].quarters[warp_index()][at] = x;
+        x = slice < kSlices ? __ldcg(place(maps, step, column, at)) : float4{};
+      });
+      __syncthreads();
+      load_phi(step + kPhis - 1, kPhis - 1);
+      shared_.full[turn_ % kPhis].wait(turn_ / kPhis);
+      add_product(state);
+      state.for_each([&](float4& x, int column, int at) { *place(states, step, column, at) = x; });
+    }
+  }
+
+ private:
+  __device__ static Shared& block_memory() {
+    extern __shared__ __align__(128) Shared memory[];
+    return *memory;
+  }
+
+  __device__ void load(const float* phi, int place) {
+    if (uniform(warp_index()) || !elect_one()) return;
+    constexpr int kBytes = kQuarter * kDim * sizeof(float);
+    Mbarrier& full = shared_.full[place];
+    full.arrive_and_expect_tx(kQuarters * kBytes);
+    unrolled<kQuarters>([&](int i) {
+      tma_load_1d(shared_address(&shared_.phis[place][i]), phi + i * kQuarter * kDim, kBytes, full);
+    });
+  }
+
+  // Phi is split in two, and the state in three, so that the identity keeps its every bit. Tensor
+  // cores round their sums towards zero, so they add up only a few of the largest products.
+  __device__ void add_product(Share& share) const {
+    const auto& slice = shared_.slices[turn_ % 2];
+    const auto& phi = shared_.phis[turn_ % kPhis][lane_part()].columns;
+    float sums[4][4] = {}, corrections[4][4] = {};
+    unrolled<kQuarter / 4>([&](int vector) {
+      float4 upper = slice[lane_row()].quarters[lane_part()][vector];
+      float4 lower = slice[lane_row() + 8].quarters[lane_part()][vector];
+      float largest[4][4] = {};
+      unrolled<2>([&](int pair) {
+        float high[4], middle[4], low[4];
+        unrolled<4>([&](int i) {
+          high[i] = value_at(i % 2 ? lower : upper, 2 * pair + i / 2);
+          middle[i] = split_tf32(high[i]), low[i] = split_tf32(middle[i]);
+        });
+        const int term = 4 * vector + 2 * pair, own = warp_index() * kQuarter / 4 + lane_row();
+        float4 first = phi[term][own], second = phi[term + 1][own];
+        unrolled<4>([&](int tile) {
+          float phi_high[] = {value_at(first, tile), value_at(second, tile)};
+          const float phi_low[] = {split_tf32(phi_high[0]), split_tf32(phi_high[1])};
+          mma_tf32(largest[tile], high, phi_high);
+          mma_tf32(corrections[tile], high, phi_low);
+          mma_tf32(corrections[tile], middle, phi_high);
+          mma_tf32(corrections[tile], low, phi_high);
+        });
+      });
+      unrolled<16>([&](int i) { sums[i / 4][i % 4] += largest[i / 4][i % 4]; });
+    });
+    unrolled<16>([&](int i) {
+      value_at(share.vectors[i % 4], i / 4) += sums[i / 4][i % 4] + corrections[i / 4][i % 4];
+    });
+  }
+
+  Shared& shared_;
+  uint32_t turn_ = 0;  // counts the steps of all walks
+};
+
+// Blocks take the slices of the cut sequences' states in turn.
+__global__ void __launch_bounds__(kThreads, 1) join(const __grid_constant__ PrefillParams p) {
   pdl_launch_dependents();
+  Walker walker;
   pdl_wait();
-  const int parts = p.heads * kGroupsPerState;
-  for (int first = 0, cuts, part = blockIdx.x; first < p.most_cuts; first += cuts, part -= parts) {
-    cuts = read_cut(p, first).count;
+  const int slices = p.heads * kSlices;
+  for (int first = 0, own = blockIdx.x; first < p.most_cuts; own -= slices) {
+    const int cuts = read_cut(p, first).count;
     if (!cuts) return;
-    for (; part < parts; part += gridDim.x) {
-      const int head = part / kGroupsPerState;
+    for (; own < slices; own += gridDim.x) {
+      const int head = own / kSlices;
       const Matrices maps = {map_column(p, first + 1, head, 0), p.states[kMaps].view.strides[0]};
-      if (cuts > 1)
-        walk({map_column(p, first, head, 0)}, maps, maps, cuts - 1, part % kGroupsPerState, 1);
+      walker.walk({map_column(p, first, head, 0)}, maps, maps, cuts - 1, own % kSlices);
     }
+    first += cuts;
   }
 }
 
-__host__ __device__ int blocks_per_head(const ChainParams& p) {
-  return p.columns / kWarps / p.groups;
-}
-
-__global__ void __launch_bounds__(kThreads) chain(const __grid_constant__ ChainParams p) {
+__global__ void __launch_bounds__(kThreads, 1) chain(const __grid_constant__ ChainParams p) {
   pdl_launch_dependents();
-  const int state = blockIdx.x / blocks_per_head(p), sequence = state / p.heads,
-            head = state % p.heads;
+  const int slices = p.columns / kSliceColumns, state = blockIdx.x / slices;
+  const int sequence = state / p.heads, head = state % p.heads;
   const auto steps_of = [&](const TensorView<float>& view) -> Matrices {
     return {view.data + sequence * view.strides[0] + head * view.strides[2], view.strides[1]};
   };
+  Walker walker;
   pdl_wait();
-  walk({p.start.data + sequence * p.start.strides[0] + head * p.start.strides[1]}, steps_of(p.maps),
-       steps_of(p.states), p.steps, blockIdx.x % blocks_per_head(p) * p.groups, p.groups);
+  walker.walk({p.start.data + sequence * p.start.strides[0] + head * p.start.strides[1]},
+              steps_of(p.maps), steps_of(p.states), p.steps, blockIdx.x % slices);
 }
 
 }  // namespace
 
 Kernel<PrefillParams> join_kernel(const PrefillParams& p) {
-  const int resident = Kernel<PrefillParams>(join, {1, kThreads}).resident_clusters();
-  const int64_t parts = int64_t{kGroupsPerState} * p.heads * p.sequences;
-  return {join, {std::min<int64_t>(parts, resident), kThreads}};
+  const auto of_blocks = [](int64_t blocks) -> Kernel<PrefillParams> {
+    return {join, {blocks, kThreads, sizeof(Shared)}};
+  };
+  const int64_t slices = int64_t{p.sequences} * p.heads * kSlices;
+  return of_blocks(std::min<int64_t>(slices, of_blocks(1).resident_clusters()));
 }
 
 Kernel<ChainParams> chain_kernel(const ChainParams& p) {
-  return {chain, {int64_t{p.sequences} * p.heads * blocks_per_head(p), kThreads}};
+  const int64_t slices = int64_t{p.sequences} * p.heads * (p.columns / kSliceColumns);
+  return {chain, {slices, kThreads, sizeof(Shared)}};
 }
 
 }  // namespace tilewright::gated_delta_rule

@@ -17,13 +17,12 @@ class Maps : public Bare {
 
 class Chain : public Binding<ChainParams> {
  public:
-  Chain(const Record& call, const Record& plan) : Binding(call) {
+  Chain(const Record& call, const Record&) : Binding(call) {
     ChainParams& p = params_;
     bind(p.maps, "maps"), bind(p.start, "start");
     const Tensor states = bind(p.states, "states");
     p.sequences = states.size(0), p.steps = states.size(1);
     p.heads = states.size(2), p.columns = states.size(3);
-    p.groups = plan.get("groups");
     kernel_ = chain_kernel(p);
   }
 

@@ -66,7 +66,6 @@ struct ChainParams {
   TensorView<float> start;         // [sequence, head]
   int sequences, steps, heads;
   int columns;  // 128, or 256 if the states are maps themselves
-  int groups;   // of eight columns, in a block
 };
 
 template <class P>

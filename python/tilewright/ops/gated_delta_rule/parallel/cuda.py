@@ -1,13 +1,11 @@
 """Context parallel on Hopper, where one pass finds both parts of a map."""
 
 from tilewright._runtime.backend import Declined, Launch, do_nothing, require_hopper
-from tilewright._runtime.binding import bind, count_sms
+from tilewright._runtime.binding import bind
 from tilewright.ops.gated_delta_rule.calls import Chunk
 from tilewright.ops.gated_delta_rule.cuda.launch import chunk_gated_delta_rule, require_served
 from tilewright.ops.gated_delta_rule.cuda.limits import DIM, require_tma
 from tilewright.ops.gated_delta_rule.parallel.calls import Chain
-
-_GROUP_COLUMNS = 8
 
 
 def maps(call: Chunk) -> Launch[Chunk]:
@@ -25,10 +23,7 @@ def chain(call: Chain) -> Launch[Chain]:
         raise Declined(f"it takes K = V = {DIM}")
     if not call.states.numel():
         return do_nothing
-    # Each block reads all of Phi, so there are no more of them than SMs.
-    groups = -(-call.start.shape[:3].numel() // (_GROUP_COLUMNS * count_sms(device)))
-    groups = min(1 << (groups - 1).bit_length(), DIM // _GROUP_COLUMNS)
-    return bind("gated_delta_rule", "chain", call, device, groups=groups)
+    return bind("gated_delta_rule", "chain", call, device)
 
 
 def outputs(call: Chunk) -> Launch[Chunk]:
