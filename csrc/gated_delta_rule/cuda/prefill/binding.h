@@ -1,6 +1,7 @@
 // Binds a `Chunk` of the delta rule to its kernels.
 #pragma once
 
+#include "csrc/common/cuda/integers.h"
 #include "csrc/gated_delta_rule/cuda/binding.h"
 #include "csrc/gated_delta_rule/cuda/prefill/params.h"
 
