@@ -29,7 +29,7 @@ from tilewright.ops.gemm.cuda import candidates
 from tilewright.ops.gemm.cuda.candidates import PERSISTENT_ROWS, Tiling, persistent_widths
 from tilewright.ops.gemm.cuda.kernels import PREBUILT
 
-*SWAP_AB, PERSISTENT, _ = [kernel for kernel in PREBUILT if kernel.has_block_scales]
+*SWAP_AB, PERSISTENT, _, _ = [kernel for kernel in PREBUILT if kernel.has_block_scales]
 on_cuda = pytest.mark.backends("cuda")
 
 
@@ -164,7 +164,7 @@ class TestCudaKernels:
     def test_every_persistent_tile(self, shape, choose, backend, device):
         inputs = make_inputs(blocks(*shape), device, draw=small_integers)
         expected, clusters = bounds.rounded(inputs, BF16), candidates.PERSISTENT_CLUSTERS
-        tiles = [(r, w) for r in PERSISTENT_ROWS for w in persistent_widths(r, "e4m3", True)]
+        tiles = [(r, w) for r in PERSISTENT_ROWS for w in persistent_widths(PERSISTENT, r)]
         for tile, cluster in itertools.product(tiles, clusters):
             choose(PERSISTENT, tiling=Tiling(*tile, *cluster))
             assert result(inputs, backend).equal(expected.to(BF16)), (tile, cluster)

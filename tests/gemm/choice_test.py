@@ -84,13 +84,13 @@ def test_odd_row_counts_get_tiles_that_fill_their_waves(m):
 @given(st.integers(1, 40000), st.integers(1, 40000), st.sampled_from([BF16, E4M3, INT8]))
 def test_every_persistent_tile_is_one_that_the_kernel_has(m, n, dtype):
     tilings = [
-        (choice.problem.a.type, choice.tiling)
+        (choice.kernel, choice.tiling)
         for choice in candidates(cuda_problem(Case(m, n, 256, dtype)))
         if choice.kernel.schedule == "persistent"
     ]
     assert 0 < len(tilings) < 400
-    for name, (rows, columns, down, across) in tilings:
-        assert columns in persistent_widths(rows, name)
+    for kernel, (rows, columns, down, across) in tilings:
+        assert columns in persistent_widths(kernel, rows)
         assert rows * columns <= 128 * 256
         assert {down, across} <= {1, 2, 4}
 
@@ -121,7 +121,7 @@ def test_no_run_is_empty_and_the_rows_never_decide_an_invariant_split(m, n, vect
     assert all(1 <= c.splits <= min(c.steps, 8) for c in candidates(problem))
     splits = listing.invariant_splits(problem._replace(m=1))
     choices = shortlist(problem, H200, listing.invariant_splits(problem))
-    assert {choice.splits for choice in choices} == {splits} and splits <= choices[0].steps
+    assert {c.splits * c.runs for c in choices} == {splits} and splits <= choices[0].steps
     assert any(choice.cluster == 1 for choice in choices)
 
 

@@ -17,8 +17,8 @@ def choose(monkeypatch):
             forced = forced._replace(splits=min(splits, forced.steps), own_tiling=tiling)
             if kernel.schedule != "persistent":
                 return forced
-            if splits > 1:
-                return forced._replace(split_mode="local")
+            if kernel.adds_runs:
+                return forced._replace(splits=1, runs=forced.splits)
             if all(other.kernel.schedule != "swap_ab" for other in choices):  # as a config says
                 return forced._replace(splits=choices[0].splits, split_mode=choices[0].split_mode)
             return forced

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
 DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"i32": INT8}
 # block_scales_test.py and overlap_test.py have the rest.
-PLAIN = [k for k in PREBUILT if not k.has_block_scales and k.schedule != "overlap"]
+PLAIN = [k for k in PREBUILT if not (k.has_block_scales or k.adds_runs or k.schedule == "overlap")]
 SWAP_AB = [kernel for kernel in PLAIN if kernel.schedule == "swap_ab"]
 PERSISTENT = [kernel for kernel in PLAIN if kernel.schedule == "persistent"]
 SWEPT_TILINGS = [
@@ -44,9 +44,7 @@ SWEPT_TILINGS = [
 
 def every_tile(kernel):
     """The clusters take turns."""
-    tiles = [
-        (r, columns) for r in PERSISTENT_ROWS for columns in persistent_widths(r, kernel.operands.a)
-    ]
+    tiles = [(r, columns) for r in PERSISTENT_ROWS for columns in persistent_widths(kernel, r)]
     clusters = itertools.cycle(candidates.PERSISTENT_CLUSTERS)
     return [Tiling(*tile, *next(clusters)) for tile in tiles]
 
@@ -158,7 +156,7 @@ def test_every_persistent_tile_is_right(kernel, epilogue, shape, choose, backend
 @pytest.mark.parametrize("rows", PERSISTENT_ROWS)
 @pytest.mark.parametrize("kernel", PERSISTENT, ids=lambda kernel: kernel.name)
 def test_a_tile_with_no_loop_is_refused(kernel, rows, choose, backend, device):
-    choose(kernel, tiling=Tiling(rows, max(persistent_widths(rows, kernel.operands.a)) + 8, 1, 1))
+    choose(kernel, tiling=Tiling(rows, max(persistent_widths(kernel, rows)) + 8, 1, 1))
     with pytest.raises(ValueError, match="no loop for this tile"):
         support.result(make_inputs(case_of(kernel), device), backend)
 
@@ -200,27 +198,6 @@ def test_unsplit_kernels_agree_by_bits(dtype, out, choose, backend, device):
         harness.assert_same_bits(results[-1], results[0])
     assert len(results) >= 10
     support.assert_near_oracle(results[0], inputs)
-
-
-@pytest.mark.parametrize("splits", [2, 3, 4])
-@pytest.mark.parametrize("scales", [None, "vector"])
-@pytest.mark.parametrize("out", [BF16, FP32], ids=str)
-@pytest.mark.parametrize("kernel", PERSISTENT[:3], ids=lambda kernel: kernel.name)
-def test_a_local_split_gives_a_cluster_s_bits(kernel, out, scales, splits, choose, backend, device):
-    case = replace(case_of(kernel), m=2712, n=2056, k=1424, out=out, scales=scales)
-    inputs = make_inputs(case, device)
-    choose(next(k for k in SWAP_AB if k.operands == kernel.operands), splits)
-    expected = support.result(inputs, backend)
-    support.assert_near_oracle(expected, inputs)
-    for tiling, transposed in itertools.product(SWEPT_TILINGS, (False, True)):
-        choose(kernel, splits, transposed, tiling)
-        harness.assert_same_bits(support.result(inputs, backend), expected)
-
-
-@pytest.mark.sanitizer
-def test_ragged_edges_of_a_local_split(choose, backend, device):
-    choose(PERSISTENT[0], 3, tiling=Tiling(64, 8, 2, 1))
-    support.assert_case(fused(Case(408, 296, 400)), backend, device)
 
 
 @pytest.mark.sanitizer

@@ -11,10 +11,11 @@ from tilewright.ops.gemm.int4.cuda import tuning
 from tilewright.ops.gemm.int4.cuda.tuning import Choice
 
 SMS = 132
-PERSISTENT = Choice(128, 256, is_persistent=True)
+PERSISTENT = [Choice(*tile[:2], is_persistent=True) for tile in tuning._PERSISTENT_TILES]
+PERSISTENT += [*(c._replace(streams=True) for c in PERSISTENT), PERSISTENT[1]._replace(runs=3)]
 TILES = [Choice(tile.tokens, tile.columns, 1, tile.room) for tile in tuning._SPLIT_TILES]
 CHOICES = [*TILES, *(tile._replace(splits=3) for tile in TILES), TILES[0]._replace(splits=8)]
-CHOICES += [PERSISTENT, PERSISTENT._replace(streams=True)]
+CHOICES += PERSISTENT
 # One for each loop. Their 17 steps go round any pipeline, and they end within a tile on all sides.
 LOOPS = {
     "symmetric": Case(150, 328, 2100, None, has_zeros=False),
@@ -26,7 +27,8 @@ LOOPS = {
 
 
 def name_of(choice):
-    return f"{choice.tokens}x{choice.columns}_{'streams' if choice.streams else choice.splits}"
+    kind = f"runs{choice.runs}" if choice.is_persistent else f"splits{choice.splits}"
+    return f"{choice.tokens}x{choice.columns}_{'streams' if choice.streams else kind}"
 
 
 @pytest.fixture
@@ -50,9 +52,9 @@ def test_every_loop_of_every_kernel(loop, choice, force, backend, device):
 
 
 @harness.cuda_kernels
-@pytest.mark.parametrize("streams", [False, True])
-def test_a_persistent_block_takes_many_tiles(streams, force, backend, device):
-    force(PERSISTENT._replace(streams=streams))
+@pytest.mark.parametrize("choice", PERSISTENT, ids=name_of)
+def test_a_persistent_block_takes_many_tiles(choice, force, backend, device):
+    force(choice)
     inputs = make_inputs(Case(1300, 8200, 1280), device)
     assert_right(inputs, backend)
     harness.assert_repeatable(make_step(backend, inputs), inputs, 21)
@@ -70,7 +72,8 @@ def test_all_choices_of_a_split_give_the_same_bits(
     for choice in tuning.candidates(*LOOPS[loop][:3], SMS, splits):
         force(choice)
         results.append(make_step(backend, inputs)(**inputs))
-    harness.assert_same_bits(results, results[:1] * len(TILES))
+    assert len(results) >= len(TILES)
+    harness.assert_same_bits(results, results[:1] * len(results))
 
 
 @pytest.mark.parametrize("sms", [SMS, 16])
@@ -86,5 +89,5 @@ def test_no_block_of_a_split_is_left_without_a_step(sizes, sms):
 def test_invariant_mode_cuts_k_by_the_weights_alone(m, n, k):
     splits = tuning.invariant_splits(n, k)
     choices = tuning.candidates(m, n, k, SMS, splits)
-    assert {(choice.splits, choice.streams) for choice in choices} == {(splits, False)}
+    assert {(c.splits * c.runs, c.streams) for c in choices} == {(splits, False)}
     assert (splits > 1) == (n == 1280)

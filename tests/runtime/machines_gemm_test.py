@@ -53,7 +53,7 @@ def test_in_batch_invariant_mode_the_smaller_one_has_the_same_split(m, n, monkey
     tried = hold_clusters_of(1, monkeypatch)
     with batch_invariant():
         assert prepare(m, n) is do_nothing
-    assert len(tried) > 1 and len({choice.splits for choice in tried}) == 1
+    assert len(tried) > 1 and len({choice.splits * choice.runs for choice in tried}) == 1
 
 
 def test_where_nothing_fits_the_next_back_end_serves(monkeypatch):

@@ -36,9 +36,8 @@ class Gemm : public Binding<Params> {
     const Record choice = plan["choice"], tiling = choice["tiling"];
     bind_problem(choice["problem"], plan);
     p.activation = Activation(call.get("activation"));
-    p.splits = choice.get("splits");
-    p.split_mode =
-        choice.choice<SplitMode>("split_mode", {"serial", "parallel", "stream_k", "local"});
+    p.splits = choice.get("splits"), p.runs = choice.get("runs");
+    p.split_mode = choice.choice<SplitMode>("split_mode", {"serial", "parallel", "stream_k"});
     p.tile_m = tiling.get("rows"), p.tile_n = tiling.get("columns");
     p.cluster_m = tiling.get("down"), p.cluster_n = tiling.get("across");
     partial_type_ = type_of(choice["problem"], "accumulator");

@@ -13,6 +13,7 @@
 
 #include "csrc/common/cuda/gemm/persistent/mainloop.cuh"
 #include "csrc/common/cuda/gemm/persistent/producer.cuh"
+#include "csrc/common/cuda/gemm/runs.cuh"
 #include "csrc/common/cuda/gemm/scheduled.cuh"
 #include "csrc/common/cuda/gemm/types.cuh"
 #include "csrc/common/cuda/gemm/wgmma_epilogue.cuh"
@@ -53,7 +54,7 @@ __device__ __forceinline__ void finish_m_blocks(const Params<Problem>& params, c
     const Coord3 coord = {work.out_batch, work.tile_m * tile.rows() + m_block * kMBlockRows,
                           work.tile_n * tile.columns};
     const auto acc_at = [&](int i) { return acc[i]; };
-    const auto kind = params.schedule.chains ? Kind::kAny : params.epilogue.kind;
+    const auto kind = params.schedule.chained_tiles ? Kind::kAny : params.epilogue.kind;
     if (kind > (kExpectsScales ? Kind::kScales : Kind::kBare)) {
       const int warp = 4 * (block * tile.m_blocks + m_block) + warp_index() % 4;
       if (take_turn<Acc, kAccs>(params.schedule, work, warp, tile.warps_of_m_blocks(), acc,
@@ -84,9 +85,17 @@ __device__ __forceinline__ void multiply(const typename Design::Params& params, 
   for (uint32_t n = 0;; ++n) {
     const Job& job = shared.jobs[n % Shared::kJobs];
     typename Design::Loop::Accs acc;
-    mainloop.run(acc, uniform(min(tile.rows(), p.m - job.work.tile_m * tile.rows())),
-                 uniform(min(tile.columns, p.n - job.work.tile_n * tile.columns)),
-                 uniform(job.work.steps()));
+    const int rows = uniform(min(tile.rows(), p.m - job.work.tile_m * tile.rows()));
+    const int columns = uniform(min(tile.columns, p.n - job.work.tile_n * tile.columns));
+    if constexpr (Design::kAddsRuns) {
+      add_runs(acc, p.runs, params.runs, [&](int steps) {
+        typename Design::Loop::Accs sums;
+        mainloop.run(sums, rows, columns, steps);
+        return sums;
+      });
+    } else {
+      mainloop.run(acc, rows, columns, uniform(job.work.steps()));
+    }
     const Job ended = uniform(job);
     // No sooner, so that the next kernel finds most SMs free. Its blocks then go to them in order,
     // and neighbours share their reads of the L2.
@@ -148,11 +157,15 @@ struct Design {
   using Acc = typename D::Acc;
   using Tail = typename D::Tail;
   using Problem = typename Tail::Problem;
-  static constexpr bool kHasBlockScales = D::kHasBlockScales;
-  using Loop = Mainloop<T, Acc, Tail, kHasBlockScales>;
+  static constexpr bool kHasBlockScales = D::kHasBlockScales, kAddsRuns = D::kAddsRuns;
+  using Loop = Mainloop<T, Acc, Tail, kHasBlockScales, false, kAddsRuns>;
 
   struct Params : persistent::Params<Problem> {
-    explicit Params(const Problem& p) : persistent::Params<Problem>(p, tile_of(p)) {}
+    Cut runs = {};
+
+    explicit Params(const Problem& p) : persistent::Params<Problem>(p, tile_of(p)) {
+      if (kAddsRuns) runs = Cut::of(ceil_div(p.k, D::kTileK), p.runs);
+    }
   };
 
   static Footprint footprint(const Params& params) {

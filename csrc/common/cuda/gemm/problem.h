@@ -10,9 +10,7 @@ enum class Type { kF64, kF32, kBf16, kF16, kE4m3, kE5m2, kI8, kU8, kI32 };
 // In the order of `ACTIVATIONS` in ops/gemm/calls.py.
 enum class Activation { kNone, kRelu, kGelu, kSilu };
 
-// See tile_scheduler.cuh. A cluster that splits K gives the bits of kSerial, and so does kLocal,
-// which only the persistent kernels take.
-enum class SplitMode { kSerial, kParallel, kStreamK, kLocal };
+enum class SplitMode { kSerial, kParallel, kStreamK };
 
 constexpr int bytes_of(Type type) {
   constexpr int kBytes[] = {8, 4, 2, 2, 1, 1, 1, 1, 4};
@@ -54,6 +52,7 @@ struct Problem {
   // With a parallel split, part s of batch i is written as batch `s * batches + i`.
   int splits;
   SplitMode split_mode;
+  int runs;  // of K that a block adds up apart, if it is not split: see runs.cuh
 
   // For a kernel that takes its tile at run time.
   int tile_m, tile_n, cluster_m, cluster_n;

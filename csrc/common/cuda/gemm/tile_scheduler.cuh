@@ -5,7 +5,6 @@
 //
 // Unless the split is parallel, a tile's runs form a chain: each adds the sums so far to its own,
 // and hands them on. A run waits only for a worker with a lower number, which started no later.
-// In a local split, one worker takes all of a tile's runs, and so waits for none.
 #pragma once
 
 #include <algorithm>
@@ -63,8 +62,7 @@ struct TileSchedule {
   Cut streams;               // of the streamed tiles, by worker
   int batches_per_run;       // that lie between the results of a parallel split
   int whole_work, streamed_tiles, workers;
-  int runs_in_a_row;  // that a worker takes: all of a tile's in a local split, or else one
-  int chains;         // one for each of the last so many tiles, or in a local split for each worker
+  int chained_tiles;  // the last so many
   int* turns;         // for each of their warps, the step that its accumulators have reached
   void* partials;
 };
@@ -79,8 +77,7 @@ class SchedulePlanner {
     constexpr int kSquareSide = 4;  // of a group's 16 tiles
     const int down = ceil_div(p.m, tile.m), across = ceil_div(p.n, tile.n);
     const int64_t tiles = int64_t{p.batches} * down * across;
-    const int runs_in_a_row = p.split_mode == SplitMode::kLocal ? p.splits : 1;
-    const bool in_squares = tile.has_neighbours && p.splits == runs_in_a_row && tiles <= resident;
+    const bool in_squares = tile.has_neighbours && p.splits == 1 && tiles <= resident;
     const int band = std::clamp(in_squares ? kSquareSide : kBandRows / tile.m, 1, down);
     const int steps = ceil_div(p.k, tile.k);
     if (tiles * p.splits > INT32_MAX / 2) throw DoesNotFit("it needs too many tiles");
@@ -89,23 +86,20 @@ class SchedulePlanner {
     s.batch_tiles = down * across, s.band_tiles = band * across;
     s.band_rows = band, s.last_band_rows = std::max(down % band, 1), s.whole_bands = down / band;
     s.steps = steps, s.splits = p.splits, s.runs = Cut::of(steps, p.splits);
-    s.runs_in_a_row = runs_in_a_row;
     s.batches_per_run = p.split_mode == SplitMode::kParallel ? p.batches : 0;
 
     const bool can_count = steps <= INT32_MAX / (2 * resident);  // the streamed steps
     if (p.split_mode == SplitMode::kStreamK && tiles % resident && can_count) {
-      s.chains = s.streamed_tiles = std::min<int64_t>(tiles, resident + tiles % resident);
+      s.chained_tiles = s.streamed_tiles = std::min<int64_t>(tiles, resident + tiles % resident);
       s.whole_work = tiles - s.streamed_tiles;
       s.workers = s.whole_work
                       ? resident
                       : std::clamp<int64_t>(tiles * steps / kMinStreamedSteps, 1, resident);
       s.streams = Cut::of(s.streamed_tiles * steps, s.workers);
-    } else if (p.split_mode == SplitMode::kSerial && p.splits > 1) {
-      s.chains = tiles, s.workers = s.whole_work = tiles * p.splits;
     } else {
+      s.chained_tiles = p.split_mode == SplitMode::kSerial && p.splits > 1 ? tiles : 0;
       s.whole_work = tiles * p.splits;
-      s.workers = std::min(resident, s.whole_work / runs_in_a_row);
-      s.chains = runs_in_a_row > 1 ? s.workers : 0;
+      s.workers = s.chained_tiles ? s.whole_work : std::min(resident, s.whole_work);
     }
   }
 
@@ -115,8 +109,8 @@ class SchedulePlanner {
   // Resets the turns, in `stream`.
   TileSchedule start(void* scratch, uintptr_t stream) const {
     TileSchedule s = schedule_;
+    if (!s.chained_tiles) return s;
     s.partials = scratch;
-    if (!turn_bytes()) return s;
     s.turns = reinterpret_cast<int*>(static_cast<char*>(scratch) + partial_bytes());
     check(cudaMemsetAsync(s.turns, 0, turn_bytes(), reinterpret_cast<cudaStream_t>(stream)),
           "resetting the turns of a split");
@@ -125,11 +119,9 @@ class SchedulePlanner {
 
  private:
   int64_t partial_bytes() const {
-    return int64_t{schedule_.chains} * tile_.m * tile_.n * tile_.acc_bytes;
+    return int64_t{schedule_.chained_tiles} * tile_.m * tile_.n * tile_.acc_bytes;
   }
-  int64_t turn_bytes() const {
-    return schedule_.runs_in_a_row > 1 ? 0 : sizeof(int) * schedule_.chains * tile_.warps;
-  }
+  int64_t turn_bytes() const { return sizeof(int) * schedule_.chained_tiles * tile_.warps; }
 
   Footprint tile_;
   TileSchedule schedule_ = {};
@@ -139,21 +131,16 @@ class SchedulePlanner {
 struct WorkTile {
   int batch, out_batch, tile_m, tile_n;
   int first_step, end_step;
-  int chain;  // or -1
+  int chain;  // among the chained tiles, or -1
 
   __device__ int steps() const { return end_step - first_step; }
 };
 
-// The work tiles of one worker. Not every kernel has the registers for a local split.
-template <bool kMayBeLocal>
-class Scheduler {
+// The work tiles of one worker.
+class TileScheduler {
  public:
-  __device__ Scheduler(const TileSchedule& s, int worker)
-      : s_(s),
-        worker_(worker),
-        whole_(worker * runs_in_a_row()),
-        first_(s.streams.start(worker)),
-        end_(s.streams.start(worker + 1)) {}
+  __device__ TileScheduler(const TileSchedule& s, int worker)
+      : s_(s), whole_(worker), first_(s.streams.start(worker)), end_(s.streams.start(worker + 1)) {}
 
   __device__ bool is_done() const { return whole_ >= s_.whole_work && first_ == end_; }
 
@@ -164,10 +151,9 @@ class Scheduler {
       const int tile = s_.splits.divmod(part, whole_);
       locate(work, tile);
       work.first_step = s_.runs.start(part), work.end_step = s_.runs.start(part + 1);
-      work.chain = !s_.chains || s_.streamed_tiles ? -1 : runs_in_a_row() > 1 ? worker_ : tile;
+      work.chain = s_.chained_tiles && !s_.streamed_tiles ? tile : -1;
       work.out_batch += part * s_.batches_per_run;
-      whole_ +=
-          kMayBeLocal && part + 1 < runs_in_a_row() ? 1 : 1 + (s_.workers - 1) * runs_in_a_row();
+      whole_ += s_.workers;
       return true;
     }
     if (first_ == end_) return false;
@@ -183,8 +169,6 @@ class Scheduler {
   }
 
  private:
-  __device__ int runs_in_a_row() const { return kMayBeLocal ? s_.runs_in_a_row : 1; }
-
   __device__ void locate(WorkTile& work, int tile) const {
     int in_batch, in_band, row;
     work.out_batch = work.batch = s_.batch_tiles.divmod(in_batch, tile);
@@ -195,20 +179,9 @@ class Scheduler {
   }
 
   const TileSchedule& s_;
-  const int worker_;
   int whole_;
   int first_, end_;  // of the streamed steps that are left
 };
-
-using TileScheduler = Scheduler<false>;
-using LocalTileScheduler = Scheduler<true>;
-
-__device__ __forceinline__ void await_turn(const int* turn, int step) {
-  int reached;
-  do {
-    asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(reached) : "l"(turn) : "memory");
-  } while (__any_sync(kAllLanes, reached != step));
-}
 
 // Takes a warp's turn in its tile's chain, and returns whether the accumulators are now complete.
 // The warp is number `warp` of the footprint's `warps`. Of the `kCount` values of `acc`, the first
@@ -222,7 +195,10 @@ __device__ __forceinline__ bool take_turn(const TileSchedule& s, const WorkTile&
   Partial* partials = static_cast<Partial*>(s.partials) + slot * count * kWarpSize + lane_index();
 
   if (work.first_step) {
-    if (s.turns) await_turn(s.turns + slot, work.first_step);
+    int reached;
+    do {
+      asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(reached) : "l"(s.turns + slot) : "memory");
+    } while (__any_sync(kAllLanes, reached != work.first_step));
     unrolled<kCount>([&](int i) {
       if (i % 32 == 0) __syncwarp();  // more loads in flight would spill registers
       if (i / 4 * 4 < count) acc[i] = Acc(plus(__ldcg(partials + i * kWarpSize), Partial(acc[i])));
@@ -233,7 +209,6 @@ __device__ __forceinline__ bool take_turn(const TileSchedule& s, const WorkTile&
   unrolled<kCount>([&](int i) {
     if (i / 4 * 4 < count) __stcg(partials + i * kWarpSize, Partial(acc[i]));
   });
-  if (!s.turns) return false;
   __threadfence();
   __syncwarp();
   if (lane_index() == 0) {

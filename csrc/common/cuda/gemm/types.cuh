@@ -28,13 +28,19 @@ struct Description {
   static constexpr bool kAIsKMajor = kAKMajor, kBIsKMajor = kBKMajor, kPromotes = kIsFp8<B>;
   static constexpr int kTileM = kM, kTileN = kN, kTileK = kK, kStages = kStageCount;
   static constexpr int kClusterM = kClusterRows, kClusterN = kClusterColumns;
-  static constexpr bool kHasBlockScales = false;
+  static constexpr bool kHasBlockScales = false, kAddsRuns = false;
 };
 
 // For fp8 in `persistent` and `swap_ab`: see block_scales.cuh.
 template <class D>
 struct BlockScaled : D {
   static constexpr bool kHasBlockScales = true;
+};
+
+// For floats in `persistent`: see runs.cuh.
+template <class D>
+struct InRuns : D {
+  static constexpr bool kAddsRuns = true;
 };
 
 // A linear layer in bf16.

@@ -26,10 +26,10 @@ class Gemm : public Binding<Params> {
     p.layout = {kStepK / call.get("group"), call.get<bool>("has_zeros")};
     p.alpha = 1, p.activation = Activation(call.get("activation"));
     p.tile_m = choice.get("tokens"), p.tile_n = choice.get("columns");
-    p.splits = choice.get("splits");
+    p.splits = choice.get("splits"), p.runs = choice.get("runs");
     p.is_persistent = choice.get<bool>("is_persistent");
     p.blocks_per_sm = choice.get("blocks_per_sm");
-    p.split_mode = choice.get<bool>("streams") ? SplitMode::kStreamK : SplitMode::kLocal;
+    p.split_mode = choice.get<bool>("streams") ? SplitMode::kStreamK : SplitMode::kSerial;
     bind_matrix(p.out, out), bind(p.b.data, tensor("records"));
     if (const Tensor bias = bind(p.column_bias.data, tensor("bias")))
       p.column_bias.stride = bias.stride(0), p.column_bias.type = type_of(bias);

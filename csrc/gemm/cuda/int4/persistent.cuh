@@ -2,6 +2,7 @@
 // and the epilogue get the transposed problem, whose rows are the weights' columns, as wgmma's are.
 #pragma once
 
+#include "csrc/common/cuda/gemm/runs.cuh"
 #include "csrc/common/cuda/gemm/scheduled.cuh"
 #include "csrc/common/cuda/gemm/wgmma_epilogue.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
@@ -17,14 +18,17 @@ struct PersistentParams {
 
   Problem problem;
   TileSchedule schedule;
+  Cut runs;
   Feed<Tile> feed;
   TmaStoreDescriptor store;
 
   explicit PersistentParams(const Problem& p)
       : problem(p),
+        runs(Cut::of(ceil_div(p.k, kStepK), p.runs)),
         feed(p.transposed(), 226 * 1024 - kOtherBytes),
         store(TmaStoreDescriptor::of(p, Tile::kTokens, kPlaces)) {
     if (!store.places) throw std::logic_error("tilewright: TMA cannot store this result");
+    if (p.runs > 1 && Tile::kSlabs > 1) throw std::logic_error("tilewright: no room to add runs");
   }
 
   int shared_bytes() const { return feed.shared_bytes() + kOtherBytes; }
@@ -35,7 +39,7 @@ template <class Tile>
 __device__ __forceinline__ void load_tiles(const PersistentParams<Tile>& params,
                                            PipelineStage* stages) {
   Producer<Tile> producer(params.feed, stages);
-  LocalTileScheduler scheduler(params.schedule, blockIdx.x);
+  TileScheduler scheduler(params.schedule, blockIdx.x);
   prefetch_tensor_maps(params.feed.tokens);
   pdl_wait();
   for (WorkTile work; scheduler.next(work);)
@@ -81,16 +85,26 @@ __device__ __forceinline__ void multiply_tiles(const PersistentParams<Tile>& par
   Mainloop<Tile> mainloop(params.feed, stages, warpgroup);
   TmaStoreBuffer buffer(params.store, smem_base().below(params.feed.pipeline.rows() +
                                                         warpgroup * params.kPlaces * kSubtileSide));
-  LocalTileScheduler scheduler(params.schedule, blockIdx.x);
+  TileScheduler scheduler(params.schedule, blockIdx.x);
   pdl_wait();
   do {
     WorkTile work = {};
     scheduler.next(work);
     typename Mainloop<Tile>::Accs acc;
-    mainloop.run(acc, work.steps());
+    if constexpr (Tile::kSlabs == 1) {
+      const int runs = params.problem.runs;
+      add_runs(acc[0], runs, runs > 1 ? params.runs : Cut{work.steps()}, [&](int steps) {
+        typename Mainloop<Tile>::Accs sums;
+        mainloop.run(sums, steps);
+        return sums[0];
+      });
+    } else {
+      mainloop.run(acc, work.steps());
+    }
     if (scheduler.is_done()) pdl_launch_dependents();
-    finish_slab(params, work, 2 * warpgroup, buffer, acc[0]);
-    finish_slab(params, work, 2 * warpgroup + 1, buffer, acc[1]);
+    unrolled<Tile::kSlabs>([&](int slab) {
+      finish_slab(params, work, Tile::kSlabs * warpgroup + slab, buffer, acc[slab]);
+    });
   } while (!scheduler.is_done());
   buffer.clear();
 }
@@ -98,7 +112,7 @@ __device__ __forceinline__ void multiply_tiles(const PersistentParams<Tile>& par
 template <class Tile>
 __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     int4_persistent_kernel(const __grid_constant__ PersistentParams<Tile> params) {
-  static_assert(Tile::kWarpgroups == 2 && Tile::kSlabs == 2);
+  static_assert(Tile::kWarpgroups == 2);
   __shared__ PipelineStage stages[kMaxStages];
   const int warp = uniform(warp_index());
   init_stages<Tile>(stages);

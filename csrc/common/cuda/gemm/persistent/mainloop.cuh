@@ -11,24 +11,28 @@
 namespace tilewright::gemm::persistent {
 
 // If `kIsSwapped`, the tile's columns are rows of a, in any number, and a warpgroup has one M
-// block.
-template <class T, class Acc, class Tail, bool kHasBlockScales = false, bool kIsSwapped = false>
+// block. So it has if `kAddsRuns`, which leaves registers for their total.
+template <class T, class Acc, class Tail, bool kHasBlockScales = false, bool kIsSwapped = false,
+          bool kAddsRuns = false>
 class Mainloop {
  public:
   // A second M block's accumulators start half-way.
-  static constexpr int kAccs = Tail::kRunsBeside ? 64 : 128;
+  static constexpr int kAccs = Tail::kRunsBeside || (kAddsRuns && kIsFp8<T>) ? 64
+                               : kAddsRuns                                   ? 96
+                                                                             : 128;
   using Accs = Accumulator<2 * kAccs, Acc>;
 
   // fp8 needs room for a part, and its factors.
-  static constexpr int kMaxOfOneMBlock = kHasBlockScales ? (kIsSwapped ? 160 : 192)
-                                         : kIsFp8<T>     ? 208
-                                                         : 2 * kAccs;
+  static constexpr int kMaxOfOneMBlock = kAddsRuns         ? 2 * kAccs
+                                         : kHasBlockScales ? (kIsSwapped ? 160 : 192)
+                                         : kIsFp8<T>       ? 208
+                                                           : 2 * kAccs;
 
   static bool has_loop_for(const Tile& tile) {
     if (kHasBlockScales && tile.columns % kGrain) return false;
     if (Tail::kRunsBeside && tile.m_blocks > 1) return false;
     if (tile.m_blocks <= kMaxConsumers) return tile.columns <= kMaxOfOneMBlock;
-    return !kHasTail<Tail> && kMinOfTwoMBlocks <= tile.columns && tile.columns <= kAccs;
+    return kTakesTwoMBlocks && kMinOfTwoMBlocks <= tile.columns && tile.columns <= kAccs;
   }
 
   // The arrivals on a stage's `empty`: those of each warp in the cluster, and of this block's
@@ -54,8 +58,10 @@ class Mainloop {
     clear(acc);
     if constexpr (!kIsSwapped) {
       if constexpr (kHasBlockScales) columns = tile_.columns;  // its runs are those of this width
-      if (!kHasTail<Tail> && rows > (group_ + kMaxConsumers) * kMBlockRows)
-        return run<2, kMinOfTwoMBlocks, kAccs>(acc, columns, steps);
+      if constexpr (kTakesTwoMBlocks) {
+        if (rows > (group_ + kMaxConsumers) * kMBlockRows)
+          return run<2, kMinOfTwoMBlocks, kAccs>(acc, columns, steps);
+      }
     }
     run<1, kGrain, kMaxOfOneMBlock>(acc, columns, steps);
   }
@@ -76,7 +82,8 @@ class Mainloop {
   static constexpr bool kLanesRelease = kHasBlockScales && !kIsSwapped;
   // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
   static constexpr int kGrain = std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
-  static constexpr int kMinOfTwoMBlocks = 64;
+  static constexpr bool kTakesTwoMBlocks = !kHasTail<Tail> && !kAddsRuns;
+  static constexpr int kMinOfTwoMBlocks = 64, kMaxOfTwoParts = kAddsRuns ? 64 : 128;
 
   template <int kColumns>
   using Factors = std::conditional_t<
@@ -123,7 +130,7 @@ class Mainloop {
     if constexpr (kMin < kMax) {
       if (columns > kMax - kGrain) return run<kMBlocks, kMax, kMax>(acc, columns, steps);
       run<kMBlocks, kMin, kMax - kGrain>(acc, columns, steps);
-    } else if constexpr (kIsFp8<T> && kMBlocks == 1 && kMax <= 128 && !kIsSwapped) {
+    } else if constexpr (kIsFp8<T> && kMBlocks == 1 && kMax <= kMaxOfTwoParts && !kIsSwapped) {
       add_overlapping<kMax>(acc, steps);
     } else if constexpr (kIsFp8<T>) {
       add_alternating<kMBlocks, kMax>(acc, steps);

@@ -65,7 +65,7 @@ class Producer {
 
   // It finds its first work tile while the cluster's barriers are made, and the kernel ahead ends.
   __device__ __forceinline__ void run(const TileSchedule& schedule) {
-    LocalTileScheduler scheduler(schedule, tile_.worker());
+    TileScheduler scheduler(schedule, tile_.worker());
     const int tile_rows = takes_a_ ? tile_.rows() : tile_.columns;
     const bool has_batches = takes_a_ ? p_.a.batch_stride : p_.b.batch_stride;
     uint32_t n = 0;
@@ -105,7 +105,7 @@ class Producer {
   };
 
   // The next work tile, with the block's own tile.
-  __device__ __forceinline__ WorkTile take(LocalTileScheduler& scheduler) const {
+  __device__ __forceinline__ WorkTile take(TileScheduler& scheduler) const {
     WorkTile work = {};
     scheduler.next(work);
     work.tile_m = work.tile_m * tile_.down + tile_.place_down();
@@ -169,7 +169,7 @@ template <class Tail>
 __device__ __forceinline__ void load_tails(const typename Tail::Problem& p, const Tile& tile,
                                            const TileSchedule& schedule, Shared& shared) {
   Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
-  LocalTileScheduler scheduler(schedule, tile.worker());
+  TileScheduler scheduler(schedule, tile.worker());
   await_operands<Tail>();
   for (WorkTile work; scheduler.next(work);) {
     const int rows = tile.down * tile.rows(), columns = tile.across * tile.columns;

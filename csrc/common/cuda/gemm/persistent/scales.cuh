@@ -22,7 +22,7 @@ __device__ __forceinline__ void load_scales(const Problem& p, const Tile& tile,
   // Each has made half of the mbarriers.
   named_barrier_sync(kScalesMayLoad, kScaleWarps * kWarpSize);
   Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
-  LocalTileScheduler scheduler(schedule, tile.worker());
+  TileScheduler scheduler(schedule, tile.worker());
   const SmemTile first = {first_scales(tile)};
   bool is_first = true;
   for (WorkTile work; scheduler.next(work); is_first = false) {

@@ -40,8 +40,9 @@ class Choice(NamedTuple):
     kernel: Kernel
     problem: Problem  # which may be the transposed one
     splits: int = 1
-    split_mode: str = "serial"  # one of GemmConfig's, or "local": one block takes all the runs
+    split_mode: str = "serial"
     own_tiling: Tiling | None = None  # a persistent kernel takes one at run time
+    runs: int = 1  # of K, that each block adds up apart
 
     @property
     def tiling(self) -> Tiling:
@@ -61,7 +62,7 @@ class Choice(NamedTuple):
     @property
     def label(self) -> str:
         side = " transposed" * self.problem.is_transposed
-        return f"{self.kernel.name}{side} {'x'.join(map(str, self.tiling))} / {self.splits}"
+        return f"{self.kernel.name}{side} {'x'.join(map(str, self.tiling))} / {self.splits * self.runs}"
 
 
 def resident_clusters(blocks: int, num_sms: int) -> int:
@@ -106,16 +107,18 @@ def invariant_splits(p: Problem) -> int | None:
 
 
 def _variants(choice: Choice, num_sms: int, splits: int | None) -> Iterator[Choice]:
-    schedule, p, is_split = choice.kernel.schedule, choice.problem, splits not in (None, 1)
-    if schedule == "persistent":
-        if splits and is_split:
-            choice = choice._replace(splits=splits, split_mode="local")
-        yield from (choice._replace(own_tiling=tiling) for tiling in _tilings(p, num_sms))
-    elif schedule != "swap_ab":
-        yield from [choice] * (not is_split and (schedule != "overlap" or _suits_overlap(choice)))
-    elif p.m <= p.n or p.has_block_scales:  # it streams b, the larger operand if it may choose
-        most = min(max(choice.steps // _MIN_STEPS_OF_A_PART, 1), _MAX_SPLITS)
-        yield from (choice._replace(splits=n) for n in ([splits] if splits else range(1, most + 1)))
+    kernel, p, runs = choice.kernel, choice.problem, splits or 1
+    if kernel.schedule == "swap_ab":
+        if p.m <= p.n or p.has_block_scales:  # it streams b, the larger operand if it may choose
+            most = min(max(choice.steps // _MIN_STEPS_OF_A_PART, 1), _MAX_SPLITS)
+            counts = [splits] if splits else range(1, most + 1)
+            yield from (choice._replace(splits=count) for count in counts)
+    elif kernel.adds_runs != (runs > 1):
+        return
+    elif kernel.schedule == "persistent":
+        yield from (choice._replace(own_tiling=t, runs=runs) for t in _tilings(kernel, p, num_sms))
+    elif kernel.schedule != "overlap" or _suits_overlap(choice):
+        yield choice
 
 
 def _suits_overlap(choice: Choice) -> bool:
@@ -125,13 +128,17 @@ def _suits_overlap(choice: Choice) -> bool:
     return in_vectors and choice.steps >= _TURN and not (has_extras or p.is_transposed)
 
 
-def persistent_widths(rows: int, type_name: str, has_block_scales: bool = False) -> range:
-    """Those for which a persistent kernel has the registers, the widest first."""
-    widest, grain = (192, 16) if has_block_scales else (208 if type_name in FP8 else 256, 8)
-    return range(128, 63, -grain) if rows > 128 else range(widest, 0, -grain)
+def persistent_widths(kernel: Kernel, rows: int) -> range:
+    """Those for which it has the registers, the widest first."""
+    is_fp8, grain = kernel.operands.a in FP8, 16 if kernel.has_block_scales else 8
+    if rows > 128:
+        return range(0) if kernel.adds_runs else range(128, 63, -grain)
+    if kernel.adds_runs:
+        return range(128 if is_fp8 else 192, 0, -grain)
+    return range(192 if kernel.has_block_scales else 208 if is_fp8 else 256, 0, -grain)
 
 
-def _tilings(p: Problem, num_sms: int) -> Iterator[Tiling]:
+def _tilings(kernel: Kernel, p: Problem, num_sms: int) -> Iterator[Tiling]:
     """For each height and cluster, the narrowest tile for each of the fewest numbers of waves."""
     for rows, (down, across) in itertools.product(PERSISTENT_ROWS, PERSISTENT_CLUSTERS):
         # fp8's warpgroups hide each other's promotion only if they have as many M blocks.
@@ -140,7 +147,7 @@ def _tilings(p: Problem, num_sms: int) -> Iterator[Tiling]:
         high = p.batches * math.ceil(p.m / (rows * down))
         room = resident_clusters(down * across, num_sms)
         narrowest = {}
-        for width in persistent_widths(rows, p.a.type, p.has_block_scales):
+        for width in persistent_widths(kernel, rows):
             narrowest[math.ceil(high * math.ceil(p.n / (width * across)) / room)] = width
         for waves, width in itertools.islice(narrowest.items(), _WIDTHS_OF_A_KIND):
             if down * across <= 2 or waves <= _MAX_WAVES_OF_LARGE_CLUSTERS:

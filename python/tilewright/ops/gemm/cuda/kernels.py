@@ -39,6 +39,7 @@ class Kernel(NamedTuple):
     stages: int
     cluster: tuple[int, ...] = (1, 1)
     has_block_scales: bool = False
+    adds_runs: bool = False  # see csrc/common/cuda/gemm/runs.cuh
 
     @property
     def name(self) -> str:
@@ -47,7 +48,7 @@ class Kernel(NamedTuple):
         layouts = "nt"[a_is_k_major] + "tn"[b_is_k_major]
         tile, cluster = ("x".join(map(str, sizes)) for sizes in (self.tile, self.cluster))
         types = f"{a}_{b}_{layouts}_{self.accumulator}" + "_blocks" * self.has_block_scales
-        return f"{self.schedule}_{types}_{tile}_{self.stages}_{cluster}"
+        return f"{self.schedule}_{types}_{tile}_{self.stages}_{cluster}" + "_runs" * self.adds_runs
 
     @property
     def header(self) -> str:
@@ -64,6 +65,8 @@ class Kernel(NamedTuple):
         description = f"Description<{types}, element::{self.accumulator}, {sizes}>"
         if self.has_block_scales:
             description = f"BlockScaled<{description}>"
+        if self.adds_runs:
+            description = f"InRuns<{description}>"
         launcher = f"{self.schedule.title().replace('_', '')}<{description}>"
         return f"TILEWRIGHT_GEMM({self.name}, {launcher})"
 
@@ -92,7 +95,10 @@ def _prebuilt() -> Iterator[Kernel]:
         k_major, tile_k = Operands(name, name), 128 // TYPES[name]
         for *tile, stages in _SWAP_AB_SHAPES:
             yield Kernel("swap_ab", k_major, accumulator, (*tile, tile_k), stages)
-        yield Kernel("persistent", k_major, accumulator, (256, 128, tile_k), 4, (2, 1))
+        persistent = Kernel("persistent", k_major, accumulator, (256, 128, tile_k), 4, (2, 1))
+        yield persistent
+        if accumulator == "f32":
+            yield persistent._replace(tile=(128, 128, tile_k), adds_runs=True)
         if name in FP8:
             yield Kernel("overlap", k_major, accumulator, (128, 128, tile_k), 6)
         else:

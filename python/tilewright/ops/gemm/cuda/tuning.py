@@ -34,8 +34,7 @@ _FP8_ROW_OF_A_SWAP_AB_BLOCK = 2.69
 _SHORTEST_SCALED_STEP, _RUN_OF_SCALES = 155, 1.9  # with block scales, for each 64 rows of a tile
 _EPILOGUE, _EPILOGUE_OF_A_COLUMN = 979, 1.78
 _HIDDEN_EPILOGUE = 80  # behind the next tile's MMAs
-_PART_OF_A_SPLIT = 296
-_HANDOVER, _HANDOVER_OF_AN_OUTPUT = 700, 0.08  # from one run of a local split to the next
+_PART_OF_A_SPLIT, _END_OF_A_RUN = 296, 200
 _LATER_SWAP_AB_WAVE = 2200  # if an SM has room for one block alone
 _OUTPUT_THROUGH_SHARED_MEMORY = 1.21  # as those of a swap_ab kernel go
 _SCATTERED_OUTPUT = 0.002  # written value by value
@@ -92,20 +91,19 @@ def _swap_ab(choice: Choice, num_sms: int) -> _Cost:
 
 def _tiled(choice: Choice, num_sms: int) -> _Cost:
     p, (rows, columns, down, across) = choice.problem, choice.tiling
-    splits = 1 if choice.split_mode == "local" else choice.splits  # among blocks
-    work_tiles = p.batches * math.prod(choice.tiling.clusters(p)) * splits
+    work_tiles = p.batches * math.prod(choice.tiling.clusters(p)) * choice.splits
     room = resident_clusters(down * across, num_sms)
     is_even = choice.split_mode == "stream_k"
     waves = work_tiles / room if is_even else math.ceil(work_tiles / room)
     blocks = (room if is_even else min(work_tiles, room)) * down * across
-    steps = waves * -(-choice.steps // splits)
+    steps = waves * -(-choice.steps // choice.splits)
 
     a_rows, b_rows = min(rows, p.m), min(columns, p.n)
     own_rows = a_rows / across, b_rows / down
     weight_rows, token_rows = own_rows if p.m > p.n else reversed(own_rows)
     stages = min((_ROWS_IN_SHARED_MEMORY - min(rows, 128)) // (rows + columns), _MAX_STAGES)
     outputs = rows * _paid_columns(columns, p)
-    busy = p.batches * p.m * p.n * splits / (waves * num_sms * outputs)
+    busy = p.batches * p.m * p.n * choice.splits / (waves * num_sms * outputs)
     mma = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
     step = sum(own_rows) * _ROW_FROM_THE_L2 + _slowest(
         mma * _COST_OF_TWO_M_BLOCKS if rows > 128 and not p.has_block_scales else mma,
@@ -120,7 +118,7 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
     if down * across > 2:
         step *= _COST_OF_LARGE_CLUSTERS
     epilogue = _EPILOGUE + -(-rows // 128) * columns * _EPILOGUE_OF_A_COLUMN
-    epilogue += (choice.splits - splits) * (_HANDOVER + rows * columns * _HANDOVER_OF_AN_OUTPUT)
+    epilogue += (choice.runs - 1) * _END_OF_A_RUN
     start: float = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
     if choice.kernel.schedule in ("overlap", "pingpong"):  # only the last epilogue shows
         start, epilogue = start + epilogue + _START_OF_A_DEEP_PIPELINE, _HIDDEN_EPILOGUE
@@ -134,8 +132,7 @@ def _l2_step(choice: Choice, waves: float) -> float:
     a_rows, b_rows = min(rows, p.m), min(columns, p.n)
     if down * across == 1:
         group = _SQUARE_SIDE**2
-        in_squares = choice.kernel.schedule == "persistent" and waves <= 1
-        in_squares &= choice.splits == 1 or choice.split_mode == "local"
+        in_squares = choice.kernel.schedule == "persistent" and choice.splits == 1 and waves <= 1
         in_squares |= choice.kernel.schedule == "overlap"  # it measures as if it were
         high = min(-(-p.m // rows), _SQUARE_SIDE if in_squares else _BAND_ROWS // rows, group)
         return (a_rows * high / group + b_rows / high) * 128 / _L2_BYTES_FOR_LONE_BLOCKS

@@ -37,7 +37,7 @@ def gemm(call: Int4Call) -> Launch[Int4Call]:
     try:
         return bind(call, best)
     except DoesNotFit:  # a MIG slice may hold only small clusters
-        if lone := [choice for choice in choices if choice.is_persistent or choice.splits == 1]:
+        if lone := [choice for choice in choices if choice.splits == 1]:
             return bind(call, tuning.fastest(lone))
         raise
 

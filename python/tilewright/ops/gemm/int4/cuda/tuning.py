@@ -11,10 +11,11 @@ from tilewright.ops.gemm.int4.layout import STEP
 class Choice(NamedTuple):
     tokens: int
     columns: int
-    splits: int = 1  # of K: among the blocks of a cluster, or in a persistent block's turn
+    splits: int = 1  # of K, among the blocks of a cluster
     blocks_per_sm: int = 1  # which share its shared memory
     is_persistent: bool = False
     streams: bool = False  # stream-K
+    runs: int = 1  # of K, that each block adds up apart
     nanoseconds: float = 0  # an estimate, good only for comparing the choices for one problem
 
 
@@ -36,11 +37,16 @@ _SPLIT_TILES = (
     _Tile(64, 128, 2, 430, 430, 2520),
     _Tile(128, 128, 1, 628, 628, 4130),
 )
-_PERSISTENT_TILE = _Tile(128, 256, 1, 1220, 1220, 2010)
+_PERSISTENT_TILES = (
+    _Tile(64, 128, 1, 430, 430, 1200),
+    _Tile(128, 128, 1, 640, 640, 1500),
+    _Tile(128, 256, 1, 1220, 1220, 2010),
+)
+_MAX_COLUMNS_WITH_RUNS = 128
 _MAX_SPLITS = 8
 _COLUMNS_THAT_FILL_A_GPU, _MIN_INVARIANT_STEPS = 16384, 8
 # Nanoseconds:
-_PART_OF_A_SPLIT, _HANDOVER, _STREAM_K = 174, 3300, 14600
+_PART_OF_A_SPLIT, _END_OF_A_RUN, _PERSISTENT_START, _STREAM_K = 174, 200, 500, 14600
 # A kernel that is this short leaves room for all of the next to start, if it can. Any other gains
 # more if no SM can take more than its share of the blocks.
 _SHORT = 12000
@@ -53,15 +59,18 @@ def candidates(m: int, n: int, k: int, num_sms: int, splits: int | None = None) 
         for count in [splits] if splits else range(1, max(min(steps, _MAX_SPLITS), 1) + 1):
             yield _split(tile, _count(tile, m, n), steps, count, num_sms)
 
-    tile, runs = _PERSISTENT_TILE, splits or 1
-    waves = _count(tile, m, n) / num_sms
-    each = steps * tile.step + tile.ends + (runs - 1) * _HANDOVER
-    whole = Choice(
-        tile.tokens, tile.columns, runs, is_persistent=True, nanoseconds=math.ceil(waves) * each
-    )
-    yield whole
-    if splits is None and waves > 1:
-        yield whole._replace(streams=True, nanoseconds=waves * each + _STREAM_K)
+    runs = splits or 1
+    for tile in _PERSISTENT_TILES:
+        if runs > 1 and tile.columns > _MAX_COLUMNS_WITH_RUNS:
+            continue
+        waves = _count(tile, m, n) / num_sms
+        each = steps * tile.step + tile.ends + (runs - 1) * _END_OF_A_RUN
+        whole = Choice(tile.tokens, tile.columns, is_persistent=True, runs=runs)
+        yield whole._replace(nanoseconds=_PERSISTENT_START + math.ceil(waves) * each)
+        if splits is None and waves > 1:
+            yield whole._replace(
+                streams=True, nanoseconds=_PERSISTENT_START + waves * each + _STREAM_K
+            )
 
 
 def invariant_splits(n: int, k: int) -> int:
