@@ -51,7 +51,8 @@ struct Unit {
   __device__ Unit(const P& p, int number, int cuts)
       : head(number % p.heads), key_head(head / (p.heads / p.key_heads)) {
     const int piece = number / p.heads;
-    const Cut cut = piece < cuts ? read_cut(p, piece) : Cut{sequence_at(p, piece - cuts)};
+    // Where a `?:` initialises a constant, nvcc 13.0 loses the zeros that braces only imply.
+    const Cut cut = piece < cuts ? read_cut(p, piece) : Cut{sequence_at(p, piece - cuts), 0, 0, 0};
     const SequenceOf<P> sequence(p, cut.sequence);
     index = sequence.index, batch = sequence.batch, row = sequence.row;
     begin = sequence.begin, end = sequence.end;

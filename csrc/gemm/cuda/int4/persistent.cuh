@@ -93,7 +93,7 @@ __device__ __forceinline__ void multiply_tiles(const PersistentParams<Tile>& par
     typename Mainloop<Tile>::Accs acc;
     if constexpr (Tile::kSlabs == 1) {
       const int runs = params.problem.runs;
-      add_runs(acc[0], runs, runs > 1 ? params.runs : Cut{work.steps()}, [&](int steps) {
+      add_runs(acc[0], runs, runs > 1 ? params.runs : Cut{work.steps(), 0}, [&](int steps) {
         typename Mainloop<Tile>::Accs sums;
         mainloop.run(sums, steps);
         return sums[0];
