@@ -19,7 +19,7 @@ WIDTH = 2048
 BATCHES = {
     "decode": Case(32, 1, 4, 16, WIDTH, (WIDTH,)),
     # These two launch the kernels of small and of large batches, and one kind finds no work.
-    "dense": Case(1024, 1, 8, 256, WIDTH, (WIDTH,)),
+    "dense": Case(1024, 1, 9, 256, WIDTH, (WIDTH,)),
     "sparse": Case(1024, 1, 64, 256, WIDTH, (WIDTH,)),
     "strided": Case(32, 1, 4, 17, WIDTH - 1, (WIDTH - 1,)),
 }

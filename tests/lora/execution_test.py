@@ -19,7 +19,7 @@ TINY = Case(3, 1, 1, 16, 32, (8, 16))
     [
         Case(33, 1, 1, 16, 1024, (8,)),
         pytest.param(Case(2100, 1, 4, 16, 4096, (1024, 264)), marks=pytest.mark.gpu),
-        pytest.param(Case(2100, 1, 2, 32, 14336, (512,)), marks=pytest.mark.gpu),
+        pytest.param(Case(4100, 1, 2, 32, 14336, (512,)), marks=pytest.mark.gpu),
         pytest.param(Case(2100, 1, 3, 136, 2048, (256,) * 5), marks=pytest.mark.gpu),
         pytest.param(Case(2100, 1, 4, 24, 2049, (131, 7)), marks=pytest.mark.gpu),
     ],

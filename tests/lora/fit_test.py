@@ -12,7 +12,7 @@ from tilewright._runtime.backend import DoesNotFit
 from tilewright.ops.lora.cuda import config, launch
 from tilewright.ops.lora.cuda.config import Device, PrefillExpand, Work
 
-HEAVY = Case(3, 1, 2, 64, 8192, (264,))  # its invariant order needs decode clusters of 16
+HEAVY = Case(3, 1, 2, 64, 8192, (264,))  # its invariant order needs clusters of 8
 
 
 def fitted(work, max_cluster, **options):

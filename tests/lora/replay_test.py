@@ -79,8 +79,8 @@ def test_the_calls_one_tile_lies_behind_many_that_are_not_its_own(backend, devic
     [
         pytest.param(Case(1, 1, 16, 16, 4096, (1024, 256)), id="one token"),
         pytest.param(Case(64, 1, 128, 64, 4096, (1024,)), id="several clusters"),
-        pytest.param(Case(1100, 1, 40, 64, 2048, (512, 264)), id="both sizes of tile"),
-        pytest.param(Case(4200, 1, 3, 16, 1024, (512,) * 5), id="large tiles"),
+        pytest.param(Case(2100, 1, 40, 64, 2048, (512, 264)), id="both sizes of tile"),
+        pytest.param(Case(8600, 1, 3, 16, 1024, (512,) * 5), id="large tiles"),
         pytest.param(Case(20, 1, 3, 24, 1027, (131,)), id="strided"),
     ],
 )

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from kernels.lora.cases import Case
 from tests import harness
 from tests.lora import support as lora
-from tilewright.ops.lora.cuda import config
+from tilewright.ops.lora.cuda import clusters, config, launch
 from tilewright.ops.lora.cuda.config import Decode, PrefillExpand, PrefillShrink, Work
 from tilewright.ops.lora.table import TILE_SIZES
 
@@ -40,6 +40,13 @@ def working(steps, sizes):
     return [step for step in steps if is_open(step)]
 
 
+def team(steps, sizes):
+    """The blocks that split a small tile's K."""
+    (step,) = working(steps, sizes)
+    dealt = config.power_of_two_below(step.blocks // sum(-(-size // 16) for size in sizes))
+    return min(step.cluster, max(dealt, step.blocks_per_tile))
+
+
 @hypothesis.settings(max_examples=300)
 @hypothesis.given(
     lora.shapes,
@@ -57,7 +64,7 @@ def test_one_schedule_takes_any_plan(shape, runs, idle_slots, base_tokens, num_s
     assert [type(step) for step in working(steps, sizes)] in ([Decode], prefill)
     for step in steps:
         if isinstance(step, Decode):  # the kernel deals with shifts
-            assert step.cluster <= step.blocks_per_tile <= step.useful_blocks
+            assert max(step.cluster, step.blocks_per_tile) <= step.useful_blocks
             assert step.blocks_per_tile.bit_count() == step.useful_blocks.bit_count() == 1
 
 
@@ -77,9 +84,10 @@ def test_an_invariant_cluster_has_warps_for_its_chains(shape, tokens, adapters):
     work = Work(tokens, adapters, *shape)
     for step in choose(work, batch_invariant=True):
         if isinstance(step, Decode) and work.k is not None:
-            ways, left = divmod(step.sum_order.chains, step.cluster)
-            assert left == 0
-            assert 1 <= ways * min(work.rank_groups, 8) <= 8
+            for team in (step.cluster, min(step.cluster, step.blocks_per_tile)):
+                ways, left = divmod(step.sum_order.chains, team)
+                assert left == 0
+                assert 1 <= ways * min(work.rank_groups, 8) <= 8
 
 
 def test_idle_slots_do_not_decide_the_kernel():
@@ -91,10 +99,9 @@ def test_idle_slots_do_not_decide_the_kernel():
     assert isinstance(taken(2048, [16] * 128), Decode)
 
 
-def test_skewed_tokens_of_low_rank_take_a_larger_cluster():
+def test_the_fewer_the_adapters_in_use_the_larger_their_teams():
     steps = choose(Work(32, 32, 14336, 4096, 16, 1))
-    (even,), (skewed,) = working(steps, [1] * 32), working(steps, [20] + [1] * 12)
-    assert skewed.cluster > even.cluster
+    assert [team(steps, [1] * adapters) for adapters in (32, 20, 12)] == [4, 8, 16]
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -131,8 +138,8 @@ PREDICATED = {
         [13] * 80,
         [700, 1, 300],
     ],
-    Case(1100, 1, 80, 64, 64, (16_384,)): [[1, 17], [3] * 20, [700, 1, 300]],
-    Case(64, 1, 64, 16, 8192, (264, 8, 8)): [[1, 17], [3] * 20, [1] * 64],
+    Case(2400, 1, 80, 64, 64, (16_384,)): [[1, 17], [3] * 20, [1700, 1, 300]],
+    Case(64, 1, 64, 64, 8192, (264, 8, 8)): [[1, 17], [3] * 20, [1] * 64],
     Case(6200, 1, 2, 64, 2048, (264,)): [[130, 1], [3000, 3100]],
 }
 
@@ -145,7 +152,7 @@ def batch(case, sizes):
 @pytest.mark.parametrize("case", PREDICATED, ids=str)
 def test_the_batches_open_every_gate(case):
     steps = choose(work_of(case))
-    assert len(steps) > 2
+    assert len(steps) > 1
     assert {step for sizes in PREDICATED[case] for step in working(steps, sizes)} == set(steps)
 
 
@@ -186,11 +193,26 @@ def test_idle_clusters_join_the_tiles_that_exist(sizes, backend, device):
 
 
 @harness.cuda_kernels
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("rank", [16, 136])
+@pytest.mark.parametrize("sizes", [[1], [17, 3] * 5, [1] * 31], ids=len)
+def test_teams_share_a_cluster_with_each_other_and_with_idle_blocks(
+    sizes, rank, backend, device, monkeypatch
+):
+    """At the larger rank, the teams of a cluster take different numbers of passes."""
+    monkeypatch.setattr(clusters, "choose", lambda *_: (clusters.Launch(16, 4),))
+    lora.forget_signatures(monkeypatch)
+    case = Case(100, 1, 31, rank, 1024, (136, 8, 8))
+    inputs = lora.mixed_inputs(case, device, ids=batch(case, sizes))
+    lora.assert_right(inputs, backend, ops=("shrink", "apply"))
+
+
+@harness.cuda_kernels
 def test_expand_blocks_take_several_turns(backend, device):
-    case = Case(600, 1, 4, 64, 64, (32_000, 8))
+    case = Case(1600, 1, 16, 64, 64, (32_000, 8))
     *_, expand = choose(work_of(case))
-    assert expand.blocks * expand.spans_per_block < 8 * (32_000 // 128)  # there are 8 tiles
-    inputs = lora.mixed_inputs(case, device, ids=batch(case, [150] * 4))
+    assert expand.blocks * expand.spans_per_block < 16 * (32_000 // 128)  # there are 16 tiles
+    inputs = lora.mixed_inputs(case, device, ids=batch(case, [400] * 4))
     lora.assert_right(inputs, backend, ops=("apply",))
 
 
@@ -205,19 +227,26 @@ def test_expand_blocks_take_several_turns(backend, device):
         Case(300, 1, 4, 24, 1024, (136, 8)),
         Case(300, 1, 4, 64, 14336, (264,), torch.float16),
         Case(300, 1, 4, 136, 2048, (136, 264, 8)),
+        Case(300, 1, 4, 64, 4104, (136, 264, 8)),
         *(Case(300, 1, 4, rank, 1024, (136, 8), torch.float16) for rank in (8, 24, 136)),
     ],
     ids=str,
 )
 def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device, monkeypatch):
     inputs, results = lora.mixed_inputs(case, device), []
-    for predicate in (config.NEVER_DENSE, config.ALWAYS_DENSE):
+    few = 2  # SMs, which so few tiles fill in wide blocks
+    for predicate, sms in (
+        (config.NEVER_DENSE, 132),
+        (config.ALWAYS_DENSE, 132),
+        (config.ALWAYS_DENSE, few),
+    ):
         monkeypatch.setattr(config, "density_predicate", lambda *_, predicate=predicate: predicate)
+        monkeypatch.setattr(launch, "count_sms", lambda _, sms=sms: sms)
         lora.forget_signatures(monkeypatch)
         with harness.batch_invariant():
             results.append(lora.result(op, backend, inputs))
             lora.assert_right(inputs, backend, ops=(op,))
-    harness.assert_same_bits(*results)
+    harness.assert_same_bits(results, results[:1] * 3)
 
 
 @harness.cuda_kernels
@@ -236,10 +265,10 @@ def test_both_kinds_of_kernel_give_the_invariant_bits(case, op, backend, device,
 )
 def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, device, monkeypatch):
     inputs, results = lora.mixed_inputs(case, device, **options), []
-    clusters = config._invariant_clusters(work_of(case))
-    assert len(clusters) > 1
+    sizes = config._invariant_clusters(work_of(case))
+    assert len(sizes) > 1
     for cluster, takes_fast_path in itertools.product(
-        clusters, [Decode.takes_fast_path, lambda *_: False]
+        sizes, [Decode.takes_fast_path, lambda *_: False]
     ):
         monkeypatch.setattr(config, "_invariant_clusters", lambda _, only=(cluster,): only)
         monkeypatch.setattr(Decode, "takes_fast_path", takes_fast_path)
@@ -273,8 +302,7 @@ def test_a_token_keeps_its_invariant_bits_when_its_batch_changes_the_cluster(op,
 @pytest.mark.parametrize("columns", [0, sum(RECLUSTERED.widths)], ids=["shrink", "apply"])
 def test_those_batches_take_different_clusters(columns):
     steps = choose(work_of(RECLUSTERED)._replace(columns=columns), batch_invariant=True)
-    clusters = [working(steps, [1] * tokens)[0].cluster for tokens in (RECLUSTERED.tokens, KEPT)]
-    assert clusters == [8, 16]
+    assert [team(steps, [1] * tokens) for tokens in (RECLUSTERED.tokens, KEPT)] == [8, 16]
 
 
 @pytest.mark.parametrize("change", [{"chains": 32}, {"bundles": 4}, {"bundles": 1}], ids=str)

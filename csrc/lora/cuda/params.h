@@ -46,16 +46,16 @@ struct Predicate {
 struct SumOrder {
   int chains;   // a multiple of the cluster, or 0 to let each kernel take its fastest order
   int chain_k;  // a multiple of 64
-  int bundles;  // up to 8, and in prefill as many as the cluster has blocks
+  int bundles;  // up to 8, and in prefill one or two for each block of the cluster
 };
 
 // What differs between the launches of a call.
 struct Step {
   Predicate predicate;
   SumOrder sum_order;
-  int cluster;  // blocks that split a tile's K; in decode 2, 4, 8 or 16, or 1 with no shrink
-  int blocks;   // the most that decode keeps busy by adding clusters, or that a prefill expand has
-  int blocks_per_tile;  // in decode, each cluster repeats the shrink, and all split the columns
+  int cluster;  // the most blocks that split a tile's K; in decode 2 to 16, or 1 with no shrink
+  int blocks;   // the most that decode keeps busy by dealing, or that a prefill expand has
+  int blocks_per_tile;  // in decode, the least. Each team repeats the shrink, and all split y
   int useful_blocks;    // a decode tile with so many gains nothing from more
   bool prefetches;      // whether decode warps ask the L2 for their first loads before they wait
   bool balances;        // see `Kernel::Shape`

@@ -9,9 +9,9 @@ namespace tilewright::lora::decode {
 template <class C>
 __device__ Range k_range(const Work<C>& tile) {
   const SumOrder& order = tile.p.sum_order;
-  const int length = tile.is_ordered() ? share_of(order.chains, tile.p.cluster) * order.chain_k
-                                       : round_up(share_of(tile.p.k, tile.p.cluster), kStep);
-  const int begin = min(tile.block_in_cluster() * length, tile.p.k);
+  const int length = tile.is_ordered() ? share_of(order.chains, tile.team()) * order.chain_k
+                                       : round_up(share_of(tile.p.k, tile.team()), kStep);
+  const int begin = min(tile.block_in_team() * length, tile.p.k);
   return {begin, min(begin + length, tile.p.k)};
 }
 

@@ -1,14 +1,14 @@
 // Multi-LoRA for small batches, where the time is latency: one kernel, and no scratch memory.
 //
-// The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A cluster takes a
-// tile: its blocks split K to shrink it (shrink.cuh), exchange the intermediate through shared
-// memory, and split the columns to expand it (expand.cuh). With few tiles, several clusters repeat
-// a tile's shrink and share out its columns. The host guesses how many, and if the plan has far
-// fewer tiles than it thought, the idle clusters join in.
+// The plan cuts the batch into tiles of up to 16 tokens that share an adapter. A team of blocks
+// takes a tile: they split K to shrink it (shrink.cuh), exchange the intermediate through shared
+// memory, and split the columns to expand it (expand.cuh). A team is a cluster, or with many tiles
+// a part of one. With few, several teams repeat a tile's shrink and share out its columns. The host
+// gives each tile a least number of blocks, and the blocks that this leaves idle join in.
 //
 // No operand is staged in shared memory. With ranks this small the work is moving bytes, and loads
 // that go straight into tensor-core fragments need no barrier between warps. The order of a token's
-// sums is the `SumOrder`, or with none depends only on the cluster size and its adapter's ranks.
+// sums is the `SumOrder`, or with none depends only on the team's size and its adapter's ranks.
 #pragma once
 
 #include <algorithm>
@@ -119,13 +119,14 @@ void prefer_l1() {
 
 template <class C>
 Kernel<Params> configure(Params& p, int64_t tiles) {
-  p.blocks = std::min<int64_t>(p.blocks, tiles * p.blocks_per_tile);
+  const int64_t wanted = std::min<int64_t>(p.blocks, tiles * p.cluster);
+  const int64_t blocks = (std::max(tiles * p.blocks_per_tile, wanted) + p.cluster - 1) & -p.cluster;
+  p.blocks = std::min<int64_t>(p.blocks, blocks);
   p.hidden_pitch = C::hidden_pitch(p);
   for (int s = 0; s < kMaxSlices; ++s) p.spans[s] = ceil_div(p.slices[s].columns, C::kSpan);
   prefer_l1<C>();
   return {decode_kernel<C>,
-          {tiles * p.blocks_per_tile + C::kLeads * p.cluster, kThreads, C::shared_bytes(p),
-           p.cluster, 1, p.balances}};
+          {blocks + C::kLeads * p.cluster, kThreads, C::shared_bytes(p), p.cluster, 1, p.balances}};
 }
 
 template <class T, Variant kVariant>

@@ -1,4 +1,4 @@
-// hidden = scale * x A^T for one tile, by one cluster.
+// hidden = scale * x A^T for one tile, by one team.
 //
 // Each block takes a run of K. Its warps take one group of ranks each, and where there are fewer
 // groups than warps, several "ways" share a group, with a part of the run each (batch.cuh). The
@@ -38,10 +38,10 @@ class ShrinkPass {
   __device__ void multiply_and_scatter(int pass) {
     pass_ = pass;
     groups_ = min(count_groups(tile_) - pass * kWarps, kWarps);
-    ways_ = tile_.is_ordered() ? share_of(order().chains, tile_.p.cluster)
+    ways_ = tile_.is_ordered() ? share_of(order().chains, tile_.team())
                                : small_quotient(kWarps, groups_);
     quads_ = groups_ * kHalves * tile_.count * 4;
-    share_ = share_of(quads_, tile_.p.cluster);
+    share_ = share_of(quads_, tile_.team());
     const int way = small_quotient(warp_index(), groups_), group = warp_index() - way * groups_;
     if (way >= ways_) return pdl_wait();
 
@@ -100,8 +100,8 @@ class ShrinkPass {
   };
 
   __device__ const SumOrder& order() const { return tile_.p.sum_order; }
-  __device__ int senders() const { return tile_.p.cluster * ways_; }
-  __device__ int first_owned() const { return tile_.block_in_cluster() * share_; }
+  __device__ int senders() const { return tile_.team() * ways_; }
+  __device__ int first_owned() const { return tile_.block_in_team() * share_; }
   __device__ int owned() const { return min(max(quads_ - first_owned(), 0), share_); }
 
   // An odd pitch puts the senders of a quad in different banks.
@@ -129,7 +129,7 @@ class ShrinkPass {
   }
 
   __device__ void scatter(const Accs& acc, int group, int way) const {
-    const int sender = tile_.block_in_cluster() * ways_ + way;
+    const int sender = tile_.block_in_team() * ways_ + way;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const int token = j * 8 + lane_row(), c = 2 * j;
@@ -140,8 +140,8 @@ class ShrinkPass {
         const float* high = acc[2 * half + 1] + c;
         const int quad = ((group * kHalves + half) * tile_.count + token) * 4 + lane_part();
         const int owner = small_quotient(quad, share_);
-        st_async(owner, inbox_at(sender, quad - owner * share_), {low[0], low[1], high[0], high[1]},
-                 tile_.shared.partials_in);
+        st_async(tile_.in_cluster(owner), inbox_at(sender, quad - owner * share_),
+                 {low[0], low[1], high[0], high[1]}, tile_.shared.partials_in);
       }
     }
   }
@@ -186,8 +186,8 @@ class ShrinkPass {
     if (tile_.stages() == Stages::kBoth) {
       const IntermediateQuad<T> rounded = to_intermediate<T>(values);
 #pragma unroll 1
-      for (int block = member; block < p.cluster; block += lanes)
-        st_async(block, quad.hidden, rounded, tile_.shared.hidden_in);
+      for (int block = member; block < tile_.team(); block += lanes)
+        st_async(tile_.in_cluster(block), quad.hidden, rounded, tile_.shared.hidden_in);
     } else if (member == 0) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

@@ -75,7 +75,13 @@ struct Work : Tile {
   __device__ Stages stages() const { return C::kFastPath ? Stages::kBoth : p.stages; }
   __device__ bool accumulates() const { return C::kFastPath ? !C::kLeads : p.accumulate; }
   __device__ bool is_ordered() const { return p.sum_order.chains; }
-  __device__ int block_in_cluster() const { return block & (p.cluster - 1); }
+
+  // The blocks that split the tile's K. Many tiles leave each only a part of a cluster.
+  __device__ int team() const { return C::kFastPath ? p.cluster : min(p.cluster, blocks()); }
+  __device__ int block_in_team() const { return block & (team() - 1); }
+  __device__ int in_cluster(int member) const {
+    return C::kFastPath ? member : (blockIdx.x & (p.cluster - team())) + member;
+  }
 
   __device__ typename C::Hidden* hidden_at(int row, int slice, int rank) const {
     return hidden + row * p.hidden_pitch + slice * round_up(p.rank, C::kGroup) + rank;

@@ -16,13 +16,13 @@
 
 namespace tilewright::lora::prefill {
 
-// A block's steps along K: every `cluster`-th chain, which with no `SumOrder` is just one.
+// The steps along K of a bundle's chains. With no `SumOrder`, each block has one chain.
 class KIterator {
  public:
-  __device__ KIterator(const Params& p, int split)
+  __device__ KIterator(const Params& p, int bundle)
       : chain_k_(p.sum_order.chains ? p.sum_order.chain_k
                                     : round_up(ceil_div(p.k, p.cluster), SmemTile::kColumns)),
-        k_(split * chain_k_),
+        k_(bundle * chain_k_),
         left_(chain_k_) {}
 
   __device__ int k() const { return k_; }
@@ -30,26 +30,31 @@ class KIterator {
 
   __device__ void advance(const Params& p) {
     k_ += SmemTile::kColumns, left_ -= SmemTile::kColumns;
-    if (left_ == 0) k_ += (p.cluster - 1) * chain_k_, left_ = chain_k_;
+    if (left_ == 0)
+      k_ += (std::max(p.sum_order.bundles, p.cluster) - 1) * chain_k_, left_ = chain_k_;
   }
 
  private:
   int chain_k_, k_, left_;
 };
 
-// `kRankTiles` counts groups of 64 ranks. `kOrdered` follows the `SumOrder`.
+// `kRankTiles` counts groups of 64 ranks. `kOrdered` follows the `SumOrder`. A wide block then has
+// its SM to itself, which suits small clusters, so it takes two bundles.
 template <class T, int kRankTiles, bool kOrdered>
 class Shrink {
   static constexpr int kMaxCluster = 8;
   static constexpr int kRanks = 64 * kRankTiles;
   static constexpr int kStageRows = kTokens + kRanks;
-  static constexpr int kStages = kRankTiles != 2 ? 4 : kOrdered ? 6 : 3;
+  static constexpr bool kTakesTwo = kOrdered && kRankTiles > 1;
+  static constexpr int kStages = kRankTiles == (kTakesTwo ? 3 : 2) ? 3 : 4;
+  static constexpr int kQuads = 8 * kRankTiles;  // of a thread's accumulators
+  static constexpr int kPipelineBytes = kStages * kStageRows * SmemTile::kRowBytes;
   static constexpr int kRowsAtOnce = kThreads / 8;  // a thread copies one vector of a row
 
  public:
-  static constexpr int kBlocksPerSm = kRankTiles <= (kOrdered ? 1 : 2) ? 2 : 1;
+  static constexpr int kBlocksPerSm = kRankTiles <= 2 && !kTakesTwo ? 2 : 1;
   static constexpr int kSharedBytes =
-      kStages * kStageRows * SmemTile::kRowBytes + SmemTile::kAlignment;
+      kPipelineBytes + kTakesTwo * kQuads * kThreads * sizeof(float4) + SmemTile::kAlignment;
 
   __device__ Shrink(const Params& p, const Tile& tile, const int* tokens)
       : p_(p),
@@ -65,8 +70,12 @@ class Shrink {
     const Ranks ranks(p_, tile_.adapter);
     find_a_rows(ranks);
     const float scale = scale_of(p_, tile_.adapter);
-    multiply();
-    share_acc();
+    if constexpr (kTakesTwo) {
+      multiply_two_bundles();
+    } else {
+      multiply(split_);
+    }
+    lay_out_acc(0);
     cluster_sync();
     add_and_write(ranks, scale);
     cluster_sync();  // no block may end while another still reads its accumulators
@@ -145,8 +154,24 @@ class Shrink {
     cp_async_commit();
   }
 
-  __device__ void multiply() {
-    KIterator at(p_, split_), ahead = at;
+  // The first one's sums wait behind the stages.
+  __device__ void multiply_two_bundles() {
+#pragma unroll 1
+    for (int second = 0;; ++second) {
+      multiply(2 * split_ + second);
+      if (second) break;
+      lay_out_acc(kPipelineBytes);
+      unrolled<kRankTiles>([&](int i) { acc_[i] = {}; });
+    }
+    unrolled<kQuads>([&](int quad) {
+      const Packed<8> first = load_shared(shared_quad(quad) + kPipelineBytes);
+      unrolled<4>(
+          [&](int i) { acc_[quad / 8][quad % 8 * 4 + i] += __uint_as_float(first.pairs[i]); });
+    });
+  }
+
+  __device__ void multiply(int bundle) {
+    KIterator at(p_, bundle), ahead = at;
     Accumulator<64> chain[kRankTiles] = {};
     auto& acc = kOrdered ? chain : acc_;
 #pragma unroll 1
@@ -184,12 +209,12 @@ class Shrink {
     return smem_base().address + (quad * kThreads + threadIdx.x) * sizeof(float4);
   }
 
-  __device__ void share_acc() const {
+  __device__ void lay_out_acc(int offset) const {
 #pragma unroll
-    for (int quad = 0; quad < 8 * kRankTiles; ++quad) {
+    for (int quad = 0; quad < kQuads; ++quad) {
       const float* sum = acc_[quad / 8].values + quad % 8 * 4;
-      store_shared(shared_quad(quad), {__float_as_uint(sum[0]), __float_as_uint(sum[1]),
-                                       __float_as_uint(sum[2]), __float_as_uint(sum[3])});
+      store_shared(shared_quad(quad) + offset, {__float_as_uint(sum[0]), __float_as_uint(sum[1]),
+                                                __float_as_uint(sum[2]), __float_as_uint(sum[3])});
     }
   }
 
@@ -282,7 +307,7 @@ template <class T>
 Kernel<Params> select_shrink(Params& p, int64_t tiles) {
   const int ranks = p.slice_count * round_up(p.rank, 8);
   if (p.sum_order.chains) {
-    if (ranks <= 64 || p.narrow) return configure_shrink<T, 1, true>(p, tiles);
+    if (p.cluster == p.sum_order.bundles) return configure_shrink<T, 1, true>(p, tiles);
     return ranks % 192 ? configure_shrink<T, 2, true>(p, tiles)
                        : configure_shrink<T, 3, true>(p, tiles);
   }

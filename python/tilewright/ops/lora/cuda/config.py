@@ -8,19 +8,14 @@ pick among them on the device.
 from typing import NamedTuple
 
 from tilewright._runtime.backend import DoesNotFit
+from tilewright.ops.lora.cuda import clusters
 from tilewright.ops.lora.table import TILE_SIZES, max_tiles
 
 _SMALL, _LARGE = TILE_SIZES
 UNLIMITED = 2**31 - 1
-_CLUSTERS = (2, 4, 8, 16)
-_LARGEST_BALANCED = 4  # larger clusters leave SMs over, and are slower if their blocks share SMs
 
-# A block reads A at about 40 KB a microsecond, and more slowly up to rank 16. These are how much of
-# it a larger cluster must take off each block, to pay for itself and for a launch of its own.
-_WORTH_A_CLUSTER = 32_000
-_WORTH_A_LAUNCH, _WORTH_A_LAUNCH_AT_LOW_RANK = 100_000, 48_000
 _WORTH_DEALING = 60_000  # a block with less of B than this needs no help from idle clusters
-_MIN_WEIGHTS = 24_000  # of a block, once the blocks take over half of the SMs
+_MARGIN = 24  # of small tiles
 _WORTH_PREFETCHING = 256  # tiles times ranks: beside a heavier call, a prefetch only slows it
 
 
@@ -86,7 +81,7 @@ class Decode(NamedTuple):
             and work.columns > 0
             and work.rank <= 64
             and self.predicate == NEVER_DENSE
-            and self.useful_blocks <= self.blocks_per_tile
+            and max(self.useful_blocks, self.cluster) <= self.blocks_per_tile
         )
 
 
@@ -113,7 +108,7 @@ class Device(NamedTuple):
     """A GPU or a MIG slice. It is taken to hold each kernel's largest cluster until it refuses."""
 
     num_sms: int
-    max_decode_cluster: int = _CLUSTERS[-1]
+    max_decode_cluster: int = clusters.SIZES[-1]
     max_prefill_cluster: int = 8
 
     def refusing(self, step: Step) -> "Device":
@@ -133,10 +128,10 @@ def choose(
     than `spread` meets none.
     """
     decodes = bool(_decode_clusters(work, device, batch_invariant))
-    least = _invariant_order(work).bundles if batch_invariant else 1
+    least = _wide_cluster(work) if batch_invariant else 1
     prefills = vectorised and least <= device.max_prefill_cluster
     if decodes and prefills:
-        predicate = density_predicate(work, batch_invariant)
+        predicate = density_predicate(work)
     elif decodes or prefills:
         predicate = NEVER_DENSE if decodes else ALWAYS_DENSE
     else:
@@ -149,31 +144,32 @@ def choose(
     return [step._replace(predicate=step.predicate._replace(spread=spread)) for step in steps]
 
 
-def density_predicate(work: Work, batch_invariant: bool) -> Predicate:
-    """Large tiles pay once they are well filled, and the sooner the larger the weights."""
-    slope = 12 if work.rank <= 16 else 10 if work.rank <= 32 else 7
-    bias = min(max(24_000_000 // max(work.a_bytes + work.b_bytes, 1), 8), 128)
-    if batch_invariant:  # many small tiles are slow in large clusters
-        bias = min(bias, max(2 * bias // _min_invariant_cluster(work), 16))
-    if work.tokens // _SMALL < slope * work.tokens // (4 * _LARGE) + bias + 6:
+def density_predicate(work: Work) -> Predicate:
+    """Large tiles pay once they are well filled, and the sooner the larger the weights.
+
+    To launch both kinds costs microseconds, so a batch that could gain little gets only one.
+    """
+    slope, most = (15, 256) if work.rank <= 16 else (11, 128) if work.rank <= 32 else (7, 64)
+    bias = min(max(144_000_000 // max(2 * work.a_bytes + work.b_bytes, 1), 8), most)
+    if work.tokens // _SMALL < slope * work.tokens // (4 * _LARGE) + bias + _MARGIN:
         return NEVER_DENSE
-    if work.tokens >= 2 * _LARGE * max(work.adapters, 8):
-        return ALWAYS_DENSE  # even a sparse plan costs little beside that
+    if work.tokens >= _LARGE * max(work.adapters, 8):
+        return ALWAYS_DENSE
     return Predicate(slope, bias)
 
 
-def _decode_clusters(work: Work, device: Device, batch_invariant: bool) -> list[int]:
-    sizes = _invariant_clusters(work) if batch_invariant else _CLUSTERS
+def _decode_clusters(work: Work, device: Device, batch_invariant: bool) -> tuple[int, ...]:
+    sizes = _invariant_clusters(work) if batch_invariant else clusters.SIZES
     if work.k is None:
         sizes = (1,)
-    return [size for size in sizes if size <= device.max_decode_cluster]
+    return tuple(size for size in sizes if size <= device.max_decode_cluster)
 
 
 def _decode(
     work: Work, predicate: Predicate, device: Device, batch_invariant: bool
 ) -> list[Decode]:
-    """From the smallest cluster, for the most tiles, to the largest."""
-    num_sms, clusters = device.num_sms, _decode_clusters(work, device, batch_invariant)
+    """For many tiles, and then perhaps for few."""
+    num_sms = device.num_sms
     tiles = max(min(work.tokens, work.adapters), work.tokens // _SMALL, 1)  # a likely count
     if predicate != NEVER_DENSE:
         sparse = predicate.slope * work.adapters // 4 + predicate.bias + 1
@@ -181,44 +177,38 @@ def _decode(
         # There are at most as many large tiles as adapters, plus an eighth of the small ones.
         predicate = predicate._replace(most=min(32 * sparse // (32 - predicate.slope), UNLIMITED))
 
-    def step(predicate: Predicate, cluster: int) -> Decode:
+    def step(predicate: Predicate, launch: clusters.Launch) -> Decode:
         order = _invariant_order(work) if batch_invariant else SumOrder()
-        likely = min(tiles, predicate.most)
+        likely, cluster = min(tiles, predicate.most), launch.cluster
+        is_balanced = cluster <= clusters.LARGEST_BALANCED
         # A second block on each SM repeats the shrink, and pays by a faster expand.
-        crowds = cluster <= _LARGEST_BALANCED and work.b_bytes >= work.a_bytes
-        blocks = 2 * num_sms if crowds else num_sms
+        blocks = 2 * num_sms if is_balanced and work.b_bytes >= work.a_bytes else num_sms
         columns_at_once = cluster * (1024 if work.rank <= 16 else 512)
         useful = power_of_two_below(2 * max(cluster * -(-work.columns // columns_at_once), 1) - 1)
-        share = max(min(power_of_two_below(blocks // likely), useful), cluster)
-        if (share >= 16 and predicate == NEVER_DENSE) or work.b_bytes // share <= _WORTH_DEALING:
-            useful = share
+        if launch.least_team < cluster:
+            share, blocks = launch.least_team, clusters.resident_blocks(num_sms, cluster)
+        else:
+            share = max(min(power_of_two_below(blocks // likely), useful), cluster)
+        if likely == 1 or work.b_bytes // max(share, cluster) <= _WORTH_DEALING:
+            useful = max(share, cluster)
         prefetches = likely * work.rank <= _WORTH_PREFETCHING and not work.mixed_ranks
-        balances = cluster <= _LARGEST_BALANCED and 2 * likely * share > num_sms
+        balances = is_balanced and 2 * likely * max(share, launch.team(likely, num_sms)) > num_sms
         return Decode(predicate, order, cluster, blocks, share, useful, prefetches, balances)
 
-    def saved(smaller: int, larger: int) -> int:
-        return work.a_bytes // smaller - work.a_bytes // larger
-
-    def suits(cluster: int) -> bool:
-        """The likely tiles must fit the GPU at once, though those of low rank soon make room."""
-        room = _resident_blocks(num_sms, cluster)
-        if work.mixed_ranks and work.a_bytes >= 4 * _WORTH_A_LAUNCH and cluster <= 8:
-            room = 2 * num_sms
-        is_busy = work.a_bytes + work.b_bytes >= cluster * _MIN_WEIGHTS
-        return tiles * cluster <= (room if is_busy else num_sms // 2)
-
-    first = max(size for size in clusters if size == clusters[0] or suits(size))
-    steps = [step(predicate, first)]
-    worth_a_launch = _WORTH_A_LAUNCH_AT_LOW_RANK if work.rank <= 16 else _WORTH_A_LAUNCH
-    for cluster in [size for size in clusters if size > first]:
-        last, most = steps[-1], max(_resident_blocks(num_sms, cluster) // cluster, 1)
-        if most >= min(last.predicate.most, max_tiles(_SMALL, work.tokens, work.adapters)):
-            if saved(last.cluster, cluster) >= _WORTH_A_CLUSTER:  # any plan fits the GPU at once
-                steps[-1] = step(last.predicate, cluster)
-        elif saved(last.cluster, cluster) >= worth_a_launch and len(steps) < 3:
-            steps[-1] = last._replace(predicate=last.predicate._replace(least=most + 1))
-            steps.append(step(predicate._replace(most=most), cluster))
-    return steps
+    first, *second = clusters.choose(
+        clusters.Weights(work.a_bytes, work.b_bytes),
+        _decode_clusters(work, device, batch_invariant),
+        tiles,
+        max(min(predicate.most, max_tiles(_SMALL, work.tokens, work.adapters)), 1),
+        num_sms,
+    )
+    if not second:
+        return [step(predicate, first)]
+    few = second[0].resident_tiles(num_sms)
+    return [
+        step(predicate._replace(least=few + 1), first),
+        step(predicate._replace(most=few), second[0]),
+    ]
 
 
 def _prefill(
@@ -237,7 +227,7 @@ def _prefill(
     if work.k is None:
         return [expand]
     if batch_invariant:
-        return [PrefillShrink(predicate, order, order.bundles, narrow=True), expand]
+        return [_invariant_shrink(work, predicate, tiles, device), expand]
 
     # Most tokens may be the base model's.
     few = max(tiles // 6, 16)
@@ -253,23 +243,39 @@ def _prefill(
 
 def _shrink(work: Work, predicate: Predicate, tiles: int, device: Device) -> PrefillShrink:
     """Few tiles are spread by their K and their ranks. Many read x only once."""
-    budget = _resident_blocks(device.num_sms, 8) // (tiles * work.rank_tiles)
+    budget = clusters.resident_blocks(device.num_sms, 8) // (tiles * work.rank_tiles)
     wanted = max(budget, 2 if tiles < 2 * device.num_sms else 1)
     cluster = power_of_two_below(min(wanted, device.max_prefill_cluster, (work.k or 0) // 256))
     return PrefillShrink(predicate, SumOrder(), cluster, narrow=budget >= 2)
 
 
+def _invariant_shrink(
+    work: Work, predicate: Predicate, tiles: int, device: Device
+) -> PrefillShrink:
+    """Wide blocks pay once they fill most of the GPU."""
+    order, cluster = _invariant_order(work), _wide_cluster(work)
+    if 4 * tiles * cluster < 3 * device.num_sms and order.bundles <= device.max_prefill_cluster:
+        cluster = order.bundles
+    return PrefillShrink(predicate, order, cluster, narrow=cluster == order.bundles)
+
+
+def _wide_cluster(work: Work) -> int:
+    """A block that has several tiles of ranks takes two bundles."""
+    bundles = _invariant_order(work).bundles
+    return bundles if work.rank_tiles == 1 else max(bundles // 2, 1)
+
+
 def _invariant_clusters(work: Work) -> tuple[int, ...]:
     """Those that can follow the order: a warp takes one chain, and a block at least one."""
     least, most = _min_invariant_cluster(work), _invariant_order(work).chains
-    return tuple(size for size in _CLUSTERS if least <= size <= most)
+    return tuple(size for size in clusters.SIZES if least <= size <= most)
 
 
 def _min_invariant_cluster(work: Work) -> int:
     """A small one suits many tiles, but leaves long chains and idle warps to the larger ones."""
-    if work.a_bytes >= 1 << 20:
-        return 16
-    return 2 if work.a_bytes <= 112_000 else 4 if work.a_bytes <= 270_000 else 8
+    groups = max(work.rank_groups, 1)
+    of_a_warp = work.a_bytes // (groups * power_of_two_below(8 // groups))  # in a lone block
+    return 4 if of_a_warp < 60_000 else 8 if of_a_warp < 240_000 else 16
 
 
 def _invariant_order(work: Work) -> SumOrder:
@@ -277,13 +283,10 @@ def _invariant_order(work: Work) -> SumOrder:
     k, cluster = work.k or 0, _min_invariant_cluster(work)
     ways = power_of_two_below(min(8 // max(work.rank_groups, 1), k // (64 * cluster)))
     chains = cluster * ways
-    bundles = min(chains, 8 if work.rank_tiles == 1 else 4, power_of_two_below(k // 256))
+    bundles = min(
+        chains, 8 if work.rank_tiles == 1 and k > 4096 else 4, power_of_two_below(k // 256)
+    )
     return SumOrder(chains, 64 * max(-(-k // (64 * chains)), 1), bundles)
-
-
-def _resident_blocks(num_sms: int, cluster: int) -> int:
-    """At two to an SM, less those that whole clusters leave over."""
-    return 2 * num_sms if cluster <= _LARGEST_BALANCED else 7 * num_sms // 4
 
 
 def power_of_two_below(value: int) -> int:

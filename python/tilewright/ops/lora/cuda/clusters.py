@@ -1,0 +1,80 @@
+"""Which clusters a small batch is launched in, by a model of the decode kernel's time.
+
+Few tiles want large teams of blocks, and only the device knows how many there are. A launch can
+cut its clusters into smaller teams, but large clusters leave SMs over. A second launch avoids that,
+at the price of one that does nothing.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+SIZES = (2, 4, 8, 16)
+_MAX_TEAMS = 4  # in a cluster
+LARGEST_BALANCED = 4  # larger clusters leave SMs over, and are slower if their blocks share SMs
+
+# The odds that a batch has these parts of the tiles that an even one would have.
+_ODDS = {0.1: 1, 0.3: 1, 0.5: 2, 0.7: 2, 1.0: 5, 1.4: 1}
+
+# Fitted to an H200, in nanoseconds and bytes for each.
+_LATENCY, _SHARING_AN_SM, _DEALING, _IDLE_LAUNCH = 2900, 450, 300, 900
+_A_INTO_A_BLOCK, _B_INTO_A_BLOCK, _INTO_AN_SM = 46, 45, 30
+_MAX_BLOCKS_OF_A_TILE = 64
+
+
+class Weights(NamedTuple):
+    """The bytes of one adapter."""
+
+    a: int
+    b: int
+
+
+def resident_blocks(num_sms: int, cluster: int) -> int:
+    """At two to an SM, less those that whole clusters leave over."""
+    return 2 * num_sms if cluster <= LARGEST_BALANCED else 7 * num_sms // 4
+
+
+class Launch(NamedTuple):
+    cluster: int
+    least_team: int
+
+    def resident_tiles(self, num_sms: int) -> int:
+        return max(resident_blocks(num_sms, self.cluster) // self.least_team, 1)
+
+    def team(self, tiles: int, num_sms: int) -> int:
+        room = min(resident_blocks(num_sms, self.cluster) // tiles, self.cluster)
+        return max(1 << room.bit_length() >> 1, self.least_team)
+
+
+@functools.lru_cache(4096)
+def choose(
+    weights: Weights, sizes: tuple[int, ...], likely_tiles: int, most_tiles: int, num_sms: int
+) -> tuple[Launch, ...]:
+    """One launch, or one and then another for the batches whose tiles fit the GPU in that."""
+    batches = [(min(math.ceil(part * likely_tiles), most_tiles), n) for part, n in _ODDS.items()]
+    lone = [
+        Launch(size, team) for size in sizes for team in sizes if size // _MAX_TEAMS <= team <= size
+    ]
+    pairs = [(a, b) for a, b in itertools.product(lone, lone) if a.cluster < b.least_team]
+
+    def expected(launches: tuple[Launch, ...]) -> float:
+        first, last, total = launches[0], launches[-1], 0.0
+        for tiles, odds in batches:
+            launch = last if tiles <= last.resident_tiles(num_sms) else first
+            time = _nanoseconds(weights, tiles, launch, num_sms)
+            total += odds * math.log(time + (len(launches) - 1) * _IDLE_LAUNCH)
+        return total
+
+    return min([*zip(lone), *pairs], key=expected)
+
+
+def _nanoseconds(weights: Weights, tiles: int, launch: Launch, num_sms: int) -> float:
+    """The waves of blocks and the stream from memory overlap, but get in each other's way."""
+    team = launch.team(tiles, num_sms)
+    expanders = max(team, min(num_sms / tiles, _MAX_BLOCKS_OF_A_TILE))
+    block = weights.a / team / _A_INTO_A_BLOCK + weights.b / expanders / _B_INTO_A_BLOCK
+    block += _LATENCY + _SHARING_AN_SM * min(tiles * team / num_sms, 2)
+    waves = math.ceil(tiles * team / resident_blocks(num_sms, launch.cluster))
+    stream = tiles * sum(weights) / (num_sms * _INTO_AN_SM)
+    return math.hypot(waves * block, stream) + _DEALING * (launch.least_team < launch.cluster)
