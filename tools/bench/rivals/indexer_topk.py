@@ -31,7 +31,8 @@ class _Batch:
         self.is_decode = new <= _MAX_DECODE_TOKENS
         self.visible = lengths[:, None] + torch.arange(1 - new, 1).to(lengths)
         self.zeros = torch.zeros_like(self.visible).flatten()
-        self._out = lengths.new_empty((len(inputs["q"]), inputs["top_k"]))
+        # Fresh memory may hold the last contender's result, which would pass the check.
+        self._out = lengths.new_full((len(inputs["q"]), inputs["top_k"]), -1)
         if self.is_decode:
             sms = self._deep_gemm.get_num_sms()
             self._plan = self._deep_gemm.get_paged_mqa_logits_metadata(self.visible, self.page, sms)
@@ -81,17 +82,21 @@ def vllm(sets: Sequence[Inputs]) -> list[Step]:
 
 
 def sglang(sets: Sequence[Inputs]) -> list[Step]:
-    from sglang.kernels.ops.attention.dsv4 import topk
+    from sglang.kernels.ops.attention.dsv4.topk import (
+        plan_topk_v2,
+        topk_transform_paged_v2,
+        topk_transform_ragged_v2,
+    )
 
     vllm_ops()  # for the gather
     batch = _Batch(sets[0])
-    plan = topk.plan_topk_v2(batch.visible.flatten()) if batch.is_decode else None
+    plan = plan_topk_v2(batch.visible.flatten()) if batch.is_decode else None
 
     def decode(scores: Tensor, visible: Tensor, out: Tensor) -> None:
-        topk.topk_transform_paged_v2(scores, visible.flatten(), None, out, batch.page, plan)
+        topk_transform_paged_v2(scores, visible.flatten(), None, out, batch.page, plan)
 
     def prefill(scores: Tensor, visible: Tensor, out: Tensor) -> None:
         offsets = batch.zeros[: len(out)]
-        topk.topk_transform_ragged_v2(scores, visible, out_offsets=offsets, out_indices=out)
+        topk_transform_ragged_v2(scores, visible, out_offsets=offsets, out_indices=out)
 
     return batch.steps(sets, decode, prefill)
