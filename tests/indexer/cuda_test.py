@@ -17,7 +17,7 @@ from tests.indexer.support import CACHES, assert_prolog_right, pack, prolog_step
 from tilewright._runtime import native
 from tilewright._runtime.backend import Declined
 from tilewright.ops.indexer import api
-from tilewright.ops.indexer.cuda import schedule
+from tilewright.ops.indexer.cuda import launch, schedule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda")]
 
@@ -31,6 +31,17 @@ def follow(monkeypatch):
         monkeypatch.setattr(api.PROLOG, "_launches", {})
 
     return set_plan
+
+
+@pytest.fixture
+def keep_to_general_kernels(monkeypatch):
+    """Makes the calls that come after it take them, however few their tokens."""
+
+    def keep():
+        monkeypatch.setattr(launch, "_FEW_TOKENS", 0)
+        monkeypatch.setattr(api.PROLOG, "_launches", {})
+
+    return keep
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 17, 32, 33, 65, 129, 513, 1500, 4099])
@@ -101,11 +112,37 @@ def test_a_consumer_may_be_far_ahead_of_the_head_weights(follow, backend, device
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", ["dense", "no_hadamard", "interleaved"])
-def test_both_pairs_of_kernels_serve_a_few_tokens(name, backend, device):
+def test_both_pairs_of_kernels_serve_a_few_tokens(name, keep_to_general_kernels, backend, device):
     inputs = make_inputs(cases.PATHS[name], device)
     assert_prolog_right(inputs, backend)
     with harness.batch_invariant():
-        assert_prolog_right(inputs, backend)
+        few = assert_prolog_right(inputs, backend)
+        keep_to_general_kernels()
+        harness.assert_same_bits(run_prolog(inputs, backend), few)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True], ids=["int8", "e4m3"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param(Case(5, hidden=520, rank=1040, heads=3), marks=pytest.mark.sanitizer),
+        pytest.param(Case(17, hidden=4104, rank=528, heads=17), marks=pytest.mark.sanitizer),
+        Case(32, hidden=1 << 14, rank=4096, heads=9, is_neox=False),
+        Case(3, rank=4112, hadamard=None),
+        replace(cases.DEEPSEEK, tokens=32),
+        replace(cases.GLM5, tokens=16, hadamard=None),
+    ],
+    ids=["short", "odd", "longest_chain", "too_long_to_chain", "deepseek", "glm5"],
+)
+def test_both_pairs_agree_in_batch_invariant_mode(
+    sizes, is_fp8, keep_to_general_kernels, backend, device
+):
+    inputs = fp8.make_inputs(fp8.Case(sizes), device) if is_fp8 else make_inputs(sizes, device)
+    run = support.run_fp8 if is_fp8 else run_prolog
+    with harness.batch_invariant():
+        few = run(inputs, backend)
+        keep_to_general_kernels()
+        harness.assert_same_bits(few, run(inputs, backend))
 
 
 def test_every_split_of_k(follow, backend, device):

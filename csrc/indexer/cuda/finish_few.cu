@@ -1,51 +1,17 @@
 // The second kernel for a few tokens: adds the first one's parts, and does all the rest. Latency
 // bounds it, so a thread has little to do. A warp has one row, with four columns in each lane, and
 // a block has 16 of a token's queries, or its key.
+//
+// With `kOrdered`, it gives the bits of `project` and `encode`.
 #include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/indexer/cuda/prolog/few_sums.cuh"
+#include "csrc/indexer/cuda/prolog/head.cuh"
 #include "csrc/indexer/cuda/prolog/rope.cuh"
 #include "csrc/indexer/cuda/prolog/rows.cuh"
 
 namespace tilewright::indexer {
-namespace {
-
-constexpr int kRows = 16, kThreads = kRows * kWarpSize;
-
-struct alignas(16) Four {
-  float values[4];
-
-  __device__ float& operator[](int i) { return values[i]; }
-  __device__ void round() { round_to_bf16(values), round_to_bf16(values + 2); }
-};
-
-__device__ __forceinline__ float sum_of_lanes(float value) {
-  unrolled<5>([&](int bit) { value += __shfl_xor_sync(kAllLanes, value, 1 << bit); });
-  return value;
-}
-
-__device__ __forceinline__ Four load_four(const float* row) {
-  const float4 four = __ldcg(reinterpret_cast<const float4*>(row) + lane_index());
-  return {four.x, four.y, four.z, four.w};
-}
-
-// Adds this lane's columns of every `step`-th part from `first` on, several loads at a time.
-template <class Acc>
-__device__ __forceinline__ Four add_parts(const FewProduct& product, int token, int column,
-                                          int first, int step) {
-  constexpr int kAtOnce = 4;
-  Acc total[4] = {};
-#pragma unroll 1
-  for (; first < product.parts; first += kAtOnce * step) {
-    Four terms[kAtOnce] = {};
-    unrolled<kAtOnce>([&](int i) {
-      const int part = first + i * step, row = token * product.parts + part;
-      if (part < product.parts) terms[i] = load_four(product.sums + row * product.columns + column);
-    });
-    unrolled<4 * kAtOnce>(
-        [&](int i) { total[i % 4] += reinterpret_cast<Acc&>(terms[i / 4][i % 4]); });
-  }
-  return {float(total[0]), float(total[1]), float(total[2]), float(total[3])};
-}
+namespace few {
 
 template <class T>
 class Rotation {
@@ -89,29 +55,39 @@ class Rotation {
 };
 
 // The product of the block's rows and a Hadamard matrix. Each warp makes eight columns of it.
+// In order, there is one sum, and each MMA takes the next 16 values of a row as they lie.
+template <bool kOrdered>
 class Mixer {
  public:
   __device__ Mixer(const uint16_t* transposed, bool wanted) {
     const uint16_t* row = transposed + (8 * warp_index() + lane_row()) * kHeadDim;
     unrolled<kVectors>([&](int i) { matrix_[i] = load_vector<8>(row + first_of(i), wanted); });
+    if (kOrdered && wanted) unrolled<kVectors>([&](int i) { transpose_words(matrix_[i].pairs); });
   }
 
   __device__ void apply(Four& row) const {
     __shared__ alignas(16) uint16_t rows[kRows][kHeadDim + 32];  // padded against bank conflicts
     __shared__ alignas(16) float mixed[kRows][kHeadDim + 8];
     const auto halves = uint2{pack<bf16>(row[0], row[1]), pack<bf16>(row[2], row[3])};
-    reinterpret_cast<uint2*>(rows[warp_index()])[lane_index()] = halves;
+    if constexpr (kOrdered) {  // each 16 words are transposed, as the matrix's are
+      const int place = lane_index() / 8 * 16 + lane_index() % 2 * 8 + lane_index() % 8 / 2;
+      auto* words = reinterpret_cast<uint32_t*>(rows[warp_index()]) + place;
+      words[0] = halves.x, words[4] = halves.y;
+    } else {
+      reinterpret_cast<uint2*>(rows[warp_index()])[lane_index()] = halves;
+    }
     __syncthreads();
-    float even[4] = {}, odd[4] = {};
+    float sum[4] = {}, other[4] = {};
     unrolled<kVectors>([&](int i) {
       const Packed<8> upper = load_shared(shared_address(&rows[lane_row()][first_of(i)]));
       const Packed<8> lower = load_shared(shared_address(&rows[lane_row() + 8][first_of(i)]));
-      mma<bf16>(even, upper.pairs, lower.pairs, matrix_[i].pairs);
-      mma<bf16>(odd, upper.pairs + 2, lower.pairs + 2, matrix_[i].pairs + 2);
+      mma<bf16>(sum, upper.pairs, lower.pairs, matrix_[i].pairs);
+      mma<bf16>(kOrdered ? sum : other, upper.pairs + 2, lower.pairs + 2, matrix_[i].pairs + 2);
     });
+    if constexpr (!kOrdered) unrolled<4>([&](int i) { sum[i] += other[i]; });
     unrolled<2>([&](int half) {
       auto* pairs = reinterpret_cast<float2*>(&mixed[lane_row() + 8 * half][8 * warp_index()]);
-      pairs[lane_part()] = {even[2 * half] + odd[2 * half], even[2 * half + 1] + odd[2 * half + 1]};
+      pairs[lane_part()] = {sum[2 * half], sum[2 * half + 1]};
     });
     __syncthreads();
     row = reinterpret_cast<const Four*>(mixed[warp_index()])[lane_index()];
@@ -131,7 +107,7 @@ __device__ __forceinline__ void wait_for_sums() {
   pdl_launch_dependents();
 }
 
-template <class T>
+template <class T, bool kOrdered>
 class Finisher {
  public:
   __device__ Finisher(const FewParams& p, int token, bool is_key)
@@ -151,18 +127,13 @@ class Finisher {
     }
     const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
     wait_for_sums();
-    const int parts = p_.of_x.parts;  // up to two for each lane
-    const float* terms = p_.of_x.sums + token_ * parts * kSumColumns + kHeadDim + head;
-    const auto term = [&](int part) {
-      return part < parts ? __ldcg(terms + part * kSumColumns) : 0;
-    };
-    const float early = term(lane_index()), late = term(kWarpSize + lane_index());
-    Four query = add_parts<Sum<T>>(p_.of_q_norm, token_, head * kHeadDim, 0, 1);
+    const WeightSum<kOrdered> weight_sum(p_.of_x, token_, head);
+    Four query = sum_of_query(head);
     if constexpr (kIsInt8<T>) {
       unrolled<4>([&](int i) { query[i] = query[i] * of_token * of_columns[i]; });
     }
     query.round();
-    const float weight = head_weight(p_, sum_of_lanes(early + late));
+    const float weight = head_weight(p_, weight_sum.total());
     const Quantiser<T> quantiser = encode(query, rotation);
     if (wanted_head != head) return;
 
@@ -179,24 +150,14 @@ class Finisher {
 
   // The first warp has the key. The others help to add its parts, and to mix it.
   __device__ void finish_key() const {
-    constexpr int kAdders = 8;
-    __shared__ Four subtotals[kAdders][kWarpSize];
     const Four gamma = load_four(p_.layer_norm), beta = load_four(p_.layer_norm + kHeadDim);
     const int slot = live_slot(p_.cache, token_, position_.row(p_.rope));
     const Rotation<T> rotation(p_.rope, position_.row(p_.rope));
     wait_for_sums();
-    if (const int warp = warp_index(); warp < kAdders) {
-      subtotals[warp][lane_index()] = add_parts<float>(p_.of_x, token_, 0, warp, kAdders);
-    }
-    __syncthreads();
-    Four key = {};
+    const KeySums<T, kOrdered> sums(p_.of_x, token_);
+    Four key;
     if (warp_index() == 0) {
-      unrolled<kAdders>([&](int warp) {
-        Four subtotal = subtotals[warp][lane_index()];
-        unrolled<4>([&](int i) { key[i] += subtotal[i]; });
-      });
-      if constexpr (!kIsInt8<T>) key.round();
-      normalise(key, gamma, beta);
+      key = sums.normalised(gamma, beta, p_.eps);
       if constexpr (kIsInt8<T>) key.round();
     } else {
       key = gamma;  // any row that keeps the divisions off their slow path
@@ -214,12 +175,15 @@ class Finisher {
   }
 
  private:
-  __device__ void normalise(Four& key, Four gamma, Four beta) const {
-    const float mean = sum_of_lanes((key[0] + key[1]) + (key[2] + key[3])) * (1.0f / kHeadDim);
-    float squares = 0;
-    unrolled<4>([&](int i) { key[i] -= mean, squares = fmaf(key[i], key[i], squares); });
-    const float gain = rsqrtf(sum_of_lanes(squares) * (1.0f / kHeadDim) + p_.eps);
-    unrolled<4>([&](int i) { key[i] = fmaf(key[i] * gain, gamma[i], beta[i]); });
+  // Integers add up exactly in any order, and a chain of e4m3 leaves its total in the last part.
+  __device__ Four sum_of_query(int head) const {
+    const FewProduct& product = p_.of_q_norm;
+    if constexpr (kOrdered && !kIsInt8<T>) {
+      const int last = (token_ + 1) * product.parts - 1;
+      return load_four(product.sums + last * product.columns + head * kHeadDim);
+    } else {
+      return add_parts<Sum<T>>(product, token_, head * kHeadDim, 0, 1);
+    }
   }
 
   __device__ Quantiser<T> encode(Four& row, const Rotation<T>& rotation) const {
@@ -239,22 +203,27 @@ class Finisher {
   const int token_;
   const bool mixes_;
   const Position<T> position_;
-  const Mixer mixer_;
+  const Mixer<kOrdered> mixer_;
 };
 
 // The first kernel has waited for all earlier work, so only its sums need waiting for.
-template <class T>
+template <class T, bool kOrdered>
 __global__ void __launch_bounds__(kThreads, 2) finish_few(const __grid_constant__ FewParams p) {
   const int token = blockIdx.x % p.tokens, group = blockIdx.x / p.tokens - 1;
-  const Finisher<T> finisher(p, token, group < 0);
+  const Finisher<T, kOrdered> finisher(p, token, group < 0);
   group < 0 ? finisher.finish_key() : finisher.finish_query(group * kRows + warp_index());
 }
 
-}  // namespace
+template <class T>
+Kernel<FewParams> configure(const FewParams& p) {
+  return {p.is_ordered ? finish_few<T, true> : finish_few<T, false>,
+          {p.tokens * (1 + ceil_div(p.heads, kRows)), kThreads}};
+}
+
+}  // namespace few
 
 Kernel<FewParams> finish_few_kernel(const FewParams& p, Operands operands) {
-  return {operands == Operands::kInt8 ? finish_few<int8_t> : finish_few<e4m3>,
-          {p.tokens * (1 + ceil_div(p.heads, kRows)), kThreads}};
+  return operands == Operands::kInt8 ? few::configure<int8_t>(p) : few::configure<e4m3>(p);
 }
 
 }  // namespace tilewright::indexer

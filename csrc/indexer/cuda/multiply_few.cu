@@ -1,6 +1,9 @@
 // The first kernel for a few tokens, whose time goes into reading the weights. So each block takes
 // a piece that it can ask for at once: 64 columns of `w_qb`, or of `wk` and `w_proj`, over one part
 // of K. The columns are its MMAs' rows. finish_few.cu adds the parts.
+//
+// `encode` adds the scaled steps of e4m3 one by one, to one total. For its bits, the parts of some
+// columns form a chain: a cluster whose blocks multiply at once, and then hand that total on.
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/prolog/quantiser.cuh"
 #include "csrc/indexer/cuda/prolog/roles.cuh"
@@ -12,11 +15,15 @@ constexpr int count_pieces(const FewProduct& product) {
   return product.parts * product.columns / kMTileRows;
 }
 
-template <class T, int kTokens>
+// In a chain, those of `q_norm` start on a whole cluster.
+template <bool kChains>
+constexpr int first_query_piece(const FewParams& p) {
+  return kChains ? round_up(count_pieces(p.of_x), p.of_q_norm.parts) : count_pieces(p.of_x);
+}
+
+template <class T, int kTokens, bool kChains = false>
 class Piece {
  public:
-  static constexpr int kStepRows = kMTileRows + kTokens;
-
   __device__ Piece(const FewParams& p, const FewProduct& product, Mbarrier (&full)[kPartSteps],
                    unsigned index)
       : p_(p),
@@ -31,8 +38,10 @@ class Piece {
     __syncwarp();
     pdl_wait();
     pdl_launch_dependents();
-    if constexpr (kIsFp8<T>) {
-      store(multiply_blocks());
+    if constexpr (kChains) {
+      chain();
+    } else if constexpr (kIsFp8<T>) {
+      store(multiply_blocks([](Sums&) {}));
     } else {
       Sums total[1] = {};
       multiply(total);
@@ -41,6 +50,8 @@ class Piece {
   }
 
  private:
+  static constexpr int kStepRows = kMTileRows + kTokens;
+
   using Sums = Accumulator<kTokens, Sum<T>>;
 
   __device__ static SmemTile weights(int step) { return smem_base().below(step * kStepRows); }
@@ -86,9 +97,39 @@ class Piece {
     unrolled<kCount>([&](int i) { sums[i].fence_operand(); });
   }
 
+  // Only the last part is stored. A total lands on the weights, once all blocks have used theirs.
+  __device__ void chain() const {
+    __shared__ Mbarrier arrival;
+    if (threadIdx.x == 0) {
+      arrival.init(1);
+      arrival.arrive_and_expect_tx(kWarpgroupSize * sizeof(Sums));
+    }
+    __syncwarp();
+    auto* const inbox = static_cast<float4*>(__cvta_shared_to_generic(weights(0).address));
+    const auto vector = [&](int i) { return inbox + i * kWarpgroupSize + threadIdx.x; };
+    const Sums total = multiply_blocks([&](Sums& earlier) {
+      cluster_arrive_after_init();
+      cluster_wait();
+      if (part_ == 0) return;
+      arrival.wait_for_peers(0);
+      unrolled<Sums::kValues / 4>([&](int i) {
+        const float4 four = *vector(i);
+        memcpy(&earlier[4 * i], &four, sizeof(four));
+      });
+    });
+    if (part_ + 1 == product_.parts) return store(total);
+    unrolled<Sums::kValues / 4>([&](int i) {
+      const float* four = total.values + 4 * i;
+      st_async(part_ + 1, vector(i), float4{four[0], four[1], four[2], four[3]}, arrival);
+    });
+  }
+
+  // `start` may replace the zeros that the steps are added to.
+  //
   // Lane 4g + t loads the scales of step g % 4, for the tokens that lanes t have. All blocks read
   // the same few, so they must come through the L1.
-  __device__ Sums multiply_blocks() const {
+  template <class Start>
+  __device__ Sums multiply_blocks(Start start) const {
     const TensorView<const float>& view = p_.scales.of_tokens;
     const int blocks = p_.scales.blocks;
     const int block = min(part_ * kPartSteps + lane_row() % kPartSteps, blocks - 1);
@@ -100,6 +141,7 @@ class Piece {
     });
     Sums steps[kPartSteps] = {}, total = {};
     multiply(steps);
+    start(total);
     unrolled<kPartSteps * Sums::kValues / 2>([&](int n) {
       const int step = n / (Sums::kValues / 2), i = n % (Sums::kValues / 2);
       const float factor = __shfl_sync(kAllLanes, of_tokens[i] * of_head, 4 * step + lane_part());
@@ -126,7 +168,7 @@ class Piece {
   const int part_, first_column_;
 };
 
-template <class T, int kTokens>
+template <class T, int kTokens, bool kChains>
 __global__ void __launch_bounds__(kWarpgroupSize, 4)
     multiply_few(const __grid_constant__ FewParams p) {
   __shared__ Mbarrier full[kPartSteps];
@@ -134,25 +176,28 @@ __global__ void __launch_bounds__(kWarpgroupSize, 4)
   if (lane_index() == 0) full[warp_index()].init(1);
   fence_barrier_init();
   __syncthreads();
-  if (const int index = blockIdx.x - count_pieces(p.of_x); index < 0) {
+  if (const int index = blockIdx.x - first_query_piece<kChains>(p); index < 0) {
+    if (kChains && blockIdx.x >= count_pieces(p.of_x)) return;
     Piece<bf16, kTokens>(p, p.of_x, full, blockIdx.x).run();
   } else {
-    Piece<T, kTokens>(p, p.of_q_norm, full, index).run();
+    Piece<T, kTokens, kChains>(p, p.of_q_norm, full, index).run();
   }
 }
 
-template <int kTokens>
-Kernel<FewParams> configure(const FewParams& p, Operands operands) {
-  constexpr int kRows = kPartSteps * Piece<bf16, kTokens>::kStepRows;
-  constexpr int kBytes = kRows * SmemTile::kRowBytes + SmemTile::kAlignment;
-  return {operands == Operands::kInt8 ? multiply_few<int8_t, kTokens> : multiply_few<e4m3, kTokens>,
-          {count_pieces(p.of_x) + count_pieces(p.of_q_norm), kWarpgroupSize, kBytes}};
+template <class T, bool kChains>
+Kernel<FewParams> configure(const FewParams& p) {
+  const int tokens = p.tokens <= 16 ? 16 : 32, rows = kPartSteps * (kMTileRows + tokens);
+  return {tokens == 16 ? multiply_few<T, 16, kChains> : multiply_few<T, 32, kChains>,
+          {first_query_piece<kChains>(p) + count_pieces(p.of_q_norm), kWarpgroupSize,
+           rows * SmemTile::kRowBytes + SmemTile::kAlignment, kChains ? p.of_q_norm.parts : 1}};
 }
 
 }  // namespace
 
 Kernel<FewParams> multiply_few_kernel(const FewParams& p, Operands operands) {
-  return p.tokens <= 16 ? configure<16>(p, operands) : configure<32>(p, operands);
+  if (operands == Operands::kInt8) return configure<int8_t, false>(p);
+  const bool chains = p.is_ordered && p.of_q_norm.parts > 1;
+  return chains ? configure<e4m3, true>(p) : configure<e4m3, false>(p);
 }
 
 }  // namespace tilewright::indexer

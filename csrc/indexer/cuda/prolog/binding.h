@@ -150,6 +150,7 @@ class FewProlog : public PrologBinding<FewParams> {
     bind_finish(p, call, plan), bind_scales(p.scales);
     bind(p.hadamards, tensor("packed", kHadamards));
     p.weights_are_final = plan.get<bool>("weights_are_final");
+    p.is_ordered = plan.get<bool>("is_ordered");
     const int first_bytes = bind_product(p.of_x, "x", kKeyWeights, kSumColumns);
     const int second_bytes = bind_product(p.of_q_norm, "q_norm", kQueryWeights, p.heads * kHeadDim);
     const Tensor sums = scratch(first_bytes + second_bytes);

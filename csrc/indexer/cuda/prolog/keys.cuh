@@ -8,6 +8,7 @@
 #include "csrc/common/cuda/ptx/ld_st.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/indexer/cuda/prolog/head.cuh"
+#include "csrc/indexer/cuda/prolog/moments.cuh"
 #include "csrc/indexer/cuda/prolog/rows.cuh"
 
 namespace tilewright::indexer {
@@ -42,37 +43,24 @@ class LayerNorm {
   // Fills one of this thread's rows of `head`.
   template <class T>
   __device__ void apply(const SumRow& sums, float eps, Head<T>& head, int half) const {
-    float2 x[kQuads], total = {}, squares = {};
+    float4 x[Moments::kBlocks];
 #pragma unroll
-    for (int b = 0; b < kQuads / 2; ++b) {
-      float4 four = sums[4 * b + lane_part()];
-      if constexpr (!kIsInt8<T>) round_to_bf16(&four.x), round_to_bf16(&four.z);
-      x[2 * b] = {four.x, four.y}, x[2 * b + 1] = {four.z, four.w};
-      total.x += four.x + four.z, total.y += four.y + four.w;
+    for (int b = 0; b < Moments::kBlocks; ++b) {
+      x[b] = sums[4 * b + lane_part()];
+      if constexpr (!kIsInt8<T>) round_to_bf16(&x[b].x), round_to_bf16(&x[b].z);
     }
-    const float mean = mean_of_row(total);
+    const Moments moments([&](int b) { return x[b]; }, eps);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
-      const float2 centred = x[quad] = {x[quad].x - mean, x[quad].y - mean};
-      squares = {fmaf(centred.x, centred.x, squares.x), fmaf(centred.y, centred.y, squares.y)};
-    }
-    const float gain = rsqrtf(mean_of_row(squares) + eps);
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      head.pair(half, quad)[0] = fmaf(x[quad].x * gain, gamma_[quad].x, beta_[quad].x);
-      head.pair(half, quad)[1] = fmaf(x[quad].y * gain, gamma_[quad].y, beta_[quad].y);
+      const float4& four = x[quad / 2];
+      const float2 two = quad % 2 ? float2{four.z, four.w} : float2{four.x, four.y};
+      head.pair(half, quad)[0] = moments.normalised(two.x, gamma_[quad].x, beta_[quad].x);
+      head.pair(half, quad)[1] = moments.normalised(two.y, gamma_[quad].y, beta_[quad].y);
     }
   }
 
  private:
   static constexpr int kQuads = kHeadDim / 8;
-
-  __device__ static float mean_of_row(float2 own) {
-    float sum = own.x + own.y;
-    sum += __shfl_xor_sync(kAllLanes, sum, 1);
-    sum += __shfl_xor_sync(kAllLanes, sum, 2);
-    return sum * (1.0f / kHeadDim);
-  }
 
   float2 gamma_[kQuads], beta_[kQuads];
 };

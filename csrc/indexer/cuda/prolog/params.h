@@ -114,6 +114,7 @@ struct FewParams : FinishParams {
   OperandScales scales;
   const uint16_t* hadamards;
   bool weights_are_final;  // so no kernel ahead writes them
+  bool is_ordered;         // so every sum is added as `project` and `encode` add it
 };
 
 // A copy brings 64 rows of the two transposed matrices, for half of K. Row 16t + 2j + e lands as
@@ -131,7 +132,7 @@ enum class Operands { kInt8, kE4m3, kBf16 };
 Kernel<ProjectParams> project_kernel(ProjectParams& p);
 Kernel<EncodeParams> encode_kernel(EncodeParams& p, Operands operands);
 
-// These take up to 32 tokens, and no bf16 operands.
+// These take up to 32 tokens, and no bf16 operands. In order, they take up to 8 parts of e4m3.
 Kernel<FewParams> multiply_few_kernel(const FewParams& p, Operands operands);
 Kernel<FewParams> finish_few_kernel(const FewParams& p, Operands operands);
 

@@ -18,6 +18,10 @@ __device__ __forceinline__ void round_to_bf16(float* pair) {
   pair[0] = rounded.x, pair[1] = rounded.y;
 }
 
+__device__ __forceinline__ float as_bf16(float value) {
+  return unpack<bf16>(pack<bf16>(value, 0)).x;
+}
+
 // The larger magnitude. NaN is the largest.
 __device__ __forceinline__ float larger(float one, float other) {
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(one) : "f"(fabsf(one)), "f"(fabsf(other)));
@@ -26,7 +30,7 @@ __device__ __forceinline__ float larger(float one, float other) {
 
 // A head weight from its sum. In fp8 it is yet to be multiplied by its query's scale.
 __device__ __forceinline__ float head_weight(const FinishParams& p, float sum) {
-  return unpack<bf16>(pack<bf16>(sum, 0)).x * p.head_weight_factor;
+  return as_bf16(sum) * p.head_weight_factor;
 }
 
 // What turns a row into e4m3 codes, and its fp32 scale.

@@ -13,6 +13,7 @@ from tilewright.ops.indexer.cuda import schedule
 _HEAD_DIM, _ROPE, _MAX_HEADS = 128, 64, 64
 _MAX_K, _MAX_TOKENS, _MAX_SLOTS = 1 << 14, 1 << 24, 1 << 30
 _FEW_TOKENS = 32
+_MAX_CHAINED_RANK = 4096  # of e4m3: a cluster of 8 blocks, with 512 values each
 _MOVED_IN_VECTORS = ("x", "q_norm", "cos", "sin", "q")
 
 
@@ -59,13 +60,21 @@ def _prepare(call: Prolog) -> Launch[Prolog]:
         "head_weight_factor": head_weight_factor(heads, _HEAD_DIM),
         "cache_is_aligned": in_vectors([codes[:, :, 0]], 16),
     }
-    if tokens <= _FEW_TOKENS and call.w_qb.itemsize == 1 and not modes.batch_invariant:
-        is_final = layout.is_copied(call.w_qb)
-        return bind("indexer", "few_prolog", call, device, weights_are_final=is_final, **plan)
+    if _suits_few_token_kernels(call):
+        plan["weights_are_final"] = layout.is_copied(call.w_qb)
+        return bind("indexer", "few_prolog", call, device, is_ordered=modes.batch_invariant, **plan)
     rank, is_scaled = len(call.w_qb) * call.w_qb.itemsize, call.w_qb.dtype == torch.float8_e4m3fn
     work = schedule.Work(tokens, len(call.wk), rank, heads, is_scaled)
     keys, queries = schedule.choose(work, count_sms(device), invariant=modes.batch_invariant)
     return bind("indexer", "prolog", call, device, keys=keys, queries=queries, **plan)
+
+
+def _suits_few_token_kernels(call: Prolog) -> bool:
+    """In batch-invariant mode they give the bits of the general ones, so either may serve."""
+    chains = modes.batch_invariant and call.w_qb.dtype == torch.float8_e4m3fn
+    if chains and len(call.w_qb) > _MAX_CHAINED_RANK:
+        return False
+    return len(call.x) <= _FEW_TOKENS and call.w_qb.itemsize == 1
 
 
 def _prepare_with_copies(call: Prolog, names: list[str]) -> Launch[Prolog]:
