@@ -10,8 +10,7 @@ from tilewright.ops.gemm.cuda.kernels import FP8, PREBUILT, TYPES, Kernel
 from tilewright.ops.gemm.cuda.problem import Problem
 
 _MAX_SPLITS, _MIN_STEPS_OF_A_PART = 8, 4
-_MAX_INVARIANT_SPLITS, _MIN_INVARIANT_STEPS = 4, 16
-_COLUMNS_THAT_FILL_A_GPU = 4096
+_INVARIANT_SPLITS, _SMS_OF_A_HOPPER = (2, 3, 4, 6), 132
 _TURN = 4  # the steps that an overlap kernel takes at least
 # A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
 _SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
@@ -89,21 +88,18 @@ def candidates(problem: Problem, num_sms: int, splits: int | None = None) -> Ite
 def invariant_splits(p: Problem) -> int | None:
     """The runs of K in batch-invariant mode, whatever M is. Integers add up exactly in any number.
 
-    A narrow N has too few tiles for a small batch, and each run costs a large one a little.
+    They are as many as let the tiles of a few rows fill a whole Hopper, on any device. Each costs
+    many rows a little, and fp8 the `overlap` kernel too, which two runs are not worth.
     """
     if p.accumulator == "i32":
         return None
     if not p.b.has_vector_rows:
         return 1
-    steps = p.k * TYPES[p.b.type] // 128
-    return max(
-        min(
-            -(-_COLUMNS_THAT_FILL_A_GPU // p.n),
-            steps // _MIN_INVARIANT_STEPS,
-            _MAX_INVARIANT_SPLITS,
-        ),
-        1,
-    )
+    tiles, steps = -(-p.n // 64), p.k * TYPES[p.b.type] // 128
+    fitting = [s for s in _INVARIANT_SPLITS if tiles <= resident_clusters(s, _SMS_OF_A_HOPPER)]
+    if p.b.type in FP8 and fitting == [2]:
+        return 1
+    return max((splits for splits in fitting if 2 * splits**2 <= steps), default=1)
 
 
 def _variants(choice: Choice, num_sms: int, splits: int | None) -> Iterator[Choice]:

@@ -38,24 +38,27 @@ _SPLIT_TILES = (
     _Tile(128, 128, 1, 628, 628, 4130),
 )
 _PERSISTENT_TILES = (
-    _Tile(64, 128, 1, 430, 430, 1200),
-    _Tile(128, 128, 1, 640, 640, 1500),
+    _Tile(64, 128, 1, 415, 415, 1700),
+    _Tile(128, 128, 1, 625, 625, 1800),
     _Tile(128, 256, 1, 1220, 1220, 2010),
 )
 _MAX_COLUMNS_WITH_RUNS = 128
 _MAX_SPLITS = 8
-_COLUMNS_THAT_FILL_A_GPU, _MIN_INVARIANT_STEPS = 16384, 8
+_WIDEST_OF_INVARIANT_SPLITS, _MIN_INVARIANT_STEPS = {4: 4224, 2: 16896}, 6
 # Nanoseconds:
-_PART_OF_A_SPLIT, _END_OF_A_RUN, _PERSISTENT_START, _STREAM_K = 174, 200, 500, 14600
+_PART_OF_A_SPLIT, _END_OF_A_RUN, _PERSISTENT_START = 174, 200, 500
+_STREAM_K, _STREAM_K_OF_AN_OUTPUT = 4000, 0.32
+# Factors. Even a few large clusters put two blocks on some SM, and each waits for all its SMs.
+_CROWDING, _COST_OF_LATER_CLUSTERS = 1.25, 1.08
 # A kernel that is this short leaves room for all of the next to start, if it can. Any other gains
 # more if no SM can take more than its share of the blocks.
 _SHORT = 12000
 
 
 def candidates(m: int, n: int, k: int, num_sms: int, splits: int | None = None) -> Iterator[Choice]:
-    """With `splits`, only those that cut K into so many runs, and add each in the same order."""
+    """With `splits`, only those that cut K into so many runs, which all give the same bits."""
     steps = -(-k // STEP)
-    for tile in _SPLIT_TILES[splits is not None :]:  # the smallest has an order of its own
+    for tile in _SPLIT_TILES:
         for count in [splits] if splits else range(1, max(min(steps, _MAX_SPLITS), 1) + 1):
             yield _split(tile, _count(tile, m, n), steps, count, num_sms)
 
@@ -68,16 +71,17 @@ def candidates(m: int, n: int, k: int, num_sms: int, splits: int | None = None) 
         whole = Choice(tile.tokens, tile.columns, is_persistent=True, runs=runs)
         yield whole._replace(nanoseconds=_PERSISTENT_START + math.ceil(waves) * each)
         if splits is None and waves > 1:
+            meeting = _STREAM_K + tile.tokens * tile.columns * _STREAM_K_OF_AN_OUTPUT
             yield whole._replace(
-                streams=True, nanoseconds=_PERSISTENT_START + waves * each + _STREAM_K
+                streams=True, nanoseconds=_PERSISTENT_START + waves * each + meeting
             )
 
 
 def invariant_splits(n: int, k: int) -> int:
-    """The runs of K in batch-invariant mode, whatever M is."""
-    return max(
-        min(-(-_COLUMNS_THAT_FILL_A_GPU // n), k // STEP // _MIN_INVARIANT_STEPS, _MAX_SPLITS), 1
-    )
+    """The runs of K in batch-invariant mode, whatever M is. Powers of two pack the SMs best."""
+    most = k // STEP // _MIN_INVARIANT_STEPS
+    widths = _WIDEST_OF_INVARIANT_SPLITS.items()
+    return max((splits for splits, widest in widths if n <= widest and splits <= most), default=1)
 
 
 def fastest(choices: list[Choice]) -> Choice:
@@ -90,15 +94,19 @@ def _count(tile: _Tile, m: int, n: int) -> int:
 
 def _split(tile: _Tile, tiles: int, steps: int, splits: int, num_sms: int) -> Choice:
     blocks = -(-tiles * splits // num_sms)  # of the busiest SM
-    blocks += _clusters(splits, blocks, num_sms) < tiles
-    step = max(blocks * tile.step, tile.lone_step)
-    time = -(-steps // splits) * step + -(-blocks // tile.room) * tile.ends
-    time += splits * _PART_OF_A_SPLIT
+    blocks += _clusters(splits, blocks, tile.room, num_sms) < tiles
+    waves = -(-blocks // tile.room)
+    step = max(blocks * tile.step, waves * tile.lone_step)
+    if splits > 2 and tile.room > 1:
+        step = max(step, _CROWDING * tile.step)
+    if splits > 1 and waves > 1:
+        step *= _COST_OF_LATER_CLUSTERS
+    time = -(-steps // splits) * step + waves * (tile.ends + splits * _PART_OF_A_SPLIT)
     room = tile.room if time < _SHORT and 2 * blocks <= tile.room else min(blocks, tile.room)
     return Choice(tile.tokens, tile.columns, splits, room, nanoseconds=time)
 
 
-def _clusters(splits: int, blocks_per_sm: int, num_sms: int) -> int:
-    """How many fit. Blocks of one cluster may share an SM."""
-    shared = math.gcd(splits, blocks_per_sm)
+def _clusters(splits: int, blocks_per_sm: int, room: int, num_sms: int) -> int:
+    """How many fit. Blocks of one cluster may share an SM, if it has room."""
+    shared = math.gcd(splits, blocks_per_sm) if room > 1 else 1
     return resident_clusters(splits // shared, num_sms) * blocks_per_sm // shared
