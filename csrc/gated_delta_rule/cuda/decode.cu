@@ -1,5 +1,6 @@
 // The delta rule or KDA token by token, which is one read and one write of the state.
 #include "csrc/common/cuda/ptx/pdl.cuh"
+#include "csrc/common/cuda/ptx/tma.cuh"
 #include "csrc/gated_delta_rule/cuda/kda/gates.cuh"
 #include "csrc/gated_delta_rule/cuda/recurrence.cuh"
 
@@ -104,14 +105,23 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
     for (int left = p.tokens; left > 0; --left, token.next()) token.write({});
     return;
   }
-  state.load();
+  // Memory is 2% faster if a line stays in the L2 from its read to its write, which then frees it.
+  if constexpr (State::kIsFp32) {
+    state.load(p.state.data == p.final_state.data ? evict_last() : evict_normally());
+  } else {
+    state.load();
+  }
   state.locate(p.final_state, row, head, column);
 #pragma unroll 1
   for (int left = p.tokens;; token.next(), token.load()) {
     token.apply(state);
     if (--left == 0) break;
   }
-  state.store();
+  if constexpr (State::kIsFp32) {
+    state.store(evict_normally());
+  } else {
+    state.store();
+  }
 }
 
 template <class T, class State, bool kIsKda>

@@ -30,6 +30,7 @@ template <class Element, bool kKeysAdjoin, int kColumns_ = 4>
 class StateTile {
  public:
   static constexpr int kColumns = kColumns_;  // in a lane
+  static constexpr bool kIsFp32 = std::is_same_v<Element, float>;
   static constexpr int kWarpsPerHead = kDim / (4 * kColumns);
 
   float values[kColumns][kLaneK];
@@ -79,13 +80,29 @@ class StateTile {
   __device__ void store() {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      if constexpr (kStreams && std::is_same_v<Element, float>) {
+      if constexpr (kStreams && kIsFp32) {
         __stcs(reinterpret_cast<float4*>(quad(i)),
                {value(i, 0), value(i, 1), value(i, 2), value(i, 3)});
       } else {
         *quad(i) = {value(i, 0), value(i, 1), value(i, 2), value(i, 3)};
       }
     }
+  }
+
+  // The same two for fp32, with a policy for the L2.
+  __device__ void load(uint64_t policy) {
+    unrolled<kQuads>([&](int i) {
+      asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
+                   : "=f"(value(i, 0)), "=f"(value(i, 1)), "=f"(value(i, 2)), "=f"(value(i, 3))
+                   : "l"(quad(i)), "l"(policy));
+    });
+  }
+  __device__ void store(uint64_t policy) {
+    unrolled<kQuads>([&](int i) {
+      asm volatile("st.global.L2::cache_hint.v4.f32 [%4], {%0, %1, %2, %3}, %5;" ::"f"(value(i, 0)),
+                   "f"(value(i, 1)), "f"(value(i, 2)), "f"(value(i, 3)), "l"(quad(i)), "l"(policy)
+                   : "memory");
+    });
   }
 
   // To what `store` writes.

@@ -43,6 +43,11 @@ __device__ __forceinline__ uint64_t evict_first() {
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
+__device__ __forceinline__ uint64_t evict_last() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  return policy;
+}
 __device__ __forceinline__ uint64_t evict_normally() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
