@@ -85,6 +85,23 @@ def test_ranks_are_clamped_and_0_skips_its_slice(accumulate, backend, device):
         harness.assert_same_bits(y[skipped], inputs["y"][skipped])
 
 
+@harness.cuda_kernels
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("accumulate", [True, False], ids=["add", "overwrite"])
+def test_slices_that_share_a_block_keep_their_own_ranks(accumulate, backend, device, monkeypatch):
+    moe.force_schedule(monkeypatch, tile=64)
+    case = Case(150, 2, 3, 2, 16, 1096, (328, 72, 8, 584))
+    ranks = indices([[0, 16, 0], [9, 0, 0], [16, 3, 1], [5, 16, 0]], device)
+    inputs = moe.make_inputs(case, device, ranks=ranks, accumulate=accumulate)
+    moe.assert_right(backend, inputs)
+
+    inputs["x"].fill_(NAN), inputs["y"].fill_(-0.0)
+    parts = moe.result(backend, inputs).split(case.widths, dim=2)
+    for part, is_skipped in zip(parts, ranks[:, inputs["ids"]] == 0, strict=True):
+        assert part[~is_skipped].isnan().all() and not part[is_skipped].any()
+        assert part[is_skipped].signbit().all() or not accumulate
+
+
 def test_a_rank_of_0_gives_zeros_at_any_scale(backend, device):
     inputs = moe.make_inputs(SMALL, device, accumulate=False)
     ranks = torch.zeros(SMALL.adapters, dtype=torch.int32, device=device)

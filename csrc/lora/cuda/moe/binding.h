@@ -57,6 +57,7 @@ class Apply : public OnTable<Params> {
     bind(p.scale, "scale"), bind(p.scales, "scales");
     p.k = x.size(-1), p.rank = tensor("a", 0).size(2), p.accumulate = call.get<bool>("accumulate");
     p.launched_tiles = plan.get("tiles"), p.k_splits = plan.get("k_splits");
+    p.block_slices = plan.get("block_slices");
 
     p.slice_count = call["a"].length();
     if (p.slice_count > kMaxSlices) throw std::length_error("tilewright: too many slices");

@@ -12,10 +12,11 @@ constexpr int kWarps = 4;
 constexpr int kSpan = 32;                   // values of K, or columns: a vector for each lane part
 constexpr int kOctetBytes = 8 * kSpan * 2;  // a span of eight rows: a vector for each lane
 
-template <class Element, int kTilePairs, int kMaxRank>
+template <class Element, int kTilePairs, int kMaxRank, int kBlockSlices = 1>
 struct Config {
   using T = Element;
   static constexpr int kPairs = kTilePairs, kRanks = kMaxRank, kGroup = rank_group(kRanks);
+  static constexpr int kSlices = kBlockSlices;  // that share one reading of x
   static constexpr int kPairOctets = kPairs / 8, kRankOctets = kRanks / 8;
   static constexpr int kQuads = kRanks / 16;  // of ranks, which a lane holds for each of its pairs
 
@@ -26,7 +27,8 @@ struct Config {
   static constexpr int kOctetsAtOnce = std::min(kPairOctets, 128 / kRanks);  // of a sum
   using Quads = float4[kQuads][kWarpSize];                                   // of an octet
 
-  static constexpr int kSpanBytes = (kRankOctets + kPairOctets) * kOctetBytes;
+  static constexpr int kWeightOctets = kSlices * kRankOctets;
+  static constexpr int kSpanBytes = (kWeightOctets + kPairOctets) * kOctetBytes;
   static constexpr int kSlotBytes = kSpans * kSpanBytes;
   // Of an SM's 228 KiB, the system takes one for each block. The end of `Shared` takes 128 bytes.
   static constexpr int kRoom =

@@ -50,6 +50,7 @@ struct Params {
   TensorView<const int> ranks;  // as [S, L]
   float scale;
   int pairs, top_k, num_experts, k, rank, slice_count;
+  int block_slices;    // that a block takes together: 1, or 2 with few ranks and large tiles
   int cluster;         // blocks that share a tile's slice: 1, 2, 4 or 8
   int k_splits;        // as many, or 1 if each repeats the shrink
   int launched_tiles;  // that the grid has room for. It serves any table all the same

@@ -1,8 +1,9 @@
 // A warp's operands, on their way through a ring in shared memory that is the warp's alone.
 //
-// First come its steps of A and x, and straight after them its steps of B and y. So the ring stays
-// full while the warps add up their sums. A slot holds a step: for each span, its weights and then
-// its pairs' rows, in the order in which the lanes will read them. What does not exist is zeros.
+// First come its steps of A and x, and straight after them its steps of B and y, slice by slice. So
+// the ring stays full while the warps add up their sums. A slot holds a step: for each span, its
+// weights and then its pairs' rows, in the order in which the lanes will read them. What does not
+// exist is zeros.
 //
 // The rows of A, like those of B, are dealt to the MMAs so that each lane ends up with consecutive
 // ones: a quarter of a group of ranks, or a vector of y.
@@ -38,14 +39,14 @@ class Stream {
  public:
   // A `lone` tile is the only one of its group.
   __device__ Stream(const Tile<C>& tile, Shared<C>& shared, bool lone)
-      : tile_(tile),
-        ring_(shared.rings[warp_index()]),
-        k_(tile.k_turns.first()),
-        column_(tile.column_turns.first()) {
-    const Slice& slice = tile.slice();
-    a_row_ = uniform(slice.a.row), b_row_ = uniform(slice.b.row);
-    a_ = advanced(tile.a() + OfRows::column(), a_rank(), 2 * a_row_);
-    b_ = advanced(tile.b() + b_rank(), b_column(), 2 * b_row_);
+      : tile_(tile), ring_(shared.rings[warp_index()]), k_(tile.k_turns.first()) {
+    unrolled<C::kSlices>([&](int s) {
+      column_[s] = tile.column_turns.first();
+      a_row_[s] = uniform(tile.slice(s).a.row), b_row_[s] = uniform(tile.slice(s).b.row);
+      a_[s] = advanced(tile.a(s) + OfRows::column(), a_rank(), 2 * a_row_[s]);
+      b_[s] = advanced(tile.b(s) + b_rank(), b_column(), 2 * b_row_[s]);
+    });
+    const Slice& slice = tile.slice(0);
     a_policy_ = uniform(l2_policy(lone && slice.a.expert));
     b_policy_ = uniform(l2_policy(lone && slice.b.expert));
     unrolled<C::kPairOctets * C::kSpans>([&](int i) {
@@ -59,8 +60,7 @@ class Stream {
     served_ = unhoisted(served_);
   }
 
-  __device__ void start(int rank) {
-    rank_ = rank;
+  __device__ void start() {
 #pragma unroll 1
     for (int slot = 0; slot < C::kSlots; ++slot) refill();
   }
@@ -77,7 +77,7 @@ class Stream {
   __device__ Packed<C::kGroup / 4> b(int span, int group, int mma) const {
     return read<C::kGroup / 4>(span, (4 * group + mma) * kWarpSize + OfB::place(group));
   }
-  __device__ Packed<8> rows(int span, int octet) const { return a(span, C::kRankOctets + octet); }
+  __device__ Packed<8> rows(int span, int octet) const { return a(span, C::kWeightOctets + octet); }
 
   // Gives the oldest slot to the next step that has none.
   template <bool kMayShrink = true>
@@ -86,19 +86,21 @@ class Stream {
     if (kMayShrink && k_ < tile_.p.k) {
       request_a_and_x();
       k_ += tile_.k_turns.stride();
-    } else if (column_ < tile_.columns) {
-      request_b_and_y();
-      column_ += tile_.column_turns.stride();
+    } else if (column_[0] < tile_.columns[0]) {
+      request_b_and_y(0);
+    } else if (constexpr int kLast = C::kSlices - 1; column_[kLast] < tile_.columns[kLast]) {
+      request_b_and_y(kLast);
     }
     cp_async_commit();
     slot_ = slot_ + C::kSlotBytes == C::kRingBytes ? 0 : slot_ + C::kSlotBytes;
   }
 
-  // Writes the lane's vectors of an octet of y, in the step that starts at `column`.
-  __device__ void store(int octet, int column, const Packed<8> (&values)[C::kSpans]) const {
+  // Writes the lane's vectors of an octet of y, in the step that starts at `column` of slice `s`.
+  __device__ void store(int s, int octet, int column, const Packed<8> (&values)[C::kSpans]) const {
     const int own = lane_row() % C::kSpans, first = octet * C::kSpans;
-    uint16_t* row = advanced(own ? y_[first + C::kSpans - 1] : y_[first], column - own * kSpan, 2);
-    const int left = served_ >> own >> first & 1 ? tile_.columns - lane_part() * 8 - column : 0;
+    uint16_t* row = advanced(own ? y_[first + C::kSpans - 1] : y_[first],
+                             place_in_y(s, column) - own * kSpan, 2);
+    const int left = served_ >> own >> first & 1 ? tile_.columns[s] - lane_part() * 8 - column : 0;
     unrolled<C::kSpans>(
         [&](int span) { store_vector(row + span * kSpan, values[span], span * kSpan < left); });
   }
@@ -108,6 +110,8 @@ class Stream {
   __device__ static int dealt_row(int count, int mma, int row) {
     return row / 2 * (count / 4) + 2 * mma + row % 2;
   }
+
+  __device__ int place_in_y(int s, int column) const { return s * tile_.slice(0).columns + column; }
 
   // Where the first vector that the lane copies lies in a step.
   __device__ static int a_rank() { return dealt_row(C::kGroup, 0, OfRows::row(0)); }
@@ -141,39 +145,47 @@ class Stream {
 
   __device__ void request_a_and_x() const {
     const bool exists = k_ < tile_.p.k - OfRows::column();
-    const uint16_t* a = advanced(a_, k_, 2);
+    unrolled<C::kSlices>([&](int s) { request_a(s, exists); });
+    request_rows(x_, k_, exists && tile_.reads_x());
+  }
+
+  __device__ void request_a(int s, bool exists) const {
+    const uint16_t* a = advanced(a_[s], k_, 2);
     unrolled<C::kRankOctets * C::kSpans>([&](int i) {
       const int octet = i / C::kSpans, half = i % C::kSpans;
       const int rank = octet / kVectors * C::kGroup + octet % kVectors * 2 + half;
-      copy(octet * kOctetBytes + OfRows::target(half, C::kSpanBytes),
-           i ? advanced(a, a_row_, 2 * rank) : a, exists && rank < rank_ - a_rank(), a_policy_);
+      copy((s * C::kRankOctets + octet) * kOctetBytes + OfRows::target(half, C::kSpanBytes),
+           i ? advanced(a, a_row_[s], 2 * rank) : a, exists && rank < tile_.ranks[s] - a_rank(),
+           a_policy_);
     });
-    request_rows(x_, k_, exists && rank_ > 0);
   }
 
-  __device__ void request_b_and_y() const {
-    const uint16_t* b = advanced(b_, column_, 2 * b_row_);
+  __device__ void request_b_and_y(int s) {
+    const int first = column_[s], columns = tile_.columns[s];
+    const uint16_t* b = advanced(b_[s], first, 2 * b_row_[s]);
     unrolled<C::kSpans * kVectors * kGroupsAtOnce>([&](int i) {
       const int half = i % kGroupsAtOnce, vector = i / kGroupsAtOnce % kVectors;
       const int span = i / kGroupsAtOnce / kVectors;
       const int column = span * kSpan + vector * 8 / kVectors + half;
-      const uint16_t* row = i ? advanced(b, b_row_, 2 * column) : b;
+      const uint16_t* row = i ? advanced(b, b_row_[s], 2 * column) : b;
       // A lane's columns in a span lie among the same eight.
-      const bool exists = span * kSpan < tile_.columns - b_column() - column_;
+      const bool exists = span * kSpan < columns - b_column() - first;
       const int place = span * C::kSpanBytes + OfB::target(half, kVectors * kOctetBytes);
 #pragma unroll
       for (int rank = 0; rank < C::kRanks; rank += kGroupsAtOnce * C::kGroup) {
         copy(place + (rank / 8 + vector) * kOctetBytes, row + rank,
-             exists && rank < rank_ - b_rank(), b_policy_);
+             exists && rank < tile_.ranks[s] - b_rank(), b_policy_);
       }
     });
-    request_rows(y_, column_, tile_.p.accumulate && column_ < tile_.columns - OfRows::column());
+    request_rows(y_, place_in_y(s, first),
+                 tile_.p.accumulate && first < columns - OfRows::column());
+    column_[s] += tile_.column_turns.stride();
   }
 
   template <class Rows>
   __device__ void request_rows(const Rows& rows, int first, bool wanted) const {
     unrolled<C::kPairOctets * C::kSpans>([&](int i) {
-      const int octet = C::kRankOctets + i / C::kSpans;
+      const int octet = C::kWeightOctets + i / C::kSpans;
       copy(octet * kOctetBytes + OfRows::target(i % C::kSpans, C::kSpanBytes),
            advanced(rows[i], first, 2), wanted && served_ >> i & 1, l2_policy(false));
     });
@@ -181,10 +193,10 @@ class Stream {
 
   const Tile<C>& tile_;
   char* const ring_;
-  int slot_ = 0;    // the oldest, in bytes
-  int k_, column_;  // of the next step to be requested
-  int rank_, a_row_, b_row_;
-  const uint16_t *a_, *b_;
+  int slot_ = 0;                // the oldest, in bytes
+  int k_, column_[C::kSlices];  // of the next step to be requested
+  int a_row_[C::kSlices], b_row_[C::kSlices];
+  const uint16_t *a_[C::kSlices], *b_[C::kSlices];
   uint64_t a_policy_, b_policy_;
   // For each copy of the pairs' rows.
   const uint16_t* x_[C::kPairOctets * C::kSpans];

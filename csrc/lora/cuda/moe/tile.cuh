@@ -13,24 +13,24 @@ __device__ __forceinline__ T* advanced(T* base, int count, int bytes) {
   return base;
 }
 
-// One slice of one expert of one adapter.
+// Some slices of one expert of one adapter. `s` counts from the first of them.
 class Matrices {
  public:
-  __device__ Matrices(const Params& p, uint32_t slice, uint32_t group)
+  __device__ Matrices(const Params& p, uint32_t first_slice, uint32_t group)
       : p(p),
         adapter(group / p.num_experts),
-        slice_(slice),
+        first_slice_(first_slice),
         expert_(group - adapter * p.num_experts) {}
 
-  __device__ const Slice& slice() const { return p.slices[slice_]; }
-  __device__ const uint16_t* a() const { return matrix(slice().a); }
-  __device__ const uint16_t* b() const { return matrix(slice().b); }
+  __device__ const Slice& slice(int s) const { return p.slices[first_slice_ + s]; }
+  __device__ const uint16_t* a(int s) const { return matrix(slice(s).a); }
+  __device__ const uint16_t* b(int s) const { return matrix(slice(s).b); }
 
   // Before `pdl_wait` this is only a guess.
-  __device__ int read_rank() const {
+  __device__ int read_rank(int s) const {
     if (!p.ranks.data) return p.rank;
     const volatile int* entry =
-        p.ranks.data + slice_ * p.ranks.strides[0] + adapter * p.ranks.strides[1];
+        p.ranks.data + (first_slice_ + s) * p.ranks.strides[0] + adapter * p.ranks.strides[1];
     return min(max(*entry, 0), p.rank);
   }
 
@@ -42,7 +42,7 @@ class Matrices {
     return weights.data + adapter * weights.adapter + expert_ * weights.expert;
   }
 
-  const uint32_t slice_, expert_;
+  const uint32_t first_slice_, expert_;
 };
 
 // The warps of so many `blocks` take turns, along K or along the columns.
@@ -61,14 +61,28 @@ struct Turns {
 // Up to `C::kPairs` pairs that share their matrices, as a lane sees them. It has one in each octet.
 template <class C>
 class Tile : public Matrices {
+  static_assert(C::kSlices <= 2);
+
  public:
   __device__ Tile(const Matrices& matrices, const uint32_t (&pairs)[C::kPairOctets], int count)
       : Matrices(matrices),
         k_turns(k_splits_of<C>(p)),
         column_turns(cluster_of<C>(p)),
-        columns(uniform(slice().columns)),
         pairs_(pairs),
-        count_(count) {}
+        count_(count) {
+    unrolled<C::kSlices>([&](int s) { columns[s] = uniform(slice(s).columns); });
+  }
+
+  // After `pdl_wait`. A slice that would add nothing loses its columns. Returns whether any is
+  // left.
+  __device__ bool read_ranks() {
+    unrolled<C::kSlices>([&](int s) { ranks[s] = read_rank(s); });
+    if (C::kSlices > 1 && p.accumulate)
+      unrolled<C::kSlices>([&](int s) { columns[s] = ranks[s] ? columns[s] : 0; });
+    return reads_x() || !p.accumulate;
+  }
+
+  __device__ bool reads_x() const { return ranks[0] > 0 || ranks[C::kSlices - 1] > 0; }
 
   __device__ bool has_octet(int octet) const { return octet == 0 || 8 * octet < count_; }
   __device__ uint32_t pair(int octet) const { return pairs_[octet]; }
@@ -83,7 +97,7 @@ class Tile : public Matrices {
   }
 
   const Turns<C> k_turns, column_turns;
-  const int columns;
+  int columns[C::kSlices], ranks[C::kSlices];
 
  private:
   const uint32_t (&pairs_)[C::kPairOctets];

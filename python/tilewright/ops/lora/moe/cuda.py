@@ -12,6 +12,7 @@ from tilewright.ops.lora.table import max_tiles
 _Call = TypeVar("_Call", Update, Apply)
 
 _MAX_RANK, _MAX_SLICES = 128, 4
+_MAX_RANK_OF_TWO_SLICES = 16
 _LONGEST_ROW = 1 << 24  # positions within a step of a matrix are 32-bit
 _TILE_SIZES = (16, 32, 64)
 _CLUSTERS = (1, 2, 4, 8)
@@ -51,13 +52,20 @@ def apply(call: Apply) -> Launch[Apply]:
     tiles = max_tiles(_choose_tile(call), call.pairs, layout_of(call).max_loras)
     cluster = _choose_cluster(call, tiles)
     k_splits = 1 if modes.batch_invariant else cluster  # which alone sets the order of a sum
-    return _bind("moe_apply", call, tiles=tiles, cluster=cluster, k_splits=k_splits)
+    plan = {"tiles": tiles, "cluster": cluster, "k_splits": k_splits}
+    return _bind("moe_apply", call, block_slices=_choose_block_slices(call), **plan)
 
 
 def _choose_tile(call: Update | Apply) -> int:
     """Large tiles read the weights less often, but must be many, and have a chance to fill."""
     ways = max(3 * count_sms(call.table.device), layout_of(call).max_loras // 4)
     return max(size for size in _TILE_SIZES if size <= max(call.pairs // ways, _TILE_SIZES[0]))
+
+
+def _choose_block_slices(call: Apply) -> int:
+    """Large tiles wait for x, which two slices of few ranks have the registers to share."""
+    has_room = len(call.a) % 2 == 0 and call.a[0].shape[2] <= _MAX_RANK_OF_TWO_SLICES
+    return 2 if has_room and _choose_tile(call) == _TILE_SIZES[-1] else 1
 
 
 def _choose_cluster(call: Apply, tiles: int) -> int:
