@@ -46,14 +46,15 @@ def test_uneven_and_empty_groups(dtype, routed, backend, device):
 @each_width
 @plain_and_routed
 @pytest.mark.parametrize("loads", [[300, 0, 33], [700, 0, 33]], ids=str)
-def test_long_groups(loads, dtype, routed, backend, device):
-    assert_right(make_inputs(Case(loads, 4360, 896, dtype, routed=routed), device), backend)
+@pytest.mark.parametrize("k", [128, 896])
+def test_long_groups(k, loads, dtype, routed, backend, device):
+    assert_right(make_inputs(Case(loads, 4360, k, dtype, routed=routed), device), backend)
 
 
 @pytest.mark.gpu
 @plain_and_routed
-@pytest.mark.parametrize("most", [200, 600])
-@pytest.mark.parametrize("steps", [4, 5, 6, 7, 8, 13])
+@pytest.mark.parametrize("most", [300, 600])
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 5, 6, 7, 8, 13])
 def test_long_groups_in_fp8_with_every_length_of_the_last_turn(
     steps, most, routed, backend, device
 ):
@@ -64,8 +65,18 @@ def test_long_groups_in_fp8_with_every_length_of_the_last_turn(
 @pytest.mark.gpu
 @each_dtype
 @plain_and_routed
-def test_every_size_of_group_is_exact_on_integers(dtype, routed, backend, device):
-    assert_exact(Case(range(0, 560, 7), 200, 896, dtype, routed=routed), backend, device)
+@pytest.mark.parametrize("k", [128, 896])
+def test_every_size_of_group_is_exact_on_integers(k, dtype, routed, backend, device):
+    assert_exact(Case(range(0, 560, 7), 200, k, dtype, routed=routed), backend, device)
+
+
+@pytest.mark.gpu
+@each_dtype
+@plain_and_routed
+@pytest.mark.parametrize("n", [56, 328, 4360])
+def test_few_rows_with_a_long_k(n, dtype, routed, backend, device):
+    """On narrow tiles, and with the widest N on whole ones."""
+    assert_exact(Case([1, 0, 2, 0, 0, 19], n, 4736, dtype, routed=routed), backend, device)
 
 
 @each_width
@@ -74,6 +85,7 @@ def test_every_size_of_group_is_exact_on_integers(dtype, routed, backend, device
     [
         Case([0] * 31 + [2, 1] + [0] * 222 + [1, 3] + [0] * 40 + [2], 8, 128),
         on_gpu(Case([0, 20001, 1], 392, 128)),
+        on_gpu(Case([500, 3, 0, 150, 0, 0, 0], 2056, 256)),
         on_gpu(Case(uneven_loads(1, 128, 8), 1536, 2048)),
         on_gpu(Case(uneven_loads(100, 512, 10), 1024, 128, routed=True)),
         on_gpu(Case(uneven_loads(2048, 32, 8), 2048, 768, routed=True)),

@@ -39,11 +39,12 @@ def assert_right(choose, backend, device):
 class TestOnGpu:
     @pytest.mark.sanitizer
     @pytest.mark.parametrize("scales", ["vector", "block"])
-    def test_ragged_edges_over_several_waves(self, scales, assert_right):
-        assert_right(Case(1171, 3528, 640, E4M3, scales=scales))
+    @pytest.mark.parametrize("k", [256, 640])
+    def test_ragged_edges_over_several_waves(self, k, scales, assert_right):
+        assert_right(Case(1171, 3528, k, E4M3, scales=scales))
 
     @each_kind_of_scales
-    @pytest.mark.parametrize("steps", [4, 5, 6, 7, 8, 19])
+    @pytest.mark.parametrize("steps", [1, 2, 3, 4, 5, 6, 7, 8, 19])
     def test_every_length_of_the_last_turn(self, steps, scales, assert_right):
         assert_right(Case(2090, 3336, 128 * steps, E4M3, scales=scales))
 
@@ -52,7 +53,7 @@ class TestOnGpu:
     def test_drawn_shapes_and_epilogues(self, seed, scales, assert_right):
         draw = random.Random(seed)
         rows = draw.choice([1, 15, 64, 65, 127]) + 128 * draw.randrange(9)
-        case = Case(rows, 8 * draw.randint(17, 700), 128 * draw.randint(4, 12), E4M3, scales=scales)
+        case = Case(rows, 8 * draw.randint(17, 700), 128 * draw.randint(1, 9), E4M3, scales=scales)
         case = replace(case, out=draw.choice([None, FP16]), alpha=draw.choice([1.0, -0.3]))
         if scales != "block":
             case = replace(case, k=case.k - 16 * draw.randrange(8), bias=draw.random() < 0.5)
@@ -64,11 +65,12 @@ class TestOnGpu:
         assert_right(case, lambda inputs: inputs | {shared: inputs[shared][0]})
 
     @pytest.mark.parametrize("name", ["scale_a", "scale_b"])
-    def test_block_scales_at_any_strides(self, name, assert_right):
+    @pytest.mark.parametrize("k", [384, 1152])
+    def test_block_scales_at_any_strides(self, k, name, assert_right):
         def spread(inputs):
             return inputs | {name: torch.stack([inputs[name].T] * 3, -1)[..., 1].T}
 
-        assert_right(Case(330, 520, 1152, E4M3, scales="block"), spread)
+        assert_right(Case(330, 520, k, E4M3, scales="block"), spread)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ class TestOnGpu:
         ({"bias": True}, True),
         ({"scales": "block"}, True),
         ({"scales": "block", "bias": True}, False),
-        ({"k": 384}, False),
+        ({"k": 128}, True),
         ({"n": 4100}, False),
         ({"out": FP32}, False),
         ({"layouts": "rcrc"}, False),

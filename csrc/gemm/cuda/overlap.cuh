@@ -41,7 +41,9 @@ struct Dense : Tile<2> {
   static Footprint footprint(const Params&) {
     return {kRows, kSide, kSide, kWarps, sizeof(float), true};
   }
-  static Kernel<Params> kernel(const Params&, int workers) { return kernel_of<Dense>(workers); }
+  static Kernel<Params> kernel(const Params& params, int workers) {
+    return kernel_of<Dense>(params.problem, workers);
+  }
 
   class Finder {
    public:

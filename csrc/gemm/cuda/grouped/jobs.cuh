@@ -9,7 +9,6 @@ namespace tilewright::gemm::grouped {
 
 constexpr int kMaxTileRows = 256;
 constexpr int kRowsAtOnce = 32;  // that loads and stores take
-constexpr int kConsumerWarps = 4 * persistent::kMaxConsumers;
 
 // The barrier at which the loader of b asks for the next job.
 constexpr int kWantsJob = persistent::kFirstJob;

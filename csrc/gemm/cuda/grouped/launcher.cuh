@@ -34,7 +34,7 @@ class Grouped : public LauncherOf<Problem> {
  private:
   static int64_t most_tiles(const Problem& p) {
     const int64_t chunks = std::min<int64_t>(p.m, int64_t{p.m} / p.tile_m + p.batches);
-    const int64_t tiles = chunks * ceil_div(p.n, kTileColumns);
+    const int64_t tiles = chunks * ceil_div(p.n, p.tile_n);
     if (tiles > INT32_MAX / 2) throw DoesNotFit("it needs too many tiles");
     return tiles;
   }

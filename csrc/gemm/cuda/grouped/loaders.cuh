@@ -1,4 +1,4 @@
-// The warps that fill a stage: with 128 columns of b, then a job's rows of a, then any scales.
+// The warps that fill a stage: with a tile's columns of b, then a job's rows of a, then any scales.
 // Whatever lies past a job's rows only reaches sums that nothing reads.
 //
 // Beside busy tensor cores a warp issues about one instruction in 8 cycles, so each loop has all
@@ -44,10 +44,10 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Q
         stage.empty.wait(stages.phase() - 1);
         if (!elect_one()) continue;
         const SmemTile smem = first.below(stages.first_row());
-        stage.full.arrive_and_expect_tx((kTileColumns + boxes * kRowsAtOnce) * SmemTile::kRowBytes);
+        stage.full.arrive_and_expect_tx((p.tile_n + boxes * kRowsAtOnce) * SmemTile::kRowBytes);
         tma_load(smem, maps.b, {job.group, job.first_column, k}, stage.full, policy);
         if (boxes) {
-          tma_load(smem.below(kTileColumns), maps.a[boxes - 1], Coord3{0, job.first_row, k},
+          tma_load(smem.below(p.tile_n), maps.a[boxes - 1], Coord3{0, job.first_row, k},
                    stage.full);
         }
       }
@@ -59,19 +59,26 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Q
   }
 }
 
-// Has the L2 fetch the start of the block's first tile of b while the kernel ahead ends. A layer's
+// Has the L2 fetch the start of the block's work on b while the kernel ahead ends. A layer's
 // later projections find their offsets ready by then, and a wrong guess costs an idle memory
 // little.
 template <class T>
-__device__ __forceinline__ void prefetch_first_tile(const Problem& p, const Schedule& schedule,
-                                                    const Maps& maps) {
-  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T), kEarlySteps = 4;
-  const Job job = GroupWalk<true>(p, schedule).find(blockIdx.x);
-  if (!job.rows || !elect_one()) return;
-  if (kIsFp8<T>) prefetch_line(b_scales_of(p, job));
+__device__ __forceinline__ void prefetch_first_steps(const Problem& p, const Schedule& schedule,
+                                                     const Maps& maps) {
+  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T);
+  GroupWalk<true> walk(p, schedule);
 #pragma unroll 1
-  for (int k = 0; k < min(p.k, kEarlySteps * kTileK); k += kTileK)
-    tma_prefetch(maps.b, Coord3{job.group, job.first_column, k});
+  for (int tile = blockIdx.x, left = p.early_steps * kTileK; left > 0; tile += gridDim.x) {
+    const Job job = walk.find(tile);
+    if (!job.rows) return;
+    if (elect_one()) {
+      if (kIsFp8<T>) prefetch_line(b_scales_of(p, job));
+#pragma unroll 1
+      for (int k = 0; k < min(p.k, left); k += kTileK)
+        tma_prefetch(maps.b, Coord3{job.group, job.first_column, k});
+    }
+    left -= round_up(p.k, kTileK);
+  }
 }
 
 // A thread's copies of a job's rows by cp.async, which takes any number of them from anywhere.
@@ -145,7 +152,7 @@ template <class T, int kMaxRows>
 __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages stages) {
   const int thread = threadIdx.x % kCopyingThreads;
   const int steps = ceil_div(p.k, SmemTile::kRowBytes / sizeof(T));
-  const SmemTile first = uniform(smem_base().below(kTileColumns));
+  const SmemTile first = uniform(smem_base().below(p.tile_n));
 #pragma unroll 1
   for (;; queue.advance()) {
     queue.consumer_wait();

@@ -20,12 +20,12 @@ struct LongGroups : overlap::Tile<kConsumers> {
   };
 
   static Params params_of(const Problem& p) {
-    return {{kRows, ceil_div(p.n, kTileColumns), overlap::kConsumerRows},
+    return {{kRows, ceil_div(p.n, p.tile_n), overlap::kConsumerRows},
             p,
             overlap::Maps(p, kConsumers, p.out_rows)};
   }
-  static Kernel<Params> kernel(const Params&, int64_t blocks) {
-    return overlap::kernel_of<LongGroups>(blocks);
+  static Kernel<Params> kernel(const Params& params, int64_t blocks) {
+    return overlap::kernel_of<LongGroups>(params.problem, blocks);
   }
 
   class Finder {

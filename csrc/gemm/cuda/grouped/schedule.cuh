@@ -1,7 +1,8 @@
 // The tiles of a grouped GEMM, which only the device can count.
 //
-// A group's rows are cut into equal chunks, as few as the tile allows. A tile is one chunk by 128
-// columns. Tiles are numbered group by group, so those that run together share operands in the L2.
+// A group's rows are cut into equal chunks, as few as the tile allows. A tile is one chunk by
+// `tile_n` columns. Tiles are numbered group by group, so those that run together share operands in
+// the L2.
 #pragma once
 
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
@@ -10,8 +11,6 @@
 #include "csrc/gemm/cuda/grouped/problem.h"
 
 namespace tilewright::gemm::grouped {
-
-constexpr int kTileColumns = 128;
 
 struct Schedule {
   FastDivmod chunk_rows;  // at most
@@ -97,7 +96,7 @@ class GroupWalk {
   // A group's tiles go down a band of chunks before they go right.
   __device__ __forceinline__ Job cut(int group, int first_row, int rows, uint32_t chunks,
                                      uint32_t tile) const {
-    if (chunks == 1) return {group, first_row, rows, int(tile) * kTileColumns, true};
+    if (chunks == 1) return {group, first_row, rows, int(tile) * p_.tile_n, true};
     constexpr uint32_t kBand = 8;
     const uint32_t top = s_.across.div(tile) / kBand * kBand, height = min(chunks - top, kBand);
     const uint32_t place = tile - top * s_.across.divisor;
@@ -105,7 +104,7 @@ class GroupWalk {
     const Cut cut = {int(grains / chunks), int(grains % chunks)};
     const int above = cut.start(chunk) * s_.grain.divisor;
     const int end = min(cut.start(chunk + 1) * s_.grain.divisor, rows);
-    return {group, first_row + above, end - above, int(place / height) * kTileColumns};
+    return {group, first_row + above, end - above, int(place / height) * p_.tile_n};
   }
 
   const Problem& p_;

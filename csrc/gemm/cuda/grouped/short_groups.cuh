@@ -1,9 +1,9 @@
-// All but long groups in fp8: `persistent`'s pipeline and mainloop on the transposed problem. 128
-// columns of b take wgmma's fixed side, and a job's rows its width, so a group costs no more than
-// its rows rounded up to 8 or 16. Every sum runs over all of K in order, whatever the tile.
+// All but long groups in fp8: `persistent`'s pipeline and mainloop on the transposed problem. A
+// tile's columns of b take wgmma's fixed side, and a job's rows its width, so a group costs no more
+// than its rows rounded up to 8 or 16. Every sum runs over all of K in order, whatever the tile.
 //
-// One warp finds the block's jobs (jobs.cuh), three load (loaders.cuh), and two warpgroups multiply
-// and write (scatter.cuh).
+// One warp finds the block's jobs (jobs.cuh), three load (loaders.cuh), and a warpgroup for each 64
+// columns multiplies and writes (scatter.cuh).
 #pragma once
 
 #include "csrc/common/cuda/gemm/persistent/mainloop.cuh"
@@ -32,19 +32,28 @@ constexpr int kMaxRows = Loop<T>::kMaxOfOneMBlock;
 
 constexpr int kScatterRows = 2 * kRowsAtOnce;  // of shared memory, for each consumer
 
+// The barrier at which the first consumer has multiplied a job, and the second starts to.
+constexpr int kChangesTurns = persistent::kConsumersMayStart;
+
 template <class T>
 __device__ __forceinline__ void multiply(const Params& params, Shared& shared, int consumer) {
   const Problem& p = params.problem;
+  const int steps = ceil_div(p.k, SmemTile::kRowBytes / sizeof(T));
   Loop<T> mainloop(params.tile, shared, consumer);
   Scatter<kMaxRows<T>> scatter(
       p, smem_base().below(params.tile.pipeline.rows() + consumer * kScatterRows));
+  // The first consumer's turn would never end if the stages could not hold a whole job.
+  const bool takes_turns =
+      p.takes_turns && params.tile.m_blocks == 2 && steps <= params.tile.pipeline.stages;
   for (Queue queue(shared.queue);; queue.advance()) {
     QueuedJob& queued = queue.stage();
     queue.consumer_wait();
     const int rows = uniform(queued.job.rows);
     if (!rows) return;
     typename Loop<T>::Accs acc;
-    mainloop.run(acc, kTileColumns, rows, ceil_div(p.k, SmemTile::kRowBytes / sizeof(T)));
+    if (takes_turns && consumer == 1) named_barrier_sync(kChangesTurns, 2 * kWarpgroupSize);
+    mainloop.run(acc, p.tile_n, rows, steps);
+    if (takes_turns && consumer == 0) named_barrier_sync(kChangesTurns, 2 * kWarpgroupSize);
     const bool is_bf16 = kIsFp8<T> ? p.out.type == Type::kBf16 : std::is_same_v<T, bf16>;
     scatter.write(acc, is_bf16, queued, rows,
                   queued.job.first_column + consumer * persistent::kMBlockRows);
@@ -58,21 +67,22 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
   __shared__ Shared shared;
   const Problem& p = params.problem;
   const int warp = uniform(warp_index()), lane = lane_index();
+  const int consumer_warps = 4 * params.tile.m_blocks;
   const bool copies = kIsFp8<T> || p.copies_a;
   if (warp == 3 && lane == 0) {
     shared.zeros = {}, prefetch_tensor_maps(params.maps.b);
   } else if (warp == 1 && lane < persistent::kMaxStages) {
-    shared.stages[lane].init(1 + copies * kCopyingThreads, kConsumerWarps);
+    shared.stages[lane].init(1 + copies * kCopyingThreads, consumer_warps);
     fence_barrier_init();
   } else if (warp == 2 && lane < kQueuedJobs) {
     QueuedJob& queued = shared.queue[lane];
-    queued.found.init(1), queued.full.init(1 + kWarpSize), queued.empty.init(kConsumerWarps);
+    queued.found.init(1), queued.full.init(1 + kWarpSize), queued.empty.init(consumer_warps);
   }
   __syncthreads();
 
   // All else follows from a job, so only the warp that finds them waits for the kernel ahead.
   if (warp >= 4) {
-    if (warp == 4) prefetch_first_tile<T>(p, params.schedule, params.maps);
+    if (warp == 4) prefetch_first_steps<T>(p, params.schedule, params.maps);
     __syncwarp();
     warpgroup_reg_alloc<216>();
     multiply<T>(params, shared, warp / 4 - 1);
@@ -97,12 +107,13 @@ class ShortGroups {
 
   static Params params_of(const Problem& p) {
     constexpr int kGrain = 16;
-    return {tile_of(p), {p.tile_m, ceil_div(p.n, kTileColumns), kGrain}, p, maps_of(p)};
+    return {tile_of(p), {p.tile_m, ceil_div(p.n, p.tile_n), kGrain}, p, maps_of(p)};
   }
 
   static Kernel<Params> kernel(const Params& params, int64_t blocks) {
     return {grouped_kernel<T>,
-            {blocks, 3 * kWarpgroupSize, params.tile.shared_bytes() + kScatterBytes}};
+            {blocks, kWarpgroupSize + params.tile.consumer_threads(),
+             params.tile.shared_bytes() + kScatterBytes}};
   }
 
  private:
@@ -110,7 +121,7 @@ class ShortGroups {
       persistent::kMaxConsumers * kScatterRows * SmemTile::kRowBytes;
 
   static persistent::Tile tile_of(const Problem& p) {
-    persistent::Tile tile = {persistent::kMaxConsumers, p.tile_m, 1, 1};
+    persistent::Tile tile = {p.tile_n / persistent::kMBlockRows, p.tile_m, 1, 1};
     if (!Loop<T>::has_loop_for(tile)) throw std::length_error("tilewright: no loop for this tile");
     tile.pipeline.stage_rows =
         tile.rows() + tile.columns + kIsFp8<T> * persistent::rows_of_scales(p.tile_m);
@@ -122,7 +133,7 @@ class ShortGroups {
   static Maps maps_of(const Problem& p) {
     Maps maps = {map_tensor<3>(
         sizeof(T), {p.batches, p.n, p.k}, {p.b.batch_stride, p.b.row_stride, 1},
-        {1, kTileColumns, SmemTile::kRowBytes / sizeof(T)},
+        {1, uint32_t(p.tile_n), SmemTile::kRowBytes / sizeof(T)},
         p.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B)};
     for (int i = 0; i < (p.copies_a ? 0 : p.tile_m / kRowsAtOnce); ++i)
       maps.a[i] = map_matrices(sizeof(T), {1, p.m, p.k}, 0, p.a.row_stride, (i + 1) * kRowsAtOnce);

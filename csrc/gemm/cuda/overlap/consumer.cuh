@@ -7,7 +7,7 @@
 
 namespace tilewright::gemm::overlap {
 
-template <class Design>
+template <class Design, bool kIsShort>
 class Consumer {
   static constexpr int kParts = Design::kParts, kStageRows = Design::kStageRows;
 
@@ -42,6 +42,8 @@ class Consumer {
   static constexpr int kStepsOfSending = 12;
 
   __device__ __forceinline__ void multiply() {
+    if (kIsShort)
+      return steps_ == 1 ? turn<1, true>(0) : steps_ == 2 ? turn<2, true>(0) : turn<3, true>(0);
     turn<kTurn, true>(0);
     int step = kTurn;
 #pragma unroll 1
@@ -60,9 +62,11 @@ class Consumer {
   }
 
   // ptxas lets no MMA run on from one turn of a loop into the next. The other warpgroups' steps
-  // hide only so much other work, so that is dealt out among the steps.
+  // hide only so much other work, so that is dealt out among the steps. A short job waits for
+  // memory instead, so its first step starts all that goes there.
   template <int kSteps, bool kStartsJob = false>
   __device__ __forceinline__ void turn(int first_step) {
+    constexpr int kDeliversAt = kIsShort ? 0 : 1;
     PipelineStage* stage = start(0);
     if (kStartsJob) keep(0);
     unrolled<kSteps>([&](int i) {
@@ -71,11 +75,12 @@ class Consumer {
       const bool runs_ahead = kParts == 2 && i + 1 < kSteps;
       if (runs_ahead) stage = start((i + 1) % kParts);
       if (kStartsJob && i == 0) keep(1), acc_ = {};
-      if (kStartsJob && i == 1) deliver();
+      if (kStartsJob && i == kDeliversAt) deliver();
+      if (kIsShort && i == 0) send();
       const auto factors = factors_.of_step(i);
-      if (const int left = steps_ - first_step - kTurn; i == kStartsJob)
-        left > 0 ? factors_.advance(p_, left) : look_ahead();
-      if (first_step + i == sends_at_) send();
+      const int left = kIsShort ? 0 : steps_ - first_step - kTurn;
+      if (i == (kStartsJob ? kDeliversAt : 0)) left > 0 ? factors_.advance(p_, left) : look_ahead();
+      if (!kIsShort && first_step + i == sends_at_) send();
       runs_ahead ? warpgroup_wait<1>() : warpgroup_wait();
       oldest->empty.arrive_as_warp();
       parts_[i % kParts].add_to(acc_.values, factors);
@@ -94,7 +99,7 @@ class Consumer {
 
   __device__ __forceinline__ void look_ahead() {
     next_ = take_job(queue_);
-    factors_.move_to(p_, next_, row_);
+    factors_.move_to(p_, next_, row_, kIsShort ? steps_ : kTurn);
   }
 
   // The epilogue of the job that ended, if the warp had rows in it, goes through these three.

@@ -14,21 +14,31 @@ struct RowFactors {
   __device__ float operator[](int i) const { return of_rows[i / 2 % 2]; }
 };
 
+__device__ __forceinline__ const float* locate(const Matrix& scales, int batch, int row, int step) {
+  return static_cast<const float*>(scales.data) + batch * scales.batch_stride +
+         row * scales.row_stride + step * scales.column_stride;
+}
+
+// One short job is too little notice for memory, so a warp that is further ahead fetches them.
+__device__ __forceinline__ void prefetch_scales(const Problem& p, const Job& job, int step) {
+  const int row = job.row + lane_index() * (job.rows - 1) / (kWarpSize - 1);
+  const auto prefetch = [](const float* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); };
+  prefetch(locate(p.a_scales, 0, row, step));
+  prefetch(locate(p.b_scales, job.batch, job.column / kScaleBlock, step));
+}
+
 class TurnFactors {
  public:
-  // Each asks for a turn: the first of `job`, in which `row` is the warp's first, or the next, from
-  // which so many steps are `left`.
-  __device__ __forceinline__ void move_to(const Problem& p, const Job& job, int row) {
+  // Each asks for a turn, from which so many steps are `left`: the first of `job`, in which `row`
+  // is the warp's first, or the next.
+  __device__ __forceinline__ void move_to(const Problem& p, const Job& job, int row, int left) {
     const uint32_t thread = unhoisted(thread_in_group());
-    const auto locate = [&](const Matrix& scales, int batch, int row) {
-      return static_cast<const float*>(scales.data) + batch * scales.batch_stride +
-             row * scales.row_stride + lane_part(thread) * scales.column_stride;
-    };
-    b_ = locate(p.b_scales, job.batch, job.column / kScaleBlock);
+    b_ = locate(p.b_scales, job.batch, job.column / kScaleBlock, lane_part(thread));
     unrolled<2>([&](int i) {
-      a_[i] = locate(p.a_scales, 0, job.row + min(row + lane_row(thread) + 8 * i, job.rows - 1));
+      const int own = min(row + lane_row(thread) + 8 * i, job.rows - 1);
+      a_[i] = locate(p.a_scales, 0, job.row + own, lane_part(thread));
     });
-    read(job.rows);
+    read(job.rows && lane_part(thread) < left);
   }
 
   __device__ __forceinline__ void advance(const Problem& p, int left) {
@@ -55,7 +65,7 @@ class TurnFactors {
 };
 
 struct NoTurnFactors {
-  __device__ void move_to(const Problem&, const Job&, int) {}
+  __device__ void move_to(const Problem&, const Job&, int, int) {}
   __device__ void advance(const Problem&, int) {}
   __device__ NoFactors of_step(int) const { return {}; }
 };

@@ -8,7 +8,7 @@
 namespace tilewright::gemm::overlap {
 
 constexpr int kSide = 128;  // a tile's columns, and a step's values of K
-constexpr int kTurn = 4;    // steps; a job has at least so many
+constexpr int kTurn = 4;    // steps; a job of fewer is short
 constexpr int kWarpRows = 16, kConsumerRows = 4 * kWarpRows, kMaxConsumers = 3;
 
 // Two consumers have the registers for two parts each. Three have one, and cover for each other.
@@ -67,7 +67,6 @@ struct Maps {
       : b(map_operand(p, p.b, p.n, kSide)),
         out(map_matrices(2, {p.out.batch_stride ? p.batches : 1, out_rows, p.n}, p.out.batch_stride,
                          p.out.row_stride, kWarpRows)) {
-    if (ceil_div(p.k, kSide) < kTurn) throw std::length_error("tilewright: no loop for this K");
     for (int i = 0; i < consumers; ++i) a[i] = map_operand(p, p.a, p.m, (i + 1) * kConsumerRows);
   }
 

@@ -1,6 +1,6 @@
 // The kernel of large fp8 products, in which the tensor cores wait neither for promotion nor for
-// the epilogue. Blocks stay resident, and need a K of at least one turn. One warp finds the jobs,
-// one loads a and b, and one what the epilogue reads. The other warpgroups multiply (consumer.cuh).
+// the epilogue. Blocks stay resident. One warp finds the jobs, one loads a and b, and one what the
+// epilogue reads. The other warpgroups multiply (consumer.cuh). Short jobs have their own instance.
 //
 // A `Design` is a `Tile`. It has `Params`, with a `problem` and `maps`, and says where tiles come
 // from and where they go. `row` is a warp's first in the job:
@@ -41,7 +41,7 @@ __device__ __forceinline__ void load_vectors(const typename Design::Problem& p,
   }
 }
 
-template <class Design>
+template <class Design, bool kIsShort>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps,
                                            Shared<Design>& shared) {
   const SmemTile first = uniform(smem_base());
@@ -53,6 +53,7 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps,
     const int of_a = p.a.batch_stride ? job.batch : 0, of_b = p.b.batch_stride ? job.batch : 0;
 #pragma unroll 1
     for (int k = 0; k < p.k; k += kSide, stages.advance()) {
+      if constexpr (kIsShort && Design::kHasBlockScales) prefetch_scales(p, job, k / kSide);
       Mbarrier& full = stages.producer_acquire();
       if (!elect_one()) continue;
       const SmemTile smem = first.below(stages.index() * Design::kStageRows);
@@ -67,7 +68,7 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps,
 template <class Design>
 constexpr int kThreads = (1 + Design::kConsumers) * kWarpgroupSize;
 
-template <class Design>
+template <class Design, bool kIsShort>
 __global__ void __launch_bounds__(kThreads<Design>, 1)
     overlap_kernel(const __grid_constant__ typename Design::Params params) {
   constexpr int kWarps = Design::kWarps;
@@ -85,11 +86,11 @@ __global__ void __launch_bounds__(kThreads<Design>, 1)
 
   if (warp >= 4) {
     warpgroup_reg_alloc<Design::kConsumerRegisters>();
-    Consumer<Design>(params, shared, warp - 4).run();
+    Consumer<Design, kIsShort>(params, shared, warp - 4).run();
   } else {
     warpgroup_reg_dealloc<Design::kProducerRegisters>();
     if (warp == 0) find_jobs(typename Design::Finder(params), shared.queue);
-    if (warp == 1) load_tiles(params.problem, maps, shared);
+    if (warp == 1) load_tiles<Design, kIsShort>(params.problem, maps, shared);
     if constexpr (kHasVectors<Design>) {
       if (warp == 2) load_vectors(params.problem, shared);
     }
@@ -97,10 +98,11 @@ __global__ void __launch_bounds__(kThreads<Design>, 1)
 }
 
 template <class Design>
-Kernel<typename Design::Params> kernel_of(int64_t blocks) {
+Kernel<typename Design::Params> kernel_of(const Problem& p, int64_t blocks) {
   constexpr int kRows =
       Design::kStages * Design::kStageRows + Design::kWarps * WarpBuffer::kSmemRows;
-  return {overlap_kernel<Design>,
+  const bool is_short = ceil_div(p.k, kSide) < kTurn;
+  return {is_short ? overlap_kernel<Design, true> : overlap_kernel<Design, false>,
           {blocks, kThreads<Design>, kRows * SmemTile::kRowBytes + SmemTile::kAlignment}};
 }
 

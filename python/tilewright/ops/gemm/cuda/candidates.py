@@ -12,7 +12,6 @@ from tilewright.ops.gemm.cuda.problem import Problem
 _MAX_SPLITS, _MIN_STEPS_OF_A_PART = 8, 4
 _MAX_INVARIANT_SPLITS, _MIN_INVARIANT_STEPS = 4, 16
 _COLUMNS_THAT_FILL_A_GPU = 4096
-_TURN = 4  # the steps that an overlap kernel takes at least
 # A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
 _SHARE_OF_SMS_IN_CLUSTERS_OF = {3: 0.89, 4: 0.91, 5: 0.84, 6: 0.78, 7: 0.8, 8: 0.91}
 
@@ -125,7 +124,7 @@ def _suits_overlap(choice: Choice) -> bool:
     p = choice.problem
     has_extras = p.has_c_or_activation or (p.has_bias and p.has_block_scales)
     in_vectors = TYPES[p.out.type] == 2 and p.out.has_vector_rows and p.n % 8 == 0
-    return in_vectors and choice.steps >= _TURN and not (has_extras or p.is_transposed)
+    return in_vectors and not (has_extras or p.is_transposed)
 
 
 def persistent_widths(kernel: Kernel, rows: int) -> range:

@@ -1,6 +1,7 @@
 """The grouped GEMM on Hopper: csrc/gemm/cuda/grouped."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +14,7 @@ from tilewright._runtime.backend import (
     tma_supports,
 )
 from tilewright.ops.gemm.cuda_limits import require_vectors
-from tilewright.ops.gemm.grouped.calls import GroupedCall, count_rows, writes_nothing
+from tilewright.ops.gemm.grouped.calls import GroupedCall, count_rows, most_chunks, writes_nothing
 
 _MAX_SIZE = 2**30
 _MAX_ROW_BYTES = 2**32 - 1
@@ -24,9 +25,25 @@ _MAX_TILE_ROWS = {2: 256, 1: 160}  # by the bytes of an operand's value
 _MANY_ROWS, _UNEVEN_ROWS = 8, 48
 # From these sizes on, gathering within the kernel costs more than a pass ahead of it.
 _COPIED_ROWS, _COPIED_COLUMNS = 128, 1024
-# From these on, fp8 takes the kernel for long groups. It has a taller tile for those that fill it.
-_LONG_ROWS, _LONG_K = 32, 512
+# From these on, fp8 takes the kernel for long groups: the second if K is short, when the
+# warpgroups of 16-bit types take turns instead. It has a taller tile for those that fill it.
+_LONG_ROWS, _LONG_ROWS_OF_A_SHORT_K = 32, 128
 _LONG_TILE_ROWS, _TALL_TILE_ROWS = 128, 192
+_TILE_COLUMNS = 128
+_SHORT_K_BYTES = 384  # up to which the time is that of writing the result
+_EARLY_STEPS = 4
+
+
+class _Plan(NamedTuple):
+    """As grouped/problem.h describes it."""
+
+    tile_rows: int
+    tile_columns: int
+    early_steps: int
+    has_long_groups: bool
+    deals_on_demand: bool
+    fetches_ahead: bool
+    takes_turns: bool
 
 
 def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
@@ -34,24 +51,38 @@ def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
     if writes_nothing(call):
         return do_nothing
     _require_served(call)
+    return _bind(call, _choose(call))
+
+
+def _choose(call: GroupedCall) -> _Plan:
     rows, (groups, k, n) = count_rows(call), call.b.shape
-    mean = rows // groups
-    is_long = call.a.itemsize == 1 and mean >= _LONG_ROWS and k >= _LONG_K
+    mean, has_short_k = rows // groups, k * call.a.itemsize <= _SHORT_K_BYTES
+    long_rows = _LONG_ROWS_OF_A_SHORT_K if has_short_k else _LONG_ROWS
+    is_long = call.a.itemsize == 1 and mean >= long_rows
     if is_long:
         tile_rows = _TALL_TILE_ROWS if mean >= _TALL_TILE_ROWS else _LONG_TILE_ROWS
     else:
         tile_rows = min(_MAX_TILE_ROWS[call.a.itemsize], 32 * (1 + mean // 4))  # 8 times the mean
-    bind = partial(
-        binding.bind,
-        "gemm",
-        "grouped_gemm",
-        rows=rows,
-        a_rows=len(call.a),
+    # An SM takes in only so much, so tiles that would leave half of them idle are cut in two.
+    tiles = most_chunks(call, tile_rows) * -(-n // _TILE_COLUMNS)
+    is_narrow = not is_long and 2 * tiles <= binding.count_sms(call.a.device)
+    return _Plan(
         tile_rows=tile_rows,
+        tile_columns=_TILE_COLUMNS // 2 if is_narrow else _TILE_COLUMNS,
+        early_steps=_EARLY_STEPS,
         has_long_groups=is_long,
-        deals_on_demand=mean >= _UNEVEN_ROWS,
+        # The counter would answer later than a short tile ends.
+        deals_on_demand=mean >= _UNEVEN_ROWS and not (is_long and has_short_k),
         fetches_ahead=mean >= _MANY_ROWS,
+        takes_turns=has_short_k and mean >= long_rows and not is_long,
     )
+
+
+def _bind(call: GroupedCall, plan: _Plan) -> Launch[GroupedCall]:
+    rows, (groups, _, n) = count_rows(call), call.b.shape
+    mean, is_long = rows // groups, plan.has_long_groups
+    sizes = {"rows": rows, "a_rows": len(call.a)}
+    bind = partial(binding.bind, "gemm", "grouped_gemm", **sizes, **plan._asdict())
     if call.gather is None or not (is_long or (mean >= _COPIED_ROWS and n >= _COPIED_COLUMNS)):
         return bind(call, call.a.device, copies_a=call.gather is not None or not mean)
     launch = bind(_sorted(call, is_long, "meta"), call.a.device, copies_a=False)
