@@ -60,7 +60,8 @@ class Choice(NamedTuple):
     @property
     def label(self) -> str:
         side = " transposed" * self.problem.is_transposed
-        return f"{self.kernel.name}{side} {'x'.join(map(str, self.tiling))} / {self.splits * self.runs}"
+        tiling = "x".join(map(str, self.tiling))
+        return f"{self.kernel.name}{side} {tiling} / {self.splits * self.runs}"
 
 
 def resident_clusters(blocks: int, num_sms: int) -> int:
