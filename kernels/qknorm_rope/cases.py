@@ -31,6 +31,7 @@ class Case:
     is_neox: bool = True
     dtype: torch.dtype = torch.bfloat16
     fp32: tuple[str, ...] = ("cos_sin_cache",)  # of the table and the weights; the rest are `dtype`
+    absent: tuple[str, ...] = ()  # of the weights
     index_dtype: torch.dtype = torch.int64
     max_position: int = 256
     eps: float = 1e-6
@@ -80,6 +81,7 @@ def make_inputs(case: Case, device: torch.device, seed: int = 0) -> Inputs:
         "q": q,
         "k": k,
         **{name: x if name in case.fp32 else x.to(case.dtype) for name, x in coefficients.items()},
+        **dict.fromkeys(case.absent),
         "positions": integers(case.max_position, (*rows, case.tokens), dtype=case.index_dtype),
         "is_neox": case.is_neox,
         "eps": case.eps,
@@ -165,11 +167,13 @@ PATHS = {
     "d512_fp16": Case(head_dim=512, dtype=_FP16, round_norm=True, fp32=()),
     "d2": Case(head_dim=2, is_neox=False),
     "d510_rope254": Case(head_dim=510, rope_dim=254, dtype=_FP16, fp32=("k_weight",)),
+    "d72_k_norm_alone": Case(head_dim=72, rope_dim=40, weight_offset=1.0, absent=("q_weight",)),
     "mrope_runs": Case(mrope_section=(15, 26, 23)),
     "mrope_turns": Case(
         rope_dim=64, is_neox=False, mrope_section=(11, 11, 10), mrope_interleaved=True
     ),
     "store_bf16": Case(cache_dtype=torch.bfloat16),
+    "store_llama": Case(cache_dtype=torch.bfloat16, fp32=(), absent=("q_weight", "k_weight")),
     "store_fp16": Case(head_dim=96, rope_dim=48, dtype=_FP16, is_neox=False, cache_dtype=_FP16),
     "store_bf16_as_fp16": Case(head_dim=16, is_neox=False, cache_dtype=_FP16, block_size=1),
     "store_fp16_as_bf16": Case(head_dim=64, dtype=_FP16, cache_dtype=torch.bfloat16, block_size=3),

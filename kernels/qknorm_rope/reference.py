@@ -11,8 +11,8 @@ FP8 = torch.float8_e4m3fn
 def qknorm_rope(
     q: Tensor,
     k: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
     cos_sin_cache: Tensor,
     positions: Tensor,
     *,
@@ -26,7 +26,7 @@ def qknorm_rope(
     """The new q and k, before their last rounding."""
     live, cos, sin = look_up(cos_sin_cache, positions, mrope_section, mrope_interleaved)
 
-    def new(x: Tensor, weight: Tensor) -> Tensor:
+    def new(x: Tensor, weight: Tensor | None) -> Tensor:
         normed = rms_norm(x, weight, eps, weight_offset)
         if round_norm:
             normed = normed.to(x.dtype).double()
@@ -35,8 +35,10 @@ def qknorm_rope(
     return new(q, q_weight), new(k, k_weight)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
     x = x.double()
+    if weight is None:
+        return x
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * (weight.double() + weight_offset)
 
 

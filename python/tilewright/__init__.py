@@ -26,6 +26,7 @@ from tilewright.ops.lora.moe.plan import MoeLoraPlan
 from tilewright.ops.lora.plan import LoraPlan
 from tilewright.ops.lora.validate import LORA_MAX_RANK
 from tilewright.ops.qknorm_rope.api import qknorm_rope, qknorm_rope_store
+from tilewright.ops.qknorm_rope.norm.api import rms_norm
 from tilewright.ops.qknorm_rope.validate import QKNORM_ROPE_MAX_HEAD_DIM
 
 __version__ = "0.2.0"
@@ -62,6 +63,7 @@ __all__ = [
     "quantize_fp8",
     "recurrent_gated_delta_rule",
     "recurrent_kda",
+    "rms_norm",
     "set_batch_invariant",
     "sort_by_expert",
     "warmup",

@@ -19,12 +19,12 @@ def launch(case):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_every_path_compiles_with_one_sum_for_q_and_one_for_k(sm90, path):
+def test_every_path_compiles_with_one_sum_for_each_norm(sm90, path):
     """A third sum, made again in another order for the cache, could differ from k by a bit."""
     launch(PATHS[path])
     (kernel,) = sm90
     assert kernel.asm["cubin"]
-    assert kernel.asm["ttgir"].count('"tt.reduce"') == 2
+    assert kernel.asm["ttgir"].count('"tt.reduce"') == 2 - len(PATHS[path].absent)
 
 
 @pytest.mark.parametrize("path", ["qwen3", "flux", "d80_rope32", "store_bf16", "store_fp8"])

@@ -45,6 +45,7 @@ class TestStore(TestRotate):
     }
     as_views = {"everything": replace(EVERYTHING, tokens=3)}
     opchecked = {"general": replace(PATHS["store_d70"], tokens=2)}
+    compiled = {"no norm": replace(PATHS["store_llama"], tokens=3)}
     lone_views, lone_layouts = WRITTEN + READ, ("offset", "stepped")
     far_axes = [(name, 0) for name in (*WRITTEN, "v", "cos_sin_cache")]
     far_axes += [("q", 1), ("q", 2), ("v", 1), ("v_cache", 1)]

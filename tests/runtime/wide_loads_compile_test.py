@@ -21,6 +21,7 @@ from kernels.indexer import cases as indexer
 from kernels.indexer.inputs import make_inputs, make_search
 from kernels.lora import cases as lora
 from kernels.qknorm_rope import cases as rope
+from kernels.qknorm_rope import norm_cases as norm
 from tests.indexer import support as indexer_support
 from tests.lora import support as lora_support
 
@@ -44,6 +45,10 @@ def run_gemm(case):
 
 def run_quantize(case):
     tilewright.quantize_fp8(**quantize.make_inputs(case, CPU), backend="triton")
+
+
+def run_norm(case):
+    tilewright.rms_norm(**norm.make_inputs(case, CPU), backend="triton")
 
 
 def run_lora(tokens):
@@ -94,6 +99,7 @@ CALLS = {
     "delta_net_step": (partial(run_path, delta_net, "step"), {"step": 4}),
     "qknorm_rope": (partial(run_path, rope, "qwen3"), {"norm_rotate_store": 8}),
     "qknorm_rope_store": (partial(run_path, rope, "store_fp8"), {"norm_rotate_store": 12}),
+    "rms_norm": (partial(run_norm, norm.Case(2, 4096)), {"normalise_rows": 10}),
     "indexer_prolog": (partial(run_prolog, 128), {"project_hidden": 48, "encode_heads": 100}),
     "indexer_topk_decode": (partial(run_topk, 2), {"score_keys": 24, "select_keys": 53}),
     "indexer_topk_prefill": (partial(run_topk, 300), {"score_keys": 32, "select_keys": 53}),

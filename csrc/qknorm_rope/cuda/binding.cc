@@ -1,7 +1,8 @@
-// Binds a `Rotate` or a `Store` of calls.py to the kernel.
+// Binds a `Rotate`, a `Store` or a `NormCall` to its kernel.
 #include "csrc/common/cuda/host/binding.h"
 
 #include "csrc/qknorm_rope/cuda/params.h"
+#include "csrc/qknorm_rope/cuda/rms_norm.h"
 
 namespace tilewright::qknorm_rope {
 namespace {
@@ -70,11 +71,29 @@ class QkNormRope : public Binding<Params> {
   std::optional<Kernel<Params>> kernel_;
 };
 
+class RmsNorm : public Binding<NormParams> {
+ public:
+  RmsNorm(const Record& call, const Record& plan) : Binding(call) {
+    NormParams& p = params_;
+    const Tensor x = bind(p.x, "x");
+    bind(p.weight, "weight"), bind(p.residual, "residual"), bind(p.out, "out");
+    bind(p.eps, "eps"), bind(p.weight_offset, "weight_offset");
+    p.width = x.size(1), p.inverse_width = 1.0f / p.width;
+    kernel_ = rms_norm_kernel(x.size(0), p.width, x.is("bfloat16"), plan.get<bool>("vectorised"));
+  }
+
+  void launch(NormParams& p, uintptr_t stream) const { kernel_->launch(p, stream); }
+
+ private:
+  std::optional<Kernel<NormParams>> kernel_;
+};
+
 }  // namespace
 
 PYBIND11_MODULE(_qknorm_rope_cuda, module) {
   define_common(module);
   define_op<QkNormRope>(module, "qknorm_rope");
+  define_op<RmsNorm>(module, "rms_norm");
 }
 
 }  // namespace tilewright::qknorm_rope

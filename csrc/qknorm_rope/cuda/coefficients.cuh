@@ -79,6 +79,7 @@ __device__ __forceinline__ void with_type(const void* data, bool is_fp32, Read r
 template <class T, class Share>
 __device__ __forceinline__ void read_weights(Floats& weights, const Params& p, const Part& part,
                                              const Share& share) {
+  if (!part.weight) return unrolled<kValues>([&](int i) { weights[i] = 1.0f; });
   with_type<T>(part.weight, part.weight_is_fp32, [&](auto* source) {
     if constexpr (Share::kVectorised) {
       read_run<8>(weights, source + share.column(0));

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(
     next = share.load(row + step, part.stride, head + group.step < end);
     const float scale = inverse_rms(p, x);
     if (head < end && rotates) {
-      normalise_and_rotate<T>(x, p, share, scale, weights, angles);
+      normalise_and_rotate<T>(x, p, share, part.weight ? scale : 1.0f, weights, angles);
       values = narrow<T>(x);
       share.store(row, part.stride, values);
     }

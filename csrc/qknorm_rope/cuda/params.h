@@ -24,7 +24,7 @@ struct Part {
   int64_t token_stride, head_stride, stride;
   int heads;
   int first_group, groups;  // among a token's lane groups
-  const void* weight;
+  const void* weight;       // null if its heads have no norm
   int64_t weight_stride;
   bool weight_is_fp32;
   Cache cache;

@@ -1,4 +1,4 @@
-"""The attention heads of Qwen3-8B, as slices of one fused projection."""
+"""The attention heads of Qwen3-8B, as slices of one fused projection, and its hidden states."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewright._cli.samples import Maker, Sample
 from tilewright.ops.qknorm_rope import api
+from tilewright.ops.qknorm_rope.norm.api import RMS_NORM, rms_norm
 
 _Q_HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128
 _ROPE_BASE = 1e6
@@ -55,4 +56,15 @@ def _store(device: torch.device, *, small: bool) -> Sample:
     return Sample(api.STORE, layer.shapes, call, [q, k, *flat], expected)
 
 
-MAKERS: list[Maker] = [_rotate, _store]
+def _norm(device: torch.device, *, small: bool) -> Sample:
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    tokens, width = 2 if small else 4096, _Q_HEADS * _HEAD_DIM
+    (x, residual, out), weight = normal(3, tokens, width), normal(width)
+    total = x.float() + residual
+    call = partial(rms_norm, x, weight, residual=residual, out=out)
+    expected = [total, torch.rms_norm(total, [width], weight.float(), 1e-6)]
+    shapes = f"Qwen3-8B, {tokens} tokens of {width}"
+    return Sample(RMS_NORM, shapes, call, [residual, out], expected)
+
+
+MAKERS: list[Maker] = [_rotate, _store, _norm]

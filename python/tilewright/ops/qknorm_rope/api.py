@@ -19,7 +19,7 @@ else:
     triton = Deferred("tilewright.ops.qknorm_rope.triton.launch")
 
 _ROTATE = (
-    "Tensor(a!) q, Tensor(b!) k, Tensor q_weight, Tensor k_weight, Tensor cos_sin_cache, "
+    "Tensor(a!) q, Tensor(b!) k, Tensor? q_weight, Tensor? k_weight, Tensor cos_sin_cache, "
     "Tensor positions, bool is_neox, float eps, int? rope_dim, float weight_offset, "
     "bool round_norm, int[]? mrope_section, bool mrope_interleaved"
 )
@@ -53,8 +53,8 @@ STORE = Op(
 def qknorm_rope(
     q: Tensor,
     k: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
     cos_sin_cache: Tensor,
     positions: Tensor,
     *,
@@ -73,7 +73,7 @@ def qknorm_rope(
     if `round_norm`. Its first `rope_dim` values are then rotated by the token's row of
     `cos_sin_cache` (cosines, then sines), in pairs (i, i + rope_dim / 2) if `is_neox` and
     (2i, 2i + 1) if not. `positions` is [T], or [3, T] with `mrope_section`. A token whose position
-    is -1, or outside the table, keeps its bits.
+    is -1, or outside the table, keeps its bits. Heads whose weight is None are only rotated.
     """
     call = Rotate(
         q,
@@ -97,8 +97,8 @@ def qknorm_rope_store(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
     cos_sin_cache: Tensor,
     positions: Tensor,
     k_cache: Tensor,

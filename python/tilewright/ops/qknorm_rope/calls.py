@@ -17,8 +17,8 @@ from torch import Tensor
 class Rotate(NamedTuple):
     q: Tensor
     k: Tensor
-    q_weight: Tensor
-    k_weight: Tensor
+    q_weight: Tensor | None
+    k_weight: Tensor | None
     cos_sin_cache: Tensor
     positions: Tensor
     is_neox: bool
@@ -33,8 +33,8 @@ class Rotate(NamedTuple):
 class Store(NamedTuple):
     q: Tensor
     k: Tensor
-    q_weight: Tensor
-    k_weight: Tensor
+    q_weight: Tensor | None
+    k_weight: Tensor | None
     cos_sin_cache: Tensor
     positions: Tensor
     is_neox: bool

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tilewright._runtime.backend import serves_every_call
 from tilewright.ops.qknorm_rope.calls import Rotate, Store, deciding_rows, row_of_each_frequency
+from tilewright.ops.qknorm_rope.norm.torch import normalised
 
 
 @serves_every_call
@@ -49,10 +50,8 @@ def _cos_sin(call: Rotate | Store, tokens: Tensor) -> tuple[Tensor, Tensor]:
     return values[..., : len(rows)], values[..., len(rows) :]
 
 
-def _normalise(call: Rotate | Store, x: Tensor, weight: Tensor) -> Tensor:
-    wide = x.float().contiguous()  # so that the order of the sum does not follow the strides
-    inverse_rms = (wide.square().mean(-1, keepdim=True) + call.eps).rsqrt()
-    wide = wide * inverse_rms * (weight.float() + call.weight_offset)
+def _normalise(call: Rotate | Store, x: Tensor, weight: Tensor | None) -> Tensor:
+    wide = x.float() if weight is None else normalised(x, weight, call.eps, call.weight_offset)
     return wide.to(x.dtype).float() if call.round_norm else wide
 
 

@@ -18,8 +18,9 @@ def rotate(check: Checker, call: Rotate | Store) -> None:
         check.wrong_value("the head size of q", expected, head_dim)
     check.tensor("k", call.k, [tokens, "Hk", head_dim], [call.q.dtype], written=True)
     same_or_fp32 = (call.q.dtype, torch.float32)
-    check.tensor("q_weight", call.q_weight, [head_dim], same_or_fp32)
-    check.tensor("k_weight", call.k_weight, [head_dim], same_or_fp32)
+    for name, weight in ("q_weight", call.q_weight), ("k_weight", call.k_weight):
+        if weight is not None:
+            check.tensor(name, weight, [head_dim], same_or_fp32)
     check.tensor("cos_sin_cache", call.cos_sin_cache, ["positions", "rope_dim"], same_or_fp32)
     check.flag("is_neox", call.is_neox)
     check.epsilon("eps", call.eps)

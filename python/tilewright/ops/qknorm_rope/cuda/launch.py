@@ -1,6 +1,13 @@
 """QK-norm + RoPE on Hopper: plans a call for the kernel in csrc/qknorm_rope/cuda."""
 
-from tilewright._runtime.backend import Declined, Launch, do_nothing, in_vectors, require_hopper
+from tilewright._runtime.backend import (
+    Declined,
+    Launch,
+    do_nothing,
+    in_vectors,
+    require_hopper,
+    tensors_in,
+)
 from tilewright._runtime.binding import bind
 from tilewright.ops.qknorm_rope.calls import Rotate, Store, deciding_rows, row_of_each_frequency
 
@@ -34,7 +41,7 @@ def _prepare(call: Rotate | Store) -> Launch[Rotate | Store]:
         "qknorm_rope",
         call,
         call.q.device,
-        vectorised=in_vectors(rows, 8) and not head_dim % 16 and not rope_dim % 16,
+        vectorised=in_vectors(tensors_in(rows), 8) and not head_dim % 16 and not rope_dim % 16,
         # More heads share a lane group's set-up, and fewer end sooner.
         rounds=1 if heads * head_dim < 1 << 19 else 2,
         row_of_each_frequency=row_of_each_frequency(call),

@@ -99,21 +99,21 @@ def norm_rotate_store(
     table += tl.where(row == 0, time, tl.where(row == 1, height, width)) * table_row
     cos = widen(tl.load(table + pair.to(tl.int64) * table_column, turns))
     sin = widen(tl.load(table + (frequencies + pair).to(tl.int64) * table_column, turns))
-    norm, rope = (head_dim, eps, weight_offset, round_norm), (cos, sin, turns)
     columns, in_head = _columns(head_dim, frequencies, PAIRS, NEOX, ALIGNED)
+    norm, rope = (columns, in_head, head_dim, eps, weight_offset, round_norm), (cos, sin, turns)
 
     if program < q_programs:
         heads = (program * HEADS + tl.arange(0, HEADS)).to(tl.int64)
         mask = (heads < q_heads)[:, None] & in_head[None, :]
         x = _tile(q + token * q_token + heads * q_head, columns, q_column, ALIGNED)
-        weight = widen(tl.load(q_weight + columns * q_weight_column, in_head, 0.0))
-        tl.store(x, _transform(tl.load(x, mask, 0.0), weight, norm, rope, NEOX), mask)
+        heads_of_q = _normalise(tl.load(x, mask, 0.0), q_weight, q_weight_column, norm)
+        tl.store(x, _rotate(heads_of_q, rope, q.dtype.element_ty, NEOX), mask)
     else:
         heads = ((program - q_programs) * HEADS + tl.arange(0, HEADS)).to(tl.int64)
         mask = (heads < k_heads)[:, None] & in_head[None, :]
         x = _tile(k + token * k_token + heads * k_head, columns, k_column, ALIGNED)
-        weight = widen(tl.load(k_weight + columns * k_weight_column, in_head, 0.0))
-        keys = _transform(tl.load(x, mask, 0.0), weight, norm, rope, NEOX)
+        heads_of_k = _normalise(tl.load(x, mask, 0.0), k_weight, k_weight_column, norm)
+        keys = _rotate(heads_of_k, rope, k.dtype.element_ty, NEOX)
         tl.store(x, keys, mask)
         if slots is not None:
             slot = tl.load(slots + token * slots_token).to(tl.int64)
@@ -171,24 +171,30 @@ def _tile(heads, columns, column_stride, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _transform(x, weight, norm, rope, NEOX: tl.constexpr):
-    head_dim, eps, weight_offset, round_norm = norm
-    cos, sin, turns = rope
+def _normalise(x, weight, weight_column, norm):
+    columns, in_head, head_dim, eps, weight_offset, round_norm = norm
     wide = widen(x)
-    inverse_rms = tl.rsqrt(tl.sum(wide * wide, axis=1) / head_dim + eps)
-    wide = wide * inverse_rms[:, None] * (weight + weight_offset)[None, :]
-    if round_norm:
-        wide = widen(round_to(wide, x.dtype))
+    if weight is not None:
+        weights = widen(tl.load(weight + columns * weight_column, in_head, 0.0))
+        inverse_rms = tl.rsqrt(tl.sum(wide * wide, axis=1) / head_dim + eps)
+        wide = wide * inverse_rms[:, None] * (weights + weight_offset)[None, :]
+        if round_norm:
+            wide = widen(round_to(wide, x.dtype))
+    return wide
 
-    HEADS: tl.constexpr = x.shape[0]
-    PAIRS: tl.constexpr = x.shape[1] // 2
+
+@triton.jit
+def _rotate(wide, rope, dtype: tl.constexpr, NEOX: tl.constexpr):
+    cos, sin, turns = rope
+    HEADS: tl.constexpr = wide.shape[0]
+    PAIRS: tl.constexpr = wide.shape[1] // 2
     if NEOX:
         first, second = wide.reshape(HEADS, 2, PAIRS).permute(0, 2, 1).split()
     else:
         first, second = wide.reshape(HEADS, PAIRS, 2).split()
     paired = tl.join(
-        round_to(tl.where(turns, first * cos - second * sin, first), x.dtype),
-        round_to(tl.where(turns, second * cos + first * sin, second), x.dtype),
+        round_to(tl.where(turns, first * cos - second * sin, first), dtype),
+        round_to(tl.where(turns, second * cos + first * sin, second), dtype),
     )
     if NEOX:
         paired = paired.permute(0, 2, 1)

@@ -1,0 +1,1 @@
+"""The RMS norm of hidden states, with the add of a residual."""

@@ -1,0 +1,1 @@
+"""The Triton back end of `rms_norm`."""
