@@ -44,8 +44,11 @@ struct Row {
 template <class T>
 __device__ __forceinline__ Packed<8> add(Packed<8> values, const Packed<8>& others) {
   unrolled<4>([&](int i) {
-    const float2 a = unpack<T>(values.pairs[i]), b = unpack<T>(others.pairs[i]);
-    values.pairs[i] = pack<T>(a.x + b.x, a.y + b.y);
+    if constexpr (std::is_same_v<T, bf16>) {
+      asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(values.pairs[i]) : "r"(others.pairs[i]));
+    } else {
+      asm("add.rn.f16x2 %0, %0, %1;" : "+r"(values.pairs[i]) : "r"(others.pairs[i]));
+    }
   });
   return values;
 }
@@ -115,11 +118,11 @@ __global__ void __launch_bounds__(kMaxThreads) rms_norm(const __grid_constant__ 
 
 }  // namespace
 
-Kernel<NormParams> rms_norm_kernel(int64_t rows, int width, bool is_bf16, bool vectorised) {
+Kernel<NormParams> rms_norm_kernel(int64_t rows, int width, bool is_bf16, NormPlan plan) {
   const int threads = std::min(round_up(ceil_div(width, 8 * kHeld), kWarpSize), kMaxThreads);
   const auto on_vectors = is_bf16 ? rms_norm<bf16, true> : rms_norm<fp16, true>;
   const auto on_values = is_bf16 ? rms_norm<bf16, false> : rms_norm<fp16, false>;
-  return {vectorised ? on_vectors : on_values, {rows, threads}};
+  return {plan.vectorised ? on_vectors : on_values, {rows, threads, plan.reserved_bytes}};
 }
 
 }  // namespace tilewright::qknorm_rope

@@ -12,7 +12,11 @@ struct NormParams {
   float inverse_width, eps, weight_offset;
 };
 
-// `vectorised`: all rows are contiguous, and start and end on 16 bytes.
-Kernel<NormParams> rms_norm_kernel(int64_t rows, int width, bool is_bf16, bool vectorised);
+struct NormPlan {
+  bool vectorised;     // all rows are contiguous, and start and end on 16 bytes
+  int reserved_bytes;  // of shared memory, which only limit the blocks on an SM
+};
+
+Kernel<NormParams> rms_norm_kernel(int64_t rows, int width, bool is_bf16, NormPlan plan);
 
 }  // namespace tilewright::qknorm_rope
