@@ -8,6 +8,7 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
 from tilewright import GatedDeltaPlan, gated_delta_prefill, gated_delta_step
+from tilewright.integrations._alignment import aligned
 from tilewright.integrations.sglang import _layers
 
 _NULL_ROW = 0  # of the pools: SGLang pads with it, and with -1
@@ -44,7 +45,7 @@ def run(layer: Any, batch: Any, inputs: tuple[Tensor, ...], out: Tensor) -> None
             metadata.tilewright_prompts = _describe(batch, metadata)
         prompts = metadata.tilewright_prompts
         qkv, z, *gates, out = _unpadded((*inputs, out), prompts.plan.tokens)
-        given = [_aligned(qkv), _aligned(z), *gates]
+        given = [aligned(qkv), aligned(z), *gates]  # one projection may also make the gates
         options |= prompts._asdict()
         gated_delta_prefill(*(*given, *weights, *pools, rows), out=out, **options)
 
@@ -55,12 +56,6 @@ def _unpadded(tensors: tuple[Tensor, ...], tokens: int) -> tuple[Tensor, ...]:
         return tensors
     tensors[-1][tokens:].zero_()
     return tuple(tensor[:tokens] for tensor in tensors)
-
-
-def _aligned(rows: Tensor) -> Tensor:
-    """A prefill needs rows on 16 bytes. A projection that also makes the gates may miss that."""
-    is_aligned = rows.stride(0) * rows.itemsize % 16 == 0
-    return rows if is_aligned else rows.clone(memory_format=torch.contiguous_format)
 
 
 def _describe(batch: Any, metadata: Any) -> _Prompts:

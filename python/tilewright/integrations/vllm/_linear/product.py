@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright import gemm, quantize_fp8
 from tilewright._runtime import modes
+from tilewright.integrations._alignment import aligned
 from tilewright.integrations._block_fp8 import beats_deep_gemm
 from tilewright.integrations.vllm._linear import judging
 
@@ -23,17 +24,9 @@ def multiply(
     return gemm(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias, out_dtype=dtype, backend=backend)
 
 
-def in_vectors(matrix: Tensor) -> bool:
-    """Whether each row is contiguous, and starts and ends on 16 bytes, as tensor cores need."""
-    (apart, step), length = matrix.stride(), matrix.shape[1]
-    offsets = matrix.data_ptr(), apart * matrix.itemsize, length * matrix.itemsize
-    return step == 1 and apart > 0 and not any(offset % 16 for offset in offsets)
-
-
 def _unquantised(x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """A view's layout may follow the batch, and `gemm` adds in another order off tensor cores."""
-    a = x if in_vectors(x) else x.clone(memory_format=torch.contiguous_format)
-    return gemm(a, b, bias=bias, backend=judging.BACKEND)
+    return gemm(aligned(x), b, bias=bias, backend=judging.BACKEND)
 
 
 def _by_channel(

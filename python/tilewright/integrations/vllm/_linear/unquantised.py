@@ -19,6 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.platforms import current_platform
 
+from tilewright.integrations._alignment import is_aligned
 from tilewright.integrations._compatibility import named_parameters, require_signature
 from tilewright.integrations._trial import Normal, altered
 from tilewright.integrations.vllm._linear import judging, product
@@ -69,7 +70,7 @@ def _limit(layer: Any, format: judging.Format) -> str | None:
     is_mapped = getattr(weight, "_vllm_is_uva_offloaded", False)
     if is_mapped or weight.device.type != current_platform.device_type:
         return "the weights are offloaded"
-    if weight.dim() != 2 or not product.in_vectors(weight):
+    if weight.dim() != 2 or not is_aligned(weight):
         return "the weights' rows do not lie on 16 bytes"
     return None
 

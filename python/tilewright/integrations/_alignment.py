@@ -1,0 +1,14 @@
+"""Rows as tensor cores need them: contiguous, and starting and ending on 16 bytes."""
+
+import torch
+from torch import Tensor
+
+from tilewright._runtime.backend import in_vectors, tma_supports
+
+
+def is_aligned(rows: Tensor) -> bool:
+    return in_vectors([rows], 16 // rows.itemsize) and tma_supports(rows)
+
+
+def aligned(rows: Tensor) -> Tensor:
+    return rows if is_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
