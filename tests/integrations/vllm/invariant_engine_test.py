@@ -1,4 +1,4 @@
-"""vLLM's batch-invariant mode on a Hopper GPU, with our GEMM in its linear layers."""
+"""vLLM's batch-invariant mode on a Hopper GPU, with our GEMM and our kernels between its GEMMs."""
 
 import re
 from contextlib import closing
@@ -76,5 +76,21 @@ def test_an_engine_keeps_each_requests_bits(formats, is_compiled, device, tmp_pa
     log = (tmp_path / "engine" / "log").read_text()
     served = re.search(r"runs (.*)\. Left to vLLM", log)[1]
     assert "the LM head" in served and "tilewright leaves" not in log
+    if not is_compiled:
+        assert_ours_run_between_the_gemms(kernels, served, layers)
     if "int4" not in formats or "it chose Humming" not in log:
         assert sum(map(int, re.findall(r"products in (\d+)", served))) == 4 * layers
+
+
+def assert_ours_run_between_the_gemms(kernels, served, layers):
+    from vllm import ModelRegistry
+
+    assert f"the RMS norm in {2 * layers + 1} layers and the gated activation in" in served
+    ours, theirs = ["rms_norm<", "activate<"], ["rms_norm_kernel", "act_and_mul_kernel"]
+    if ModelRegistry.models["LlamaForCausalLM"].module_name.endswith(".llama"):  # not in 0.36
+        assert f"RoPE + the cache write in {layers} layers" in served
+        ours += ["qknorm_rope_kernel"]
+        theirs += ["rotary_embedding_kernel", "reshape_and_cache"]
+    for word in ours:
+        assert any("tilewright::" in name and word in name for name in kernels), word
+    assert not [name for name in kernels if any(word in name for word in theirs)]

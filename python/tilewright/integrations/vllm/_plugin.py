@@ -153,6 +153,8 @@ def _look_at_loaded_models() -> None:
             delta_net.take_over(model)
             kda.adopt(model, _patches.patch)
             indexer.adopt(model, _patches)
+            if envs.VLLM_BATCH_INVARIANT:
+                report.obstacle_to("norms and activations", partial(_take_over_rowwise, model))
             summarise(model)
         return result
 
@@ -184,6 +186,12 @@ def _take_over_16_bits(model: Any) -> None:
     from tilewright.integrations.vllm._linear import unquantised
 
     unquantised.take_over(model)
+
+
+def _take_over_rowwise(model: Any) -> None:
+    from tilewright.integrations.vllm import _rowwise
+
+    _rowwise.take_over(model)
 
 
 def _offer_experts() -> None:

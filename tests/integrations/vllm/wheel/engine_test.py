@@ -209,6 +209,14 @@ def test_batch_invariant_mode(cached, tmp_path):
     assert re.match(served, summary((tmp_path / "engine" / "log").read_text()))
 
 
+def test_batch_invariant_mode_with_adapters_and_no_compiler(tmp_path):
+    reference = saved_model(LLAMA, tmp_path / "model")
+    options = {"compilation_config": EAGER | {"custom_ops": ["none", "+rms_norm", "+silu_and_mul"]}}
+    log = run_engine(tmp_path / "engine", tmp_path / "model", reference, options, invariant=True)
+    served = summary(log).partition("Left")[0]
+    assert "the RMS norm in 5 layers and the gated activation in" in served
+
+
 def test_batch_invariant_mode_compiled_on_two_ranks(tmp_path):
     reference = saved_model(LLAMA | {"attention_bias": True}, tmp_path / "model")
     options = VARIANTS["two_ranks"] | {"compilation_config": COMPILED}

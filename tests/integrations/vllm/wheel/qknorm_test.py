@@ -1,6 +1,9 @@
 """The real vLLM's attention layers against fp64, with PyTorch in FlashAttention's place."""
 
 import random
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -10,14 +13,16 @@ from tests.integrations.vllm.wheel.support import DTYPE, load_model
 
 # isort: split
 from vllm.forward_context import ForwardContext, override_forward_context
-from vllm.model_executor.layers import linear
+from vllm.model_executor.layers import linear, rotary_embedding
 from vllm.model_executor.layers.attention import attention
-from vllm.model_executor.models import gemma3, qwen3, qwen3_moe
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.models import gemma2, gemma3, llama, mistral, qwen3, qwen3_moe
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends import flash_attn
 
 from kernels.workload import relative_error
 from tests.integrations.support import counts
+from tilewright.integrations.vllm._linear import judging
 
 pytest_plugins = ["tests.integrations.support", "tests.integrations.vllm.wheel.support"]
 pytestmark = pytest.mark.usefixtures("interpreter_only_if_forced", "flash_attention", "plugin")
@@ -26,6 +31,8 @@ HIDDEN, HEADS, KV_HEADS, D, BLOCKS, BLOCK = 48, 4, 2, 32, 5, 16
 E4M3 = torch.float8_e4m3fn
 ROPE = {"rope_type": "default", "rope_theta": 100.0}
 MROPE = ROPE | {"mrope_section": [8, 4, 4], "mrope_interleaved": True}
+LLAMA_3_ROPE = ROPE | {"rope_type": "llama3", "original_max_position_embeddings": 64}
+LLAMA_3_ROPE |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SIZES = {"hidden_size": HIDDEN, "num_heads": HEADS, "num_kv_heads": KV_HEADS, "head_dim": D}
 
 
@@ -44,6 +51,33 @@ MODELS = {
     ),
     "qwen3_moe": lambda **given: qwen3_moe.Qwen3MoeAttention(rope_parameters=ROPE, **given),
     "gemma3": gemma,
+}
+
+
+def like_llama(kind, head_dim, rope=ROPE, scaling=None, **options):
+    config = SimpleNamespace(head_dim=head_dim, rope_parameters=rope, llama_4_scaling=scaling)
+    return kind(config, max_position_embeddings=99, **options)
+
+
+def gemma_2(**options):
+    config = SimpleNamespace(rope_parameters=ROPE, query_pre_attn_scalar=D, attention_bias=False)
+    vars(config).update(layer_types=["full_attention"], sliding_window=None)
+    return gemma2.Gemma2Attention(config, max_position_embeddings=99, **options)
+
+
+def qwen_2(head_dim, hidden_size, **options):
+    if not find_spec(module := "vllm.model_executor.models.qwen2"):
+        pytest.skip("this release runs Qwen2 on its Transformers back end")
+    kind = import_module(module).Qwen2Attention
+    return kind(HEADS * head_dim, rope_parameters=ROPE, max_position=99, **options)
+
+
+WITHOUT_NORMS = {
+    "llama": partial(like_llama, llama.LlamaAttention),
+    "llama3": partial(like_llama, llama.LlamaAttention, rope=LLAMA_3_ROPE),
+    "mistral": partial(like_llama, mistral.MistralAttention),
+    "gemma2": gemma_2,
+    "qwen2": qwen_2,
 }
 
 
@@ -76,9 +110,21 @@ def flash_attention(engine, monkeypatch):
     monkeypatch.setattr(engine.model_config, "is_mm_prefix_lm", False, raising=False)
 
 
-def make(engine, model="qwen3", prefix="layers.0"):
+@pytest.fixture
+def invariant(flash_attention, engine, monkeypatch):
+    """As with no compiler."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr(engine.compilation_config, "custom_ops", ["all"])
+    monkeypatch.setattr(RotaryEmbedding, "forward_cpu", RotaryEmbedding.forward_native)
+    monkeypatch.setattr(rotary_embedding, "_ROPE_DICT", {})
+    monkeypatch.setattr(judging, "BACKEND", "torch")
+
+
+def make(engine, model="qwen3", prefix="layers.0", **options):
     with set_default_torch_dtype(DTYPE):
-        layer = MODELS[model](**SIZES, cache_config=engine.cache_config, prefix=prefix)
+        layer = (MODELS | WITHOUT_NORMS)[model](
+            **SIZES, **options, cache_config=engine.cache_config, prefix=prefix
+        )
     generator = torch.Generator().manual_seed(0)
     for parameter in layer.parameters():
         parameter.copy_(torch.randn(parameter.shape, generator=generator) / parameter.ndim**3)
@@ -88,25 +134,32 @@ def make(engine, model="qwen3", prefix="layers.0"):
 
 def exact(layer, x, positions):
     """The output, and what each token's slot should hold."""
-    qkv = (x.double() @ layer.qkv_proj.weight.double().T).unflatten(1, (-1, D))
+    bias = 0 if layer.qkv_proj.bias is None else layer.qkv_proj.bias
+    qkv = (x.double() @ layer.qkv_proj.weight.double().T + bias).unflatten(1, (-1, D))
     q, k, v = qkv.split([HEADS, KV_HEADS, KV_HEADS], 1)
     rows = torch.tensor([0, 1, 2] * 4 + [0] * 4)
     each = positions[rows].T if positions.ndim == 2 else positions[:, None]
-    turn = torch.exp(1j * each * 100.0 ** (-torch.arange(0, D, 2).double() / D))[:, None]
+    frequencies = 100.0 ** (-torch.arange(0, D, 2).double() / D)
+    if "Llama3" in type(layer.rotary_emb).__name__:
+        kept = ((64 * frequencies / (2 * torch.pi) - 1) / 3).clamp(0, 1)
+        frequencies *= kept + (1 - kept) / 8
+    turn = torch.exp(1j * each * frequencies)[:, None]
 
-    def rotated(heads, norm):
-        weight = norm.weight.double() + isinstance(layer, gemma3.Gemma3Attention)
-        turned = torch.complex(*torch.rms_norm(heads, [D], weight, 1e-6).chunk(2, 2)) * turn
+    def rotated(heads, name):
+        if norm := getattr(layer, name, None):
+            weight = norm.weight.double() + isinstance(layer, gemma3.Gemma3Attention)
+            heads = torch.rms_norm(heads, [D], weight, 1e-6)
+        turned = torch.complex(*heads.chunk(2, 2)) * turn
         return torch.cat([turned.real, turned.imag], 2)
 
-    output = rotated(q, layer.q_norm).flatten(1) @ layer.o_proj.weight.double().T
-    return output, torch.cat([rotated(k, layer.k_norm), v], 2)
+    output = rotated(q, "q_norm").flatten(1) @ layer.o_proj.weight.double().T
+    return output, torch.cat([rotated(k, "k_norm"), v], 2)
 
 
 def assert_right(layer, tokens=9, *, rows=(), padding=2, slotless=0, run=None, seed=0):
     """`padding` tokens have the slot -1, and `slotless` ones after them none at all."""
     attn, generator = layer.attn, torch.Generator().manual_seed(seed)
-    x = torch.randn(tokens + padding + slotless, HIDDEN, generator=generator).to(DTYPE)
+    x = torch.randn(tokens + padding + slotless, layer.hidden_size, generator=generator).to(DTYPE)
     positions = torch.randint(99, [*rows, len(x)], generator=generator)
     live = torch.randperm(BLOCKS * BLOCK, generator=generator)[:tokens]
     slots = torch.cat([live, torch.full([padding], -1)])
@@ -135,6 +188,39 @@ def test_each_model(model, cache, engine, calls, log, monkeypatch):
     assert_right(layer)
     assert_right(layer, rows=[3] * (model == "qwen3_vl"), slotless=3)
     assert counts(calls) == {"qknorm_rope_store": 2}
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("model", WITHOUT_NORMS)
+def test_each_model_without_norms(model, cache, invariant, engine, calls, log, monkeypatch):
+    monkeypatch.setattr(engine.cache_config, "cache_dtype", cache)
+    load_model(layer := make(engine, model))
+    assert "runs RoPE + the cache write in 1 layer" in log("INFO")[-1] and not log("WARNING")
+    calls.clear()
+    assert_right(layer, slotless=3)
+    assert counts(calls)["qknorm_rope_store"] == 1
+
+
+@pytest.mark.parametrize(("mode", "custom_ops"), [("0", "all"), ("1", "none")])
+def test_rope_alone_needs_the_mode_and_no_inductor(
+    mode, custom_ops, invariant, engine, log, monkeypatch
+):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", mode)
+    monkeypatch.setattr(engine.compilation_config, "custom_ops", [custom_ops])
+    load_model(layer := make(engine, "llama"))
+    assert "RoPE" not in log("INFO")[-1] and "forward" not in vars(layer)
+
+
+def test_queries_that_are_scaled_by_position_stay_with_vllm(invariant, engine, log):
+    scaling = {"original_max_position_embeddings": 50, "beta": 0.1}
+    load_model(layer := make(engine, "mistral", scaling=scaling))
+    assert "in 1 layer (it scales its queries by their positions)" in log("INFO")[-1]
+    assert "forward" not in vars(layer)
+
+
+def test_norms_that_are_fused_are_not_counted_again(invariant, engine, log):
+    load_model(make(engine))
+    assert "QK-norm + RoPE in 1" in log("INFO")[-1] and "RMS norm" not in log("INFO")[-1]
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -21,17 +21,21 @@ def forward(self: Any, positions: Tensor, hidden_states: Tensor, **others: Any) 
     if others:
         return type(self).forward(self, positions, hidden_states, **others)
     qkv, _ = self.qkv_proj(hidden_states)
-    constants = self.q_norm.weight, self.k_norm.weight, self.rotary_emb.cos_sin_cache
+    constants = *norm_weights(self), self.rotary_emb.cos_sin_cache
     name = torch_utils._encode_layer_name(self.attn.layer_name)  # so that layers share their code
     torch.ops.tilewright_vllm.rotate_and_store(qkv, *constants, positions, name)
     attended = self.attn(qkv[:, : self.q_size], None, None)  # with no keys, it writes no cache
     return self.o_proj(attended)[0]
 
 
+def norm_weights(layer: Any) -> tuple[Tensor | None, Tensor | None]:
+    return (layer.q_norm.weight, layer.k_norm.weight) if hasattr(layer, "q_norm") else (None, None)
+
+
 def _rotate_and_store(
     qkv: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
     cos_sin_cache: Tensor,
     positions: Tensor,
     layer_name: LayerNameType,
