@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from tilewright._runtime.backend import in_vectors, tma_supports
+from tilewright._runtime.backend import in_vectors
 
 
 def is_aligned(rows: Tensor) -> bool:
-    return in_vectors([rows], 16 // rows.itemsize) and tma_supports(rows)
+    return in_vectors([rows], 16 // rows.itemsize) and 0 not in rows.stride()
 
 
 def aligned(rows: Tensor) -> Tensor:
