@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from tilewright._runtime.backend import in_vectors
-
 
 def is_aligned(rows: Tensor) -> bool:
-    return in_vectors([rows], 16 // rows.itemsize) and 0 not in rows.stride()
+    *apart, step = rows.stride()
+    is_ragged = any(count * rows.itemsize % 16 for count in (rows.shape[-1], *apart))
+    return step == 1 and all(apart) and not (is_ragged or rows.data_ptr() % 16)
 
 
 def aligned(rows: Tensor) -> Tensor:

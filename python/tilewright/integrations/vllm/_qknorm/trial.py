@@ -8,7 +8,6 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import ForwardContext, override_forward_context
 
-from tilewright._runtime.backend import tensors_in
 from tilewright.integrations._patches import Patches
 from tilewright.integrations._trial import Normal, altered, require_close
 from tilewright.integrations.vllm._qknorm import fusion
@@ -59,9 +58,10 @@ def _run(layer: Any, forward: Callable[..., Tensor], positions: Tensor) -> tuple
     context = ForwardContext({attn.layer_name: attn}, None, {attn.layer_name: slots})
     with Patches() as patches, override_forward_context(context):
         patches.patch(attn, "kv_cache", cache)
-        for weight in tensors_in(fusion.norm_weights(layer)):  # dummy ones would show nothing
-            patches.callback(setattr, weight, "data", weight.data)
-            weight.data = normal(*weight.shape, dtype=weight.dtype)
+        for weight in fusion.norm_weights(layer):
+            if weight is not None:  # a dummy one would show nothing
+                patches.callback(setattr, weight, "data", weight.data)
+                weight.data = normal(*weight.shape, dtype=weight.dtype)
         q = forward(twin, positions, qkv)
     rows = cache.transpose(1, 2).flatten(0, 1)
     return q, rows.view(torch.float8_e4m3fn) if rows.itemsize == 1 else rows
