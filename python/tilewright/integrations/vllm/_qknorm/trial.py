@@ -58,9 +58,10 @@ def _run(layer: Any, forward: Callable[..., Tensor], positions: Tensor) -> tuple
     context = ForwardContext({attn.layer_name: attn}, None, {attn.layer_name: slots})
     with Patches() as patches, override_forward_context(context):
         patches.patch(attn, "kv_cache", cache)
-        for weight in layer.q_norm.weight, layer.k_norm.weight:  # dummy ones would show nothing
-            patches.callback(setattr, weight, "data", weight.data)
-            weight.data = normal(*weight.shape, dtype=weight.dtype)
+        for weight in fusion.norm_weights(layer):
+            if weight is not None:  # a dummy one would show nothing
+                patches.callback(setattr, weight, "data", weight.data)
+                weight.data = normal(*weight.shape, dtype=weight.dtype)
         q = forward(twin, positions, qkv)
     rows = cache.transpose(1, 2).flatten(0, 1)
     return q, rows.view(torch.float8_e4m3fn) if rows.itemsize == 1 else rows
