@@ -15,12 +15,14 @@ _MAX_TEAMS = 4  # in a cluster
 LARGEST_BALANCED = 4  # larger clusters leave SMs over, and are slower if their blocks share SMs
 
 # The odds that a batch has these parts of the tiles that an even one would have.
-_ODDS = {0.1: 1, 0.3: 1, 0.5: 2, 0.7: 2, 1.0: 5, 1.4: 1}
+_ODDS = {0.03: 0.5, 0.1: 1, 0.3: 1, 0.5: 2, 0.7: 2, 1.0: 5, 1.4: 1}
 
 # Fitted to an H200, in nanoseconds and bytes for each.
-_LATENCY, _SHARING_AN_SM, _DEALING, _IDLE_LAUNCH = 2900, 450, 300, 900
+_LATENCY, _SHARING_AN_SM, _DEALING, _IDLE_LAUNCH = 2900, 450, 150, 800
 _A_INTO_A_BLOCK, _B_INTO_A_BLOCK, _INTO_AN_SM = 46, 45, 30
 _MAX_BLOCKS_OF_A_TILE = 64
+# Factors: of a cluster of each size that is cut into teams, and of the largest when it shares SMs.
+_COST_OF_TEAMS, _COST_OF_CROWDING = {4: 1.03, 8: 1.06, 16: 1.13}, 1.1
 
 
 class Weights(NamedTuple):
@@ -28,6 +30,7 @@ class Weights(NamedTuple):
 
     a: int
     b: int
+    are_bounds: bool  # the true ranks may be lower
 
 
 def resident_blocks(num_sms: int, cluster: int) -> int:
@@ -71,10 +74,17 @@ def choose(
 
 def _nanoseconds(weights: Weights, tiles: int, launch: Launch, num_sms: int) -> float:
     """The waves of blocks and the stream from memory overlap, but get in each other's way."""
-    team = launch.team(tiles, num_sms)
-    expanders = max(team, min(num_sms / tiles, _MAX_BLOCKS_OF_A_TILE))
+    team, resident = launch.team(tiles, num_sms), resident_blocks(num_sms, launch.cluster)
+    dealt = min(1 << (resident // tiles).bit_length() >> 1, _MAX_BLOCKS_OF_A_TILE)
+    expanders = max(math.sqrt(dealt * min(dealt, num_sms / tiles)), team)  # two may share an SM
     block = weights.a / team / _A_INTO_A_BLOCK + weights.b / expanders / _B_INTO_A_BLOCK
     block += _LATENCY + _SHARING_AN_SM * min(tiles * team / num_sms, 2)
-    waves = math.ceil(tiles * team / resident_blocks(num_sms, launch.cluster))
-    stream = tiles * sum(weights) / (num_sms * _INTO_AN_SM)
-    return math.hypot(waves * block, stream) + _DEALING * (launch.least_team < launch.cluster)
+    if weights.are_bounds and launch.cluster <= 8:  # light tiles soon make room
+        resident = 2 * num_sms
+    stream = tiles * (weights.a + weights.b) / (num_sms * _INTO_AN_SM)
+    time = math.hypot(math.ceil(tiles * team / resident) * block, stream)
+    if team < launch.cluster:
+        time *= _COST_OF_TEAMS[launch.cluster]
+    elif team == SIZES[-1] and 4 * tiles * team > 5 * num_sms:
+        time *= _COST_OF_CROWDING
+    return time + _DEALING * (launch.least_team < launch.cluster)

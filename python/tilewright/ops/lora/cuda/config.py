@@ -15,7 +15,7 @@ _SMALL, _LARGE = TILE_SIZES
 UNLIMITED = 2**31 - 1
 
 _WORTH_DEALING = 60_000  # a block with less of B than this needs no help from idle clusters
-_MARGIN = 24  # of small tiles
+_MARGIN = 6  # of small tiles
 _WORTH_PREFETCHING = 256  # tiles times ranks: beside a heavier call, a prefetch only slows it
 
 
@@ -150,7 +150,7 @@ def density_predicate(work: Work) -> Predicate:
     To launch both kinds costs microseconds, so a batch that could gain little gets only one.
     """
     slope, most = (15, 256) if work.rank <= 16 else (11, 128) if work.rank <= 32 else (7, 64)
-    bias = min(max(144_000_000 // max(2 * work.a_bytes + work.b_bytes, 1), 8), most)
+    bias = min(max(144_000_000 // max(3 * work.a_bytes + 2 * work.b_bytes, 1), 8), most)
     if work.tokens // _SMALL < slope * work.tokens // (4 * _LARGE) + bias + _MARGIN:
         return NEVER_DENSE
     if work.tokens >= _LARGE * max(work.adapters, 8):
@@ -196,7 +196,7 @@ def _decode(
         return Decode(predicate, order, cluster, blocks, share, useful, prefetches, balances)
 
     first, *second = clusters.choose(
-        clusters.Weights(work.a_bytes, work.b_bytes),
+        clusters.Weights(work.a_bytes, work.b_bytes, work.mixed_ranks),
         _decode_clusters(work, device, batch_invariant),
         tiles,
         max(min(predicate.most, max_tiles(_SMALL, work.tokens, work.adapters)), 1),
@@ -226,12 +226,10 @@ def _prefill(
     expand = PrefillExpand(predicate, order, waves * 3 * num_sms, 1 if spans < 5 * num_sms else 2)
     if work.k is None:
         return [expand]
-    if batch_invariant:
-        return [_invariant_shrink(work, predicate, tiles, device), expand]
 
     # Most tokens may be the base model's.
-    few = max(tiles // 6, 16)
-    for_all, for_few = (_shrink(work, predicate, count, device) for count in (tiles, few))
+    few, shrink = max(tiles // 6, 16), _invariant_shrink if batch_invariant else _shrink
+    for_all, for_few = (shrink(work, predicate, count, device) for count in (tiles, few))
     if tiles < 2 * few or for_all == for_few:
         return [for_all, expand]
     return [
