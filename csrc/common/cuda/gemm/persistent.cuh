@@ -118,12 +118,14 @@ __global__ void __launch_bounds__((Tail::kRunsBeside ? 2 : 3) * kWarpgroupSize,
   const int warp = uniform(warp_index());
   if (threadIdx.x == 0) shared.zeros = {};
   if (warp == 2 && elect_one()) {
-    unrolled<kMaxStages>(
-        [&](int i) { shared.stages[i].full.init(2 + Design::kHasBlockScales * kScaleArrivals); });
+    constexpr int kArrivals = Tail::kArrivals + Design::kHasBlockScales * kScaleArrivals;
+    unrolled<kMaxStages>([&](int i) { shared.stages[i].full.init(kArrivals); });
+    if constexpr (kHasTail<Tail>) shared.tail.init(kWarpSize, 2 * kWarpSize);
   } else if (warp == 3 && elect_one()) {
     const int readers = Design::Loop::readers(params.tile);
     unrolled<kMaxStages>([&](int i) { shared.stages[i].empty.init(readers); });
   }
+  if constexpr (kHasTail<Tail>) __syncwarp();  // the tail's warp waits on what its own lane made
   cluster_arrive_after_init();
 
   if (warp >= 4) {

@@ -40,6 +40,7 @@ class SwapAbBlock {
   static constexpr int kStageBytes = (kM + kN) * SmemTile::kRowBytes;
   static constexpr bool kHasBlockScales = D::kHasBlockScales;
   static constexpr int kReaders = kConsumerWarps * (kHasBlockScales ? kWarpSize : 1);
+  static constexpr int kArrivals = kHasTail<Tail> ? Tail::kArrivals : 1;
   static constexpr int kOtherLoaders = kHasBlockScales ? kScaleWarps : kHasTail<Tail>;
   static_assert(!kHasBlockScales || (!kHasTail<Tail> && scale_run(kN) == kN));
   static constexpr int kScaleBytes = kHasBlockScales * scale_offset(kM);
@@ -64,7 +65,7 @@ class SwapAbBlock {
     const bool loads = uniform(warp_index()) == kConsumerWarps;
     const bool multiplies = kOtherLoaders ? uniform(warp_index()) < kConsumerWarps : !loads;
     if (threadIdx.x < kStages) {
-      stages_[threadIdx.x].init(1 + kHasBlockScales * kScaleArrivals, kReaders);
+      stages_[threadIdx.x].init(kArrivals + kHasBlockScales * kScaleArrivals, kReaders);
       fence_async_proxy();
     }
     if (loads && elect_one()) {
@@ -111,7 +112,7 @@ class SwapAbBlock {
   __device__ void load() const {
     for (Stages at(stages_); at.step < steps_; at.advance()) {
       Mbarrier& full = at.producer_acquire();
-      full.arrive_and_expect_tx((kN + min(kM, p_.m)) * SmemTile::kRowBytes);
+      full.arrive_and_expect_tx<kArrivals>((kN + min(kM, p_.m)) * SmemTile::kRowBytes);
       tma_load(b_smem(at.index()), params_.b_map, coord(p_.b, column_, at.step), full);
       tma_load(a_smem(at.index()), params_.a_map, coord(p_.a, row_, at.step), full);
     }
@@ -136,7 +137,7 @@ class SwapAbBlock {
     named_barrier_sync(kTailMayLoad, 2 * kWarpSize);
     loader.load([&] {
       const Stages at = Stages(stages_).after(steps_);
-      return TailStage{int(at.index()), b_smem(at.index()), at.producer_acquire(), 1};
+      return TailStage{int(at.index()), b_smem(at.index()), at.producer_acquire()};
     });
   }
 

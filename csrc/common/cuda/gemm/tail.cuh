@@ -25,6 +25,7 @@ struct NoTail {
   // has tiles of up to 64 x 128.
   static constexpr bool kRunsBeside = false;
   static constexpr int kReservedBytes = 0;  // of shared memory, which `persistent` leaves alone
+  static constexpr int kArrivals = 2;       // that fill a stage, in a step of the tail or of K
 };
 
 template <class Tail>
@@ -50,7 +51,6 @@ struct TailStage {
   int index;
   SmemTile smem;  // in `swap_ab`, only b's part
   Mbarrier& full;
-  int arrivals;  // that `full` expects
 };
 
 // A stage, as a consumer of `persistent` gets it.

@@ -65,6 +65,13 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // For so many threads.
+  __device__ void arrive(int count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(count)
+                 : "memory");
+  }
+
   // Arrives on the copy in the cluster's `block`. It publishes no writes.
   __device__ void arrive_in(int block) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mapa(block, this))
@@ -86,9 +93,7 @@ class Mbarrier {
   // The same, on a barrier that counts every lane.
   __device__ void arrive_for_lanes() {
     __syncwarp();
-    if (threadIdx.x % 32) return;
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(shared_address(this))
-                 : "memory");
+    if (threadIdx.x % 32 == 0) arrive(32);
   }
 
   // Arrives once all that this thread has started by `cp_async` has landed.
@@ -97,7 +102,9 @@ class Mbarrier {
                  : "memory");
   }
 
+  template <int kCount = 1>
   __device__ void arrive_and_expect_tx(uint32_t bytes) {
+    if constexpr (kCount > 1) arrive(kCount - 1);
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)

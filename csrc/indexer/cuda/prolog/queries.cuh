@@ -66,7 +66,7 @@ __device__ __forceinline__ void load_queries(const EncodeParams& p, QueryMemory&
     angles[0].start(at.tokens(), at.weights(), full);
     if (unit.m_tiles == 2)
       angles[1].start(at.tokens().below(pitch), at.weights().below(pitch), full);
-    full.arrive_as_warp();
+    full.arrive();
   }
 }
 

@@ -33,7 +33,7 @@ using Stages = PipelineStage[kMaxStages];
 __device__ __forceinline__ void init(Stages& stages, int readers) {
   static_assert(kMaxStages <= kThreads / kWarpSize);
   const int warp = uniform(warp_index());
-  if (elect_one()) stages[warp].init(1, readers);
+  if (elect_one()) stages[warp].init(kWarpSize, readers);
 }
 
 // The `index`-th of those that divide the stages and their memory.
@@ -50,7 +50,7 @@ class OperandPipeline : public Pipeline<DynamicState> {
   // For a stage that TMA is to fill with so many `rows`.
   __device__ Mbarrier& producer_acquire(int rows) const {
     Mbarrier& full = Pipeline::producer_acquire();
-    if (elect_one()) full.arrive_and_expect_tx(rows * SmemTile::kRowBytes);
+    if (elect_one()) full.arrive_and_expect_tx<kWarpSize>(rows * SmemTile::kRowBytes);
     return full;
   }
 

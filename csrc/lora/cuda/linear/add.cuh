@@ -22,6 +22,7 @@ class Add {
   using Problem = AddProblem;
   static constexpr bool kRunsBeside = true;
   static constexpr int kReservedBytes = 95 * 1024;  // for a leading block, and for its L1
+  static constexpr int kArrivals = kWarpSize;
 
   class Loader {
    public:
@@ -53,8 +54,7 @@ class Add {
       }
       cp_async_commit();
       cp_async_wait<0>();
-      __syncwarp();
-      if (lane_index() < stage.arrivals) stage.full.arrive();
+      stage.full.arrive();
     }
 
    private:

@@ -32,6 +32,8 @@ struct StepHeader {
 
 class ExpandLoader {
  public:
+  static constexpr int kArrivals = gemm::NoTail::kArrivals;
+
   __device__ ExpandLoader(const ExpandProblem& p, const gemm::TailTile& tile) : p_(p), tile_(tile) {
     const Plan plan(p.lora);
     const bool is_fused = plan.spread() < p.unfused_spread;
@@ -98,9 +100,9 @@ class ExpandLoader {
     });
     if (!elect_one()) return;
     StepHeader::of(stage.index) = header;
-    for (int i = 1; i < stage.arrivals; ++i) stage.full.arrive();
-    if (!header.ranks) return stage.full.arrive();
-    stage.full.arrive_and_expect_tx((own.rows + own.columns) * p_.box_ranks * sizeof(bf16));
+    if (!header.ranks) return stage.full.arrive(kArrivals);
+    stage.full.arrive_and_expect_tx<kArrivals>((own.rows + own.columns) * p_.box_ranks *
+                                               sizeof(bf16));
     tma_load(stage.smem, p_.hidden_map, Coord3{slice, own.row, first_rank}, stage.full);
     tma_load(stage.smem.below(own.rows), p_.b_maps[slice], Coord3{adapter, column, first_rank},
              stage.full);
@@ -116,6 +118,7 @@ class Expand {
  public:
   using Problem = ExpandProblem;
   using Loader = ExpandLoader;
+  static constexpr int kArrivals = Loader::kArrivals;
   static constexpr bool kRunsBeside = false;
   static constexpr int kReservedBytes = 1024;  // for the headers
 

@@ -89,7 +89,7 @@ class Producer {
       if (!takes_a_) {
         prefetch_vectors(p_, work.tile_m * tile_.rows() + 8 * lane_index(), row + 8 * lane_index());
       }
-      if constexpr (kHasTail<Tail>) skip_tail();
+      if constexpr (kHasTail<Tail>) skip_tail(n);
       ++n;
     } while (!scheduler.is_done());
     if (takes_a_) producer_tail();
@@ -133,7 +133,7 @@ class Producer {
       PipelineStage& stage = pipeline_.stage();
       stage.empty.wait(pipeline_.phase() - 1);  // `producer_acquire`, less its test for phase 0
       if (elect_one()) {
-        stage.full.arrive_and_expect_tx(run.rows * SmemTile::kRowBytes);
+        stage.full.arrive_and_expect_tx<Tail::kArrivals / 2>(run.rows * SmemTile::kRowBytes);
         fetch(first_.below(pipeline_.first_row()), run.at(step), stage.full);
       }
       pipeline_.advance(), sharers_.advance();
@@ -141,9 +141,9 @@ class Producer {
   }
 
   // A phase's parity tells a stage's state only to a warp that is at most one phase ahead.
-  __device__ __forceinline__ void skip_tail() {
-    named_barrier_sync(kTailMayLoad, kLoadingThreads);
-    named_barrier_sync(kTailIsLoaded, kLoadingThreads);
+  __device__ __forceinline__ void skip_tail(uint32_t n) {
+    shared_.tail.empty.arrive();
+    shared_.tail.full.wait(n);
     pipeline_.skip(uniform(shared_.tail_steps));
   }
 
@@ -171,23 +171,24 @@ __device__ __forceinline__ void load_tails(const typename Tail::Problem& p, cons
   Pipeline<DynamicState> pipeline = pipeline_of(tile, shared);
   TileScheduler scheduler(schedule, tile.worker());
   await_operands<Tail>();
-  for (WorkTile work; scheduler.next(work);) {
+  uint32_t n = 0;
+  for (WorkTile work; scheduler.next(work); ++n) {
     const int rows = tile.down * tile.rows(), columns = tile.across * tile.columns;
     const Region all = {work.tile_m * rows, rows, work.tile_n * columns, columns};
     const Region own = {all.row + tile.place_down() * tile.rows(), tile.rows(),
                         all.column + tile.place_across() * tile.columns, tile.columns};
     const typename Tail::Loader loader(p, {own, all, true});
     pipeline.skip(work.steps());
-    named_barrier_sync(kTailMayLoad, kLoadingThreads);
+    shared.tail.empty.wait(n);
     int steps = 0;
     loader.load([&] {
       const TailStage stage = {pipeline.index(), smem_base().below(pipeline.first_row()),
-                               pipeline.producer_acquire(), 2};
+                               pipeline.producer_acquire()};
       pipeline.advance(), ++steps;
       return stage;
     });
     if (lane_index() == 0) shared.tail_steps = steps;
-    named_barrier_sync(kTailIsLoaded, kLoadingThreads);
+    shared.tail.full.arrive();
   }
 }
 

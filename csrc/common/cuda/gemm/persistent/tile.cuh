@@ -57,8 +57,6 @@ enum NamedBarrier {
   kProducersMayStart,
   kConsumersMayStart,
   kFirstJob,  // which comes ahead of its step, so that the warpgroups find their loop meanwhile
-  kTailMayLoad,
-  kTailIsLoaded,
   kTailConsumers,  // for a tail's own use
   kScalesMayLoad,
 };
@@ -69,11 +67,9 @@ struct Shared {
   PipelineStage stages[kMaxStages];  // the warps of the whole cluster empty each
   Job jobs[kJobs];
   float4 zeros;
-  int tail_steps;  // of the producers' work tile
+  PipelineStage tail;  // by which the two producers and the tail's warp take turns at the pipeline
+  int tail_steps;      // of the producers' work tile
 };
-
-// The two producers and the tail's warp, which take turns at the pipeline.
-constexpr int kLoadingThreads = 3 * kWarpSize;
 
 // Warps 2 and 3 initialise the mbarriers, and these follow `cluster_arrive_after_init`. With no
 // cluster, `cluster_wait` would become a barrier of the whole block at several instructions, which
