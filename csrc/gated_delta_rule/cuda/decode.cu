@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
     if (--left == 0) break;
   }
   if constexpr (State::kIsFp32) {
-    state.store(evict_normally());
+    state.store(State::kColumns == 2 ? evict_first() : evict_normally());
   } else {
     state.store();
   }

@@ -2,7 +2,8 @@
 // (see prefill/pieces.cuh), or those of context parallel.
 //
 // A block takes a slice of 16 columns of one state through all its steps, as S^T -> S^T Phi^T +
-// P^T. TMA brings each Phi two steps ahead, and each warp finds a quarter of the next state's K.
+// P^T. TMA brings each Phi two steps ahead. A warp finds one warpgroup's part of the sum, for a
+// quarter of the next state's K, and then adds up the parts of one column.
 #include "csrc/common/cuda/ptx/mma.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/common/cuda/ptx/tma.cuh"
@@ -14,9 +15,9 @@ namespace {
 using namespace prefill;
 
 constexpr int kQuarters = 4, kQuarter = kDim / kQuarters;  // of K
-constexpr int kThreads = kQuarters * kWarpSize;
 constexpr int kSliceColumns = 16, kSlices = kDim / kSliceColumns;
-constexpr int kPhis = 3;
+constexpr int kThreads = kSliceColumns * kWarpSize, kParts = kThreads / kWarpgroupSize;
+constexpr int kPhis = 2;
 
 // In an MMA, the lanes of part t bring terms from quarter t of the sum. With this padding, any
 // eight lanes in a row then reach all banks.
@@ -26,7 +27,8 @@ struct Shared {
   } phis[kPhis][kQuarters];
   struct {
     float4 quarters[kQuarters][kQuarter / 4 + 2], padding;
-  } slices[2][kSliceColumns];
+  } slice[kSliceColumns];
+  float4 parts[kParts][kSliceColumns][kDim / 4 + 1];
   Mbarrier full[kPhis];
 };
 
@@ -37,18 +39,6 @@ struct Matrices {
 
   __device__ float* column(int number, int index) const {
     return first + number * stride + index * kDim;
-  }
-};
-
-// What lane 4g + t has of a slice: of columns g and g + 8, values 8t to 8t + 7 of its warp's
-// quarter. These are four accumulators, and `vectors[i]` has value i of each.
-struct Share {
-  float4 vectors[4];
-
-  // Calls `visit(values, column, vector)`, with the vector's place in the quarter.
-  template <class Visit>
-  __device__ void for_each(Visit visit) {
-    unrolled<4>([&](int i) { visit(vectors[i], lane_row() + i / 2 * 8, 2 * lane_part() + i % 2); });
   }
 };
 
@@ -83,28 +73,32 @@ class Walker {
 
   // `states` may be the P of `maps`. Columns from 128 on are those of a Phi, so they get no P.
   __device__ void walk(Matrices start, Matrices maps, Matrices states, int steps, int slice) {
-    const auto place = [&](Matrices matrices, int number, int column, int vector) {
-      float* values = matrices.column(number, slice * kSliceColumns + column);
-      return reinterpret_cast<float4*>(values + warp_index() * kQuarter) + vector;
+    const int column = warp_index(), lane = lane_index();
+    const auto own = [&](Matrices matrices, int number) {
+      return reinterpret_cast<float4*>(matrices.column(number, slice * kSliceColumns + column)) +
+             lane;
     };
     const auto load_phi = [&](int step, int ahead) {
       if (step < steps) load(maps.column(step, kDim), (turn_ + ahead) % kPhis);
     };
-    unrolled<kPhis - 1>([&](int step) { load_phi(step, step); });
-    Share state;
-    state.for_each([&](float4& x, int column, int at) { x = __ldcg(place(start, 0, column, at)); });
+    unrolled<kPhis>([&](int step) { load_phi(step, step); });
+    float4 state = __ldcg(own(start, 0));
 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++turn_) {
-      state.for_each([&](float4& x, int column, int at) {
-        shared_.slices[turn_ % 2][column].quarters[warp_index()][at] = x;
-        x = slice < kSlices ? __ldcg(place(maps, step, column, at)) : float4{};
-      });
+      const float4 p = slice < kSlices ? __ldcg(own(maps, step)) : float4{0, 0, 0, 0};
+      shared_.slice[column].quarters[lane / (kQuarter / 4)][lane % (kQuarter / 4)] = state;
       __syncthreads();
-      load_phi(step + kPhis - 1, kPhis - 1);
       shared_.full[turn_ % kPhis].wait(turn_ / kPhis);
-      add_product(state);
-      state.for_each([&](float4& x, int column, int at) { *place(states, step, column, at) = x; });
+      multiply();
+      __syncthreads();
+      load_phi(step + kPhis, kPhis);
+      state = p;
+      unrolled<kParts>([&](int part) {
+        float4 term = shared_.parts[part][column][lane];
+        unrolled<4>([&](int i) { value_at(state, i) += value_at(term, i); });
+      });
+      *own(states, step) = state;
     }
   }
 
@@ -126,11 +120,14 @@ class Walker {
 
   // Phi is split in two, and the state in three, so that the identity keeps its every bit. Tensor
   // cores round their sums towards zero, so they add up only a few of the largest products.
-  __device__ void add_product(Share& share) const {
-    const auto& slice = shared_.slices[turn_ % 2];
+  __device__ void multiply() const {
+    constexpr int kVectors = kQuarter / 4 / kParts;
+    const int part = warp_index() / kQuarters, quarter = warp_index() % kQuarters;
+    const auto& slice = shared_.slice;
     const auto& phi = shared_.phis[turn_ % kPhis][lane_part()].columns;
     float sums[4][4] = {}, corrections[4][4] = {};
-    unrolled<kQuarter / 4>([&](int vector) {
+    unrolled<kVectors>([&](int index) {
+      const int vector = part * kVectors + index;
       float4 upper = slice[lane_row()].quarters[lane_part()][vector];
       float4 lower = slice[lane_row() + 8].quarters[lane_part()][vector];
       float largest[4][4] = {};
@@ -140,7 +137,7 @@ class Walker {
           high[i] = value_at(i % 2 ? lower : upper, 2 * pair + i / 2);
           middle[i] = split_tf32(high[i]), low[i] = split_tf32(middle[i]);
         });
-        const int term = 4 * vector + 2 * pair, own = warp_index() * kQuarter / 4 + lane_row();
+        const int term = 4 * vector + 2 * pair, own = quarter * kQuarter / 4 + lane_row();
         float4 first = phi[term][own], second = phi[term + 1][own];
         unrolled<4>([&](int tile) {
           float phi_high[] = {value_at(first, tile), value_at(second, tile)};
@@ -153,8 +150,12 @@ class Walker {
       });
       unrolled<16>([&](int i) { sums[i / 4][i % 4] += largest[i / 4][i % 4]; });
     });
-    unrolled<16>([&](int i) {
-      value_at(share.vectors[i % 4], i / 4) += sums[i / 4][i % 4] + corrections[i / 4][i % 4];
+    // Lane 4g + t has values 8t to 8t + 7 of the quarter, in columns g and g + 8.
+    unrolled<4>([&](int i) {
+      float4 values;
+      unrolled<4>([&](int tile) { value_at(values, tile) = sums[tile][i] + corrections[tile][i]; });
+      const int vector = quarter * kQuarter / 4 + 2 * lane_part() + i % 2;
+      shared_.parts[part][lane_row() + i / 2 * 8][vector] = values;
     });
   }
 

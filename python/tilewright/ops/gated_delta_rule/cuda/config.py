@@ -8,10 +8,10 @@ _SHORTEST_PIECE = 3  # in chunks
 _MIN_PIECES = 4  # with three, cutting gains nothing
 
 # The time model, in microseconds.
-_CALL_US = 8.0
-_UNCUT_CHUNK_US = 1.1  # with so few heads, a third block solves for each pair
-_PIECE_CHUNK_US = 3.05  # for both passes
-_LAUNCHES_US = 10.0
+_CALL_US = 9.0
+_UNCUT_CHUNK_US = 1.33  # with so few heads, a third block solves for each pair
+_PIECE_CHUNK_US = 3.1  # for both passes
+_LAUNCHES_US = 21.0
 _JOIN_US, _JOIN_HEAD_US = 1.0, 0.1  # for each map: the tensor cores bound it, or the L2 does
 
 # How many times as long as in the default mode a lone sequence may take in batch-invariant mode.
