@@ -28,6 +28,8 @@ CPU = torch.device("cpu")
         ("gated_delta_rule/net_step_b16_records4_h32", ""),
         ("gated_delta_rule/net_prefill_mixed_cached_h32", ""),
         ("lora/moe_t1_l1_r16", "sglang"),
+        ("qknorm_rope/qwen3_t1", "sglang"),
+        ("qknorm_rope/rms_norm_t32", ""),
     ],
 )
 def test_a_case_meets_the_rivals_that_serve_it(case, names):

@@ -118,7 +118,7 @@ CONTESTS = [
         "gated_delta_rule/kda_decode",
         {"fla": kda.fla_decode, "vllm": kda.vllm_decode},
     ),
-    Contest("QK-norm + RoPE", "qknorm_rope/(?!.*store)", {"sglang": qknorm_rope.sglang}),
+    Contest("QK-norm + RoPE", "qknorm_rope/(?!.*store|rms_norm)", {"sglang": qknorm_rope.sglang}),
     Contest("GEMM", "gemm/bf16", {"cublas": gemm.cublas, "deepgemm": gemm.deepgemm}),
     Contest("GEMM", "gemm/(batched|fp8|int8)", {"cublas": gemm.cublas}),
     Contest("GEMM, scaled fp8", "gemm/scaled_fp8", {"vllm": gemm.vllm}),
