@@ -19,7 +19,7 @@ __device__ __forceinline__ const float* locate(const Matrix& scales, int batch, 
          row * scales.row_stride + step * scales.column_stride;
 }
 
-// One turn is too little notice for memory, so a warp that is further ahead fetches them.
+// One short job is too little notice for memory, so a warp that is further ahead fetches them.
 __device__ __forceinline__ void prefetch_scales(const Problem& p, const Job& job, int step) {
   const int row = job.row + lane_index() * (job.rows - 1) / (kWarpSize - 1);
   const auto prefetch = [](const float* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); };

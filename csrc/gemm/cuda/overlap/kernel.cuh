@@ -44,7 +44,6 @@ __device__ __forceinline__ void load_vectors(const typename Design::Problem& p,
 template <class Design, bool kIsShort>
 __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps,
                                            Shared<Design>& shared) {
-  constexpr int kLead = 2 * kTurn;  // of the scales over the operands
   const SmemTile first = uniform(smem_base());
   typename Design::Stages stages(shared.stages);
   Queue queue(shared.queue);
@@ -52,16 +51,9 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps,
   for (Job job; (job = take_job(queue)).rows;) {
     const int boxes = ceil_div(job.rows, kConsumerRows);
     const int of_a = p.a.batch_stride ? job.batch : 0, of_b = p.b.batch_stride ? job.batch : 0;
-    if constexpr (Design::kHasBlockScales) {
-#pragma unroll 1
-      for (int step = kIsShort ? 0 : kTurn; step < kLead && step * kSide < p.k; ++step)
-        prefetch_scales(p, job, step);
-    }
 #pragma unroll 1
     for (int k = 0; k < p.k; k += kSide, stages.advance()) {
-      if constexpr (Design::kHasBlockScales) {
-        if (k + kLead * kSide < p.k) prefetch_scales(p, job, k / kSide + kLead);
-      }
+      if constexpr (kIsShort && Design::kHasBlockScales) prefetch_scales(p, job, k / kSide);
       Mbarrier& full = stages.producer_acquire();
       if (!elect_one()) continue;
       const SmemTile smem = first.below(stages.index() * Design::kStageRows);
