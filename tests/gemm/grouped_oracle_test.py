@@ -53,7 +53,7 @@ def test_long_groups(k, loads, dtype, routed, backend, device):
 
 @pytest.mark.gpu
 @plain_and_routed
-@pytest.mark.parametrize("most", [300, 600])
+@pytest.mark.parametrize("most", [100, 300, 600])
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 5, 6, 7, 8, 13])
 def test_long_groups_in_fp8_with_every_length_of_the_last_turn(
     steps, most, routed, backend, device

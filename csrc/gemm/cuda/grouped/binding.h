@@ -23,7 +23,6 @@ class GroupedGemm : public Binding<Arguments> {
     bind(p.weights, "weights");
     p.out.type = tensor("out").is("bfloat16") ? Type::kBf16 : Type::kF16;
     p.tile_m = plan.get("tile_rows"), p.tile_n = plan.get("tile_columns");
-    p.early_steps = plan.get("early_steps"), p.takes_turns = plan.get<bool>("takes_turns");
     p.deals_on_demand = plan.get<bool>("deals_on_demand");
     p.has_long_groups = plan.get<bool>("has_long_groups");
     p.copies_a = plan.get<bool>("copies_a");

@@ -59,26 +59,19 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Q
   }
 }
 
-// Has the L2 fetch the start of the block's work on b while the kernel ahead ends. A layer's
+// Has the L2 fetch the start of the block's first tile of b while the kernel ahead ends. A layer's
 // later projections find their offsets ready by then, and a wrong guess costs an idle memory
 // little.
 template <class T>
-__device__ __forceinline__ void prefetch_first_steps(const Problem& p, const Schedule& schedule,
-                                                     const Maps& maps) {
-  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T);
-  GroupWalk<true> walk(p, schedule);
+__device__ __forceinline__ void prefetch_first_tile(const Problem& p, const Schedule& schedule,
+                                                    const Maps& maps) {
+  constexpr int kTileK = SmemTile::kRowBytes / sizeof(T), kEarlySteps = 4;
+  const Job job = GroupWalk<true>(p, schedule).find(blockIdx.x);
+  if (!job.rows || !elect_one()) return;
+  if (kIsFp8<T>) prefetch_line(b_scales_of(p, job));
 #pragma unroll 1
-  for (int tile = blockIdx.x, left = p.early_steps * kTileK; left > 0; tile += gridDim.x) {
-    const Job job = walk.find(tile);
-    if (!job.rows) return;
-    if (elect_one()) {
-      if (kIsFp8<T>) prefetch_line(b_scales_of(p, job));
-#pragma unroll 1
-      for (int k = 0; k < min(p.k, left); k += kTileK)
-        tma_prefetch(maps.b, Coord3{job.group, job.first_column, k});
-    }
-    left -= round_up(p.k, kTileK);
-  }
+  for (int k = 0; k < min(p.k, kEarlySteps * kTileK); k += kTileK)
+    tma_prefetch(maps.b, Coord3{job.group, job.first_column, k});
 }
 
 // A thread's copies of a job's rows by cp.async, which takes any number of them from anywhere.

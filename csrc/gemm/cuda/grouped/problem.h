@@ -16,11 +16,9 @@ struct Problem : gemm::Problem {
   TensorView<> gather, scatter;     // for each sorted row, its row of a, and of out
   TensorView<const float> weights;  // for each row of out
   int a_rows, out_rows;
-  int early_steps;       // of b, that a block has the L2 fetch while the kernel ahead ends
   bool deals_on_demand;  // or else blocks take tiles in turn
   bool copies_a;         // by cp.async; or else TMA brings it, and it is already sorted
   bool fetches_ahead;    // whether the L2 fetches two steps of b at once
-  bool takes_turns;      // whether one warpgroup writes while the other multiplies, if K allows
   bool has_long_groups;  // in fp8, and then a and its scales are already sorted
 };
 

@@ -32,9 +32,6 @@ constexpr int kMaxRows = Loop<T>::kMaxOfOneMBlock;
 
 constexpr int kScatterRows = 2 * kRowsAtOnce;  // of shared memory, for each consumer
 
-// The barrier at which the first consumer has multiplied a job, and the second starts to.
-constexpr int kChangesTurns = persistent::kConsumersMayStart;
-
 template <class T>
 __device__ __forceinline__ void multiply(const Params& params, Shared& shared, int consumer) {
   const Problem& p = params.problem;
@@ -42,18 +39,13 @@ __device__ __forceinline__ void multiply(const Params& params, Shared& shared, i
   Loop<T> mainloop(params.tile, shared, consumer);
   Scatter<kMaxRows<T>> scatter(
       p, smem_base().below(params.tile.pipeline.rows() + consumer * kScatterRows));
-  // The first consumer's turn would never end if the stages could not hold a whole job.
-  const bool takes_turns =
-      p.takes_turns && params.tile.m_blocks == 2 && steps <= params.tile.pipeline.stages;
   for (Queue queue(shared.queue);; queue.advance()) {
     QueuedJob& queued = queue.stage();
     queue.consumer_wait();
     const int rows = uniform(queued.job.rows);
     if (!rows) return;
     typename Loop<T>::Accs acc;
-    if (takes_turns && consumer == 1) named_barrier_sync(kChangesTurns, 2 * kWarpgroupSize);
     mainloop.run(acc, p.tile_n, rows, steps);
-    if (takes_turns && consumer == 0) named_barrier_sync(kChangesTurns, 2 * kWarpgroupSize);
     const bool is_bf16 = kIsFp8<T> ? p.out.type == Type::kBf16 : std::is_same_v<T, bf16>;
     scatter.write(acc, is_bf16, queued, rows,
                   queued.job.first_column + consumer * persistent::kMBlockRows);
@@ -82,7 +74,7 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
 
   // All else follows from a job, so only the warp that finds them waits for the kernel ahead.
   if (warp >= 4) {
-    if (warp == 4) prefetch_first_steps<T>(p, params.schedule, params.maps);
+    if (warp == 4) prefetch_first_tile<T>(p, params.schedule, params.maps);
     __syncwarp();
     warpgroup_reg_alloc<216>();
     multiply<T>(params, shared, warp / 4 - 1);

@@ -25,13 +25,22 @@ _MAX_TILE_ROWS = {2: 256, 1: 160}  # by the bytes of an operand's value
 _MANY_ROWS, _UNEVEN_ROWS = 8, 48
 # From these sizes on, gathering within the kernel costs more than a pass ahead of it.
 _COPIED_ROWS, _COPIED_COLUMNS = 128, 1024
-# From these on, fp8 takes the kernel for long groups: the second if K is short, when the
-# warpgroups of 16-bit types take turns instead. It has a taller tile for those that fill it.
-_LONG_ROWS, _LONG_ROWS_OF_A_SHORT_K = 32, 128
 _LONG_TILE_ROWS, _TALL_TILE_ROWS = 128, 192
 _TILE_COLUMNS = 128
 _SHORT_K_BYTES = 384  # up to which the time is that of writing the result
-_EARLY_STEPS = 4
+
+
+class _LongGroups(NamedTuple):
+    """The mean rows in a group at which fp8 takes each of these."""
+
+    kernel: int
+    tall_tiles: int
+    dealing: range
+
+
+_LONG_GROUPS = _LongGroups(32, _TALL_TILE_ROWS, range(_UNEVEN_ROWS, _MAX_SIZE + 1))
+# The counter answers later than a short tile ends, so it pays only where tiles differ the most.
+_LONG_GROUPS_OF_A_SHORT_K = _LongGroups(16, 64, range(128, 257))
 
 
 class _Plan(NamedTuple):
@@ -39,11 +48,9 @@ class _Plan(NamedTuple):
 
     tile_rows: int
     tile_columns: int
-    early_steps: int
     has_long_groups: bool
     deals_on_demand: bool
     fetches_ahead: bool
-    takes_turns: bool
 
 
 def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
@@ -57,24 +64,21 @@ def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
 def _choose(call: GroupedCall) -> _Plan:
     rows, (groups, k, n) = count_rows(call), call.b.shape
     mean, has_short_k = rows // groups, k * call.a.itemsize <= _SHORT_K_BYTES
-    long_rows = _LONG_ROWS_OF_A_SHORT_K if has_short_k else _LONG_ROWS
-    is_long = call.a.itemsize == 1 and mean >= long_rows
+    long = _LONG_GROUPS_OF_A_SHORT_K if has_short_k else _LONG_GROUPS
+    is_long = call.a.itemsize == 1 and mean >= long.kernel
     if is_long:
-        tile_rows = _TALL_TILE_ROWS if mean >= _TALL_TILE_ROWS else _LONG_TILE_ROWS
+        tile_rows = _TALL_TILE_ROWS if mean >= long.tall_tiles else _LONG_TILE_ROWS
     else:
         tile_rows = min(_MAX_TILE_ROWS[call.a.itemsize], 32 * (1 + mean // 4))  # 8 times the mean
-    # An SM takes in only so much, so tiles that would leave half of them idle are cut in two.
+    # An SM takes in only so much, so tiles that would leave two in three idle are cut in two.
     tiles = most_chunks(call, tile_rows) * -(-n // _TILE_COLUMNS)
-    is_narrow = not is_long and 2 * tiles <= binding.count_sms(call.a.device)
+    is_narrow = not is_long and 3 * tiles <= binding.count_sms(call.a.device)
     return _Plan(
         tile_rows=tile_rows,
         tile_columns=_TILE_COLUMNS // 2 if is_narrow else _TILE_COLUMNS,
-        early_steps=_EARLY_STEPS,
         has_long_groups=is_long,
-        # The counter would answer later than a short tile ends.
-        deals_on_demand=mean >= _UNEVEN_ROWS and not (is_long and has_short_k),
+        deals_on_demand=mean in long.dealing if is_long else mean >= _UNEVEN_ROWS,
         fetches_ahead=mean >= _MANY_ROWS,
-        takes_turns=has_short_k and mean >= long_rows and not is_long,
     )
 
 
