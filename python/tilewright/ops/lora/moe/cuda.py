@@ -12,7 +12,7 @@ from tilewright.ops.lora.table import max_tiles
 _Call = TypeVar("_Call", Update, Apply)
 
 _MAX_RANK, _MAX_SLICES = 128, 4
-_MAX_RANK_OF_TWO_SLICES = 16
+_MAX_RANK_OF_TWO_SLICES, _MIN_TILE_OF_TWO_SLICES = 16, 32
 _LONGEST_ROW = 1 << 24  # positions within a step of a matrix are 32-bit
 _TILE_SIZES = (16, 32, 64)
 _CLUSTERS = (1, 2, 4, 8)
@@ -65,7 +65,7 @@ def _choose_tile(call: Update | Apply) -> int:
 def _choose_block_slices(call: Apply) -> int:
     """Large tiles wait for x, which two slices of few ranks have the registers to share."""
     has_room = len(call.a) % 2 == 0 and call.a[0].shape[2] <= _MAX_RANK_OF_TWO_SLICES
-    return 2 if has_room and _choose_tile(call) == _TILE_SIZES[-1] else 1
+    return 2 if has_room and _choose_tile(call) >= _MIN_TILE_OF_TWO_SLICES else 1
 
 
 def _choose_cluster(call: Apply, tiles: int) -> int:
