@@ -79,8 +79,7 @@ class RmsNorm : public Binding<NormParams> {
     bind(p.weight, "weight"), bind(p.residual, "residual"), bind(p.out, "out");
     bind(p.eps, "eps"), bind(p.weight_offset, "weight_offset");
     p.width = x.size(1), p.inverse_width = 1.0f / p.width;
-    kernel_ = rms_norm_kernel(x.size(0), p.width, x.is("bfloat16"),
-                              {plan.get<bool>("vectorised"), plan.get("reserved_bytes")});
+    kernel_ = rms_norm_kernel(x.size(0), p.width, x.is("bfloat16"), plan.get<bool>("vectorised"));
   }
 
   void launch(NormParams& p, uintptr_t stream) const { kernel_->launch(p, stream); }

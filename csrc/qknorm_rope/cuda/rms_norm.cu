@@ -118,11 +118,11 @@ __global__ void __launch_bounds__(kMaxThreads) rms_norm(const __grid_constant__ 
 
 }  // namespace
 
-Kernel<NormParams> rms_norm_kernel(int64_t rows, int width, bool is_bf16, NormPlan plan) {
+Kernel<NormParams> rms_norm_kernel(int64_t rows, int width, bool is_bf16, bool vectorised) {
   const int threads = std::min(round_up(ceil_div(width, 8 * kHeld), kWarpSize), kMaxThreads);
   const auto on_vectors = is_bf16 ? rms_norm<bf16, true> : rms_norm<fp16, true>;
   const auto on_values = is_bf16 ? rms_norm<bf16, false> : rms_norm<fp16, false>;
-  return {plan.vectorised ? on_vectors : on_values, {rows, threads, plan.reserved_bytes}};
+  return {vectorised ? on_vectors : on_values, {rows, threads}};
 }
 
 }  // namespace tilewright::qknorm_rope

@@ -12,11 +12,7 @@ struct NormParams {
   float inverse_width, eps, weight_offset;
 };
 
-struct NormPlan {
-  bool vectorised;     // all rows are contiguous, and start and end on 16 bytes
-  int reserved_bytes;  // of shared memory, which only limit the blocks on an SM
-};
-
-Kernel<NormParams> rms_norm_kernel(int64_t rows, int width, bool is_bf16, NormPlan plan);
+// If `vectorised`, all rows are contiguous, and start and end on 16 bytes.
+Kernel<NormParams> rms_norm_kernel(int64_t rows, int width, bool is_bf16, bool vectorised);
 
 }  // namespace tilewright::qknorm_rope
