@@ -45,6 +45,13 @@ def test_few_rows_spread_over_the_gpu_and_many_hide_their_epilogues(dtype):
     assert many.kernel.schedule == ("overlap" if dtype == E4M3 else "pingpong")
 
 
+@pytest.mark.parametrize("scales", [{}, {"scales": "block"}], ids=str)
+@pytest.mark.parametrize("k", [128, 256])
+def test_with_a_short_k_many_rows_of_fp8_hide_their_epilogues(k, scales):
+    few, many = (chosen(Case(m, 4096, k, E4M3, out=BF16, **scales)) for m in (128, 2049))
+    assert (few.kernel.schedule, many.kernel.schedule) == ("persistent", "overlap")
+
+
 @pytest.mark.parametrize("layouts", ["rcrr", "rcrc"])
 def test_wide_results_are_written_along_their_lines(layouts):
     case = Case(2048, 4096, 512, out=FP32, layouts=layouts)

@@ -26,17 +26,21 @@ _L2_BYTES_FOR_LONE_BLOCKS, _L2_BYTES_FOR_CLUSTERS = 5470, 8230
 _START, _START_OF_A_SWAP_AB_KERNEL = 1520, 1120
 _START_OF_A_CLUSTER = {1: 0, 2: 542, 4: 630}  # by its blocks, or more
 _START_OF_A_DEEP_PIPELINE = 600
+_START_OF_SHORT_JOBS = 1000  # in the overlap kernel, with the last epilogue
 _SHORTEST_STEP, _SHORTEST_SWAP_AB_STEP = 87.5, 81.3
 _SHORTEST_TURN_OF_THE_PIPELINE = 1520  # in which a stage is asked for, lands and is used
 _ROW_FROM_THE_L2 = 0.0543  # for its energy, which a long kernel pays for with a slower clock
 _FP8_COLUMN_OF_A_LONE_WARPGROUP = 1.84  # which has no other to hide its additions behind
 _FP8_ROW_OF_A_SWAP_AB_BLOCK = 2.69
-_SHORTEST_SCALED_STEP, _RUN_OF_SCALES = 155, 1.9  # with block scales, for each 64 rows of a tile
+_SHORTEST_SCALED_STEP = 104  # with block scales, of a tile's first 64 rows
+_SCALED_STEP_OF_MORE_ROWS, _RUN_OF_SCALES = 140, 2.15  # for each 64
+_SCALED_COLUMN_OF_A_LONE_WARPGROUP = 1.93
 _EPILOGUE, _EPILOGUE_OF_A_COLUMN = 979, 1.78
 _HIDDEN_EPILOGUE = 80  # behind the next tile's MMAs
 _PART_OF_A_SPLIT, _END_OF_A_RUN = 296, 200
 _LATER_SWAP_AB_WAVE = 2200  # if an SM has room for one block alone
 _OUTPUT_THROUGH_SHARED_MEMORY = 1.21  # as those of a swap_ab kernel go
+_SCALED_OUTPUT_THROUGH_SHARED_MEMORY = 1.4
 _SCATTERED_OUTPUT = 0.002  # written value by value
 # Factors:
 _COST_OF_ASKING_TWICE = 1.36  # to memory, when several clusters ask for the same weights
@@ -45,11 +49,14 @@ _COST_OF_UNSHARED_ROWS = 0.577  # in a cluster: the L2 merges some plain reads, 
 _COST_OF_TWO_M_BLOCKS = 1.04  # against one of twice the width
 _COST_OF_LARGE_CLUSTERS = 1.05  # of four blocks
 _COST_OF_A_DEEP_PIPELINE = 0.965  # that of the kernels whose epilogue is hidden
+_COST_OF_COLD_SCALES = 0.8  # on top, to an overlap tile that is the first to read its rows' scales
+_COST_OF_SHARING_AN_SM = 0.7  # to full swap_ab blocks, which hide each other's scaling
 _POWER_OF_IDLENESS = 0.121  # tensor cores that are busy for a share s of the time cost s ** this
 
 # Roughly as `Tile` and `SchedulePlanner`, in csrc, lay out the work:
 _ROWS_IN_SHARED_MEMORY, _MAX_STAGES = 1800, 16
 _BAND_ROWS, _SQUARE_SIDE = 2048, 4
+_STEPS_OF_A_TURN = 4  # in the overlap kernel, where a job of fewer is short
 
 
 class _Cost(NamedTuple):
@@ -62,11 +69,12 @@ def nanoseconds(choice: Choice, gpu: Gpu) -> float:
     """An estimate, good only for comparing the choices for one problem."""
     p = choice.problem
     cost = (_swap_ab if choice.kernel.schedule == "swap_ab" else _tiled)(choice, gpu.num_sms)
-    moved = p.batches * ((p.m + p.n) * p.k * TYPES[p.a.type] + p.m * p.n * TYPES[p.out.type])
+    read: float = p.batches * (p.m + p.n) * p.k * TYPES[p.a.type]
+    written = p.batches * p.m * p.n * TYPES[p.out.type]
     clusters_down, clusters_across = choice.tiling.clusters(p)
     if (clusters_across if p.m > p.n else clusters_down) > 1:  # the weights are the larger operand
-        moved = int(moved * _COST_OF_ASKING_TWICE)
-    streaming = (moved + cost.token_bytes * _COST_OF_TOKENS) / gpu.memory_bytes
+        read *= _COST_OF_ASKING_TWICE
+    streaming = (read + written + cost.token_bytes * _COST_OF_TOKENS) / gpu.memory_bytes
     time = cost.start + _slowest(cost.working, streaming)
     return time if _writes_lines(choice) else time + p.batches * p.m * p.n * _SCATTERED_OUTPUT
 
@@ -81,10 +89,17 @@ def _swap_ab(choice: Choice, num_sms: int) -> _Cost:
         columns * 128 / _WEIGHT_BYTES_INTO_A_SWAP_AB_BLOCK,
         _SHORTEST_SWAP_AB_STEP + tile_rows * _FP8_ROW_OF_A_SWAP_AB_BLOCK * (p.a.type in FP8),
     )
-    staging = rows * columns * _OUTPUT_THROUGH_SHARED_MEMORY / choice.splits
+    output = (
+        _SCALED_OUTPUT_THROUGH_SHARED_MEMORY
+        if p.has_block_scales
+        else _OUTPUT_THROUGH_SHARED_MEMORY
+    )
+    staging = rows * columns * output / choice.splits
     start = _START_OF_A_SWAP_AB_KERNEL + _PART_OF_A_SPLIT * choice.splits
     if tile_rows > 64:
         start += (waves - 1) * _LATER_SWAP_AB_WAVE
+    elif p.has_block_scales and rows > 32 and waves > 1:
+        step *= _COST_OF_SHARING_AN_SM
     blocks = min(tiles * choice.splits, num_sms)
     return _Cost(start, steps * step + waves * staging, blocks * steps * rows * 128)
 
@@ -110,8 +125,7 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
         _SHORTEST_TURN_OF_THE_PIPELINE / stages,
         weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
         blocks * _l2_step(choice, waves),
-        columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP if rows == 64 and p.a.type in FP8 else 0,
-        _SHORTEST_SCALED_STEP * rows / 64 if p.has_block_scales else _SHORTEST_STEP,
+        *_shortest_steps(rows, columns, p),
     )
     if p.has_block_scales:
         step += rows / 64 * columns / math.gcd(columns, BLOCK) * _RUN_OF_SCALES
@@ -121,9 +135,22 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
     epilogue += (choice.runs - 1) * _END_OF_A_RUN
     start: float = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
     if choice.kernel.schedule in ("overlap", "pingpong"):  # only the last epilogue shows
-        start, epilogue = start + epilogue + _START_OF_A_DEEP_PIPELINE, _HIDDEN_EPILOGUE
+        is_short = choice.kernel.schedule == "overlap" and choice.steps < _STEPS_OF_A_TURN
+        start += _START_OF_SHORT_JOBS if is_short else epilogue + _START_OF_A_DEEP_PIPELINE
+        epilogue = _HIDDEN_EPILOGUE
         step *= _COST_OF_A_DEEP_PIPELINE
+        if p.has_block_scales and not is_short:  # short jobs prefetch them
+            step *= 1 + _COST_OF_COLD_SCALES / -(-p.n // columns)
     return _Cost(start, steps * step + waves * epilogue, blocks * steps * token_rows * 128)
+
+
+def _shortest_steps(rows: int, columns: int, p: Problem) -> tuple[float, float]:
+    """As a tile's rows allow, and as its columns do."""
+    lone_columns = columns * (rows == 64 and p.a.type in FP8)
+    if not p.has_block_scales:
+        return _SHORTEST_STEP, lone_columns * _FP8_COLUMN_OF_A_LONE_WARPGROUP
+    of_rows = _SHORTEST_SCALED_STEP + (rows // 64 - 1) * _SCALED_STEP_OF_MORE_ROWS
+    return of_rows, lone_columns * _SCALED_COLUMN_OF_A_LONE_WARPGROUP
 
 
 def _l2_step(choice: Choice, waves: float) -> float:
