@@ -9,6 +9,9 @@ namespace {
 
 constexpr int kThreads = 64;
 
+// Whether the call is too short for memory's rate alone to decide its time.
+__host__ __device__ bool is_short(const Params& p) { return p.sequences * p.heads <= 1024; }
+
 // A lane's view of the current token. Its addresses are ready before the kernel ahead has ended.
 template <class T, class State, bool kIsKda>
 class Token {
@@ -81,7 +84,6 @@ class Token {
 template <class T, class State, bool kIsKda>
 __global__ void __launch_bounds__(kThreads, 384 / kThreads)
     decode_step_kernel(const __grid_constant__ Params p) {
-  pdl_launch_dependents();
   const uint32_t warp = blockIdx.x * (kThreads / kWarpSize) + warp_index();
   const int batch = warp / State::kWarpsPerHead / p.heads,
             head = warp / State::kWarpsPerHead % p.heads;
@@ -92,8 +94,9 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
   State state;
   int row = state_row(p, batch);
   state.locate(p.state, row, head, column);
-  if (row >= 0) state.prefetch();
+  if (row >= 0 && is_short(p)) state.prefetch();
   pdl_wait();
+  pdl_launch_dependents();  // any sooner, and the next step's blocks would crowd onto a few SMs
 
   token.load();
   if (p.state_indices.data) {
@@ -118,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, 384 / kThreads)
     if (--left == 0) break;
   }
   if constexpr (State::kIsFp32) {
-    state.store(State::kColumns == 2 ? evict_first() : evict_normally());
+    state.store(is_short(p) ? evict_first() : evict_normally());
   } else {
     state.store();
   }
@@ -135,7 +138,7 @@ template <class T, class Element, bool kIsKda>
 Kernel<Params> select_by_layout(const Params& p) {
   if (p.state.strides[2] != 1) return configure<T, StateTile<Element, false>, kIsKda>(p);
   // Narrower state tiles end sooner, and wider ones spend less on what every warp repeats.
-  if (p.sequences * p.heads <= 1024) return configure<T, StateTile<Element, true, 2>, kIsKda>(p);
+  if (is_short(p)) return configure<T, StateTile<Element, true, 2>, kIsKda>(p);
   return configure<T, StateTile<Element, true>, kIsKda>(p);
 }
 
