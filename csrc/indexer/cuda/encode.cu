@@ -11,9 +11,7 @@
 namespace tilewright::indexer {
 namespace {
 
-constexpr int kKeysFinished = 1 + kConsumers;  // a named barrier. The first are the consumers' own
 constexpr int kFirstFoldWarp = kProducerWarp + kConsumers;
-constexpr int kKeyThreads = kFirstFoldWarp * kWarpSize;
 
 static_assert(kKeySmemRows <= kPipelineRows);
 
@@ -44,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
         load_hadamard(key_hadamard(), p.hadamard, 1, keys.hadamard_full);
       }
       __syncwarp();
-      named_barrier_sync(kKeysFinished, kKeyThreads);
+      keys.finished.wait(0);
     }
     if (pipeline >= p.plan.pipelines) return;
     load_queries<T, kMixes>(p, memory, pipeline);
@@ -55,7 +53,7 @@ __global__ void __launch_bounds__(kThreads, 1) encode(const __grid_constant__ En
     if (late_block >= 0) {
       KeyConsumer<T, kNeox>(p, keys, consumer).run(kConsumers * late_block + consumer);
       fence_async_proxy();
-      named_barrier_arrive(kKeysFinished, kKeyThreads);
+      keys.finished.arrive(), keys.finished.wait(0);
     }
     QueryConsumer<T, kNeox, kMixes>(p, memory, consumer).run();
   }

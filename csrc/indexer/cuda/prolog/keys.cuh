@@ -15,10 +15,11 @@ namespace tilewright::indexer {
 
 struct KeyBarriers {
   Mbarrier sums_full[kConsumers], hadamard_full;
+  Mbarrier finished;  // the pipeline is given back
 
   __device__ void init() {
     unrolled<kConsumers>([&](int i) { sums_full[i].init(1); });
-    hadamard_full.init(1);
+    hadamard_full.init(1), finished.init(kConsumers * kWarpgroupSize);
   }
 };
 
