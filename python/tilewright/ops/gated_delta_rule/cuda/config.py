@@ -10,9 +10,9 @@ _MIN_PIECES = 4  # with three, cutting gains nothing
 # The time model, in microseconds.
 _CALL_US = 9.0
 _UNCUT_CHUNK_US = 1.33  # with so few heads, a third block solves for each pair
-_PIECE_CHUNK_US = 3.1  # for both passes
-_LAUNCHES_US = 21.0
-_JOIN_US, _JOIN_HEAD_US = 1.0, 0.1  # for each map: the tensor cores bound it, or the L2 does
+_PIECE_CHUNK_US = 3.0  # for both passes
+_LAUNCHES_US, _HEAD_US = 15.0, 0.3
+_JOIN_US = 1.6  # for each map
 
 # How many times as long as in the default mode a lone sequence may take in batch-invariant mode.
 _UNCUT_SLACK, _CUT_SLACK = 1.3, 1.25
@@ -114,5 +114,4 @@ def _uncut_us(chunks: int) -> float:
 
 def _cut_us(chunks: int, piece: int, heads: int) -> float:
     maps = max(-(-chunks // piece) - 2, 0)
-    join = maps * max(_JOIN_US, heads * _JOIN_HEAD_US)
-    return _CALL_US + _LAUNCHES_US + piece * _PIECE_CHUNK_US + join
+    return _CALL_US + _LAUNCHES_US + heads * _HEAD_US + piece * _PIECE_CHUNK_US + maps * _JOIN_US
