@@ -100,7 +100,7 @@ def test_idle_slots_do_not_decide_the_kernel():
 
 
 def test_the_fewer_the_adapters_in_use_the_larger_their_teams():
-    steps = choose(Work(32, 32, 14336, 4096, 16, 1))
+    steps = choose(Work(32, 32, 14336, 4096, 64, 1))
     assert [team(steps, [1] * adapters) for adapters in (32, 20, 12)] == [4, 8, 16]
 
 
@@ -279,7 +279,7 @@ def test_every_cluster_gives_the_invariant_bits(case, options, op, backend, devi
         harness.assert_same_bits(results[-1], results[0])
 
 
-RECLUSTERED, KEPT = Case(24, 1, 24, 16, 8192, (264, 8, 8)), 3
+RECLUSTERED, KEPT = Case(32, 1, 32, 16, 8192, (264,)), 3
 
 
 def full_and_sparse(device):
@@ -302,12 +302,12 @@ def test_a_token_keeps_its_invariant_bits_when_its_batch_changes_the_cluster(op,
 @pytest.mark.parametrize("columns", [0, sum(RECLUSTERED.widths)], ids=["shrink", "apply"])
 def test_those_batches_take_different_clusters(columns):
     steps = choose(work_of(RECLUSTERED)._replace(columns=columns), batch_invariant=True)
-    assert [team(steps, [1] * tokens) for tokens in (RECLUSTERED.tokens, KEPT)] == [8, 16]
+    assert [team(steps, [1] * tokens) for tokens in (RECLUSTERED.tokens, KEPT)] == [4, 8]
 
 
-@pytest.mark.parametrize("change", [{"chains": 32}, {"bundles": 4}, {"bundles": 1}], ids=str)
+@pytest.mark.parametrize("change", [{"chains": 64}, {"bundles": 4}, {"bundles": 1}], ids=str)
 def test_those_batches_tell_one_order_of_sums_from_another(change):
-    """A cluster of 16 that took its fastest order would have 32 chains."""
+    """A cluster of 8 that took its fastest order would have 64 chains."""
     inputs, _ = full_and_sparse("cpu")
     x, a = inputs["x"][:KEPT].double(), torch.cat(inputs["a"], dim=1)[:KEPT].double()
     terms = x[:, None] * a
