@@ -48,7 +48,7 @@ _COST_OF_TOKENS = 0.0908  # to memory's stream, when the blocks read the smaller
 _COST_OF_UNSHARED_ROWS = 0.577  # in a cluster: the L2 merges some plain reads, and no multicasts
 _COST_OF_TWO_M_BLOCKS = 1.04  # against one of twice the width
 _COST_OF_LARGE_CLUSTERS = 1.05  # of four blocks
-_COST_OF_A_DEEP_PIPELINE = 0.965  # that of the overlap kernel
+_COST_OF_A_DEEP_PIPELINE = 0.965  # that of the kernels whose epilogue is hidden
 _COST_OF_COLD_SCALES = 0.8  # on top, to an overlap tile that is the first to read its rows' scales
 _COST_OF_SHARING_AN_SM = 0.7  # to full swap_ab blocks, which hide each other's scaling
 _POWER_OF_IDLENESS = 0.121  # tensor cores that are busy for a share s of the time cost s ** this
@@ -138,8 +138,7 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
         is_short = choice.kernel.schedule == "overlap" and choice.steps < _STEPS_OF_A_TURN
         start += _START_OF_SHORT_JOBS if is_short else epilogue + _START_OF_A_DEEP_PIPELINE
         epilogue = _HIDDEN_EPILOGUE
-        if choice.kernel.schedule == "overlap":
-            step *= _COST_OF_A_DEEP_PIPELINE
+        step *= _COST_OF_A_DEEP_PIPELINE
         if p.has_block_scales and not is_short:  # short jobs prefetch them
             step *= 1 + _COST_OF_COLD_SCALES / -(-p.n // columns)
     return _Cost(start, steps * step + waves * epilogue, blocks * steps * token_rows * 128)
