@@ -66,9 +66,9 @@ __device__ __forceinline__ float& value_at(float4& vector, int i) { return (&vec
 class Walker {
  public:
   __device__ Walker() : shared_(block_memory()) {
-    if (threadIdx.x) return;
-    for (Mbarrier& barrier : shared_.full) barrier.init(1);
+    if (threadIdx.x < kPhis) shared_.full[threadIdx.x].init(1);
     fence_barrier_init();
+    __syncthreads();
   }
 
   // `states` may be the P of `maps`. Columns from 128 on are those of a Phi, so they get no P.

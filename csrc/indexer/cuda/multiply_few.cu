@@ -100,10 +100,9 @@ class Piece {
   // Only the last part is stored. A total lands on the weights, once all blocks have used theirs.
   __device__ void chain() const {
     __shared__ Mbarrier arrival;
-    if (threadIdx.x == 0) {
-      arrival.init(1);
-      arrival.arrive_and_expect_tx(kWarpgroupSize * sizeof(Sums));
-    }
+    if (threadIdx.x == 0) arrival.init(1);
+    __syncwarp();
+    if (threadIdx.x == 0) arrival.arrive_and_expect_tx(kWarpgroupSize * sizeof(Sums));
     __syncwarp();
     auto* const inbox = static_cast<float4*>(__cvta_shared_to_generic(weights(0).address));
     const auto vector = [&](int i) { return inbox + i * kWarpgroupSize + threadIdx.x; };

@@ -56,6 +56,7 @@ __device__ __forceinline__ void load_tiles(const Problem& p, const Maps& maps, Q
     load(0, asks_at);
     if (p.deals_on_demand) named_barrier_arrive(kWantsJob, 2 * kWarpSize);
     load(asks_at, p.k);
+    queue.stage().empty.arrive();
   }
 }
 
@@ -162,6 +163,7 @@ __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages 
       if (p.copies_a) values.copy_step(smem, rows);
       stage.full.arrive_after_cp_async();
     }
+    queue.stage().empty.arrive();
   }
 }
 

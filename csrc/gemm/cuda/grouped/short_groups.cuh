@@ -49,7 +49,7 @@ __device__ __forceinline__ void multiply(const Params& params, Shared& shared, i
     const bool is_bf16 = kIsFp8<T> ? p.out.type == Type::kBf16 : std::is_same_v<T, bf16>;
     scatter.write(acc, is_bf16, queued, rows,
                   queued.job.first_column + consumer * persistent::kMBlockRows);
-    queued.empty.arrive_as_warp();
+    queued.empty.arrive();
   }
 }
 
@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(3 * kWarpgroupSize, 1)
     fence_barrier_init();
   } else if (warp == 2 && lane < kQueuedJobs) {
     QueuedJob& queued = shared.queue[lane];
-    queued.found.init(1), queued.full.init(1 + kWarpSize), queued.empty.init(consumer_warps);
+    queued.found.init(1), queued.full.init(1 + kWarpSize);
+    queued.empty.init((1 + consumer_warps) * kWarpSize + copies * kCopyingThreads);
   }
   __syncthreads();
 
