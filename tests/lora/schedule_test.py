@@ -43,7 +43,7 @@ def working(steps, sizes):
 def team(steps, sizes):
     """The blocks that split a small tile's K."""
     (step,) = working(steps, sizes)
-    dealt = config.power_of_two_below(step.blocks // sum(-(-size // 16) for size in sizes))
+    dealt = clusters.power_of_two_below(step.blocks // sum(-(-size // 16) for size in sizes))
     return min(step.cluster, max(dealt, step.blocks_per_tile))
 
 

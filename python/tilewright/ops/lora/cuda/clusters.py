@@ -33,6 +33,10 @@ class Weights(NamedTuple):
     are_bounds: bool  # the true ranks may be lower
 
 
+def power_of_two_below(value: int) -> int:
+    return 1 << max(value.bit_length() - 1, 0)
+
+
 def resident_blocks(num_sms: int, cluster: int) -> int:
     """At two to an SM, less those that whole clusters leave over."""
     return 2 * num_sms if cluster <= LARGEST_BALANCED else 7 * num_sms // 4
@@ -47,7 +51,7 @@ class Launch(NamedTuple):
 
     def team(self, tiles: int, num_sms: int) -> int:
         room = min(resident_blocks(num_sms, self.cluster) // tiles, self.cluster)
-        return max(1 << room.bit_length() >> 1, self.least_team)
+        return max(power_of_two_below(room), self.least_team)
 
 
 @functools.lru_cache(4096)
@@ -75,7 +79,7 @@ def choose(
 def _nanoseconds(weights: Weights, tiles: int, launch: Launch, num_sms: int) -> float:
     """The waves of blocks and the stream from memory overlap, but get in each other's way."""
     team, resident = launch.team(tiles, num_sms), resident_blocks(num_sms, launch.cluster)
-    dealt = min(1 << (resident // tiles).bit_length() >> 1, _MAX_BLOCKS_OF_A_TILE)
+    dealt = min(power_of_two_below(resident // tiles), _MAX_BLOCKS_OF_A_TILE)
     expanders = max(math.sqrt(dealt * min(dealt, num_sms / tiles)), team)  # two may share an SM
     block = weights.a / team / _A_INTO_A_BLOCK + weights.b / expanders / _B_INTO_A_BLOCK
     block += _LATENCY + _SHARING_AN_SM * min(tiles * team / num_sms, 2)

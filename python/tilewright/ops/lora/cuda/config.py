@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilewright._runtime.backend import DoesNotFit
 from tilewright.ops.lora.cuda import clusters
+from tilewright.ops.lora.cuda.clusters import power_of_two_below
 from tilewright.ops.lora.table import TILE_SIZES, max_tiles
 
 _SMALL, _LARGE = TILE_SIZES
@@ -285,7 +286,3 @@ def _invariant_order(work: Work) -> SumOrder:
         chains, 8 if work.rank_tiles == 1 and k > 4096 else 4, power_of_two_below(k // 256)
     )
     return SumOrder(chains, 64 * max(-(-k // (64 * chains)), 1), bundles)
-
-
-def power_of_two_below(value: int) -> int:
-    return 1 << max(value.bit_length() - 1, 0)

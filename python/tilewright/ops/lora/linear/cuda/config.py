@@ -13,6 +13,7 @@ from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.problem import Problem
 from tilewright.ops.gemm.cuda.shortlist import shortlist
 from tilewright.ops.lora.cuda import config
+from tilewright.ops.lora.cuda.clusters import power_of_two_below
 from tilewright.ops.lora.cuda.launch import KernelLaunch, launch_of
 from tilewright.ops.lora.table import SPREAD_RUN, SPREAD_SLOTS
 
@@ -77,7 +78,7 @@ def _adding(work: config.Work, choice: Choice, num_sms: int) -> Fused:
     It takes them all only for a large B.
     """
     room = num_sms if work.b_bytes >= 2 * work.a_bytes else num_sms // 2
-    share = config.power_of_two_below(room // min(work.tokens, work.adapters))
+    share = power_of_two_below(room // min(work.tokens, work.adapters))
     share = min(max(share, 2), _MAX_LEADING_BLOCKS)
     cluster = min(share, _MAX_LEADING_CLUSTER)
     step = config.Decode(
