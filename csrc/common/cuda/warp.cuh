@@ -27,6 +27,12 @@ __device__ __forceinline__ T uniform(T value) {
   return value;
 }
 
+// Each lane gets the same bits.
+__device__ __forceinline__ float sum_of_lanes(float value) {
+  unrolled<5>([&](int bit) { value += __shfl_xor_sync(kAllLanes, value, 1 << bit); });
+  return value;
+}
+
 // The sum over this lane and those below it.
 template <class T>
 __device__ __forceinline__ T running_sum(T value) {

@@ -35,8 +35,7 @@ struct Row {
   __device__ void normalise() {
     float sum = 0.0f;
     for (const float value : values) sum = fmaf(value, value, sum);
-    unrolled<5>([&](int bit) { sum += __shfl_xor_sync(kAllLanes, sum, 1 << bit); });
-    scale(rsqrt_fast(sum + kNormEpsilon));
+    scale(rsqrt_fast(sum_of_lanes(sum) + kNormEpsilon));
   }
 
   __device__ Bits rounded() const {

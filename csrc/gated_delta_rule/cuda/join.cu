@@ -49,18 +49,6 @@ __device__ __forceinline__ float split_tf32(float& x) {
   return whole - x;
 }
 
-// acc[16, 8] += left[16, 8] * right[8, 8]. Lane 4g + t brings two terms: of left's rows g and g + 8
-// in turn, and of right's column g.
-__device__ __forceinline__ void mma_tf32(float (&acc)[4], const float (&left)[4],
-                                         const float (&right)[2]) {
-  const auto bits = [](float x) { return __float_as_uint(x); };
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
-      : "r"(bits(left[0])), "r"(bits(left[1])), "r"(bits(left[2])), "r"(bits(left[3])),
-        "r"(bits(right[0])), "r"(bits(right[1])));
-}
-
 __device__ __forceinline__ float& value_at(float4& vector, int i) { return (&vector.x)[i]; }
 
 class Walker {

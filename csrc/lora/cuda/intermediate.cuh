@@ -4,7 +4,7 @@
 // takes four bytes. B widens to tf32 exactly, so the expand runs on tf32 MMAs.
 #pragma once
 
-#include "csrc/common/cuda/ptx/math.cuh"
+#include "csrc/common/cuda/ptx/mma.cuh"
 
 namespace tilewright::lora {
 
@@ -37,18 +37,11 @@ using IntermediateQuad = std::conditional_t<kExpandsInTf32<T>, float4, uint2>;
 
 // acc[16, 8] += hidden[16, 16] * b[8, 16]^T, with the operands dealt to the lanes as for `mma`. It
 // takes two m16n8k8 MMAs: of each lane's first two ranks, and then of its other two.
-__device__ __forceinline__ void mma_tf32(float* acc, float4 upper, float4 lower,
-                                         const uint32_t* b) {
-  const auto mma_k8 = [&](float2 upper, float2 lower, float2 b) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
-        : "r"(__float_as_uint(upper.x)), "r"(__float_as_uint(lower.x)),
-          "r"(__float_as_uint(upper.y)), "r"(__float_as_uint(lower.y)), "r"(__float_as_uint(b.x)),
-          "r"(__float_as_uint(b.y)));
-  };
-  mma_k8({upper.x, upper.y}, {lower.x, lower.y}, unpack<fp16>(b[0]));
-  mma_k8({upper.z, upper.w}, {lower.z, lower.w}, unpack<fp16>(b[1]));
+__device__ __forceinline__ void expand_in_tf32(float* acc, float4 upper, float4 lower,
+                                               const uint32_t* b) {
+  const float2 first = unpack<fp16>(b[0]), second = unpack<fp16>(b[1]);
+  mma_tf32(acc, {upper.x, lower.x, upper.y, lower.y}, {first.x, first.y});
+  mma_tf32(acc, {upper.z, lower.z, upper.w, lower.w}, {second.x, second.y});
 }
 
 }  // namespace tilewright::lora

@@ -65,7 +65,7 @@ __device__ __forceinline__ Packed<8> normalise(Packed<8> values, float scale,
 
 __device__ __forceinline__ float block_sum(float value) {
   __shared__ float of_warp[kMaxThreads / kWarpSize];
-  unrolled<5>([&](int bit) { value += __shfl_xor_sync(kAllLanes, value, 1 << bit); });
+  value = sum_of_lanes(value);
   if (lane_index() == 0) of_warp[warp_index()] = value;
   __syncthreads();
   float sum = 0.0f;

@@ -18,11 +18,6 @@ struct alignas(16) Four {
   __device__ void round() { round_to_bf16(values), round_to_bf16(values + 2); }
 };
 
-__device__ __forceinline__ float sum_of_lanes(float value) {
-  unrolled<5>([&](int bit) { value += __shfl_xor_sync(kAllLanes, value, 1 << bit); });
-  return value;
-}
-
 __device__ __forceinline__ Four load_four(const float* row) {
   const float4 four = __ldcg(reinterpret_cast<const float4*>(row) + lane_index());
   return {four.x, four.y, four.z, four.w};

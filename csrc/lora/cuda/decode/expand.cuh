@@ -176,7 +176,7 @@ class Span {
       const float4 upper = reinterpret_cast<const float4*>(upper_row)[i];
       const float4 lower = reinterpret_cast<const float4*>(lower_row)[i];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) mma_tf32(acc[j], upper, lower, b[j].pairs + 2 * i);
+      for (int j = 0; j < 4; ++j) expand_in_tf32(acc[j], upper, lower, b[j].pairs + 2 * i);
     }
   }
 

@@ -130,7 +130,7 @@ class Products {
         const uint32_t* ranks = b[4 * q / kVector * 4 + j].pairs + 4 * q % kVector / 2;
         const Quad upper = hidden[0][q], lower = hidden[1][q];
         if constexpr (kExpandsInTf32<T>) {
-          mma_tf32(acc, upper, lower, ranks);
+          expand_in_tf32(acc, upper, lower, ranks);
         } else {
           mma<T>(acc, Fragment{{upper.x, lower.x, upper.y, lower.y}}, ranks[0], ranks[1]);
         }

@@ -307,7 +307,7 @@ template <class T>
 Kernel<Params> select_shrink(Params& p, int64_t tiles) {
   const int ranks = p.slice_count * round_up(p.rank, 8);
   if (p.sum_order.chains) {
-    if (p.cluster == p.sum_order.bundles) return configure_shrink<T, 1, true>(p, tiles);
+    if (p.narrow) return configure_shrink<T, 1, true>(p, tiles);
     return ranks % 192 ? configure_shrink<T, 2, true>(p, tiles)
                        : configure_shrink<T, 3, true>(p, tiles);
   }

@@ -62,7 +62,7 @@ class Tf32Operands {
         const Packed<kVector> b = load_b(group, 64 * half + 8 * j + lane_row());
 #pragma unroll
         for (int i = 0; i < kQuads; ++i)
-          mma_tf32(&acc[4 * j], hidden_[0][group][i], hidden_[1][group][i], b.pairs + 2 * i);
+          expand_in_tf32(&acc[4 * j], hidden_[0][group][i], hidden_[1][group][i], b.pairs + 2 * i);
       }
     }
   }

@@ -62,8 +62,8 @@ def grouped_gemm(call: GroupedCall) -> Launch[GroupedCall]:
 
 
 def _choose(call: GroupedCall) -> _Plan:
-    rows, (groups, k, n) = count_rows(call), call.b.shape
-    mean, has_short_k = rows // groups, k * call.a.itemsize <= _SHORT_K_BYTES
+    _, k, n = call.b.shape
+    mean, has_short_k = _mean_rows(call), k * call.a.itemsize <= _SHORT_K_BYTES
     long = _LONG_GROUPS_OF_A_SHORT_K if has_short_k else _LONG_GROUPS
     is_long = call.a.itemsize == 1 and mean >= long.kernel
     if is_long:
@@ -83,14 +83,17 @@ def _choose(call: GroupedCall) -> _Plan:
 
 
 def _bind(call: GroupedCall, plan: _Plan) -> Launch[GroupedCall]:
-    rows, (groups, _, n) = count_rows(call), call.b.shape
-    mean, is_long = rows // groups, plan.has_long_groups
-    sizes = {"rows": rows, "a_rows": len(call.a)}
+    mean, n, is_long = _mean_rows(call), call.b.shape[2], plan.has_long_groups
+    sizes = {"rows": count_rows(call), "a_rows": len(call.a)}
     bind = partial(binding.bind, "gemm", "grouped_gemm", **sizes, **plan._asdict())
     if call.gather is None or not (is_long or (mean >= _COPIED_ROWS and n >= _COPIED_COLUMNS)):
         return bind(call, call.a.device, copies_a=call.gather is not None or not mean)
     launch = bind(_sorted(call, is_long, "meta"), call.a.device, copies_a=False)
     return lambda call: launch(_sorted(call, is_long))
+
+
+def _mean_rows(call: GroupedCall) -> int:
+    return count_rows(call) // len(call.b)
 
 
 def _sorted(call: GroupedCall, with_scales: bool, device: str | None = None) -> GroupedCall:
