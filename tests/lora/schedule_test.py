@@ -104,6 +104,12 @@ def test_the_fewer_the_adapters_in_use_the_larger_their_teams():
     assert [team(steps, [1] * adapters) for adapters in (32, 20, 12)] == [4, 8, 16]
 
 
+@pytest.mark.parametrize("tokens", [200, 257, 384])
+def test_two_busy_adapters_among_many_slots_get_large_teams(tokens):
+    steps = choose(Work(tokens, 128, 8192, 2560, 64, 3))
+    assert team(steps, [tokens // 2] * 2) >= 8
+
+
 @pytest.mark.parametrize("invariant", [False, True])
 def test_one_token_takes_one_fast_path_launch_of_a_large_cluster(invariant):
     work = Work(1, 128, 14336, 4096, 16, 1)

@@ -16,6 +16,7 @@ LARGEST_BALANCED = 4  # larger clusters leave SMs over, and are slower if their 
 
 # The odds that a batch has these parts of the tiles that an even one would have.
 _ODDS = {0.03: 0.5, 0.1: 1, 0.3: 1, 0.5: 2, 0.7: 2, 1.0: 5, 1.4: 1}
+_ODDS_OF_FULL_TILES = 1  # as a batch of few adapters has
 
 # Fitted to an H200, in nanoseconds and bytes for each.
 _LATENCY, _SHARING_AN_SM, _DEALING, _IDLE_LAUNCH = 2900, 450, 150, 800
@@ -42,6 +43,14 @@ def resident_blocks(num_sms: int, cluster: int) -> int:
     return 2 * num_sms if cluster <= LARGEST_BALANCED else 7 * num_sms // 4
 
 
+class Tiles(NamedTuple):
+    """How many a batch makes."""
+
+    if_even: int
+    if_full: int
+    most: int
+
+
 class Launch(NamedTuple):
     cluster: int
     least_team: int
@@ -56,10 +65,12 @@ class Launch(NamedTuple):
 
 @functools.lru_cache(4096)
 def choose(
-    weights: Weights, sizes: tuple[int, ...], likely_tiles: int, most_tiles: int, num_sms: int
+    weights: Weights, sizes: tuple[int, ...], counts: Tiles, num_sms: int
 ) -> tuple[Launch, ...]:
     """One launch, or one and then another for the batches whose tiles fit the GPU in that."""
-    batches = [(min(math.ceil(part * likely_tiles), most_tiles), n) for part, n in _ODDS.items()]
+    batches = [(math.ceil(part * counts.if_even), odds) for part, odds in _ODDS.items()]
+    batches.append((counts.if_full, _ODDS_OF_FULL_TILES))
+    batches = [(min(tiles, counts.most), odds) for tiles, odds in batches]
     lone = [
         Launch(size, team) for size in sizes for team in sizes if size // _MAX_TEAMS <= team <= size
     ]

@@ -196,11 +196,11 @@ def _decode(
         balances = is_balanced and 2 * likely * max(share, launch.team(likely, num_sms)) > num_sms
         return Decode(predicate, order, cluster, blocks, share, useful, prefetches, balances)
 
+    most = max(min(predicate.most, max_tiles(_SMALL, work.tokens, work.adapters)), 1)
     first, *second = clusters.choose(
         clusters.Weights(work.a_bytes, work.b_bytes, work.mixed_ranks),
         _decode_clusters(work, device, batch_invariant),
-        tiles,
-        max(min(predicate.most, max_tiles(_SMALL, work.tokens, work.adapters)), 1),
+        clusters.Tiles(tiles, min(max(-(-work.tokens // _SMALL), 1), tiles), most),
         num_sms,
     )
     if not second:
