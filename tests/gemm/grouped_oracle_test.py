@@ -44,6 +44,13 @@ def test_uneven_and_empty_groups(dtype, routed, backend, device):
 @pytest.mark.gpu
 @pytest.mark.sanitizer
 @each_width
+def test_short_groups_that_give_each_block_many_tiles(dtype, backend, device):
+    assert_right(make_inputs(Case([1, 5] * 48, 1024, 128, dtype, routed=True), device), backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@each_width
 @plain_and_routed
 @pytest.mark.parametrize("loads", [[300, 0, 33], [700, 0, 33]], ids=str)
 @pytest.mark.parametrize("k", [128, 896])
