@@ -11,8 +11,8 @@ _MIN_PIECES = 4  # with three, cutting gains nothing
 _CALL_US = 9.0
 _UNCUT_CHUNK_US = 1.33  # with so few heads, a third block solves for each pair
 _PIECE_CHUNK_US = 3.0  # for both passes
-_LAUNCHES_US, _HEAD_US = 15.0, 0.3
-_JOIN_US = 1.6  # for each map
+_LAUNCHES_US, _HEAD_US = 8.5, 0.75
+_JOIN_US = 1.4  # for each map
 
 # How many times as long as in the default mode a lone sequence may take in batch-invariant mode.
 _UNCUT_SLACK, _CUT_SLACK = 1.3, 1.25
