@@ -21,6 +21,9 @@ __global__ void __launch_bounds__(kScoreThreads, 1) score(const __grid_constant_
   if (threadIdx.x < kStages) stages[threadIdx.x].init(kWarpSize, kConsumers * kWarpgroupSize);
   if (threadIdx.x == kWarpSize && p.keys_in_copy) prefetch_tensor_maps(p.key_map);
   fence_barrier_init();
+  if (warp_index() == kProducers) Producer<C>(p, stages, 0).prefetch();
+  if (warpgroup_index() == 1) Queries<C>::prefetch(p, blockIdx.x);
+  __syncwarp();
   pdl_wait();
   pdl_launch_dependents();  // only now, so that `select` may read the call's inputs at once
 

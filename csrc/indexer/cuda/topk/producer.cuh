@@ -24,6 +24,21 @@ class Producer {
     skipped_ = (p_.keys_in_copy ? copy_by_tma(task, first) : copy_by_key(task, first)) - task.end;
   }
 
+  // For one warp of each block, while the kernel ahead ends. The L2 fetches the first keys of every
+  // sequence, by the lengths and the table as they then are: a wrong guess costs only bandwidth.
+  __device__ void prefetch() const {
+    constexpr int kCopiesOfABlock = 8;
+    if (!p_.keys_in_copy || !p_.sequences || lane_index() >= kCopiesOfABlock) return;
+    const uint32_t copy = lane_index() * gridDim.x + blockIdx.x;
+    const int sequence = copy % p_.sequences, key = copy / p_.sequences * p_.keys_in_copy;
+    if (key >= p_.room) return;
+    const int64_t length = read_index(p_.lengths, sequence);
+    const Place place = look_up({sequence, 0, 0, p_.room, 0, 0}, key);
+    if (key >= length || !place.is_present) return;
+    tma_prefetch(p_.key_map, Coord3{int(place.block), place.row, 0});
+    tma_prefetch_1d(scale_at(place), p_.keys_in_copy * sizeof(Scale));
+  }
+
  private:
   // Where a key lies. One whose page is not in the cache gets block 0.
   struct Place {

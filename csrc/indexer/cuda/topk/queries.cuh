@@ -31,6 +31,15 @@ class Queries {
   __device__ SmemTile smem(int buffer) const { return C::queries_smem(consumer_, buffer); }
   __device__ const float* weights() const { return memory_.weights; }
 
+  // For a warpgroup. Asks the L2 for one query, which is safe ahead of `pdl_wait`.
+  __device__ static void prefetch(const TopKParams& p, int row) {
+    const int head = thread_in_group();
+    if (row >= p.rows || head >= p.heads) return;
+    prefetch_line(entry<int8_t>(p.q, p.first_token + row, head));
+    prefetch_line(entry<Scale>(p.head_weights, p.first_token + row, head));
+    if (!C::kIsFp8) prefetch_line(entry<Scale>(p.q_scale, p.first_token + row, head));
+  }
+
   // Starts to load up to `count` queries, one head for each thread. Waits for those before them.
   __device__ Weight start(int buffer, int first_row, int count) const {
     const int column = unhoisted(threadIdx.x) & (kWarpgroupSize - 1), head = column % C::kHeads;
@@ -39,15 +48,12 @@ class Queries {
     warpgroup_sync();  // every warp has done with the buffer
     if (query < count) {
       const int64_t token = p_.first_token + first_row + query;
-      const auto place = [&](const auto* data, const auto& tensor) {
-        return data + token * tensor.strides[0] + head * tensor.strides[1];
-      };
       const auto read = [&](const auto& tensor) {
-        return __ldcg(place(static_cast<const Scale*>(tensor.data), tensor));
+        return __ldcg(entry<Scale>(tensor, token, head));
       };
       if (head < p_.heads) own = {read(p_.head_weights), C::kIsFp8 ? Scale{} : read(p_.q_scale)};
       copy_rows(smem(buffer).below(C::kLinearColumns + column - lane_index()),
-                head < p_.heads ? place(p_.q.data, p_.q) : nullptr, p_.q);
+                head < p_.heads ? entry<int8_t>(p_.q, token, head) : nullptr, p_.q);
     }
     cp_async_commit();
     cp_async_wait<1>();
@@ -70,6 +76,11 @@ class Queries {
   }
 
  private:
+  template <class Value, class View>
+  __device__ static const Value* entry(const View& view, int64_t token, int head) {
+    return static_cast<const Value*>(view.data) + token * view.strides[0] + head * view.strides[1];
+  }
+
   // relu(x) is x / 2 + |x| / 2. The first halves of all heads add up to one product, with the
   // weighted sum of the query's heads. The second then take one instruction each, and relu two.
   //
