@@ -109,36 +109,40 @@ class RowCopier {
   uint32_t rows_[kMaxRows / 8];
 };
 
-// The same for its scales, as `SwappedBlockFactors` reads them.
+// The same for its scales, as `SwappedBlockFactors` reads them: word 0 is b's, and the rows'
+// follow. A few rows thus take one instruction, which their short steps can just spare.
 template <int kMaxRows>
 class RowScaleCopier {
  public:
   __device__ RowScaleCopier(const Problem& p, const QueuedJob& queued, int thread)
-      : p_(p), thread_(thread), of_b_(b_scales_of(p, queued.job)) {
+      : p_(p),
+        thread_(thread),
+        first_place_(thread ? scale_offset(thread - 1) : 0),
+        first_stride_(thread ? p.a_scales.column_stride : p.b_scales.column_stride) {
     unrolled<kEach>([&](int i) {
-      of_a_[i] = static_cast<const float*>(p.a_scales.data) +
-                 queued.a_rows[i * kCopyingThreads + thread] * p.a_scales.row_stride;
+      const int row = queued.a_rows[max(i * kCopyingThreads + thread - 1, 0)];
+      words_[i] = static_cast<const float*>(p.a_scales.data) + row * p.a_scales.row_stride;
     });
+    if (thread == 0) words_[0] = b_scales_of(p, queued.job);
   }
 
   __device__ __forceinline__ void copy_step(uint32_t target, int rows) {
-    cp_async_word(target, of_b_, thread_ == kCopyingThreads - 1);
-    of_b_ += p_.b_scales.column_stride;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (i * kCopyingThreads >= rows) break;
-      const int row = i * kCopyingThreads + thread_;
-      cp_async_word(target + scale_offset(row), of_a_[i], row < rows);
-      of_a_[i] += p_.a_scales.column_stride;
+      if (i && i * kCopyingThreads > rows) break;
+      const int word = i * kCopyingThreads + thread_;
+      cp_async_word(target + (i ? scale_offset(word - 1) : first_place_), words_[i], word <= rows);
+      words_[i] += i ? p_.a_scales.column_stride : first_stride_;
     }
   }
 
  private:
-  static constexpr int kEach = ceil_div(kMaxRows, kCopyingThreads);
+  static constexpr int kEach = ceil_div(1 + kMaxRows, kCopyingThreads);
 
   const Problem& p_;
-  const int thread_;
-  const float *of_b_, *of_a_[kEach];
+  const int thread_, first_place_;
+  const int64_t first_stride_;
+  const float* words_[kEach];
 };
 
 // `kCopyingThreads` threads bring what TMA does not. Each arrives on a stage's `full`.

@@ -83,7 +83,8 @@ class Mainloop {
   // wgmma's widths go in these steps. Block scales would take too many registers in finer ones.
   static constexpr int kGrain = std::is_integral_v<Acc> || kHasBlockScales ? 16 : 8;
   static constexpr bool kTakesTwoMBlocks = !kHasTail<Tail> && !kAddsRuns;
-  static constexpr int kMinOfTwoMBlocks = 64, kMaxOfTwoParts = kAddsRuns ? 64 : 128;
+  static constexpr int kMinOfTwoMBlocks = 64;
+  static constexpr int kMaxOfTwoParts = kIsSwapped ? 16 : kAddsRuns ? 64 : 128;
 
   template <int kColumns>
   using Factors = std::conditional_t<
@@ -130,7 +131,7 @@ class Mainloop {
     if constexpr (kMin < kMax) {
       if (columns > kMax - kGrain) return run<kMBlocks, kMax, kMax>(acc, columns, steps);
       run<kMBlocks, kMin, kMax - kGrain>(acc, columns, steps);
-    } else if constexpr (kIsFp8<T> && kMBlocks == 1 && kMax <= kMaxOfTwoParts && !kIsSwapped) {
+    } else if constexpr (kIsFp8<T> && kMBlocks == 1 && kMax <= kMaxOfTwoParts) {
       add_overlapping<kMax>(acc, steps);
     } else if constexpr (kIsFp8<T>) {
       add_alternating<kMBlocks, kMax>(acc, steps);
@@ -191,7 +192,11 @@ class Mainloop {
     Factors<kColumns> factors[2];
     const auto start_step = [&](int part) {
       consumer_wait();
-      factors[part].read(scales(), own_row(0));
+      if constexpr (kIsSwapped) {
+        factors[part].read(scales());
+      } else {
+        factors[part].read(scales(), own_row(0));
+      }
       const Step step = take();
       start(parts[part], step, 0);
       return step.stage;
