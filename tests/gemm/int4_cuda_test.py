@@ -76,6 +76,26 @@ def test_all_choices_of_a_split_give_the_same_bits(
     harness.assert_same_bits(results, results[:1] * len(results))
 
 
+@pytest.mark.parametrize(("m", "first"), [(1, 1), (1024, 1024), (1025, 1024), (2000, 2000)])
+def test_only_the_rows_of_a_thin_last_wave_get_a_launch_of_their_own(m, first):
+    def choices_for(rows):
+        return list(tuning.candidates(rows, 2048, 4096, SMS, splits=4))
+
+    assert tuning.rows_of_first_launch(m, 2048, SMS, choices_for) == first
+
+
+@harness.cuda_kernels
+@pytest.mark.parametrize("is_reordered", [False, True])
+def test_those_rows_keep_their_bits(is_reordered, backend, device):
+    inputs = make_inputs(Case(1030, 2048, 4096, is_reordered=is_reordered), device) | {"out": None}
+    step = make_step(backend, inputs)
+    with harness.batch_invariant():
+        whole = assert_right(inputs, backend)
+        last = step(**inputs | {"a": inputs["a"][1000:]})
+        again = step(**inputs | {"a": inputs["a"].flip(0)})
+    harness.assert_same_bits([last, again], [whole[1000:], whole.flip(0)])
+
+
 @pytest.mark.parametrize("sms", [SMS, 16])
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 1), (3, 4096, 300), (4096, 28672, 4096), (2**30, 64, 128)]

@@ -30,9 +30,31 @@ def gemm(call: Int4Call) -> Launch[Int4Call]:
     if call.records.data_ptr() % 16:
         raise Declined("it needs records that start on 16 bytes")
     splits = tuning.invariant_splits(call.n, call.k) if modes.batch_invariant else None
-    choices = list(tuning.candidates(*sizes, binding.count_sms(call.a.device), splits))
-    if not _tma_stores(call.out):
-        choices = [choice for choice in choices if not choice.is_persistent]
+    num_sms, may_persist = binding.count_sms(call.a.device), _tma_stores(call.out)
+
+    def choices_for(rows: int) -> list[Choice]:
+        choices = tuning.candidates(rows, call.n, call.k, num_sms, splits)
+        return [choice for choice in choices if may_persist or not choice.is_persistent]
+
+    m = len(call.a)
+    rows = tuning.rows_of_first_launch(m, call.n, num_sms, choices_for) if splits else m
+    if rows == m:
+        return _bind_fastest(call, choices_for(m))
+    launches = [_bind_fastest(part, choices_for(len(part.a))) for part in _parts(call, rows)]
+
+    def launch(call: Int4Call) -> None:
+        for one, part in zip(launches, _parts(call, rows), strict=True):
+            one(part)
+
+    return launch
+
+
+def _parts(call: Int4Call, rows: int) -> list[Int4Call]:
+    spans = slice(rows), slice(rows, None)
+    return [call._replace(a=call.a[span], out=call.out[span]) for span in spans]
+
+
+def _bind_fastest(call: Int4Call, choices: list[Choice]) -> Launch[Int4Call]:
     best = tuning.fastest(choices)
     try:
         return bind(call, best)

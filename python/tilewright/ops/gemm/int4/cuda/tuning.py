@@ -1,7 +1,7 @@
 """The ways for the kernels to serve a problem, and a model of their time, fitted to an H200."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tilewright.ops.gemm.cuda.candidates import resident_clusters
@@ -34,7 +34,7 @@ _SPLIT_TILES = (
     _Tile(16, 64, 4, 163, 226, 1800),
     _Tile(32, 64, 4, 189, 260, 1930),
     _Tile(64, 64, 3, 231, 335, 3290),
-    _Tile(64, 128, 2, 430, 430, 2520),
+    _Tile(64, 128, 2, 430, 430, 2900),
     _Tile(128, 128, 1, 628, 628, 4130),
 )
 _PERSISTENT_TILES = (
@@ -48,6 +48,7 @@ _WIDEST_OF_INVARIANT_SPLITS, _MIN_INVARIANT_STEPS = {4: 4224, 2: 16896}, 6
 # Nanoseconds:
 _PART_OF_A_SPLIT, _END_OF_A_RUN, _PERSISTENT_START = 174, 200, 500
 _STREAM_K, _STREAM_K_OF_AN_OUTPUT = 4000, 0.32
+_SECOND_LAUNCH = 4000
 # Factors. Even a few large clusters put two blocks on some SM, and each waits for all its SMs.
 _CROWDING, _COST_OF_LATER_CLUSTERS = 1.25, 1.08
 # A kernel that is this short leaves room for all of the next to start, if it can. Any other gains
@@ -88,13 +89,30 @@ def fastest(choices: list[Choice]) -> Choice:
     return min(choices, key=lambda choice: choice.nanoseconds)
 
 
+def rows_of_first_launch(
+    m: int, n: int, num_sms: int, choices_for: Callable[[int], list[Choice]]
+) -> int:
+    """Without stream-K, a last wave of few tiles idles most SMs. Its rows may do better apart."""
+
+    def nanoseconds(rows: int) -> float:
+        rest = _SECOND_LAUNCH + fastest(choices_for(m - rows)).nanoseconds if rows < m else 0
+        return fastest(choices_for(rows)).nanoseconds + rest
+
+    in_whole_waves = (
+        _count(tile, m, n) // num_sms * num_sms // -(-n // tile.columns) * tile.tokens
+        for tile in _PERSISTENT_TILES
+    )
+    return min([m, *(rows for rows in in_whole_waves if 0 < rows < m)], key=nanoseconds)
+
+
 def _count(tile: _Tile, m: int, n: int) -> int:
     return -(-m // tile.tokens) * -(-n // tile.columns)
 
 
 def _split(tile: _Tile, tiles: int, steps: int, splits: int, num_sms: int) -> Choice:
     blocks = -(-tiles * splits // num_sms)  # of the busiest SM
-    blocks += _clusters(splits, blocks, tile.room, num_sms) < tiles
+    spare = splits > 1 and blocks > 1  # clusters that share SMs seldom find the very last places
+    blocks += _clusters(splits, blocks, tile.room, num_sms) < tiles + spare
     waves = -(-blocks // tile.room)
     step = max(blocks * tile.step, waves * tile.lone_step)
     if splits > 2 and tile.room > 1:
