@@ -45,7 +45,7 @@ def poisoned_inputs(case, device, *, runs=False, **options):
         Case(3, 1, 2, 256, 16, (8,)),
         *(
             pytest.param(Case(tokens, 1, 2, rank, 1032, (136, 8, 200)), marks=pytest.mark.gpu)
-            for tokens, rank in ((33, 16), (100, 72), (800, 24))
+            for tokens, rank in ((33, 16), (50, 72), (800, 24))
         ),
     ],
     ids=str,

@@ -199,14 +199,14 @@ def test_idle_clusters_join_the_tiles_that_exist(sizes, backend, device):
 
 
 @harness.cuda_kernels
-@pytest.mark.sanitizer
+@pytest.mark.parametrize("cluster", [pytest.param(8, marks=pytest.mark.sanitizer), 16])
 @pytest.mark.parametrize("rank", [16, 136])
 @pytest.mark.parametrize("sizes", [[1], [17, 3] * 5, [1] * 31], ids=len)
 def test_teams_share_a_cluster_with_each_other_and_with_idle_blocks(
-    sizes, rank, backend, device, monkeypatch
+    sizes, rank, cluster, backend, device, monkeypatch
 ):
     """At the larger rank, the teams of a cluster take different numbers of passes."""
-    monkeypatch.setattr(clusters, "choose", lambda *_: (clusters.Launch(16, 4),))
+    monkeypatch.setattr(clusters, "choose", lambda *_: (clusters.Launch(cluster, cluster // 4),))
     lora.forget_signatures(monkeypatch)
     case = Case(100, 1, 31, rank, 1024, (136, 8, 8))
     inputs = lora.mixed_inputs(case, device, ids=batch(case, sizes))
