@@ -52,6 +52,20 @@ def test_with_a_short_k_many_rows_of_fp8_hide_their_epilogues(k, scales):
     assert (few.kernel.schedule, many.kernel.schedule) == ("persistent", "overlap")
 
 
+def test_a_long_k_with_block_scales_overlaps_its_promotion():
+    case = Case(8191, 4096, 14336, E4M3, out=BF16, scales="block")
+    assert chosen(case).kernel.schedule == "overlap"
+
+
+@pytest.mark.parametrize("weights", [(2560, 8192), (8192, 2048), (8192, 3584)], ids=str)
+def test_one_row_past_a_tile_does_not_take_pingpong(weights):
+    assert chosen(Case(4097, *weights)).kernel.schedule == "persistent"
+
+
+def test_narrow_tiles_in_one_wave_share_their_rows_in_a_large_cluster():
+    assert chosen(Case(257, 2560, 8192)).cluster == 4
+
+
 @pytest.mark.parametrize("layouts", ["rcrr", "rcrc"])
 def test_wide_results_are_written_along_their_lines(layouts):
     case = Case(2048, 4096, 512, out=FP32, layouts=layouts)

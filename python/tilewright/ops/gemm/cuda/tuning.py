@@ -47,8 +47,7 @@ _COST_OF_ASKING_TWICE = 1.36  # to memory, when several clusters ask for the sam
 _COST_OF_TOKENS = 0.0908  # to memory's stream, when the blocks read the smaller operand from the L2
 _COST_OF_UNSHARED_ROWS = 0.577  # in a cluster: the L2 merges some plain reads, and no multicasts
 _COST_OF_TWO_M_BLOCKS = 1.04  # against one of twice the width
-_COST_OF_LARGE_CLUSTERS = 1.015  # of four blocks
-_COST_OF_A_DEEP_PIPELINE = 0.965  # that of the kernels whose epilogue is hidden
+_COST_OF_A_DEEP_PIPELINE = 0.965  # of the kernels that hide their epilogue, unless transposed
 _COST_OF_COLD_SCALES = 0.8  # on top, to an overlap tile that is the first to read its rows' scales
 _COST_OF_SHARING_AN_SM = 0.7  # to full swap_ab blocks, which hide each other's scaling
 _POWER_OF_IDLENESS = 0.121  # tensor cores that are busy for a share s of the time cost s ** this
@@ -121,7 +120,7 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
     busy = p.batches * p.m * p.n * choice.splits / (waves * num_sms * outputs)
     mma = outputs / _OUTPUTS_PER_STEP_OF_AN_SM * busy**_POWER_OF_IDLENESS
     step = sum(own_rows) * _ROW_FROM_THE_L2 + _slowest(
-        mma * _COST_OF_TWO_M_BLOCKS if rows > 128 and not p.has_block_scales else mma,
+        mma * _COST_OF_TWO_M_BLOCKS if rows > 128 else mma,
         _SHORTEST_TURN_OF_THE_PIPELINE / stages,
         weight_rows * 128 / _WEIGHT_BYTES_INTO_AN_SM,
         blocks * _l2_step(choice, waves),
@@ -129,8 +128,6 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
     )
     if p.has_block_scales:
         step += rows / 64 * columns / math.gcd(columns, BLOCK) * _RUN_OF_SCALES
-    if down * across > 2:
-        step *= _COST_OF_LARGE_CLUSTERS
     epilogue = _EPILOGUE + -(-rows // 128) * columns * _EPILOGUE_OF_A_COLUMN
     epilogue += (choice.runs - 1) * _END_OF_A_RUN
     start: float = _START + _START_OF_A_CLUSTER[min(down * across, 4)]
@@ -138,7 +135,7 @@ def _tiled(choice: Choice, num_sms: int) -> _Cost:
         is_short = choice.kernel.schedule == "overlap" and choice.steps < _STEPS_OF_A_TURN
         start += _START_OF_SHORT_JOBS if is_short else epilogue + _START_OF_A_DEEP_PIPELINE
         epilogue = _HIDDEN_EPILOGUE
-        step *= _COST_OF_A_DEEP_PIPELINE
+        step *= 1 if p.is_transposed else _COST_OF_A_DEEP_PIPELINE
         if p.has_block_scales and not is_short:  # short jobs prefetch them
             step *= 1 + _COST_OF_COLD_SCALES / -(-p.n // columns)
     return _Cost(start, steps * step + waves * epilogue, blocks * steps * token_rows * 128)
