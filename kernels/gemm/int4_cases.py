@@ -82,7 +82,10 @@ BENCHMARKS: Benchmarks = {
     f"int4_{case.m}x{case.n}x{case.k}": partial(workload, case)
     for case in (
         Case(1, 6144, 4096, has_zeros=False),
+        Case(1, 4096, 14336),
         Case(16, 28672, 4096, has_zeros=False),
+        Case(32, 4096, 4096),
+        Case(64, 8192, 28672, has_zeros=False),
         Case(128, 6144, 4096),
         Case(512, 4096, 14336, has_zeros=False),
         Case(2048, 28672, 4096),
