@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from kernels.gemm import grouped_cases
-from kernels.gemm.cases import BF16, E4M3
+from kernels.gemm.cases import BF16, E4M3, Case, make_inputs
 from tools.bench import rivals
-from tools.bench.rivals import grouped_gemm
+from tools.bench.rivals import gemm, grouped_gemm
 
 CPU = torch.device("cpu")
 
@@ -41,6 +41,11 @@ def test_what_vllm_ships_goes_by_vllms_version(monkeypatch):
     monkeypatch.setattr(rivals.Library, "installed", lambda library: True)
     titles = rivals.versions(["deepgemm", "marlin", "grouped_mm"]).keys()
     assert titles - {"CUDA"} == {"torch", "Triton", "vLLM"}
+
+
+def test_cublas_gets_no_block_scales_that_it_would_misread():
+    with pytest.raises(ValueError, match="multiple of 512"):
+        gemm.cublas_in_blocks([make_inputs(Case(4, 128, 256, E4M3, scales="block"), CPU)])
 
 
 def widened(operand, rows_per_scale):

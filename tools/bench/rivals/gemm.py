@@ -17,7 +17,9 @@ def cublas(sets: Sequence[Inputs]) -> list[Step]:
 
 
 def cublas_in_blocks(sets: Sequence[Inputs]) -> list[Step]:
-    """It takes rows in fours."""
+    """It takes rows in fours, and misreads b's scales unless they come in fours along K too."""
+    if len(sets[0]["scale_b"]) % 4:
+        raise ValueError("it needs a K that is a multiple of 512")
 
     def step_on(inputs: Inputs) -> Step:
         a, rows = inputs["a"], len(inputs["a"])
