@@ -157,7 +157,7 @@ __device__ __forceinline__ void copy_rows(const Problem& p, Queue queue, Stages 
     const int rows = uniform(queue.stage().job.rows);
     if (!rows) return cp_async_wait_all();
     RowCopier<T, kMaxRows> values(p, queue.stage(), thread);
-    RowScaleCopier<kMaxRows> scales(p, queue.stage(), thread);
+    RowScaleCopier<kIsFp8<T> ? kMaxRows : 0> scales(p, queue.stage(), thread);
 #pragma unroll 1
     for (int left = steps; left > 0; --left, stages.advance()) {
       PipelineStage& stage = stages.stage();
