@@ -21,13 +21,6 @@ __device__ __forceinline__ void store_word(uint32_t* target, uint32_t word, bool
                "r"(word), "r"(int{wanted}));
 }
 
-// As `count` threads would.
-__device__ __forceinline__ void arrive(Mbarrier& barrier, int count) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
-               "r"(count)
-               : "memory");
-}
-
 template <class C>
 class Consumer {
   using Products = Accumulator<C::kColumns, std::conditional_t<C::kIsFp8, float, int>>;
@@ -135,7 +128,7 @@ class Consumer {
       last.presence = stage.present[word] & mask;
       warpgroup_wait();
       products.template fence_operand<kColumns>();
-      arrive(stage.empty, step);  // also for the consumers that skip it
+      stage.empty.arrive(step);  // also for the consumers that skip it
       unrolled<2 * kCount>(
           [&](int i) { last.sums[i / 2][i % 2] = add_heads(products, weights, i / 2, i % 2); });
     } while (ring.step < done_);
