@@ -54,6 +54,11 @@ def test_a_small_layer(case, backend, device):
     assert_right(backend, poisoned_inputs(case, device))
 
 
+@pytest.mark.gpu
+def test_a_small_layer_in_more_clusters_than_synccheck_takes(backend, device):
+    assert_right(backend, poisoned_inputs(Case(100, 1, 2, 72, 1032, (136, 8, 200)), device))
+
+
 @harness.gpu_kernels
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("layer", LAYERS)
