@@ -96,6 +96,17 @@ def test_those_rows_keep_their_bits(is_reordered, backend, device):
     harness.assert_same_bits([last, again], [whole[1000:], whole.flip(0)])
 
 
+@harness.cuda_kernels
+def test_both_launches_follow_strides_and_replay(backend, device):
+    inputs = make_inputs(Case(1030, 2048, 4096), device)
+    step, later = make_step(backend, inputs), inputs | {"a": inputs["a"].flip(0)}
+    with harness.batch_invariant():
+        compact = harness.outcome(step, inputs)["out"]
+        with harness.among_guards(inputs, ["out"], a="fused", out="fused") as views:
+            harness.assert_same_bits(assert_right(views, backend), compact)
+        harness.assert_graph_replays(step, inputs, later)
+
+
 @pytest.mark.parametrize("sms", [SMS, 16])
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 1), (3, 4096, 300), (4096, 28672, 4096), (2**30, 64, 128)]
