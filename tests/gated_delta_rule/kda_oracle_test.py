@@ -177,6 +177,17 @@ def test_records_that_are_prepared_ahead_give_the_same_bits(backend, device, sho
     harness.assert_same_bits((all_o[:, : bounds[-2]], all_final[:-1]), (o, final))
 
 
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("length", [1, 64, 128])
+def test_a_short_sequence_has_the_same_bits_in_two_blocks_as_in_one(backend, device, length):
+    """It gets two where it is alone, and one among more heads than there are SMs."""
+    inputs = make("engine", device, lengths=(length, *[3] * 100), heads=2)
+    alone = support.some_tokens(copy.deepcopy(inputs), slice(length))
+    alone |= {"cu_seqlens": inputs["cu_seqlens"][:2], "state_indices": inputs["state_indices"][:1]}
+    o, final = run(backend, **inputs)
+    harness.assert_same_bits(check(backend, alone), (o[:, :length], final[:1]))
+
+
 @pytest.mark.backends("triton", "torch")
 @hypothesis.settings(max_examples=20 if harness.ON_GPU else 4)
 @hypothesis.given(

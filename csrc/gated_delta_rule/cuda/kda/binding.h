@@ -22,7 +22,8 @@ class KdaPrefill : public Chunked<kda::KdaParams> {
     }
 
     const Record schedule = plan["schedule"];
-    p.long_above = schedule.get("long_above"), p.splits = schedule.get("splits");
+    p.long_above = schedule.get("long_above");
+    p.splits = schedule.get("splits"), p.split_above = schedule.get("split_above");
     if (const int64_t slots = schedule.get("slots")) {
       bind(p.records, scratch(slots * p.heads * kda::kRecordBytes));
       kernels_.push_back(kda::prepare_kernel(p, schedule.get("preparers")));

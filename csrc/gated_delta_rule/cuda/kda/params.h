@@ -13,7 +13,8 @@ struct KdaParams : PrefillParams {
   CUtensorMap g_map;  // of 256 16-bit values for each head, if g is fp32
   int long_above;     // a sequence of more tokens has its records prepared ahead
   Record* records;    // those, for each slot and head
-  int splits;         // the blocks that share a head of such a sequence: 1 or 2
+  int splits;         // the blocks for each head of a sequence: 1 or 2
+  int split_above;    // they share one of more tokens, and leave any other to the first
 };
 
 Kernel<KdaParams> prepare_kernel(const Params& params, int blocks);

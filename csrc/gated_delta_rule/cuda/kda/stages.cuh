@@ -44,7 +44,7 @@ __device__ __forceinline__ void for_each_unit(const KdaParams& p, Visit visit) {
     const int whole = n >> (p.splits - 1);
     const prefill::Sequence sequence(p, prefill::sequence_at(p, whole / p.heads));
     const Run run = run_of(sequence, whole % p.heads);
-    const bool is_split = p.splits == 2 && run.tokens > p.long_above;
+    const bool is_split = p.splits == 2 && run.tokens > p.split_above;
     const Unit unit =
         uniform(Unit{run, sequence.index, sequence.row, n & (p.splits - 1), 2 - is_split});
     if (unit.first_half + unit.halves <= 2) visit(unit, sequence.end - sequence.begin);

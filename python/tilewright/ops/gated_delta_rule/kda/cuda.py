@@ -26,6 +26,7 @@ class Schedule(NamedTuple):
     slots: int  # 0 if no sequence can be long
     preparers: int
     splits: int
+    split_above: int
     blocks: int
 
 
@@ -41,9 +42,10 @@ def choose(
 
     units = sequences * heads
     if units > num_sms and blocks_stay(tokens, sequences, is_dense):
-        return Schedule(long_above, slots, preparers, 1, num_sms)
-    splits = 2 if slots else 1
-    return Schedule(long_above, slots, preparers, splits, max(units * splits, 1))
+        return Schedule(long_above, slots, preparers, 1, long_above, num_sms)
+    split_above = 0 if 2 * units <= num_sms else long_above
+    splits = 2 if sequences and longest > split_above else 1
+    return Schedule(long_above, slots, preparers, splits, split_above, max(units * splits, 1))
 
 
 def chunk_kda(call: Chunk) -> Launch[Chunk]:
