@@ -15,6 +15,7 @@ from tests import harness
 from tests.gated_delta_rule import support
 from tests.gated_delta_rule.kda_support import BACKENDS, check, make, run
 from tests.gated_delta_rule.support import BF16, FP16, FP32, INF, NAN
+from tilewright.ops.gated_delta_rule.kda import api, cuda
 
 pytestmark = pytest.mark.backends(*BACKENDS)
 
@@ -177,15 +178,44 @@ def test_records_that_are_prepared_ahead_give_the_same_bits(backend, device, sho
     harness.assert_same_bits((all_o[:, : bounds[-2]], all_final[:-1]), (o, final))
 
 
+def assert_same_bits_in_one_block(inputs, monkeypatch):
+    """Two blocks share each head of so small a call, unless the GPU has no SM to spare."""
+    unsplit = copy.deepcopy(inputs)
+    shared = check("cuda", inputs)
+    monkeypatch.setattr(cuda, "count_sms", lambda device: 1)
+    monkeypatch.setattr(api.CHUNK, "_launches", {})
+    whole = run("cuda", **unsplit, out=unsplit["v"])
+    harness.assert_same_bits(whole, shared)
+    harness.assert_same_bits(unsplit.get("initial_state"), inputs.get("initial_state"))
+
+
+@pytest.mark.sanitizer
 @pytest.mark.backends("cuda")
-@pytest.mark.parametrize("length", [1, 64, 128])
-def test_a_short_sequence_has_the_same_bits_in_two_blocks_as_in_one(backend, device, length):
-    """It gets two where it is alone, and one among more heads than there are SMs."""
-    inputs = make("engine", device, lengths=(length, *[3] * 100), heads=2)
-    alone = support.some_tokens(copy.deepcopy(inputs), slice(length))
-    alone |= {"cu_seqlens": inputs["cu_seqlens"][:2], "state_indices": inputs["state_indices"][:1]}
-    o, final = run(backend, **inputs)
-    harness.assert_same_bits(check(backend, alone), (o[:, :length], final[:1]))
+@pytest.mark.parametrize("path", ["plain", "engine", "bare", "dense"])
+def test_one_block_gives_the_bits_of_two(backend, device, path, monkeypatch):
+    assert_same_bits_in_one_block(make(path, device), monkeypatch)
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("v_first", [False, True])
+@pytest.mark.parametrize("pool", [BF16, FP16, FP32], ids=str)
+def test_that_holds_for_every_pool_and_length(backend, device, pool, v_first, monkeypatch):
+    changes = {"state_dtype": pool, "v_first": v_first, "lower_bound": None}
+    inputs = make("engine", device, lengths=(1, 64, 0, 100, 300, 1000), heads=2, **changes)
+    assert_same_bits_in_one_block(inputs, monkeypatch)
+
+
+@pytest.mark.backends("cuda")
+def test_only_a_long_sequence_is_split_if_the_heads_fill_half_of_the_gpu(backend, device):
+    check(backend, make("engine", device, lengths=(70, 1500, 0, 3), heads=20))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "splits"), [(1, 66, 2), (1, 67, 1), (8192, 67, 2), (8192, 96, 1)]
+)
+def test_two_blocks_share_a_head_where_sms_are_to_spare(tokens, heads, splits):
+    schedule = cuda.choose(tokens, 1, heads, longest=tokens, is_dense=True, num_sms=132)
+    assert (schedule.splits, schedule.blocks) == (splits, splits * heads)
 
 
 @pytest.mark.backends("triton", "torch")

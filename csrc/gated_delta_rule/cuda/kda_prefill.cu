@@ -9,8 +9,8 @@
 //
 // Preparing is most of the work, so a long sequence would keep a few blocks busy long after the
 // rest. An earlier kernel spreads its records over the whole GPU, and the scan only copies them.
-// Two blocks may then share its columns. Where SMs are idle, two share a short one too, and both
-// prepare its records. The bits are the same in every case.
+// Two blocks may then share its columns. Where half of the SMs would idle, two share a short one
+// too, and both prepare its records. The bits are the same in every case.
 #include "csrc/common/cuda/ptx/pdl.cuh"
 #include "csrc/gated_delta_rule/cuda/kda/preparer.cuh"
 #include "csrc/gated_delta_rule/cuda/kda/producer.cuh"

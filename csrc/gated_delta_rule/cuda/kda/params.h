@@ -14,7 +14,7 @@ struct KdaParams : PrefillParams {
   int long_above;     // a sequence of more tokens has its records prepared ahead
   Record* records;    // those, for each slot and head
   int splits;         // the blocks for each head of a sequence: 1 or 2
-  int split_above;    // they share one of more tokens, and leave any other to the first
+  int split_above;    // at least 0. The first takes a sequence of up to so many tokens alone
 };
 
 Kernel<KdaParams> prepare_kernel(const Params& params, int blocks);
