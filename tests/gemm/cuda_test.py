@@ -210,6 +210,7 @@ def test_unsplit_kernels_agree_by_bits(dtype, out, choose, backend, device):
         (Case(130, 264, 400), {"split_k": 3}),
         (Case(130, 264, 400, layouts="rrrr"), {"schedule": "cooperative", "split_k": 3}),
         (Case(130, 264, 400, layouts="rrrr"), {"schedule": "pingpong", "split_k_mode": "stream_k"}),
+        (Case(1304, 520, 400), {"schedule": "pingpong"}),  # in several bands
         (Case(67, 35, 41), {"schedule": "simt", "split_k": 2, "split_k_mode": "parallel"}),
     ],
     ids=str,

@@ -63,7 +63,7 @@ class CutlassSm90 {
   static constexpr int kMinBlocks = 1;
   static constexpr Blueprint kBlueprint = {
       {D::kTileM * D::kClusterM, D::kTileN * D::kClusterN, D::kTileK, kTileWarps * kClusterSize,
-       sizeof(Widened<Acc>)},
+       sizeof(Widened<Acc>), false, kPingpong},
       3 * kWarpgroupSize,
       kBareBytes + 2 * kPlaces * kSubtileBytes,
       D::kClusterM,

@@ -39,7 +39,7 @@ struct Dense : Tile<2> {
   };
 
   static Footprint footprint(const Params&) {
-    return {kRows, kSide, kSide, kWarps, sizeof(float), true};
+    return {kRows, kSide, kSide, kWarps, sizeof(float), true, true};
   }
   static Kernel<Params> kernel(const Params& params, int workers) {
     return kernel_of<Dense>(params.problem, workers);

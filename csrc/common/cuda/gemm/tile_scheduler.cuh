@@ -22,6 +22,8 @@ struct Footprint {
   int acc_bytes;  // of a `Widened` accumulator value
   // Whether workers that follow each other run in one group of SMs, which merges their reads.
   bool has_neighbours = false;
+  // Whether the tile is so small that an H100's L2 sets the pace, which low bands relieve.
+  bool is_small = false;
 };
 
 // Divides numbers in [0, 2^31) by a multiplication and a shift.
@@ -73,12 +75,14 @@ class SchedulePlanner {
  public:
   // `resident` workers fit on the GPU at once.
   SchedulePlanner(const Problem& p, Footprint tile, int resident) : tile_(tile) {
-    constexpr int kBandRows = 2048, kMinStreamedSteps = 4;
+    constexpr int kBandRows = 2048, kLowBandRows = 512, kMinStreamedSteps = 4;
     constexpr int kSquareSide = 4;  // of a group's 16 tiles
     const int down = ceil_div(p.m, tile.m), across = ceil_div(p.n, tile.n);
     const int64_t tiles = int64_t{p.batches} * down * across;
     const bool in_squares = tile.has_neighbours && p.splits == 1 && tiles <= resident;
-    const int band = std::clamp(in_squares ? kSquareSide : kBandRows / tile.m, 1, down);
+    // Each band reads all of b, which a thin second one would not repay.
+    const int rows = tile.is_small && p.m >= 2 * kLowBandRows ? kLowBandRows : kBandRows;
+    const int band = std::clamp(in_squares ? kSquareSide : rows / tile.m, 1, down);
     const int steps = ceil_div(p.k, tile.k);
     if (tiles * p.splits > INT32_MAX / 2) throw DoesNotFit("it needs too many tiles");
 
