@@ -22,7 +22,7 @@ struct Footprint {
   int acc_bytes;  // of a `Widened` accumulator value
   // Whether workers that follow each other run in one group of SMs, which merges their reads.
   bool has_neighbours = false;
-  // Whether the tile is so small that an H100's L2 sets the pace, which low bands relieve.
+  // Whether it is one of the small tiles that an H100 runs faster in low bands.
   bool is_small = false;
 };
 
