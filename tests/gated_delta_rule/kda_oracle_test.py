@@ -206,7 +206,8 @@ def test_that_holds_for_every_pool_and_length(backend, device, pool, v_first, mo
 
 
 @pytest.mark.backends("cuda")
-def test_only_a_long_sequence_is_split_if_the_heads_fill_half_of_the_gpu(backend, device):
+def test_a_split_sequence_beside_whole_ones(backend, device):
+    """Its heads fill over half of the GPU, so only the long one is split."""
     check(backend, make("engine", device, lengths=(70, 1500, 0, 3), heads=20))
 
 

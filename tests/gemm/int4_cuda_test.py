@@ -76,7 +76,9 @@ def test_all_choices_of_a_split_give_the_same_bits(
     harness.assert_same_bits(results, results[:1] * len(results))
 
 
-@pytest.mark.parametrize(("m", "first"), [(1, 1), (1024, 1024), (1025, 1024), (2000, 2000)])
+@pytest.mark.parametrize(
+    ("m", "first"), [(1, 1), (1024, 1024), (1025, 1024), (1030, 1024), (2000, 2000)]
+)
 def test_only_the_rows_of_a_thin_last_wave_get_a_launch_of_their_own(m, first):
     def choices_for(rows):
         return list(tuning.candidates(rows, 2048, 4096, SMS, splits=4))
