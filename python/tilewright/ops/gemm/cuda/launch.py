@@ -1,6 +1,5 @@
 """GEMM on Hopper: chooses a kernel of csrc/gemm/cuda for a call."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -15,15 +14,15 @@ from tilewright._runtime.backend import (
     do_nothing,
     require_hopper,
 )
-from tilewright.ops.gemm import dtypes
+from tilewright.ops.gemm import dtypes, two_launches
 from tilewright.ops.gemm.calls import GemmCall, config_of
 from tilewright.ops.gemm.config import GemmConfig
 from tilewright.ops.gemm.cuda import library, pinning, tuning
 from tilewright.ops.gemm.cuda.candidates import Choice, candidates, invariant_splits
 from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.kernels import simt
-from tilewright.ops.gemm.cuda.problem import NAMES, describe, widens_c
-from tilewright.ops.gemm.cuda.shortlist import shortlist
+from tilewright.ops.gemm.cuda.problem import NAMES, Problem, describe, widens_c
+from tilewright.ops.gemm.cuda.shortlist import rows_of_first_launch, shortlist
 
 _MAX_SIZE = 2**31 - 2048  # the kernels count rows and columns in 32 bits, up to a tile past the end
 
@@ -46,6 +45,7 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
             raise ValueError("gemm: with block scales, config may only set a split")
         return bind(call, _split(pinning.resolve(config, problem, gpu), config))
 
+    splits = None
     if config is not None and (config.split_k > 1 or config.split_k_mode == "stream_k"):
         whole = candidates(problem, gpu.num_sms, splits=1)
         choices = [_split(c, config) for c in whole if pinning.matches(config, c.kernel)]
@@ -59,8 +59,9 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
         raise NotPreferred(
             "no prebuilt tensor-core kernel takes these operands", partial(bind, call, slow)
         )
-    best = partial(tuning.best, problem=problem, gpu=gpu)
-    prepare = partial(_bind_best_that_fits, call, choices, best)
+    prepare = partial(_bind_best_that_fits, call, choices, problem, gpu)
+    if splits and (rows := rows_of_first_launch(problem, gpu, splits)) < problem.m:
+        prepare = partial(two_launches.bind, call, rows, _rows_of, partial(_bind_part, gpu=gpu))
     try:
         library.prebuilt()
     except Unavailable as reason:
@@ -68,16 +69,32 @@ def gemm(call: GemmCall) -> Launch[GemmCall]:
     return prepare()
 
 
+def _rows_of(call: GemmCall, span: slice) -> GemmCall:
+    scale = call.scale_a
+    return call._replace(
+        a=call.a[..., span, :],
+        c=None if call.c is None else call.c[..., span, :],
+        out=call.out[..., span, :],
+        scale_a=scale if scale is None or scale.numel() == 1 else scale[span],
+    )
+
+
+def _bind_part(part: GemmCall, gpu: Gpu) -> Launch[GemmCall]:
+    problem = describe(part)
+    choices = shortlist(problem, gpu, invariant_splits(problem))
+    return _bind_best_that_fits(part, choices, problem, gpu)
+
+
 def _bind_best_that_fits(
-    call: GemmCall, choices: list[Choice], best: Callable[[list[Choice]], Choice]
+    call: GemmCall, choices: list[Choice], problem: Problem, gpu: Gpu
 ) -> Launch[GemmCall]:
     """A MIG slice may hold only small clusters."""
-    choice = best(choices)
+    choice = tuning.best(choices, problem, gpu)
     try:
         return bind(call, choice)
     except DoesNotFit:
         if smaller := [other for other in choices if other.cluster < choice.cluster]:
-            return _bind_best_that_fits(call, smaller, best)
+            return _bind_best_that_fits(call, smaller, problem, gpu)
         raise
 
 

@@ -8,15 +8,18 @@ from collections.abc import Callable
 
 from tilewright._runtime import modes
 from tilewright.ops.gemm.cuda import tuning
-from tilewright.ops.gemm.cuda.candidates import Choice, candidates
+from tilewright.ops.gemm.cuda.candidates import Choice, candidates, persistent_widths
 from tilewright.ops.gemm.cuda.gpu import Gpu
 from tilewright.ops.gemm.cuda.problem import Problem
+from tilewright.ops.gemm.two_launches import rows_in_whole_waves
 
 Filter = Callable[[Choice, int], bool]  # which also gets the number of SMs
 
 LENGTH = 12
 _MAX_EXACT_ROWS = 512
 _ROW_BITS, _LEAST_GRAIN = 7, 16  # so rounding adds under 2% beyond 1024 rows
+_ROWS_IN_RUNS = 128  # of the highest tile that adds up runs
+_WORTH_A_LAUNCH = 0.97  # of the time
 
 
 def shortlist(
@@ -28,6 +31,28 @@ def shortlist(
     sides = problem, problem.transposed()
     best = _best(_rounded(problem), gpu, splits, fits, modes.batch_invariant)
     return [choice._replace(problem=sides[choice.problem.is_transposed]) for choice in best]
+
+
+def rows_of_first_launch(p: Problem, gpu: Gpu, splits: int) -> int:
+    """All of them, unless those of a thin last wave do better apart.
+
+    Only a kernel that adds up runs of K needs this: it has too few widths to even out its waves.
+    """
+
+    def fastest(rows: int) -> list[Choice]:
+        return _best(_rounded(p._replace(m=rows)), gpu, splits, None, modes.batch_invariant)[:1]
+
+    def nanoseconds(*parts: int) -> float:
+        return sum(tuning.nanoseconds(choice, gpu) for rows in parts for choice in fastest(rows))
+
+    if p.batches > 1 or p.m <= _MAX_EXACT_ROWS or not (best := fastest(p.m)):
+        return p.m
+    if not best[0].kernel.adds_runs:
+        return p.m
+    largest = _ROWS_IN_RUNS, persistent_widths(best[0].kernel, _ROWS_IN_RUNS)[0]
+    rows = rows_in_whole_waves(p.m, p.n, largest, gpu.num_sms)
+    gains = 0 < rows < p.m and nanoseconds(rows, p.m - rows) < _WORTH_A_LAUNCH * nanoseconds(p.m)
+    return rows if gains else p.m
 
 
 def _fitting(problem: Problem, gpu: Gpu, splits: int | None, fits: Filter | None) -> list[Choice]:

@@ -12,6 +12,7 @@ from tilewright._runtime.backend import (
     require_hopper,
     tma_supports,
 )
+from tilewright.ops.gemm import two_launches
 from tilewright.ops.gemm.int4.calls import Int4Call
 from tilewright.ops.gemm.int4.cuda import tuning
 from tilewright.ops.gemm.int4.cuda.tuning import Choice
@@ -40,18 +41,13 @@ def gemm(call: Int4Call) -> Launch[Int4Call]:
     rows = tuning.rows_of_first_launch(m, call.n, num_sms, choices_for) if splits else m
     if rows == m:
         return _bind_fastest(call, choices_for(m))
-    launches = [_bind_fastest(part, choices_for(len(part.a))) for part in _parts(call, rows)]
-
-    def launch(call: Int4Call) -> None:
-        for one, part in zip(launches, _parts(call, rows), strict=True):
-            one(part)
-
-    return launch
+    return two_launches.bind(
+        call, rows, _rows_of, lambda part: _bind_fastest(part, choices_for(len(part.a)))
+    )
 
 
-def _parts(call: Int4Call, rows: int) -> list[Int4Call]:
-    spans = slice(rows), slice(rows, None)
-    return [call._replace(a=call.a[span], out=call.out[span]) for span in spans]
+def _rows_of(call: Int4Call, span: slice) -> Int4Call:
+    return call._replace(a=call.a[span], out=call.out[span])
 
 
 def _bind_fastest(call: Int4Call, choices: list[Choice]) -> Launch[Int4Call]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tilewright.ops.gemm.cuda.candidates import resident_clusters
 from tilewright.ops.gemm.int4.layout import STEP
+from tilewright.ops.gemm.two_launches import rows_in_whole_waves
 
 
 class Choice(NamedTuple):
@@ -92,14 +93,14 @@ def fastest(choices: list[Choice]) -> Choice:
 def rows_of_first_launch(
     m: int, n: int, num_sms: int, choices_for: Callable[[int], list[Choice]]
 ) -> int:
-    """Without stream-K, a last wave of few tiles idles most SMs. Its rows may do better apart."""
+    """All of them, unless those of a thin last wave do better apart."""
 
     def nanoseconds(rows: int) -> float:
         rest = _SECOND_LAUNCH + fastest(choices_for(m - rows)).nanoseconds if rows < m else 0
         return fastest(choices_for(rows)).nanoseconds + rest
 
     in_whole_waves = (
-        _count(tile, m, n) // num_sms * num_sms // -(-n // tile.columns) * tile.tokens
+        rows_in_whole_waves(m, n, (tile.tokens, tile.columns), num_sms)
         for tile in _PERSISTENT_TILES
     )
     return min([m, *(rows for rows in in_whole_waves if 0 < rows < m)], key=nanoseconds)
