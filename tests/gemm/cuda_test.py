@@ -210,7 +210,7 @@ def test_unsplit_kernels_agree_by_bits(dtype, out, choose, backend, device):
         (Case(130, 264, 400), {"split_k": 3}),
         (Case(130, 264, 400, layouts="rrrr"), {"schedule": "cooperative", "split_k": 3}),
         (Case(130, 264, 400, layouts="rrrr"), {"schedule": "pingpong", "split_k_mode": "stream_k"}),
-        (Case(1304, 520, 400), {"schedule": "pingpong"}),  # in several bands
+        (Case(1560, 520, 400), {"schedule": "pingpong"}),  # in several bands, and a thin last one
         (Case(67, 35, 41), {"schedule": "simt", "split_k": 2, "split_k_mode": "parallel"}),
     ],
     ids=str,
@@ -225,6 +225,13 @@ def test_ragged_edges(case, fields, backend, device):
 def test_ragged_edges_of_clusters_and_strips(tiling, dtype, choose, backend, device):
     choose(next(k for k in PERSISTENT if k.operands.a == NAMES[dtype]), tiling=tiling)
     support.assert_case(fused(Case(408, 296, 400, dtype)), backend, device)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("n", "splits"), [(200, 1), (200, 3), (4424, 2)])
+def test_long_runs_with_an_sm_for_each_block_or_too_few(n, splits, choose, backend, device):
+    choose(SWAP_AB[0], splits)
+    support.assert_case(fused(Case(9, n, 3200 * splits)), backend, device)
 
 
 @pytest.mark.parametrize("compiled", [True, False])

@@ -66,7 +66,7 @@ class Gemm : public Binding<Params> {
   void bind_problem(const Record& problem, const Record& plan) {
     Problem& p = params_.problem;
     const bool transposed = problem.get<bool>("is_transposed");
-    p.batches = problem.get("batches");
+    p.is_transposed = transposed, p.batches = problem.get("batches");
     p.m = problem.get("m"), p.n = problem.get("n"), p.k = problem.get("k");
     bind_matrix(p.a, problem["a"], transposed ? "b" : "a");
     bind_matrix(p.b, problem["b"], transposed ? "a" : "b");

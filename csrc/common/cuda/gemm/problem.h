@@ -48,6 +48,7 @@ struct Problem {
   double alpha, beta;
   Activation activation;
   bool writes_pairs;  // two neighbours in a row of `out` take one access
+  bool is_transposed;  // so a has the weights, not b
 
   // With a parallel split, part s of batch i is written as batch `s * batches + i`.
   int splits;

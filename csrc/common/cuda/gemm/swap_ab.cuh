@@ -8,6 +8,7 @@
 
 #include "csrc/common/cuda/gemm/block_scales.cuh"
 #include "csrc/common/cuda/gemm/cluster_sum.cuh"
+#include "csrc/common/cuda/gemm/eviction.cuh"
 #include "csrc/common/cuda/gemm/fp8_promotion.cuh"
 #include "csrc/common/cuda/gemm/launcher.h"
 #include "csrc/common/cuda/gemm/tile_scheduler.cuh"
@@ -110,10 +111,11 @@ class SwapAbBlock {
   }
 
   __device__ void load() const {
+    const uint64_t policy = eviction_policy(p_, /*of_a=*/false, kM, kN);
     for (Stages at(stages_); at.step < steps_; at.advance()) {
       Mbarrier& full = at.producer_acquire();
       full.arrive_and_expect_tx<kArrivals>((kN + min(kM, p_.m)) * SmemTile::kRowBytes);
-      tma_load(b_smem(at.index()), params_.b_map, coord(p_.b, column_, at.step), full);
+      tma_load(b_smem(at.index()), params_.b_map, coord(p_.b, column_, at.step), full, policy);
       tma_load(a_smem(at.index()), params_.a_map, coord(p_.a, row_, at.step), full);
     }
     pdl_launch_dependents();
@@ -203,7 +205,7 @@ class SwapAb : public LauncherOf<Problem> {
       : params_{p, Cut::of(ceil_div(p.k, D::kTileK), p.splits),
                 map_operand(p, p.a, p.m, std::min(D::kTileM, p.m)),
                 map_operand(p, p.b, p.n, D::kTileN)},
-        kernel_(swap_ab_kernel<D>, {blocks(p), Block::kThreads, Block::kSharedBytes, p.splits}) {}
+        kernel_(kernel_for(p)) {}
 
   void launch(const Problem& p, void*, uintptr_t stream) const override {
     Params params = params_;
@@ -213,8 +215,24 @@ class SwapAb : public LauncherOf<Problem> {
   }
 
  private:
-  static int64_t blocks(const Problem& p) {
-    return int64_t{p.batches} * ceil_div(p.m, D::kTileM) * ceil_div(p.n, D::kTileN) * p.splits;
+  static constexpr int kManySteps = 48, kOverHalfAnSm = 116 * 1024;
+
+  // Blocks that start early go two at a time to the first SMs with room, and leave others idle.
+  // Over many steps that loses more than the early start gains. So if there is an SM for each,
+  // they ask for too much shared memory to share one.
+  static Kernel<Params> kernel_for(const Problem& p) {
+    const int64_t tiles = int64_t{p.batches} * ceil_div(p.m, D::kTileM) * ceil_div(p.n, D::kTileN);
+    const auto with = [&](int shared_bytes) -> Kernel<Params> {
+      return {swap_ab_kernel<D>, {tiles * p.splits, Block::kThreads, shared_bytes, p.splits}};
+    };
+    const Kernel<Params> sharing = with(Block::kSharedBytes);
+    if (D::Tail::kRunsBeside || p.k / D::kTileK / p.splits < kManySteps) return sharing;
+    try {
+      const Kernel<Params> apart = with(std::max(+Block::kSharedBytes, +kOverHalfAnSm));
+      return tiles <= apart.resident_clusters() ? apart : sharing;
+    } catch (const DoesNotFit&) {  // in a MIG slice
+      return sharing;
+    }
   }
 
   Params params_;

@@ -53,6 +53,11 @@ __device__ __forceinline__ uint64_t evict_normally() {
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
+__device__ __forceinline__ uint64_t evict_unchanged() {  // as with no policy
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
+  return policy;
+}
 
 __device__ __forceinline__ void tma_load(SmemTile target, const CUtensorMap& map, Coord3 at,
                                          Mbarrier& barrier, uint64_t policy) {

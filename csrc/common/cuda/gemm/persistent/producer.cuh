@@ -1,6 +1,7 @@
 // The warp that brings one operand of a persistent kernel. It runs ahead into the next work tile.
 #pragma once
 
+#include "csrc/common/cuda/gemm/eviction.cuh"
 #include "csrc/common/cuda/gemm/persistent/tile.cuh"
 #include "csrc/common/cuda/ptx/pdl.cuh"
 
@@ -61,7 +62,8 @@ class Producer {
         shared_(shared),
         first_{uniform(smem_base().below(takes_a ? 0 : tile.rows()).address)},
         pipeline_(pipeline_of(tile, shared)),
-        sharers_(tile, takes_a) {}
+        sharers_(tile, takes_a),
+        policy_(eviction_policy(p, takes_a, tile.rows(), tile.columns)) {}
 
   // It finds its first work tile while the cluster's barriers are made, and the kernel ahead ends.
   __device__ __forceinline__ void run(const TileSchedule& schedule) {
@@ -118,7 +120,7 @@ class Producer {
     if (!run.rows) return for_each_step(run, work, [](SmemTile, Coord3, Mbarrier&) {});
     if (sharers_.is_alone()) {
       return for_each_step(run, work, [&](SmemTile smem, Coord3 at, Mbarrier& full) {
-        tma_load(smem, run.map, at, full);
+        tma_load(smem, run.map, at, full, policy_);
       });
     }
     for_each_step(run, work, [&](SmemTile smem, Coord3 at, Mbarrier& full) {
@@ -162,6 +164,7 @@ class Producer {
   const SmemTile first_;
   Pipeline<DynamicState> pipeline_;
   Sharers sharers_;
+  const uint64_t policy_;
 };
 
 // The warp that brings the tail of each work tile.
