@@ -21,7 +21,7 @@ BLOCKS = Case(1025, 2112, 7168, E4M3, scales="block")
 SPLIT = [
     BLOCKS,
     fused(BLOCKS),
-    Case(900, 2112, 7168, E4M3, scales="single"),
+    Case(1800, 2112, 7168, scales="single"),
     fused(Case(1800, 2112, 7168)),
     Case(1800, 2112, 7168, batch=1),
 ]

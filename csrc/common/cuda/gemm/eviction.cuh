@@ -10,8 +10,9 @@ namespace tilewright::gemm {
 // For the loads of a or of b, by blocks whose tiles have so many `rows` and `columns`.
 __device__ __forceinline__ uint64_t eviction_policy(const Problem& p, bool of_a, int rows,
                                                     int columns) {
+  const bool of_weights = of_a == p.is_transposed;
   const bool is_read_once = p.batches == 1 && (of_a ? p.n <= columns : p.m <= rows);
-  return of_a == p.is_transposed && is_read_once ? evict_first() : evict_unchanged();
+  return of_weights && is_read_once ? evict_first() : evict_unchanged();
 }
 
 }  // namespace tilewright::gemm

@@ -47,7 +47,7 @@ struct Problem {
   Vector row_scale, column_scale, row_bias, column_bias;
   double alpha, beta;
   Activation activation;
-  bool writes_pairs;  // two neighbours in a row of `out` take one access
+  bool writes_pairs;   // two neighbours in a row of `out` take one access
   bool is_transposed;  // so a has the weights, not b
 
   // With a parallel split, part s of batch i is written as batch `s * batches + i`.

@@ -4,6 +4,7 @@
 // The blocks of a cluster split K, so that all SMs read, and add their accumulators through each
 // other's shared memory, in order. Up to 64 rows the pipeline is small enough for two blocks on an
 // SM, so the next launch starts early, and has the L2 fetch the start of its b while this one ends.
+// Long runs of K may give that up: see `kernel_for`.
 #pragma once
 
 #include "csrc/common/cuda/gemm/block_scales.cuh"
@@ -219,7 +220,7 @@ class SwapAb : public LauncherOf<Problem> {
 
   // Blocks that start early go two at a time to the first SMs with room, and leave others idle.
   // Over many steps that loses more than the early start gains. So if there is an SM for each,
-  // they ask for too much shared memory to share one.
+  // they ask for too much shared memory to share one, unless another kernel must fit beside them.
   static Kernel<Params> kernel_for(const Problem& p) {
     const int64_t tiles = int64_t{p.batches} * ceil_div(p.m, D::kTileM) * ceil_div(p.n, D::kTileN);
     const auto with = [&](int shared_bytes) -> Kernel<Params> {

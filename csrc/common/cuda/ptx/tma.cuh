@@ -53,7 +53,8 @@ __device__ __forceinline__ uint64_t evict_normally() {
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
-__device__ __forceinline__ uint64_t evict_unchanged() {  // as with no policy
+// That of a copy with no policy. It encodes otherwise than `evict_normally`.
+__device__ __forceinline__ uint64_t evict_unchanged() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
   return policy;

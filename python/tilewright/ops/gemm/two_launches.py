@@ -5,11 +5,8 @@ its rows can take smaller tiles.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
-from tilewright._runtime.backend import Launch
-
-Call = TypeVar("Call")
+from tilewright._runtime.backend import Backend, Call, Launch
 
 
 def rows_in_whole_waves(m: int, n: int, tile: tuple[int, int], num_sms: int) -> int:
@@ -19,10 +16,7 @@ def rows_in_whole_waves(m: int, n: int, tile: tuple[int, int], num_sms: int) -> 
 
 
 def bind(
-    call: Call,
-    rows: int,
-    rows_of: Callable[[Call, slice], Call],
-    bind_part: Callable[[Call], Launch[Call]],
+    call: Call, rows: int, rows_of: Callable[[Call, slice], Call], bind_part: Backend[Call]
 ) -> Launch[Call]:
     spans = slice(rows), slice(rows, None)
     launches = [(bind_part(rows_of(call, span)), span) for span in spans]

@@ -164,7 +164,7 @@ class Producer {
   const SmemTile first_;
   Pipeline<DynamicState> pipeline_;
   Sharers sharers_;
-  const uint64_t policy_;
+  const uint64_t policy_;  // for rows that no other block shares
 };
 
 // The warp that brings the tail of each work tile.

@@ -19,7 +19,8 @@ LENGTH = 12
 _MAX_EXACT_ROWS = 512
 _ROW_BITS, _LEAST_GRAIN = 7, 16  # so rounding adds under 2% beyond 1024 rows
 _ROWS_IN_RUNS = 128  # of the highest tile that adds up runs
-_WORTH_A_LAUNCH = 0.97  # of the time
+# A second launch costs the host time, so it must save so many nanoseconds, and such a share.
+_LEAST_GAIN, _LEAST_SHARE_GAINED = 2000, 0.03
 
 
 def shortlist(
@@ -51,8 +52,11 @@ def rows_of_first_launch(p: Problem, gpu: Gpu, splits: int) -> int:
         return p.m
     largest = _ROWS_IN_RUNS, persistent_widths(best[0].kernel, _ROWS_IN_RUNS)[0]
     rows = rows_in_whole_waves(p.m, p.n, largest, gpu.num_sms)
-    gains = 0 < rows < p.m and nanoseconds(rows, p.m - rows) < _WORTH_A_LAUNCH * nanoseconds(p.m)
-    return rows if gains else p.m
+    if not 0 < rows < p.m:
+        return p.m
+    whole = nanoseconds(p.m)
+    gain = whole - nanoseconds(rows, p.m - rows)
+    return rows if gain > max(_LEAST_GAIN, _LEAST_SHARE_GAINED * whole) else p.m
 
 
 def _fitting(problem: Problem, gpu: Gpu, splits: int | None, fits: Filter | None) -> list[Choice]:

@@ -65,7 +65,7 @@ class _Cost(NamedTuple):
 
 
 def nanoseconds(choice: Choice, gpu: Gpu) -> float:
-    """An estimate, good only for comparing the choices for one problem."""
+    """An estimate, good only for comparing ways to serve one call."""
     p = choice.problem
     cost = (_swap_ab if choice.kernel.schedule == "swap_ab" else _tiled)(choice, gpu.num_sms)
     read: float = p.batches * (p.m + p.n) * p.k * TYPES[p.a.type]
