@@ -9,6 +9,7 @@
 // ones: a quarter of a group of ranks, or a vector of y.
 #pragma once
 
+#include "csrc/common/cuda/ptx/tma.cuh"
 #include "csrc/lora/cuda/moe/tile.cuh"
 
 namespace tilewright::lora::moe {
@@ -123,9 +124,7 @@ class Stream {
 
   // Weights that no other block will read should not push anything out of the L2.
   __device__ static uint64_t l2_policy(bool is_last_use) {
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    const uint64_t first = evict_first(), normal = evict_normally();
     return is_last_use ? first : normal;
   }
 
